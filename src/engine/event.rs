@@ -1,0 +1,153 @@
+//! What the engine tells its callers: about a request, and about itself.
+
+use std::time::Duration;
+
+use crate::text::TokenId;
+
+/// A token with the model's own log-probability, before temperature, penalties and grammar.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Scored {
+    pub token: TokenId,
+    pub logprob: f32,
+    /// The likeliest tokens at this place, best first.
+    pub top: Vec<(TokenId, f32)>,
+}
+
+/// New output. A reader that falls behind gets several passes' worth in one.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Delta {
+    /// The index of the first token in the output.
+    pub offset: usize,
+    pub tokens: Vec<TokenId>,
+    pub text: String,
+    pub reasoning: String,
+    /// One for each token, if they were asked for.
+    pub logprobs: Vec<Scored>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FinishReason {
+    /// An end token or a stop string.
+    Stop,
+    Length,
+}
+
+/// The work of the passes that a request rode, shared or not. `decode_` is all after the first token.
+#[derive(Debug, Clone, Copy, Default, PartialEq, serde::Serialize)]
+pub struct Stats {
+    pub passes: u64,
+    pub bytes_read: u64,
+    pub prefill_seconds: f64,
+    pub decode_passes: u64,
+    pub decode_bytes_read: u64,
+    pub decode_seconds: f64,
+    /// Time that compute waited for the disk.
+    pub stall_seconds: f64,
+    pub queue_seconds: f64,
+    pub draft_seconds: f64,
+    pub drafted_tokens: u64,
+    pub accepted_tokens: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct GrammarOutcome {
+    /// The text is a whole match, not a prefix of one.
+    pub complete: bool,
+    /// The share of the model's probability that the mask removed, averaged over the locked tokens.
+    pub mean_removed: f32,
+    /// The same, at the token where it was largest.
+    pub max_removed: f32,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Finished {
+    pub reason: FinishReason,
+    pub prompt_tokens: usize,
+    pub output_tokens: usize,
+    pub reasoning_tokens: usize,
+    pub grammar: Option<GrammarOutcome>,
+    pub stats: Stats,
+}
+
+/// Why an accepted request did not finish.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    /// Its grammar reached a dead end or a work limit.
+    #[error("{0}")]
+    Grammar(String),
+    /// It gave its place in a full queue to a caller with fewer requests.
+    #[error("the queue is full, and this caller had the most requests in it")]
+    Displaced,
+    #[error("the engine was stopped")]
+    Stopped,
+    #[error("{0}")]
+    Engine(String),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Event {
+    /// Scores of prompt tokens, from index `offset` of the prompt, in bounded pieces.
+    PromptScores {
+        offset: usize,
+        scores: Vec<Scored>,
+    },
+    Delta(Delta),
+    /// The last event.
+    Finished(Finished),
+    /// The last event.
+    Failed(Failure),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    /// `place` requests will be admitted before this one, as the queue stands.
+    Queued {
+        place: usize,
+    },
+    /// `done` prompt tokens have been through the model.
+    Prefill {
+        done: usize,
+    },
+    Decode,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Progress {
+    pub phase: Phase,
+    /// Layers finished in the current pass.
+    pub layer: usize,
+    pub layers: usize,
+}
+
+/// What does not change while an engine runs.
+#[derive(Debug, Clone)]
+pub struct ModelInfo {
+    pub name: String,
+    pub fingerprint: String,
+    pub numerics_id: String,
+    pub backend: &'static str,
+    /// `direct` or `buffered`.
+    pub io_mode: &'static str,
+    pub layers: usize,
+    pub context: usize,
+    pub weight_bytes: u64,
+    pub has_draft: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Status {
+    /// Set while the engine cannot work: it has died, or its last pass failed.
+    pub fault: Option<String>,
+    pub queued: usize,
+    pub running: usize,
+    pub memory_budget: u64,
+    pub memory_resident: u64,
+    /// Promised in the ledger, without pins.
+    pub memory_reserved: u64,
+    pub pinned_bytes: u64,
+    pub passes: u64,
+    pub bytes_read: u64,
+    /// Bytes a second while reads were under way, recently. Zero before the first.
+    pub read_rate: f64,
+    pub since_last_layer: Option<Duration>,
+}

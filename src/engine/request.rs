@@ -1,0 +1,97 @@
+//! What a caller asks for, and the ways in which it can be turned away.
+
+use std::sync::Arc;
+
+use crate::grammar::Grammar;
+use crate::text::{Message, TokenId};
+
+#[derive(Debug, Clone)]
+pub enum Prompt {
+    Raw(String),
+    Chat(Vec<Message>),
+    Tokens(Vec<TokenId>),
+}
+
+/// A field that is not set takes the model's default, or else the one that changes nothing.
+#[derive(Debug, Clone, Default)]
+pub struct SamplingOptions {
+    /// Zero is greedy, which is also the default for a model that ships none.
+    pub temperature: Option<f32>,
+    /// Zero turns it off.
+    pub top_k: Option<u32>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    /// Applies to tokens of the prompt and the output.
+    pub repetition_penalty: Option<f32>,
+    /// Applies to tokens of the output.
+    pub presence_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    /// Drawn at random if not set.
+    pub seed: Option<u64>,
+}
+
+#[derive(Clone)]
+pub struct Constraint {
+    pub grammar: Arc<Grammar>,
+    /// Tokens of free thinking before the answer is locked. Zero locks everything.
+    pub thinking_budget: u32,
+}
+
+#[derive(Clone)]
+pub struct Request {
+    pub prompt: Prompt,
+    /// Zero only scores the prompt.
+    pub max_tokens: Option<u32>,
+    pub sampling: SamplingOptions,
+    pub stop: Vec<String>,
+    pub ignore_eos: bool,
+    /// Report each output token's log-probability.
+    pub logprobs: bool,
+    /// Report this many likeliest tokens beside each scored one. Implies `logprobs`.
+    pub top_logprobs: u32,
+    /// Score the prompt's tokens, from the second on.
+    pub prompt_logprobs: bool,
+    pub constraint: Option<Constraint>,
+    /// Higher goes first among one caller's requests, and weighs the turns between callers.
+    pub priority: i32,
+    /// Callers take turns in the queue.
+    pub caller: String,
+    /// The span that passes link to.
+    pub span: tracing::Span,
+}
+
+impl Request {
+    pub fn new(prompt: Prompt) -> Self {
+        Self {
+            prompt,
+            max_tokens: None,
+            sampling: SamplingOptions::default(),
+            stop: Vec::new(),
+            ignore_eos: false,
+            logprobs: false,
+            top_logprobs: 0,
+            prompt_logprobs: false,
+            constraint: None,
+            priority: 0,
+            caller: String::new(),
+            span: tracing::Span::none(),
+        }
+    }
+}
+
+/// Why a request was not accepted.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// `field` is the API's name for it, as in `sampling.top_p`. `problem` has the limit and the value.
+    #[error("{field} {problem}")]
+    Invalid { field: &'static str, problem: String },
+    /// It can never fit the memory budget. The message names the smallest budget that works.
+    #[error("{0}")]
+    TooLarge(String),
+    /// The queue, or the memory for it, is full for now.
+    #[error("{0}")]
+    Busy(String),
+    /// The engine is draining, stopped or broken.
+    #[error("{0}")]
+    Unavailable(String),
+}

@@ -1,0 +1,84 @@
+//! What an engine is started with.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendChoice {
+    #[default]
+    Auto,
+    Cpu,
+    Cuda,
+    Mlx,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum IoChoice {
+    /// Direct where a test read works, and otherwise buffered.
+    #[default]
+    Auto,
+    /// Past the page cache.
+    Direct,
+    /// Through the page cache, dropping what was read.
+    Buffered,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum KernelChoice {
+    /// The fastest that this CPU has.
+    #[default]
+    Auto,
+    Avx512,
+    Avx2,
+    /// Plain Rust: the reference.
+    Portable,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct EngineSettings {
+    /// What to call the model in reports.
+    pub model_name: String,
+    pub model: PathBuf,
+    pub draft: Option<PathBuf>,
+    pub no_speculation: bool,
+    /// Verify this many draft tokens in each pass, instead of the number that measures best.
+    pub draft_nodes: Option<usize>,
+    pub memory: Option<u64>,
+    pub backend: BackendChoice,
+    pub cpu_kernels: KernelChoice,
+    pub io: IoChoice,
+    /// Bytes a second.
+    pub max_read_rate: Option<u64>,
+    /// The most bytes that are read ahead of compute.
+    pub read_ahead: Option<u64>,
+    pub threads: Option<usize>,
+    /// The most prompt tokens in one pass.
+    pub prefill_chunk: Option<usize>,
+    pub limits: Limits,
+    /// Memory that the caller needs for itself, such as a server's connections.
+    pub caller_bytes: u64,
+    /// One pass in this many gets `layer.load` and `layer.compute` spans. Zero means none.
+    pub layer_span_every: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Limits {
+    /// Requests that may wait for a place in a pass.
+    pub queue_depth: usize,
+    /// Requests that share a pass.
+    pub max_batch: usize,
+    /// `max_tokens` for a request that gives none.
+    pub default_max_tokens: u32,
+    /// Text in a prompt, or in all the messages of a conversation.
+    pub max_prompt_bytes: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { queue_depth: 256, max_batch: 64, default_max_tokens: 512, max_prompt_bytes: 2 << 20 }
+    }
+}

@@ -1,0 +1,18 @@
+//! QueueLLM runs language models far larger than memory by streaming their weights off an SSD.
+//!
+//! The supported interfaces are the command line and gRPC. `docs/architecture.md` maps the modules.
+#![allow(dead_code, unused_imports, unused_variables)]
+
+mod backend;
+
+mod checkpoint;
+
+mod engine;
+
+mod error;
+
+mod grammar;
+
+mod memory;
+
+mod text;

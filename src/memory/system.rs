@@ -1,0 +1,71 @@
+//! What the operating system says about memory, and the allocator settings that the budget needs.
+#![allow(unsafe_code)]
+
+/// Makes freed memory leave the resident set. Call it first in `main`.
+pub fn configure_allocator() {
+    // glibc otherwise raises its mmap threshold to 32 MiB and keeps an arena for each thread, and
+    // what is freed into those stays resident.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: mallopt takes two integers and only sets allocator parameters.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_ARENA_MAX, 2);
+    }
+}
+
+/// Returns the allocator's free pages to the system, after work that made many small allocations.
+pub fn release_free_pages() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: malloc_trim takes an integer and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// The process's resident set now. Where the system does not say, its peak.
+pub fn resident_bytes() -> u64 {
+    proc_field("/proc/self/status", "VmRSS:").unwrap_or_else(peak_resident_bytes)
+}
+
+pub fn peak_resident_bytes() -> u64 {
+    // Linux's getrusage also counts the parent's peak from before exec.
+    proc_field("/proc/self/status", "VmHWM:").unwrap_or_else(|| {
+        // SAFETY: rusage is plain integers, for which zero is valid, and getrusage only fills it.
+        let usage = unsafe {
+            let mut usage: libc::rusage = std::mem::zeroed();
+            libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+            usage
+        };
+        usage.ru_maxrss as u64 * if cfg!(target_os = "macos") { 1 } else { 1024 }
+    })
+}
+
+/// The budget when none is given: three quarters of what this process could have without swapping.
+pub fn default_budget() -> u64 {
+    let machine = proc_field("/proc/meminfo", "MemAvailable:").unwrap_or_else(|| {
+        // SAFETY: sysconf takes an integer and has no effects.
+        let (pages, size) =
+            unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
+        pages.max(0) as u64 * size.max(0) as u64 / 3 * 2
+    });
+    machine.min(cgroup_limit().unwrap_or(u64::MAX)) / 4 * 3
+}
+
+/// The tightest limit of this process's control group and those above it.
+fn cgroup_limit() -> Option<u64> {
+    let groups = std::fs::read_to_string("/proc/self/cgroup").ok()?;
+    let own = groups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/");
+    std::path::Path::new(own)
+        .ancestors()
+        .map(|group| format!("/sys/fs/cgroup{}/memory.max", group.display()))
+        .chain(["/sys/fs/cgroup/memory/memory.limit_in_bytes".to_owned()])
+        .filter_map(|path| std::fs::read_to_string(path).ok()?.trim().parse().ok())
+        .min()
+}
+
+fn proc_field(path: &str, name: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(path).ok()?;
+    let value = text.lines().find_map(|line| line.strip_prefix(name))?;
+    Some(value.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+}
