@@ -15,4 +15,6 @@ mod grammar;
 
 mod memory;
 
+mod server;
+
 mod text;

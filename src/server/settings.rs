@@ -1,0 +1,188 @@
+//! The `[server]` table of the configuration, and the flags of `serve` that override it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+const DEFAULT_PORT: u16 = 50051;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ServerSettings {
+    pub listen: Address,
+    /// Callers must send it as a bearer token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token: Option<Token>,
+    /// A file that holds the token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_file: Option<PathBuf>,
+    /// Allows listening beyond loopback with no token.
+    pub allow_unauthenticated_remote: bool,
+    /// How long accepted requests may go on after SIGTERM.
+    pub drain_seconds: u32,
+    /// Refuses Generate, so that all text comes from Constrain.
+    pub require_grammar: bool,
+    /// Grammars to load at start, by name. A `.json` file is a JSON Schema, and any other is GBNF.
+    pub grammars: BTreeMap<String, PathBuf>,
+    pub max_grammars: u32,
+    pub max_connections: NonZeroU32,
+    pub max_message_mib: NonZeroU32,
+}
+
+impl Default for ServerSettings {
+    fn default() -> Self {
+        Self {
+            listen: Address::Tcp((Ipv4Addr::LOCALHOST, DEFAULT_PORT).into()),
+            token: None,
+            token_file: None,
+            allow_unauthenticated_remote: false,
+            drain_seconds: 30,
+            require_grammar: false,
+            grammars: BTreeMap::new(),
+            max_grammars: 64,
+            max_connections: const { NonZeroU32::new(512).unwrap() },
+            max_message_mib: const { NonZeroU32::new(16).unwrap() },
+        }
+    }
+}
+
+/// Serializes to the keys of [`ServerSettings`] that were given, and no others.
+#[derive(Debug, Clone, Default, Serialize, clap::Args)]
+#[command(next_help_heading = "Server")]
+pub struct ServerFlags {
+    /// Where to listen: IP:PORT (port 0 picks a free one) or unix:PATH [default: 127.0.0.1:50051]
+    #[arg(long, value_name = "ADDRESS")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub listen: Option<Address>,
+
+    /// A file that holds the bearer token that callers must send
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_file: Option<PathBuf>,
+
+    /// Allow listening beyond loopback with no token
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub allow_unauthenticated_remote: bool,
+
+    /// How long accepted requests may go on after SIGTERM [default: 30]
+    #[arg(long, value_name = "N")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drain_seconds: Option<u32>,
+
+    /// Refuse Generate, so that all text comes from Constrain
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub require_grammar: bool,
+
+    /// Load a grammar at start (a .json file is a JSON Schema); may be repeated
+    #[arg(long = "preload-grammar", value_name = "NAME=FILE", value_parser = named_file)]
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "as_table")]
+    pub grammars: Vec<(String, PathBuf)>,
+}
+
+fn named_file(text: &str) -> Result<(String, PathBuf), &'static str> {
+    let (name, file) = text.split_once('=').ok_or("expected NAME=FILE, as in terms=terms.gbnf")?;
+    Ok((name.to_owned(), file.into()))
+}
+
+fn as_table<S: serde::Serializer>(pairs: &[(String, PathBuf)], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_map(pairs.iter().map(|(name, file)| (name, file)))
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum Address {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
+}
+
+impl Address {
+    /// True if other machines may be able to connect.
+    pub fn is_remote(&self) -> bool {
+        matches!(self, Self::Tcp(address) if !address.ip().to_canonical().is_loopback())
+    }
+}
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let address = if let Some(path) = text.strip_prefix("unix:") {
+            // gRPC clients write the same path as unix:/a/b or unix:///a/b.
+            let path = path.strip_prefix("//").unwrap_or(path);
+            (!path.is_empty()).then(|| Self::Unix(path.into()))
+        } else if let Some(port) = text.strip_prefix("localhost:") {
+            port.parse().ok().map(|port| Self::Tcp((Ipv4Addr::LOCALHOST, port).into()))
+        } else {
+            text.parse().ok().map(Self::Tcp)
+        };
+        address.ok_or_else(|| {
+            format!("{text:?} is not an address such as 127.0.0.1:50051, [::1]:50051 or unix:PATH")
+        })
+    }
+}
+
+impl TryFrom<String> for Address {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Address> for String {
+    fn from(address: Address) -> Self {
+        address.to_string()
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => address.fmt(f),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+/// A secret, which `Debug` does not show.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Token(pub String);
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Token(..)")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_parse_and_know_whether_they_are_remote() {
+        for (text, shown, remote) in [
+            ("127.0.0.1:0", "127.0.0.1:0", false),
+            ("localhost:7", "127.0.0.1:7", false),
+            ("[::1]:7", "[::1]:7", false),
+            ("[::ffff:127.0.0.1]:7", "[::ffff:127.0.0.1]:7", false),
+            ("unix:///run/q.sock", "unix:/run/q.sock", false),
+            ("unix:q.sock", "unix:q.sock", false),
+            ("0.0.0.0:7", "0.0.0.0:7", true),
+            ("[::]:7", "[::]:7", true),
+        ] {
+            let address: Address = text.parse().unwrap();
+            assert_eq!((address.to_string().as_str(), address.is_remote()), (shown, remote));
+        }
+        for text in ["", "unix:", "50051", "localhost:x", "127.0.0.1:65536"] {
+            assert!(text.parse::<Address>().unwrap_err().contains(&format!("{text:?}")));
+        }
+    }
+}
