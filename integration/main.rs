@@ -1,1 +1,4 @@
 //! Tests that drive the real binary.
+
+#[allow(dead_code)]
+mod support;

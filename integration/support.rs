@@ -1,0 +1,214 @@
+//! What the tests share: the binary, the fixtures, scratch folders and a large random model.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Read, Seek, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus, Output};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_queuellm");
+
+/// A path under `integration/fixtures`.
+pub fn fixture(relative: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("integration/fixtures").join(relative)
+}
+
+/// A path under `integration/data`.
+pub fn data(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("integration/data").join(name)
+}
+
+/// A tiny model, such as `llama` or `mistral.gguf`, as a value for `--model`.
+pub fn model(name: &str) -> String {
+    arg(&fixture("models").join(name)).to_owned()
+}
+
+pub fn arg(path: &Path) -> &str {
+    path.to_str().expect("test paths are UTF-8")
+}
+
+/// A scratch folder on a real disk: `/tmp` is often memory, where direct I/O means nothing.
+pub fn temp_dir() -> TempDir {
+    fs::create_dir_all(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+/// A copy of a model folder, for a test to change.
+pub fn copy_model(name: &str) -> TempDir {
+    let copy = temp_dir();
+    for entry in fs::read_dir(model(name)).unwrap() {
+        let entry = entry.unwrap();
+        fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
+    }
+    copy
+}
+
+pub fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+pub fn edit_json(path: &Path, edit: impl FnOnce(&mut Value)) {
+    let mut value = read_json(path);
+    edit(&mut value);
+    fs::write(path, value.to_string()).unwrap();
+}
+
+/// The binary, shielded from the developer's own settings and state.
+pub fn queuellm() -> Command {
+    let mut command = Command::new(BINARY);
+    for (name, _) in std::env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("QUEUELLM_") || text.starts_with("OTEL_") || text == "RUST_LOG" {
+            command.env_remove(name);
+        }
+    }
+    command.env("XDG_STATE_HOME", Path::new(env!("CARGO_TARGET_TMPDIR")).join("state"));
+    command
+}
+
+/// `queuellm run --json --model MODEL ARGS`.
+pub fn run_command(model: &str, args: &[&str]) -> Command {
+    let mut command = queuellm();
+    command.args(["run", "--json", "--model", model]).args(args);
+    command
+}
+
+/// What [`run_command`] prints. The run must succeed.
+pub fn run_json(model: &str, args: &[&str]) -> Value {
+    json_of(&run_command(model, args).output().unwrap())
+}
+
+pub fn json_of(output: &Output) -> Value {
+    assert!(output.status.success(), "{}: {}", output.status, stderr_of(output));
+    serde_json::from_slice(&output.stdout).expect("stdout is one JSON object")
+}
+
+pub fn stderr_of(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
+/// Runs a command to its end, and also gives its peak resident set in bytes.
+#[allow(unsafe_code, reason = "std does not report a child's resource usage")]
+#[allow(clippy::zombie_processes, reason = "wait4 reaps it")]
+pub fn output_and_peak_rss(command: &mut Command) -> (Output, u64) {
+    let [stdout, stderr] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+    command.stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
+    let pid = command.spawn().unwrap().id();
+
+    let mut status = 0;
+    // SAFETY: `rusage` is plain integers, for which zero is valid.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    let mut sampled = 0;
+    loop {
+        sampled = sampled.max(peak_rss(pid).unwrap_or(0));
+        // SAFETY: both pointers are to live locals, and nothing else waits for this child.
+        match unsafe { libc::wait4(pid as libc::pid_t, &mut status, libc::WNOHANG, &mut usage) } {
+            0 => std::thread::sleep(Duration::from_millis(2)),
+            -1 => panic!("wait4: {}", std::io::Error::last_os_error()),
+            _ => break,
+        }
+    }
+    let reported = usage.ru_maxrss as u64 * if cfg!(target_os = "macos") { 1 } else { 1024 };
+    // Linux starts a child's figure at its parent's peak, so only a larger one is the child's own.
+    let inherited = peak_rss(std::process::id()).unwrap_or(0);
+    let peak = if reported > inherited { reported } else { sampled };
+
+    let [stdout, stderr] = [stdout, stderr].map(|mut file| {
+        let mut bytes = Vec::new();
+        file.rewind().unwrap();
+        file.read_to_end(&mut bytes).unwrap();
+        bytes
+    });
+    (Output { status: ExitStatus::from_raw(status), stdout, stderr }, peak)
+}
+
+/// The peak resident set so far of a running process, in bytes. Linux only.
+pub fn peak_rss(pid: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
+}
+
+/// A random BF16 Llama of at least `bytes`, in layers of 10.5 MiB, with `llama`'s tokenizer.
+pub fn random_model(bytes: u64) -> TempDir {
+    const HIDDEN: usize = 512;
+    const FEED_FORWARD: usize = 3072;
+    const KV_WIDTH: usize = 256;
+    let layer: [(&str, &[usize]); 9] = [
+        ("input_layernorm", &[HIDDEN]),
+        ("self_attn.q_proj", &[HIDDEN, HIDDEN]),
+        ("self_attn.k_proj", &[KV_WIDTH, HIDDEN]),
+        ("self_attn.v_proj", &[KV_WIDTH, HIDDEN]),
+        ("self_attn.o_proj", &[HIDDEN, HIDDEN]),
+        ("post_attention_layernorm", &[HIDDEN]),
+        ("mlp.gate_proj", &[FEED_FORWARD, HIDDEN]),
+        ("mlp.up_proj", &[FEED_FORWARD, HIDDEN]),
+        ("mlp.down_proj", &[HIDDEN, FEED_FORWARD]),
+    ];
+    let size = |shape: &[usize]| 2 * shape.iter().product::<usize>();
+    let layers = bytes.div_ceil(layer.iter().map(|(_, shape)| size(shape) as u64).sum());
+
+    let folder = copy_model("llama");
+    let config = folder.path().join("config.json");
+    edit_json(&config, |config| {
+        config["num_hidden_layers"] = json!(layers);
+        config["hidden_size"] = json!(HIDDEN);
+        config["intermediate_size"] = json!(FEED_FORWARD);
+        config["head_dim"] = json!(64);
+        config["num_attention_heads"] = json!(HIDDEN / 64);
+        config["num_key_value_heads"] = json!(KV_WIDTH / 64);
+    });
+    let table = [read_json(&config)["vocab_size"].as_u64().unwrap() as usize, HIDDEN];
+
+    let mut tensors = vec![("model.embed_tokens".to_owned(), &table[..])];
+    for index in 0..layers {
+        tensors.extend(layer.map(|(name, shape)| (format!("model.layers.{index}.{name}"), shape)));
+    }
+    tensors.extend([("model.norm".to_owned(), &[HIDDEN][..]), ("lm_head".to_owned(), &table)]);
+
+    let mut header = json!({});
+    let mut end = 0;
+    for (name, shape) in &tensors {
+        let range = [end, end + size(shape)];
+        header[format!("{name}.weight")] =
+            json!({"dtype": "BF16", "shape": shape, "data_offsets": range});
+        end = range[1];
+    }
+    let mut header = header.to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+
+    let mut file = BufWriter::new(File::create(folder.path().join("model.safetensors")).unwrap());
+    file.write_all(&(header.len() as u64).to_le_bytes()).unwrap();
+    file.write_all(&header).unwrap();
+    let noise = bf16_noise();
+    let mut cursor = 0;
+    for (_, shape) in &tensors {
+        if let [length] = shape {
+            file.write_all(&half::bf16::ONE.to_le_bytes().repeat(*length)).unwrap();
+            continue;
+        }
+        let mut left = size(shape);
+        while left > 0 {
+            let count = left.min(noise.len() - cursor);
+            file.write_all(&noise[cursor..][..count]).unwrap();
+            cursor = (cursor + count) % noise.len();
+            left -= count;
+        }
+    }
+    file.into_inner().unwrap().sync_all().unwrap();
+    folder
+}
+
+/// Small weights. Their count is prime, so that repeating them makes no two bands alike.
+fn bf16_noise() -> Vec<u8> {
+    let mut state = 1u64;
+    let weights = (0..262_147).map(|_| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        half::bf16::from_f32(((state >> 40) as f32 / (1 << 24) as f32 - 0.5) * 0.15)
+    });
+    weights.flat_map(half::bf16::to_le_bytes).collect()
+}
