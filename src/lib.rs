@@ -7,6 +7,10 @@ mod backend;
 
 mod checkpoint;
 
+mod cli;
+
+mod config;
+
 mod engine;
 
 mod error;
@@ -17,4 +21,8 @@ mod memory;
 
 mod server;
 
+mod telemetry;
+
 mod text;
+
+pub use cli::main;

@@ -1,5 +1,3 @@
 //! The gRPC door to the engine.
-
-mod settings;
-
-pub use settings::{ServerFlags, ServerSettings};
+//!
+//! Its settings and flags are in `crate::config`.

@@ -7,30 +7,40 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::values::{count_u32, nonzero, parsed, switch, text};
 
 const DEFAULT_PORT: u16 = 50051;
+const AN_ADDRESS: &str = "an address such as 127.0.0.1:50051, [::1]:50051 or unix:PATH";
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ServerSettings {
+    #[serde(deserialize_with = "address")]
     pub listen: Address,
     /// Callers must send it as a bearer token.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "text")]
     pub token: Option<Token>,
     /// A file that holds the token.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "text")]
     pub token_file: Option<PathBuf>,
     /// Allows listening beyond loopback with no token.
+    #[serde(deserialize_with = "switch")]
     pub allow_unauthenticated_remote: bool,
     /// How long accepted requests may go on after SIGTERM.
+    #[serde(deserialize_with = "count_u32::<_, 2_592_000>")]
     pub drain_seconds: u32,
     /// Refuses Generate, so that all text comes from Constrain.
+    #[serde(deserialize_with = "switch")]
     pub require_grammar: bool,
-    /// Grammars to load at start, by name. A `.json` file is a JSON Schema, and any other is GBNF.
+    /// Grammars to load at start, by name. Each file is GBNF or a JSON Schema.
     pub grammars: BTreeMap<String, PathBuf>,
+    #[serde(deserialize_with = "count_u32::<_, 65_536>")]
     pub max_grammars: u32,
+    #[serde(deserialize_with = "nonzero::<_, 65_536>")]
     pub max_connections: NonZeroU32,
+    #[serde(deserialize_with = "nonzero::<_, 1024>")]
     pub max_message_mib: NonZeroU32,
 }
 
@@ -95,8 +105,12 @@ fn as_table<S: serde::Serializer>(pairs: &[(String, PathBuf)], to: S) -> Result<
     to.collect_map(pairs.iter().map(|(name, file)| (name, file)))
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+fn address<'de, D: Deserializer<'de>>(input: D) -> Result<Address, D::Error> {
+    parsed(input, |text| text.parse::<Address>().map_err(|_| AN_ADDRESS.into()))
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(into = "String")]
 pub enum Address {
     Tcp(SocketAddr),
     Unix(PathBuf),
@@ -122,17 +136,7 @@ impl FromStr for Address {
         } else {
             text.parse().ok().map(Self::Tcp)
         };
-        address.ok_or_else(|| {
-            format!("{text:?} is not an address such as 127.0.0.1:50051, [::1]:50051 or unix:PATH")
-        })
-    }
-}
-
-impl TryFrom<String> for Address {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
+        address.ok_or_else(|| format!("{text:?} is not {AN_ADDRESS}"))
     }
 }
 
@@ -152,9 +156,14 @@ impl fmt::Display for Address {
 }
 
 /// A secret, which `Debug` does not show.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(transparent)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Token(pub String);
+
+impl From<String> for Token {
+    fn from(secret: String) -> Self {
+        Self(secret)
+    }
+}
 
 impl fmt::Debug for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

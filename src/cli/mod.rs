@@ -1,0 +1,36 @@
+//! The command line: one file for each command.
+
+mod input;
+mod output;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::error::Error;
+use crate::memory;
+
+#[derive(Parser)]
+#[command(name = "queuellm", version, about, max_term_width = 100)]
+enum Command {
+    /// Answer one prompt
+    Run(Box<run::Args>),
+}
+
+/// Runs the command that the process was started with.
+///
+/// The status is 0 for success, 1 for a failed run or a rejected text, and 2 for bad usage or input.
+pub fn main() -> ExitCode {
+    memory::system::configure_allocator();
+    let outcome = match Command::parse() {
+        Command::Run(args) => run::run(*args),
+    };
+    outcome.unwrap_or_else(|error| {
+        output::note(format_args!("error: {error}"));
+        ExitCode::from(match error {
+            Error::Failed(_) => 1,
+            Error::Input(_) => 2,
+        })
+    })
+}

@@ -1,0 +1,137 @@
+//! `queuellm run`: answers one prompt.
+
+mod interrupt;
+mod options;
+mod report;
+mod screen;
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use options::Args;
+use report::Transcript;
+use screen::Screen;
+
+use super::{input, output};
+use crate::config::Settings;
+use crate::engine::{Constraint, Engine, Event, Finished, Request, Ticket};
+use crate::error::{Result, bad_input, failed};
+use crate::grammar::{Format, Grammar};
+use crate::memory::{KIB, system};
+use crate::telemetry::{LogLevel, Telemetry};
+
+const REDRAW: Duration = Duration::from_millis(100);
+/// Set aside at the start, so that a usual answer fits the smallest budget that the engine names.
+const TRANSCRIPT_ALLOWANCE: u64 = 256 * KIB;
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let settings = Settings::load(&args.engine)?;
+    let telemetry =
+        Telemetry::start(settings.log_level.unwrap_or(LogLevel::Warn), settings.log_format)?;
+    let outcome = answer(&args, &settings, &telemetry);
+    drop(telemetry);
+    interrupt::deliver();
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()> {
+    // Whatever can be refused without a model is refused before a download.
+    settings.model()?;
+    let mut request = args.request(settings.limits().max_prompt_bytes)?;
+    let source = args.grammar.as_deref().map(input::read_grammar).transpose()?;
+
+    let mut engine_settings = settings.engine()?;
+    engine_settings.caller_bytes = telemetry.memory_bytes() + TRANSCRIPT_ALLOWANCE;
+    let engine = Engine::start(&engine_settings)?;
+    let grammar = (args.grammar.as_deref().zip(source))
+        .map(|(path, (format, source))| compile(&engine, path, format, &source))
+        .transpose()?;
+    let thinking_budget = args.thinking_budget.unwrap_or(0);
+    request.constraint = grammar.clone().map(|grammar| Constraint { grammar, thinking_budget });
+
+    let mut transcript = Transcript::new(&request, args.json);
+    let (scores_output, scores_prompt) = (request.logprobs, request.prompt_logprobs);
+    let bytes_per_token = Transcript::bytes_per_token(&request);
+    let ticket = engine.submit(request).map_err(options::explain)?;
+    let scored = usize::from(scores_output) * ticket.max_tokens()
+        + usize::from(scores_prompt) * ticket.prompt_tokens().len();
+    let _transcript_memory = (engine.ledger())
+        .reserve((scored as u64 * bytes_per_token).saturating_sub(TRANSCRIPT_ALLOWANCE))
+        .map_err(|short| bad_input!("the scores of {scored} tokens do not fit: {short}"))?;
+
+    interrupt::defer();
+    let Some(finished) = follow(args, &engine, &ticket, &mut transcript)? else { return Ok(()) };
+
+    let has_reader = output::write_results(|stdout| {
+        if args.json {
+            let grammar_id = grammar.as_deref().map(Grammar::id);
+            transcript.write_json(&engine, &ticket, grammar_id, &finished, stdout)
+        } else {
+            transcript.write_scores(engine.tokenizer(), stdout)
+        }
+    })?;
+    if has_reader && !args.quiet {
+        let (peak, budget) = (system::peak_resident_bytes(), engine.status().memory_budget);
+        output::note(report::summary(&finished, engine.info().io_mode, peak, budget));
+        if let Some(caveat) = report::caveat(&finished, ticket.max_tokens()) {
+            output::note(format_args!("note:   {caveat}"));
+        }
+    }
+    Ok(())
+}
+
+fn compile(engine: &Engine, path: &Path, format: Format, source: &str) -> Result<Arc<Grammar>> {
+    let grammar =
+        engine.compile_grammar(format, source).map_err(|error| bad_input!("{path:?}: {error}"))?;
+    for warning in grammar.warnings() {
+        output::note(format_args!("warning: {path:?}: {warning}"));
+    }
+    Ok(grammar)
+}
+
+/// Shows the request's events as they come. `None` if the user or the reader of stdout gave up.
+fn follow(
+    args: &Args,
+    engine: &Engine,
+    ticket: &Ticket,
+    transcript: &mut Transcript,
+) -> Result<Option<Finished>> {
+    let mut screen = Screen::new();
+    let started = Instant::now();
+    let mut output_tokens = 0;
+    while !interrupt::is_pending() {
+        match ticket.wait(REDRAW) {
+            Some(Event::PromptScores { scores, .. }) => transcript.add_prompt_scores(scores),
+            Some(Event::Delta(delta)) => {
+                output_tokens += delta.tokens.len();
+                if !args.json {
+                    screen.reasoning(&delta.reasoning);
+                    if !screen.answer(&delta.text)? {
+                        break;
+                    }
+                }
+                transcript.add_output(delta);
+            }
+            Some(Event::Finished(finished)) => {
+                if transcript.has_scores() {
+                    screen.end_answer_line()?;
+                }
+                return Ok(Some(finished));
+            }
+            Some(Event::Failed(failure)) => return Err(failed!("{failure}")),
+            None => {}
+        }
+        if !args.quiet && screen.wants_progress() {
+            screen.progress(&report::progress(
+                ticket.progress(),
+                ticket.prompt_tokens().len(),
+                output_tokens,
+                engine.status().read_rate,
+                started.elapsed(),
+            ));
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,112 @@
+//! Text files as editors and shells save them: UTF-8 or UTF-16, with or without a byte order mark.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use crate::error::{Result, bad_input};
+use crate::grammar::Format;
+use crate::memory::Bytes;
+
+/// Above the grammar compiler's own limit, which has the better message.
+pub const MAX_GRAMMAR_FILE_BYTES: usize = 32 << 20;
+
+/// Reads a file of at most `limit` bytes.
+pub fn read_text(path: &Path, limit: usize) -> Result<String> {
+    let file = File::open(path).map_err(|error| bad_input!("cannot read {path:?}: {error}"))?;
+    read_text_from(file, &format!("{path:?}"), limit)
+}
+
+/// Reads at most `limit` bytes from what messages call `name`.
+pub fn read_text_from(source: impl Read, name: &str, limit: usize) -> Result<String> {
+    let mut bytes = Vec::new();
+    source
+        .take((limit as u64).saturating_add(1))
+        .read_to_end(&mut bytes)
+        .map_err(|error| bad_input!("cannot read {name}: {error}"))?;
+    if bytes.len() > limit {
+        return Err(bad_input!("{name} is larger than the limit of {}", Bytes(limit as u64)));
+    }
+    decode(bytes).map_err(|problem| bad_input!("{name} {problem}; save it as UTF-8"))
+}
+
+pub fn read_grammar(path: &Path) -> Result<(Format, String)> {
+    let source = read_text(path, MAX_GRAMMAR_FILE_BYTES)?;
+    Ok((grammar_format(path, &source), source))
+}
+
+/// No GBNF begins with a brace. The extension decides for the schema `true`, and for a broken one.
+pub fn grammar_format(path: &Path, source: &str) -> Format {
+    let named_json = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
+    if source.trim_start().starts_with('{') || named_json {
+        Format::JsonSchema
+    } else {
+        Format::Gbnf
+    }
+}
+
+fn decode(mut bytes: Vec<u8>) -> Result<String, String> {
+    match bytes[..] {
+        [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] => return Err("is UTF-32".into()),
+        [0xFF, 0xFE, ..] => return decode_utf16(&bytes[2..], u16::from_le_bytes),
+        [0xFE, 0xFF, ..] => return decode_utf16(&bytes[2..], u16::from_be_bytes),
+        // With no mark, UTF-16 shows in the zero halves of its first two characters.
+        [1..=0x7F, 0, 1..=0xFF, 0, ..] => return decode_utf16(&bytes, u16::from_le_bytes),
+        [0, 1..=0x7F, 0, 1..=0xFF, ..] => return decode_utf16(&bytes, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, ..] => drop(bytes.drain(..3)),
+        _ => {}
+    }
+    String::from_utf8(bytes).map_err(|error| {
+        let (good, bad) = error.as_bytes().split_at(error.utf8_error().valid_up_to());
+        let line = 1 + good.iter().filter(|&&byte| byte == b'\n').count();
+        format!("is not UTF-8 text (byte {:#04x} on line {line})", bad[0])
+    })
+}
+
+fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
+    let (pairs, []) = bytes.as_chunks() else {
+        return Err("is UTF-16 that ends in the middle of a character".into());
+    };
+    char::decode_utf16(pairs.iter().copied().map(unit))
+        .collect::<Result<_, _>>()
+        .map_err(|_| "is UTF-16 with half of a surrogate pair".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_usual_encoding_gives_the_same_text() {
+        let text = "root ::= \"é🦀\"\r\n";
+        for marked in [text.to_owned(), format!("\u{feff}{text}")] {
+            let little = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            let big = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+            for bytes in [little, big, marked.into_bytes()] {
+                assert_eq!(decode(bytes).unwrap(), text);
+            }
+        }
+    }
+
+    #[test]
+    fn other_encodings_are_refused_with_the_place() {
+        let error = read_text_from(&b"one\ncaf\xe9"[..], "it", 100).unwrap_err().to_string();
+        assert_eq!(error, "it is not UTF-8 text (byte 0xe9 on line 2); save it as UTF-8");
+        assert!(decode(vec![0xFF, 0xFE, b'a']).is_err());
+        assert!(decode(vec![0xFF, 0xFE, 0x00, 0xD8]).is_err());
+    }
+
+    #[test]
+    fn an_endless_source_stops_at_the_limit() {
+        let error = read_text_from(std::io::repeat(b'a'), "it", 1024).unwrap_err();
+        assert_eq!(error.to_string(), "it is larger than the limit of 1KiB");
+        assert_eq!(read_text_from(&b"1234"[..], "it", 4).unwrap(), "1234");
+    }
+
+    #[test]
+    fn a_schema_is_known_by_content_or_extension() {
+        assert_eq!(grammar_format(Path::new("-"), "\n {}"), Format::JsonSchema);
+        assert_eq!(grammar_format(Path::new("any.JSON"), "true"), Format::JsonSchema);
+        assert_eq!(grammar_format(Path::new("json.gbnf"), "root ::= \"{\""), Format::Gbnf);
+    }
+}

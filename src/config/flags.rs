@@ -1,0 +1,89 @@
+//! The flags of every command that starts an engine.
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use crate::engine::{BackendChoice, IoChoice, KernelChoice};
+use crate::telemetry::{LogFormat, LogLevel};
+
+const ENGINE: &str = "Engine";
+const ADVANCED: &str = "Engine (advanced)";
+const LOGS: &str = "Logs";
+
+// Each field is named as its setting. Numbers stay text here, to be checked with the other sources.
+#[derive(Debug, Clone, Default, Serialize, clap::Args)]
+pub struct EngineFlags {
+    /// A checkpoint folder, a GGUF file, or a Hugging Face id: owner/name[:QUANT]
+    #[arg(short, long, help_heading = ENGINE)]
+    model: Option<String>,
+
+    /// A small model with the same tokenizer, whose guesses speed decoding and never change it
+    #[arg(long, value_name = "MODEL", help_heading = ENGINE)]
+    draft: Option<String>,
+
+    /// No drafting of any kind: one token for each request in a pass
+    #[arg(long, help_heading = ENGINE)]
+    no_speculation: bool,
+
+    /// The most memory the process may hold, as in 512MiB or 12GB [default: 3/4 of what is available]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = ENGINE)]
+    memory: Option<String>,
+
+    /// Where to compute [default: auto]
+    #[arg(long, ignore_case = true, help_heading = ENGINE)]
+    backend: Option<BackendChoice>,
+
+    /// A cap on disk reads, as in 300MB/s [default: none]
+    #[arg(long, value_name = "RATE", allow_hyphen_values = true, help_heading = ENGINE)]
+    max_read_rate: Option<String>,
+
+    /// Compute threads [default: one for each core]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ENGINE)]
+    threads: Option<String>,
+
+    /// Where loaded grammars are kept [default: ~/.local/state/queuellm]
+    #[arg(long, value_name = "DIR", help_heading = ENGINE)]
+    state_dir: Option<String>,
+
+    /// A TOML file of settings. A flag beats a QUEUELLM_* variable, which beats the file
+    #[arg(long, value_name = "FILE", help_heading = ENGINE)]
+    #[serde(skip)]
+    pub(super) config: Option<PathBuf>,
+
+    /// How weights are read [default: auto]
+    #[arg(long, value_name = "MODE", ignore_case = true, help_heading = ADVANCED)]
+    io: Option<IoChoice>,
+
+    /// The CPU's instruction set [default: auto]
+    #[arg(long, value_name = "SET", ignore_case = true, help_heading = ADVANCED)]
+    cpu_kernels: Option<KernelChoice>,
+
+    /// The most that is read ahead of compute [default: from the memory plan]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = ADVANCED)]
+    read_ahead: Option<String>,
+
+    /// The most prompt tokens in one pass [default: from the memory plan]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ADVANCED)]
+    prefill_chunk: Option<String>,
+
+    /// Draft tokens to verify in each pass [default: the number that measures best]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ADVANCED)]
+    draft_nodes: Option<String>,
+
+    /// Requests that may wait for a place in a pass [default: 256]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ADVANCED)]
+    queue_depth: Option<String>,
+
+    /// Requests that may share a pass [default: 64]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ADVANCED)]
+    max_batch: Option<String>,
+
+    /// The least severe lines to log [default: warn for run, info for serve]
+    #[arg(long, value_name = "LEVEL", ignore_case = true, help_heading = LOGS)]
+    log_level: Option<LogLevel>,
+
+    /// How to write logs on stderr [default: text]
+    #[arg(long, value_name = "FORMAT", ignore_case = true, help_heading = LOGS)]
+    log_format: Option<LogFormat>,
+}

@@ -1,0 +1,165 @@
+//! Where settings come from: a file, variables and flags, each named so that errors can point to it.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use figment::error::Kind;
+use figment::providers::{Format, Toml};
+use figment::value::{Dict, Map, Value};
+use figment::{Figment, Metadata, Profile, Provider};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::values::quoted;
+use super::{ServerSettings, Settings, files};
+use crate::error::{Error, Result, bad_input};
+
+const PREFIX: &str = "QUEUELLM_";
+pub const CONFIG_VARIABLE: &str = "QUEUELLM_CONFIG";
+const MAX_FILE_BYTES: usize = 1 << 20;
+
+/// The values that one flag, one variable or one file gives.
+struct Source {
+    origin: Metadata,
+    values: Dict,
+}
+
+impl Source {
+    fn single(origin: String, key: &str, value: Value) -> Self {
+        let values = figment::util::nest(key, value).into_dict().unwrap_or_default();
+        Self { origin: Metadata::named(origin), values }
+    }
+}
+
+impl Provider for Source {
+    fn metadata(&self) -> Metadata {
+        self.origin.clone()
+    }
+
+    fn data(&self) -> figment::Result<Map<Profile, Dict>> {
+        Ok(Profile::Default.collect(self.values.clone()))
+    }
+}
+
+pub fn file(path: &Path) -> Result<Figment> {
+    let text = files::read_text(path, MAX_FILE_BYTES)?;
+    // The parser's own report quotes the line, which may hold the token.
+    let values = Toml::from_str(&text).map_err(|error| {
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+        let line = 1 + before.matches('\n').count();
+        let column = 1 + before.chars().rev().take_while(|&c| c != '\n').count();
+        let cause = error.message().trim().replace('\n', "; ");
+        let hint = match text.lines().nth(line - 1).and_then(|line| line.split_once('=')) {
+            Some((_, value)) if value.trim().starts_with(['“', '‘', '„']) => {
+                " (quotes must be straight, as in \"512MiB\")"
+            }
+            Some((_, value)) if value.trim().starts_with(char::is_alphanumeric) => {
+                " (anything but a plain number, true or false needs quotes, as in \"512MiB\")"
+            }
+            _ => "",
+        };
+        bad_input!("{path:?} is not valid TOML at line {line}, column {column}: {cause}{hint}")
+    })?;
+    Ok(Figment::from(Source { origin: Metadata::from(format!("{path:?}"), path), values }))
+}
+
+/// Every `QUEUELLM_*` variable. Values stay text: figment's `Env` would read `007` as a number.
+pub fn variables(all: &[(OsString, OsString)]) -> Result<Figment> {
+    let mut figment = Figment::new();
+    for (name, value) in all {
+        let name = name.to_string_lossy();
+        let Some(suffix) = name.strip_prefix(PREFIX) else { continue };
+        // Scripts that start the program need some names of their own.
+        if name == CONFIG_VARIABLE || suffix == "BIN" || suffix.starts_with("TEST_") {
+            continue;
+        }
+        let name = name.escape_debug();
+        let key = variable_key(suffix).map_err(|nearest| {
+            let hint = nearest.map(|key| format!("; did you mean {}?", variable_name(&key)));
+            bad_input!("the variable {name} is not a setting{}", hint.unwrap_or_default())
+        })?;
+        let value = value.to_str().ok_or_else(|| bad_input!("the variable {name} is not UTF-8"))?;
+        // Empty is how compose files say "not set", but an empty token must not open the server.
+        if !value.is_empty() || key.starts_with("server.token") {
+            let origin = format!("the variable {name}");
+            figment = figment.merge(Source::single(origin, &key, value.into()));
+        }
+    }
+    Ok(figment)
+}
+
+/// The key for a variable's name, or else the nearest key. `SERVER_` may be left out.
+fn variable_key(suffix: &str) -> Result<String, Option<String>> {
+    let name = suffix.to_ascii_lowercase().replace("__", "_");
+    let in_server = name.strip_prefix("server_").unwrap_or(&name);
+    if let Some(grammar) = in_server.strip_prefix("grammars_") {
+        return Ok(format!("server.grammars.{grammar}"));
+    }
+    let is_named = |key: &String| match key.strip_prefix("server.") {
+        Some(field) => field == in_server,
+        None => *key == name && name != "server",
+    };
+    all_keys().find(is_named).ok_or_else(|| nearest_key(in_server))
+}
+
+fn variable_name(key: &str) -> String {
+    format!("{PREFIX}{}", key.replace('.', "_").to_ascii_uppercase())
+}
+
+/// The flags that were given. Each field of `flags` is named as its key, after `table`.
+pub fn flags(table: &str, flags: &impl Serialize) -> Result<Figment> {
+    let fields = Value::serialize(flags).map_err(|error| bad_input!("in a flag, {error}"))?;
+    let given = (fields.into_dict().into_iter().flatten())
+        .filter(|(_, value)| !matches!(value, Value::Empty(..) | Value::Bool(_, false)));
+    Ok(given.fold(Figment::new(), |figment, (field, value)| {
+        let origin = format!("--{}", field.replace('_', "-"));
+        figment.merge(Source::single(origin, &format!("{table}{field}"), value))
+    }))
+}
+
+/// Names the key and where it came from.
+pub fn explain(error: figment::Error) -> Error {
+    let key = error.path.join(".");
+    let origin = error.metadata.as_ref().map_or("the settings", |origin| &origin.name);
+    match &error.kind {
+        Kind::UnknownField(field, _) => {
+            let hint = match nearest_key(field) {
+                Some(near) if near == *field => "; move it above the first [table]".to_owned(),
+                Some(near) => format!("; did you mean {near}?"),
+                None => String::new(),
+            };
+            bad_input!("unknown key {} in {origin}{hint}", quoted(&key))
+        }
+        Kind::InvalidType(_, expected) => {
+            let expected = match expected.as_str() {
+                "a map" | "struct ServerSettings" => "a table",
+                other => other,
+            };
+            bad_input!("{} (from {origin}) must be {expected}", key.escape_debug())
+        }
+        problem => bad_input!("{} (from {origin}) {problem}", key.escape_debug()),
+    }
+}
+
+fn nearest_key(wrong: &str) -> Option<String> {
+    let wrong: String = wrong.to_ascii_lowercase().replace('-', "_").chars().take(64).collect();
+    let likeness = |key: &str| {
+        let field = key.strip_prefix("server.").unwrap_or(key);
+        strsim::normalized_damerau_levenshtein(&wrong, field)
+    };
+    let nearest = all_keys().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
+    (likeness(&nearest) >= 0.55).then_some(nearest)
+}
+
+pub fn all_keys() -> impl Iterator<Item = String> {
+    let server = fields::<ServerSettings>().iter().map(|field| format!("server.{field}"));
+    fields::<Settings>().iter().map(ToString::to_string).chain(server)
+}
+
+/// Serde tells a struct's fields only in its complaint about an unknown one.
+fn fields<T: DeserializeOwned>() -> &'static [&'static str] {
+    match Figment::from(("?", 0)).extract::<T>().map_err(|error| error.kind) {
+        Err(Kind::UnknownField(_, fields)) => fields,
+        _ => &[],
+    }
+}

@@ -1,0 +1,147 @@
+//! Metrics, named by the GenAI semantic conventions where those have a name.
+//!
+//! Instruments made before [`super::Telemetry::start`], or with no OTLP endpoint, do nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use opentelemetry::metrics::{Histogram, Meter};
+use opentelemetry::{KeyValue, global};
+
+/// From 10 ms to a day. The conventions' own buckets end at 82 s, which one pass can take.
+const SECONDS: [f64; 24] = [
+    0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, 10.24, 20.48, 40.96, 81.92, 150.0,
+    300.0, 600.0, 1200.0, 1800.0, 3600.0, 7200.0, 14400.0, 28800.0, 86400.0,
+];
+const TOKENS: [f64; 11] =
+    [1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0, 16384.0, 65536.0, 262_144.0, 1_048_576.0];
+
+fn meter() -> Meter {
+    global::meter(super::SCOPE)
+}
+
+/// A request that has ended, well or badly.
+#[derive(Debug, Clone, Copy)]
+pub struct RequestRecord {
+    /// `chat` or `text_completion`.
+    pub operation: &'static str,
+    pub duration: Duration,
+    pub time_to_first_token: Option<Duration>,
+    pub input_tokens: usize,
+    pub output_tokens: usize,
+    /// The kind of failure, such as a gRPC code's name.
+    pub error: Option<&'static str>,
+}
+
+#[derive(Clone)]
+pub struct RequestMetrics {
+    model: Arc<str>,
+    duration: Histogram<f64>,
+    time_to_first_token: Histogram<f64>,
+    time_per_output_token: Histogram<f64>,
+    token_usage: Histogram<u64>,
+}
+
+impl RequestMetrics {
+    pub fn new(model: &str) -> Self {
+        let meter = meter();
+        let seconds = |name, description| {
+            let histogram = meter.f64_histogram(name).with_description(description);
+            histogram.with_unit("s").with_boundaries(SECONDS.to_vec()).build()
+        };
+        Self {
+            model: model.into(),
+            duration: seconds("gen_ai.server.request.duration", "From arrival to the last token"),
+            time_to_first_token: seconds(
+                "gen_ai.server.time_to_first_token",
+                "From arrival to the first token, the queue included",
+            ),
+            time_per_output_token: seconds(
+                "gen_ai.server.time_per_output_token",
+                "A request's mean time for each token after the first",
+            ),
+            token_usage: (meter.u64_histogram("gen_ai.client.token.usage"))
+                .with_description("Tokens in a request's prompt and in its output")
+                .with_unit("{token}")
+                .with_boundaries(TOKENS.to_vec())
+                .build(),
+        }
+    }
+
+    pub fn record(&self, request: &RequestRecord) {
+        let labels = |extra: Option<KeyValue>| -> Vec<KeyValue> {
+            let common = [
+                KeyValue::new("gen_ai.operation.name", request.operation),
+                KeyValue::new("gen_ai.provider.name", super::SCOPE),
+                KeyValue::new("gen_ai.request.model", self.model.clone()),
+            ];
+            common.into_iter().chain(extra).collect()
+        };
+        let error = request.error.map(|error| KeyValue::new("error.type", error));
+        self.duration.record(request.duration.as_secs_f64(), &labels(error));
+        if let (Some(first), None) = (request.time_to_first_token, request.error) {
+            self.time_to_first_token.record(first.as_secs_f64(), &labels(None));
+            if request.output_tokens > 1 {
+                let rest = request.duration.saturating_sub(first).as_secs_f64();
+                let each = rest / (request.output_tokens - 1) as f64;
+                self.time_per_output_token.record(each, &labels(None));
+            }
+        }
+        // A refused request used no tokens, and would only drag the distributions down.
+        if request.input_tokens > 0 {
+            for (kind, count) in
+                [("input", request.input_tokens), ("output", request.output_tokens)]
+            {
+                let kind = KeyValue::new("gen_ai.token.type", kind);
+                self.token_usage.record(count as u64, &labels(Some(kind)));
+            }
+        }
+    }
+}
+
+/// An engine's state at one moment.
+#[derive(Debug, Clone, Copy)]
+pub struct EngineReading {
+    pub queued: u64,
+    pub running: u64,
+    pub memory_budget: u64,
+    pub memory_resident: u64,
+    pub memory_reserved: u64,
+    pub pinned_bytes: u64,
+    pub read_rate: u64,
+    pub passes: u64,
+    pub bytes_read: u64,
+}
+
+/// Calls `read` at each export for the rest of the process, so it should hold its engine weakly.
+pub fn observe_engine(read: impl Fn() -> Option<EngineReading> + Send + Sync + 'static) {
+    type Instrument = (&'static str, &'static str, fn(EngineReading) -> u64);
+    const GAUGES: [Instrument; 7] = [
+        ("queuellm.requests.queued", "{request}", |now| now.queued),
+        ("queuellm.requests.running", "{request}", |now| now.running),
+        ("queuellm.memory.budget", "By", |now| now.memory_budget),
+        ("queuellm.memory.resident", "By", |now| now.memory_resident),
+        ("queuellm.memory.reserved", "By", |now| now.memory_reserved),
+        ("queuellm.memory.pinned", "By", |now| now.pinned_bytes),
+        ("queuellm.disk.read_rate", "By/s", |now| now.read_rate),
+    ];
+    const COUNTERS: [Instrument; 2] = [
+        ("queuellm.passes", "{pass}", |now| now.passes),
+        ("queuellm.disk.read", "By", |now| now.bytes_read),
+    ];
+    let (meter, read) = (meter(), Arc::new(read));
+    let reporter = |pick: fn(EngineReading) -> u64| {
+        let read = Arc::clone(&read);
+        move |to: &dyn opentelemetry::metrics::AsyncInstrument<u64>| {
+            if let Some(now) = read() {
+                to.observe(pick(now), &[]);
+            }
+        }
+    };
+    for (name, unit, pick) in GAUGES {
+        meter.u64_observable_gauge(name).with_unit(unit).with_callback(reporter(pick)).build();
+    }
+    for (name, unit, pick) in COUNTERS {
+        meter.u64_observable_counter(name).with_unit(unit).with_callback(reporter(pick)).build();
+    }
+}
