@@ -1,0 +1,182 @@
+//! The tokenizer of a checkpoint folder, which transformers spreads over several files.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::{Definition, json, sentencepiece};
+use crate::config::files::read_text;
+use crate::error::{Result, bad_input};
+use crate::memory::Bytes;
+use crate::text::TokenId;
+use crate::text::added::AddedToken;
+use crate::text::vocabulary::Vocabulary;
+
+const TOKENIZER: &str = "tokenizer.json";
+const SENTENCEPIECE: &str = "tokenizer.model";
+const CONFIG: &str = "tokenizer_config.json";
+const MAX_FILE_BYTES: usize = 128 << 20;
+
+/// The fields that matter of any of the small JSON files.
+#[derive(Default, Deserialize)]
+struct Settings {
+    bos_token: Option<Spelling>,
+    eos_token: Option<Spelling>,
+    unk_token: Option<Spelling>,
+    pad_token: Option<Spelling>,
+    add_bos_token: Option<bool>,
+    eos_token_id: Option<Ids>,
+    chat_template: Option<Templates>,
+}
+
+#[derive(Default, Deserialize)]
+struct AddedTokenTable {
+    #[serde(default)]
+    added_tokens_decoder: BTreeMap<TokenId, AddedToken>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a token must be a string, or an object with `content`")]
+enum Spelling {
+    Plain(String),
+    Detailed { content: String },
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "eos_token_id must be an integer or a list of them")]
+enum Ids {
+    One(i64),
+    Many(Vec<i64>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "chat_template must be a string or a list of named templates")]
+enum Templates {
+    One(String),
+    Named(Vec<NamedTemplate>),
+}
+
+#[derive(Deserialize)]
+struct NamedTemplate {
+    name: String,
+    template: String,
+}
+
+pub fn load_bytes(folder: &Path) -> u64 {
+    let size =
+        |name| fs::metadata(folder.join(name)).map(|file| file.len().min(MAX_FILE_BYTES as u64));
+    let tokens = size(TOKENIZER).map(|size| 5 * size).or(size(SENTENCEPIECE).map(|size| 16 * size));
+    tokens.unwrap_or(0) + 3 * size(CONFIG).unwrap_or(0)
+}
+
+pub fn vocabulary(folder: &Path) -> Result<Vocabulary> {
+    if folder.join(TOKENIZER).exists() {
+        parse(&folder.join(TOKENIZER), json::vocabulary)
+    } else {
+        Ok(without_json(folder)?.vocabulary)
+    }
+}
+
+pub fn definition(folder: &Path) -> Result<Definition> {
+    let mut definition = if folder.join(TOKENIZER).exists() {
+        parse(&folder.join(TOKENIZER), json::definition)?
+    } else {
+        without_json(folder)?
+    };
+    let Definition { vocabulary, added, usage, .. } = &mut definition;
+    let config: Settings = optional(folder, CONFIG)?;
+    let older: Settings = optional(folder, "special_tokens_map.json")?;
+    for (name, spelling) in [
+        ("bos_token", config.bos_token.or(older.bos_token)),
+        ("eos_token", config.eos_token.or(older.eos_token)),
+        ("unk_token", config.unk_token.or(older.unk_token)),
+        ("pad_token", config.pad_token.or(older.pad_token)),
+    ] {
+        if let Some(Spelling::Plain(text) | Spelling::Detailed { content: text }) = spelling {
+            usage.template_tokens.push((name, text));
+        }
+    }
+    let id_of = |variable| {
+        let (_, spelling) = usage.template_tokens.iter().find(|(name, _)| *name == variable)?;
+        let token = added.iter().find(|token| token.content == *spelling);
+        token.map(|token| token.id).or_else(|| vocabulary.spelled(spelling, &mut Vec::new()))
+    };
+    if config.add_bos_token == Some(true) {
+        usage.bos = usage.bos.or(id_of("bos_token"));
+    }
+    usage.end_tokens.extend(id_of("eos_token"));
+    for name in ["config.json", "generation_config.json"] {
+        let ids = match optional::<Settings>(folder, name)?.eos_token_id {
+            None => continue,
+            Some(Ids::One(id)) => vec![id],
+            Some(Ids::Many(ids)) => ids,
+        };
+        usage.end_tokens.extend(ids.into_iter().filter_map(|id| TokenId::try_from(id).ok()));
+    }
+    usage.template = template(folder, config.chat_template)?;
+    Ok(definition)
+}
+
+fn template(folder: &Path, configured: Option<Templates>) -> Result<Option<String>> {
+    let own_file = folder.join("chat_template.jinja");
+    if own_file.exists() {
+        return parse(&own_file, |text| Ok(Some(text.into())));
+    }
+    let templates = match configured {
+        None => optional::<Settings>(folder, "chat_template.json")?.chat_template,
+        configured => configured,
+    };
+    Ok(templates.and_then(|templates| match templates {
+        Templates::One(template) => Some(template),
+        Templates::Named(all) => Some(all.into_iter().find(|one| one.name == "default")?.template),
+    }))
+}
+
+fn without_json(folder: &Path) -> Result<Definition> {
+    let path = folder.join(SENTENCEPIECE);
+    let Ok(file) = fs::metadata(&path) else {
+        return Err(bad_input!(
+            "{folder:?} has no {TOKENIZER} or {SENTENCEPIECE}; copy the model's {TOKENIZER} into it"
+        ));
+    };
+    if !file.is_file() || file.len() > MAX_FILE_BYTES as u64 {
+        return Err(bad_input!(
+            "{path:?} is not a file of at most {}",
+            Bytes(MAX_FILE_BYTES as u64)
+        ));
+    }
+    let bytes = fs::read(&path).map_err(|error| bad_input!("cannot read {path:?}: {error}"))?;
+    refuse_lfs_pointer(&path, &bytes)?;
+    let table = optional::<AddedTokenTable>(folder, CONFIG)?.added_tokens_decoder;
+    let extra = table.into_iter().map(|(id, token)| AddedToken { id, ..token }).collect();
+    let mut definition = sentencepiece::definition(&bytes, extra)
+        .map_err(|error| bad_input!("{path:?}: {error}"))?;
+    if optional::<Settings>(folder, CONFIG)?.add_bos_token == Some(false) {
+        definition.usage.bos = None;
+    }
+    Ok(definition)
+}
+
+fn optional<T: DeserializeOwned + Default>(folder: &Path, name: &str) -> Result<T> {
+    let path = folder.join(name);
+    if !path.exists() {
+        return Ok(T::default());
+    }
+    parse(&path, |text| serde_json::from_str(text).map_err(|error| bad_input!("{error}")))
+}
+
+fn parse<T>(path: &Path, parser: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+    let text = read_text(path, MAX_FILE_BYTES)?;
+    refuse_lfs_pointer(path, text.as_bytes())?;
+    parser(&text).map_err(|error| bad_input!("{path:?}: {error}"))
+}
+
+fn refuse_lfs_pointer(path: &Path, content: &[u8]) -> Result<()> {
+    if content.starts_with(b"version https://git-lfs") {
+        return Err(bad_input!("{path:?} is a Git LFS pointer; `git lfs pull` fetches the file"));
+    }
+    Ok(())
+}

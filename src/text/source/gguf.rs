@@ -1,0 +1,149 @@
+//! The tokenizer inside a GGUF header.
+
+use super::{Definition, Usage, define_added, define_typed, token_type, word_rules};
+use crate::checkpoint::metadata::{Metadata, Value};
+use crate::error::{Result, bad_input};
+use crate::text::TokenId;
+use crate::text::added::AddedToken;
+use crate::text::bpe::{Bpe, MergeList, Ranks};
+use crate::text::vocabulary::{Alphabet, Vocabulary};
+use crate::text::words::{Space, Words};
+
+pub fn definition(metadata: &Metadata) -> Result<Definition> {
+    read(Keys(metadata)).map_err(|error| bad_input!("the GGUF file's tokenizer: {error}"))
+}
+
+pub fn vocabulary(metadata: &Metadata) -> Result<Vocabulary> {
+    let (mut vocabulary, added) =
+        tokens(Keys(metadata)).map_err(|error| bad_input!("the GGUF file's tokenizer: {error}"))?;
+    define_added(&mut vocabulary, &added)?;
+    Ok(vocabulary)
+}
+
+pub fn load_bytes(metadata: &Metadata) -> u64 {
+    let keys = Keys(metadata);
+    let tokens =
+        keys.texts("tokens").map_or(0, |all| all.iter().map(|token| 48 + 3 * token.len()).sum());
+    let merges = keys.texts("merges").map_or(0, |all| 40 * all.len());
+    (tokens + merges) as u64
+}
+
+fn tokens(keys: Keys) -> Result<(Vocabulary, Vec<AddedToken>)> {
+    let alphabet = match keys.text("model")? {
+        Some("gpt2") => Alphabet::ByteLevel,
+        Some("llama") => Alphabet::SentencePiece,
+        Some(other) => {
+            return Err(bad_input!("type {other:.40?} is not supported (these are: gpt2, llama)"));
+        }
+        None => return Err(bad_input!("tokenizer.ggml.model is missing")),
+    };
+    let spellings = keys.texts("tokens")?;
+    let types = match keys.get("token_type") {
+        None => &[][..],
+        Some(Value::Ints(types)) if types.len() == spellings.len() => types,
+        Some(_) => {
+            return Err(bad_input!("tokenizer.ggml.token_type needs an integer for each token"));
+        }
+    };
+    let types = types.iter().copied().chain(std::iter::repeat(token_type::NORMAL));
+    let mut vocabulary = Vocabulary::new(alphabet, spellings.len());
+    let added = define_typed(&mut vocabulary, spellings.iter().map(AsRef::as_ref).zip(types))?;
+    Ok((vocabulary, added))
+}
+
+fn read(keys: Keys) -> Result<Definition> {
+    let (mut vocabulary, added) = tokens(keys)?;
+    vocabulary.index();
+    let mut words = Words::default();
+    let (bpe, adds_bos) = match vocabulary.alphabet() {
+        Alphabet::ByteLevel => byte_level(keys, &vocabulary, &mut words)?,
+        Alphabet::SentencePiece => (sentencepiece(keys, &vocabulary, &mut words)?, true),
+    };
+    define_added(&mut vocabulary, &added)?;
+
+    // SentencePiece has customary ids, which old files leave out.
+    let customary = |id| (vocabulary.alphabet() == Alphabet::SentencePiece).then_some(id);
+    let (bos, eos) = (keys.id("bos").or(customary(1)), keys.id("eos").or(customary(2)));
+    let variables = [
+        ("bos_token", bos),
+        ("eos_token", eos),
+        ("unk_token", keys.id("unknown")),
+        ("pad_token", keys.id("padding")),
+    ];
+    let spell = |id| String::from_utf8_lossy(vocabulary.bytes(id)).into_owned();
+    let usage = Usage {
+        bos: bos.filter(|_| keys.flag("add_bos_token").unwrap_or(adds_bos)),
+        end_tokens: [eos, keys.id("eot"), keys.id("eom")].into_iter().flatten().collect(),
+        template: match keys.0.get("tokenizer.chat_template") {
+            Some(Value::Text(template)) => Some(template.clone()),
+            _ => None,
+        },
+        template_tokens: variables
+            .into_iter()
+            .filter_map(|(name, id)| Some((name, spell(id?))))
+            .collect(),
+    };
+    Ok(Definition { vocabulary, added, words, bpe, usage })
+}
+
+/// Also says whether such models start a text with BOS.
+fn byte_level(keys: Keys, vocabulary: &Vocabulary, words: &mut Words) -> Result<(Bpe, bool)> {
+    let rules = word_rules::named(keys.text("pre")?.unwrap_or("default"))?;
+    words.nfc = rules.nfc;
+    rules.patterns.iter().try_for_each(|pattern| words.add_rule(pattern, true))?;
+    let lines = keys.texts("merges")?;
+    let mut merges = MergeList::new(vocabulary, lines.len());
+    lines.iter().try_for_each(|line| merges.push_line(line))?;
+    let bpe = Bpe { ranks: merges.finish(), whole_words: rules.whole_words, unknown: None };
+    Ok((bpe, rules.adds_bos))
+}
+
+fn sentencepiece(keys: Keys, vocabulary: &Vocabulary, words: &mut Words) -> Result<Bpe> {
+    if keys.flag("add_space_prefix").unwrap_or(true) {
+        // Templates such as Mistral's write the space after a control token themselves.
+        (words.space_at_start, words.space_after_token) = (Space::Always, Space::IfMissing);
+    }
+    let ranks = match keys.get("scores") {
+        Some(Value::Floats(scores)) if scores.len() == vocabulary.size() => {
+            Ranks::from_scores(scores)
+        }
+        _ => return Err(bad_input!("tokenizer.ggml.scores needs a number for each token")),
+    };
+    let unknown = keys.id("unknown").filter(|&id| (id as usize) < vocabulary.size());
+    Ok(Bpe { ranks, whole_words: false, unknown: unknown.or(Some(0)) })
+}
+
+/// The values under `tokenizer.ggml`.
+#[derive(Clone, Copy)]
+struct Keys<'a>(&'a Metadata);
+
+impl<'a> Keys<'a> {
+    fn get(self, name: &str) -> Option<&'a Value> {
+        self.0.get(&format!("tokenizer.ggml.{name}"))
+    }
+
+    fn text(self, name: &str) -> Result<Option<&'a str>> {
+        match self.get(name) {
+            None => Ok(None),
+            Some(Value::Text(text)) => Ok(Some(text)),
+            Some(_) => Err(bad_input!("tokenizer.ggml.{name} is not a string")),
+        }
+    }
+
+    fn texts(self, name: &str) -> Result<&'a [String]> {
+        match self.get(name) {
+            Some(Value::Texts(texts)) => Ok(texts),
+            _ => Err(bad_input!("tokenizer.ggml.{name} is missing, or not a list of strings")),
+        }
+    }
+
+    fn flag(self, name: &str) -> Option<bool> {
+        if let Value::Bool(flag) = self.get(name)? { Some(*flag) } else { None }
+    }
+
+    /// Writers say "none" with -1, signed or not.
+    fn id(self, role: &str) -> Option<TokenId> {
+        let Value::Int(id) = self.get(&format!("{role}_token_id"))? else { return None };
+        TokenId::try_from(*id).ok().filter(|&id| id != TokenId::MAX)
+    }
+}

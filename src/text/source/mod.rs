@@ -1,0 +1,91 @@
+//! Reads a tokenizer from wherever a checkpoint keeps it, into one form.
+
+mod folder;
+mod gguf;
+mod json;
+mod sentencepiece;
+mod word_rules;
+
+use super::TokenId;
+use super::added::{AddedToken, has_control_spelling};
+use super::bpe::Bpe;
+use super::vocabulary::Vocabulary;
+use super::words::Words;
+use crate::checkpoint::TextSource;
+use crate::error::Result;
+use crate::memory::MIB;
+
+pub struct Definition {
+    pub vocabulary: Vocabulary,
+    pub added: Vec<AddedToken>,
+    pub words: Words,
+    pub bpe: Bpe,
+    pub usage: Usage,
+}
+
+/// How the model expects its tokens to be used.
+#[derive(Default)]
+pub struct Usage {
+    /// Set only if every text starts with it.
+    pub bos: Option<TokenId>,
+    pub end_tokens: Vec<TokenId>,
+    pub template: Option<String>,
+    /// The template's variables, such as `bos_token`.
+    pub template_tokens: Vec<(&'static str, String)>,
+}
+
+pub fn definition(source: &TextSource) -> Result<Definition> {
+    match source {
+        TextSource::Folder(path) => folder::definition(path),
+        TextSource::Gguf(metadata) => gguf::definition(metadata),
+    }
+}
+
+/// The tokens alone, without merges, patterns or template.
+pub fn vocabulary(source: &TextSource) -> Result<Vocabulary> {
+    match source {
+        TextSource::Folder(path) => folder::vocabulary(path),
+        TextSource::Gguf(metadata) => gguf::vocabulary(metadata),
+    }
+}
+
+pub fn load_bytes(source: &TextSource) -> u64 {
+    let patterns_and_template = 6 * MIB;
+    patterns_and_template
+        + match source {
+            TextSource::Folder(path) => folder::load_bytes(path),
+            TextSource::Gguf(metadata) => gguf::load_bytes(metadata),
+        }
+}
+
+/// SentencePiece's numbers for the types of token, which GGUF shares.
+mod token_type {
+    pub const NORMAL: i64 = 1;
+    pub const UNKNOWN: i64 = 2;
+    pub const CONTROL: i64 = 3;
+    pub const USER_DEFINED: i64 = 4;
+    pub const UNUSED: i64 = 5;
+}
+
+/// Defines tokens that come as a list of spellings and types, and returns the added ones.
+fn define_typed<'a>(
+    vocabulary: &mut Vocabulary,
+    tokens: impl Iterator<Item = (&'a str, i64)>,
+) -> Result<Vec<AddedToken>> {
+    let mut added = Vec::new();
+    for (id, (spelling, ty)) in (0..).zip(tokens) {
+        vocabulary.define(id, if ty == token_type::UNUSED { "" } else { spelling })?;
+        let special = matches!(ty, token_type::UNKNOWN | token_type::CONTROL);
+        if special || ty == token_type::USER_DEFINED || has_control_spelling(spelling) {
+            added.push(AddedToken { id, content: spelling.into(), special, ..Default::default() });
+        }
+    }
+    Ok(added)
+}
+
+/// Added tokens overrule the merge model's, so they come after its merges have been resolved.
+fn define_added(vocabulary: &mut Vocabulary, added: &[AddedToken]) -> Result<()> {
+    added
+        .iter()
+        .try_for_each(|token| vocabulary.define_added(token.id, &token.content, token.is_control()))
+}

@@ -1,0 +1,87 @@
+//! The pre-tokenizers that GGUF knows only by name, as their models' tokenizer.json define them.
+
+use crate::error::{Result, bad_input};
+use crate::text::words::GPT2_WORDS;
+
+pub struct WordRules {
+    names: &'static [&'static str],
+    pub patterns: &'static [&'static str],
+    pub nfc: bool,
+    /// A word that is a token is taken whole.
+    pub whole_words: bool,
+    /// Texts start with BOS, unless the file says otherwise.
+    pub adds_bos: bool,
+}
+
+const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const TEKKEN: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const GPT4O: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const DEEPSEEK_V3: &str = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const DEEPSEEK_SCRIPTS: &str = r"[\x{4E00}-\x{9FA5}\x{800}-\x{4E00}\x{AC00}-\x{D7FF}]+";
+/// The original lists the cased letters, all but Georgian's, range by range.
+const DEEPSEEK_LETTERS: &str = r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{10D0}-\x{10FF}]]+";
+
+const fn rules(names: &'static [&'static str], patterns: &'static [&'static str]) -> WordRules {
+    WordRules { names, patterns, nfc: false, whole_words: false, adds_bos: false }
+}
+
+const KNOWN: &[WordRules] = &[
+    rules(&["default", "gpt-2", "phi-2"], &[GPT2_WORDS]),
+    WordRules { nfc: true, ..rules(&["olmo", "mpt"], &[GPT2_WORDS]) },
+    rules(&["smollm", "starcoder", "refact", "command-r", "minerva-7b"], &[r"\p{N}", GPT2_WORDS]),
+    WordRules {
+        whole_words: true,
+        adds_bos: true,
+        ..rules(&["llama3", "llama-v3", "llama-bpe", "falcon3"], &[LLAMA3])
+    },
+    rules(&["dbrx", "smaug-bpe"], &[LLAMA3]),
+    WordRules { whole_words: true, ..rules(&["glm4"], &[LLAMA3]) },
+    WordRules { whole_words: true, adds_bos: true, ..rules(&["tekken", "pixtral"], &[TEKKEN]) },
+    rules(&["gpt-4o", "llama4"], &[GPT4O]),
+    WordRules { nfc: true, ..rules(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]) },
+    WordRules { nfc: true, ..rules(&["qwen35"], &[QWEN35]) },
+    rules(&["stablelm2"], &[QWEN2]),
+    rules(
+        &["deepseek-v3"],
+        &[r"\p{N}{1,3}", r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+", DEEPSEEK_V3],
+    ),
+    rules(
+        &["deepseek-llm"],
+        &[
+            r"[\r\n]",
+            DEEPSEEK_LETTERS,
+            r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]+",
+            r"\s+$",
+            DEEPSEEK_SCRIPTS,
+            r"\p{N}",
+        ],
+    ),
+    rules(
+        &["deepseek-coder"],
+        &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_SCRIPTS, r"\p{N}"],
+    ),
+];
+
+pub fn named(name: &str) -> Result<&'static WordRules> {
+    KNOWN.iter().find(|rules| rules.names.contains(&name)).ok_or_else(|| {
+        let names: Vec<_> = KNOWN.iter().flat_map(|rules| rules.names).copied().collect();
+        bad_input!("pre-tokenizer {name:.40?} is not supported (these are: {})", names.join(", "))
+    })
+}
+
+#[test]
+fn every_pattern_compiles() {
+    for pattern in KNOWN.iter().flat_map(|rules| rules.patterns) {
+        assert_eq!(crate::text::words::Words::default().add_rule(pattern, true), Ok(()));
+    }
+}

@@ -1,0 +1,162 @@
+//! Output text: whole UTF-8 from tokens' bytes, cut at the first stop string.
+
+/// Turns a stream of bytes into whole UTF-8, holding back what may begin a stop string.
+///
+/// The text is the same however the bytes are divided, and the time is linear in their number.
+pub struct TextStream {
+    stops: Vec<Stop>,
+    /// The first bytes of a character whose rest has not come.
+    unfinished: Vec<u8>,
+    /// Decoded text, of which the first `sent` bytes have gone out.
+    held: String,
+    sent: usize,
+    stopped: bool,
+}
+
+impl TextStream {
+    pub fn new(stops: &[String]) -> Self {
+        Self {
+            stops: stops
+                .iter()
+                .filter(|stop| !stop.is_empty())
+                .map(|stop| Stop::new(stop))
+                .collect(),
+            unfinished: Vec::new(),
+            held: String::new(),
+            sent: 0,
+            stopped: false,
+        }
+    }
+
+    /// Appends to `text` what is now certain. True once a stop string has appeared; it is left out.
+    pub fn push(&mut self, bytes: &[u8], text: &mut String) -> bool {
+        let mut joined = std::mem::take(&mut self.unfinished);
+        joined.extend_from_slice(bytes);
+        let mut chunks = joined.utf8_chunks().peekable();
+        while let Some(chunk) = chunks.next() {
+            self.scan(chunk.valid());
+            match std::str::from_utf8(chunk.invalid()) {
+                Ok(_) => {}
+                Err(error) if error.error_len().is_none() && chunks.peek().is_none() => {
+                    self.unfinished = chunk.invalid().to_vec();
+                }
+                Err(_) => self.scan("\u{FFFD}"),
+            }
+        }
+        let doubtful = self.stops.iter().map(|stop| stop.matched).max().filter(|_| !self.stopped);
+        self.send(self.held.len() - doubtful.unwrap_or(0), text);
+        self.stopped
+    }
+
+    /// Appends what was held back. An unfinished character becomes U+FFFD.
+    pub fn finish(&mut self, text: &mut String) {
+        if !std::mem::take(&mut self.unfinished).is_empty() {
+            self.scan("\u{FFFD}");
+        }
+        self.send(self.held.len(), text);
+        self.stops.iter_mut().for_each(|stop| stop.matched = 0);
+    }
+
+    /// Holds `decoded`, up to the stop string that ends first. Of several, the longest counts.
+    fn scan(&mut self, decoded: &str) {
+        if self.stopped {
+            return;
+        }
+        let before = self.held.len();
+        self.held.push_str(decoded);
+        for (at, byte) in decoded.bytes().enumerate() {
+            if let Some(length) = self.stops.iter_mut().filter_map(|stop| stop.step(byte)).max() {
+                self.held.truncate(before + at + 1 - length);
+                self.stopped = true;
+                return;
+            }
+        }
+    }
+
+    fn send(&mut self, end: usize, text: &mut String) {
+        text.push_str(&self.held[self.sent..end]);
+        self.sent = end;
+        // Moving the rest down only when it is the smaller half keeps the cost linear.
+        if self.sent * 2 >= self.held.len() {
+            self.held.drain(..std::mem::take(&mut self.sent));
+        }
+    }
+}
+
+/// A Knuth-Morris-Pratt matcher.
+struct Stop {
+    bytes: Vec<u8>,
+    /// For each length matched, the longest shorter match that is still alive.
+    fallback: Vec<usize>,
+    matched: usize,
+}
+
+impl Stop {
+    fn new(text: &str) -> Self {
+        let mut stop = Self { bytes: text.into(), fallback: vec![0, 0], matched: 0 };
+        for byte in text.bytes().skip(1) {
+            stop.step(byte);
+            stop.fallback.push(stop.matched);
+        }
+        Self { matched: 0, ..stop }
+    }
+
+    /// The stop string's length, if this byte completes it.
+    fn step(&mut self, byte: u8) -> Option<usize> {
+        while self.matched > 0 && self.bytes.get(self.matched) != Some(&byte) {
+            self.matched = self.fallback[self.matched];
+        }
+        self.matched += usize::from(self.bytes[self.matched] == byte);
+        (self.matched == self.bytes.len()).then_some(self.matched)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn holds_back_only_what_is_in_doubt() {
+        let mut stream = TextStream::new(&["END".into(), String::new()]);
+        let mut text = String::new();
+        for (bytes, expected, stopped) in [
+            (&b"a\xF0\x9F"[..], "a", false),
+            (b"\x98\x80E", "a😀", false),
+            (b"NE", "a😀EN", false),
+            (b"ND more", "a😀EN", true),
+            (b"more", "a😀EN", true),
+        ] {
+            assert_eq!((stream.push(bytes, &mut text), text.as_str()), (stopped, expected));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+        })]
+
+        #[test]
+        fn any_chunking_gives_the_text_before_the_first_stop(
+            chunks in prop::collection::vec(
+                prop::collection::vec(prop::sample::select(&b"aaabb\xC3\xA9\xF0\x9F\x98\xFF"[..]), 0..5),
+                0..16,
+            ),
+            stops in prop::collection::vec("[aabé\u{FFFD}]{1,5}", 0..3),
+        ) {
+            let whole = String::from_utf8_lossy(&chunks.concat()).into_owned();
+            let found = stops.iter().filter_map(|stop| whole.find(stop).map(|at| (at + stop.len(), at)));
+            let expected = &whole[..found.min().map_or(whole.len(), |(_, start)| start)];
+
+            let (mut stream, mut text) = (TextStream::new(&stops), String::new());
+            for chunk in &chunks {
+                let stopped = stream.push(chunk, &mut text);
+                prop_assert!(!stopped || expected.len() < whole.len());
+            }
+            stream.finish(&mut text);
+            prop_assert_eq!(text, expected);
+        }
+    }
+}

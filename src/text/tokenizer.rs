@@ -1,0 +1,189 @@
+//! A model's tokenizer: text and conversations to token ids, and ids to bytes.
+
+use super::added::AddedTokens;
+use super::bpe::{Bpe, Scratch};
+use super::source::{self, Definition};
+use super::template::Template;
+use super::vocabulary::{Alphabet, Kind, Vocabulary};
+use super::words::{Space, Words, spaces_after_text};
+use super::{Message, THINKING_MARKS, ThinkingMarks, TokenId, chat};
+use crate::checkpoint::TextSource;
+use crate::error::{Result, bad_input};
+use crate::memory::{Bytes, KIB, MIB};
+
+/// Control tokens that end a turn in every model that has them. Configs often name only one.
+const END_SPELLINGS: [&str; 10] = [
+    "</s>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<|EOT|>",
+    "<end_of_turn>",
+    "<｜end▁of▁sentence｜>",
+];
+
+const MAX_TEXT_BYTES: u64 = 256 * MIB;
+/// Merging holds a whole word, at many times its size.
+const MAX_WORD_BYTES: u64 = MIB;
+
+pub struct Tokenizer {
+    vocabulary: Vocabulary,
+    added: AddedTokens,
+    words: Words,
+    bpe: Bpe,
+    /// The token that every text starts with, if the model wants one.
+    bos: Option<TokenId>,
+    end_tokens: Vec<TokenId>,
+    /// A missing or broken template matters only to a conversation.
+    template: Result<Template>,
+}
+
+impl Tokenizer {
+    /// An upper bound on the memory that [`Self::load`] or [`Self::check_draft`] takes at its peak.
+    pub fn load_bytes(source: &TextSource) -> u64 {
+        source::load_bytes(source)
+    }
+
+    pub fn load(source: TextSource) -> Result<Self> {
+        let Definition { vocabulary, added, mut words, bpe, usage } = source::definition(&source)?;
+        let added = AddedTokens::new(added);
+        let ids = 0..vocabulary.size() as TokenId;
+        let mut pieces = ids.clone().filter(|&id| vocabulary.kind(id) == Kind::Piece);
+        words.cut_before_spaces = vocabulary.alphabet() == Alphabet::SentencePiece
+            && !bpe.whole_words
+            && pieces.all(|id| spaces_after_text(vocabulary.bytes(id)).next().is_none());
+
+        let known_ends = END_SPELLINGS.iter().filter_map(|spelling| added.get(spelling));
+        let mut end_tokens = usage.end_tokens;
+        end_tokens.extend(known_ends.filter(|token| token.is_control()).map(|token| token.id));
+        end_tokens.retain(|id| ids.contains(id));
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+        if let Some(bos) = usage.bos.filter(|id| !ids.contains(id)) {
+            return Err(bad_input!("the tokenizer's BOS token, {bos}, is not in its vocabulary"));
+        }
+        let template = match usage.template {
+            Some(template) => Template::compile(&template, usage.template_tokens),
+            None => Err(bad_input!("the model has no chat template; {}", Template::RAW_MODE_HINT)),
+        };
+        Ok(Self { vocabulary, added, words, bpe, bos: usage.bos, end_tokens, template })
+    }
+
+    /// Checks that a draft model's ids stand for the same text as this model's. Either may have
+    /// more ids than the other, and control tokens may differ: such a guess is merely wrong.
+    pub fn check_draft(&self, source: TextSource) -> Result<()> {
+        let (own, draft) = (&self.vocabulary, source::vocabulary(&source)?);
+        let differs = |&id: &TokenId| {
+            !own.is_control(id) && !draft.is_control(id) && own.bytes(id) != draft.bytes(id)
+        };
+        let Some(id) = (0..own.size().min(draft.size()) as TokenId).find(differs) else {
+            return Ok(());
+        };
+        Err(bad_input!(
+            "the draft model has another tokenizer: token {id} is {:.40?} there and {:.40?} in the model",
+            String::from_utf8_lossy(draft.bytes(id)),
+            String::from_utf8_lossy(own.bytes(id)),
+        ))
+    }
+
+    /// One more than the highest id.
+    pub fn vocab_size(&self) -> usize {
+        self.vocabulary.size()
+    }
+
+    /// Raw text, in which control tokens count as such, with exactly one BOS if the model uses one.
+    pub fn encode_raw(&self, text: &str) -> Result<Vec<TokenId>> {
+        self.encode_prompt(text, |_| true)
+    }
+
+    /// A conversation through the model's template, ready for the reply. Content stays text.
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<TokenId>> {
+        let template = self.template.as_ref().map_err(Clone::clone)?;
+        let chat::Rendered { text, quoted } = chat::render(template, &self.added, messages)?;
+        self.encode_prompt(&text, |at| quoted.binary_search(&(at as u32)).is_err())
+    }
+
+    /// Text that continues other text: no BOS, no added space, no control tokens.
+    pub fn encode_fragment(&self, text: &str) -> Result<Vec<TokenId>> {
+        self.encode(text, [Space::Never; 2], |_| false)
+    }
+
+    fn encode_prompt(
+        &self,
+        text: &str,
+        may_control: impl Fn(usize) -> bool,
+    ) -> Result<Vec<TokenId>> {
+        let spaces = [self.words.space_at_start, self.words.space_after_token];
+        let mut tokens = self.encode(text, spaces, may_control)?;
+        if let Some(bos) = self.bos {
+            let spelled = tokens.iter().take_while(|&&id| id == bos).count();
+            tokens.splice(..spelled, [bos]);
+        }
+        tokens.shrink_to_fit();
+        Ok(tokens)
+    }
+
+    fn encode(
+        &self,
+        text: &str,
+        [mut space, space_after_token]: [Space; 2],
+        may_control: impl Fn(usize) -> bool,
+    ) -> Result<Vec<TokenId>> {
+        if text.len() as u64 > MAX_TEXT_BYTES {
+            return Err(bad_input!("the text is longer than {}", Bytes(MAX_TEXT_BYTES)));
+        }
+        let (mut tokens, mut scratch, mut done) = (Vec::new(), Scratch::default(), 0);
+        loop {
+            let found = self.added.find(text, done, &may_control);
+            let stretch = &text[done..found.as_ref().map_or(text.len(), |(_, span)| span.start)];
+            self.words.split(stretch, self.vocabulary.alphabet(), space, &mut |word| {
+                if word.len() as u64 > MAX_WORD_BYTES {
+                    let limit = Bytes(MAX_WORD_BYTES);
+                    return Err(bad_input!("the text has an unbroken run of more than {limit}"));
+                }
+                self.bpe.encode(&self.vocabulary, word, &mut scratch, &mut tokens);
+                Ok(())
+            })?;
+            let Some((id, span)) = found else { return Ok(tokens) };
+            tokens.push(id);
+            (done, space) = (span.end, space_after_token);
+        }
+    }
+
+    /// An upper bound on the memory that encoding this much text takes while it runs.
+    pub fn encoding_bytes(&self, text_bytes: usize) -> u64 {
+        let text = text_bytes as u64;
+        // NFC can treble a text, and keeps offsets for each byte of the result.
+        let (per_byte, per_word_byte) = if self.words.nfc { (128, 64) } else { (24, 48) };
+        let word = text.min(MAX_WORD_BYTES);
+        text.saturating_mul(per_byte).saturating_add(word * per_word_byte + 512 * KIB)
+    }
+
+    /// The bytes that a token stands for; a control token's spelling; nothing for an unknown id.
+    pub fn token_bytes(&self, token: TokenId) -> &[u8] {
+        self.vocabulary.bytes(token)
+    }
+
+    /// True for special tokens, thinking marks, and ids that the tokenizer does not have.
+    pub fn is_control(&self, token: TokenId) -> bool {
+        self.vocabulary.is_control(token)
+    }
+
+    /// Every token that ends a text or a turn.
+    pub fn end_tokens(&self) -> &[TokenId] {
+        &self.end_tokens
+    }
+
+    pub fn thinking_marks(&self) -> Option<ThinkingMarks> {
+        let [open, close] = THINKING_MARKS.map(|spelling| self.added.get(spelling));
+        Some(ThinkingMarks { open: open?.id, close: close?.id })
+    }
+
+    /// SentencePiece puts a space before a text, which is not part of a reply.
+    pub fn adds_leading_space(&self) -> bool {
+        self.words.space_at_start != Space::Never
+    }
+}
