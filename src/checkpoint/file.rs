@@ -1,0 +1,202 @@
+//! Small reads from a model's files, and the wording of what is wrong with one.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, Result, failed};
+
+/// Formats an [`Error::Input`] that begins with the file at fault.
+macro_rules! problem {
+    ($path:expr, $($arg:tt)*) => {
+        $crate::error::bad_input!(
+            "{}: {}", $crate::checkpoint::file::shown($path), format_args!($($arg)*)
+        )
+    };
+}
+
+pub(super) use problem;
+
+/// A path as one line of text.
+pub fn shown(path: &Path) -> String {
+    one_line(&path.to_string_lossy(), 1000)
+}
+
+/// Text from a file, made fit to stand in a message.
+pub fn excerpt(text: &str) -> String {
+    one_line(text, 160)
+}
+
+fn one_line(text: &str, limit: usize) -> String {
+    let mut line = String::new();
+    for (index, character) in text.chars().enumerate() {
+        if index == limit {
+            line.push('…');
+            break;
+        } else if character.is_control() {
+            line.extend(character.escape_default());
+        } else {
+            line.push(character);
+        }
+    }
+    line
+}
+
+pub fn cannot_open(path: &Path, error: &io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::NotFound if path.is_symlink() => {
+            problem!(path, "is a link to a file that is missing")
+        }
+        io::ErrorKind::NotFound => problem!(path, "no such file or folder"),
+        _ => problem!(path, "cannot be opened: {error}"),
+    }
+}
+
+/// An open file whose reads leave nothing in the page cache.
+pub struct ModelFile {
+    pub path: PathBuf,
+    pub len: u64,
+    file: File,
+}
+
+impl ModelFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        // Without O_NONBLOCK, opening a named pipe waits for a writer.
+        let opened = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+        let file = opened.map_err(|error| cannot_open(path, &error))?;
+        let metadata = file.metadata().map_err(|error| cannot_open(path, &error))?;
+        if !metadata.is_file() {
+            return Err(problem!(path, "is not a regular file"));
+        }
+        page_cache::no_read_ahead(&file);
+        Ok(Self { path: path.to_owned(), len: metadata.len(), file })
+    }
+
+    /// The first few bytes. Refuses what a failed download or copy leaves in a file's place.
+    pub fn signature(&self) -> Result<Vec<u8>> {
+        let start = self.read(0..self.len.min(64))?;
+        let text = start.trim_ascii_start().to_ascii_lowercase();
+        let cause = if start.is_empty() {
+            "is empty; download it again"
+        } else if text.starts_with(b"version https://git-lfs") {
+            "is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository"
+        } else if text.starts_with(b"<!doctype") || text.starts_with(b"<html") {
+            "is a web page, not the file itself; download it again from its direct link"
+        } else if start.starts_with(b"\0\x05\x16\x07\0\x02\0\0") {
+            "holds only macOS file attributes; use the file of the same name without `._`"
+        } else {
+            return Ok(start);
+        };
+        Err(problem!(&self.path, "{cause}"))
+    }
+
+    /// The caller bounds `range`, and has checked it against [`Self::len`].
+    pub fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let bytes = self.read_cached(&range)?;
+        page_cache::release(&self.file, &range);
+        Ok(bytes)
+    }
+
+    /// Reads many small ranges, asking for all of them first so that the disk overlaps them.
+    pub fn read_scattered(&self, ranges: &[Range<u64>], mut each: impl FnMut(&[u8])) -> Result<()> {
+        for batch in ranges.chunks(1024) {
+            batch.iter().for_each(|range| page_cache::prefetch(&self.file, range));
+            for range in batch {
+                each(&self.read_cached(range)?);
+            }
+            batch.iter().for_each(|range| page_cache::release(&self.file, range));
+        }
+        Ok(())
+    }
+
+    /// The file from its start, as a stream.
+    pub fn reader(&self) -> impl Read + '_ {
+        Reader { file: &self.file, position: 0 }
+    }
+
+    fn read_cached(&self, range: &Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        match self.file.read_exact_at(&mut bytes, range.start) {
+            Ok(()) => Ok(bytes),
+            Err(error) => Err(unreadable(&self.path, range.start, &error)),
+        }
+    }
+}
+
+pub fn unreadable(path: &Path, offset: u64, error: &io::Error) -> Error {
+    failed!("{}: cannot read at byte {offset}: {error}", shown(path))
+}
+
+pub fn truncated(path: &Path, len: u64, needed: u64) -> Error {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let advice = if name.contains(".part1of") || name.ends_with("-split-a") {
+        "it is the first piece of a file that was cut up, so join the pieces with `cat`"
+    } else {
+        "download it again"
+    };
+    problem!(path, "is truncated: it has {len} bytes and its header needs {needed}; {advice}")
+}
+
+struct Reader<'a> {
+    file: &'a File,
+    position: u64,
+}
+
+impl Read for Reader<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.file.read_at(buffer, self.position)?;
+        let start = self.position;
+        self.position += count as u64;
+        page_cache::release(self.file, &(start..self.position));
+        Ok(count)
+    }
+}
+
+/// Hints only: when one fails, reads are still right.
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code, reason = "std has no posix_fadvise")]
+mod page_cache {
+    use std::fs::File;
+    use std::ops::Range;
+    use std::os::fd::AsRawFd;
+
+    /// Only whole pages are released, and no Linux has larger ones.
+    const PAGE: u64 = 64 << 10;
+
+    pub fn no_read_ahead(file: &File) {
+        advise(file, &(0..0), libc::POSIX_FADV_RANDOM);
+    }
+
+    pub fn prefetch(file: &File, range: &Range<u64>) {
+        if !range.is_empty() {
+            advise(file, range, libc::POSIX_FADV_WILLNEED);
+        }
+    }
+
+    pub fn release(file: &File, range: &Range<u64>) {
+        if !range.is_empty() {
+            let pages = range.start / PAGE * PAGE..range.end.next_multiple_of(PAGE);
+            advise(file, &pages, libc::POSIX_FADV_DONTNEED);
+        }
+    }
+
+    /// An empty range reaches to the end of the file.
+    fn advise(file: &File, range: &Range<u64>, advice: libc::c_int) {
+        let (offset, len) = (range.start as libc::off_t, (range.end - range.start) as libc::off_t);
+        // SAFETY: the call takes no pointers, and `file` keeps the descriptor open.
+        unsafe { libc::posix_fadvise(file.as_raw_fd(), offset, len, advice) };
+    }
+}
+
+/// Elsewhere the few pages that opening a model touches are left to the system.
+#[cfg(not(target_os = "linux"))]
+mod page_cache {
+    use std::fs::File;
+    use std::ops::Range;
+
+    pub fn no_read_ahead(_: &File) {}
+    pub fn prefetch(_: &File, _: &Range<u64>) {}
+    pub fn release(_: &File, _: &Range<u64>) {}
+}
