@@ -3,6 +3,7 @@
 mod input;
 mod output;
 mod run;
+mod serve;
 
 use std::process::ExitCode;
 
@@ -16,6 +17,8 @@ use crate::memory;
 enum Command {
     /// Answer one prompt
     Run(Box<run::Args>),
+    /// Serve the gRPC API
+    Serve(Box<serve::Args>),
 }
 
 /// Runs the command that the process was started with.
@@ -25,6 +28,7 @@ pub fn main() -> ExitCode {
     memory::system::configure_allocator();
     let outcome = match Command::parse() {
         Command::Run(args) => run::run(*args),
+        Command::Serve(args) => serve::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         output::note(format_args!("error: {error}"));

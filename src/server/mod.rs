@@ -1,3 +1,137 @@
 //! The gRPC door to the engine.
 //!
-//! Its settings and flags are in `crate::config`.
+//! A call goes from `connections` through the `gate` to its handler in `service`. This file has the
+//! server's life: listen, start the engine, serve, drain. Its settings are in `crate::config`.
+
+mod access;
+mod allowance;
+mod call;
+mod connections;
+mod gate;
+mod generation;
+mod health;
+mod listener;
+mod message;
+mod proto;
+mod record;
+mod registry;
+mod replies;
+mod requests;
+mod service;
+mod signals;
+mod state;
+mod status;
+mod store;
+mod workers;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use self::access::Access;
+use self::gate::Gate;
+use self::listener::Listener;
+use self::registry::Registry;
+use self::state::{Loaded, State};
+use crate::config::Settings;
+use crate::engine::Engine;
+use crate::error::{Result, bad_input, failed};
+use crate::telemetry::metrics::{self, EngineReading, RequestMetrics};
+
+/// They only move bytes. Tokenizing, compiling and the model have other threads.
+const ASYNC_THREADS: usize = 2;
+/// How long what is still under way after the drain has to end.
+const LAST_WAIT: Duration = Duration::from_secs(2);
+
+/// Serves until a signal, and returns after the drain. `caller_bytes` is memory that the rest of the
+/// process needs.
+pub fn serve(settings: Settings, caller_bytes: u64) -> Result<()> {
+    // Whatever can be refused without a model is refused before a download.
+    settings.model()?;
+    let access = Access::new(&settings.server)?;
+    let state_dir = settings.state_dir()?;
+    let state = Arc::new(State::new(settings.server.clone()));
+
+    let cannot_start = |error| failed!("cannot start the server's threads: {error}");
+    let signalled = signals::watch().map_err(cannot_start)?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(ASYNC_THREADS)
+        .thread_name("grpc")
+        .enable_all()
+        .build()
+        .map_err(cannot_start)?;
+    let outcome = runtime.block_on(async {
+        let gate = Gate::new(&state, access)?;
+        let address = &state.settings.listen;
+        let cannot_listen = |error| bad_input!("cannot listen on {address}: {error}");
+        let listener = Listener::bind(address).await.map_err(cannot_listen)?;
+        tracing::info!("listening on {}", listener.address().map_err(cannot_listen)?);
+
+        // A plain thread, which a signal during a long download need not wait for.
+        let (done, loading) = oneshot::channel();
+        std::thread::Builder::new()
+            .name("start".into())
+            .spawn(move || done.send(load(&settings, &state_dir, caller_bytes)).is_ok())
+            .map_err(cannot_start)?;
+        connections::serve(listener, &state, gate, live(&state, loading, signalled)).await
+    });
+    runtime.shutdown_timeout(LAST_WAIT);
+    outcome
+}
+
+fn load(settings: &Settings, state_dir: &Path, caller_bytes: u64) -> Result<Arc<Loaded>> {
+    let mut engine_settings = settings.engine()?;
+    engine_settings.caller_bytes = caller_bytes + allowance::FIXED_BYTES;
+    let engine = Engine::start(&engine_settings)?;
+    let grammars = Registry::open(&engine, &settings.server, state_dir)?;
+    let metrics = RequestMetrics::new(&engine.info().name);
+    let loaded = Arc::new(Loaded { engine, grammars, metrics });
+    let observed = Arc::downgrade(&loaded);
+    metrics::observe_engine(move || Some(reading(&observed.upgrade()?.engine)));
+    Ok(loaded)
+}
+
+fn reading(engine: &Engine) -> EngineReading {
+    let status = engine.status();
+    EngineReading {
+        queued: status.queued as u64,
+        running: status.running as u64,
+        memory_budget: status.memory_budget,
+        memory_resident: status.memory_resident,
+        memory_reserved: status.memory_reserved,
+        pinned_bytes: status.pinned_bytes,
+        read_rate: status.read_rate as u64,
+        passes: status.passes,
+        bytes_read: status.bytes_read,
+    }
+}
+
+/// Takes the server from starting to drained. It listens throughout, so that Health can say so.
+async fn live(
+    state: &State,
+    loading: oneshot::Receiver<Result<Arc<Loaded>>>,
+    mut signalled: oneshot::Receiver<()>,
+) -> Result<()> {
+    let loaded = tokio::select! {
+        loaded = loading => loaded.map_err(|_| failed!("the engine crashed while starting"))??,
+        _ = &mut signalled => return Ok(()),
+    };
+    state.become_ready(Arc::clone(&loaded));
+    let (engine, info) = (&loaded.engine, loaded.engine.info());
+    tracing::info!(model = ?info.name, backend = info.backend, io = info.io_mode, "ready");
+
+    let _ = signalled.await;
+    state.begin_drain();
+    engine.drain();
+    let seconds = state.settings.drain_seconds;
+    tracing::info!("draining for up to {seconds} s; a second signal stops at once");
+    if timeout(Duration::from_secs(seconds.into()), state.idle()).await.is_err() {
+        tracing::warn!("the drain is over, so the requests that are left fail");
+    }
+    engine.stop();
+    let _ = timeout(LAST_WAIT, state.idle()).await;
+    Ok(())
+}

@@ -1,0 +1,14 @@
+version: v2
+modules:
+  - path: proto
+lint:
+  use:
+    - STANDARD
+    - COMMENT_ENUM
+    - COMMENT_MESSAGE
+    - COMMENT_FIELD
+    - COMMENT_RPC
+    - COMMENT_SERVICE
+breaking:
+  use:
+    - WIRE_JSON

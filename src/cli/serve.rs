@@ -1,0 +1,24 @@
+//! `queuellm serve`: the gRPC stage.
+
+use std::process::ExitCode;
+
+use crate::config::{EngineFlags, ServerFlags, Settings};
+use crate::error::Result;
+use crate::server;
+use crate::telemetry::{LogLevel, Telemetry};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    server: ServerFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let settings = Settings::load_for_server(&args.engine, &args.server)?;
+    let telemetry =
+        Telemetry::start(settings.log_level.unwrap_or(LogLevel::Info), settings.log_format)?;
+    server::serve(settings, telemetry.memory_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,91 @@
+//! Who may call: the bearer token, and the rule that remote callers need one.
+
+use hyper::HeaderMap;
+use hyper::header::AUTHORIZATION;
+use sha2::{Digest, Sha256};
+use tonic::Status;
+
+use crate::config::{ServerSettings, files};
+use crate::error::{Result, bad_input};
+
+/// It has to fit in a call's headers.
+const MAX_TOKEN_BYTES: usize = 4096;
+
+pub struct Access {
+    /// Digests are compared, so that timing shows neither the token's bytes nor its length.
+    token_digest: Option<[u8; 32]>,
+}
+
+impl Access {
+    pub fn new(settings: &ServerSettings) -> Result<Self> {
+        let (key, token) = match (&settings.token, &settings.token_file) {
+            (Some(_), Some(_)) => {
+                return Err(bad_input!("server.token and server.token_file are both set"));
+            }
+            (Some(token), None) => ("server.token", token.0.clone()),
+            (None, Some(path)) => {
+                let text = files::read_text(path, 4 * MAX_TOKEN_BYTES);
+                (
+                    "server.token_file",
+                    text.map_err(|error| bad_input!("server.token_file: {error}"))?,
+                )
+            }
+            (None, None)
+                if settings.listen.is_remote() && !settings.allow_unauthenticated_remote =>
+            {
+                return Err(bad_input!(
+                    "{} is beyond loopback, and no token is set: give --token-file, or \
+                     --allow-unauthenticated-remote to let anyone in",
+                    settings.listen
+                ));
+            }
+            (None, None) => return Ok(Self { token_digest: None }),
+        };
+        let token = token.trim();
+        if !(1..=MAX_TOKEN_BYTES).contains(&token.len())
+            || !token.bytes().all(|byte| byte.is_ascii_graphic())
+        {
+            return Err(bad_input!(
+                "{key} must hold 1 to {MAX_TOKEN_BYTES} ASCII characters, with no spaces"
+            ));
+        }
+        Ok(Self { token_digest: Some(Sha256::digest(token).into()) })
+    }
+
+    pub fn check(&self, headers: &HeaderMap) -> Result<(), Status> {
+        let Some(expected) = &self.token_digest else { return Ok(()) };
+        let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+        let token = match header.and_then(|value| value.split_once(' ')) {
+            Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token.trim(),
+            _ => return Err(Status::unauthenticated("send `authorization: Bearer TOKEN`")),
+        };
+        let given = Sha256::digest(token);
+        let difference = (given.iter().zip(expected))
+            .fold(0, |difference, (a, b)| std::hint::black_box(difference | (a ^ b)));
+        if difference != 0 {
+            return Err(Status::unauthenticated("the bearer token is wrong"));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Token;
+
+    #[test]
+    fn a_remote_address_needs_a_token_or_an_explicit_setting() {
+        let remote = ServerSettings { listen: "0.0.0.0:1".parse().unwrap(), ..Default::default() };
+        let refusal = Access::new(&remote).err().unwrap().to_string();
+        assert!(refusal.contains("--allow-unauthenticated-remote"), "{refusal}");
+        let with_token =
+            |token: &str| ServerSettings { token: Some(Token(token.into())), ..remote.clone() };
+        assert!(Access::new(&with_token("secret")).is_ok());
+        assert!(Access::new(&with_token(" \n")).is_err());
+        assert!(Access::new(&with_token("two words")).is_err());
+        assert!(
+            Access::new(&ServerSettings { allow_unauthenticated_remote: true, ..remote }).is_ok()
+        );
+    }
+}

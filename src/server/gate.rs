@@ -1,0 +1,165 @@
+//! What every call passes through before its handler: access, limits, memory and the deadline.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use hyper::body::{Body as HttpBody, Bytes, Frame, Incoming};
+use hyper::service::Service;
+use hyper::{HeaderMap, Request, Response};
+use hyper_util::service::TowerToHyperService;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tonic::body::Body;
+use tonic::service::Routes;
+use tonic::{Code, Status};
+use tonic_health::pb::health_server::HealthServer;
+
+use super::access::Access;
+use super::call::{Call, Method};
+use super::connections::Peer;
+use super::health::StandardHealth;
+use super::proto::inference_service_server::InferenceServiceServer;
+use super::service::Inference;
+use super::state::State;
+use super::{message, proto};
+use crate::error::{Result, failed};
+use crate::memory::{KIB, Reservation};
+
+/// Open to all, so that a probe needs no secret.
+const OPEN_PATHS: &str = "/grpc.health.v1.Health/";
+const MAX_CALLS: usize = 2048;
+/// A call's task, headers and codec buffers.
+const CALL_BYTES: u64 = 32 * KIB;
+/// The same, and the events that are on their way to a client that has stopped reading.
+const STREAM_BYTES: u64 = 128 * KIB;
+/// For health checks and reflection, whose messages hold one name.
+const SMALL_MESSAGE_BYTES: usize = 4096;
+
+pub struct Gate {
+    state: Arc<State>,
+    access: Access,
+    routes: TowerToHyperService<Routes>,
+    calls: Arc<Semaphore>,
+}
+
+impl Gate {
+    pub fn new(state: &Arc<State>, access: Access) -> Result<Self> {
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let broken = |error| failed!("cannot start reflection: {error}");
+        let (v1, v1alpha) = (reflection().build_v1(), reflection().build_v1alpha());
+        let health = HealthServer::new(StandardHealth(Arc::clone(state)));
+        // `message::receive` has applied the limit by the time that this decodes.
+        let inference = InferenceServiceServer::new(Inference::new(Arc::clone(state)));
+        let routes = Routes::new(inference.max_decoding_message_size(usize::MAX))
+            .add_service(health.max_decoding_message_size(SMALL_MESSAGE_BYTES))
+            .add_service(v1.map_err(broken)?.max_decoding_message_size(SMALL_MESSAGE_BYTES))
+            .add_service(v1alpha.map_err(broken)?.max_decoding_message_size(SMALL_MESSAGE_BYTES));
+        Ok(Self {
+            state: Arc::clone(state),
+            access,
+            routes: TowerToHyperService::new(routes.prepare()),
+            calls: Arc::new(Semaphore::new(MAX_CALLS)),
+        })
+    }
+
+    pub async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        peer: Peer,
+    ) -> Response<Reply> {
+        let method = Method::of_path(request.uri().path());
+        let call = method.map(|method| Arc::new(Call::begin(method, request.headers(), peer)));
+        let work =
+            method.filter(|&method| method != Method::Health).map(|_| self.state.work_guard());
+        // Boxed, or each future that wraps it would hold a copy.
+        let handling = Box::pin(self.handle(request, call.as_ref()));
+        let handled = match &call {
+            Some(call) => call.before_deadline(handling).await,
+            None => handling.await,
+        };
+        let (response, place) = match handled {
+            Ok((response, place)) => (response, Some(place)),
+            Err(status) => (status.into_http(), None),
+        };
+        note_status(call.as_deref(), response.headers());
+        response.map(|body| Reply { body, call, _place: place, _work: work })
+    }
+
+    async fn handle(
+        &self,
+        request: Request<Incoming>,
+        call: Option<&Arc<Call>>,
+    ) -> Result<(Response<Body>, Place), Status> {
+        if !request.uri().path().starts_with(OPEN_PATHS) {
+            self.access.check(request.headers())?;
+        }
+        let place = self.find_place(call.map(|call| call.method)).await?;
+        let (mut head, body) = request.into_parts();
+        let body = match call {
+            Some(call) => {
+                let (body, memory) = message::receive(body, call.method, &self.state).await?;
+                head.extensions.insert(Arc::clone(call));
+                head.extensions.insert(memory);
+                body
+            }
+            None => Body::new(body),
+        };
+        let Ok(response) = self.routes.call(Request::from_parts(head, body)).await;
+        Ok((response, place))
+    }
+
+    async fn find_place(&self, method: Option<Method>) -> Result<Place, Status> {
+        let slot = Arc::clone(&self.calls).try_acquire_owned().map_err(|_| {
+            Status::resource_exhausted(format!("{MAX_CALLS} calls are open, which is the limit"))
+        })?;
+        let streams = matches!(method, Some(Method::Generate | Method::Constrain));
+        let bytes = if streams { STREAM_BYTES } else { CALL_BYTES };
+        Ok(Place { _slot: slot, _memory: self.state.allowance.reserve(bytes, "the call").await? })
+    }
+}
+
+/// A call's share of the server.
+struct Place {
+    _slot: OwnedSemaphorePermit,
+    _memory: Reservation,
+}
+
+/// A response body that keeps its call's holdings until it has been sent, or its client has gone.
+pub struct Reply {
+    body: Body,
+    call: Option<Arc<Call>>,
+    _place: Option<Place>,
+    _work: Option<watch::Receiver<()>>,
+}
+
+impl HttpBody for Reply {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        if let Some(Ok(frame)) = &frame
+            && let Some(trailers) = frame.trailers_ref()
+        {
+            note_status(self.call.as_deref(), trailers);
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}
+
+fn note_status(call: Option<&Call>, headers: &HeaderMap) {
+    if let (Some(call), Some(code)) = (call, headers.get(Status::GRPC_STATUS)) {
+        call.end_with(Code::from_bytes(code.as_bytes()));
+    }
+}

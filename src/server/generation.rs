@@ -1,0 +1,138 @@
+//! Submits a request, and relays its events to the caller.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout_at};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status};
+
+use super::call::Call;
+use super::message::MessageMemory;
+use super::proto::generate_response::Event as WireEvent;
+use super::record::Record;
+use super::state::Loaded;
+use super::workers::Workers;
+use super::{proto, replies, status};
+use crate::engine::{Event, Request, Ticket};
+
+/// The first comes soon, so that a caller who must wait learns why.
+const FIRST_PROGRESS_AFTER: Duration = Duration::from_secs(1);
+const PROGRESS_EVERY: Duration = Duration::from_secs(5);
+
+pub type Events<R> = ReceiverStream<Result<R, Status>>;
+type Outlet<R> = mpsc::Sender<Result<R, Status>>;
+
+/// A request as a handler passes it on.
+pub struct Order {
+    pub id: String,
+    pub request: Request,
+    /// The path to the request's fields in the caller's message.
+    pub prefix: &'static str,
+    pub memory: MessageMemory,
+}
+
+pub async fn start<R: From<WireEvent> + Send + 'static>(
+    order: Order,
+    call: Arc<Call>,
+    loaded: Arc<Loaded>,
+    tokenizing: &Workers,
+) -> Result<Events<R>, Status> {
+    let Order { id, mut request, prefix, memory } = order;
+    request.span = call.span.clone();
+    if request.caller.is_empty() {
+        request.caller = format!("connection {}", call.peer.number);
+    }
+    let mut record = Record::begin(&id, &request, &call, &loaded);
+    let grammar_id =
+        request.constraint.as_ref().map(|constraint| constraint.grammar.id().to_owned());
+
+    let owner = Arc::clone(&loaded);
+    let submit = move || {
+        let _memory = memory;
+        owner.engine.submit(request).map_err(|refusal| status::of_refusal(&refusal, prefix))
+    };
+    let submitted = tokenizing.run(submit).await.flatten();
+    let ticket = submitted.inspect_err(|status| call.end_with(status.code()))?;
+    record.accepted(&ticket);
+    let info = loaded.engine.info();
+    let accepted = WireEvent::Accepted(proto::Accepted {
+        request_id: id,
+        seed: Some(ticket.seed()),
+        model_fingerprint: info.fingerprint.clone(),
+        grammar_id: grammar_id.unwrap_or_default(),
+        numerics_id: info.numerics_id.clone(),
+        prompt_tokens: replies::count(ticket.prompt_tokens().len()),
+        max_tokens: replies::count(ticket.max_tokens()),
+    });
+
+    // A task of its own, because nothing polls the stream of a client that has stopped reading, and
+    // the deadline must still free its request.
+    let (outlet, events) = mpsc::channel(1);
+    tokio::spawn(async move {
+        let relaying = async {
+            send(&outlet, [accepted]).await?;
+            relay(ticket, &outlet, &loaded, &mut record).await
+        };
+        let result = tokio::select! {
+            result = call.before_deadline(relaying) => result,
+            () = outlet.closed() => return,
+        };
+        call.end_with(result.as_ref().map_or_else(Status::code, |()| Code::Ok));
+        drop((record, loaded));
+        if let Err(status) = result {
+            let _ = outlet.send(Err(status)).await;
+        }
+    });
+    Ok(ReceiverStream::new(events))
+}
+
+/// Takes an event only when the last one has gone out, so a backlog stays with the engine, which
+/// has reserved memory for it. Dropping this future cancels the request.
+async fn relay<R: From<WireEvent>>(
+    ticket: Ticket,
+    outlet: &Outlet<R>,
+    loaded: &Loaded,
+    record: &mut Record,
+) -> Result<(), Status> {
+    let tokenizer = loaded.engine.tokenizer();
+    let mut progress_due = Instant::now() + FIRST_PROGRESS_AFTER;
+    loop {
+        match timeout_at(progress_due, poll_fn(|context| ticket.poll(context))).await {
+            Err(_) => {
+                let progress = replies::progress(ticket.progress(), ticket.prompt_tokens().len());
+                send(outlet, [progress]).await?;
+            }
+            Ok(Event::PromptScores { offset, scores }) => {
+                send(outlet, replies::prompt_scores(offset, &scores, tokenizer)).await?;
+                continue;
+            }
+            Ok(Event::Delta(delta)) => {
+                record.output(delta.tokens.len());
+                send(outlet, replies::deltas(delta, tokenizer)).await?;
+            }
+            Ok(Event::Finished(finished)) => {
+                drop(ticket);
+                record.finished(&finished);
+                return send(outlet, [replies::finished(&finished)]).await;
+            }
+            Ok(Event::Failed(failure)) => {
+                record.failed(&failure);
+                return Err(status::of_failure(&failure));
+            }
+        }
+        progress_due = Instant::now() + PROGRESS_EVERY;
+    }
+}
+
+async fn send<R: From<WireEvent>>(
+    outlet: &Outlet<R>,
+    events: impl IntoIterator<Item = WireEvent>,
+) -> Result<(), Status> {
+    for event in events {
+        outlet.send(Ok(event.into())).await.map_err(|_| Status::cancelled("the caller left"))?;
+    }
+    Ok(())
+}

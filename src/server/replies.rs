@@ -1,0 +1,187 @@
+//! From the engine's reports to the wire.
+
+use super::proto::{self, constrain_response, generate_response::Event};
+use super::registry::Entry;
+use crate::engine::{Delta, Engine, FinishReason, Finished, Phase, Progress, Scored, Stats};
+use crate::grammar::Format;
+use crate::text::{TokenId, Tokenizer};
+
+/// A long backlog goes out in pieces, so that a stalled stream buffers little and no event comes
+/// near a client's message limit.
+const SCORES_PER_EVENT: usize = 4;
+
+/// Counts of tokens, layers and requests are far below 2^32.
+pub fn count(value: usize) -> u32 {
+    u32::try_from(value).unwrap_or(u32::MAX)
+}
+
+impl From<Event> for proto::GenerateResponse {
+    fn from(event: Event) -> Self {
+        Self { event: Some(event) }
+    }
+}
+
+impl From<Event> for proto::ConstrainResponse {
+    fn from(event: Event) -> Self {
+        let event = match event {
+            Event::Accepted(accepted) => constrain_response::Event::Accepted(accepted),
+            Event::Progress(progress) => constrain_response::Event::Progress(progress),
+            Event::Delta(delta) => constrain_response::Event::Delta(delta),
+            Event::Finished(finished) => constrain_response::Event::Finished(finished),
+        };
+        Self { event: Some(event) }
+    }
+}
+
+pub fn progress(progress: Progress, prompt_tokens: usize) -> Event {
+    let (phase, queue_position, done) = match progress.phase {
+        Phase::Queued { place } => (proto::Phase::Queued, place + 1, 0),
+        Phase::Prefill { done } => (proto::Phase::Prefill, 0, done),
+        Phase::Decode => (proto::Phase::Decode, 0, prompt_tokens),
+    };
+    Event::Progress(proto::Progress {
+        phase: phase.into(),
+        queue_position: count(queue_position),
+        layer: count(progress.layer),
+        layers: count(progress.layers),
+        prompt_tokens_done: count(done),
+    })
+}
+
+/// The text goes with the last piece, so that it never runs ahead of its tokens.
+pub fn deltas(mut delta: Delta, tokenizer: &Tokenizer) -> impl Iterator<Item = Event> {
+    let total = delta.tokens.len();
+    let step = if delta.logprobs.is_empty() { total.max(1) } else { SCORES_PER_EVENT };
+    (0..total.max(1)).step_by(step).map(move |start| {
+        let end = total.min(start + step);
+        let mut piece = proto::Delta {
+            offset: count(delta.offset + start),
+            token_ids: delta.tokens[start..end].to_vec(),
+            logprobs: scores(delta.logprobs.get(start..end).unwrap_or_default(), tokenizer),
+            ..Default::default()
+        };
+        if end == total {
+            piece.text = std::mem::take(&mut delta.text);
+            piece.reasoning = std::mem::take(&mut delta.reasoning);
+        }
+        Event::Delta(piece)
+    })
+}
+
+pub fn prompt_scores(
+    offset: usize,
+    scored: &[Scored],
+    tokenizer: &Tokenizer,
+) -> impl Iterator<Item = Event> {
+    scored.chunks(SCORES_PER_EVENT).enumerate().map(move |(index, piece)| {
+        Event::Delta(proto::Delta {
+            prompt_offset: count(offset + index * SCORES_PER_EVENT),
+            prompt_logprobs: scores(piece, tokenizer),
+            ..Default::default()
+        })
+    })
+}
+
+fn scores(scored: &[Scored], tokenizer: &Tokenizer) -> Vec<proto::TokenScore> {
+    let score = |&(token_id, logprob): &(TokenId, f32)| proto::TokenScore {
+        token_id,
+        logprob,
+        text: String::from_utf8_lossy(tokenizer.token_bytes(token_id)).into_owned(),
+        top: Vec::new(),
+    };
+    let with_top = |scored: &Scored| proto::TokenScore {
+        top: scored.top.iter().map(score).collect(),
+        ..score(&(scored.token, scored.logprob))
+    };
+    scored.iter().map(with_top).collect()
+}
+
+pub fn finished(finished: &Finished) -> Event {
+    let reason = match finished.reason {
+        FinishReason::Stop => proto::FinishReason::Stop,
+        FinishReason::Length => proto::FinishReason::Length,
+    };
+    Event::Finished(proto::Finished {
+        reason: reason.into(),
+        prompt_tokens: count(finished.prompt_tokens),
+        output_tokens: count(finished.output_tokens),
+        reasoning_tokens: count(finished.reasoning_tokens),
+        grammar_complete: finished.grammar.map(|grammar| grammar.complete),
+        grammar_mean_removed: finished.grammar.map(|grammar| grammar.mean_removed),
+        grammar_max_removed: finished.grammar.map(|grammar| grammar.max_removed),
+        stats: Some(stats(&finished.stats)),
+    })
+}
+
+fn stats(stats: &Stats) -> proto::Stats {
+    proto::Stats {
+        passes: stats.passes,
+        bytes_read: stats.bytes_read,
+        prefill_seconds: stats.prefill_seconds,
+        decode_passes: stats.decode_passes,
+        decode_bytes_read: stats.decode_bytes_read,
+        decode_seconds: stats.decode_seconds,
+        stall_seconds: stats.stall_seconds,
+        queue_seconds: stats.queue_seconds,
+        draft_seconds: stats.draft_seconds,
+        drafted_tokens: stats.drafted_tokens,
+        accepted_tokens: stats.accepted_tokens,
+    }
+}
+
+pub fn loaded_grammar(name: String, entry: &Entry) -> proto::LoadGrammarResponse {
+    proto::LoadGrammarResponse {
+        grammar_id: entry.grammar.id().to_owned(),
+        name,
+        source_bytes: entry.source_bytes,
+        memory_bytes: entry.grammar.memory_bytes(),
+        rules: count(entry.grammar.rules()),
+        warnings: entry.grammar.warnings().to_vec(),
+    }
+}
+
+pub fn grammar_info(name: String, entry: &Entry) -> proto::GrammarInfo {
+    let format = match entry.grammar.format() {
+        Format::Gbnf => proto::GrammarFormat::Gbnf,
+        Format::JsonSchema => proto::GrammarFormat::JsonSchema,
+    };
+    proto::GrammarInfo {
+        name,
+        grammar_id: entry.grammar.id().to_owned(),
+        format: format.into(),
+        source_bytes: entry.source_bytes,
+        memory_bytes: entry.grammar.memory_bytes(),
+        rules: count(entry.grammar.rules()),
+        preloaded: entry.preloaded,
+    }
+}
+
+pub fn health(state: proto::State, engine: Option<&Engine>) -> proto::HealthResponse {
+    let (state, version) = (state.into(), env!("CARGO_PKG_VERSION").to_owned());
+    let Some(engine) = engine else {
+        return proto::HealthResponse { state, version, ..Default::default() };
+    };
+    let (info, status) = (engine.info(), engine.status());
+    proto::HealthResponse {
+        state,
+        fault: status.fault.unwrap_or_default(),
+        version,
+        model: info.name.clone(),
+        model_fingerprint: info.fingerprint.clone(),
+        numerics_id: info.numerics_id.clone(),
+        backend: info.backend.to_owned(),
+        io_mode: info.io_mode.to_owned(),
+        context_tokens: count(info.context),
+        queue_depth: count(status.queued),
+        running_requests: count(status.running),
+        memory_budget_bytes: status.memory_budget,
+        memory_resident_bytes: status.memory_resident,
+        memory_reserved_bytes: status.memory_reserved,
+        weight_bytes: info.weight_bytes,
+        pinned_bytes: status.pinned_bytes,
+        passes: status.passes,
+        bytes_read: status.bytes_read,
+        read_bytes_per_second: status.read_rate,
+        seconds_since_last_layer: status.since_last_layer.map(|since| since.as_secs_f64()),
+    }
+}

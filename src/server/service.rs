@@ -1,0 +1,150 @@
+//! The handlers of InferenceService.
+
+use std::sync::Arc;
+
+use tonic::{Request, Response, Status};
+
+use super::call::Call;
+use super::generation::{self, Events, Order};
+use super::message::MessageMemory;
+use super::proto::inference_service_server::InferenceService;
+use super::proto::load_grammar_request::Source;
+use super::state::State;
+use super::workers::Workers;
+use super::{proto, replies, requests, status};
+use crate::engine::Constraint;
+use crate::grammar::Format;
+
+/// More than one, so that a long prompt does not hold up short ones.
+const TOKENIZING_THREADS: usize = 4;
+
+pub struct Inference {
+    state: Arc<State>,
+    tokenizing: Workers,
+    /// One at a time, so that changes reach the disk and the registry in the same order.
+    grammar_changes: Workers,
+}
+
+impl Inference {
+    pub fn new(state: Arc<State>) -> Self {
+        Self {
+            state,
+            tokenizing: Workers::new(TOKENIZING_THREADS),
+            grammar_changes: Workers::new(1),
+        }
+    }
+}
+
+/// The message, and what the gate attached to it.
+fn open<T>(request: Request<T>) -> Result<(T, Arc<Call>, MessageMemory), Status> {
+    let (_, mut extensions, message) = request.into_parts();
+    let attached = extensions.remove().zip(extensions.remove());
+    let (call, memory) = attached.ok_or_else(|| Status::internal("the call skipped the gate"))?;
+    Ok((message, call, memory))
+}
+
+#[tonic::async_trait]
+impl InferenceService for Inference {
+    type GenerateStream = Events<proto::GenerateResponse>;
+    type ConstrainStream = Events<proto::ConstrainResponse>;
+
+    async fn generate(
+        &self,
+        request: Request<proto::GenerateRequest>,
+    ) -> Result<Response<Self::GenerateStream>, Status> {
+        let (message, call, memory) = open(request)?;
+        if self.state.settings.require_grammar {
+            return Err(Status::failed_precondition(
+                "this server answers only under a grammar (server.require_grammar): call Constrain",
+            ));
+        }
+        let loaded = self.state.accepting()?;
+        let prefix = "";
+        let (id, request) = requests::convert(message, prefix)?;
+        let order = Order { id, request, prefix, memory };
+        generation::start(order, call, loaded, &self.tokenizing).await.map(Response::new)
+    }
+
+    async fn constrain(
+        &self,
+        request: Request<proto::ConstrainRequest>,
+    ) -> Result<Response<Self::ConstrainStream>, Status> {
+        let (message, call, memory) = open(request)?;
+        let loaded = self.state.accepting()?;
+        let name = requests::grammar_name("grammar", message.grammar)?;
+        requests::check_name("grammar_id", &message.grammar_id)
+            .map_err(|refusal| status::of_refusal(&refusal, ""))?;
+        let grammar = loaded.grammars.get(&name).ok_or_else(|| {
+            Status::failed_precondition(format!(
+                "no grammar named {name:?} is loaded: call LoadGrammar first"
+            ))
+        })?;
+        if !message.grammar_id.is_empty() && message.grammar_id != grammar.id() {
+            return Err(Status::failed_precondition(format!(
+                "grammar_id is {:?}, but the grammar named {name:?} has the id {:?}",
+                message.grammar_id,
+                grammar.id()
+            )));
+        }
+        let prefix = "request.";
+        let (id, mut request) = requests::convert(message.request.unwrap_or_default(), prefix)?;
+        request.constraint = Some(Constraint { grammar, thinking_budget: message.thinking_budget });
+        let order = Order { id, request, prefix, memory };
+        generation::start(order, call, loaded, &self.tokenizing).await.map(Response::new)
+    }
+
+    async fn load_grammar(
+        &self,
+        request: Request<proto::LoadGrammarRequest>,
+    ) -> Result<Response<proto::LoadGrammarResponse>, Status> {
+        let (message, _, memory) = open(request)?;
+        let loaded = self.state.accepting()?;
+        let name = requests::grammar_name("name", message.name)?;
+        let (format, source) = match message.source {
+            Some(Source::Gbnf(source)) => (Format::Gbnf, source),
+            Some(Source::JsonSchema(source)) => (Format::JsonSchema, source),
+            None => {
+                return Err(Status::invalid_argument(
+                    "exactly one of gbnf and json_schema must be set, but neither is",
+                ));
+            }
+        };
+        let load = move || {
+            let entry = loaded.grammars.load(&loaded.engine, &name, format, &source);
+            drop((source, memory));
+            entry.map(|entry| replies::loaded_grammar(name, &entry))
+        };
+        let reply = self.grammar_changes.run(load).await?;
+        reply.map(Response::new).map_err(|error| status::of_registry(&error))
+    }
+
+    async fn list_grammars(
+        &self,
+        _: Request<proto::ListGrammarsRequest>,
+    ) -> Result<Response<proto::ListGrammarsResponse>, Status> {
+        let loaded = self.state.accepting()?;
+        let entries = loaded.grammars.entries().into_iter();
+        Ok(Response::new(proto::ListGrammarsResponse {
+            grammars: entries.map(|(name, entry)| replies::grammar_info(name, &entry)).collect(),
+            problems: loaded.grammars.problems(),
+        }))
+    }
+
+    async fn remove_grammar(
+        &self,
+        request: Request<proto::RemoveGrammarRequest>,
+    ) -> Result<Response<proto::RemoveGrammarResponse>, Status> {
+        let loaded = self.state.accepting()?;
+        let name = requests::grammar_name("name", request.into_inner().name)?;
+        let removed = self.grammar_changes.run(move || loaded.grammars.remove(&name)).await?;
+        removed.map_err(|error| status::of_registry(&error))?;
+        Ok(Response::new(proto::RemoveGrammarResponse {}))
+    }
+
+    async fn health(
+        &self,
+        _: Request<proto::HealthRequest>,
+    ) -> Result<Response<proto::HealthResponse>, Status> {
+        Ok(Response::new(replies::health(self.state.health(), self.state.engine())))
+    }
+}
