@@ -1,33 +1,157 @@
 //! Logs on stderr, and traces and metrics over OTLP.
 
+mod destination;
+mod exporter;
+#[cfg(feature = "hub")]
+mod http;
 mod logs;
 pub mod metrics;
+mod span_queue;
 
-use tracing_subscriber::layer::SubscriberExt;
+use std::collections::HashMap;
+use std::sync::mpsc;
+use std::time::Duration;
 
+use opentelemetry::trace::TracerProvider;
+use opentelemetry::{Key, KeyValue, global};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::metrics::SdkMeterProvider;
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::trace::SdkTracerProvider;
+use tokio::runtime::Runtime;
+use tracing::level_filters::LevelFilter;
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+use tracing_subscriber::filter::filter_fn;
+use tracing_subscriber::layer::{Layer, SubscriberExt};
+
+use destination::{Destination, variable};
 pub use logs::{LogFormat, LogLevel};
+use span_queue::SpanQueue;
 
 use crate::error::{Result, failed};
+use crate::memory::MIB;
 
 /// The service's default name, the instrumentation scope and the GenAI provider.
 const SCOPE: &str = "queuellm";
+/// The longest that a collector can hold up the exit.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+/// A pass links to each request that it served, and no setting lets it serve more.
+const MAX_LINKS: u32 = 4096;
 
 /// The process's logging and export. Dropping it flushes what is queued, so drop the engine first.
-pub struct Telemetry {}
+pub struct Telemetry {
+    traces: Option<SdkTracerProvider>,
+    metrics: Option<SdkMeterProvider>,
+    /// Carries the collector's connections, apart from the server's. It exists only for export.
+    runtime: Option<Runtime>,
+}
 
 impl Telemetry {
-    /// Call it once, outside any tokio runtime.
+    /// Call it once.
     pub fn start(level: LogLevel, format: LogFormat) -> Result<Self> {
-        let subscriber = tracing_subscriber::registry().with(logs::layer(level, format));
+        let traces = Destination::find("TRACES", variable)?;
+        let metrics = Destination::find("METRICS", variable)?;
+        let runtime = (traces.is_some() || metrics.is_some()).then(runtime).transpose()?;
+        let entered = runtime.as_ref().map(Runtime::enter);
+        let traces = traces.map(exporter::for_spans).transpose()?.map(|exporter| {
+            SdkTracerProvider::builder()
+                .with_resource(resource())
+                .with_max_links_per_span(MAX_LINKS)
+                .with_span_processor(SpanQueue::new(exporter))
+                .build()
+        });
+        let metrics = metrics.map(exporter::for_metrics).transpose()?.map(|exporter| {
+            let provider = SdkMeterProvider::builder().with_resource(resource());
+            provider.with_periodic_exporter(exporter).build()
+        });
+        drop(entered);
+
+        // Only our spans are exported, whatever the log level. Log lines are not: they may quote input.
+        let spans = traces.as_ref().map(|provider| {
+            let exported = filter_fn(|item| {
+                item.is_span() && is_ours(item) && *item.level() <= LevelFilter::INFO
+            });
+            (tracing_opentelemetry::layer().with_tracer(provider.tracer(SCOPE)))
+                .with_location(false)
+                .with_target(false)
+                .with_threads(false)
+                .with_tracked_inactivity(false)
+                .with_context_activation(false)
+                .with_filter(exported.with_max_level_hint(LevelFilter::INFO))
+        });
+        let subscriber =
+            tracing_subscriber::registry().with(logs::layer(level, format)).with(spans);
         tracing::subscriber::set_global_default(subscriber)
             .map_err(|error| failed!("cannot start logging: {error}"))?;
-        Ok(Self {})
+        global::set_text_map_propagator(TraceContextPropagator::new());
+        if let Some(provider) = &metrics {
+            global::set_meter_provider(provider.clone());
+        }
+        Ok(Self { traces, metrics, runtime })
     }
 
     /// The most memory that export can take. It belongs in the engine's `caller_bytes`.
     pub fn memory_bytes(&self) -> u64 {
-        0
+        // The span queue with the copies of a batch in flight; and the client's code and buffers.
+        u64::from(self.traces.is_some()) * 9 * MIB + u64::from(self.runtime.is_some()) * 3 * MIB
     }
+}
+
+impl Drop for Telemetry {
+    fn drop(&mut self) {
+        // The flushes run side by side, on threads that are abandoned if the collector hangs.
+        let (flushing, all_flushed) = mpsc::channel::<()>();
+        let flush = |shut_down: Box<dyn FnOnce() + Send>| {
+            let flushing = flushing.clone();
+            drop(std::thread::Builder::new().spawn(move || {
+                shut_down();
+                drop(flushing);
+            }));
+        };
+        if let Some(provider) = self.traces.take() {
+            flush(Box::new(move || drop(provider.shutdown())));
+        }
+        if let Some(provider) = self.metrics.take() {
+            flush(Box::new(move || drop(provider.shutdown())));
+        }
+        drop(flushing);
+        if all_flushed.recv_timeout(FLUSH_PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+            tracing::warn!("the collector did not take the last traces and metrics in time");
+            // Stopping it would only fail the exports under way, with more warnings.
+            std::mem::forget(self.runtime.take());
+        }
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+/// Puts a new span under the one that a calling script names in `TRACEPARENT`, if any.
+pub fn adopt_parent_from_environment(span: &tracing::Span) {
+    let carrier: HashMap<_, _> = (["traceparent", "tracestate"].into_iter())
+        .filter_map(|name| Some((name.to_owned(), variable(&name.to_uppercase())?)))
+        .collect();
+    // This fails only while nothing is exported.
+    let _ = span.set_parent(global::get_text_map_propagator(|reader| reader.extract(&carrier)));
+}
+
+fn runtime() -> Result<Runtime> {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    builder.worker_threads(1).max_blocking_threads(2).thread_name("otlp").enable_all();
+    builder.build().map_err(|error| failed!("cannot start exporting telemetry: {error}"))
+}
+
+/// `OTEL_SERVICE_NAME` and `OTEL_RESOURCE_ATTRIBUTES`, over our own name and version.
+fn resource() -> Resource {
+    let detected = Resource::builder().build();
+    let mut resource = Resource::builder();
+    for (key, ours) in [("service.name", SCOPE), ("service.version", env!("CARGO_PKG_VERSION"))] {
+        let given = detected.get(&Key::new(key));
+        if given.is_none_or(|value| value.as_str().starts_with("unknown_service")) {
+            resource = resource.with_attribute(KeyValue::new(key, ours));
+        }
+    }
+    resource.build()
 }
 
 fn is_ours(item: &tracing::Metadata<'_>) -> bool {

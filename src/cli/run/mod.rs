@@ -4,6 +4,7 @@ mod interrupt;
 mod options;
 mod report;
 mod screen;
+mod trace;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 pub use options::Args;
 use report::Transcript;
 use screen::Screen;
+use trace::Trace;
 
 use super::{input, output};
 use crate::config::Settings;
@@ -54,6 +56,7 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
     let mut transcript = Transcript::new(&request, args.json);
     let (scores_output, scores_prompt) = (request.logprobs, request.prompt_logprobs);
     let bytes_per_token = Transcript::bytes_per_token(&request);
+    let mut trace = Trace::begin(engine.info(), &mut request);
     let ticket = engine.submit(request).map_err(options::explain)?;
     let scored = usize::from(scores_output) * ticket.max_tokens()
         + usize::from(scores_prompt) * ticket.prompt_tokens().len();
@@ -62,7 +65,9 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
         .map_err(|short| bad_input!("the scores of {scored} tokens do not fit: {short}"))?;
 
     interrupt::defer();
-    let Some(finished) = follow(args, &engine, &ticket, &mut transcript)? else { return Ok(()) };
+    let outcome = follow(args, &engine, &ticket, &mut transcript, &mut trace);
+    trace.end(&outcome);
+    let Some(finished) = outcome? else { return Ok(()) };
 
     let has_reader = output::write_results(|stdout| {
         if args.json {
@@ -97,6 +102,7 @@ fn follow(
     engine: &Engine,
     ticket: &Ticket,
     transcript: &mut Transcript,
+    trace: &mut Trace,
 ) -> Result<Option<Finished>> {
     let mut screen = Screen::new();
     let started = Instant::now();
@@ -106,6 +112,7 @@ fn follow(
             Some(Event::PromptScores { scores, .. }) => transcript.add_prompt_scores(scores),
             Some(Event::Delta(delta)) => {
                 output_tokens += delta.tokens.len();
+                trace.note_output();
                 if !args.json {
                     screen.reasoning(&delta.reasoning);
                     if !screen.answer(&delta.text)? {

@@ -1,0 +1,77 @@
+//! The root span and the metrics of a run. Neither holds any text.
+
+use std::time::{Duration, Instant};
+
+use tracing::Span;
+use tracing::field::Empty;
+
+use super::report::reason_name;
+use crate::engine::{Finished, ModelInfo, Prompt, Request};
+use crate::error::Result;
+use crate::telemetry;
+use crate::telemetry::metrics::{RequestMetrics, RequestRecord};
+
+pub struct Trace {
+    span: Span,
+    metrics: RequestMetrics,
+    operation: &'static str,
+    started: Instant,
+    time_to_first_token: Option<Duration>,
+}
+
+impl Trace {
+    /// Gives the request the span that its passes go under.
+    pub fn begin(model: &ModelInfo, request: &mut Request) -> Self {
+        let operation = match request.prompt {
+            Prompt::Chat(_) => "chat",
+            Prompt::Raw(_) | Prompt::Tokens(_) => "text_completion",
+        };
+        let span = tracing::info_span!(
+            target: "queuellm::trace",
+            "run",
+            gen_ai.operation.name = operation,
+            gen_ai.provider.name = "queuellm",
+            gen_ai.request.model = model.name,
+            gen_ai.request.max_tokens = request.max_tokens.map(i64::from),
+            gen_ai.request.temperature = request.sampling.temperature,
+            gen_ai.usage.input_tokens = Empty,
+            gen_ai.usage.output_tokens = Empty,
+            gen_ai.response.finish_reasons = Empty,
+            "error.type" = Empty,
+            otel.status_code = Empty,
+        );
+        telemetry::adopt_parent_from_environment(&span);
+        request.span = span.clone();
+        let metrics = RequestMetrics::new(&model.name);
+        Self { span, metrics, operation, started: Instant::now(), time_to_first_token: None }
+    }
+
+    pub fn note_output(&mut self) {
+        self.time_to_first_token.get_or_insert_with(|| self.started.elapsed());
+    }
+
+    /// `Ok(None)` is a run that was given up.
+    pub fn end(self, outcome: &Result<Option<Finished>>) {
+        let (input_tokens, output_tokens, error) = match outcome {
+            Ok(Some(finished)) => {
+                self.span.record("gen_ai.usage.input_tokens", finished.prompt_tokens as i64);
+                self.span.record("gen_ai.usage.output_tokens", finished.output_tokens as i64);
+                self.span.record("gen_ai.response.finish_reasons", reason_name(finished.reason));
+                (finished.prompt_tokens, finished.output_tokens, None)
+            }
+            Ok(None) => (0, 0, Some("cancelled")),
+            Err(_) => (0, 0, Some("failed")),
+        };
+        if let Some(error) = error {
+            self.span.record("error.type", error).record("otel.status_code", "error");
+        }
+        self.metrics.record(&RequestRecord {
+            operation: self.operation,
+            duration: self.started.elapsed(),
+            time_to_first_token: self.time_to_first_token,
+            input_tokens,
+            output_tokens,
+            error,
+        });
+    }
+}
