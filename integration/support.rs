@@ -1,5 +1,7 @@
 //! What the tests share: the binary, the fixtures, scratch folders and a large random model.
 
+pub mod server;
+
 use std::fs::{self, File};
 use std::io::{BufWriter, Read, Seek, Write};
 use std::os::unix::process::ExitStatusExt;
