@@ -1,9 +1,35 @@
 //! Grammars: GBNF and JSON Schema, compiled to token masks.
+//!
+//! What a [`Matcher`] answers about its committed state depends on the grammar, the vocabulary and
+//! the committed tokens alone, errors included. A tentative state may also fail because its tree
+//! has used up its share of work, which should only prune that branch.
+
+mod check;
+mod gbnf;
+mod location;
+mod mask;
+mod tree;
+mod trie;
+mod vocabulary;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::memory::{Ledger, Shortfall};
-use crate::text::{TokenId, Tokenizer};
+use sha2::{Digest, Sha256};
+
+pub use self::check::{Verdict, check};
+use self::gbnf::{Gbnf, GbnfWalker};
+pub use self::mask::TokenMask;
+pub use self::tree::State;
+pub use self::vocabulary::Vocabulary;
+use crate::memory::{Bytes, Ledger, MIB, Reservation, Shortfall};
+use crate::text::TokenId;
+
+/// The largest source of any format.
+pub const MAX_SOURCE_BYTES: u64 = 16 * MIB;
+
+/// How long compiling waits for running requests to release memory.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -23,17 +49,22 @@ pub enum GrammarError {
     Stuck(String),
 }
 
-/// A model's tokens, arranged for computing masks. Built once and shared by all grammars.
-pub struct Vocabulary {}
+/// What compiling found out about a source.
+pub struct Summary {
+    pub rules: usize,
+    pub warnings: Vec<String>,
+}
 
-impl Vocabulary {
-    pub fn new(tokenizer: &Tokenizer, ledger: &Arc<Ledger>) -> Result<Arc<Self>, GrammarError> {
-        todo!()
-    }
+enum Compiled {
+    Gbnf(Arc<Gbnf>),
 }
 
 /// A compiled grammar. It holds its own share of the memory budget, caches included.
-pub struct Grammar {}
+pub struct Grammar {
+    id: String,
+    summary: Summary,
+    compiled: Compiled,
+}
 
 impl Grammar {
     pub fn compile(
@@ -42,79 +73,144 @@ impl Grammar {
         vocabulary: &Arc<Vocabulary>,
         ledger: &Arc<Ledger>,
     ) -> Result<Arc<Self>, GrammarError> {
-        todo!()
+        let text = prepare(format, source)?;
+        let (compiled, summary) = match format {
+            Format::Gbnf => {
+                let (gbnf, summary) = Gbnf::compile(text, vocabulary, ledger)?;
+                (Compiled::Gbnf(Arc::new(gbnf)), summary)
+            }
+            Format::JsonSchema => {
+                return Err(GrammarError::Invalid("JSON Schema is not supported".into()));
+            }
+        };
+        Ok(Arc::new(Self { id: content_id(format, source), summary, compiled }))
     }
+
     /// A hash of the format and the source.
     pub fn id(&self) -> &str {
-        todo!()
+        &self.id
     }
+
     pub fn format(&self) -> Format {
-        todo!()
+        match self.compiled {
+            Compiled::Gbnf(_) => Format::Gbnf,
+        }
     }
+
     pub fn rules(&self) -> usize {
-        todo!()
+        self.summary.rules
     }
+
     pub fn memory_bytes(&self) -> u64 {
-        todo!()
+        match &self.compiled {
+            Compiled::Gbnf(gbnf) => gbnf.memory_bytes(),
+        }
     }
+
     pub fn warnings(&self) -> &[String] {
-        todo!()
+        &self.summary.warnings
     }
+
     /// An upper bound on one matcher's own memory over this many tokens. The engine reserves it.
     pub fn matcher_bytes(&self, max_tokens: usize) -> u64 {
-        todo!()
+        match &self.compiled {
+            Compiled::Gbnf(gbnf) => GbnfWalker::max_bytes(gbnf),
+        }
     }
+
     pub fn matcher(self: &Arc<Self>) -> Result<Matcher, GrammarError> {
-        todo!()
+        Ok(Matcher(match &self.compiled {
+            Compiled::Gbnf(gbnf) => Box::new(GbnfWalker::new(Arc::clone(gbnf))),
+        }))
     }
 }
 
-/// A place in the grammar, valid for its matcher until the next commit.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct State(u32);
-
-/// The tokens that may come next.
-pub struct TokenMask {}
-
-impl TokenMask {
-    /// False for ids beyond the vocabulary.
-    pub fn allows(&self, token: TokenId) -> bool {
-        todo!()
+/// Checks the size of a source, and drops a byte order mark.
+fn prepare(format: Format, source: &str) -> Result<&str, GrammarError> {
+    let limit = MAX_SOURCE_BYTES;
+    if source.len() as u64 > limit {
+        let (size, limit) = (source.len(), Bytes(limit));
+        let cause = format!("the grammar has {size} bytes, beyond the limit of {limit}");
+        return Err(GrammarError::Invalid(cause));
     }
-    /// Bit `t % 32` of word `t / 32` stands for token `t`.
-    pub fn words(&self) -> &[u32] {
-        todo!()
+    Ok(source.trim_start_matches('\u{feff}'))
+}
+
+fn content_id(format: Format, source: &str) -> String {
+    let tag = match format {
+        Format::Gbnf => "gbnf\n",
+        Format::JsonSchema => "json_schema\n",
+    };
+    let digest = Sha256::new().chain_update(tag).chain_update(source).finalize();
+    digest.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Changes a reservation from the peak of compiling to what stays, waiting if that is more.
+fn resize_patiently(
+    reservation: &mut Reservation,
+    bytes: u64,
+    ledger: &Arc<Ledger>,
+) -> Result<(), Shortfall> {
+    if reservation.resize(bytes).is_err() {
+        *reservation = ledger.reserve_within(bytes, PATIENCE)?;
     }
+    Ok(())
+}
+
+fn not_allowed(token: TokenId) -> GrammarError {
+    GrammarError::Stuck(format!("the grammar does not allow token {token} here"))
+}
+
+/// What each format does for a [`Matcher`].
+trait Walker: Send {
+    fn advance(&mut self, from: State, token: TokenId) -> Result<State, GrammarError>;
+    fn mask(&mut self, state: State) -> Result<Arc<TokenMask>, GrammarError>;
+    fn is_complete(&mut self, state: State) -> Result<bool, GrammarError>;
+    fn forced_bytes(&mut self, state: State, limit: usize) -> Result<Vec<u8>, GrammarError>;
+    fn commit(&mut self, token: TokenId) -> Result<(), GrammarError>;
+    fn discard_tentative(&mut self);
 }
 
 /// One request's walk through a grammar: the committed text, and a tree of tentative continuations.
-pub struct Matcher {}
+pub struct Matcher(Box<dyn Walker>);
 
 impl Matcher {
     pub fn committed(&self) -> State {
-        todo!()
+        State::COMMITTED
     }
+
     /// The state after one more token. End tokens are never passed in.
     pub fn advance(&mut self, from: State, token: TokenId) -> Result<State, GrammarError> {
-        todo!()
+        self.0.advance(from, token)
     }
+
     /// Never empty: a dead end is an error.
     pub fn mask(&mut self, state: State) -> Result<Arc<TokenMask>, GrammarError> {
-        todo!()
+        let mask = self.0.mask(state)?;
+        if mask.is_empty() {
+            let cause = "dead end: no token of this model spells what the grammar needs next";
+            return Err(GrammarError::Stuck(cause.into()));
+        }
+        Ok(mask)
     }
+
     pub fn is_complete(&mut self, state: State) -> bool {
-        todo!()
+        self.0.is_complete(state).unwrap_or(false)
     }
-    /// The bytes that must come next, up to `limit`.
+
+    /// The bytes that must come next, up to `limit`. They may end inside a character.
     pub fn forced_bytes(&mut self, state: State, limit: usize) -> Vec<u8> {
-        todo!()
+        self.0.forced_bytes(state, limit).unwrap_or_default()
     }
+
     /// Extends the committed text by a token, and forgets every tentative state.
     pub fn commit(&mut self, token: TokenId) -> Result<(), GrammarError> {
-        todo!()
+        self.0.discard_tentative();
+        self.0.commit(token)
     }
+
     /// Forgets every tentative state.
     pub fn discard_tentative(&mut self) {
-        todo!()
+        self.0.discard_tentative();
     }
 }

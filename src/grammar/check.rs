@@ -1,0 +1,66 @@
+//! Checking a grammar, and a text against it, with no model.
+
+use super::location::{Location, excerpt};
+use super::{Format, GrammarError, Summary, gbnf, prepare};
+
+pub struct Report {
+    pub summary: Summary,
+    /// Present if a text was given.
+    pub verdict: Option<Verdict>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Match,
+    Mismatch(Mismatch),
+}
+
+/// The longest start of a text that the grammar allows, and what could have followed it.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Mismatch {
+    /// In bytes, at the start of a character.
+    pub offset: usize,
+    /// First bytes of the characters that are allowed there, ascending.
+    pub expected: Vec<u8>,
+    pub may_end: bool,
+}
+
+/// Compiles a grammar, and says whether a text is a complete match of it.
+pub fn check(format: Format, source: &str, text: Option<&str>) -> Result<Report, GrammarError> {
+    let source = prepare(format, source)?;
+    match format {
+        Format::Gbnf => gbnf::check(source, text),
+        Format::JsonSchema => Err(GrammarError::Invalid("JSON Schema is not supported".into())),
+    }
+}
+
+impl Mismatch {
+    /// Says where `text` goes wrong, and how.
+    pub fn describe(&self, text: &str) -> String {
+        let found = match &text[self.offset..] {
+            "" => "the text ends too early".into(),
+            rest => format!("unexpected \"{}\"", excerpt(rest, 24)),
+        };
+        format!("{}: {found}; expected {}", Location::of(text, self.offset), self.alternatives())
+    }
+
+    fn alternatives(&self) -> String {
+        let (ascii, other) = self.expected.split_at(self.expected.partition_point(u8::is_ascii));
+        let show = |byte: u8| format!("'{}'", byte.escape_ascii());
+        let mut names = Vec::new();
+        for run in ascii.chunk_by(|a, b| a + 1 == *b) {
+            match run {
+                &[first, _, .., last] if run.len() > 2 => {
+                    names.push(format!("{} to {}", show(first), show(last)));
+                }
+                _ => names.extend(run.iter().copied().map(show)),
+            }
+        }
+        names.extend((!other.is_empty()).then(|| "certain characters beyond ASCII".into()));
+        names.extend(self.may_end.then(|| "the end of the text".into()));
+        match names.split_last() {
+            Some((last, earlier @ [_, ..])) => format!("{} or {last}", earlier.join(", ")),
+            _ => names.concat(),
+        }
+    }
+}

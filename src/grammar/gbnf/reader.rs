@@ -1,0 +1,102 @@
+//! From bytes to tokens: which ones a position allows, and where one leads.
+
+use std::sync::Arc;
+
+use super::machine::{Exhausted, Machine, Position};
+use super::store::Item;
+use super::tokens::TokenSets;
+use crate::grammar::trie::TokenTrie;
+use crate::grammar::{TokenMask, Vocabulary};
+use crate::text::TokenId;
+
+pub struct TokenReader {
+    pub vocabulary: Arc<Vocabulary>,
+    pub literals: TokenSets,
+}
+
+impl TokenReader {
+    /// Nothing if the token is not allowed.
+    pub fn read(
+        &self,
+        machine: &mut Machine,
+        from: Position,
+        token: TokenId,
+    ) -> Result<Option<Position>, Exhausted> {
+        let is_text = self.vocabulary.text.allows(token) && !self.literals.is_named(token);
+        let mut as_text = is_text.then_some(from);
+        for &byte in self.vocabulary.spelling(token) {
+            let Some(position) = as_text else { break };
+            as_text = machine.read(position, byte)?;
+        }
+        let mut items: Vec<_> = machine
+            .token_edges(from)
+            .filter(|(edge, _)| {
+                self.literals.sets[edge.set as usize].contains(token, &self.vocabulary)
+            })
+            .map(|(edge, then)| Item::new(edge.next, then))
+            .collect();
+        if items.is_empty() {
+            return Ok(as_text);
+        }
+        items.extend(as_text.into_iter().flat_map(|position| machine.open_items(position)));
+        machine.close(&items).map(Some)
+    }
+
+    /// The tokens that are allowed, and how many steps it took to find them.
+    pub fn mask(
+        &self,
+        machine: &mut Machine,
+        from: Position,
+    ) -> Result<(TokenMask, usize), Exhausted> {
+        let (mut mask, mut steps) = self.text_mask(machine, from)?;
+        self.literals.forbid_named(&mut mask);
+        let sets: Vec<_> = machine.token_edges(from).map(|(edge, _)| edge.set as usize).collect();
+        for set in sets.into_iter().map(|set| &self.literals.sets[set]) {
+            let work = set.work(&self.vocabulary);
+            machine.charge(work)?;
+            steps += work;
+            set.add_to(&mut mask, &self.vocabulary);
+        }
+        if machine.accepts(from) {
+            self.vocabulary.ends.iter().for_each(|&token| mask.allow(token));
+        }
+        Ok((mask, steps))
+    }
+
+    /// Walks the token trie beside the machine. A byte that is refused cuts off all below it.
+    fn text_mask(
+        &self,
+        machine: &mut Machine,
+        from: Position,
+    ) -> Result<(TokenMask, usize), Exhausted> {
+        let trie = &self.vocabulary.trie;
+        let mut mask = TokenMask::none(self.vocabulary.size());
+        let mut steps = 0;
+        let mut waiting = Vec::with_capacity(64);
+        waiting.push((TokenTrie::ROOT, from));
+        while let Some((node, position)) = waiting.pop() {
+            let allowed = machine.next_bytes(position);
+            let children = trie.children(node);
+            for (child, &byte) in children.clone().zip(trie.bytes(children)) {
+                if !allowed.contains(byte) {
+                    continue;
+                }
+                steps += 1;
+                if let Some(token) = trie.token(child) {
+                    mask.allow(token);
+                }
+                if !trie.children(child).is_empty()
+                    && let Some(next) = machine.read(position, byte)?
+                {
+                    waiting.push((child, next));
+                }
+            }
+        }
+        for &(token, twin) in trie.twins() {
+            if mask.allows(token) {
+                mask.allow(twin);
+            }
+        }
+        Ok((mask, steps))
+    }
+}

@@ -1,0 +1,138 @@
+//! A model's tokens as grammars see them.
+
+use std::sync::Arc;
+
+use super::trie::TokenTrie;
+use super::{GrammarError, PATIENCE, TokenMask};
+use crate::memory::{Ledger, Reservation};
+use crate::text::{TokenId, Tokenizer};
+
+/// What sorting a token and queueing its trie nodes takes, while the trie is built.
+const BUILD_BYTES_PER_TOKEN: usize = 96;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum TokenKind {
+    Text,
+    /// Allowed only where a grammar names it.
+    Control,
+    /// Allowed only where the text is complete.
+    End,
+}
+
+/// A model's tokens, arranged for computing masks. Built once and shared by all grammars.
+pub struct Vocabulary {
+    spellings: Vec<u8>,
+    /// Where each token's spelling starts, and the last one ends.
+    offsets: Vec<usize>,
+    /// Control and end tokens, sorted by spelling.
+    specials: Vec<TokenId>,
+    pub(super) trie: TokenTrie,
+    pub(super) ends: Vec<TokenId>,
+    /// The tokens that match characters.
+    pub(super) text: TokenMask,
+    /// The text tokens that split no character: what a negated token literal chooses from.
+    pub(super) whole_text: TokenMask,
+    /// Text and control tokens: what a token literal chooses from.
+    pub(super) nameable: TokenMask,
+    /// The length in bytes of the longest text token.
+    pub(super) longest: usize,
+    _reservation: Reservation,
+}
+
+impl Vocabulary {
+    pub fn new(tokenizer: &Tokenizer, ledger: &Arc<Ledger>) -> Result<Arc<Self>, GrammarError> {
+        let describe = |token| {
+            let kind = if tokenizer.end_tokens().contains(&token) {
+                TokenKind::End
+            } else if tokenizer.is_control(token) {
+                TokenKind::Control
+            } else {
+                TokenKind::Text
+            };
+            (tokenizer.token_bytes(token), kind)
+        };
+        Self::from_tokens((0..tokenizer.vocab_size() as TokenId).map(describe), ledger)
+    }
+
+    /// From the bytes and the kind of each token, in the order of their ids.
+    pub fn from_tokens<'a>(
+        tokens: impl ExactSizeIterator<Item = (&'a [u8], TokenKind)> + Clone,
+        ledger: &Arc<Ledger>,
+    ) -> Result<Arc<Self>, GrammarError> {
+        let size = tokens.len();
+        let spelled: usize = tokens.clone().map(|(bytes, _)| bytes.len()).sum();
+        let tables = spelled + size * (size_of::<usize>() + 2);
+        let peak = tables + spelled * TokenTrie::BYTES_PER_NODE + size * BUILD_BYTES_PER_TOKEN;
+        let mut reservation = ledger.reserve_within(peak as u64, PATIENCE)?;
+
+        let mut spellings = Vec::with_capacity(spelled);
+        let mut offsets = Vec::with_capacity(size + 1);
+        let [mut text, mut whole_text, mut nameable] = [(); 3].map(|()| TokenMask::none(size));
+        let (mut texts, mut specials, mut ends) = (Vec::with_capacity(size), vec![], vec![]);
+        for (token, (bytes, kind)) in (0..).zip(tokens) {
+            offsets.push(spellings.len());
+            spellings.extend_from_slice(bytes);
+            match kind {
+                TokenKind::End => {
+                    ends.push(token);
+                    specials.push((bytes, token));
+                }
+                _ if bytes.is_empty() => {}
+                TokenKind::Control => {
+                    nameable.allow(token);
+                    specials.push((bytes, token));
+                }
+                TokenKind::Text => {
+                    nameable.allow(token);
+                    text.allow(token);
+                    if str::from_utf8(bytes).is_ok() {
+                        whole_text.allow(token);
+                    }
+                    texts.push((bytes, token));
+                }
+            }
+        }
+        offsets.push(spellings.len());
+        specials.sort_unstable();
+        let specials = specials.into_iter().map(|(_, token)| token).collect();
+        let longest = texts.iter().map(|(bytes, _)| bytes.len()).max().unwrap_or(0);
+        let trie = TokenTrie::new(texts);
+        reservation.resize((tables + trie.nodes() * TokenTrie::BYTES_PER_NODE) as u64)?;
+        Ok(Arc::new(Self {
+            spellings,
+            offsets,
+            specials,
+            trie,
+            ends,
+            text,
+            whole_text,
+            nameable,
+            longest,
+            _reservation: reservation,
+        }))
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.offsets.len() - 1
+    }
+
+    /// Nothing for an unknown id.
+    pub(super) fn spelling(&self, token: TokenId) -> &[u8] {
+        match self.offsets.get(token as usize..token as usize + 2) {
+            Some(&[start, end]) => &self.spellings[start..end],
+            _ => &[],
+        }
+    }
+
+    /// The token that is spelled exactly so. A control token goes before a text token.
+    pub(super) fn find(&self, spelling: &[u8]) -> Option<TokenId> {
+        match self.specials.binary_search_by_key(&spelling, |&token| self.spelling(token)) {
+            Ok(index) => Some(self.specials[index]),
+            Err(_) => self.trie.find(spelling),
+        }
+    }
+
+    pub(super) fn mask_bytes(&self) -> u64 {
+        size_of_val(self.text.words()) as u64
+    }
+}
