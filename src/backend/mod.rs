@@ -3,6 +3,11 @@
 //! Every output element is a function of its own row's inputs alone. Its reduction order never
 //! depends on the number of rows, the band, the thread or where a key is stored.
 
+pub mod blocks;
+#[cfg(test)]
+mod conformance;
+pub mod cpu;
+
 use std::ops::{DerefMut, Range};
 
 use crate::checkpoint::{RopePairing, WeightType};

@@ -1,0 +1,148 @@
+//! Rates of the CPU kernels. Products run over weights far larger than the caches.
+//!
+//! `cargo bench --features bench --bench kernels -- [KEY=A,B,...]...`, with the keys of [`DEFAULTS`].
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use queuellm::bench::{
+    AttentionShape, Backend, Band, Cpu, Isa, PAGE_SLOTS, Region, Segment, WeightType,
+};
+
+const DEFAULTS: [(&str, &str); 8] = [
+    ("op", "product,attention"),
+    ("isa", "Avx512,Avx2"),
+    ("type", "BF16,Q8_0,Q4_0,Q4_K,Q6_K"),
+    ("shape", "2048x2048"),
+    ("rows", "1,4,16,64,256"),
+    ("threads", "2"),
+    // Query heads, KV heads and the size of a head.
+    ("heads", "32x32x64"),
+    ("context", "256,4000"),
+];
+const WEIGHT_BYTES: usize = 256 << 20;
+const SAMPLE_SECONDS: f64 = 0.02;
+const SAMPLES: usize = 7;
+
+fn option(key: &str) -> Vec<String> {
+    let given =
+        std::env::args().find_map(|arg| Some(arg.strip_prefix(key)?.strip_prefix('=')?.to_owned()));
+    let default = || DEFAULTS.iter().find(|(name, _)| *name == key).unwrap().1.to_owned();
+    given.unwrap_or_else(default).split(',').map(str::to_owned).collect()
+}
+
+fn numbers(key: &str) -> Vec<usize> {
+    option(key).iter().map(|text| sizes::<1>(text)[0]).collect()
+}
+
+fn sizes<const N: usize>(text: &str) -> [usize; N] {
+    let sizes: Vec<_> = text.split('x').flat_map(str::parse).collect();
+    sizes.try_into().unwrap_or_else(|_| panic!("{text:?} should be {N} numbers joined by x"))
+}
+
+fn chosen<T: std::fmt::Debug + Copy>(key: &str, all: &[T]) -> Vec<T> {
+    let names = option(key);
+    let wanted = |item: &T| names.iter().any(|name| name == "all" || *name == format!("{item:?}"));
+    all.iter().copied().filter(wanted).collect()
+}
+
+/// The median of a few samples of the seconds that a call takes.
+fn seconds(mut call: impl FnMut()) -> f64 {
+    let mut samples = [(); SAMPLES].map(|()| {
+        let (start, mut calls) = (Instant::now(), 0.0);
+        while start.elapsed().as_secs_f64() < SAMPLE_SECONDS {
+            call();
+            calls += 1.0;
+        }
+        start.elapsed().as_secs_f64() / calls
+    });
+    samples.sort_by(f64::total_cmp);
+    samples[SAMPLES / 2]
+}
+
+fn activations(cpu: &Cpu, rows: usize, cols: usize) -> <Cpu as Backend>::Rows {
+    let values: Vec<_> = (0..rows * cols).map(|i| (i * i % 1009) as f32 / 504.0 - 1.0).collect();
+    let mut out = cpu.new_rows(values.len()).unwrap();
+    cpu.upload(&values, cols, &mut out);
+    out
+}
+
+/// Times what a model does for each matrix: `prepare`, and a `product` for each band.
+fn product(cpu: &Cpu, weights: &Region, ty: WeightType, [height, cols]: [usize; 2], rows: usize) {
+    let (x, mut out) = (activations(cpu, rows, cols), activations(cpu, rows, height));
+    let mut operand = cpu.new_operand(rows, cols).unwrap();
+    let row_bytes = ty.row_bytes(cols);
+    let (band_rows, mut matrices) = (Cpu::BAND_BYTES / row_bytes, 0);
+    let time = seconds(|| {
+        // Files promise no more than this alignment.
+        let start =
+            32 + matrices % ((WEIGHT_BYTES - 32) / (height * row_bytes)) * height * row_bytes;
+        matrices += 1;
+        cpu.prepare(&x, ty, &mut operand);
+        for first in (0..height).step_by(band_rows) {
+            let (start, rows) = (start + first * row_bytes, first..height.min(first + band_rows));
+            cpu.product(
+                &operand,
+                Band { buffer: weights, start, ty, rows, cols },
+                height,
+                &mut out,
+            );
+        }
+        black_box(&mut out);
+    });
+    let (bytes, flops) = ((height * row_bytes) as f64, (2 * rows * height * cols) as f64);
+    print!(" | {rows:>3}: {:5.1} GB/s {:4.0} GFLOP/s", bytes / time / 1e9, flops / time / 1e9);
+}
+
+/// Times rows that follow a context, as the nodes of a binary tree.
+fn attention(cpu: &Cpu, [heads, kv_heads, head_dim]: [usize; 3], context: usize, rows: usize) {
+    let shape = AttentionShape { heads, kv_heads, head_dim, window: None };
+    let mut pages: Vec<_> =
+        (0..(context + rows).div_ceil(PAGE_SLOTS)).map(|_| cpu.new_page(shape).unwrap()).collect();
+    let inputs = |rows| [heads, kv_heads, kv_heads].map(|n| activations(cpu, rows, n * head_dim));
+    let mut out = activations(cpu, rows, heads * head_dim);
+    // Writing one slot of a page makes it memory of its own.
+    let one = inputs(1);
+    for page in pages.chunks_mut(1) {
+        let segment = Segment { rows: 0..1, first_slot: 0, trunk: 1, parents: Vec::new() };
+        cpu.attend(shape, one.each_ref(), &mut [(&segment, page)], &mut out);
+    }
+    let parents = (0..rows).map(|node| (context + node.div_ceil(2) - 1) as u32).collect();
+    let segment = Segment { rows: 0..rows, first_slot: context, trunk: context, parents };
+    let qkv = inputs(rows);
+    let time =
+        seconds(|| cpu.attend(shape, qkv.each_ref(), &mut [(&segment, &mut pages)], &mut out));
+    let flops = (4 * rows * context * heads * head_dim) as f64;
+    print!(" | {rows:>3}: {:6.0} us {:4.0} GFLOP/s", time * 1e6, flops / time / 1e9);
+}
+
+fn main() {
+    let mut weights = Region::new(WEIGHT_BYTES).unwrap();
+    // These bytes are ordinary numbers in every type: no NaN, and nothing subnormal.
+    weights.iter_mut().enumerate().for_each(|(i, byte)| *byte = 0x30 + (i % 13) as u8);
+    let wants = |op: &str| option("op").iter().any(|name| name == op);
+    for isa in chosen("isa", &Isa::ALL) {
+        for threads in numbers("threads") {
+            let Ok(cpu) = Cpu::new(threads, Some(isa)) else { continue };
+            println!("{}, {threads} threads, by rows of activations", cpu.numerics_id());
+            for ty in chosen("type", &WeightType::ALL).into_iter().filter(|_| wants("product")) {
+                for shape in option("shape") {
+                    print!("{:<6} {shape:>10}", format!("{ty:?}"));
+                    for rows in numbers("rows") {
+                        product(&cpu, &weights, ty, sizes(&shape), rows);
+                    }
+                    println!();
+                }
+            }
+            for heads in option("heads").into_iter().filter(|_| wants("attention")) {
+                for context in numbers("context") {
+                    print!("{heads:<9} at {context:>4}");
+                    for rows in numbers("rows") {
+                        attention(&cpu, sizes(&heads), context, rows);
+                    }
+                    println!();
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The meaning of every weight type, a value at a time. The kernels are tested against this.
+
+use half::{bf16, f16};
+
+use super::IQ4_LEVELS;
+use crate::checkpoint::WeightType;
+
+/// Fills `out` with the values of `bytes`, which holds exactly as many, in whole blocks.
+pub fn dequantize(ty: WeightType, bytes: &[u8], out: &mut [f32]) {
+    use WeightType::*;
+    assert!(out.len().is_multiple_of(ty.block().0) && bytes.len() == ty.row_bytes(out.len()));
+    match ty {
+        F32 => each(bytes, out, |b: &[u8; 4]| [f32::from_le_bytes(*b)]),
+        F16 => each(bytes, out, |b: &[u8; 2]| [half(b)]),
+        BF16 => each(bytes, out, |b: &[u8; 2]| [bf16::from_le_bytes(*b).to_f32()]),
+        Q4_0 => each(bytes, out, q4_0),
+        Q4_1 => each(bytes, out, q4_1),
+        Q5_0 => each(bytes, out, q5_0),
+        Q5_1 => each(bytes, out, q5_1),
+        Q8_0 => each(bytes, out, q8_0),
+        Q2_K => each(bytes, out, q2_k),
+        Q3_K => each(bytes, out, q3_k),
+        Q4_K => each(bytes, out, q4_k),
+        Q5_K => each(bytes, out, q5_k),
+        Q6_K => each(bytes, out, q6_k),
+        IQ4_NL => each(bytes, out, iq4_nl),
+        IQ4_XS => each(bytes, out, iq4_xs),
+    }
+}
+
+fn each<const BYTES: usize, const VALUES: usize>(
+    bytes: &[u8],
+    out: &mut [f32],
+    decode: impl Fn(&[u8; BYTES]) -> [f32; VALUES],
+) {
+    for (block, values) in bytes.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
+        *values = decode(block);
+    }
+}
+
+fn half(bytes: &[u8]) -> f32 {
+    f16::from_le_bytes([bytes[0], bytes[1]]).to_f32()
+}
+
+/// Field `i` of `BITS` bits, where each run of `RUN` bytes gives all of its lowest fields first.
+fn field<const BITS: usize, const RUN: usize>(bytes: &[u8], i: usize) -> u8 {
+    let (layer, per_byte) = (i / RUN, 8 / BITS);
+    (bytes[layer / per_byte * RUN + i % RUN] >> (layer % per_byte * BITS)) & ((1 << BITS) - 1)
+}
+
+fn values<const N: usize>(value: impl Fn(usize) -> f32) -> [f32; N] {
+    std::array::from_fn(value)
+}
+
+fn q4_0(b: &[u8; 18]) -> [f32; 32] {
+    let d = half(b);
+    values(|i| d * (f32::from(field::<4, 16>(&b[2..], i)) - 8.0))
+}
+
+fn q4_1(b: &[u8; 20]) -> [f32; 32] {
+    let (d, min) = (half(b), half(&b[2..]));
+    values(|i| d * f32::from(field::<4, 16>(&b[4..], i)) + min)
+}
+
+/// Four bytes of fifth bits, then the nibbles.
+fn five_bits(bytes: &[u8], i: usize) -> f32 {
+    f32::from(field::<1, 1>(bytes, i) << 4 | field::<4, 16>(&bytes[4..], i))
+}
+
+fn q5_0(b: &[u8; 22]) -> [f32; 32] {
+    let d = half(b);
+    values(|i| d * (five_bits(&b[2..], i) - 16.0))
+}
+
+fn q5_1(b: &[u8; 24]) -> [f32; 32] {
+    let (d, min) = (half(b), half(&b[2..]));
+    values(|i| d * five_bits(&b[4..], i) + min)
+}
+
+fn q8_0(b: &[u8; 34]) -> [f32; 32] {
+    let d = half(b);
+    values(|i| d * f32::from(b[2 + i] as i8))
+}
+
+fn q2_k(b: &[u8; 84]) -> [f32; 256] {
+    let (d, d_min) = (half(&b[80..]), half(&b[82..]));
+    values(|i| {
+        let (scale, min) = (f32::from(b[i / 16] & 15), f32::from(b[i / 16] >> 4));
+        d * scale * f32::from(field::<2, 32>(&b[16..], i)) - d_min * min
+    })
+}
+
+fn q3_k(b: &[u8; 110]) -> [f32; 256] {
+    let d = half(&b[108..]);
+    values(|i| {
+        let scale = field::<2, 4>(&b[104..], i / 16) << 4 | field::<4, 8>(&b[96..], i / 16);
+        let code = field::<1, 32>(b, i) << 2 | field::<2, 32>(&b[32..], i);
+        d * (f32::from(scale) - 32.0) * (f32::from(code) - 4.0)
+    })
+}
+
+/// Q4_K and Q5_K open alike: two f16 factors, then eight 6-bit scales and minimums in 12 bytes.
+fn with_minimums(b: &[u8], code: impl Fn(usize) -> u8) -> [f32; 256] {
+    let (d, d_min) = (half(b), half(&b[2..]));
+    values(|i| {
+        let at = 4 + i / 32 % 4;
+        let (scale, min) = if i < 128 {
+            (b[at] & 63, b[at + 4] & 63)
+        } else {
+            (b[at] >> 6 << 4 | b[at + 8] & 15, b[at + 4] >> 6 << 4 | b[at + 8] >> 4)
+        };
+        d * f32::from(scale) * f32::from(code(i)) - d_min * f32::from(min)
+    })
+}
+
+fn q4_k(b: &[u8; 144]) -> [f32; 256] {
+    with_minimums(b, |i| field::<4, 32>(&b[16..], i))
+}
+
+fn q5_k(b: &[u8; 176]) -> [f32; 256] {
+    with_minimums(b, |i| field::<1, 32>(&b[16..], i) << 4 | field::<4, 32>(&b[48..], i))
+}
+
+fn q6_k(b: &[u8; 210]) -> [f32; 256] {
+    let d = half(&b[208..]);
+    values(|i| {
+        let code = field::<2, 32>(&b[128..], i) << 4 | field::<4, 64>(b, i);
+        d * f32::from(b[192 + i / 16] as i8) * (f32::from(code) - 32.0)
+    })
+}
+
+fn level(nibbles: &[u8], i: usize) -> f32 {
+    f32::from(IQ4_LEVELS[usize::from(field::<4, 16>(nibbles, i))])
+}
+
+fn iq4_nl(b: &[u8; 18]) -> [f32; 32] {
+    let d = half(b);
+    values(|i| d * level(&b[2..], i))
+}
+
+fn iq4_xs(b: &[u8; 136]) -> [f32; 256] {
+    let d = half(b);
+    values(|i| {
+        let scale = field::<2, 1>(&b[2..], i / 32) << 4 | field::<4, 1>(&b[4..], i / 32);
+        d * (f32::from(scale) - 32.0) * level(&b[8..], i)
+    })
+}

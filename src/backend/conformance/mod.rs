@@ -1,0 +1,92 @@
+//! What every backend must do, as test bodies that each of them runs with [`conformance_tests`].
+
+pub mod attention;
+pub mod products;
+pub mod rowwise;
+
+use super::Backend;
+
+/// Defines a test for each check, which runs it on every backend that `$backends` yields.
+macro_rules! conformance_tests {
+    ($backends:expr) => {
+        conformance_tests!(
+            $backends,
+            products::products_match_f64,
+            products::products_do_not_overflow_at_the_extremes,
+            products::products_do_not_depend_on_rows_or_bands,
+            products::a_nan_stays_in_its_row_of_a_product,
+            rowwise::rms_norm_matches_f64,
+            rowwise::rope_matches_f64,
+            rowwise::swiglu_matches_f64,
+            rowwise::add_and_gather_are_exact,
+            rowwise::rowwise_results_do_not_depend_on_other_rows,
+            attention::attention_matches_f64,
+            attention::attention_does_not_depend_on_chunks_or_neighbours,
+            attention::a_tree_node_attends_as_a_plain_position,
+            attention::unseen_slots_never_leak
+        );
+    };
+    ($backends:expr, $($module:ident::$check:ident),+) => {$(
+        #[test]
+        fn $check() {
+            for backend in $backends {
+                println!("{}", $crate::backend::Backend::numerics_id(&backend));
+                $crate::backend::conformance::$module::$check(&backend);
+            }
+        }
+    )+};
+}
+pub(crate) use conformance_tests;
+
+/// A seeded generator (SplitMix64) that gives the same values on every platform.
+pub struct Random(u64);
+
+impl Random {
+    pub fn new(seed: u64) -> Self {
+        Self(seed)
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        (mixed ^ mixed >> 31) as usize % limit
+    }
+
+    /// Values from -1 to 1.
+    pub fn floats(&mut self, count: usize) -> Vec<f32> {
+        (0..count).map(|_| self.below(1 << 24) as f32 / 8_388_608.0 - 1.0).collect()
+    }
+}
+
+pub fn upload<B: Backend>(backend: &B, values: &[f32], cols: usize) -> B::Rows {
+    let mut rows = backend.new_rows(values.len()).unwrap();
+    backend.upload(values, cols, &mut rows);
+    rows
+}
+
+pub fn download<B: Backend>(backend: &B, mut rows: B::Rows) -> Vec<f32> {
+    backend.download(&mut rows).unwrap().to_vec()
+}
+
+#[track_caller]
+pub fn assert_same_bits(actual: &[f32], expected: &[f32], what: &str) {
+    assert_eq!(actual.len(), expected.len(), "{what}");
+    for (i, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        assert!(actual.to_bits() == expected.to_bits(), "{what}: [{i}] {actual} != {expected}");
+    }
+}
+
+/// The tolerance is relative, and absolute for values below 1.
+#[track_caller]
+fn assert_close(actual: &[f32], expected: &[f64], tolerance: f64, what: &str) {
+    assert_eq!(actual.len(), expected.len(), "{what}");
+    for (i, (&actual, expected)) in actual.iter().zip(expected).enumerate() {
+        let close = (f64::from(actual) - expected).abs() <= tolerance * expected.abs().max(1.0);
+        assert!(close, "{what}: [{i}] is {actual}, not {expected}");
+    }
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}

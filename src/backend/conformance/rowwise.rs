@@ -1,0 +1,108 @@
+//! Checks of the operations that work a row at a time.
+
+use super::{Random, assert_close, assert_same_bits, dot, download, upload};
+use crate::backend::Backend;
+use crate::checkpoint::RopePairing;
+
+const WIDTHS: [usize; 4] = [1, 7, 50, 577];
+
+pub fn rms_norm(backend: &impl Backend, x: &[f32], weight: &[f32]) -> Vec<f32> {
+    let (cols, mut out) = (weight.len(), backend.new_rows(x.len()).unwrap());
+    backend.rms_norm(&upload(backend, x, cols), &upload(backend, weight, cols), 0.01, &mut out);
+    download(backend, out)
+}
+
+pub fn swiglu(backend: &impl Backend, gate: &[f32], up: &[f32], cols: usize) -> Vec<f32> {
+    let mut gate = upload(backend, gate, cols);
+    backend.swiglu(&mut gate, &upload(backend, up, cols));
+    download(backend, gate)
+}
+
+/// Rotates rows of three heads.
+pub fn rope(
+    backend: &impl Backend,
+    x: &[f32],
+    angles: &[f32],
+    head_dim: usize,
+    pairing: RopePairing,
+) -> Vec<f32> {
+    let mut x = upload(backend, x, 3 * head_dim);
+    backend.rope(&mut x, &upload(backend, angles, head_dim), pairing);
+    download(backend, x)
+}
+
+pub fn rms_norm_matches_f64(backend: &impl Backend) {
+    let mut random = Random::new(1);
+    for cols in WIDTHS {
+        let (x, weight) = (random.floats(3 * cols), random.floats(cols));
+        let mut expected = Vec::new();
+        for row in x.chunks(cols) {
+            let rms = (dot(row, row) / cols as f64 + 0.01).sqrt();
+            expected.extend(row.iter().zip(&weight).map(|(x, w)| f64::from(x * w) / rms));
+        }
+        assert_close(&rms_norm(backend, &x, &weight), &expected, 1e-6, "rms_norm");
+    }
+}
+
+pub fn rope_matches_f64(backend: &impl Backend) {
+    let mut random = Random::new(2);
+    for pairing in [RopePairing::Halves, RopePairing::Adjacent] {
+        for dim in [2, 10, 64, 86] {
+            let (x, angles) = (random.floats(2 * 3 * dim), random.floats(2 * dim));
+            let mut expected = vec![0.0; x.len()];
+            for (head, pair) in (0..6).flat_map(|head| (0..dim / 2).map(move |pair| (head, pair))) {
+                let [a, b] = match pairing {
+                    RopePairing::Halves => [pair, pair + dim / 2],
+                    RopePairing::Adjacent => [2 * pair, 2 * pair + 1],
+                }
+                .map(|i| head * dim + i);
+                let [cos, sin] = [pair, pair + dim / 2].map(|i| angles[head / 3 * dim + i]);
+                expected[a] = dot(&[x[a], x[b]], &[cos, -sin]);
+                expected[b] = dot(&[x[a], x[b]], &[sin, cos]);
+            }
+            assert_close(&rope(backend, &x, &angles, dim, pairing), &expected, 1e-6, "rope");
+        }
+    }
+}
+
+pub fn swiglu_matches_f64(backend: &impl Backend) {
+    let mut random = Random::new(3);
+    for (cols, size) in WIDTHS.into_iter().zip([1e4, 200.0, 1.0, 20.0]) {
+        let gate: Vec<_> = random.floats(3 * cols).iter().map(|x| x * size).collect();
+        let up = random.floats(3 * cols);
+        let silu = gate.iter().map(|&x| f64::from(x) / (1.0 + f64::from(-x).exp()));
+        let expected: Vec<_> = silu.zip(&up).map(|(silu, &up)| silu * f64::from(up)).collect();
+        assert_close(&swiglu(backend, &gate, &up, cols), &expected, 5e-7, "swiglu");
+    }
+}
+
+pub fn add_and_gather_are_exact(backend: &impl Backend) {
+    let mut random = Random::new(4);
+    for cols in WIDTHS {
+        let (x, y) = (random.floats(40 * cols), random.floats(40 * cols));
+        let (mut sum, mut picked) =
+            (upload(backend, &x, cols), backend.new_rows(3 * cols).unwrap());
+        backend.add(&mut sum, &upload(backend, &y, cols));
+        backend.gather(&sum, &[39, 0, 39], &mut picked);
+        let expected: Vec<_> = x.iter().zip(&y).map(|(x, y)| x + y).collect();
+        assert_same_bits(&download(backend, sum), &expected, "add");
+        let expected = [39, 0, 39].map(|row| &expected[row * cols..][..cols]).concat();
+        assert_same_bits(&download(backend, picked), &expected, "gather");
+    }
+}
+
+pub fn rowwise_results_do_not_depend_on_other_rows(backend: &impl Backend) {
+    let (mut random, rows, cols) = (Random::new(5), 70, 3 * 86);
+    let (x, y) = (random.floats(rows * cols), random.floats(rows * cols));
+    let results = |first: usize| {
+        let (x, angles) = (&x[first * cols..], &y[first * 86..rows * 86]);
+        [
+            rms_norm(backend, x, &y[..cols]),
+            swiglu(backend, x, &y[first * cols..], cols),
+            rope(backend, x, angles, 86, RopePairing::Adjacent),
+        ]
+    };
+    for (alone, together) in results(rows - 1).iter().zip(results(0)) {
+        assert_same_bits(alone, &together[(rows - 1) * cols..], "the last row");
+    }
+}

@@ -1,0 +1,137 @@
+//! The CPU backend. `docs/kernels.md` explains its layouts and its arithmetic.
+#![allow(unsafe_code)]
+#![allow(clippy::needless_range_loop, reason = "tiles index several arrays of registers at once")]
+
+mod attention;
+mod isa;
+mod pool;
+mod product;
+mod rowwise;
+mod simd;
+mod storage;
+#[cfg(test)]
+mod tests;
+
+use attention::Page;
+pub use isa::Isa;
+use isa::{Detected, with_simd};
+use pool::Pool;
+use product::Operand;
+use storage::Rows;
+
+use super::{AttentionShape, Backend, Band, Segment};
+use crate::checkpoint::{RopePairing, WeightType};
+use crate::error::Result;
+use crate::memory::Region;
+
+/// Goes up whenever any output changes by a bit, so that stored state is not reused across it.
+const KERNEL_VERSION: u32 = 1;
+/// The most of its stack that a thread touches; the kernels keep their tiles there.
+const STACK_BYTES: u64 = 192 << 10;
+
+pub struct Cpu {
+    isa: Detected,
+    pool: Pool,
+}
+
+impl Cpu {
+    /// Computes on `threads` threads, the caller's included, with `isa` or else the fastest one.
+    pub fn new(threads: usize, isa: Option<Isa>) -> Result<Self> {
+        Ok(Self { isa: Detected::new(isa)?, pool: Pool::new(threads)? })
+    }
+}
+
+impl Backend for Cpu {
+    type Buffer = Region;
+    type Rows = Rows;
+    type Operand = Operand;
+    type Page = Page;
+
+    const BAND_BYTES: usize = 4 << 20;
+
+    fn numerics_id(&self) -> String {
+        format!("cpu-{}-kvf16-v{KERNEL_VERSION}", self.isa.name())
+    }
+
+    fn buffer_allocator(&self) -> Box<dyn Fn(usize) -> Result<Region> + Send + Sync> {
+        Box::new(Region::new)
+    }
+
+    fn new_rows(&self, capacity: usize) -> Result<Rows> {
+        Rows::new(capacity)
+    }
+
+    fn new_operand(&self, max_rows: usize, max_cols: usize) -> Result<Operand> {
+        Operand::new(max_rows, max_cols)
+    }
+
+    fn new_page(&self, shape: AttentionShape) -> Result<Page> {
+        Page::new(shape)
+    }
+
+    fn operand_bytes(&self, max_rows: usize, max_cols: usize) -> u64 {
+        Region::footprint(max_rows * Operand::row_bytes(max_cols))
+    }
+
+    fn page_bytes(&self, shape: AttentionShape) -> u64 {
+        Region::footprint(Page::bytes(shape))
+    }
+
+    fn overhead_bytes(&self, shape: AttentionShape, _max_cols: usize) -> u64 {
+        self.pool.threads() as u64 * (STACK_BYTES + attention::scratch_bytes(shape))
+    }
+
+    fn upload(&self, values: &[f32], cols: usize, out: &mut Rows) {
+        out.reshape(values.len() / cols, cols).copy_from_slice(values);
+    }
+
+    fn download<'a>(&self, rows: &'a mut Rows) -> Result<&'a [f32]> {
+        Ok(rows.values())
+    }
+
+    fn fence(&self, _buffer: &Region) -> Result<()> {
+        Ok(())
+    }
+
+    fn rms_norm(&self, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
+        with_simd!(s = self.isa, rowwise::rms_norm(s, &self.pool, x, weight, eps, out));
+    }
+
+    fn prepare(&self, x: &Rows, ty: WeightType, out: &mut Operand) {
+        out.prepare(self.isa, &self.pool, x, ty);
+    }
+
+    fn product(&self, x: &Operand, band: Band<'_, Region>, out_cols: usize, out: &mut Rows) {
+        product::multiply(self.isa, &self.pool, x, band, out_cols, out);
+    }
+
+    fn rope(&self, x: &mut Rows, angles: &Rows, pairing: RopePairing) {
+        with_simd!(s = self.isa, rowwise::rope(s, &self.pool, x, angles, pairing));
+    }
+
+    fn attend(
+        &self,
+        shape: AttentionShape,
+        qkv: [&Rows; 3],
+        sequences: &mut [(&Segment, &mut [Page])],
+        out: &mut Rows,
+    ) {
+        with_simd!(s = self.isa, attention::attend(s, &self.pool, shape, qkv, sequences, out));
+    }
+
+    fn move_slots(&self, shape: AttentionShape, pages: &mut [Page], moves: &[(usize, usize)]) {
+        attention::move_slots(&self.pool, shape, pages, moves);
+    }
+
+    fn swiglu(&self, gate: &mut Rows, up: &Rows) {
+        with_simd!(s = self.isa, rowwise::swiglu(s, &self.pool, gate, up));
+    }
+
+    fn add(&self, x: &mut Rows, y: &Rows) {
+        with_simd!(s = self.isa, rowwise::add(s, &self.pool, x, y));
+    }
+
+    fn gather(&self, x: &Rows, rows: &[usize], out: &mut Rows) {
+        with_simd!(s = self.isa, rowwise::gather(s, &self.pool, x, rows, out));
+    }
+}

@@ -1,0 +1,121 @@
+//! Activations times the transpose of a band of weights, read where and as the file has them.
+
+mod float;
+mod operand;
+mod quantized;
+mod unpack;
+
+use std::ops::Range;
+
+pub use operand::Operand;
+
+use super::isa::{Detected, with_simd};
+use super::pool::Pool;
+use super::storage::Rows;
+use crate::backend::Band;
+use crate::checkpoint::WeightType;
+use crate::memory::Region;
+use float::{Bf16, F16, F32};
+use operand::Form;
+
+/// A product whose shapes agree. It is the only user of `out`.
+struct Product<'a> {
+    x: &'a Operand,
+    ty: WeightType,
+    weights: &'a [u8],
+    row_bytes: usize,
+    weight_rows: usize,
+    out: &'a Rows,
+    /// The column of `out` that the first row of weights gives.
+    first_col: usize,
+}
+
+pub fn multiply(
+    isa: Detected,
+    pool: &Pool,
+    x: &Operand,
+    band: Band<'_, Region>,
+    out_cols: usize,
+    out: &mut Rows,
+) {
+    assert!(x.form == Form::of(isa, band.ty), "the operand is not prepared for {:?}", band.ty);
+    assert!(x.cols == band.cols && band.rows.end <= out_cols);
+    out.reshape(x.rows, out_cols);
+    if x.rows == 0 {
+        return;
+    }
+    let (row_bytes, weight_rows) = (band.ty.row_bytes(band.cols), band.rows.len());
+    let weights = &band.buffer[band.start..][..weight_rows * row_bytes];
+    let product = &Product {
+        x,
+        ty: band.ty,
+        weights,
+        row_bytes,
+        weight_rows,
+        out,
+        first_col: band.rows.start,
+    };
+    match (band.ty, isa) {
+        #[cfg(target_arch = "x86_64")]
+        (WeightType::BF16, Detected::Avx512(_, Some(pairs))) => float::run(pairs, pool, product),
+        (WeightType::BF16, _) => with_simd!(s = isa, float::run(Bf16(s), pool, product)),
+        (WeightType::F16, _) => with_simd!(s = isa, float::run(F16(s), pool, product)),
+        (WeightType::F32, _) => with_simd!(s = isa, float::run(F32(s), pool, product)),
+        _ => with_simd!(s = isa, quantized::run(s, pool, product)),
+    }
+}
+
+impl Product<'_> {
+    /// Calls `work` on disjoint blocks that cover the output, each of at most `most_rows` rows of
+    /// activations and `most_weights` rows of weights. A thread's blocks follow the band.
+    fn each_block(
+        &self,
+        pool: &Pool,
+        most_rows: usize,
+        most_weights: usize,
+        work: &(dyn Fn(Range<usize>, Range<usize>) + Sync),
+    ) {
+        let rows = Split::new(0..self.x.rows, most_rows);
+        let across = self.weight_rows.div_ceil(most_weights);
+        let cycles = self.weight_rows * self.x.cols * (self.x.rows + 4) / 32;
+        pool.run(rows.parts * across, cycles, &|unit| {
+            let first = unit % across * most_weights;
+            work(rows.part(unit / across), first..self.weight_rows.min(first + most_weights));
+        });
+    }
+
+    /// Where the products of a row of activations with some rows of weights go.
+    ///
+    /// # Safety
+    /// They are in the caller's block, and it holds no other slice of them.
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref, reason = "threads fill disjoint parts")]
+    unsafe fn out(&self, row: usize, weights: Range<usize>) -> &mut [f32] {
+        // SAFETY: blocks are disjoint, and nothing but the product uses `out`.
+        unsafe { self.out.part(row, self.first_col + weights.start..self.first_col + weights.end) }
+    }
+}
+
+/// A range in the fewest parts that are short enough, all nearly as long: 7 rows as 4 and 3 keep
+/// the multipliers busier than 6 and 1.
+struct Split {
+    start: usize,
+    parts: usize,
+    short: usize,
+    /// How many parts are one longer than `short`.
+    longer: usize,
+}
+
+impl Split {
+    #[inline]
+    fn new(whole: Range<usize>, most: usize) -> Self {
+        let parts = whole.len().div_ceil(most);
+        Self { start: whole.start, parts, short: whole.len() / parts, longer: whole.len() % parts }
+    }
+
+    #[inline(always)]
+    fn part(&self, index: usize) -> Range<usize> {
+        let start = self.start + index * self.short + index.min(self.longer);
+        start..start + self.short + usize::from(index < self.longer)
+    }
+}

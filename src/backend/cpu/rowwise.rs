@@ -1,0 +1,109 @@
+//! Operations that make each row from the same row of their inputs.
+
+use super::pool::Pool;
+use super::simd::Simd;
+use super::storage::Rows;
+use crate::checkpoint::RopePairing;
+
+/// Calls `work`, an `#[inline(always)]` closure, on every row of `out` and its number.
+fn each_row<S: Simd>(s: S, pool: &Pool, out: &mut Rows, work: impl Fn(usize, &mut [f32]) + Sync) {
+    let out = &*out;
+    pool.run(out.rows, out.rows * out.cols / 2, &|row| {
+        // SAFETY: `out` is borrowed exclusively, and each unit has a row of its own.
+        let values = unsafe { out.part(row, 0..out.cols) };
+        s.enter(
+            #[inline(always)]
+            || work(row, values),
+        );
+    });
+}
+
+pub fn rms_norm<S: Simd>(s: S, pool: &Pool, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
+    assert_eq!(x.cols, weight.cols);
+    out.reshape(x.rows, x.cols);
+    each_row(
+        s,
+        pool,
+        out,
+        #[inline(always)]
+        |row, out| {
+            let mut squares = s.splat(0.0);
+            for values in x.row(row).chunks(S::LANES) {
+                let values = s.load_some(values);
+                squares = s.mul_add(values, values, squares);
+            }
+            let scale = (s.sum(squares) / x.cols as f32 + eps).sqrt().recip();
+            for ((out, value), weight) in out.iter_mut().zip(x.row(row)).zip(weight.row(0)) {
+                *out = value * scale * weight;
+            }
+        },
+    );
+}
+
+pub fn rope<S: Simd>(s: S, pool: &Pool, x: &mut Rows, angles: &Rows, pairing: RopePairing) {
+    assert!(x.rows == angles.rows && x.cols.is_multiple_of(angles.cols));
+    let pairs = angles.cols / 2;
+    each_row(
+        s,
+        pool,
+        x,
+        #[inline(always)]
+        |row, x| {
+            let (cos, sin) = angles.row(row).split_at(pairs);
+            for head in x.chunks_exact_mut(2 * pairs) {
+                match pairing {
+                    RopePairing::Halves => {
+                        let (a, b) = head.split_at_mut(pairs);
+                        for (((a, b), cos), sin) in a.iter_mut().zip(b).zip(cos).zip(sin) {
+                            (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                        }
+                    }
+                    RopePairing::Adjacent => {
+                        for (([a, b], cos), sin) in
+                            head.as_chunks_mut().0.iter_mut().zip(cos).zip(sin)
+                        {
+                            (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                        }
+                    }
+                }
+            }
+        },
+    );
+}
+
+pub fn swiglu<S: Simd>(s: S, pool: &Pool, gate: &mut Rows, up: &Rows) {
+    assert_eq!((gate.rows, gate.cols), (up.rows, up.cols));
+    each_row(
+        s,
+        pool,
+        gate,
+        #[inline(always)]
+        |row, gate| {
+            for (gate, up) in gate.chunks_mut(S::LANES).zip(up.row(row).chunks(S::LANES)) {
+                let x = s.load_some(gate);
+                let silu = s.div(x, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), x))));
+                s.store_some(s.mul(silu, s.load_some(up)), gate);
+            }
+        },
+    );
+}
+
+pub fn add<S: Simd>(s: S, pool: &Pool, x: &mut Rows, y: &Rows) {
+    assert_eq!((x.rows, x.cols), (y.rows, y.cols));
+    each_row(
+        s,
+        pool,
+        x,
+        #[inline(always)]
+        |row, x| {
+            for (x, y) in x.iter_mut().zip(y.row(row)) {
+                *x += y;
+            }
+        },
+    );
+}
+
+pub fn gather<S: Simd>(s: S, pool: &Pool, x: &Rows, rows: &[usize], out: &mut Rows) {
+    out.reshape(rows.len(), x.cols);
+    each_row(s, pool, out, |row, out| out.copy_from_slice(x.row(rows[row])));
+}

@@ -1,0 +1,163 @@
+//! AVX2 with FMA and F16C: Haswell, Zen and later.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{Simd, intrinsics};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+
+    intrinsics! {
+        fn add_pairs(a: __m256i) -> __m256i { _mm256_madd_epi16(a, _mm256_set1_epi16(1)) }
+        fn interleave_sums(a: __m256, b: __m256) -> __m256 {
+            _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b))
+        }
+    }
+}
+
+impl Simd for Avx2 {
+    type Floats = __m256;
+    type Words = __m256i;
+
+    const LANES: usize = 8;
+    const MANY_REGISTERS: bool = false;
+    const SIGNED_ZERO: u8 = 0;
+
+    #[inline(always)]
+    fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe { enabled(kernel) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn greatest(a: __m256) -> f32 {
+            let four = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn splat_word(value: u32) -> __m256i { _mm256_set1_epi32(value as i32) }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
+        fn mul_words(a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi32(a, b) }
+        fn shift_left(a: __m256i, bits: usize) -> __m256i {
+            _mm256_sll_epi32(a, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn shift_right(a: __m256i, bits: usize) -> __m256i {
+            _mm256_srl_epi32(a, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn look_up(table: [i8; 16], bytes: __m256i) -> __m256i {
+            _mm256_shuffle_epi8(transmute::<[[i8; 16]; 2], __m256i>([table; 2]), bytes)
+        }
+        fn to_floats(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
+        fn split_f16(a: __m256i) -> [__m256; 2] {
+            let low = _mm256_and_si256(a, _mm256_set1_epi32(0xffff));
+            let packed = _mm256_packus_epi32(low, _mm256_srli_epi32::<16>(a));
+            let both = _mm256_permute4x64_epi64::<0b11_01_10_00>(packed);
+            let (low, high) = (_mm256_castsi256_si128(both), _mm256_extracti128_si256::<1>(both));
+            [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)]
+        }
+        fn to_bits(a: __m256) -> __m256i { _mm256_castps_si256(a) }
+        fn with_bits(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
+    }
+
+    #[inline(always)]
+    fn sums(self, [a, b, c, d]: [__m256; 4]) -> [f32; 4] {
+        let all = self.interleave_sums(self.interleave_sums(a, c), self.interleave_sums(b, d));
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe {
+            let four = _mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all));
+            transmute::<__m128, [f32; 4]>(four)
+        }
+    }
+
+    /// An unsigned run is two i16 in each lane. They may wrap on the way, since the end fits.
+    #[inline(always)]
+    fn dot<const SIGNED: bool>(self, run: __m256i, w: __m256i, x: __m256i) -> __m256i {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe {
+            if SIGNED {
+                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
+                _mm256_add_epi32(run, self.add_pairs(pairs))
+            } else {
+                _mm256_add_epi16(run, _mm256_maddubs_epi16(w, x))
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn dot_start(self, x: &[i8], zero: u8) -> u32 {
+        let (mut low, mut high) = (0, 0);
+        for &[a, b, c, d] in x.as_chunks().0 {
+            low -= i32::from(a) + i32::from(b);
+            high -= i32::from(c) + i32::from(d);
+        }
+        ((high * i32::from(zero)) << 16 | (low * i32::from(zero)) & 0xffff) as u32
+    }
+
+    #[inline(always)]
+    fn dot_end<const SIGNED: bool>(self, run: __m256i) -> __m256 {
+        self.to_floats(if SIGNED { run } else { self.add_pairs(run) })
+    }
+
+    #[inline(always)]
+    unsafe fn read_transposed(self, first: *const u8, stride: usize) -> [__m256i; 4] {
+        // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
+        unsafe {
+            let a = _mm256_loadu2_m128i(first.add(4 * stride).cast(), first.cast());
+            let b = _mm256_loadu2_m128i(first.add(5 * stride).cast(), first.add(stride).cast());
+            let c = _mm256_loadu2_m128i(first.add(6 * stride).cast(), first.add(2 * stride).cast());
+            let d = _mm256_loadu2_m128i(first.add(7 * stride).cast(), first.add(3 * stride).cast());
+            let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+            let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+            [
+                _mm256_unpacklo_epi64(ab_low, cd_low),
+                _mm256_unpackhi_epi64(ab_low, cd_low),
+                _mm256_unpacklo_epi64(ab_high, cd_high),
+                _mm256_unpackhi_epi64(ab_high, cd_high),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read_f16(self, from: *const u8) -> __m256 {
+        // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
+        unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_bf16(self, from: *const u8) -> __m256 {
+        // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
+        let words = unsafe { _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())) };
+        self.with_bits(self.shift_left(words, 16))
+    }
+
+    #[inline(always)]
+    fn store_f16(self, a: __m256, out: &mut [u16]) {
+        let out = out[..Self::LANES].as_mut_ptr().cast();
+        // SAFETY: slicing checks the length, and `self` proves that the CPU has the instructions.
+        unsafe { _mm_storeu_si128(out, _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)) }
+    }
+}

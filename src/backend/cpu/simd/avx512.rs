@@ -1,0 +1,180 @@
+//! AVX-512 F, BW, VL, DQ and VNNI: Cascade Lake, Zen 4 and later.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{Avx2, Simd, intrinsics};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Avx512(Avx2);
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vnni");
+        Avx2::detect().filter(|_| present).map(Self)
+    }
+
+    /// 16 bytes from each of four places.
+    #[inline(always)]
+    unsafe fn read_quarters(self, first: *const u8, stride: usize) -> __m512i {
+        // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
+        unsafe {
+            let all = _mm512_castsi128_si512(_mm_loadu_si128(first.cast()));
+            let all = _mm512_inserti32x4::<1>(all, _mm_loadu_si128(first.add(stride).cast()));
+            let all = _mm512_inserti32x4::<2>(all, _mm_loadu_si128(first.add(2 * stride).cast()));
+            _mm512_inserti32x4::<3>(all, _mm_loadu_si128(first.add(3 * stride).cast()))
+        }
+    }
+
+    intrinsics! {
+        fn add_halves(a: __m512) -> __m256 {
+            _mm256_add_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a))
+        }
+    }
+}
+
+impl Simd for Avx512 {
+    type Floats = __m512;
+    type Words = __m512i;
+
+    const LANES: usize = 16;
+    const MANY_REGISTERS: bool = true;
+    const SIGNED_ZERO: u8 = 128;
+
+    #[inline(always)]
+    fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512dq,avx512vnni")]
+        fn enabled<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe { enabled(kernel) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn greatest(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
+
+        fn splat_word(value: u32) -> __m512i { _mm512_set1_epi32(value as i32) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
+        fn mul_words(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi32(a, b) }
+        fn shift_left(a: __m512i, bits: usize) -> __m512i {
+            _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn shift_right(a: __m512i, bits: usize) -> __m512i {
+            _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits as i32))
+        }
+        fn look_up(table: [i8; 16], bytes: __m512i) -> __m512i {
+            _mm512_shuffle_epi8(transmute::<[[i8; 16]; 4], __m512i>([table; 4]), bytes)
+        }
+        fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+        fn split_f16(a: __m512i) -> [__m512; 2] {
+            let high = _mm512_srli_epi32::<16>(a);
+            [_mm512_cvtph_ps(_mm512_cvtepi32_epi16(a)), _mm512_cvtph_ps(_mm512_cvtepi32_epi16(high))]
+        }
+        fn to_bits(a: __m512) -> __m512i { _mm512_castps_si512(a) }
+        fn with_bits(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
+    }
+
+    #[inline(always)]
+    fn sums(self, [a, b, c, d]: [__m512; 4]) -> [f32; 4] {
+        let (a, b) = (self.add_halves(a), self.add_halves(b));
+        self.0.sums([a, b, self.add_halves(c), self.add_halves(d)])
+    }
+
+    #[inline(always)]
+    fn dot<const SIGNED: bool>(self, run: __m512i, w: __m512i, x: __m512i) -> __m512i {
+        // SAFETY: `self` proves that the CPU has the instruction.
+        unsafe { _mm512_dpbusd_epi32(run, w, x) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_transposed(self, first: *const u8, stride: usize) -> [__m512i; 4] {
+        // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
+        unsafe {
+            let a = self.read_quarters(first, 4 * stride);
+            let b = self.read_quarters(first.add(stride), 4 * stride);
+            let c = self.read_quarters(first.add(2 * stride), 4 * stride);
+            let d = self.read_quarters(first.add(3 * stride), 4 * stride);
+            let (ab_low, ab_high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
+            let (cd_low, cd_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
+            [
+                _mm512_unpacklo_epi64(ab_low, cd_low),
+                _mm512_unpackhi_epi64(ab_low, cd_low),
+                _mm512_unpacklo_epi64(ab_high, cd_high),
+                _mm512_unpackhi_epi64(ab_high, cd_high),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read_f16(self, from: *const u8) -> __m512 {
+        // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
+        unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_bf16(self, from: *const u8) -> __m512 {
+        // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
+        let words = unsafe { _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())) };
+        self.with_bits(self.shift_left(words, 16))
+    }
+
+    #[inline(always)]
+    fn store_f16(self, a: __m512, out: &mut [u16]) {
+        let out = out[..Self::LANES].as_mut_ptr().cast();
+        // SAFETY: slicing checks the length, and `self` proves that the CPU has the instructions.
+        unsafe { _mm256_storeu_si256(out, _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)) }
+    }
+}
+
+/// Proof that the CPU also multiplies pairs of bf16, at twice the rate of f32.
+#[derive(Debug, Clone, Copy)]
+pub struct Bf16Pairs(Avx512);
+
+impl Bf16Pairs {
+    pub fn detect() -> Option<Self> {
+        Avx512::detect().filter(|_| is_x86_feature_detected!("avx512bf16")).map(Self)
+    }
+
+    pub fn base(self) -> Avx512 {
+        self.0
+    }
+
+    /// As [`Simd::enter`].
+    #[inline(always)]
+    pub fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512dq,avx512bf16")]
+        fn enabled<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe { enabled(kernel) }
+    }
+
+    /// Adds to each lane of `sum` the products of the two bf16 in that lane of `a` and of `b`.
+    #[inline(always)]
+    pub fn dot(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
+        // SAFETY: any bits are valid bf16, and `self` proves that the CPU has the instruction.
+        unsafe {
+            _mm512_dpbf16_ps(
+                sum,
+                transmute::<__m512, __m512bh>(a),
+                transmute::<__m512, __m512bh>(b),
+            )
+        }
+    }
+}

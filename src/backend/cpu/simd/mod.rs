@@ -1,0 +1,221 @@
+//! The vector operations that the kernels are written in, once for every instruction set.
+//!
+//! A value of a type that implements [`Simd`] proves that the CPU has its instructions. They are
+//! only fast when inlined into [`Simd::enter`], so whatever uses them is `#[inline(always)]` and
+//! loops with `for`: a closure handed to an iterator might be compiled without the instructions.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use {
+    avx2::Avx2,
+    avx512::{Avx512, Bf16Pairs},
+};
+
+/// The most lanes that any instruction set has.
+pub const MAX_LANES: usize = 16;
+/// Bytes in a cache line.
+pub const LINE: usize = 64;
+
+pub trait Simd: Copy + Send + Sync {
+    /// `LANES` of f32, laid out as an array.
+    type Floats: Copy;
+    /// `LANES` of 32 bits, each an integer or four bytes, laid out as an array.
+    type Words: Copy;
+
+    const LANES: usize;
+    /// Whether there are 32 vector registers, not 16. Tiles are sized to fill them.
+    const MANY_REGISTERS: bool;
+    /// What [`Simd::dot`] wants added to weights that span the whole of an i8.
+    const SIGNED_ZERO: u8;
+
+    /// Runs `kernel`, an `#[inline(always)]` closure, as a function that has the instructions.
+    fn enter<T>(self, kernel: impl FnOnce() -> T) -> T;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `b` where either is NaN.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `b` where either is NaN.
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// The sum of each vector's lanes. All four are added in the same order.
+    fn sums(self, vectors: [Self::Floats; 4]) -> [f32; 4];
+    fn greatest(self, a: Self::Floats) -> f32;
+
+    fn splat_word(self, value: u32) -> Self::Words;
+    fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn mul_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn shift_left(self, a: Self::Words, bits: usize) -> Self::Words;
+    /// Shifts zeros in.
+    fn shift_right(self, a: Self::Words, bits: usize) -> Self::Words;
+    /// Replaces every byte, which is below 16, by its entry in `table`.
+    fn look_up(self, table: [i8; 16], bytes: Self::Words) -> Self::Words;
+    /// Converts signed integers.
+    fn to_floats(self, a: Self::Words) -> Self::Floats;
+    /// Converts the f16 in the low half of every word, and the one in the high half.
+    fn split_f16(self, a: Self::Words) -> [Self::Floats; 2];
+    fn to_bits(self, a: Self::Floats) -> Self::Words;
+    fn with_bits(self, a: Self::Words) -> Self::Floats;
+
+    /// Adds to each lane's running dot product its four weight bytes times its four i8 of `x`.
+    ///
+    /// Weights are below 128, or if `SIGNED`, an i8 plus [`Simd::SIGNED_ZERO`]. A run begins with
+    /// [`Simd::dot_start`] and ends with [`Simd::dot_end`]; between them its form is private. It is
+    /// exact if `SIGNED`, or if its length times the greatest `|weight - zero|` is at most 512.
+    fn dot<const SIGNED: bool>(
+        self,
+        run: Self::Words,
+        w: Self::Words,
+        x: Self::Words,
+    ) -> Self::Words;
+
+    /// The word to begin a run over `x` with, so that `zero` is taken off every weight.
+    #[inline(always)]
+    fn dot_start(self, x: &[i8], zero: u8) -> u32 {
+        let mut sum = 0;
+        for &value in x {
+            sum -= i32::from(value);
+        }
+        (sum * i32::from(zero)) as u32
+    }
+
+    #[inline(always)]
+    fn dot_end<const SIGNED: bool>(self, run: Self::Words) -> Self::Floats {
+        self.to_floats(run)
+    }
+
+    /// Lane `i` of vector `j` is word `j` of the 16 bytes at `first + i * stride`.
+    ///
+    /// # Safety
+    /// Those bytes are readable.
+    unsafe fn read_transposed(self, first: *const u8, stride: usize) -> [Self::Words; 4];
+    /// # Safety
+    /// `2 * LANES` bytes are readable.
+    unsafe fn read_f16(self, from: *const u8) -> Self::Floats;
+    /// # Safety
+    /// `2 * LANES` bytes are readable.
+    unsafe fn read_bf16(self, from: *const u8) -> Self::Floats;
+    /// Rounds to the nearest f16, and fills the first `LANES` of `out`.
+    fn store_f16(self, a: Self::Floats, out: &mut [u16]);
+
+    /// # Safety
+    /// `4 * LANES` bytes are readable.
+    #[inline(always)]
+    unsafe fn read(self, from: *const u8) -> Self::Floats {
+        // SAFETY: the caller vouches for the bytes, and any bits are valid floats.
+        unsafe { from.cast::<Self::Floats>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    fn load(self, from: &[f32]) -> Self::Floats {
+        // SAFETY: slicing checks the length.
+        unsafe { self.read(from[..Self::LANES].as_ptr().cast()) }
+    }
+
+    #[inline(always)]
+    fn store(self, a: Self::Floats, out: &mut [f32]) {
+        // SAFETY: slicing checks the length.
+        unsafe { out[..Self::LANES].as_mut_ptr().cast::<Self::Floats>().write_unaligned(a) }
+    }
+
+    /// Loads at most `LANES` values, and zeros after them.
+    #[inline(always)]
+    fn load_some(self, from: &[f32]) -> Self::Floats {
+        if from.len() >= Self::LANES {
+            return self.load(from);
+        }
+        let mut padded = [0.0; MAX_LANES];
+        padded[..from.len()].copy_from_slice(from);
+        self.load(&padded)
+    }
+
+    /// Stores as many lanes as fit.
+    #[inline(always)]
+    fn store_some(self, a: Self::Floats, out: &mut [f32]) {
+        if out.len() >= Self::LANES {
+            return self.store(a, out);
+        }
+        let mut padded = [0.0; MAX_LANES];
+        self.store(a, &mut padded);
+        out.copy_from_slice(&padded[..out.len()]);
+    }
+
+    #[inline(always)]
+    fn sum(self, a: Self::Floats) -> f32 {
+        self.sums([a; 4])[0]
+    }
+
+    /// Within 2 ulp from -87 to 88. It is exactly zero from -88 down, and level from 88 up.
+    #[inline(always)]
+    fn exp(self, x: Self::Floats) -> Self::Floats {
+        // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
+        const ROUNDER: f32 = 12_582_912.0 + 127.0;
+        // ln 2 in two parts, the first short enough that its multiples are exact.
+        const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+        let x = self.min(self.splat(88.0), self.max(self.splat(-88.0), x));
+        let rounded = self.mul_add(x, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
+        let power = self.sub(rounded, self.splat(ROUNDER));
+        let rest = self.mul_add(power, self.splat(-LN_2[0]), x);
+        let rest = self.mul_add(power, self.splat(-LN_2[1]), rest);
+        let mut series = self.splat(1.0 / 5040.0);
+        for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+            series = self.mul_add(series, rest, self.splat(1.0 / factorial));
+        }
+        self.mul(series, self.with_bits(self.shift_left(self.to_bits(rounded), 23)))
+    }
+}
+
+/// Asks for the cache line at any address, valid or not.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has the instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Defines methods of [`Simd`] whose bodies are intrinsics that touch no memory.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($arg:ident: $ty:ty),*) -> $out:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $ty),*) -> $out {
+            // SAFETY: `self` proves that the CPU has the instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;
+
+/// Evaluates `$body` with the constant `$name` equal to `$count`, which is from 1 to `$most`.
+macro_rules! with_count {
+    ($name:ident = $count:expr, $most:expr, $body:expr) => {
+        with_count!($name = $count, $most, $body, 1 2 3 4 5 6)
+    };
+    ($name:ident = $count:expr, $most:expr, $body:expr, $($n:literal)+) => {
+        match $count {
+            $($n if const { $n <= $most } => {
+                const $name: usize = $n;
+                $body
+            })+
+            count => unreachable!("no tile has {count} rows"),
+        }
+    };
+}
+pub(super) use with_count;
