@@ -2,3 +2,7 @@
 
 #[allow(dead_code)]
 mod support;
+
+mod config;
+mod run;
+mod traces;

@@ -1,5 +1,6 @@
 //! What the tests share: the binary, the fixtures, scratch folders and a large random model.
 
+pub mod collector;
 pub mod server;
 
 use std::fs::{self, File};

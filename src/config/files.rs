@@ -5,11 +5,11 @@ use std::io::Read;
 use std::path::Path;
 
 use crate::error::{Result, bad_input};
-use crate::grammar::Format;
+use crate::grammar::{Format, MAX_SOURCE_BYTES};
 use crate::memory::Bytes;
 
-/// Above the grammar compiler's own limit, which has the better message.
-pub const MAX_GRAMMAR_FILE_BYTES: usize = 32 << 20;
+/// The largest grammar, saved as UTF-16.
+pub const MAX_GRAMMAR_FILE_BYTES: usize = 2 * MAX_SOURCE_BYTES as usize + 2;
 
 /// Reads a file of at most `limit` bytes.
 pub fn read_text(path: &Path, limit: usize) -> Result<String> {

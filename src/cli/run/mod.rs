@@ -20,13 +20,15 @@ use super::{input, output};
 use crate::config::Settings;
 use crate::engine::{Constraint, Engine, Event, Finished, Request, Ticket};
 use crate::error::{Result, bad_input, failed};
-use crate::grammar::{Format, Grammar};
+use crate::grammar::{self, Format, Grammar};
 use crate::memory::{KIB, system};
 use crate::telemetry::{LogLevel, Telemetry};
 
 const REDRAW: Duration = Duration::from_millis(100);
 /// Set aside at the start, so that a usual answer fits the smallest budget that the engine names.
 const TRANSCRIPT_ALLOWANCE: u64 = 256 * KIB;
+/// A larger grammar is compiled only by the engine, whose ledger counts the memory.
+const EARLY_CHECK_BYTES: usize = 64 << 10;
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let settings = Settings::load(&args.engine)?;
@@ -40,9 +42,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()> {
     // Whatever can be refused without a model is refused before a download.
-    settings.model()?;
+    let may_download = !Path::new(settings.model()?).exists();
     let mut request = args.request(settings.limits().max_prompt_bytes)?;
     let source = args.grammar.as_deref().map(input::read_grammar).transpose()?;
+    if let (Some(path), Some((format, source))) = (&args.grammar, &source)
+        && may_download
+        && source.len() <= EARLY_CHECK_BYTES
+    {
+        grammar::check(*format, source, None).map_err(|error| bad_input!("{path:?}: {error}"))?;
+    }
 
     let mut engine_settings = settings.engine()?;
     engine_settings.caller_bytes = telemetry.memory_bytes() + TRANSCRIPT_ALLOWANCE;

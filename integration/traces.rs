@@ -1,0 +1,205 @@
+//! Traces and metrics as a real OTLP receiver gets them, and logs.
+
+use std::net::TcpListener;
+use std::process::Command;
+
+use opentelemetry_proto::tonic::common::v1::any_value::Value::{IntValue, StringValue};
+use opentelemetry_proto::tonic::metrics::v1::metric::Data;
+use opentelemetry_proto::tonic::trace::v1::Span;
+use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
+
+use crate::config::refusal;
+use crate::support::collector::{Collector, Received, attribute};
+use crate::support::server::{Server, chat, eventually, generate, request};
+use crate::support::{json_of, model, run_command, stderr_of};
+
+const ENDPOINT: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
+const GENERATE: &str = "queuellm.v1.InferenceService/Generate";
+const TRACEPARENT: &str = "00-11111111111111111111111111111111-2222222222222222-01";
+const TRACE_ID: [u8; 16] = [0x11; 16];
+const PARENT_ID: [u8; 8] = [0x22; 8];
+
+/// A run of four passes that exports to `endpoint`.
+fn four_passes(endpoint: &str) -> Command {
+    let args = ["--no-speculation", "--ignore-eos", "-n", "4", "Hello"];
+    let mut command = run_command(&model("llama"), &args);
+    command.env(ENDPOINT, endpoint);
+    command
+}
+
+fn traced_server(collector: &Collector, args: &[&str]) -> Server {
+    let mut command = Server::command(&model("llama"), args);
+    command.env(ENDPOINT, &collector.endpoint).env("OTEL_METRIC_EXPORT_INTERVAL", "50");
+    Server::start_command(command)
+}
+
+fn children<'a>(received: &'a Received, parent: &Span, name: &str) -> Vec<&'a Span> {
+    received.named(name).into_iter().filter(|span| span.parent_span_id == parent.span_id).collect()
+}
+
+fn links_to(pass: &Span, request: &Span) -> bool {
+    pass.links.iter().any(|link| link.span_id == request.span_id)
+}
+
+#[tokio::test]
+async fn a_call_is_one_tree_under_the_callers_traceparent() {
+    let collector = Collector::grpc();
+    let mut server = traced_server(&collector, &["--draft", &model("draft"), "--draft-nodes", "4"]);
+    let mut call = tonic::Request::new(chat("Hello", 12));
+    call.metadata_mut().insert("traceparent", TRACEPARENT.parse().unwrap());
+    let answer = generate(&server.client().await, call).await.unwrap();
+    server.stop().await;
+
+    let received = collector.received();
+    let [rpc] = received.named(GENERATE)[..] else { panic!("not one call in {received:#?}") };
+    assert_eq!((&rpc.trace_id[..], &rpc.parent_span_id[..]), (&TRACE_ID[..], &PARENT_ID[..]));
+    assert_eq!(rpc.kind(), SpanKind::Server);
+    assert_eq!(attribute(&rpc.attributes, "gen_ai.usage.output_tokens"), Some(IntValue(12)));
+
+    let passes = children(&received, rpc, "pass");
+    assert_eq!(passes.len() as u64, answer.finished.stats.unwrap().passes);
+    let config = crate::support::read_json(&crate::support::fixture("models/llama/config.json"));
+    let layers = config["num_hidden_layers"].as_u64().unwrap() as usize;
+    for pass in &passes {
+        assert!(pass.trace_id == TRACE_ID && links_to(pass, rpc));
+        for name in ["layer.load", "layer.compute"] {
+            assert!(children(&received, pass, name).len() >= layers, "{name}");
+        }
+    }
+    for name in ["layer.load", "layer.compute", "draft", "verify"] {
+        let spans = received.named(name);
+        assert!(!spans.is_empty(), "no {name}");
+        for span in spans {
+            assert!(passes.iter().any(|pass| pass.span_id == span.parent_span_id), "{name}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_shared_pass_links_to_each_request() {
+    let collector = Collector::grpc();
+    let mut command = Server::command(&model("llama"), &["--no-speculation"]);
+    command.env(ENDPOINT, &collector.endpoint).env("QUEUELLM_LAYER_SPAN_EVERY", "0");
+    let mut server = Server::start_command(command);
+    let client = server.client().await;
+    let (first, second) = tokio::join!(
+        generate(&client, request("One", 200)),
+        generate(&client, request("Two", 200))
+    );
+    let ridden = [first, second].map(|answer| answer.unwrap().finished.stats.unwrap().passes);
+    server.stop().await;
+
+    let received = collector.received();
+    let passes = received.named("pass");
+    let linked = |rpc| passes.iter().filter(|pass| links_to(pass, rpc)).count() as u64;
+    assert_eq!(received.named(GENERATE).into_iter().map(linked).collect::<Vec<_>>(), ridden);
+    assert!(received.named("layer.load").is_empty() && received.named("layer.compute").is_empty());
+}
+
+#[tokio::test]
+async fn metrics_follow_the_genai_conventions_and_reach_hours() {
+    let collector = Collector::grpc();
+    let mut server = traced_server(&collector, &["--memory", "300MiB"]);
+    generate(&server.client().await, chat("Hello", 5)).await.unwrap();
+    let budget = eventually("a gauge comes", async || {
+        collector.received().metric("queuellm.memory.budget")?.data.clone()
+    });
+    assert!(format!("{:?}", budget.await).contains(&format!("AsInt({})", 300 << 20)));
+    server.stop().await;
+
+    let received = collector.received();
+    let points = |name| match &received.metric(name).expect(name).data {
+        Some(Data::Histogram(histogram)) => &histogram.data_points,
+        other => panic!("{name} is {other:?}"),
+    };
+    for name in [
+        "gen_ai.server.request.duration",
+        "gen_ai.server.time_to_first_token",
+        "gen_ai.server.time_per_output_token",
+    ] {
+        let point = &points(name)[0];
+        assert_eq!((point.count, point.explicit_bounds.last()), (1, Some(&86400.0)), "{name}");
+    }
+    let output = points("gen_ai.client.token.usage").iter().find(|point| {
+        attribute(&point.attributes, "gen_ai.token.type") == Some(StringValue("output".into()))
+    });
+    assert_eq!(output.unwrap().sum, Some(5.0));
+}
+
+#[tokio::test]
+async fn no_prompt_or_token_is_exported_or_logged_at_any_level() {
+    let collector = Collector::grpc();
+    let args = ["--log-level", "trace", "--log-format", "json"];
+    let mut command = Server::command(&model("llama"), &args);
+    command.env(ENDPOINT, &collector.endpoint).env("QUEUELLM_SERVER_TOKEN", "marmalade-key");
+    let mut server = Server::start_command(command);
+    let mut call = chat("the marmalade plan", 3);
+    call.stop.push("marmalade".into());
+    let mut call = tonic::Request::new(call);
+    call.metadata_mut().insert("authorization", "Bearer marmalade-key".parse().unwrap());
+    generate(&server.client().await, call).await.unwrap();
+    server.stop().await;
+
+    let received = collector.received();
+    assert_eq!(received.named(GENERATE).len(), 1);
+    assert!(!format!("{received:?}{}", server.log()).contains("marmalade"));
+    for line in server.log().lines() {
+        let line: serde_json::Value = serde_json::from_str(line).expect(line);
+        assert!(["timestamp", "level", "message"].iter().all(|key| line[key].is_string()));
+    }
+}
+
+#[test]
+fn a_run_exports_by_whichever_protocol_the_collector_speaks() {
+    let http = cfg!(feature = "hub").then(Collector::http);
+    for collector in [Collector::grpc()].into_iter().chain(http) {
+        let mut command = four_passes(&collector.endpoint);
+        command.args(["--log-level", "off"]).env("TRACEPARENT", TRACEPARENT);
+        json_of(&command.env("OTEL_EXPORTER_OTLP_HEADERS", "x-api-key=k").output().unwrap());
+
+        let received = collector.received();
+        let [run] = received.named("run")[..] else { panic!("not one run in {received:#?}") };
+        assert_eq!((&run.trace_id[..], &run.parent_span_id[..]), (&TRACE_ID[..], &PARENT_ID[..]));
+        assert_eq!(children(&received, run, "pass").len(), 4);
+        assert!(received.metric("gen_ai.server.request.duration").is_some());
+        assert!(!format!("{received:?}").contains("Hello"));
+        assert_eq!(received.api_key.as_deref(), Some("k"));
+        let resource = &received.traces[0].resource.as_ref().unwrap().attributes;
+        assert_eq!(attribute(resource, "service.name"), Some(StringValue("queuellm".into())));
+    }
+}
+
+#[test]
+fn layer_spans_can_be_sampled() {
+    let collector = Collector::grpc();
+    let mut command = four_passes(&collector.endpoint);
+    json_of(&command.env("QUEUELLM_LAYER_SPAN_EVERY", "2").output().unwrap());
+    let received = collector.received();
+    let has_layers = |pass: &&Span| !children(&received, pass, "layer.compute").is_empty();
+    assert_eq!(received.named("pass").into_iter().filter(has_layers).count(), 2);
+}
+
+#[test]
+fn a_dead_or_silent_collector_changes_nothing_but_a_warning() {
+    let expected = json_of(&four_passes("").output().unwrap());
+    let [silent, dead] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let endpoints = [&silent, &dead].map(|port| format!("http://{}", port.local_addr().unwrap()));
+    std::thread::spawn(move || dead.incoming().for_each(drop));
+    for endpoint in endpoints {
+        // With an hour to wait for each export, only the bound on the flush lets this end.
+        let mut command = four_passes(&endpoint);
+        let output = command.env("OTEL_EXPORTER_OTLP_TIMEOUT", "3600000").output().unwrap();
+        assert_eq!(json_of(&output)["logprobs"], expected["logprobs"]);
+        assert!(stderr_of(&output).contains("WARN the collector"), "{}", stderr_of(&output));
+    }
+}
+
+#[test]
+fn an_unsupported_protocol_is_bad_input() {
+    let collector = Collector::grpc();
+    let mut command = four_passes(&collector.endpoint);
+    assert_eq!(
+        refusal(command.env("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json")),
+        "error: OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf, not \"http/json\"\n"
+    );
+}
