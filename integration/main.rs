@@ -1,5 +1,7 @@
 //! Tests that drive the real binary.
 
+#[cfg(feature = "hub")]
+mod hub;
 #[allow(dead_code)]
 mod support;
 

@@ -5,9 +5,11 @@ mod fields;
 mod file;
 mod fingerprint;
 mod gguf;
+pub mod hub;
 mod llama;
 mod locate;
 pub mod metadata;
+mod resolve;
 mod rope;
 mod safetensors;
 mod shards;
@@ -20,6 +22,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 pub use config::{ModelConfig, RopePairing, SamplingDefaults};
+pub use resolve::resolve;
 pub use weight_type::WeightType;
 
 use self::locate::{Location, locate};
@@ -67,9 +70,4 @@ impl Checkpoint {
         let found = self.tensors.get(name).filter(|t| (t.rows, t.cols) == (rows, cols));
         found.copied().ok_or_else(|| bad_input!("the model has no {rows} x {cols} tensor `{name}`"))
     }
-}
-
-/// The local path of a `--model` value. A hub id is downloaded unless it is cached.
-pub fn resolve(model: &str) -> Result<PathBuf> {
-    Ok(PathBuf::from(model))
 }

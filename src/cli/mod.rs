@@ -2,6 +2,7 @@
 
 mod input;
 mod output;
+mod pull;
 mod run;
 mod serve;
 
@@ -19,6 +20,8 @@ enum Command {
     Run(Box<run::Args>),
     /// Serve the gRPC API
     Serve(Box<serve::Args>),
+    /// Download a model from Hugging Face
+    Pull(pull::Args),
 }
 
 /// Runs the command that the process was started with.
@@ -29,6 +32,7 @@ pub fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::run(*args),
         Command::Serve(args) => serve::run(&args),
+        Command::Pull(args) => pull::run(args),
     };
     outcome.unwrap_or_else(|error| {
         output::note(format_args!("error: {error}"));

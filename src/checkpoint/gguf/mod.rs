@@ -1,6 +1,6 @@
 //! A GGUF model, in one file or split into shards.
 
-mod config;
+pub mod config;
 mod header;
 
 use std::path::Path;

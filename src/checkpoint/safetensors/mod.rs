@@ -1,6 +1,6 @@
 //! A transformers folder: `config.json` beside one safetensors file or several.
 
-mod config;
+pub mod config;
 mod header;
 
 use std::collections::{BTreeMap, BTreeSet};

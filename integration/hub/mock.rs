@@ -1,0 +1,215 @@
+//! A hub with one repository, `owner/model`, that records requests and misbehaves on demand.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
+use serde_json::json;
+
+pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const PAGE: usize = 4;
+
+/// What to do with one request for a file.
+#[derive(Clone)]
+pub enum Fault {
+    Status(u16),
+    CutAfter(usize),
+    IgnoreRange,
+    FlipBit,
+    /// To the same path at this origin. An empty one makes the redirect relative.
+    Redirect(String),
+}
+
+#[derive(Clone)]
+pub struct Request {
+    target: String,
+    from: usize,
+    pub token: Option<String>,
+}
+
+struct File {
+    content: Vec<u8>,
+    size: u64,
+    faults: VecDeque<Fault>,
+}
+
+#[derive(Default)]
+struct State {
+    commit: String,
+    token: Option<String>,
+    files: BTreeMap<String, File>,
+    requests: Vec<Request>,
+}
+
+pub struct MockHub {
+    address: SocketAddr,
+    state: Arc<Mutex<State>>,
+}
+
+impl MockHub {
+    pub fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let state = Arc::new(Mutex::new(State { commit: COMMIT.into(), ..State::default() }));
+        let shared = Arc::clone(&state);
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                // A client may hang up at any point.
+                let _ = read_request(&stream).and_then(|request| {
+                    let reply = shared.lock().answer(request);
+                    stream.write_all(&reply)
+                });
+            }
+        });
+        Self { address, state }
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    pub fn put(&self, path: &str, content: Vec<u8>) {
+        let file = File { size: content.len() as u64, content, faults: VecDeque::new() };
+        self.state.lock().files.insert(path.into(), file);
+    }
+
+    pub fn claim_size(&self, path: &str, size: u64) {
+        self.state.lock().files.get_mut(path).unwrap().size = size;
+    }
+
+    pub fn inject(&self, path: &str, faults: &[Fault]) {
+        self.state.lock().files.get_mut(path).unwrap().faults.extend(faults.iter().cloned());
+    }
+
+    pub fn set_commit(&self, commit: &str) {
+        self.state.lock().commit = commit.into();
+    }
+
+    pub fn require_token(&self, token: &str) {
+        self.state.lock().token = Some(token.into());
+    }
+
+    pub fn hash(&self, path: &str) -> String {
+        hash(path, &self.state.lock().files[path].content)
+    }
+
+    pub fn requests(&self) -> Vec<Request> {
+        self.state.lock().requests.clone()
+    }
+
+    /// The offset of each request for a file.
+    pub fn ranges(&self, path: &str) -> Vec<usize> {
+        let for_file = |request: &Request| decode(&request.target).ends_with(&format!("/{path}"));
+        self.requests().into_iter().filter(for_file).map(|request| request.from).collect()
+    }
+}
+
+impl State {
+    fn answer(&mut self, request: Request) -> Vec<u8> {
+        self.requests.push(request.clone());
+        if self.token.is_some() && request.token != self.token {
+            return reply(401, "", b"");
+        }
+        let tree = format!("/api/models/owner/model/tree/{}?recursive=true", self.commit);
+        let files = format!("/owner/model/resolve/{}/", self.commit);
+        if request.target == "/api/models/owner/model/revision/main" {
+            reply(200, "", json!({"sha": self.commit}).to_string().as_bytes())
+        } else if let Some(query) = request.target.strip_prefix(&tree) {
+            self.page(&tree, query.strip_prefix("&cursor=").map_or(0, |at| at.parse().unwrap()))
+        } else {
+            let file = request
+                .target
+                .strip_prefix(&files)
+                .and_then(|path| self.files.get_mut(&decode(path)));
+            file.map_or_else(|| reply(404, "", b""), |file| file.answer(&request))
+        }
+    }
+
+    fn page(&self, tree: &str, cursor: usize) -> Vec<u8> {
+        let entries = self.files.iter().skip(cursor).take(PAGE).map(|(path, file)| {
+            let hash = hash(path, &file.content);
+            let mut entry = json!({"type": "file", "path": path, "size": file.size, "oid": hash});
+            if is_large(path) {
+                (entry["oid"], entry["lfs"]) = (json!("0".repeat(40)), json!({"oid": hash}));
+            }
+            entry
+        });
+        let link = format!("link: <{tree}&cursor={}>; rel=\"next\"\r\n", cursor + PAGE);
+        let link = if cursor + PAGE < self.files.len() { &link } else { "" };
+        reply(200, link, json!(entries.collect::<Vec<_>>()).to_string().as_bytes())
+    }
+}
+
+impl File {
+    fn answer(&mut self, request: &Request) -> Vec<u8> {
+        let (from, size) = (request.from, self.content.len());
+        let mut bytes = match from {
+            0 => reply(200, "", &self.content),
+            _ => reply(
+                206,
+                &format!("content-range: bytes {from}-{}/{size}\r\n", size - 1),
+                &self.content[from..],
+            ),
+        };
+        match self.faults.pop_front() {
+            None => {}
+            Some(Fault::Status(status)) => return reply(status, "", b""),
+            Some(Fault::IgnoreRange) => return reply(200, "", &self.content),
+            Some(Fault::Redirect(origin)) => {
+                return reply(302, &format!("location: {origin}{}\r\n", request.target), b"");
+            }
+            Some(Fault::CutAfter(count)) => bytes.truncate(bytes.len() - (size - from) + count),
+            Some(Fault::FlipBit) => *bytes.last_mut().unwrap() ^= 1,
+        }
+        bytes
+    }
+}
+
+fn read_request(stream: &TcpStream) -> io::Result<Request> {
+    let mut lines = BufReader::new(stream).lines();
+    let first = lines.next().ok_or(io::ErrorKind::UnexpectedEof)??;
+    let mut request =
+        Request { target: first.split(' ').nth(1).unwrap().into(), from: 0, token: None };
+    for line in lines {
+        let line = line?;
+        if let Some(range) = line.strip_prefix("range: bytes=") {
+            request.from = range.trim_end_matches('-').parse().unwrap();
+        } else if let Some(token) = line.strip_prefix("authorization: Bearer ") {
+            request.token = Some(token.into());
+        } else if line.is_empty() {
+            break;
+        }
+    }
+    Ok(request)
+}
+
+fn reply(status: u16, headers: &str, body: &[u8]) -> Vec<u8> {
+    let length = body.len();
+    let head = format!(
+        "HTTP/1.1 {status} Mock\r\n{headers}content-length: {length}\r\nconnection: close\r\n\r\n"
+    );
+    [head.as_bytes(), body].concat()
+}
+
+fn decode(path: &str) -> String {
+    path.replace("%20", " ").replace("%23", "#")
+}
+
+fn is_large(path: &str) -> bool {
+    path.ends_with(".safetensors") || path.ends_with(".gguf")
+}
+
+fn hash(path: &str, content: &[u8]) -> String {
+    let hash = if is_large(path) {
+        digest(&SHA256, content)
+    } else {
+        digest(
+            &SHA1_FOR_LEGACY_USE_ONLY,
+            &[format!("blob {}\0", content.len()).as_bytes(), content].concat(),
+        )
+    };
+    hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}

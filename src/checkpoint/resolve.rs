@@ -1,0 +1,31 @@
+//! Decides whether a `--model` value is a local path or a Hugging Face id.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use super::hub::{Hub, ModelId};
+use crate::error::{Result, bad_input};
+
+/// The local path of a `--model` value. A hub id is downloaded unless it is cached.
+pub fn resolve(model: &str) -> Result<PathBuf> {
+    let path = Path::new(model);
+    match path.symlink_metadata() {
+        Ok(_) => return Ok(path.into()),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {}
+        Err(error) => return Err(bad_input!("cannot open the model {model:.300?}: {error}")),
+    }
+    let missing = format!("model {model:.300?} not found: there is no such file or folder");
+    let Some(id) = ModelId::parse(model) else {
+        return Err(bad_input!("{missing}, and it is not a Hugging Face id (owner/name[:QUANT])"));
+    };
+    let hub = Hub::from_environment()?;
+    if let Some(cached) = hub.cached(&id) {
+        return Ok(cached.path);
+    }
+    // `models/lama` has the form of an id, but is a slip of the hand. It need not leave the machine.
+    let names_a_file = model.ends_with(".gguf") || model.ends_with(".safetensors");
+    if id.quant.is_none() && (names_a_file || path.parent().is_some_and(Path::is_dir)) {
+        return Err(bad_input!("{missing}; if it is a Hugging Face id, run `queuellm pull {id}`"));
+    }
+    hub.download(&id)
+}

@@ -1,0 +1,36 @@
+//! `queuellm pull`: downloads a model into the Hugging Face cache.
+
+use std::process::ExitCode;
+
+use super::output;
+use crate::checkpoint::hub::{Cached, Hub, ModelId};
+use crate::error::{Result, bad_input};
+use crate::memory::Bytes;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A Hugging Face id: owner/name, or owner/name:QUANT for one of several GGUF files
+    model: String,
+    /// Ask the hub for the newest revision even if the model is cached, and replace missing files
+    #[arg(long)]
+    update: bool,
+}
+
+pub fn run(Args { model, update }: Args) -> Result<ExitCode> {
+    let id = ModelId::parse(&model)
+        .ok_or_else(|| bad_input!("{model:.300?} is not a Hugging Face id (owner/name[:QUANT])"))?;
+    let hub = Hub::from_environment()?;
+    let path = match hub.cached(&id).filter(|_| !update) {
+        Some(Cached { path, bytes }) => {
+            output::note(format_args!(
+                "{id} is {}: already cached at {}",
+                Bytes(bytes),
+                path.display()
+            ));
+            path
+        }
+        None => hub.download(&id)?,
+    };
+    output::print_line(path.display())?;
+    Ok(ExitCode::SUCCESS)
+}
