@@ -152,6 +152,17 @@ impl Reservation {
         Ok(())
     }
 
+    /// Takes over another reservation from the same ledger.
+    pub fn absorb(&mut self, mut other: Self) {
+        self.promised += std::mem::take(&mut other.promised);
+        self.claimed += std::mem::take(&mut other.claimed);
+    }
+
+    /// Gives back whatever exceeds `bytes`.
+    pub fn shrink(&mut self, bytes: u64) {
+        let _ = self.repromise(bytes.min(self.promised));
+    }
+
     /// Sets how much of the promise is in use. Call it before allocating.
     pub fn claim(&mut self, bytes: u64) {
         let bytes = bytes.min(self.promised);
@@ -189,7 +200,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let _ = self.repromise(0);
+        self.shrink(0);
     }
 }
 

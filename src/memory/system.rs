@@ -41,6 +41,28 @@ pub fn peak_resident_bytes() -> u64 {
     })
 }
 
+/// An upper bound on what the process holds apart from the ledger: its heap and stacks as they are
+/// now, and all of its code, since any page of that may be touched later.
+pub fn baseline_bytes() -> u64 {
+    release_free_pages();
+    match (proc_field("/proc/self/status", "RssAnon:"), mapped_file_bytes()) {
+        (Some(heap), Some(code)) => heap + code,
+        _ => {
+            let program = std::env::current_exe().and_then(std::fs::metadata);
+            resident_bytes() + program.map_or(0, |file| file.len())
+        }
+    }
+}
+
+fn mapped_file_bytes() -> Option<u64> {
+    let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
+    let size = |line: &str| {
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        Some(u64::from_str_radix(end, 16).ok()? - u64::from_str_radix(start, 16).ok()?)
+    };
+    maps.lines().filter(|line| line.contains(" r") && line.contains('/')).map(size).sum()
+}
+
 /// The budget when none is given: three quarters of what this process could have without swapping.
 pub fn default_budget() -> u64 {
     let machine = proc_field("/proc/meminfo", "MemAvailable:").unwrap_or_else(|| {

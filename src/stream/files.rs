@@ -1,0 +1,205 @@
+//! Reads from a checkpoint's files that leave nothing in the page cache.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Instant, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::throttle::Throttle;
+use crate::error::{Result, bad_input, failed};
+use crate::memory::Region;
+
+/// Direct reads need their offset, length and buffer aligned to this.
+const ALIGNMENT: usize = 4096;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum IoChoice {
+    /// Direct where a test read works, and otherwise buffered.
+    #[default]
+    Auto,
+    /// Past the page cache.
+    Direct,
+    /// Through the page cache, dropping what was read.
+    Buffered,
+}
+
+/// A run of bytes in one file.
+#[derive(Debug, Clone, Copy)]
+pub struct Extent {
+    pub file: usize,
+    pub offset: u64,
+    pub len: usize,
+}
+
+impl Extent {
+    /// Where the bytes begin in a buffer that they were read into.
+    pub fn start(self) -> usize {
+        (self.offset % ALIGNMENT as u64) as usize
+    }
+
+    pub fn buffer_len(self) -> usize {
+        (self.start() + self.len).next_multiple_of(ALIGNMENT)
+    }
+}
+
+struct WeightFile {
+    path: PathBuf,
+    file: File,
+    direct: bool,
+    stamp: (u64, Option<SystemTime>),
+}
+
+pub struct WeightFiles {
+    files: Vec<WeightFile>,
+    throttle: Option<Throttle>,
+    bytes_read: AtomicU64,
+}
+
+impl WeightFiles {
+    pub fn open(paths: &[PathBuf], io: IoChoice, max_rate: Option<u64>) -> Result<Self> {
+        Ok(Self {
+            files: paths.iter().map(|path| WeightFile::open(path, io)).collect::<Result<_>>()?,
+            throttle: max_rate.map(Throttle::new),
+            bytes_read: AtomicU64::new(0),
+        })
+    }
+
+    pub fn mode(&self) -> &'static str {
+        if self.files.iter().all(|file| file.direct) { "direct" } else { "buffered" }
+    }
+
+    pub fn bytes_read(&self) -> u64 {
+        self.bytes_read.load(Relaxed)
+    }
+
+    /// Fills a page-aligned buffer so that the extent lies at [`Extent::start`].
+    pub fn read(&self, extent: Extent, buffer: &mut [u8], urgent: bool) -> Result<()> {
+        let buffer = &mut buffer[..extent.buffer_len()];
+        let end = self.throttle.as_ref().map(|cap| cap.book(Instant::now(), buffer.len(), urgent));
+        let file = &self.files[extent.file];
+        file.read(extent, buffer).map_err(|cause| {
+            failed!("cannot read {} at offset {}: {cause}", file.path.display(), extent.offset)
+        })?;
+        if let Some(end) = end {
+            std::thread::sleep(end.saturating_duration_since(Instant::now()));
+        }
+        self.bytes_read.fetch_add(buffer.len() as u64, Relaxed);
+        Ok(())
+    }
+
+    /// Reads an extent ahead of any read-ahead, into a buffer of its own.
+    pub fn read_now<T>(&self, extent: Extent, visit: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        let mut buffer = Region::new(extent.buffer_len())?;
+        self.read(extent, &mut buffer, true)?;
+        Ok(visit(&buffer[extent.start()..][..extent.len]))
+    }
+
+    /// Fails if a file was written to since it was opened: what was read may mix two models.
+    pub fn check_unchanged(&self) -> Result<()> {
+        match self.files.iter().find(|file| stamp(&file.file).ok() != Some(file.stamp)) {
+            Some(file) => Err(failed!("{} changed while it was in use", file.path.display())),
+            None => Ok(()),
+        }
+    }
+}
+
+impl WeightFile {
+    fn open(path: &Path, io: IoChoice) -> Result<Self> {
+        let open = |direct: bool| -> io::Result<Self> {
+            let file = uncached::open(path, direct)?;
+            let opened = Self { path: path.to_owned(), stamp: stamp(&file)?, file, direct };
+            // Some file systems accept the flag and then refuse the read.
+            let mut page = Region::new(ALIGNMENT).map_err(io::Error::other)?;
+            opened.read(Extent { file: 0, offset: 0, len: 1 }, &mut page)?;
+            Ok(opened)
+        };
+        let path = path.display();
+        match io {
+            IoChoice::Direct => {
+                return open(true).map_err(|cause| {
+                    bad_input!("cannot read {path} with direct I/O: {cause}; try --io buffered")
+                });
+            }
+            IoChoice::Auto => open(true).or_else(|_| open(false)),
+            IoChoice::Buffered => open(false),
+        }
+        .map_err(|cause| bad_input!("cannot read {path}: {cause}"))
+    }
+
+    fn read(&self, extent: Extent, buffer: &mut [u8]) -> io::Result<()> {
+        let origin = extent.offset - extent.start() as u64;
+        let mut filled = 0;
+        while filled < extent.start() + extent.len {
+            // After a short read, the next must still begin on a boundary.
+            let from = filled - filled % ALIGNMENT;
+            match self.file.read_at(&mut buffer[from..], origin + from as u64) {
+                Ok(count) if from + count > filled => filled = from + count,
+                Ok(_) => return Err(io::Error::other("the file ends early; was it truncated?")),
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+                Err(cause) => return Err(cause),
+            }
+        }
+        if !self.direct {
+            uncached::forget(&self.file, origin, buffer.len());
+        }
+        Ok(())
+    }
+}
+
+fn stamp(file: &File) -> io::Result<(u64, Option<SystemTime>)> {
+    file.metadata().map(|metadata| (metadata.len(), metadata.modified().ok()))
+}
+
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
+mod uncached {
+    use std::os::fd::AsRawFd;
+    use std::os::unix::fs::OpenOptionsExt;
+
+    use super::{File, Path, io};
+
+    pub fn open(path: &Path, direct: bool) -> io::Result<File> {
+        let flags = if direct { libc::O_DIRECT } else { 0 };
+        let file = File::options().read(true).custom_flags(flags).open(path)?;
+        // The kernel's own read-ahead would cache pages that we never drop.
+        advise(&file, 0, 0, libc::POSIX_FADV_RANDOM);
+        Ok(file)
+    }
+
+    pub fn forget(file: &File, offset: u64, len: usize) {
+        advise(file, offset, len, libc::POSIX_FADV_DONTNEED);
+    }
+
+    fn advise(file: &File, offset: u64, len: usize, advice: libc::c_int) {
+        // SAFETY: the descriptor is open, and advice touches none of our memory.
+        unsafe { libc::posix_fadvise(file.as_raw_fd(), offset as _, len as _, advice) };
+    }
+}
+
+#[cfg(target_os = "macos")]
+#[allow(unsafe_code)]
+mod uncached {
+    use std::os::fd::AsRawFd;
+
+    use super::{File, Path, io};
+
+    pub fn open(path: &Path, direct: bool) -> io::Result<File> {
+        let file = File::open(path)?;
+        for (command, value) in [(libc::F_NOCACHE, libc::c_int::from(direct)), (libc::F_RDAHEAD, 0)]
+        {
+            // SAFETY: the descriptor is open, and both commands take an integer.
+            if unsafe { libc::fcntl(file.as_raw_fd(), command, value) } == -1 && direct {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        Ok(file)
+    }
+
+    /// macOS has no way to drop a range from its cache.
+    pub fn forget(_: &File, _: u64, _: usize) {}
+}

@@ -1,0 +1,88 @@
+//! Cuts matrices into bands, in the order in which a pass uses them.
+
+use std::ops::Range;
+
+use super::Extent;
+use crate::checkpoint::{Tensor, WeightType};
+
+/// Bands hold a multiple of this many rows where they can, which keeps kernels on whole tiles.
+const ROW_MULTIPLE: usize = 64;
+
+/// A weight matrix as a run of bands.
+#[derive(Debug, Clone, Copy)]
+pub struct Matrix {
+    pub ty: WeightType,
+    pub rows: usize,
+    pub cols: usize,
+    first_band: usize,
+    band_rows: usize,
+}
+
+impl Matrix {
+    /// Each band, with the rows that it holds.
+    pub fn bands(self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let starts = (0..self.rows).step_by(self.band_rows);
+        (self.first_band..).zip(starts.map(move |row| row..self.rows.min(row + self.band_rows)))
+    }
+
+    /// The band that holds a row, and the row's bytes within it.
+    pub fn locate(self, row: usize) -> (usize, Range<usize>) {
+        let row_bytes = self.ty.row_bytes(self.cols);
+        let start = row % self.band_rows * row_bytes;
+        (self.first_band + row / self.band_rows, start..start + row_bytes)
+    }
+}
+
+/// Every band of a model. The first `cycle` are read in turn by each pass; the rest are looked up.
+#[derive(Clone)]
+pub struct ReadPlan {
+    band_bytes: usize,
+    pub bands: Vec<Extent>,
+    pub cycle: usize,
+}
+
+impl ReadPlan {
+    pub fn new(band_bytes: usize) -> Self {
+        Self { band_bytes, bands: Vec::new(), cycle: 0 }
+    }
+
+    /// Adds the next matrix of the pass.
+    pub fn add(&mut self, tensor: Tensor) -> Matrix {
+        assert_eq!(self.cycle, self.bands.len(), "lookup tables come after the pass");
+        let matrix = self.add_table(tensor);
+        self.cycle = self.bands.len();
+        matrix
+    }
+
+    /// Adds a matrix of which a pass needs only a few rows.
+    pub fn add_table(&mut self, tensor: Tensor) -> Matrix {
+        let Tensor { file, offset, ty, rows, cols } = tensor;
+        let row_bytes = ty.row_bytes(cols);
+        let most = (self.band_bytes / row_bytes).max(1);
+        let multiple = ROW_MULTIPLE.min(1 << most.ilog2());
+        // Bands of equal size, so that no small read trails the matrix.
+        let count = rows.div_ceil(most - most % multiple);
+        let band_rows = rows.div_ceil(count).next_multiple_of(multiple);
+        let matrix = Matrix { ty, rows, cols, first_band: self.bands.len(), band_rows };
+        self.bands.extend(matrix.bands().map(|(_, rows)| Extent {
+            file,
+            offset: offset + (rows.start * row_bytes) as u64,
+            len: rows.len() * row_bytes,
+        }));
+        matrix
+    }
+
+    /// The size of a buffer that any band fits.
+    pub fn buffer_len(&self) -> usize {
+        self.bands.iter().map(|band| band.buffer_len()).max().unwrap_or(0)
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.bands.iter().map(|band| band.len as u64).sum()
+    }
+
+    /// What a pass reads when nothing is pinned.
+    pub fn cycle_bytes(&self) -> u64 {
+        self.bands[..self.cycle].iter().map(|band| band.len as u64).sum()
+    }
+}

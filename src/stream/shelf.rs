@@ -1,0 +1,182 @@
+//! Which bands are in memory, and which to read next. No threads and no I/O: only the decisions.
+//!
+//! A band is held as a pin, in a buffer of its own, or in one of the ring's buffers. A cyclic scan
+//! defeats LRU, so pins are a fixed subset, and a ring buffer is taken from the band that is needed
+//! furthest in the future: normally the one just used.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::ReadPlan;
+use crate::error::Error;
+use crate::memory::Region;
+
+/// Ring buffers that the budget always has: one being computed and two being read.
+pub const FIRM_RING: usize = 3;
+
+pub enum Slot<Buffer> {
+    Absent,
+    Reading,
+    /// `fresh` is when it was read, until its first use.
+    Ready {
+        buffer: Arc<Buffer>,
+        fresh: Option<Range<Instant>>,
+    },
+    Failed(Error),
+}
+
+/// A read to carry out.
+pub struct Order<Buffer> {
+    pub band: usize,
+    /// A buffer to refill. Without one, allocate `buffer_len` bytes.
+    pub buffer: Option<Buffer>,
+    pub buffer_len: usize,
+}
+
+pub struct Shelf<Buffer> {
+    pub slots: Vec<Slot<Buffer>>,
+    /// The band that compute is using, or will use next.
+    pub cursor: usize,
+    pub in_use: bool,
+    cycle: usize,
+    buffer_lens: Vec<usize>,
+    absent: BTreeSet<usize>,
+    /// The spare memory at which each band gets pinned.
+    pin_thresholds: Vec<u64>,
+    /// Pinned bands, by threshold.
+    pins: BTreeSet<(u64, usize)>,
+    pinned_bytes: u64,
+    /// The bands that hold ring buffers.
+    ring: Vec<usize>,
+    ring_limit: usize,
+    ring_buffer_len: usize,
+}
+
+impl<Buffer> Shelf<Buffer> {
+    pub fn new(plan: &ReadPlan, ring_limit: usize) -> Self {
+        let buffer_lens: Vec<_> = plan.bands.iter().map(|band| band.buffer_len()).collect();
+        // Multiples of the golden ratio: every prefix of this order is spread evenly along the pass,
+        // so the disk has work to do while pinned bands are computed.
+        let mut order: Vec<_> = (0..buffer_lens.len()).collect();
+        order[..plan.cycle].sort_by_key(|&band| (band as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15));
+        let mut pin_thresholds = vec![0; order.len()];
+        let ring_buffer_len = plan.buffer_len();
+        let mut total =
+            ring_limit.saturating_sub(FIRM_RING) as u64 * Region::footprint(ring_buffer_len);
+        for band in order {
+            total += Region::footprint(buffer_lens[band]);
+            pin_thresholds[band] = total;
+        }
+        Self {
+            slots: buffer_lens.iter().map(|_| Slot::Absent).collect(),
+            cursor: 0,
+            in_use: false,
+            cycle: plan.cycle,
+            absent: (0..buffer_lens.len()).collect(),
+            buffer_lens,
+            pin_thresholds,
+            pins: BTreeSet::new(),
+            pinned_bytes: 0,
+            ring: Vec::new(),
+            ring_limit,
+            ring_buffer_len,
+        }
+    }
+
+    pub fn pinned_bytes(&self) -> u64 {
+        self.pinned_bytes
+    }
+
+    /// Memory held beyond the firm part of the ring.
+    pub fn borrowed_bytes(&self) -> u64 {
+        let extra_buffers = self.ring.len().saturating_sub(FIRM_RING) as u64;
+        self.pinned_bytes + extra_buffers * Region::footprint(self.ring_buffer_len)
+    }
+
+    pub fn has_absent(&self) -> bool {
+        !self.absent.is_empty()
+    }
+
+    /// Picks the next read that there is memory for, and marks its band as being read.
+    pub fn next_order(&mut self, spare: u64) -> Option<Order<Buffer>> {
+        let ahead = self.absent.range(self.cursor..self.cycle);
+        let order = match ahead.chain(self.absent.range(..self.cursor)).next() {
+            Some(&band) => self.pin(band, spare).or_else(|| self.put_in_ring(band, spare)),
+            None => {
+                let table_band = *self.absent.first()?;
+                self.pin(table_band, spare)
+            }
+        }?;
+        self.absent.remove(&order.band);
+        self.slots[order.band] = Slot::Reading;
+        Some(order)
+    }
+
+    fn pin(&mut self, band: usize, spare: u64) -> Option<Order<Buffer>> {
+        let (threshold, buffer_len) = (self.pin_thresholds[band], self.buffer_lens[band]);
+        let bytes = Region::footprint(buffer_len);
+        (threshold <= spare && self.borrowed_bytes() + bytes <= spare).then(|| {
+            self.pins.insert((threshold, band));
+            self.pinned_bytes += bytes;
+            Order { band, buffer: None, buffer_len }
+        })
+    }
+
+    fn put_in_ring(&mut self, band: usize, spare: u64) -> Option<Order<Buffer>> {
+        let buffer_len = self.ring_buffer_len;
+        let affordable = self.ring.len() < FIRM_RING
+            || self.borrowed_bytes() + Region::footprint(buffer_len) <= spare;
+        let buffer = if self.ring.len() < self.ring_limit && affordable {
+            None
+        } else {
+            let victim = self.furthest_in_ring()?;
+            if self.distance(victim) < self.distance(band) {
+                return None;
+            }
+            self.evict(victim)
+        };
+        self.ring.push(band);
+        Some(Order { band, buffer, buffer_len })
+    }
+
+    /// Frees pins, and then ring buffers, down to `spare`. False if some are busy and must be awaited.
+    pub fn shrink_to(&mut self, spare: u64) -> bool {
+        while self.borrowed_bytes() > spare {
+            let pin =
+                self.pins.iter().rev().map(|&(_, band)| band).find(|&band| self.is_idle(band));
+            let extra = || self.furthest_in_ring().filter(|_| self.ring.len() > FIRM_RING);
+            let Some(victim) = pin.or_else(extra) else { return false };
+            self.evict(victim);
+        }
+        true
+    }
+
+    /// Makes a band absent, and returns its buffer.
+    pub fn evict(&mut self, band: usize) -> Option<Buffer> {
+        self.ring.retain(|&holder| holder != band);
+        if self.pins.remove(&(self.pin_thresholds[band], band)) {
+            self.pinned_bytes -= Region::footprint(self.buffer_lens[band]);
+        }
+        self.absent.insert(band);
+        match std::mem::replace(&mut self.slots[band], Slot::Absent) {
+            Slot::Ready { buffer, .. } => Arc::into_inner(buffer),
+            _ => None,
+        }
+    }
+
+    fn furthest_in_ring(&self) -> Option<usize> {
+        let idle = self.ring.iter().copied().filter(|&band| self.is_idle(band));
+        idle.max_by_key(|&band| self.distance(band))
+    }
+
+    fn is_idle(&self, band: usize) -> bool {
+        !(matches!(self.slots[band], Slot::Reading) || self.in_use && band == self.cursor)
+    }
+
+    /// How many bands come before this one is needed.
+    fn distance(&self, band: usize) -> usize {
+        (band + self.cycle - self.cursor) % self.cycle
+    }
+}
