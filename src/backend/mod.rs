@@ -61,6 +61,8 @@ pub trait Backend: Send + 'static {
     /// Keys and values of one layer for [`PAGE_SLOTS`] slots, at 16 bits.
     type Page: Send;
 
+    /// As `--backend` spells it.
+    const NAME: &str;
     /// The most bytes of weights in one band.
     const BAND_BYTES: usize;
 

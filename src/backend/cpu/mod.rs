@@ -47,6 +47,7 @@ impl Backend for Cpu {
     type Operand = Operand;
     type Page = Page;
 
+    const NAME: &str = "cpu";
     const BAND_BYTES: usize = 4 << 20;
 
     fn numerics_id(&self) -> String {

@@ -1,0 +1,165 @@
+//! From a checkpoint to a model: first a blueprint, which costs nothing, and then the model itself.
+
+use std::rc::Rc;
+
+use super::llama::{Llama, attention_shape};
+use super::{Capacity, Device, Model, Widths};
+use crate::backend::{Backend, blocks};
+use crate::checkpoint::{Checkpoint, Tensor, WeightType};
+use crate::error::Result;
+use crate::kv::KvLayout;
+use crate::memory::Region;
+use crate::stream::{BandSource, Extent, Matrix, ReadPlan, Resident, WeightFiles};
+
+/// What a family names its weights to.
+pub struct Loader<'a, Vector> {
+    checkpoint: &'a Checkpoint,
+    plan: ReadPlan,
+    /// Each matrix as the file has it, and the type that the model holds it in.
+    matrices: Vec<(Matrix, WeightType)>,
+    quantize: bool,
+    load_vector: &'a mut dyn FnMut(Tensor) -> Result<Vector>,
+}
+
+impl<Vector> Loader<'_, Vector> {
+    pub fn vector(&mut self, name: &str, len: usize) -> Result<Vector> {
+        (self.load_vector)(self.checkpoint.tensor(name, 1, len)?)
+    }
+
+    pub fn matrix(&mut self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        let matrix = self.plan.add(self.checkpoint.tensor(name, rows, cols)?);
+        Ok(self.hold(matrix))
+    }
+
+    /// A matrix of which a pass looks up a few rows.
+    pub fn table(&mut self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        let matrix = self.plan.add_table(self.checkpoint.tensor(name, rows, cols)?);
+        Ok(self.hold(matrix))
+    }
+
+    fn hold(&mut self, stored: Matrix) -> Matrix {
+        // Eight bits halve a draft's memory and time. Four would cost it too many right guesses.
+        let (quantized, mut held) = (WeightType::Q8_0, stored);
+        let is_float = stored.ty.block().0 == 1;
+        if self.quantize && is_float && stored.cols.is_multiple_of(quantized.block().0) {
+            held.ty = quantized;
+        }
+        self.matrices.push((stored, held.ty));
+        held
+    }
+}
+
+/// A model whose every tensor has been found and checked, with nothing read yet.
+pub struct Blueprint<B: Backend> {
+    pub checkpoint: Checkpoint,
+    pub plan: ReadPlan,
+    pub kv: KvLayout,
+    pub widths: Widths,
+    backend: Rc<B>,
+    matrices: Vec<(Matrix, WeightType)>,
+    quantize: bool,
+    vector_bytes: u64,
+}
+
+impl<B: Backend> Blueprint<B> {
+    /// A model that computes with its weights exactly as they are stored.
+    pub fn exact(backend: Rc<B>, checkpoint: Checkpoint) -> Result<Self> {
+        Self::new(backend, checkpoint, false)
+    }
+
+    /// A model that only proposes, so that its float weights may be quantised as they load.
+    pub fn approximate(backend: Rc<B>, checkpoint: Checkpoint) -> Result<Self> {
+        Self::new(backend, checkpoint, true)
+    }
+
+    fn new(backend: Rc<B>, checkpoint: Checkpoint, quantize: bool) -> Result<Self> {
+        let mut vector_bytes = 0;
+        let mut measure = |vector: Tensor| {
+            vector_bytes += Region::footprint(4 * vector.cols);
+            Ok(())
+        };
+        let mut loader = Self::loader(&checkpoint, quantize, &mut measure);
+        Llama::load(&checkpoint.config, &mut loader)?;
+        let Loader { plan, matrices, .. } = loader;
+        let config = &checkpoint.config;
+        let kv = KvLayout::new(&*backend, attention_shape(config), config.layers);
+        let widths = Widths::of(config);
+        Ok(Self { checkpoint, plan, kv, widths, backend, matrices, quantize, vector_bytes })
+    }
+
+    fn loader<'a, Vector>(
+        checkpoint: &'a Checkpoint,
+        quantize: bool,
+        load_vector: &'a mut dyn FnMut(Tensor) -> Result<Vector>,
+    ) -> Loader<'a, Vector> {
+        let plan = ReadPlan::new(B::BAND_BYTES);
+        Loader { checkpoint, plan, matrices: Vec::new(), quantize, load_vector }
+    }
+
+    /// The memory of the model without its matrices, its activations and its KV.
+    pub fn fixed_bytes(&self) -> u64 {
+        let shape = attention_shape(&self.checkpoint.config);
+        self.vector_bytes + self.backend.overhead_bytes(shape, self.widths.wide)
+    }
+
+    pub fn workspace_bytes(&self, capacity: Capacity) -> u64 {
+        self.widths.workspace_bytes(&*self.backend, capacity)
+    }
+
+    /// The memory that [`Blueprint::load_resident`] keeps.
+    pub fn resident_bytes(&self) -> u64 {
+        Region::footprint(self.resident_len())
+    }
+
+    fn resident_len(&self) -> usize {
+        self.matrices.iter().map(|(matrix, ty)| matrix.rows * ty.row_bytes(matrix.cols)).sum()
+    }
+
+    /// Reads every matrix into memory, with one band's buffer to spare.
+    pub fn load_resident(&self, files: &WeightFiles) -> Result<Resident<B::Buffer>> {
+        let mut buffer = self.backend.buffer_allocator()(self.resident_len())?;
+        let mut stored = Region::new(self.plan.buffer_len())?;
+        let (mut starts, mut filled) = (Vec::new(), 0);
+        for &(matrix, ty) in &self.matrices {
+            let mut values = vec![0.0; matrix.cols];
+            for (band, _) in matrix.bands() {
+                let extent = self.plan.bands[band];
+                files.read(extent, &mut stored, false)?;
+                starts.push(filled);
+                let rows = &stored[extent.start()..][..extent.len];
+                for row in rows.chunks(matrix.ty.row_bytes(matrix.cols)) {
+                    let held = &mut buffer[filled..][..ty.row_bytes(matrix.cols)];
+                    filled += held.len();
+                    if ty == matrix.ty {
+                        held.copy_from_slice(row);
+                    } else {
+                        blocks::dequantize(matrix.ty, row, &mut values);
+                        blocks::quantize(ty, &values, held);
+                    }
+                }
+            }
+        }
+        Ok(Resident { buffer, starts })
+    }
+
+    /// Reads the norms, and joins them to a source of the bands in [`Blueprint::plan`].
+    pub fn build(
+        self,
+        files: &WeightFiles,
+        weights: impl BandSource<B::Buffer> + 'static,
+    ) -> Result<Model<B>> {
+        let Self { checkpoint, kv, widths, backend, quantize, .. } = self;
+        let mut upload = |Tensor { file, offset, ty, cols, .. }| {
+            let mut values = vec![0.0; cols];
+            let extent = Extent { file, offset, len: ty.row_bytes(cols) };
+            files.read_now(extent, |bytes| blocks::dequantize(ty, bytes, &mut values))?;
+            let mut vector = backend.new_rows(cols)?;
+            backend.upload(&values, cols, &mut vector);
+            Ok(vector)
+        };
+        let mut loader = Self::loader(&checkpoint, quantize, &mut upload);
+        let network = Llama::load(&checkpoint.config, &mut loader)?;
+        let device = Device { backend, weights: Box::new(weights) };
+        Ok(Model { config: checkpoint.config, kv, widths, device, network })
+    }
+}

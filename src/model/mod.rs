@@ -1,0 +1,129 @@
+//! Models, written once for every backend. The engine drives a pass through them a layer at a time.
+
+mod batch;
+mod llama;
+mod load;
+mod workspace;
+
+use std::rc::Rc;
+
+pub use batch::Batch;
+pub use load::Blueprint;
+pub use workspace::{Capacity, Widths, Workspace};
+
+use crate::backend::{Backend, Band, Segment, blocks};
+use crate::checkpoint::ModelConfig;
+use crate::error::Result;
+use crate::kv::KvLayout;
+use crate::stream::{BandSource, Matrix};
+use llama::Llama;
+
+/// Each sequence's place in a pass, with its KV pages for one layer.
+pub type Attending<'a, B> = (&'a Segment, &'a mut [<B as Backend>::Page]);
+
+pub struct Model<B: Backend> {
+    pub config: ModelConfig,
+    pub kv: KvLayout,
+    pub widths: Widths,
+    device: Device<B>,
+    network: Llama<B::Rows>,
+}
+
+impl<B: Backend> Model<B> {
+    pub fn backend(&self) -> &Rc<B> {
+        &self.device.backend
+    }
+
+    /// Starts a pass: looks up the tokens, and works out the rotation of each row's position.
+    pub fn begin(&self, batch: &Batch, work: &mut Workspace<B>) -> Result<()> {
+        let (table, width) = (self.network.embedding, self.config.hidden);
+        let staging = &mut work.staging;
+        staging.resize(batch.tokens.len() * width, 0.0);
+        // In token order, so that a token that repeats is read once.
+        let mut order: Vec<_> = (0..batch.tokens.len()).collect();
+        order.sort_unstable_by_key(|&row| batch.tokens[row]);
+        for rows in order.chunk_by(|&a, &b| batch.tokens[a] == batch.tokens[b]) {
+            let (band, bytes) = table.locate(batch.tokens[rows[0]] as usize);
+            self.device.weights.peek(band, bytes, &mut |bytes| {
+                for row in rows {
+                    blocks::dequantize(table.ty, bytes, &mut staging[row * width..][..width]);
+                }
+            })?;
+        }
+        self.backend().upload(staging, width, &mut work.hidden);
+        self.set_angles(&batch.positions, work);
+        Ok(())
+    }
+
+    pub fn layer(
+        &self,
+        layer: usize,
+        sequences: &mut [Attending<'_, B>],
+        work: &mut Workspace<B>,
+    ) -> Result<()> {
+        self.network.layers[layer].forward(&self.config, &self.device, sequences, work)
+    }
+
+    /// Goes on with only these rows of the pass, which `batch` now describes.
+    pub fn keep_rows(&self, rows: &[usize], batch: &Batch, work: &mut Workspace<B>) {
+        self.backend().gather(&work.hidden, rows, &mut work.narrow);
+        std::mem::swap(&mut work.hidden, &mut work.narrow);
+        self.set_angles(&batch.positions, work);
+    }
+
+    /// Ends a pass: the logits of the rows that want them, one row after another.
+    pub fn logits<'w>(&self, batch: &Batch, work: &'w mut Workspace<B>) -> Result<&'w [f32]> {
+        if batch.logit_rows.is_empty() {
+            return Ok(&[]);
+        }
+        self.network.head(&self.config, &self.device, &batch.logit_rows, work)?;
+        self.backend().download(&mut work.logits)
+    }
+
+    fn set_angles(&self, positions: &[usize], work: &mut Workspace<B>) {
+        work.staging.clear();
+        for &position in positions {
+            // The product is rounded to f32, as it was in training.
+            let frequencies = self.config.rope_frequencies.iter();
+            let angles = frequencies.map(|frequency| f64::from(position as f32 * frequency));
+            work.staging.extend(angles.clone().map(|angle| angle.cos() as f32));
+            work.staging.extend(angles.map(|angle| angle.sin() as f32));
+        }
+        self.backend().upload(&work.staging, self.config.head_dim, &mut work.angles);
+    }
+}
+
+/// A backend, with the weights that it multiplies by.
+struct Device<B: Backend> {
+    backend: Rc<B>,
+    weights: Box<dyn BandSource<B::Buffer>>,
+}
+
+impl<B: Backend> Device<B> {
+    /// Multiplies `x` by each matrix in turn, a band at a time.
+    fn project<const N: usize>(
+        &self,
+        x: &B::Rows,
+        operand: &mut B::Operand,
+        products: [(Matrix, &mut B::Rows); N],
+    ) -> Result<()> {
+        let mut prepared_for = None;
+        for (matrix, out) in products {
+            let Matrix { ty, cols, .. } = matrix;
+            if prepared_for.replace(ty) != Some(ty) {
+                self.backend.prepare(x, ty, operand);
+            }
+            for (band, rows) in matrix.bands() {
+                self.weights.visit(band, &mut |buffer, start| {
+                    let band = Band { buffer, start, ty, rows: rows.clone(), cols };
+                    self.backend.product(operand, band, matrix.rows, out);
+                    self.backend.fence(buffer)
+                })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,102 @@
+//! Every position's logits against transformers, for each fixture and each instruction set.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use super::*;
+use crate::backend::cpu::{Cpu, Isa};
+use crate::checkpoint::Checkpoint;
+use crate::kv::KvCache;
+use crate::memory::Ledger;
+use crate::stream::{IoChoice, WeightFiles};
+
+/// The logits after each token, with `chunk` tokens in a pass.
+fn logits_of<B: Backend>(blueprint: Blueprint<B>, tokens: &[u32], chunk: usize) -> Vec<f32> {
+    let files = WeightFiles::open(&blueprint.checkpoint.files, IoChoice::Auto, None).unwrap();
+    let weights = blueprint.load_resident(&files).unwrap();
+    let model = blueprint.build(&files, weights).unwrap();
+    let capacity = Capacity::default().plus(chunk);
+    let mut work = Workspace::new(&**model.backend(), model.widths, capacity).unwrap();
+    let ledger = Ledger::new(u64::MAX);
+    let mut kv = KvCache::new(Rc::clone(model.backend()), model.kv, &ledger, 0).unwrap();
+    assert!(kv.grow(tokens.len()).unwrap());
+    let mut logits = Vec::new();
+    for tokens in tokens.chunks(chunk) {
+        let mut batch = Batch::default();
+        batch.begin_sequence(kv.len());
+        tokens.iter().for_each(|&token| batch.push_token(token, true));
+        model.begin(&batch, &mut work).unwrap();
+        for layer in 0..model.config.layers {
+            model.layer(layer, &mut [(&batch.segments[0], kv.pages(layer))], &mut work).unwrap();
+        }
+        kv.commit(tokens.len());
+        logits.extend(model.logits(&batch, &mut work).unwrap());
+    }
+    logits
+}
+
+/// `tolerance` bounds each position's error, relative to the size of its logits.
+fn check(name: &str, tolerance: f32) {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("integration/fixtures");
+    let read = |suffix| std::fs::read(fixtures.join(format!("reference/{name}.{suffix}"))).unwrap();
+    let case: serde_json::Value = serde_json::from_slice(&read("json")).unwrap();
+    let tokens: Vec<u32> = serde_json::from_value(case["tokens"].clone()).unwrap();
+    let expected: Vec<_> =
+        read("logits").as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+    let vocab = expected.len() / tokens.len();
+
+    for isa in [Isa::Portable, Isa::Avx2, Isa::Avx512] {
+        let Ok(cpu) = Cpu::new(1, Some(isa)).map(Rc::new) else { continue };
+        let open = || {
+            let (checkpoint, _) =
+                Checkpoint::open(&fixtures.join(case["model"].as_str().unwrap())).unwrap();
+            Blueprint::exact(Rc::clone(&cpu), checkpoint).unwrap()
+        };
+        let actual = logits_of(open(), &tokens, tokens.len());
+        assert_eq!(actual.len(), expected.len());
+        for (position, (actual, expected)) in
+            actual.chunks(vocab).zip(expected.chunks(vocab)).enumerate()
+        {
+            let squares =
+                |values: &mut dyn Iterator<Item = f32>| values.map(|x| x * x).sum::<f32>();
+            let error = squares(&mut actual.iter().zip(expected).map(|(a, b)| a - b));
+            let relative = (error / squares(&mut expected.iter().copied())).sqrt();
+            assert!(relative < tolerance, "{name} on {isa:?} at position {position}: {relative}");
+        }
+        assert!(actual == logits_of(open(), &tokens, 1), "{name} on {isa:?}: one row at a time");
+    }
+}
+
+/// Keys and values are rounded to 16 bits.
+const FLOAT: f32 = 0.004;
+/// Activations may be rounded to BF16 too.
+const BF16: f32 = 0.03;
+/// Activations are rounded to 8 bits.
+const QUANTIZED: f32 = 0.08;
+
+#[test]
+fn llama_with_grouped_queries_and_an_untied_head() {
+    check("llama", FLOAT);
+}
+
+#[test]
+fn llama_3_with_scaled_rope_and_a_tied_head() {
+    check("llama3", BF16);
+    check("llama3.gguf", BF16);
+}
+
+#[test]
+fn mistral_with_a_sliding_window() {
+    check("mistral", FLOAT);
+    check("mistral.gguf", FLOAT);
+}
+
+#[test]
+fn a_split_gguf() {
+    check("split", BF16);
+}
+
+#[test]
+fn a_gguf_of_mixed_quantized_types() {
+    check("quantised.gguf", QUANTIZED);
+}
