@@ -17,9 +17,15 @@ mod error;
 
 mod grammar;
 
+mod kv;
+
 mod memory;
 
+mod model;
+
 mod server;
+
+mod stream;
 
 mod telemetry;
 

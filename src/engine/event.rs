@@ -78,6 +78,9 @@ pub enum Failure {
     /// It gave its place in a full queue to a caller with fewer requests.
     #[error("the queue is full, and this caller had the most requests in it")]
     Displaced,
+    /// What else holds memory, such as loaded grammars, leaves no room for it even alone.
+    #[error("{0}")]
+    Memory(String),
     #[error("the engine was stopped")]
     Stopped,
     #[error("{0}")]

@@ -1,87 +1,137 @@
 //! The engine: a queue whose requests share each pass over the weights.
+//!
+//! Callers' threads validate and queue. One worker thread owns the backend, and runs passes.
 
+mod costs;
 mod event;
+mod lock;
+mod mailbox;
+mod output;
+mod pace;
+mod pass;
+mod planner;
+mod queue;
 mod request;
+mod sampling;
+mod scheduler;
+mod scoring;
+mod scratch;
+mod sequence;
 mod settings;
+mod shared;
+mod speculation;
+mod startup;
+mod validate;
+mod worker;
 
 use std::sync::Arc;
-use std::task::{Context, Poll};
-use std::time::Duration;
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
 
 pub use event::*;
+pub use mailbox::Ticket;
 pub use request::*;
 pub use settings::*;
 
 use crate::error::Result;
-use crate::grammar::{Format, Grammar, GrammarError};
-use crate::memory::Ledger;
-use crate::text::{TokenId, Tokenizer};
+use crate::grammar::{Format, Grammar, GrammarError, Vocabulary};
+use crate::memory::{Ledger, system};
+use crate::text::Tokenizer;
+use shared::{Mode, Shared};
 
 /// A running engine. Dropping it stops its threads.
-pub struct Engine {}
+pub struct Engine {
+    shared: Arc<Shared>,
+    worker: Option<JoinHandle<()>>,
+    vocabulary: Mutex<Option<Arc<Vocabulary>>>,
+}
 
 impl Engine {
     /// Opens the model, plans the memory and starts reading. Blocks while a draft model loads.
     pub fn start(settings: &EngineSettings) -> Result<Self> {
-        todo!()
+        Self::launch(settings, None)
     }
+
+    /// As [`Engine::start`], for one request. A budget that is too small is refused with the
+    /// smallest that this request needs.
+    pub fn start_for(settings: &EngineSettings, request: &Request) -> Result<Self> {
+        let limits = Limits { max_batch: 1, ..settings.limits };
+        Self::launch(&EngineSettings { limits, ..settings.clone() }, Some(request.clone()))
+    }
+
+    fn launch(settings: &EngineSettings, request: Option<Request>) -> Result<Self> {
+        let (shared, worker) = startup::spawn(settings.clone(), request)?;
+        Ok(Self { shared, worker: Some(worker), vocabulary: Mutex::new(None) })
+    }
+
     pub fn info(&self) -> &ModelInfo {
-        todo!()
+        &self.shared.info
     }
+
     /// Never waits for a pass.
     pub fn status(&self) -> Status {
-        todo!()
+        let Shared { ledger, files, queue, gauges, .. } = &*self.shared;
+        let queued = queue.lock().len();
+        let gauges = gauges.lock().clone();
+        Status {
+            fault: gauges.fault,
+            queued,
+            running: gauges.running,
+            memory_budget: ledger.limit(),
+            memory_resident: system::resident_bytes(),
+            memory_reserved: ledger.promised(),
+            pinned_bytes: gauges.pinned_bytes,
+            passes: gauges.passes,
+            bytes_read: files.bytes_read(),
+            read_rate: gauges.read_rate,
+            since_last_layer: gauges.last_layer.map(|finished| finished.elapsed()),
+        }
     }
+
     pub fn ledger(&self) -> &Arc<Ledger> {
-        todo!()
+        &self.shared.ledger
     }
+
     pub fn tokenizer(&self) -> &Tokenizer {
-        todo!()
+        &self.shared.intake.tokenizer
     }
+
     /// Compiles on the calling thread.
     pub fn compile_grammar(
         &self,
         format: Format,
         source: &str,
     ) -> Result<Arc<Grammar>, GrammarError> {
-        todo!()
+        let vocabulary = match &mut *self.vocabulary.lock() {
+            Some(built) => Arc::clone(built),
+            unbuilt => unbuilt.insert(Vocabulary::new(self.tokenizer(), self.ledger())?).clone(),
+        };
+        Grammar::compile(format, source, &vocabulary, self.ledger())
     }
+
     /// Validates, tokenizes and queues, on the calling thread.
     pub fn submit(&self, request: Request) -> Result<Ticket, Refusal> {
-        todo!()
+        self.shared.submit(request)
     }
+
     /// Refuses new requests from now on. Those already accepted go on.
     pub fn drain(&self) {
-        todo!()
+        self.shared.advance_to(Mode::Draining);
     }
+
     /// Fails every request with [`Failure::Stopped`], and ends the pass within a layer.
     pub fn stop(&self) {
-        todo!()
+        self.shared.advance_to(Mode::Stopped);
     }
 }
 
-/// A caller's hold on an accepted request. Dropping it cancels the request.
-pub struct Ticket {}
-
-impl Ticket {
-    pub fn prompt_tokens(&self) -> &[TokenId] {
-        todo!()
-    }
-    pub fn seed(&self) -> u64 {
-        todo!()
-    }
-    /// The limit in force, with the default resolved.
-    pub fn max_tokens(&self) -> usize {
-        todo!()
-    }
-    pub fn progress(&self) -> Progress {
-        todo!()
-    }
-    /// The next event, or `None` if none came in time.
-    pub fn wait(&self, patience: Duration) -> Option<Event> {
-        todo!()
-    }
-    pub fn poll(&self, context: &mut Context<'_>) -> Poll<Event> {
-        todo!()
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.stop();
+        if let Some(worker) = self.worker.take() {
+            // The worker reports its own panics.
+            let _ = worker.join();
+        }
     }
 }

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::stream::IoChoice;
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum BackendChoice {
@@ -12,18 +14,6 @@ pub enum BackendChoice {
     Cpu,
     Cuda,
     Mlx,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum IoChoice {
-    /// Direct where a test read works, and otherwise buffered.
-    #[default]
-    Auto,
-    /// Past the page cache.
-    Direct,
-    /// Through the page cache, dropping what was read.
-    Buffered,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]

@@ -34,7 +34,7 @@ pub fn of_refusal(refusal: &Refusal, prefix: &str) -> Status {
 pub fn of_failure(failure: &Failure) -> Status {
     let code = match failure {
         Failure::Grammar(_) => Code::FailedPrecondition,
-        Failure::Displaced => Code::ResourceExhausted,
+        Failure::Displaced | Failure::Memory(_) => Code::ResourceExhausted,
         Failure::Stopped => Code::Unavailable,
         Failure::Engine(_) => Code::Internal,
     };

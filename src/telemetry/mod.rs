@@ -9,11 +9,12 @@ pub mod metrics;
 mod span_queue;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
-use opentelemetry::trace::TracerProvider;
-use opentelemetry::{Key, KeyValue, global};
+use opentelemetry::trace::{Span as _, TraceContextExt, Tracer, TracerProvider};
+use opentelemetry::{Key, KeyValue, Value, global};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::metrics::SdkMeterProvider;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
@@ -33,6 +34,8 @@ use crate::memory::MIB;
 
 /// The service's default name, the instrumentation scope and the GenAI provider.
 const SCOPE: &str = "queuellm";
+/// The target of the spans that describe the engine's work.
+pub const TRACE_TARGET: &str = "queuellm::trace";
 /// The longest that a collector can hold up the exit.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 /// A pass links to each request that it served, and no setting lets it serve more.
@@ -84,6 +87,9 @@ impl Telemetry {
         tracing::subscriber::set_global_default(subscriber)
             .map_err(|error| failed!("cannot start logging: {error}"))?;
         global::set_text_map_propagator(TraceContextPropagator::new());
+        if let Some(provider) = &traces {
+            global::set_tracer_provider(provider.clone());
+        }
         if let Some(provider) = &metrics {
             global::set_meter_provider(provider.clone());
         }
@@ -133,6 +139,24 @@ pub fn adopt_parent_from_environment(span: &tracing::Span) {
         .collect();
     // This fails only while nothing is exported.
     let _ = span.set_parent(global::get_text_map_propagator(|reader| reader.extract(&carrier)));
+}
+
+/// Records work that is already over, as a child of the current span.
+pub fn record_span(
+    name: &'static str,
+    times: Range<Instant>,
+    attributes: impl FnOnce() -> Vec<(&'static str, Value)>,
+) {
+    let parent = tracing::Span::current().context();
+    if !parent.span().span_context().is_sampled() {
+        return;
+    }
+    let (now, wall_clock) = (Instant::now(), SystemTime::now());
+    let [start, end] = [times.start, times.end].map(|time| wall_clock - (now - time));
+    let attributes = attributes().into_iter().map(|(key, value)| KeyValue::new(key, value));
+    let tracer = global::tracer(SCOPE);
+    let span = tracer.span_builder(name).with_start_time(start).with_attributes(attributes);
+    span.start_with_context(&tracer, &parent).end_with_timestamp(end);
 }
 
 fn runtime() -> Result<Runtime> {

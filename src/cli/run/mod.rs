@@ -44,6 +44,7 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
     // Whatever can be refused without a model is refused before a download.
     let may_download = !Path::new(settings.model()?).exists();
     let mut request = args.request(settings.limits().max_prompt_bytes)?;
+    request.check_options().map_err(options::explain)?;
     let source = args.grammar.as_deref().map(input::read_grammar).transpose()?;
     if let (Some(path), Some((format, source))) = (&args.grammar, &source)
         && may_download
@@ -54,7 +55,7 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
 
     let mut engine_settings = settings.engine()?;
     engine_settings.caller_bytes = telemetry.memory_bytes() + TRANSCRIPT_ALLOWANCE;
-    let engine = Engine::start(&engine_settings)?;
+    let engine = Engine::start_for(&engine_settings, &request)?;
     let grammar = (args.grammar.as_deref().zip(source))
         .map(|(path, (format, source))| compile(&engine, path, format, &source))
         .transpose()?;

@@ -27,7 +27,7 @@ impl Trace {
             Prompt::Raw(_) | Prompt::Tokens(_) => "text_completion",
         };
         let span = tracing::info_span!(
-            target: "queuellm::trace",
+            target: telemetry::TRACE_TARGET,
             "run",
             gen_ai.operation.name = operation,
             gen_ai.provider.name = "queuellm",

@@ -1,0 +1,69 @@
+//! What a request takes from the memory budget at each stage of its life.
+
+use super::Scored;
+use super::validate::Job;
+use crate::kv::KvLayout;
+use crate::memory::MIB;
+
+/// A request's own structures, its span and its stop-string matcher.
+const REQUEST_BYTES: usize = 8 << 10;
+/// A token in the history, the n-gram index and the penalty counts, with their tables' slack.
+const HISTORY_TOKEN_BYTES: usize = 96;
+
+#[derive(Clone, Copy)]
+pub struct RequestCosts {
+    /// Reserved for as long as the engine runs.
+    pub fixed: u64,
+    pub kv: KvLayout,
+    pub longest_token_bytes: usize,
+}
+
+impl RequestCosts {
+    pub fn queued(&self, job: &Job) -> u64 {
+        let stops: usize = job.stop.iter().map(String::len).sum();
+        (REQUEST_BYTES + size_of_val(&job.prompt[..]) + 16 * stops) as u64
+    }
+
+    /// The slots that the request can fill. Its last token is never fed back.
+    pub fn kv_slots(job: &Job) -> usize {
+        job.prompt.len() + job.max_tokens.saturating_sub(1)
+    }
+
+    /// What a running request holds beside its KV.
+    pub fn running(&self, job: &Job) -> u64 {
+        let matcher =
+            job.constraint.as_ref().map(|lock| lock.grammar.matcher_bytes(job.max_tokens));
+        (HISTORY_TOKEN_BYTES * (job.prompt.len() + job.max_tokens)) as u64 + matcher.unwrap_or(0)
+    }
+
+    /// All of its events, should its caller read none of them. Buffers grow by doubling.
+    pub fn output(&self, job: &Job) -> u64 {
+        let score = size_of::<Scored>() + 16 + 8 * job.top_logprobs;
+        let token = 4 + self.longest_token_bytes + usize::from(job.logprobs) * score;
+        let prompt_scores = usize::from(job.prompt_logprobs) * job.prompt.len() * score;
+        2 * (job.max_tokens * token + prompt_scores) as u64
+    }
+
+    /// What admitting a queued request takes.
+    pub fn admission(&self, job: &Job) -> u64 {
+        self.kv.bytes(Self::kv_slots(job)) + self.running(job) + self.output(job)
+    }
+
+    pub fn total(&self, job: &Job) -> u64 {
+        self.queued(job) + self.admission(job)
+    }
+
+    /// A budget in which `bytes` fit. The baseline is measured, and varies a little between runs.
+    pub fn smallest_budget(&self, bytes: u64) -> Mebibytes {
+        Mebibytes((self.fixed + bytes).div_ceil(MIB) + 1)
+    }
+}
+
+/// A budget to recommend. It is shown whole, so that it is never rounded down.
+pub struct Mebibytes(u64);
+
+impl std::fmt::Display for Mebibytes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}MiB", self.0)
+    }
+}

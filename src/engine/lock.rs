@@ -1,0 +1,162 @@
+//! Holds a request to its grammar, after any free thinking that it was granted.
+
+use super::{Constraint, GrammarOutcome};
+use crate::grammar::{GrammarError, Matcher, State};
+use crate::text::{TokenId, Tokenizer};
+
+const BANNED: f32 = f32::NEG_INFINITY;
+
+/// A place in the output, committed or tentative.
+#[derive(Debug, Clone, Copy)]
+pub enum Place {
+    /// `left` more free tokens may come before `close`.
+    Thinking {
+        left: u32,
+        close: TokenId,
+    },
+    Answer(State),
+}
+
+pub struct Lock {
+    matcher: Matcher,
+    place: Place,
+    /// End as late as the grammar allows.
+    avoid_ending: bool,
+    removed: Removed,
+}
+
+#[derive(Default)]
+struct Removed {
+    sum: f64,
+    max: f64,
+    tokens: usize,
+}
+
+impl Lock {
+    pub fn new(
+        constraint: &Constraint,
+        tokenizer: &Tokenizer,
+        avoid_ending: bool,
+    ) -> Result<Self, GrammarError> {
+        let matcher = constraint.grammar.matcher()?;
+        let place = match (constraint.thinking_budget, tokenizer.thinking_marks()) {
+            (left @ 1.., Some(marks)) => Place::Thinking { left, close: marks.close },
+            _ => Place::Answer(matcher.committed()),
+        };
+        Ok(Self { matcher, place, avoid_ending, removed: Removed::default() })
+    }
+
+    pub fn place(&self) -> Place {
+        self.place
+    }
+
+    /// The tentative place after one more token.
+    pub fn after(&mut self, place: Place, token: TokenId) -> Result<Place, GrammarError> {
+        Ok(match place {
+            Place::Thinking { close, .. } if token == close => {
+                Place::Answer(self.matcher.committed())
+            }
+            Place::Thinking { left, close } => {
+                Place::Thinking { left: left.saturating_sub(1), close }
+            }
+            Place::Answer(state) => Place::Answer(self.matcher.advance(state, token)?),
+        })
+    }
+
+    /// Bans the tokens that may not come next.
+    pub fn restrict(
+        &mut self,
+        place: Place,
+        logits: &mut [f32],
+        end_tokens: &[TokenId],
+    ) -> Result<(), GrammarError> {
+        match place {
+            Place::Thinking { left: 0, close } => {
+                let others = (0..).zip(logits).filter(|(token, _)| *token != close);
+                others.for_each(|(_, logit)| *logit = BANNED);
+            }
+            // Ending here would give no answer at all.
+            Place::Thinking { .. } => ban(logits, end_tokens),
+            Place::Answer(state) => {
+                let mask = self.matcher.mask(state)?;
+                let words = mask.words().iter().copied().chain(std::iter::repeat(0));
+                for (logits, word) in logits.chunks_mut(32).zip(words) {
+                    for (bit, logit) in logits.iter_mut().enumerate() {
+                        *logit = if word & (1 << bit) == 0 { BANNED } else { *logit };
+                    }
+                }
+                let goes_on = |(token, &logit)| logit > BANNED && !end_tokens.contains(&token);
+                if self.avoid_ending && (0..).zip(&*logits).any(goes_on) {
+                    ban(logits, end_tokens);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a token, other than an end token, may come next.
+    pub fn allows(&mut self, place: Place, token: TokenId) -> bool {
+        match place {
+            Place::Thinking { left, close } => left > 0 || token == close,
+            Place::Answer(state) => self.matcher.mask(state).is_ok_and(|mask| mask.allows(token)),
+        }
+    }
+
+    /// The tokens that the text which must come next would normally be spelled with.
+    pub fn forced(&mut self, place: Place, tokenizer: &Tokenizer) -> Vec<TokenId> {
+        const LOOKAHEAD_BYTES: usize = 48;
+        match place {
+            Place::Thinking { left: 0, close } => vec![close],
+            Place::Thinking { .. } => Vec::new(),
+            Place::Answer(state) => {
+                let bytes = self.matcher.forced_bytes(state, LOOKAHEAD_BYTES);
+                let text = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+                tokenizer.encode_fragment(text).unwrap_or_default()
+            }
+        }
+    }
+
+    /// Records the share of the model's probability that was banned at the committed place.
+    pub fn note_removed(&mut self, share: f64) {
+        if let Place::Answer(_) = self.place {
+            let Removed { sum, max, tokens } = self.removed;
+            self.removed = Removed { sum: sum + share, max: max.max(share), tokens: tokens + 1 };
+        }
+    }
+
+    /// Takes a token, other than an end token, for good. Tentative places are void afterwards.
+    pub fn commit(&mut self, token: TokenId) -> Result<(), GrammarError> {
+        self.place = match self.place {
+            Place::Answer(_) => {
+                self.matcher.commit(token)?;
+                Place::Answer(self.matcher.committed())
+            }
+            thinking => self.after(thinking, token)?,
+        };
+        Ok(())
+    }
+
+    pub fn discard_tentative(&mut self) {
+        self.matcher.discard_tentative();
+        if let Place::Answer(state) = &mut self.place {
+            *state = self.matcher.committed();
+        }
+    }
+
+    pub fn outcome(&mut self) -> GrammarOutcome {
+        let Removed { sum, max, tokens } = self.removed;
+        GrammarOutcome {
+            complete: matches!(self.place, Place::Answer(state) if self.matcher.is_complete(state)),
+            mean_removed: (sum / tokens.max(1) as f64) as f32,
+            max_removed: max as f32,
+        }
+    }
+}
+
+fn ban(logits: &mut [f32], tokens: &[TokenId]) {
+    for &token in tokens {
+        if let Some(logit) = logits.get_mut(token as usize) {
+            *logit = BANNED;
+        }
+    }
+}

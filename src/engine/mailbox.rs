@@ -1,0 +1,159 @@
+//! Carries a request's events to its caller. The worker never waits for a reader: the whole output
+//! is paid for at admission, and whatever is unread merges.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::shared::Shared;
+use super::validate::Job;
+use super::{Event, Failure, Phase, Progress};
+use crate::memory::Reservation;
+use crate::text::TokenId;
+
+/// The most tokens that are merged into one event, which bounds a message on the wire.
+pub const EVENT_TOKENS: usize = 512;
+
+#[derive(Default)]
+struct Mailbox {
+    contents: Mutex<Contents>,
+    posted: Condvar,
+}
+
+#[derive(Default)]
+struct Contents {
+    events: VecDeque<Event>,
+    waker: Option<Waker>,
+    /// Unset while the request is queued.
+    phase: Option<Phase>,
+    ended: bool,
+    abandoned: bool,
+    memory: Option<Reservation>,
+}
+
+/// The worker's end.
+pub struct Outbox(Arc<Mailbox>);
+
+impl Outbox {
+    pub fn open(shared: &Arc<Shared>, id: u64, job: &Job) -> (Self, Ticket) {
+        let mailbox = Arc::new(Mailbox::default());
+        let ticket = Ticket {
+            shared: Arc::clone(shared),
+            id,
+            prompt: Arc::clone(&job.prompt),
+            seed: job.sampler.seed,
+            max_tokens: job.max_tokens,
+            mailbox: Arc::clone(&mailbox),
+        };
+        (Self(mailbox), ticket)
+    }
+
+    /// Keeps the memory for the output reserved for as long as either end lives.
+    pub fn pay_with(&self, memory: Reservation) {
+        self.0.contents.lock().memory = Some(memory);
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.0.contents.lock().abandoned
+    }
+
+    pub fn set_phase(&self, phase: Phase) {
+        self.0.contents.lock().phase = Some(phase);
+    }
+
+    pub fn fail(&self, failure: Failure) {
+        self.post(Event::Failed(failure));
+    }
+
+    pub fn post(&self, event: Event) {
+        let mut contents = self.0.contents.lock();
+        if contents.ended {
+            return;
+        }
+        contents.ended = matches!(event, Event::Finished(_) | Event::Failed(_));
+        match (contents.events.back_mut(), event) {
+            (Some(Event::Delta(unread)), Event::Delta(new))
+                if unread.tokens.len() + new.tokens.len() <= EVENT_TOKENS =>
+            {
+                unread.tokens.extend(new.tokens);
+                unread.logprobs.extend(new.logprobs);
+                unread.text += &new.text;
+                unread.reasoning += &new.reasoning;
+            }
+            (_, event) => contents.events.push_back(event),
+        }
+        let waker = contents.waker.take();
+        drop(contents);
+        self.0.posted.notify_all();
+        waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Drop for Outbox {
+    /// However the worker lets go of a request, even by panicking, its caller hears of it.
+    fn drop(&mut self) {
+        self.fail(Failure::Engine("the engine failed while it held this request".into()));
+    }
+}
+
+/// A caller's hold on an accepted request. Dropping it cancels the request.
+pub struct Ticket {
+    shared: Arc<Shared>,
+    id: u64,
+    prompt: Arc<[TokenId]>,
+    seed: u64,
+    max_tokens: usize,
+    mailbox: Arc<Mailbox>,
+}
+
+impl Ticket {
+    pub fn prompt_tokens(&self) -> &[TokenId] {
+        &self.prompt
+    }
+
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// The limit in force, with the default resolved.
+    pub fn max_tokens(&self) -> usize {
+        self.max_tokens
+    }
+
+    pub fn progress(&self) -> Progress {
+        let phase = self.mailbox.contents.lock().phase;
+        let place = || self.shared.queue.lock().place(self.id).unwrap_or(0);
+        let phase = phase.unwrap_or_else(|| Phase::Queued { place: place() });
+        Progress { phase, layer: self.shared.gauges.lock().layer, layers: self.shared.info.layers }
+    }
+
+    /// The next event, or `None` if none came in time.
+    pub fn wait(&self, patience: Duration) -> Option<Event> {
+        let deadline = Instant::now() + patience;
+        let mut contents = self.mailbox.contents.lock();
+        self.mailbox.posted.wait_while_until(&mut contents, |c| c.events.is_empty(), deadline);
+        contents.events.pop_front()
+    }
+
+    pub fn poll(&self, context: &mut Context<'_>) -> Poll<Event> {
+        let mut contents = self.mailbox.contents.lock();
+        contents.events.pop_front().map_or_else(
+            || {
+                contents.waker = Some(context.waker().clone());
+                Poll::Pending
+            },
+            Poll::Ready,
+        )
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.mailbox.contents.lock().abandoned = true;
+        let removed = self.shared.queue.lock().remove(self.id);
+        drop(removed);
+    }
+}

@@ -1,0 +1,77 @@
+//! Tokens to text on two channels: a reasoning model's thinking, and its answer.
+
+use super::validate::Job;
+use super::{Delta, Scored};
+use crate::text::{TextStream, TokenId, Tokenizer};
+
+pub struct Output {
+    /// What has not been posted yet.
+    delta: Delta,
+    answer: TextStream,
+    reasoning: TextStream,
+    thinking: bool,
+    /// The answer has more than white space, so a thinking mark no longer opens a block.
+    answering: bool,
+    /// The answer is exactly the bytes that a grammar matched.
+    verbatim: bool,
+    strip_space: bool,
+    pub reasoning_tokens: usize,
+}
+
+impl Output {
+    pub fn new(job: &Job, tokenizer: &Tokenizer) -> Self {
+        let verbatim = job.constraint.is_some();
+        Self {
+            delta: Delta::default(),
+            answer: TextStream::new(&job.stop),
+            reasoning: TextStream::new(&[]),
+            thinking: job.thinking,
+            answering: verbatim,
+            verbatim,
+            strip_space: job.is_reply && !verbatim && tokenizer.adds_leading_space(),
+            reasoning_tokens: 0,
+        }
+    }
+
+    /// Adds a token. True if it completes a stop string.
+    pub fn push(&mut self, token: TokenId, score: Option<Scored>, tokenizer: &Tokenizer) -> bool {
+        self.delta.tokens.push(token);
+        self.delta.logprobs.extend(score);
+        let marks = tokenizer.thinking_marks();
+        let spelled = self.verbatim && !self.thinking && !tokenizer.end_tokens().contains(&token);
+        let shown = spelled || !tokenizer.is_control(token);
+        let mut bytes = if shown { tokenizer.token_bytes(token) } else { &[] };
+        if std::mem::take(&mut self.strip_space) {
+            bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
+        }
+        self.thinking |= !self.answering && marks.is_some_and(|marks| token == marks.open);
+        if !self.thinking {
+            self.answering |= !bytes.trim_ascii().is_empty();
+            return self.answer.push(bytes, &mut self.delta.text);
+        }
+        self.reasoning_tokens += 1;
+        self.reasoning.push(bytes, &mut self.delta.reasoning);
+        if marks.is_some_and(|marks| token == marks.close) {
+            (self.thinking, self.answering) = (false, true);
+            self.reasoning.finish(&mut self.delta.reasoning);
+        }
+        false
+    }
+
+    /// Lets out what was held back. `cut_short` says that a grammar's text is unfinished.
+    pub fn finish(&mut self, cut_short: bool) {
+        self.reasoning.finish(&mut self.delta.reasoning);
+        let mut rest = String::new();
+        self.answer.finish(&mut rest);
+        // Half a character would come out as one that the grammar never allowed.
+        let whole = rest.strip_suffix(char::REPLACEMENT_CHARACTER).filter(|_| cut_short);
+        self.delta.text += whole.unwrap_or(&rest);
+    }
+
+    /// What is new since the last call, if anything.
+    pub fn take(&mut self) -> Option<Delta> {
+        let next =
+            Delta { offset: self.delta.offset + self.delta.tokens.len(), ..Delta::default() };
+        (self.delta != next).then(|| std::mem::replace(&mut self.delta, next))
+    }
+}

@@ -1,0 +1,164 @@
+//! How long a pass will take, learnt from the passes so far.
+
+/// Rows that a pass costs even when it is empty, assumed where nothing was measured nearby.
+const OVERHEAD_ROWS: f64 = 3.0;
+/// A point that has not been measured for this many passes is forgotten, so that one slow pass does
+/// not rule out its size for ever.
+const POINT_LIFETIME: u64 = 48;
+/// Reading and compute overlap well but not perfectly: when equal, they take 2^(1/8) times either.
+const OVERLAP: i32 = 8;
+
+#[derive(Debug, Clone, Copy)]
+struct Point {
+    rows: f64,
+    seconds: f64,
+    measured: u64,
+}
+
+/// Seconds of compute against rows: straight lines between measured points.
+#[derive(Debug, Clone)]
+pub struct Curve {
+    /// Ascending by rows, and never empty.
+    points: Vec<Point>,
+    passes: u64,
+}
+
+impl Curve {
+    /// Starts from a guess at one row's time, which the first measurement replaces.
+    pub fn guess(seconds: f64) -> Self {
+        Self { points: vec![Point { rows: 1.0, seconds, measured: 0 }], passes: 0 }
+    }
+
+    pub fn record(&mut self, rows: usize, seconds: f64) {
+        let (rows, mut seconds) = (rows as f64, seconds);
+        self.passes += 1;
+        let is_near = |point: &Point| (0.8..1.25).contains(&(point.rows / rows));
+        if self.passes > 1 && self.points.iter().any(is_near) {
+            // Interference only ever slows a pass, so a fast one is believed sooner.
+            let expected = self.at(rows);
+            seconds = expected + (seconds - expected) * if seconds < expected { 0.6 } else { 0.25 };
+        }
+        // The widest point is kept whatever its age: it alone knows the cost of an extra row.
+        let widest = self.points[self.points.len() - 1].rows;
+        let now = self.passes;
+        self.points.retain(|point| {
+            let is_current = now - point.measured < POINT_LIFETIME || point.rows == widest;
+            // More rows never take less time, nor more than their share. The newer figure wins.
+            let (time, size) = (point.seconds / seconds, point.rows / rows);
+            let agrees = if size > 1.0 { time >= 1.0 } else { time >= size * 0.9 };
+            point.measured > 0 && is_current && agrees && !is_near(point)
+        });
+        for point in self.points.iter_mut().filter(|point| point.rows < rows) {
+            point.seconds = point.seconds.min(seconds);
+        }
+        let at = self.points.partition_point(|point| point.rows < rows);
+        self.points.insert(at, Point { rows, seconds, measured: now });
+    }
+
+    pub fn seconds(&self, rows: usize) -> f64 {
+        self.at(rows as f64)
+    }
+
+    fn at(&self, rows: f64) -> f64 {
+        let above = self.points.partition_point(|point| point.rows < rows);
+        let scaled =
+            |point: &Point| point.seconds * (rows + OVERHEAD_ROWS) / (point.rows + OVERHEAD_ROWS);
+        match (above.checked_sub(1).map(|below| &self.points[below]), self.points.get(above)) {
+            (Some(low), Some(high)) => {
+                let along = (rows - low.rows) / (high.rows - low.rows);
+                low.seconds + (high.seconds - low.seconds) * along
+            }
+            (Some(nearest), None) | (None, Some(nearest)) => scaled(nearest),
+            (None, None) => 0.0,
+        }
+    }
+}
+
+/// What one pass took.
+pub struct Timing {
+    pub rows: usize,
+    pub seconds: f64,
+    pub stall_seconds: f64,
+    /// Bytes that the disk delivered meanwhile, and their rate while it was busy.
+    pub bytes: u64,
+    pub busy_rate: f64,
+}
+
+pub struct Pace {
+    pub compute: Curve,
+    /// Bytes a second when the disk is the limit.
+    read_rate: Option<f64>,
+    rate_cap: f64,
+}
+
+impl Pace {
+    pub fn new(weight_bytes: u64, rate_cap: Option<u64>) -> Self {
+        let rate_cap = rate_cap.map_or(f64::INFINITY, |rate| rate as f64);
+        Self { compute: Curve::guess(memory_scan_seconds(weight_bytes)), read_rate: None, rate_cap }
+    }
+
+    pub fn record(&mut self, timing: &Timing) {
+        let compute = timing.seconds - timing.stall_seconds;
+        self.compute.record(timing.rows, compute);
+        if timing.bytes == 0 {
+            return;
+        }
+        // The read time that, overlapped with this much compute, gives the time that was taken.
+        // A disk that is kept waiting looks slower than it is, so its busy rate is only a start.
+        let share = (1.0 - (compute / timing.seconds).powi(OVERLAP)).max(0.0);
+        let reading = timing.seconds * share.powf(1.0 / f64::from(OVERLAP)).max(0.7);
+        let implied = timing.bytes as f64 / reading;
+        let known = self.read_rate.unwrap_or(timing.busy_rate);
+        let was_the_limit = timing.stall_seconds > 0.04 * timing.seconds;
+        let rate = if was_the_limit { (known + implied) / 2.0 } else { known.max(implied) };
+        self.read_rate = Some(rate);
+    }
+
+    pub fn read_seconds(&self, bytes: u64) -> f64 {
+        const TYPICAL_SSD: f64 = 2e9;
+        bytes as f64 / self.read_rate.unwrap_or(TYPICAL_SSD).min(self.rate_cap)
+    }
+
+    /// The time of a pass with this many rows that reads this many bytes.
+    pub fn seconds(&self, rows: usize, bytes: u64) -> f64 {
+        let parts = [self.compute.seconds(rows), self.read_seconds(bytes)];
+        parts
+            .map(|seconds| seconds.powi(OVERLAP))
+            .iter()
+            .sum::<f64>()
+            .powf(1.0 / f64::from(OVERLAP))
+    }
+}
+
+/// A first guess at one row's compute, which is bound by memory bandwidth.
+pub fn memory_scan_seconds(bytes: u64) -> f64 {
+    bytes as f64 / 30e9
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_curve_interpolates_and_recovers_from_a_slow_pass() {
+        let mut curve = Curve::guess(99.0);
+        curve.record(101, 11.0);
+        curve.record(1, 1.0);
+        assert!((curve.seconds(51) - 6.0).abs() < 1e-9);
+        curve.record(8, 10.0);
+        assert!(curve.seconds(8) > 9.0);
+        (0..POINT_LIFETIME).for_each(|_| curve.record(1, 1.0));
+        assert!((curve.seconds(8) - 1.7).abs() < 1e-9);
+    }
+
+    #[test]
+    fn rows_are_free_until_compute_takes_as_long_as_the_read() {
+        let mut pace = Pace::new(0, None);
+        let (bytes, busy_rate) = (1_000_000_000, 1e8);
+        pace.record(&Timing { rows: 97, seconds: 10.0, stall_seconds: 9.0, bytes, busy_rate });
+        let seconds = [1, 500, 997, 2997].map(|rows| pace.seconds(rows, bytes));
+        for (seconds, expected) in seconds.into_iter().zip([10.0, 10.0, 10.9, 30.0]) {
+            assert!((seconds - expected).abs() < 0.05, "{seconds} for {expected}");
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! One pass over the weights, with every running request aboard.
+
+use std::time::{Duration, Instant};
+
+use tracing::Span;
+use tracing::field::Empty;
+
+use super::pace::Timing;
+use super::sequence::{Ending, Sequence};
+use super::shared::Mode;
+use super::worker::Worker;
+use crate::backend::Backend;
+use crate::error::{Result, failed};
+use crate::model::Batch;
+use crate::stream::Supply;
+use crate::telemetry::{self, TRACE_TARGET};
+
+/// What the weights of a pass cost, so far.
+#[derive(Default)]
+struct Tally {
+    bytes: u64,
+    stall: Duration,
+    /// Rows left in mid-pass, so its time says little about its size.
+    thinned: bool,
+}
+
+impl<B: Backend> Worker<B> {
+    pub fn pass(&mut self) -> Result<()> {
+        let span = self.open_span();
+        let _entered = span.enter();
+        self.plan()?;
+        let mut batch = self.batch();
+        span.record("rows", batch.tokens.len() as i64);
+
+        let (began, read_before) = (Instant::now(), self.shared.files.bytes_read());
+        let mut tally = Tally::default();
+        let outcome = self.forward(&mut batch, &mut tally).and_then(|aboard| match aboard {
+            true => self.conclude(&batch, &mut tally, began, read_before),
+            false => Ok(Vec::new()),
+        });
+        self.streamer.rewind();
+        span.record("bytes_read", tally.bytes as i64);
+        span.record("stall_seconds", tally.stall.as_secs_f64());
+        let endings = outcome?;
+        {
+            let mut gauges = self.shared.gauges.lock();
+            (gauges.fault, gauges.layer) = (None, 0);
+            gauges.passes += 1;
+        }
+        self.retire(endings);
+        Ok(())
+    }
+
+    fn open_span(&self) -> Span {
+        let requests = || self.running.iter().map(|sequence| &sequence.job.span);
+        let span = tracing::info_span!(
+            target: TRACE_TARGET,
+            parent: requests().find_map(Span::id),
+            "pass",
+            requests = self.running.len() as i64,
+            rows = Empty,
+            bytes_read = Empty,
+            stall_seconds = Empty,
+        );
+        for request in requests() {
+            span.follows_from(request);
+        }
+        span
+    }
+
+    fn batch(&self) -> Batch {
+        let mut batch = Batch::default();
+        self.running.iter().for_each(|sequence| sequence.board(&mut batch));
+        batch
+    }
+
+    /// Runs the layers. False if every request left on the way.
+    fn forward(&mut self, batch: &mut Batch, tally: &mut Tally) -> Result<bool> {
+        let every = self.settings.layer_span_every;
+        let traced = every > 0 && self.shared.gauges.lock().passes.is_multiple_of(every);
+        self.shared.gauges.lock().layer = 0;
+        self.model.begin(batch, self.scratch.workspace()?)?;
+        for layer in 0..self.model.config.layers {
+            let span = traced.then(|| {
+                tracing::info_span!(
+                    target: TRACE_TARGET,
+                    "layer.compute",
+                    layer = layer as i64,
+                    rows = batch.tokens.len() as i64,
+                    stall_seconds = Empty,
+                )
+            });
+            let began = Instant::now();
+            let pages = self.running.iter_mut().map(|sequence| sequence.kv.pages(layer));
+            let mut sequences: Vec<_> = batch.segments.iter().zip(pages).collect();
+            self.model.layer(layer, &mut sequences, self.scratch.workspace()?)?;
+
+            let supply = tally.add(self.streamer.take_supply());
+            if let Some(span) = span {
+                span.record("stall_seconds", supply.stall.as_secs_f64());
+                trace_load(layer, &supply, began);
+            }
+            self.publish_layer(layer + 1);
+            if self.shared.mode() == Mode::Stopped {
+                return Err(failed!("the engine was stopped"));
+            }
+            tally.thinned |= self.drop_cancelled(batch)?;
+            if self.running.is_empty() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn publish_layer(&self, finished: usize) {
+        let (pinned_bytes, read_rate) = (self.streamer.pinned_bytes(), self.streamer.read_rate());
+        let mut gauges = self.shared.gauges.lock();
+        (gauges.layer, gauges.last_layer) = (finished, Some(Instant::now()));
+        (gauges.pinned_bytes, gauges.read_rate) = (pinned_bytes, read_rate);
+    }
+
+    /// Frees the requests whose callers have gone, and takes their rows out of the pass.
+    fn drop_cancelled(&mut self, batch: &mut Batch) -> Result<bool> {
+        if !self.running.iter().any(|sequence| sequence.outbox.is_abandoned()) {
+            return Ok(false);
+        }
+        let (mut segments, mut kept_rows) = (batch.segments.iter(), Vec::new());
+        self.running.retain(|sequence| {
+            let rows = segments.next().filter(|_| !sequence.outbox.is_abandoned());
+            rows.map(|segment| kept_rows.extend(segment.rows.clone())).is_some()
+        });
+        self.publish_running();
+        *batch = self.batch();
+        if !kept_rows.is_empty() {
+            self.model.keep_rows(&kept_rows, batch, self.scratch.workspace()?);
+        }
+        Ok(true)
+    }
+
+    /// Computes the logits, and hands each request its own.
+    fn conclude(
+        &mut self,
+        batch: &Batch,
+        tally: &mut Tally,
+        began: Instant,
+        read_before: u64,
+    ) -> Result<Vec<Option<Ending>>> {
+        let logits = self.model.logits(batch, self.scratch.workspace()?)?;
+        tally.add(self.streamer.take_supply());
+        if tally.bytes > 0 {
+            self.shared.files.check_unchanged()?;
+        }
+        if !tally.thinned {
+            self.pace.record(&Timing {
+                rows: batch.tokens.len(),
+                seconds: began.elapsed().as_secs_f64(),
+                stall_seconds: tally.stall.as_secs_f64(),
+                bytes: self.shared.files.bytes_read() - read_before,
+                busy_rate: self.streamer.read_rate(),
+            });
+        }
+
+        let vocab = self.model.config.vocab;
+        let logits_before = |row| vocab * batch.logit_rows.partition_point(|&wanted| wanted < row);
+        let mut endings = Vec::new();
+        for (sequence, segment) in self.running.iter_mut().zip(&batch.segments) {
+            tally.charge(sequence);
+            let own = &logits[logits_before(segment.rows.start)..logits_before(segment.rows.end)];
+            let span = sequence.tree.verify_span();
+            let accepted_before = sequence.stats.accepted_tokens;
+            let outcome =
+                sequence.advance(own, &mut self.sampling_row, &self.shared.intake.tokenizer);
+            span.record(
+                "accepted_tokens",
+                (sequence.stats.accepted_tokens - accepted_before) as i64,
+            );
+            if let Some(speculator) = &mut self.speculator {
+                speculator.learn(sequence);
+            }
+            endings.push(outcome.transpose());
+        }
+        Ok(endings)
+    }
+}
+
+impl Tally {
+    fn add(&mut self, supply: Supply) -> Supply {
+        self.bytes += supply.read_bytes;
+        self.stall += supply.stall;
+        supply
+    }
+
+    fn charge<B: Backend>(&self, sequence: &mut Sequence<B>) {
+        let is_decoding = sequence.is_decoding();
+        let stats = &mut sequence.stats;
+        stats.passes += 1;
+        stats.bytes_read += self.bytes;
+        stats.stall_seconds += self.stall.as_secs_f64();
+        if is_decoding {
+            stats.decode_passes += 1;
+            stats.decode_bytes_read += self.bytes;
+        }
+    }
+}
+
+/// A layer's reads run ahead of its compute, so their span is recorded afterwards, with its true times.
+fn trace_load(layer: usize, supply: &Supply, compute_began: Instant) {
+    let source = match (supply.read_bytes, supply.pinned_bytes) {
+        (0, _) => "pinned",
+        (_, 0) => "read",
+        _ => "mixed",
+    };
+    let times = supply.reading.clone().unwrap_or(compute_began..compute_began);
+    telemetry::record_span("layer.load", times, || {
+        vec![
+            ("layer", (layer as i64).into()),
+            ("source", source.into()),
+            ("bytes", ((supply.read_bytes + supply.pinned_bytes) as i64).into()),
+            ("bytes_read", (supply.read_bytes as i64).into()),
+            ("stall_seconds", supply.stall.as_secs_f64().into()),
+        ]
+    });
+}

@@ -1,0 +1,65 @@
+//! The workspace of a pass, resized as the load changes. What it lets go of, pins may borrow.
+
+use std::rc::Rc;
+
+use crate::backend::Backend;
+use crate::error::Result;
+use crate::memory::{MIB, Reservation};
+use crate::model::{Capacity, Widths, Workspace};
+
+/// What the fixed costs include, so that one request can always run.
+pub const SMALLEST: Capacity = Capacity { rows: 8, logit_rows: 1 };
+/// Unused room that is kept rather than allocated again.
+const SLACK_BYTES: u64 = 8 * MIB;
+
+pub struct Scratch<B: Backend> {
+    backend: Rc<B>,
+    widths: Widths,
+    capacity: Capacity,
+    workspace: Option<Workspace<B>>,
+    memory: Reservation,
+}
+
+impl<B: Backend> Scratch<B> {
+    /// `memory` must already cover [`SMALLEST`].
+    pub fn new(backend: Rc<B>, widths: Widths, memory: Reservation) -> Self {
+        Self { backend, widths, capacity: SMALLEST, workspace: None, memory }
+    }
+
+    pub fn bytes(&self, capacity: Capacity) -> u64 {
+        self.widths.workspace_bytes(&*self.backend, capacity.union(SMALLEST))
+    }
+
+    pub fn held_bytes(&self) -> u64 {
+        self.memory.bytes()
+    }
+
+    /// The most that it could hold.
+    pub fn ceiling(&self) -> u64 {
+        self.memory.ceiling()
+    }
+
+    /// Holds at least `needed`, and no more than `limit` bytes unless it takes that. False if the
+    /// budget has no room, and then nothing has changed.
+    pub fn fit(&mut self, needed: Capacity, limit: u64) -> bool {
+        let (needed, roomy) = (needed.union(SMALLEST), needed.union(self.capacity));
+        let tolerated = limit.min(self.bytes(needed) / 8 * 9 + SLACK_BYTES);
+        let capacity = if self.bytes(roomy) <= tolerated { roomy } else { needed };
+        if capacity != self.capacity {
+            let bytes = self.bytes(capacity);
+            if self.memory.resize(bytes.max(self.held_bytes())).is_err() {
+                return false;
+            }
+            (self.capacity, self.workspace) = (capacity, None);
+            self.memory.shrink(bytes);
+        }
+        true
+    }
+
+    pub fn workspace(&mut self) -> Result<&mut Workspace<B>> {
+        match &mut self.workspace {
+            Some(workspace) => Ok(workspace),
+            none => Ok(none.insert(Workspace::new(&*self.backend, self.widths, self.capacity)?)),
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! A running request: its tokens, its caches, and how a row of logits becomes its next token.
+
+use std::time::Instant;
+
+use super::lock::Lock;
+use super::mailbox::{EVENT_TOKENS, Outbox};
+use super::output::Output;
+use super::sampling::Occurrences;
+use super::scoring::{all_finite, log_sum_exp, score};
+use super::speculation::{Drafting, Tree};
+use super::validate::Job;
+use super::{Event, Failure, FinishReason, Finished, Phase, Stats};
+use crate::backend::Backend;
+use crate::grammar::GrammarError;
+use crate::kv::KvCache;
+use crate::memory::Reservation;
+use crate::model::Batch;
+use crate::text::{TokenId, Tokenizer};
+
+/// How a request ended, short of being cancelled.
+pub type Ending = Result<FinishReason, Failure>;
+
+pub struct Sequence<B: Backend> {
+    pub job: Job,
+    pub outbox: Outbox,
+    /// The prompt, and then the output.
+    pub tokens: Vec<TokenId>,
+    pub kv: KvCache<B>,
+    pub seen: Occurrences,
+    pub lock: Option<Lock>,
+    pub drafting: Drafting<B>,
+    /// How many of its pending tokens ride the current pass.
+    pub rows: usize,
+    /// The draft tokens that ride after them.
+    pub tree: Tree,
+    pub stats: Stats,
+    output: Output,
+    cut_by_stop_string: bool,
+    /// When the current phase, prefill or decoding, began.
+    phase_began: Instant,
+    _memory: Reservation,
+}
+
+impl<B: Backend> Sequence<B> {
+    pub fn new(
+        job: Job,
+        outbox: Outbox,
+        kv: KvCache<B>,
+        lock: Option<Lock>,
+        memory: Reservation,
+        tokenizer: &Tokenizer,
+    ) -> Self {
+        outbox.set_phase(Phase::Prefill { done: 0 });
+        let penalized = job.prompt.iter().filter(|_| job.sampler.penalizes());
+        Self {
+            tokens: job.prompt.to_vec(),
+            seen: penalized.map(|&token| (token, 0)).collect(),
+            output: Output::new(&job, tokenizer),
+            job,
+            outbox,
+            kv,
+            lock,
+            drafting: Drafting::default(),
+            rows: 0,
+            tree: Tree::default(),
+            stats: Stats::default(),
+            cut_by_stop_string: false,
+            phase_began: Instant::now(),
+            _memory: memory,
+        }
+    }
+
+    /// Tokens that have not been through the model.
+    pub fn pending(&self) -> usize {
+        self.tokens.len() - self.kv.len()
+    }
+
+    pub fn generated(&self) -> usize {
+        self.tokens.len() - self.job.prompt.len()
+    }
+
+    pub fn is_decoding(&self) -> bool {
+        self.generated() > 0
+    }
+
+    /// The KV slots that its ride fills.
+    pub fn slots(&self) -> usize {
+        self.kv.len() + self.rows + self.tree.riders()
+    }
+
+    /// Whether the logits after the token at this position are needed.
+    pub fn wants_logits(&self, position: usize) -> bool {
+        let is_last = position + 1 == self.tokens.len();
+        if is_last { self.job.max_tokens > 0 } else { self.job.prompt_logprobs }
+    }
+
+    pub fn board(&self, batch: &mut Batch) {
+        batch.begin_sequence(self.kv.len());
+        for position in self.kv.len()..self.kv.len() + self.rows {
+            batch.push_token(self.tokens[position], self.wants_logits(position));
+        }
+        self.tree.board(batch, self.tokens.len() - 1);
+    }
+
+    /// Takes the logits of its ride. `scratch` is as long as one row of them.
+    pub fn advance(
+        &mut self,
+        logits: &[f32],
+        scratch: &mut [f32],
+        tokenizer: &Tokenizer,
+    ) -> Result<Option<FinishReason>, Failure> {
+        let vocab = scratch.len();
+        let first = self.kv.len();
+        self.kv.commit(self.rows);
+        let scored =
+            if self.job.prompt_logprobs { self.rows.min(self.tokens.len() - 1 - first) } else { 0 };
+        let (prompt_logits, logits) = logits.split_at(scored * vocab);
+        self.score_prompt(first + 1, prompt_logits, vocab)?;
+        if self.pending() > 0 {
+            self.outbox.set_phase(Phase::Prefill { done: self.kv.len() });
+            return Ok(None);
+        }
+        if self.job.max_tokens == 0 {
+            return Ok(Some(FinishReason::Length));
+        }
+
+        // Sample as if there were no draft, and go on for as long as the draft guessed the sample.
+        let root_slot = self.kv.len() - 1;
+        let (mut row, mut path) = (0, Vec::new());
+        let reason = loop {
+            let logits = &logits[row * vocab..][..vocab];
+            let token = self.draw(logits, scratch, tokenizer)?;
+            let reason = self.accept(token, logits, tokenizer)?;
+            match self.tree.follow(token) {
+                Some(next) if reason.is_none() => row = next,
+                _ => break reason,
+            }
+            path.push(root_slot + row);
+        };
+        self.stats.drafted_tokens += self.tree.riders() as u64;
+        self.stats.accepted_tokens += path.len() as u64;
+        self.kv.commit_path(path);
+        if reason.is_none() {
+            self.post_output();
+        }
+        Ok(reason)
+    }
+
+    fn score_prompt(&self, first: usize, logits: &[f32], vocab: usize) -> Result<(), Failure> {
+        check_finite(logits)?;
+        for (offset, rows) in
+            (first..).step_by(EVENT_TOKENS).zip(logits.chunks(EVENT_TOKENS * vocab))
+        {
+            let rows = rows.chunks(vocab).zip(&self.tokens[offset..]);
+            let scores = rows.map(|(row, &token)| score(row, token, self.job.top_logprobs));
+            self.outbox.post(Event::PromptScores { offset, scores: scores.collect() });
+        }
+        Ok(())
+    }
+
+    fn draw(
+        &mut self,
+        logits: &[f32],
+        scratch: &mut [f32],
+        tokenizer: &Tokenizer,
+    ) -> Result<TokenId, Failure> {
+        check_finite(logits)?;
+        scratch.copy_from_slice(logits);
+        if let Some(lock) = &mut self.lock {
+            lock.restrict(lock.place(), scratch, tokenizer.end_tokens())?;
+            lock.note_removed(1.0 - (log_sum_exp(scratch) - log_sum_exp(logits)).min(0.0).exp());
+        }
+        self.job.sampler.penalize(scratch, &self.seen, &[]);
+        let dead_end = || Failure::Grammar("the grammar allows no token that the model has".into());
+        self.job.sampler.draw(scratch, self.generated()).ok_or_else(dead_end)
+    }
+
+    fn accept(
+        &mut self,
+        token: TokenId,
+        logits: &[f32],
+        tokenizer: &Tokenizer,
+    ) -> Result<Option<FinishReason>, Failure> {
+        if !self.is_decoding() {
+            self.close_phase();
+            self.outbox.set_phase(Phase::Decode);
+        }
+        self.tokens.push(token);
+        if self.job.sampler.penalizes() {
+            *self.seen.entry(token).or_default() += 1;
+        }
+        let ends = tokenizer.end_tokens().contains(&token);
+        if let Some(lock) = self.lock.as_mut().filter(|_| !ends) {
+            lock.commit(token)?;
+        }
+        let scored = self.job.logprobs.then(|| score(logits, token, self.job.top_logprobs));
+        self.cut_by_stop_string = self.output.push(token, scored, tokenizer);
+        // Under a grammar an end token is final: nothing may follow it.
+        let stops =
+            self.cut_by_stop_string || ends && (!self.job.ignore_eos || self.lock.is_some());
+        let is_full = self.generated() == self.job.max_tokens;
+        Ok(if stops { Some(FinishReason::Stop) } else { is_full.then_some(FinishReason::Length) })
+    }
+
+    fn close_phase(&mut self) {
+        let seconds =
+            std::mem::replace(&mut self.phase_began, Instant::now()).elapsed().as_secs_f64();
+        if !self.is_decoding() {
+            self.stats.prefill_seconds = seconds;
+        } else if self.stats.decode_passes > 0 {
+            self.stats.decode_seconds = seconds;
+        }
+    }
+
+    fn post_output(&mut self) {
+        if let Some(delta) = self.output.take() {
+            self.outbox.post(Event::Delta(delta));
+        }
+    }
+
+    /// Frees the request, and returns its last event. That is posted once the books are up to date,
+    /// so that a caller who has seen it also sees its memory back.
+    pub fn end(mut self, ending: Ending) -> (Outbox, Event) {
+        self.close_phase();
+        let mut grammar = self.lock.as_mut().map(Lock::outcome);
+        if let Some(outcome) = &mut grammar {
+            outcome.complete &= !self.cut_by_stop_string;
+        }
+        if !self.cut_by_stop_string {
+            self.output.finish(grammar.is_some_and(|outcome| !outcome.complete));
+        }
+        self.post_output();
+        let event = ending.map_or_else(Event::Failed, |reason| {
+            Event::Finished(Finished {
+                reason,
+                prompt_tokens: self.job.prompt.len(),
+                output_tokens: self.generated(),
+                reasoning_tokens: self.output.reasoning_tokens,
+                grammar,
+                stats: self.stats,
+            })
+        });
+        (self.outbox, event)
+    }
+}
+
+fn check_finite(logits: &[f32]) -> Result<(), Failure> {
+    let damaged = "the model produced a logit that is not a number; are its weights damaged?";
+    if all_finite(logits) { Ok(()) } else { Err(Failure::Engine(damaged.into())) }
+}
+
+impl From<GrammarError> for Failure {
+    fn from(error: GrammarError) -> Self {
+        match error {
+            GrammarError::Memory(_) => Self::Memory(error.to_string()),
+            _ => Self::Grammar(error.to_string()),
+        }
+    }
+}

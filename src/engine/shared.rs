@@ -1,0 +1,138 @@
+//! What callers' threads and the worker have in common.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::costs::RequestCosts;
+use super::mailbox::{Outbox, Ticket};
+use super::queue::{Claim, Queue};
+use super::validate::{Intake, Job};
+use super::{Failure, ModelInfo, Refusal, Request};
+use crate::memory::{Bytes, Ledger, Reservation};
+use crate::stream::WeightFiles;
+
+/// How long a new request waits for the memory to tokenize in.
+const INTAKE_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mode {
+    Open,
+    Draining,
+    Stopped,
+}
+
+#[derive(Clone, Default)]
+pub struct Gauges {
+    pub fault: Option<String>,
+    pub running: usize,
+    pub passes: u64,
+    /// Layers finished in the current pass.
+    pub layer: usize,
+    pub last_layer: Option<Instant>,
+    pub pinned_bytes: u64,
+    pub read_rate: f64,
+}
+
+/// A request in the queue.
+pub struct Waiting {
+    pub job: Job,
+    pub outbox: Outbox,
+    pub since: Instant,
+    pub memory: Reservation,
+}
+
+pub struct Shared {
+    pub info: ModelInfo,
+    pub intake: Intake,
+    pub costs: RequestCosts,
+    pub ledger: Arc<Ledger>,
+    pub files: Arc<WeightFiles>,
+    pub queue: Mutex<Queue<Waiting>>,
+    /// Wakes the worker, which waits on the queue's lock.
+    pub arrived: Condvar,
+    /// Changes only under the queue's lock, so that no request is queued after the last is failed.
+    pub mode: Mutex<Mode>,
+    pub gauges: Mutex<Gauges>,
+    /// Ends the worker's wait for a read.
+    pub interrupt: Box<dyn Fn() + Send + Sync>,
+}
+
+impl Shared {
+    pub fn submit(self: &Arc<Self>, mut request: Request) -> Result<Ticket, Refusal> {
+        self.check_open()?;
+        let claim =
+            Claim { caller: std::mem::take(&mut request.caller), priority: request.priority };
+        let checked = self.intake.check(request)?;
+        let busy =
+            |cause| Refusal::Busy(format!("there is no memory to queue the request: {cause}"));
+
+        let intake_bytes = self.intake.working_bytes(&checked);
+        self.check_fits(intake_bytes, "tokenizing this prompt")?;
+        let mut memory = self.reserve_for_intake(intake_bytes).map_err(busy)?;
+        let job = self.intake.tokenize(checked)?;
+
+        self.check_fits(self.costs.total(&job), &job.describe())?;
+        memory.resize(self.costs.queued(&job)).map_err(busy)?;
+
+        let mut queue = self.queue.lock();
+        self.check_open()?;
+        let id = queue.next_id();
+        let (outbox, ticket) = Outbox::open(self, id, &job);
+        match queue.push(claim, Waiting { job, outbox, since: Instant::now(), memory }) {
+            Ok(None) => {}
+            Ok(Some(displaced)) => displaced.outbox.fail(Failure::Displaced),
+            Err(_) => {
+                let depth = queue.len();
+                // The ticket takes this lock as it drops.
+                drop(queue);
+                return Err(Refusal::Busy(format!(
+                    "the queue is full: {depth} requests are waiting"
+                )));
+            }
+        }
+        self.arrived.notify_one();
+        Ok(ticket)
+    }
+
+    fn reserve_for_intake(&self, bytes: u64) -> Result<Reservation, crate::memory::Shortfall> {
+        // Waiting takes precedence over the worker, so it is for when there is no room at once.
+        self.ledger.reserve(bytes).or_else(|_| self.ledger.reserve_within(bytes, INTAKE_PATIENCE))
+    }
+
+    fn check_fits(&self, bytes: u64, work: &str) -> Result<(), Refusal> {
+        if self.costs.fixed + bytes <= self.ledger.limit() {
+            return Ok(());
+        }
+        Err(Refusal::TooLarge(format!(
+            "the memory budget of {} is too small for {work}; the smallest that works is {}",
+            Bytes(self.ledger.limit()),
+            self.costs.smallest_budget(bytes),
+        )))
+    }
+
+    fn check_open(&self) -> Result<(), Refusal> {
+        let state = match self.mode() {
+            Mode::Open => return Ok(()),
+            Mode::Draining => "is shutting down",
+            Mode::Stopped => "has stopped",
+        };
+        Err(Refusal::Unavailable(format!("the engine {state}")))
+    }
+
+    pub fn mode(&self) -> Mode {
+        *self.mode.lock()
+    }
+
+    pub fn advance_to(&self, mode: Mode) {
+        let queue = self.queue.lock();
+        let reached = mode.max(self.mode());
+        *self.mode.lock() = reached;
+        drop(queue);
+        self.arrived.notify_one();
+        if mode == Mode::Stopped {
+            (self.interrupt)();
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Decides which nodes are worth a row.
+//!
+//! A node yields one more token with its own chance, and its row makes the pass longer. Time is
+//! priced in tokens, at the rate that the engine has been achieving, and the pass takes the number
+//! of nodes at which expected tokens exceed the price of the time by most.
+
+use super::tree::{NodeId, Tree};
+
+/// What the planner can give to draft nodes.
+pub struct Offer<'a> {
+    pub most_nodes: usize,
+    /// The time of the pass with so many nodes aboard.
+    pub seconds: &'a dyn Fn(usize) -> f64,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Bid {
+    pub sequence: usize,
+    pub node: NodeId,
+    pub chance: f32,
+}
+
+/// The nodes of every tree but the roots, likeliest first. A parent precedes its children.
+pub fn rank<'a>(trees: impl Iterator<Item = &'a Tree>) -> Vec<Bid> {
+    let bids = trees.enumerate().flat_map(|(sequence, tree)| {
+        let nodes = tree.nodes.iter().enumerate().skip(1);
+        nodes.map(move |(node, guess)| Bid { sequence, node, chance: guess.chance })
+    });
+    let mut bids: Vec<_> = bids.collect();
+    bids.sort_by(|a, b| b.chance.total_cmp(&a.chance));
+    bids
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Award {
+    /// How many of the ranked nodes ride.
+    pub nodes: usize,
+    /// The extra tokens that they are expected to yield.
+    pub tokens: f64,
+    /// The chance that a new node would have to beat.
+    pub threshold: f64,
+}
+
+/// `price` is in tokens a second.
+pub fn award(bids: &[Bid], offer: &Offer<'_>, price: f64) -> Award {
+    let plain = (offer.seconds)(0);
+    let (mut best, mut best_gain, mut tokens) = ((0, 0.0), 0.0, 0.0);
+    for (nodes, bid) in (1..).zip(bids.iter().take(offer.most_nodes)) {
+        tokens += f64::from(bid.chance);
+        let gain = tokens - price * ((offer.seconds)(nodes) - plain);
+        if gain > best_gain {
+            (best, best_gain) = ((nodes, tokens), gain);
+        }
+    }
+    let (nodes, tokens) = best;
+    let displaced = nodes.checked_sub(1).map_or(1.0, |last| f64::from(bids[last].chance));
+    let added = price * ((offer.seconds)(nodes + 1) - (offer.seconds)(nodes));
+    let threshold = if nodes == offer.most_nodes { displaced } else { added.min(displaced) };
+    Award { nodes, tokens, threshold }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn riders(most_nodes: usize, seconds: &dyn Fn(usize) -> f64) -> usize {
+        let bid = |node| Bid { sequence: 0, node, chance: 0.8 / node as f32 };
+        let bids: Vec<_> = (1..=500).map(bid).collect();
+        award(&bids, &Offer { most_nodes, seconds }, 1.0 / seconds(0)).nodes
+    }
+
+    #[test]
+    fn nodes_fill_the_rows_that_are_free_and_no_others() {
+        assert_eq!(riders(999, &|nodes| nodes.max(40) as f64), 40);
+        assert_eq!(riders(25, &|nodes| nodes.max(40) as f64), 25);
+        assert_eq!(riders(999, &|nodes| 1.0 + 0.25 * nodes as f64), 3);
+        assert_eq!(riders(999, &|nodes| 1.0 + nodes as f64), 0);
+    }
+}

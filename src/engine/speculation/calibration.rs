@@ -1,0 +1,113 @@
+//! Turns raw confidence into the chance that the target agrees, learnt from what it did.
+//!
+//! This is what makes speculation shrink to nothing for a draft that is sure of itself and wrong.
+
+/// Why a token is proposed, apart from a draft model's opinion.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Hint {
+    /// It followed the last so many tokens before; `rank` orders it among such followers.
+    Repeats { length: usize, rank: usize },
+    /// It begins the text that the grammar forces. The last token of that text may merge with what
+    /// comes after it.
+    Forced { is_last: bool },
+}
+
+const HINT_PRIORS: [f32; 9] = [0.0, 0.08, 0.25, 0.4, 0.55, 0.7, 0.85, 0.5, 0.9];
+const CONFIDENCE_EDGES: [f32; 6] = [0.01, 0.05, 0.2, 0.5, 0.8, 0.95];
+/// One more for tokens that no draft model was asked about.
+const CONFIDENCE_BINS: usize = CONFIDENCE_EDGES.len() + 2;
+/// The prior weighs as much as this many expected hits.
+const PRIOR_WEIGHT: f32 = 2.0;
+/// Old evidence fades, with a memory of about this many expected hits.
+const MEMORY: f32 = 48.0;
+
+/// A proposal's kind, and its chance before any learning.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Guess {
+    hint: usize,
+    confidence: usize,
+    prior: f32,
+}
+
+impl Guess {
+    /// `confidence` is the draft model's probability for the token, if it was asked.
+    pub fn new(confidence: Option<f32>, hint: Option<Hint>) -> Self {
+        let hint = match hint {
+            None => 0,
+            Some(Hint::Repeats { rank: 1.., .. }) => 1,
+            Some(Hint::Repeats { length, .. }) => {
+                2 + [3, 4, 6, 12].partition_point(|&n| n <= length)
+            }
+            Some(Hint::Forced { is_last }) => 8 - usize::from(is_last),
+        };
+        let bin = |confidence| 1 + CONFIDENCE_EDGES.partition_point(|&edge| edge <= confidence);
+        // A draft model has read the same context, so a hint adds only part of its weight.
+        let prior =
+            confidence.map_or(HINT_PRIORS[hint], |p| p + (1.0 - p) * HINT_PRIORS[hint] / 2.0);
+        Self { hint, confidence: confidence.map_or(0, bin), prior }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Record {
+    expected: f32,
+    hits: f32,
+}
+
+impl Record {
+    /// Hits for each expected hit, starting from `prior`.
+    fn ratio(self, prior: f32) -> f32 {
+        (self.hits + PRIOR_WEIGHT * prior) / (self.expected + PRIOR_WEIGHT)
+    }
+
+    fn add(&mut self, expected: f32, hit: bool) {
+        let fade = 1.0 - expected / MEMORY;
+        self.expected = self.expected * fade + expected;
+        self.hits = self.hits * fade + f32::from(hit);
+    }
+}
+
+#[derive(Default)]
+pub struct Calibration {
+    kinds: [[Record; CONFIDENCE_BINS]; HINT_PRIORS.len()],
+    /// All of the draft model's proposals together, which informs the kinds that are rare.
+    draft_model: Record,
+}
+
+impl Calibration {
+    pub fn chance(&self, guess: Guess) -> f32 {
+        let general = if guess.confidence > 0 { self.draft_model.ratio(1.0) } else { 1.0 };
+        (guess.prior * self.kinds[guess.hint][guess.confidence].ratio(general)).min(0.98)
+    }
+
+    /// The share of the target's tokens that the draft model proposes at all.
+    pub fn draft_coverage(&self) -> f32 {
+        self.draft_model.ratio(1.0).min(1.0)
+    }
+
+    pub fn observe(&mut self, guess: Guess, hit: bool) {
+        self.kinds[guess.hint][guess.confidence].add(guess.prior, hit);
+        if guess.confidence > 0 && guess.hint == 0 {
+            self.draft_model.add(guess.prior, hit);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn chances_converge_on_what_happens() {
+        let mut calibration = Calibration::default();
+        let sure = Guess::new(Some(0.99), None);
+        let repeat = Guess::new(None, Some(Hint::Repeats { length: 2, rank: 0 }));
+        for trial in 0..400 {
+            calibration.observe(sure, false);
+            calibration.observe(repeat, trial % 4 > 0);
+        }
+        assert!(calibration.chance(sure) < 0.01);
+        assert!(calibration.chance(Guess::new(Some(0.3), None)) < 0.02);
+        assert!((calibration.chance(repeat) - 0.75).abs() < 0.05);
+    }
+}

@@ -1,0 +1,179 @@
+//! A small resident model that reads tree nodes in batched steps.
+
+use std::rc::Rc;
+use std::time::Instant;
+
+use super::tree::{NodeId, ROOT};
+use crate::backend::Backend;
+use crate::engine::EngineSettings;
+use crate::engine::pace::{Curve, memory_scan_seconds};
+use crate::engine::sequence::Sequence;
+use crate::engine::shared::{Mode, Shared};
+use crate::error::Result;
+use crate::kv::KvCache;
+use crate::model::{Batch, Blueprint, Capacity, Model, Workspace};
+use crate::stream::WeightFiles;
+use crate::text::TokenId;
+
+/// A step's rows: nodes, which want logits, and tokens that the draft has yet to catch up on.
+pub const STEP: Capacity = Capacity { rows: 96, logit_rows: 32 };
+/// Unread tokens that ride along with a root. More than that get steps of their own.
+const RIDE_ALONG: usize = STEP.rows / STEP.logit_rows;
+
+/// What the draft model has read of one request.
+pub struct DraftCache<B: Backend> {
+    pub kv: KvCache<B>,
+    /// The parents of the tree slots that it has read since the root.
+    pub parents: Vec<u32>,
+}
+
+pub struct DraftModel<B: Backend> {
+    model: Model<B>,
+    workspace: Workspace<B>,
+    pub cost: Curve,
+}
+
+impl<B: Backend> DraftModel<B> {
+    pub fn fixed_bytes(blueprint: &Blueprint<B>) -> u64 {
+        blueprint.resident_bytes() + blueprint.fixed_bytes() + blueprint.workspace_bytes(STEP)
+    }
+
+    pub fn load(blueprint: Blueprint<B>, settings: &EngineSettings) -> Result<Self> {
+        let files =
+            WeightFiles::open(&blueprint.checkpoint.files, settings.io, settings.max_read_rate)?;
+        let cost = Curve::guess(memory_scan_seconds(blueprint.resident_bytes()));
+        let weights = blueprint.load_resident(&files)?;
+        let model = blueprint.build(&files, weights)?;
+        let workspace = Workspace::new(&**model.backend(), model.widths, STEP)?;
+        Ok(Self { model, workspace, cost })
+    }
+
+    pub fn slot_bytes(&self) -> u64 {
+        self.model.kv.bytes_per_slot()
+    }
+
+    /// Whether a node lies within this model's context.
+    pub fn reaches(&self, sequence: &Sequence<B>, node: NodeId) -> bool {
+        sequence.tokens.len() + sequence.tree.nodes[node].depth <= self.model.config.context
+    }
+
+    /// Tokens of the request that this model has not read.
+    pub fn backlog(sequence: &Sequence<B>) -> usize {
+        sequence.tokens.len() - sequence.drafting.cache.as_ref().map_or(0, |cache| cache.kv.len())
+    }
+
+    /// Reads up to [`STEP`] nodes, ordered by sequence, and calls `expand` with the logits after
+    /// each. A sequence whose cache the budget has no room for is marked and left out.
+    pub fn step(
+        &mut self,
+        running: &mut [Sequence<B>],
+        nodes: &[(usize, NodeId)],
+        shared: &Shared,
+        mut expand: impl FnMut(&mut Sequence<B>, NodeId, &[f32]),
+    ) -> Result<()> {
+        let (mut batch, mut aboard) = (Batch::default(), Vec::new());
+        for group in nodes.chunk_by(|a, b| a.0 == b.0) {
+            let sequence = &mut running[group[0].0];
+            if self.prepare(sequence, group.len(), shared)? {
+                self.board(sequence, group.iter().map(|&(_, node)| node), &mut batch);
+                aboard.extend_from_slice(group);
+            } else {
+                sequence.drafting.sits_out = true;
+            }
+        }
+        if aboard.is_empty() {
+            return Ok(());
+        }
+        let began = Instant::now();
+        let is_aboard = |index: &usize| aboard.iter().any(|&(sequence, _)| sequence == *index);
+        let riders = running.iter_mut().enumerate().filter(|(index, _)| is_aboard(index));
+        let mut caches: Vec<_> =
+            riders.filter_map(|(_, rider)| rider.drafting.cache.as_mut()).collect();
+        let logits = forward(&self.model, &mut self.workspace, &batch, &mut caches)?;
+        for (&(sequence, node), logits) in aboard.iter().zip(logits.chunks(self.model.config.vocab))
+        {
+            expand(&mut running[sequence], node, logits);
+        }
+        self.cost.record(batch.tokens.len(), began.elapsed().as_secs_f64());
+        Ok(())
+    }
+
+    /// Makes room for some nodes, and works off any long backlog. False if it cannot.
+    fn prepare(
+        &mut self,
+        sequence: &mut Sequence<B>,
+        nodes: usize,
+        shared: &Shared,
+    ) -> Result<bool> {
+        let Sequence { drafting, tokens, outbox, .. } = sequence;
+        if drafting.cache.is_none() {
+            let kv =
+                KvCache::new(Rc::clone(self.model.backend()), self.model.kv, &shared.ledger, 0);
+            drafting.cache = kv.ok().map(|kv| DraftCache { kv, parents: Vec::new() });
+        }
+        let Some(cache) = &mut drafting.cache else { return Ok(false) };
+        if !cache.kv.grow(tokens.len() + cache.parents.len() + nodes)? {
+            return Ok(false);
+        }
+        while tokens.len() - cache.kv.len() > RIDE_ALONG {
+            if outbox.is_abandoned() || shared.mode() == Mode::Stopped {
+                return Ok(false);
+            }
+            let mut batch = Batch::default();
+            batch.begin_sequence(cache.kv.len());
+            for &token in tokens[cache.kv.len()..tokens.len() - 1].iter().take(STEP.rows) {
+                batch.push_token(self.known(token), false);
+            }
+            forward(&self.model, &mut self.workspace, &batch, &mut [&mut *cache])?;
+        }
+        Ok(true)
+    }
+
+    fn board(
+        &self,
+        sequence: &mut Sequence<B>,
+        nodes: impl Iterator<Item = NodeId>,
+        batch: &mut Batch,
+    ) {
+        let Sequence { drafting, tokens, tree, .. } = sequence;
+        let Some(cache) = &mut drafting.cache else { return };
+        batch.resume_tree(cache.kv.len(), std::mem::take(&mut cache.parents));
+        for node in nodes {
+            let slot = if node == ROOT {
+                for (position, &token) in tokens.iter().enumerate().skip(cache.kv.len()) {
+                    batch.push_token(self.known(token), position + 1 == tokens.len());
+                }
+                tokens.len() - 1
+            } else {
+                let node = &tree.nodes[node];
+                let parent_slot =
+                    tree.nodes[node.parent].draft_slot.expect("parents are read first");
+                batch.push_node(self.known(node.token), parent_slot, node.depth)
+            };
+            tree.nodes[node].draft_slot = Some(slot);
+        }
+    }
+
+    /// The target's vocabulary may be padded further. A stand-in spoils only a guess.
+    fn known(&self, token: TokenId) -> TokenId {
+        if (token as usize) < self.model.config.vocab { token } else { 0 }
+    }
+}
+
+fn forward<'w, B: Backend>(
+    model: &Model<B>,
+    workspace: &'w mut Workspace<B>,
+    batch: &Batch,
+    caches: &mut [&mut DraftCache<B>],
+) -> Result<&'w [f32]> {
+    model.begin(batch, workspace)?;
+    for layer in 0..model.config.layers {
+        let pages = caches.iter_mut().map(|cache| cache.kv.pages(layer));
+        model.layer(layer, &mut batch.segments.iter().zip(pages).collect::<Vec<_>>(), workspace)?;
+    }
+    for (cache, segment) in caches.iter_mut().zip(&batch.segments) {
+        cache.kv.commit(segment.trunk - cache.kv.len());
+        cache.parents.clone_from(&segment.parents);
+    }
+    model.logits(batch, workspace)
+}

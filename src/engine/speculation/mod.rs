@@ -1,0 +1,270 @@
+//! Draft trees, grown best first for as long as growing them pays.
+//!
+//! Nothing here can change an answer. A tree only decides which rows ride a pass; the target samples
+//! as it would without one.
+
+mod auction;
+mod calibration;
+mod draft_model;
+mod ngram;
+mod propose;
+mod tree;
+
+use std::time::Instant;
+
+pub use auction::Offer;
+pub use draft_model::DraftModel;
+pub use tree::Tree;
+
+use super::lock::Lock;
+use super::sequence::Sequence;
+use super::shared::{Mode, Shared};
+use crate::backend::Backend;
+use crate::error::Result;
+use crate::telemetry::TRACE_TARGET;
+use auction::{Award, Bid};
+use calibration::Calibration;
+use draft_model::{DraftCache, STEP};
+use ngram::NgramIndex;
+use tree::{Node, NodeId, ROOT};
+
+const DEEPEST: usize = 128;
+/// A draft model reads at most this many nodes for each that can ride.
+const READS_PER_RIDER: usize = 2;
+/// The share of the time that goes to retrying a draft model that has not been paying.
+const RETRY_SHARE: f64 = 0.01;
+
+/// What is kept for one request from pass to pass.
+pub struct Drafting<B: Backend> {
+    ngrams: NgramIndex,
+    cache: Option<DraftCache<B>>,
+    /// The draft model cannot serve it in this pass.
+    sits_out: bool,
+}
+
+impl<B: Backend> Default for Drafting<B> {
+    fn default() -> Self {
+        Self { ngrams: NgramIndex::default(), cache: None, sits_out: false }
+    }
+}
+
+pub struct Speculator<B: Backend> {
+    draft: Option<DraftModel<B>>,
+    calibration: Calibration,
+    fixed_nodes: Option<usize>,
+    /// Recent tokens for each request, and the time that they took, in plain passes.
+    recent: (f64, f64),
+    /// Seconds saved up for a retry.
+    retry_credit: f64,
+}
+
+/// The terms on which one pass's trees grow.
+struct Round<'a> {
+    offer: Offer<'a>,
+    /// Tokens a second. Zero when the number of nodes is fixed.
+    price: f64,
+    shared: &'a Shared,
+}
+
+impl<B: Backend> Speculator<B> {
+    pub fn new(draft: Option<DraftModel<B>>, fixed_nodes: Option<usize>) -> Self {
+        Self {
+            draft,
+            calibration: Calibration::default(),
+            fixed_nodes,
+            recent: (0.0, 0.0),
+            retry_credit: 0.0,
+        }
+    }
+
+    /// What a riding node takes here: its unseated siblings, and its slot in the draft's cache.
+    pub fn node_bytes(&self) -> u64 {
+        64 * size_of::<Node>() as u64 + self.draft.as_ref().map_or(0, DraftModel::slot_bytes)
+    }
+
+    /// Grows a tree for each request that is decoding, and seats the nodes that are worth a row.
+    pub fn draft(
+        &mut self,
+        running: &mut [Sequence<B>],
+        offer: &Offer<'_>,
+        shared: &Shared,
+        scratch: &mut [f32],
+    ) -> Result<usize> {
+        let most_nodes = offer.most_nodes.min(self.fixed_nodes.unwrap_or(usize::MAX));
+        if most_nodes == 0 || !running.iter().any(|sequence| has_room_below(sequence, 0)) {
+            return Ok(0);
+        }
+        let began = Instant::now();
+        let span = tracing::info_span!(
+            target: TRACE_TARGET,
+            "draft",
+            nodes = tracing::field::Empty,
+            depth = tracing::field::Empty,
+            steps = tracing::field::Empty,
+        );
+        for sequence in running.iter_mut().filter(|sequence| has_room_below(sequence, 0)) {
+            sequence.drafting.ngrams.extend(&sequence.tokens);
+            sequence.drafting.sits_out = false;
+            let root = sequence.tokens[sequence.tokens.len() - 1];
+            sequence.tree = Tree::new(root, sequence.lock.as_ref().map(Lock::place));
+        }
+        let (requests, plain) = (running.len() as f64, (offer.seconds)(0));
+        let speedup = (self.recent.0 / self.recent.1).max(1.0);
+        let price = if self.fixed_nodes.is_some() { 0.0 } else { speedup * requests / plain };
+        let round = Round { offer: Offer { most_nodes, ..*offer }, price, shared };
+
+        let steps = self.grow_with_model(running, &round, scratch)?;
+        self.retry_credit = if steps > 0 { 0.0 } else { self.retry_credit + RETRY_SHARE * plain };
+        let award = self.grow_with_hints(running, &round);
+        Self::select(running, award.nodes);
+
+        let seconds = began.elapsed().as_secs_f64();
+        let passes = ((offer.seconds)(award.nodes) + seconds) / plain;
+        self.recent =
+            (0.8 * self.recent.0 + 1.0 + award.tokens / requests, 0.8 * self.recent.1 + passes);
+        for sequence in running.iter_mut().filter(|sequence| sequence.is_decoding()) {
+            sequence.stats.draft_seconds += seconds;
+        }
+        let depth = running.iter().map(|sequence| sequence.tree.depth()).max().unwrap_or(0);
+        span.record("nodes", award.nodes as i64)
+            .record("depth", depth as i64)
+            .record("steps", steps);
+        Ok(award.nodes)
+    }
+
+    /// Seats the likeliest `nodes` nodes of all the trees, and returns that number.
+    pub fn select(running: &mut [Sequence<B>], nodes: usize) -> usize {
+        let mut riders = vec![Vec::new(); running.len()];
+        rank(running).iter().take(nodes).for_each(|bid| riders[bid.sequence].push(bid.node));
+        running.iter_mut().zip(riders).for_each(|(sequence, riders)| sequence.tree.seat(riders));
+        nodes
+    }
+
+    /// After a pass: learns from the target's choices, and keeps only the path that it took.
+    pub fn learn(&mut self, sequence: &mut Sequence<B>) {
+        let tree = std::mem::take(&mut sequence.tree);
+        tree.verdicts().for_each(|(guess, hit)| self.calibration.observe(guess, hit));
+        if let Some(cache) = &mut sequence.drafting.cache {
+            // The last token is read again as the next root, since its logits were not kept.
+            let room = (sequence.tokens.len() - 1).saturating_sub(cache.kv.len());
+            cache.kv.commit_path(tree.confirmed().map_while(|node| node.draft_slot).take(room));
+            cache.kv.shrink(cache.kv.len() + std::mem::take(&mut cache.parents).len());
+        }
+        if let Some(lock) = &mut sequence.lock {
+            lock.discard_tentative();
+        }
+    }
+
+    /// Runs the draft model on the most promising nodes, step by step, and returns how many steps.
+    fn grow_with_model(
+        &mut self,
+        running: &mut [Sequence<B>],
+        round: &Round<'_>,
+        scratch: &mut [f32],
+    ) -> Result<i64> {
+        let (mut steps, mut reads_left) =
+            (0, READS_PER_RIDER * round.offer.most_nodes + running.len());
+        while reads_left > 0 && round.shared.mode() != Mode::Stopped {
+            let mut nodes = self.next_step(running, round, steps == 0);
+            nodes.truncate(reads_left);
+            let Some(draft) = self.draft.as_mut().filter(|_| !nodes.is_empty()) else { break };
+            nodes.sort_unstable();
+            let tokenizer = &round.shared.intake.tokenizer;
+            draft.step(running, &nodes, round.shared, |sequence, node, logits| {
+                let common = logits.len().min(scratch.len());
+                let logits = copy_finite(&logits[..common], &mut scratch[..common]);
+                propose::expand(sequence, node, logits, &self.calibration, tokenizer);
+            })?;
+            (steps, reads_left) = (steps + 1, reads_left - nodes.len());
+        }
+        Ok(steps)
+    }
+
+    /// The nodes for the draft model to read next: none, if they promise less than the step costs.
+    fn next_step(
+        &self,
+        running: &[Sequence<B>],
+        round: &Round<'_>,
+        is_first: bool,
+    ) -> Vec<(usize, NodeId)> {
+        let Some(draft) = &self.draft else { return Vec::new() };
+        let (mut open, award) = open_nodes(running, round);
+        open.retain(|bid| {
+            let sequence = &running[bid.sequence];
+            !sequence.drafting.sits_out && draft.reaches(sequence, bid.node)
+        });
+        open.truncate(STEP.logit_rows);
+        let coverage = f64::from(self.calibration.draft_coverage());
+        let (mut best, mut best_gain, mut tokens, mut rows) = (0, 0.0, 0.0, 0.0);
+        for (count, bid) in (1..).zip(&open) {
+            let sequence = &running[bid.sequence];
+            tokens += yield_above(f64::from(bid.chance) * coverage, award.threshold);
+            // Catching up serves all of the request's later passes too.
+            let backlog = if bid.node == ROOT { DraftModel::backlog(sequence) - 1 } else { 0 };
+            let passes_left = ((sequence.job.max_tokens - sequence.generated()) / 2).clamp(1, 32);
+            rows += 1.0 + backlog as f64 / passes_left as f64;
+            let gain = tokens - round.price * draft.cost.seconds(rows as usize);
+            if gain > best_gain || round.price == 0.0 {
+                (best, best_gain) = (count, gain);
+            }
+        }
+        // A draft that is never run can never show that it has become useful.
+        let retry_seconds =
+            |bid: &Bid| draft.cost.seconds(DraftModel::backlog(&running[bid.sequence]));
+        let retries =
+            is_first && open.first().is_some_and(|bid| retry_seconds(bid) <= self.retry_credit);
+        open[..best.max(usize::from(retries))].iter().map(|bid| (bid.sequence, bid.node)).collect()
+    }
+
+    /// Extends the leaves that would ride with what needs no model.
+    fn grow_with_hints(&self, running: &mut [Sequence<B>], round: &Round<'_>) -> Award {
+        let mut expansions_left = READS_PER_RIDER * round.offer.most_nodes + running.len();
+        loop {
+            let (mut open, award) = open_nodes(running, round);
+            open.truncate(expansions_left);
+            if open.is_empty() {
+                return award;
+            }
+            expansions_left -= open.len();
+            for Bid { sequence, node, .. } in open {
+                let tokenizer = &round.shared.intake.tokenizer;
+                propose::expand(&mut running[sequence], node, None, &self.calibration, tokenizer);
+            }
+        }
+    }
+}
+
+fn rank<B: Backend>(running: &[Sequence<B>]) -> Vec<Bid> {
+    auction::rank(running.iter().map(|sequence| &sequence.tree))
+}
+
+/// The roots and would-be riders that have not been expanded, likeliest first.
+fn open_nodes<B: Backend>(running: &[Sequence<B>], round: &Round<'_>) -> (Vec<Bid>, Award) {
+    let bids = rank(running);
+    let award = auction::award(&bids, &round.offer, round.price);
+    let roots = (0..running.len()).map(|sequence| Bid { sequence, node: ROOT, chance: 1.0 });
+    let is_open = |bid: &Bid| {
+        let sequence = &running[bid.sequence];
+        let node = sequence.tree.nodes.get(bid.node);
+        node.is_some_and(|node| node.children.is_none() && has_room_below(sequence, node.depth))
+    };
+    (roots.chain(bids[..award.nodes].iter().copied()).filter(is_open).collect(), award)
+}
+
+/// Whether a child of a node at this depth could yield a token within the request's limit.
+fn has_room_below<B: Backend>(sequence: &Sequence<B>, depth: usize) -> bool {
+    let tokens_left = sequence.job.max_tokens - sequence.generated();
+    sequence.is_decoding() && depth + 1 < tokens_left.min(DEEPEST)
+}
+
+/// The tokens to expect, net of their rows, from children whose chances add up to `chance`. A
+/// typical draft puts most of that on one child.
+fn yield_above(chance: f64, threshold: f64) -> f64 {
+    [0.72, 0.14, 0.05].map(|share| (share * chance - threshold).max(0.0)).iter().sum()
+}
+
+/// A damaged draft's logits count as no opinion.
+fn copy_finite<'a>(logits: &[f32], scratch: &'a mut [f32]) -> Option<&'a mut [f32]> {
+    scratch.copy_from_slice(logits);
+    super::scoring::all_finite(logits).then_some(scratch)
+}

@@ -1,0 +1,225 @@
+//! Starts the worker: opens the models, divides the budget, and refuses what cannot work before
+//! any long work begins.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::costs::RequestCosts;
+use super::pace::Pace;
+use super::queue::Queue;
+use super::scratch::{SMALLEST, Scratch};
+use super::shared::{Mode, Shared};
+use super::speculation::{DraftModel, Speculator};
+use super::validate::Intake;
+use super::worker::Worker;
+use super::{BackendChoice, EngineSettings, Failure, KernelChoice, ModelInfo, Request};
+use crate::backend::Backend;
+use crate::backend::cpu::{Cpu, Isa};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Result, bad_input, failed};
+use crate::memory::{Bytes, Ledger, MIB, Shortfall, system};
+use crate::model::Blueprint;
+use crate::stream::{Streamer, StreamerSettings, WeightFiles};
+use crate::text::{TokenId, Tokenizer};
+
+/// Stacks, and what the allocator holds back, beyond what is measured at the start.
+const UNTRACKED_BYTES: u64 = 4 * MIB;
+/// Sampling's copies of one row of logits, for each token of the vocabulary.
+const SAMPLING_BYTES: u64 = 48;
+/// With no request known, the budget must hold one of this many tokens.
+const TOKENS_TO_START: usize = 128;
+
+/// The backend lives on the worker's thread from first to last, as some devices require.
+pub fn spawn(
+    settings: EngineSettings,
+    request: Option<Request>,
+) -> Result<(Arc<Shared>, JoinHandle<()>)> {
+    let (report, started) = mpsc::sync_channel(1);
+    let thread = std::thread::Builder::new()
+        .name("engine".into())
+        .spawn(move || {
+            match open_backend(&settings).and_then(|cpu| build(cpu, settings, request)) {
+                Ok(worker) => {
+                    let _ = report.send(Ok(Arc::clone(&worker.shared)));
+                    serve(worker);
+                }
+                Err(error) => drop(report.send(Err(error))),
+            }
+        })
+        .map_err(|cause| failed!("cannot start the engine's thread: {cause}"))?;
+    let shared =
+        started.recv().map_err(|_| failed!("the engine failed while it was starting"))??;
+    Ok((shared, thread))
+}
+
+/// Runs the worker, and however that ends, leaves no request waiting and no healthy look.
+fn serve<B: Backend>(mut worker: Worker<B>) {
+    let shared = Arc::clone(&worker.shared);
+    let failure = match catch_unwind(AssertUnwindSafe(|| worker.run())) {
+        Ok(()) => Failure::Stopped,
+        Err(_) => {
+            let fault = "the engine's thread has died";
+            shared.gauges.lock().fault = Some(fault.into());
+            Failure::Engine(fault.into())
+        }
+    };
+    shared.advance_to(Mode::Stopped);
+    let waiting = shared.queue.lock().take_all();
+    waiting.for_each(|waiting| waiting.outbox.fail(failure.clone()));
+    drop(worker);
+    shared.gauges.lock().running = 0;
+}
+
+fn open_backend(settings: &EngineSettings) -> Result<Cpu> {
+    let missing = |name| bad_input!("this build has no {name} backend; use --backend cpu");
+    match settings.backend {
+        BackendChoice::Auto | BackendChoice::Cpu => {}
+        BackendChoice::Cuda => return Err(missing("CUDA")),
+        BackendChoice::Mlx => return Err(missing("MLX")),
+    }
+    let isa = match settings.cpu_kernels {
+        KernelChoice::Auto => None,
+        KernelChoice::Avx512 => Some(Isa::Avx512),
+        KernelChoice::Avx2 => Some(Isa::Avx2),
+        KernelChoice::Portable => Some(Isa::Portable),
+    };
+    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+    Cpu::new(settings.threads.unwrap_or_else(cores), isa)
+}
+
+fn build<B: Backend>(
+    backend: B,
+    settings: EngineSettings,
+    request: Option<Request>,
+) -> Result<Worker<B>> {
+    let backend = Rc::new(backend);
+    let (checkpoint, text) = Checkpoint::open(&settings.model)?;
+    let target = Blueprint::exact(Rc::clone(&backend), checkpoint)?;
+    let Checkpoint { config, sampling, .. } = &target.checkpoint;
+    let intake = Intake {
+        tokenizer: Tokenizer::load(text)?,
+        limits: settings.limits,
+        defaults: sampling.clone(),
+        context: config.context,
+        vocab: config.vocab,
+    };
+    let draft = open_draft(&backend, &settings, &intake.tokenizer)?;
+    let files = WeightFiles::open(&target.checkpoint.files, settings.io, settings.max_read_rate)?;
+    let files = Arc::new(files);
+
+    let scratch_bytes = target.workspace_bytes(SMALLEST);
+    let fixed_bytes = system::baseline_bytes()
+        + UNTRACKED_BYTES
+        + settings.caller_bytes
+        + SAMPLING_BYTES * config.vocab as u64
+        + target.fixed_bytes()
+        + Streamer::<B::Buffer>::firm_bytes(&target.plan)
+        + draft.as_ref().map_or(0, DraftModel::fixed_bytes);
+    let token_len = |token| intake.tokenizer.token_bytes(token as TokenId).len();
+    let costs = RequestCosts {
+        fixed: fixed_bytes + scratch_bytes,
+        kv: target.kv,
+        // A stray byte becomes a three-byte replacement character.
+        longest_token_bytes: 2
+            + (0..intake.tokenizer.vocab_size()).map(token_len).max().unwrap_or(1),
+    };
+    let ledger = Ledger::new(settings.memory.unwrap_or_else(system::default_budget));
+    check_budget(&costs, &intake, ledger.limit(), request, draft.is_some())?;
+    let unplanned = |shortfall: Shortfall| failed!("cannot start: {shortfall}");
+    let fixed_memory = ledger.reserve(fixed_bytes).map_err(unplanned)?;
+    let scratch_memory = ledger.reserve(scratch_bytes).map_err(unplanned)?;
+
+    let draft = draft.map(|draft| DraftModel::load(draft, &settings)).transpose()?;
+    let info = ModelInfo {
+        name: settings.model_name.clone(),
+        fingerprint: target.checkpoint.fingerprint.clone(),
+        numerics_id: backend.numerics_id(),
+        backend: B::NAME,
+        io_mode: files.mode(),
+        layers: config.layers,
+        context: config.context,
+        weight_bytes: target.plan.total_bytes(),
+        has_draft: draft.is_some(),
+    };
+    let cycle_bytes = target.plan.cycle_bytes();
+    let streaming =
+        StreamerSettings { allocator: backend.buffer_allocator(), read_ahead: settings.read_ahead };
+    let streamer = Streamer::start(target.plan.clone(), files.clone(), ledger.clone(), streaming)?;
+    let model = target.build(&files, Arc::clone(&streamer)).inspect_err(|_| streamer.close())?;
+    let readers = Arc::clone(&streamer);
+    let shared = Shared {
+        info,
+        intake,
+        costs,
+        ledger,
+        files,
+        queue: Mutex::new(Queue::new(settings.limits.queue_depth)),
+        arrived: Condvar::new(),
+        mode: Mutex::new(Mode::Open),
+        gauges: Mutex::default(),
+        interrupt: Box::new(move || readers.close()),
+    };
+    Ok(Worker {
+        shared: Arc::new(shared),
+        running: Vec::new(),
+        streamer,
+        cycle_bytes,
+        scratch: Scratch::new(backend, model.widths, scratch_memory),
+        pace: Pace::new(cycle_bytes, settings.max_read_rate),
+        speculator: (!settings.no_speculation)
+            .then(|| Speculator::new(draft, settings.draft_nodes)),
+        sampling_row: vec![0.0; model.config.vocab],
+        model,
+        settings,
+        _fixed_memory: fixed_memory,
+    })
+}
+
+fn open_draft<B: Backend>(
+    backend: &Rc<B>,
+    settings: &EngineSettings,
+    tokenizer: &Tokenizer,
+) -> Result<Option<Blueprint<B>>> {
+    let Some(path) = settings.draft.as_ref().filter(|_| !settings.no_speculation) else {
+        return Ok(None);
+    };
+    let (checkpoint, text) = Checkpoint::open(path)?;
+    tokenizer.check_draft(text)?;
+    Blueprint::approximate(Rc::clone(backend), checkpoint).map(Some)
+}
+
+/// Refuses a budget that is too small, with the smallest one that works.
+fn check_budget(
+    costs: &RequestCosts,
+    intake: &Intake,
+    budget: u64,
+    request: Option<Request>,
+    has_draft: bool,
+) -> Result<(), Error> {
+    // What is wrong with the request itself is reported when it is submitted.
+    let checked = request.and_then(|request| intake.check(request).ok());
+    let tokenizing = checked.as_ref().map_or(0, |checked| intake.working_bytes(checked));
+    let (running, work) = match checked.and_then(|checked| intake.tokenize(checked).ok()) {
+        Some(job) => (costs.total(&job), job.describe()),
+        None => {
+            let tokens = TOKENS_TO_START.min(intake.context);
+            (costs.kv.bytes(tokens) + MIB, format!("a request of {tokens} tokens"))
+        }
+    };
+    // Loading the tokenizer may have taken more than anything later will.
+    let loading = system::peak_resident_bytes().saturating_sub(costs.fixed);
+    let needed = running.max(tokenizing).max(loading);
+    if costs.fixed + needed <= budget {
+        return Ok(());
+    }
+    Err(bad_input!(
+        "the memory budget of {} is too small for this model{} and {work}; the smallest that works is {}",
+        Bytes(budget),
+        if has_draft { ", its draft" } else { "" },
+        costs.smallest_budget(needed),
+    ))
+}
