@@ -5,6 +5,10 @@ mod hub;
 #[allow(dead_code)]
 mod support;
 
+mod answers;
+mod bad_input;
 mod config;
+mod layouts;
 mod run;
 mod traces;
+mod weights;

@@ -1,0 +1,138 @@
+//! Greedy answers from the real binary, against transformers' in f32.
+
+use std::fs;
+
+use serde::Deserialize;
+
+use crate::support::{arg, data, fixture, read_json, run_json};
+
+#[derive(Deserialize)]
+struct Reference {
+    model: String,
+    greedy: Vec<Greedy>,
+}
+
+#[derive(Deserialize)]
+struct Greedy {
+    raw: bool,
+    prompt: String,
+    prompt_token_ids: Vec<u32>,
+    token_ids: Vec<u32>,
+    logprobs: Vec<f64>,
+    /// How far each token's log-probability is above the runner-up's.
+    margins: Vec<f64>,
+}
+
+#[derive(Deserialize)]
+struct Answer {
+    prompt_token_ids: Vec<u32>,
+    token_ids: Vec<u32>,
+    logprobs: Vec<f64>,
+    top_logprobs: Vec<Vec<Alternative>>,
+}
+
+#[derive(Deserialize)]
+struct Alternative {
+    token_id: u32,
+    logprob: f64,
+}
+
+fn greedy(model: &str, prompt: &str, raw: bool, tokens: usize) -> Answer {
+    let tokens = tokens.to_string();
+    let mut args = vec!["--temperature=0", "--ignore-eos", "--top-logprobs=4"];
+    args.extend(["--max-tokens", &tokens, prompt]);
+    args.extend(raw.then_some("--raw"));
+    serde_json::from_value(run_json(model, &args)).unwrap()
+}
+
+/// Log-probabilities agree within `tolerance`, and tokens part only where that allows them to.
+fn matches_transformers(name: &str, tolerance: f64) {
+    let reference = read_json(&fixture(&format!("reference/{name}.json")));
+    let Reference { model, greedy: cases } = serde_json::from_value(reference).unwrap();
+    for expected in cases {
+        let Greedy { raw, prompt, token_ids, logprobs, margins, .. } = &expected;
+        let answer = greedy(arg(&fixture(&model)), prompt, *raw, token_ids.len());
+        assert_eq!(answer.prompt_token_ids, expected.prompt_token_ids, "{prompt:?}");
+        assert_eq!(answer.token_ids.len(), token_ids.len());
+        for i in 0..token_ids.len() {
+            let error = (answer.logprobs[i] - logprobs[i]).abs();
+            assert!(error <= tolerance, "{prompt:?}: token {i} is off by {error}");
+            if answer.token_ids[i] != token_ids[i] {
+                assert!(margins[i] <= 2.0 * tolerance, "{prompt:?}: parts at token {i}");
+                break;
+            }
+        }
+    }
+}
+
+/// The cache rounds keys and values to 16 bits.
+const FLOAT_TOLERANCE: f64 = 0.01;
+/// Beside BF16 weights, CPUs that multiply bf16 directly round activations to it too.
+const BF16_TOLERANCE: f64 = 0.05;
+/// Beside quantised weights, activations are rounded to 8 bits.
+const QUANTISED_TOLERANCE: f64 = 0.2;
+
+#[test]
+fn llama_in_f32() {
+    matches_transformers("llama", FLOAT_TOLERANCE);
+}
+
+#[test]
+fn llama3_in_bf16_shards() {
+    matches_transformers("llama3", BF16_TOLERANCE);
+}
+
+#[test]
+fn mistral_past_its_sliding_window() {
+    matches_transformers("mistral", FLOAT_TOLERANCE);
+}
+
+#[test]
+fn a_reasoning_model() {
+    matches_transformers("thinker", FLOAT_TOLERANCE);
+}
+
+#[test]
+fn llama3_as_gguf_whole_and_split() {
+    matches_transformers("llama3.gguf", BF16_TOLERANCE);
+    matches_transformers("split", BF16_TOLERANCE);
+}
+
+#[test]
+fn mistral_as_gguf_with_sentencepiece() {
+    matches_transformers("mistral.gguf", FLOAT_TOLERANCE);
+}
+
+#[test]
+fn a_gguf_of_mixed_quantised_types() {
+    matches_transformers("quantised.gguf", QUANTISED_TOLERANCE);
+}
+
+#[test]
+#[ignore = "needs HuggingFaceTB/SmolLM2-1.7B-Instruct, a 3.4 GB download"]
+fn smollm2_parts_from_transformers_only_at_near_ties() {
+    const MODEL: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
+    const NEAR_TIE: f64 = 0.05;
+
+    #[derive(Deserialize)]
+    struct Case {
+        id: String,
+        prompt: String,
+        prompt_token_ids: Vec<u32>,
+        token_ids: Vec<u32>,
+    }
+
+    for line in fs::read_to_string(data("prompts.jsonl")).unwrap().lines() {
+        let Case { id, prompt, prompt_token_ids, token_ids } = serde_json::from_str(line).unwrap();
+        let answer = greedy(MODEL, &prompt, false, token_ids.len());
+        assert_eq!(answer.prompt_token_ids, prompt_token_ids, "{id}");
+        let Some(i) = (0..token_ids.len()).find(|&i| answer.token_ids[i] != token_ids[i]) else {
+            println!("{id}: all {} tokens agree", token_ids.len());
+            continue;
+        };
+        let theirs = answer.top_logprobs[i].iter().find(|other| other.token_id == token_ids[i]);
+        let gap = theirs.map_or(f64::INFINITY, |theirs| answer.logprobs[i] - theirs.logprob);
+        println!("{id}: parts at token {i}, by {gap:.4}");
+        assert!(gap <= NEAR_TIE, "{id}: token {i} is no near-tie");
+    }
+}

@@ -1,0 +1,59 @@
+//! Rewrites the fixtures' weight files, for tests of odd and damaged ones.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value, json};
+use tempfile::TempDir;
+
+use crate::support::{model, temp_dir};
+
+pub struct Safetensors {
+    path: PathBuf,
+    pub header: Map<String, Value>,
+    data: Vec<u8>,
+}
+
+impl Safetensors {
+    /// Rewrites `model.safetensors`. Its data then starts at an offset that is 2 past a multiple of
+    /// 8: the format allows it, and it suits no type but the 16-bit ones.
+    pub fn edit(folder: &Path, edit: impl FnOnce(&mut Self)) {
+        let path = folder.join("model.safetensors");
+        let bytes = fs::read(&path).unwrap();
+        let (length, rest) = bytes.split_first_chunk().unwrap();
+        let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
+        let header = serde_json::from_slice(header).unwrap();
+        let mut file = Self { path, header, data: data.to_vec() };
+        edit(&mut file);
+
+        let mut header = serde_json::to_vec(&file.header).unwrap();
+        header.resize(header.len().next_multiple_of(8) + 2, b' ');
+        let length = (header.len() as u64).to_le_bytes();
+        fs::write(file.path, [&length[..], &header, &file.data].concat()).unwrap();
+    }
+
+    /// Appends a vector of F32 zeros.
+    pub fn add(&mut self, name: &str, len: usize) {
+        let range = [self.data.len(), self.data.len() + 4 * len];
+        self.data.resize(range[1], 0);
+        let entry = json!({"dtype": "F32", "shape": [len], "data_offsets": range});
+        self.header.insert(name.to_owned(), entry);
+    }
+
+    pub fn rename(&mut self, rename: impl Fn(&str) -> String) {
+        self.header.remove("__metadata__");
+        self.header =
+            self.header.iter().map(|(name, entry)| (rename(name), entry.clone())).collect();
+    }
+}
+
+/// A folder with a copy of `llama3.gguf` as `model.gguf`, in which `bytes` overwrite what lies
+/// `skip` bytes after the first `landmark`.
+pub fn patched_gguf(landmark: &str, skip: usize, bytes: &[u8]) -> TempDir {
+    let mut file = fs::read(model("llama3.gguf")).unwrap();
+    let found = file.windows(landmark.len()).position(|window| window == landmark.as_bytes());
+    file[found.unwrap() + landmark.len() + skip..][..bytes.len()].copy_from_slice(bytes);
+    let folder = temp_dir();
+    fs::write(folder.path().join("model.gguf"), file).unwrap();
+    folder
+}
