@@ -12,3 +12,4 @@ mod layouts;
 mod run;
 mod traces;
 mod weights;
+mod grammar_check;

@@ -1,5 +1,6 @@
 //! The command line: one file for each command.
 
+mod grammar;
 mod input;
 mod output;
 mod pull;
@@ -18,6 +19,9 @@ use crate::memory;
 enum Command {
     /// Answer one prompt
     Run(Box<run::Args>),
+    /// Check a grammar, with no model
+    #[command(subcommand)]
+    Grammar(grammar::Command),
     /// Serve the gRPC API
     Serve(Box<serve::Args>),
     /// Download a model from Hugging Face
@@ -31,6 +35,7 @@ pub fn main() -> ExitCode {
     memory::system::configure_allocator();
     let outcome = match Command::parse() {
         Command::Run(args) => run::run(*args),
+        Command::Grammar(command) => grammar::run(command),
         Command::Serve(args) => serve::run(&args),
         Command::Pull(args) => pull::run(args),
     };

@@ -1,7 +1,7 @@
 //! Checking a grammar, and a text against it, with no model.
 
 use super::location::{Location, excerpt};
-use super::{Format, GrammarError, Summary, gbnf, prepare};
+use super::{Format, GrammarError, Summary, gbnf, prepare, schema};
 
 pub struct Report {
     pub summary: Summary,
@@ -30,7 +30,7 @@ pub fn check(format: Format, source: &str, text: Option<&str>) -> Result<Report,
     let source = prepare(format, source)?;
     match format {
         Format::Gbnf => gbnf::check(source, text),
-        Format::JsonSchema => Err(GrammarError::Invalid("JSON Schema is not supported".into())),
+        Format::JsonSchema => schema::check(source, text),
     }
 }
 
@@ -39,6 +39,7 @@ impl Mismatch {
     pub fn describe(&self, text: &str) -> String {
         let found = match &text[self.offset..] {
             "" => "the text ends too early".into(),
+            "\n" | "\r\n" if self.may_end => "only the final line end is too much".into(),
             rest => format!("unexpected \"{}\"", excerpt(rest, 24)),
         };
         format!("{}: {found}; expected {}", Location::of(text, self.offset), self.alternatives())
@@ -50,7 +51,7 @@ impl Mismatch {
         let mut names = Vec::new();
         for run in ascii.chunk_by(|a, b| a + 1 == *b) {
             match run {
-                &[first, _, .., last] if run.len() > 2 => {
+                &[first, _, .., last] => {
                     names.push(format!("{} to {}", show(first), show(last)));
                 }
                 _ => names.extend(run.iter().copied().map(show)),

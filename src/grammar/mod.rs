@@ -8,6 +8,9 @@ mod check;
 mod gbnf;
 mod location;
 mod mask;
+mod schema;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod trie;
 mod vocabulary;
@@ -20,6 +23,7 @@ use sha2::{Digest, Sha256};
 pub use self::check::{Verdict, check};
 use self::gbnf::{Gbnf, GbnfWalker};
 pub use self::mask::TokenMask;
+use self::schema::{Schema, SchemaWalker};
 pub use self::tree::State;
 pub use self::vocabulary::Vocabulary;
 use crate::memory::{Bytes, Ledger, MIB, Reservation, Shortfall};
@@ -57,6 +61,7 @@ pub struct Summary {
 
 enum Compiled {
     Gbnf(Arc<Gbnf>),
+    Schema(Arc<Schema>),
 }
 
 /// A compiled grammar. It holds its own share of the memory budget, caches included.
@@ -80,7 +85,8 @@ impl Grammar {
                 (Compiled::Gbnf(Arc::new(gbnf)), summary)
             }
             Format::JsonSchema => {
-                return Err(GrammarError::Invalid("JSON Schema is not supported".into()));
+                let (schema, summary) = Schema::compile(text, vocabulary, ledger)?;
+                (Compiled::Schema(Arc::new(schema)), summary)
             }
         };
         Ok(Arc::new(Self { id: content_id(format, source), summary, compiled }))
@@ -94,6 +100,7 @@ impl Grammar {
     pub fn format(&self) -> Format {
         match self.compiled {
             Compiled::Gbnf(_) => Format::Gbnf,
+            Compiled::Schema(_) => Format::JsonSchema,
         }
     }
 
@@ -104,6 +111,7 @@ impl Grammar {
     pub fn memory_bytes(&self) -> u64 {
         match &self.compiled {
             Compiled::Gbnf(gbnf) => gbnf.memory_bytes(),
+            Compiled::Schema(schema) => schema.memory_bytes(),
         }
     }
 
@@ -115,19 +123,24 @@ impl Grammar {
     pub fn matcher_bytes(&self, max_tokens: usize) -> u64 {
         match &self.compiled {
             Compiled::Gbnf(gbnf) => GbnfWalker::max_bytes(gbnf),
+            Compiled::Schema(_) => SchemaWalker::max_bytes(max_tokens),
         }
     }
 
     pub fn matcher(self: &Arc<Self>) -> Result<Matcher, GrammarError> {
         Ok(Matcher(match &self.compiled {
             Compiled::Gbnf(gbnf) => Box::new(GbnfWalker::new(Arc::clone(gbnf))),
+            Compiled::Schema(schema) => Box::new(SchemaWalker::new(Arc::clone(schema))),
         }))
     }
 }
 
 /// Checks the size of a source, and drops a byte order mark.
 fn prepare(format: Format, source: &str) -> Result<&str, GrammarError> {
-    let limit = MAX_SOURCE_BYTES;
+    let limit = match format {
+        Format::Gbnf => MAX_SOURCE_BYTES,
+        Format::JsonSchema => schema::MAX_SOURCE_BYTES,
+    };
     if source.len() as u64 > limit {
         let (size, limit) = (source.len(), Bytes(limit));
         let cause = format!("the grammar has {size} bytes, beyond the limit of {limit}");

@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
+use super::schema::SchemaTokens;
 use super::trie::TokenTrie;
 use super::{GrammarError, PATIENCE, TokenMask};
 use crate::memory::{Ledger, Reservation};
@@ -36,6 +39,7 @@ pub struct Vocabulary {
     pub(super) nameable: TokenMask,
     /// The length in bytes of the longest text token.
     pub(super) longest: usize,
+    for_schemas: Mutex<Option<Arc<SchemaTokens>>>,
     _reservation: Reservation,
 }
 
@@ -108,8 +112,20 @@ impl Vocabulary {
             whole_text,
             nameable,
             longest,
+            for_schemas: Mutex::new(None),
             _reservation: reservation,
         }))
+    }
+
+    /// Built on first use, since it is several times the size of all else here.
+    pub(super) fn for_schemas(
+        &self,
+        ledger: &Arc<Ledger>,
+    ) -> Result<Arc<SchemaTokens>, GrammarError> {
+        match &mut *self.for_schemas.lock() {
+            Some(tokens) => Ok(Arc::clone(tokens)),
+            absent => Ok(Arc::clone(absent.insert(Arc::new(SchemaTokens::new(self, ledger)?)))),
+        }
     }
 
     pub(super) fn size(&self) -> usize {

@@ -207,3 +207,25 @@ fn match_text(
     let expected = (0..=u8::MAX).filter(|&byte| next_bytes.contains(byte)).collect();
     Ok(Verdict::Mismatch(Mismatch { offset, expected, may_end }))
 }
+
+#[cfg(test)]
+impl Gbnf {
+    /// With a cache so small that it is evicted all the time, and that keeps every mask it can.
+    pub fn cramped(
+        source: &str,
+        vocabulary: &Arc<Vocabulary>,
+        cache_bytes: usize,
+    ) -> Result<Self, GrammarError> {
+        let limits = |automaton: &Automaton, vocabulary: &Vocabulary| Limits {
+            cache_bytes,
+            masks: 3,
+            costly_mask_steps: 0,
+            ..Limits::for_decoding(automaton, vocabulary)
+        };
+        Ok(Self::compile_within(source, vocabulary, &Ledger::new(u64::MAX), limits)?.0)
+    }
+
+    pub fn evictions(&self) -> u64 {
+        self.cache.lock().generation()
+    }
+}

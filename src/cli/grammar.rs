@@ -1,0 +1,55 @@
+//! `queuellm grammar`: tools for writing a grammar, none of which needs a model.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use super::{input, output};
+use crate::error::{Result, bad_input, failed};
+use crate::grammar::{self, Format, GrammarError, Verdict};
+
+const MAX_TEXT_BYTES: usize = 16 << 20;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Compile a grammar and, given a text, say whether it is a complete match
+    ///
+    /// The status is 0 for a good grammar or a match, 1 for a rejected text, and 2 for a bad grammar.
+    Check(CheckArgs),
+}
+
+#[derive(clap::Args)]
+pub struct CheckArgs {
+    /// GBNF, or a JSON Schema (it starts with `{` or is named *.json); - is standard input
+    file: PathBuf,
+    /// A text to match as it is, final line end included; - is standard input
+    #[arg(long, value_name = "FILE")]
+    text_file: Option<PathBuf>,
+}
+
+pub fn run(Command::Check(args): Command) -> Result<ExitCode> {
+    if input::is_stdin(&args.file) && args.text_file.as_deref().is_some_and(input::is_stdin) {
+        return Err(bad_input!("the grammar and the text cannot both come from standard input"));
+    }
+    let (format, source) = input::read_grammar(&args.file)?;
+    let text = args.text_file.map(|path| input::read_text(&path, MAX_TEXT_BYTES)).transpose()?;
+    let report = grammar::check(format, &source, text.as_deref()).map_err(|error| match error {
+        GrammarError::Stuck(cause) => failed!("the text cannot be checked: {cause}"),
+        error => bad_input!("{:?}: {error}", args.file),
+    })?;
+    for warning in &report.summary.warnings {
+        output::note(format_args!("warning: {:?}: {warning}", args.file));
+    }
+    match (report.verdict, text) {
+        (Some(Verdict::Mismatch(mismatch)), Some(text)) => {
+            output::print_line(format_args!("no match: {}", mismatch.describe(&text)))?;
+            return Ok(ExitCode::FAILURE);
+        }
+        (Some(_), _) => output::print_line("match")?,
+        (None, _) => output::print_line(match (format, report.summary.rules) {
+            (Format::JsonSchema, _) => "ok: JSON Schema".into(),
+            (Format::Gbnf, 1) => "ok: GBNF, 1 rule".into(),
+            (Format::Gbnf, rules) => format!("ok: GBNF, {rules} rules"),
+        })?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
