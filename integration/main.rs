@@ -7,9 +7,11 @@ mod support;
 
 mod answers;
 mod bad_input;
+mod budget;
 mod config;
 mod layouts;
 mod run;
+mod same_answer;
 mod traces;
 mod weights;
 mod grammar_check;

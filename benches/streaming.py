@@ -1,0 +1,89 @@
+"""Streamed decoding against the disk's own limit, and how well reads and compute overlap."""
+
+import mmap
+import os
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import harness
+
+BLOCK = 4 << 20
+PLAIN = ("--no-speculation", "--temperature", 0, "--ignore-eos")
+
+
+def bare_rate(path: Path, threads: int) -> float:
+    """Bytes a second that a loop of direct reads into huge pages gets from the file."""
+    file = os.open(path, os.O_RDONLY | os.O_DIRECT)
+    offsets = iter(range(0, path.stat().st_size - BLOCK, BLOCK))
+    buffers = []
+    for _ in range(threads):
+        # A length of whole huge pages makes Linux align the mapping to one.
+        buffer = mmap.mmap(-1, BLOCK, flags=mmap.MAP_PRIVATE)
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+        buffer.write(bytes(BLOCK))
+        buffers.append(buffer)
+
+    def read(buffer: mmap.mmap) -> int:
+        return sum(os.preadv(file, [buffer], offset) for offset in offsets)
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(threads) as pool:
+        total = sum(pool.map(read, buffers))
+    os.close(file)
+    return total / (time.perf_counter() - start)
+
+
+def read_rate(binary: Path, model: Path, rounds: int) -> None:
+    weights = max(model.glob("*.safetensors"), key=lambda file: file.stat().st_size)
+    bare: dict[int, list[float]] = {threads: [] for threads in (2, 4, 8)}
+    ours = []
+    for _ in range(rounds):
+        for threads, rates in bare.items():
+            rates.append(bare_rate(weights, threads))
+        options = ("--model", model, "--memory", "256MiB", "--max-tokens", 4, *PLAIN)
+        run = harness.run(binary, "Why is the sky blue?", *options)
+        ours.append(run["decode_bytes_read"] / run["decode_seconds"])
+    best = max(median(rates) for rates in bare.values())
+    print("bare loop, GB/s by threads:", {n: round(median(r) / 1e9, 2) for n, r in bare.items()})
+    print(f"decoding: {median(ours) / 1e9:.2f} GB/s, {median(ours) / best:.2f} of the best")
+
+
+def overlap(binary: Path, model: Path, rounds: int) -> None:
+    """Times passes of 64 rows, with reads capped to take as long as resident compute does."""
+    passes = 4
+    options = ("--model", model, "--raw", "--max-tokens", 1, "--prefill-chunk", 64, *PLAIN)
+
+    def prefill(*more: object) -> harness.Run:
+        run = harness.run(binary, " the" * 64 * passes, *options, *more)
+        assert run["passes"] == passes
+        return run
+
+    ratios = []
+    for _ in range(rounds):
+        # The model loads during the first pass, so waiting is taken out.
+        resident = prefill("--memory", "8GiB")
+        compute = resident["prefill_seconds"] - resident["stall_seconds"]
+        streamed_bytes = prefill("--memory", "256MiB")["bytes_read"]
+        cap = int(streamed_bytes / compute)
+        capped = prefill("--memory", "256MiB", "--max-read-rate", f"{cap}B/s")
+        ratios.append(capped["prefill_seconds"] / compute)
+        print(f"64 rows: {compute / passes:.2f} s of compute, cap {cap / 1e9:.2f} GB/s, "
+              f"together {ratios[-1]:.2f} times")
+    print(f"overlap: {median(ratios):.2f} times either")
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--model", default=harness.TARGET, help="a safetensors model's hub id")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    model = Path(subprocess.check_output([args.binary, "pull", args.model], text=True).strip())
+    read_rate(args.binary, model, args.rounds)
+    overlap(args.binary, model, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

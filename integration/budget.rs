@@ -1,0 +1,97 @@
+//! The second promise: the peak resident set stays within `--memory`, and so does the page cache.
+
+use crate::support::{
+    arg, json_of, model, output_and_peak_rss, random_model, run_command, stderr_of, temp_dir,
+};
+
+const MIB: u64 = 1 << 20;
+
+/// The budget, in MiB, that a refusal recommends.
+fn smallest_budget(model: &str, args: &[&str]) -> u64 {
+    let output = run_command(model, args).arg("--memory=1MiB").output().unwrap();
+    let message = stderr_of(&output);
+    assert_eq!(output.status.code(), Some(2), "{message}");
+    let named = message.split("the smallest that works is ").nth(1).expect(&message);
+    named.trim().strip_suffix("MiB").unwrap().parse().unwrap()
+}
+
+/// Runs within a budget, and returns the bytes that decoding read for each pass.
+fn run_within(budget: u64, model: &str, args: &[&str]) -> u64 {
+    let mut command = run_command(model, args);
+    let (output, peak) = output_and_peak_rss(command.arg(format!("--memory={budget}MiB")));
+    let stats = &json_of(&output)["stats"];
+    assert!(peak <= budget * MIB, "{peak} bytes in {budget} MiB with {args:?}");
+    stats["decode_bytes_read"].as_u64().unwrap() / stats["decode_passes"].as_u64().unwrap().max(1)
+}
+
+#[test]
+fn the_smallest_budget_works_and_spare_memory_saves_reads() {
+    let folder = random_model(100 * MIB);
+    let (model, args) = (arg(folder.path()), ["--max-tokens=3", "--ignore-eos", "--raw", "hello"]);
+    let smallest = smallest_budget(model, &args);
+    assert!(smallest < 64, "{smallest}");
+    let too_small = run_command(model, &args).arg(format!("--memory={}MiB", smallest - 3)).output();
+    assert_eq!(too_small.unwrap().status.code(), Some(2));
+
+    let reads = [0, 80, 160].map(|spare| run_within(smallest + spare, model, &args));
+    assert!(reads[0] > 90 * MIB && reads[1] < reads[0] - 30 * MIB && reads[2] == 0, "{reads:?}");
+}
+
+#[test]
+fn scoring_a_long_prompt_takes_pins_back() {
+    let folder = random_model(30 * MIB);
+    let prompt = "the sky is blue. ".repeat(60);
+    let args = ["--max-tokens=2", "--prompt-logprobs", "--top-logprobs=20", &prompt];
+    let smallest = smallest_budget(arg(folder.path()), &args);
+    for spare in [0, 24] {
+        run_within(smallest + spare, arg(folder.path()), &args);
+    }
+}
+
+#[test]
+fn a_draft_and_its_trees_stay_within_the_budget() {
+    let (folder, draft) = (random_model(40 * MIB), random_model(MIB));
+    let trees = ["--draft", arg(draft.path()), "--draft-nodes=400"];
+    let args = [&trees[..], &["--max-tokens=6", "--ignore-eos", "hi"]].concat();
+    let smallest = smallest_budget(arg(folder.path()), &args);
+    for spare in [0, 10] {
+        run_within(smallest + spare, arg(folder.path()), &args);
+    }
+}
+
+#[test]
+fn a_large_grammar_stays_within_the_budget() {
+    let folder = temp_dir();
+    let grammar = folder.path().join("terms.gbnf");
+    let terms: Vec<_> = (0..20_000u64).map(|n| format!("\"term {}\"", n * 7919)).collect();
+    let source = format!("root ::= term (\", \" term)*\nterm ::= {}", terms.join(" | "));
+    std::fs::write(&grammar, source).unwrap();
+    let args =
+        ["--grammar", arg(&grammar), "--max-tokens=60", "--ignore-eos", "--draft-nodes=32", "hi"];
+    run_within(96, &model("llama"), &args);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+#[allow(unsafe_code, reason = "std cannot see the page cache")]
+fn streaming_leaves_the_weights_out_of_the_page_cache() {
+    use std::os::fd::AsRawFd;
+
+    let folder = random_model(60 * MIB);
+    let file = std::fs::File::open(folder.path().join("model.safetensors")).unwrap();
+    // SAFETY: the mapping is never read, and the file is this test's own.
+    let map = unsafe { memmap2::Mmap::map(&file) }.unwrap();
+    let cached_share = || {
+        let mut pages = vec![0u8; map.len().div_ceil(4096)];
+        // SAFETY: the range is mapped, and `pages` has a byte for each of its pages.
+        assert_eq!(unsafe { libc::mincore(map.as_ptr() as _, map.len(), pages.as_mut_ptr()) }, 0);
+        pages.iter().filter(|page| *page & 1 == 1).count() as f64 / pages.len() as f64
+    };
+    assert!(cached_share() > 0.5, "a file that was just written is cached");
+    // SAFETY: the descriptor is open, and advice touches no memory.
+    unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) };
+    for io in ["--io=auto", "--io=buffered"] {
+        run_within(64, arg(folder.path()), &[io, "--max-tokens=2", "--raw", "hi"]);
+        assert!(cached_share() < 0.02, "{io} left {} cached", cached_share());
+    }
+}

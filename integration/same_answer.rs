@@ -1,0 +1,170 @@
+//! The first promise: tokens and log-probabilities keep their bits however the work is scheduled.
+
+use serde_json::Value;
+
+use crate::support::server::{Answer, Server, chat, generate, proto};
+use crate::support::{arg, model, random_model, run_json, temp_dir};
+
+/// Repeats itself, so that n-gram drafts have something to find.
+const PROMPT: &str = "the sky is blue and the sea is blue and the sky is wide and the sea is";
+
+const GREEDY: &[&str] = &["--temperature", "0"];
+const SEEDED: &[&str] = &["--temperature", "0.8", "--seed", "11"];
+const SHAPED: &[&str] = &[
+    "--temperature=1.1",
+    "--seed=5",
+    "--top-k=40",
+    "--top-p=0.9",
+    "--min-p=0.02",
+    "--repetition-penalty=1.3",
+    "--presence-penalty=0.4",
+    "--frequency-penalty=0.2",
+];
+
+/// The answer without its statistics, and the statistics.
+fn run(model: &str, args: &[&[&str]]) -> (Value, Value) {
+    let mut answer = run_json(model, &[&args.concat()[..], &["--top-logprobs=3", PROMPT]].concat());
+    let fields = answer.as_object_mut().unwrap();
+    fields.remove("seed");
+    let stats = fields.remove("stats").unwrap();
+    (answer, stats)
+}
+
+fn count(stats: &Value, name: &str) -> u64 {
+    stats[name].as_u64().unwrap()
+}
+
+#[test]
+fn across_budgets_io_modes_and_read_ahead() {
+    let folder = random_model(48 << 20);
+    let (model, request) = (arg(folder.path()), &["--max-tokens=4", "--raw", "--ignore-eos"][..]);
+    let (resident, stats) = run(model, &[request, SEEDED, &["--memory=1GiB"]]);
+    assert_eq!(count(&stats, "decode_bytes_read"), 0);
+    for schedule in [
+        &["--memory=56MiB"][..],
+        &["--memory=72MiB", "--io=buffered"],
+        &["--memory=56MiB", "--read-ahead=1KiB", "--max-read-rate=2GB/s", "--prefill-chunk=9"],
+    ] {
+        let (streamed, stats) = run(model, &[request, SEEDED, schedule]);
+        assert!(count(&stats, "decode_bytes_read") > 10 << 20, "{schedule:?} did not stream");
+        assert_eq!(streamed, resident, "{schedule:?}");
+    }
+}
+
+#[test]
+fn across_threads_and_prefill_chunks() {
+    let request = &["--max-tokens=12", "--ignore-eos", "--prompt-logprobs"][..];
+    for name in ["llama", "llama3", "mistral.gguf", "quantised.gguf"] {
+        let (whole, _) = run(&model(name), &[request, SEEDED, &["--threads=1"]]);
+        for schedule in [["--threads=2", "--prefill-chunk=1"], ["--threads=5", "--prefill-chunk=7"]]
+        {
+            let (answer, _) = run(&model(name), &[request, SEEDED, &schedule]);
+            assert_eq!(answer, whole, "{name} with {schedule:?}");
+        }
+    }
+}
+
+/// Compares a request without speculation against every kind of draft. A model is its own perfect
+/// draft, and `draft`, which is random, is a useless one.
+fn compare_drafts(name: &str, request: &[&[&str]]) -> Value {
+    let (target, useless) = (model(name), model("draft"));
+    let with = |schedule: &[&str]| run(&target, &[&request.concat(), schedule]);
+    let (plain, plain_stats) = with(&["--no-speculation"]);
+    assert_eq!(count(&plain_stats, "drafted_tokens"), 0);
+
+    let (answer, stats) = with(&["--draft", &target, "--draft-nodes=40"]);
+    assert_eq!(answer, plain, "{name} as its own draft, {request:?}");
+    assert!(2 * count(&stats, "decode_passes") < count(&plain_stats, "decode_passes"), "{stats}");
+
+    let mut others = vec![vec![], vec!["--draft-nodes=5"], vec!["--draft", &target]];
+    if name == "llama" {
+        others.push(vec!["--draft", &useless, "--draft-nodes=9"]);
+    }
+    for schedule in others {
+        assert_eq!(with(&schedule).0, plain, "{name} with {schedule:?}, {request:?}");
+    }
+    plain
+}
+
+#[test]
+fn with_and_without_speculation() {
+    for sampling in [GREEDY, SEEDED, SHAPED] {
+        compare_drafts("llama", &[sampling, &["--max-tokens=45", "--ignore-eos"]]);
+    }
+}
+
+#[test]
+fn with_speculation_through_a_sliding_window() {
+    compare_drafts("mistral", &[SEEDED, &["--max-tokens=30", "--ignore-eos"]]);
+}
+
+#[test]
+fn with_speculation_up_to_a_stop_string() {
+    let request = &["--max-tokens=40", "--ignore-eos"][..];
+    let (free, _) = run(&model("llama"), &[GREEDY, request]);
+    let text = free["text"].as_str().unwrap();
+    let words = text.split(|c: char| !c.is_ascii_alphabetic()).filter(|word| word.len() > 1);
+    let stop = words.max_by_key(|word| text.find(word)).unwrap();
+    let stopped = compare_drafts("llama", &[GREEDY, request, &["--stop", stop]]);
+    assert_eq!(stopped["text"], text[..text.find(stop).unwrap()]);
+}
+
+#[test]
+fn with_speculation_under_a_grammar_and_up_to_its_end() {
+    let folder = temp_dir();
+    let [gbnf, schema] = ["terms.gbnf", "record.json"].map(|name| folder.path().join(name));
+    let terms = r#"root ::= term (", " term){4} "."
+        term ::= "the blue sky" | "the blue sea" | "café au lait" | [0-9]{3}"#;
+    std::fs::write(&gbnf, terms).unwrap();
+    let record = r#"{"type": "object", "required": ["colour", "size"], "additionalProperties": false,
+        "properties": {"colour": {"enum": ["blue", "red"]}, "size": {"type": "boolean"}}}"#;
+    std::fs::write(&schema, record).unwrap();
+    for (name, grammar, more) in [
+        ("llama", &gbnf, GREEDY),
+        ("llama", &gbnf, SHAPED),
+        ("llama", &schema, SEEDED),
+        ("thinker", &gbnf, &["--thinking-budget=6", "--temperature=0"]),
+    ] {
+        let answer =
+            compare_drafts(name, &[more, &["--grammar", arg(grammar), "--max-tokens=200"]]);
+        assert_eq!(answer["finish_reason"], "stop");
+    }
+}
+
+#[test]
+fn drafts_that_need_no_model_save_passes() {
+    let folder = temp_dir();
+    let grammar = folder.path().join("refrain.gbnf");
+    // Single digits leave the model no other way to spell the text.
+    let refrain = ["--grammar", arg(&grammar), "--draft-nodes=16"];
+    for source in [r#"root ::= "31415926535897932384626433""#, r#"root ::= ("1234" [56]){12}"#] {
+        std::fs::write(&grammar, source).unwrap();
+        let (answer, stats) = run(&model("llama"), &[GREEDY, &refrain]);
+        let tokens = answer["token_ids"].as_array().unwrap().len() as u64;
+        assert!(2 * count(&stats, "passes") < tokens, "{source}: {stats}");
+    }
+}
+
+#[tokio::test]
+async fn in_a_batch_with_speculation() {
+    let request = |index: u64| {
+        let temperature = Some(if index.is_multiple_of(2) { 0.0 } else { 0.9 });
+        let sampling =
+            Some(proto::Sampling { temperature, seed: Some(index), ..Default::default() });
+        let request = chat(&PROMPT[..9 * (index as usize + 1)], 10 + 5 * index as u32);
+        proto::GenerateRequest { sampling, ..request }
+    };
+    let llama = model("llama");
+    let plain = Server::start(&llama, &["--no-speculation"]);
+    let drafting = Server::start(&llama, &["--draft", &llama, "--draft-nodes=48"]);
+    let (alone, shared) = (plain.client().await, drafting.client().await);
+    let mut calls = Vec::new();
+    for index in 0..6 {
+        calls.push(shared.clone().generate(request(index)).await.unwrap().into_inner());
+    }
+    for (index, call) in (0..).zip(calls) {
+        let answer = Answer::read(call).await.unwrap();
+        assert_eq!(answer.bits(), generate(&alone, request(index)).await.unwrap().bits());
+        assert!(answer.finished.stats.unwrap().accepted_tokens > 0);
+    }
+}
