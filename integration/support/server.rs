@@ -101,11 +101,19 @@ impl Server {
         }
     }
 
+    pub fn endpoint(&self) -> Endpoint {
+        let scheme = if self.address.starts_with("unix:") { "" } else { "http://" };
+        Endpoint::from_shared(format!("{scheme}{}", self.address)).unwrap()
+    }
+
     /// A new connection.
     pub async fn channel(&self) -> Channel {
-        let scheme = if self.address.starts_with("unix:") { "" } else { "http://" };
-        let endpoint = Endpoint::from_shared(format!("{scheme}{}", self.address)).unwrap();
-        endpoint.connect().await.unwrap()
+        self.endpoint().connect().await.unwrap()
+    }
+
+    /// A client with so small a window that the server notices at once when it stops reading.
+    pub async fn stalling_client(&self) -> Client {
+        Client::new(self.endpoint().initial_stream_window_size(64).connect().await.unwrap())
     }
 
     /// A client on a new connection.

@@ -13,12 +13,13 @@ use super::workers::Workers;
 use crate::memory::{KIB, Ledger, MIB, Reservation};
 
 /// Taken from the budget at start: the pool, and the runtime's threads and tables.
-pub const FIXED_BYTES: u64 = 16 * MIB;
-const POOL_BYTES: u64 = 12 * MIB;
+pub const FIXED_BYTES: u64 = 18 * MIB;
+/// Enough for 200 clients with a call each, however full the engine is.
+const POOL_BYTES: u64 = 16 * MIB;
 /// The end of the pool is used only when the engine has nothing to give.
 const LAST_RESORT_BYTES: u64 = 2 * MIB;
 /// Larger reservations never come from the pool.
-const SMALL_BYTES: u64 = 256 * KIB;
+pub const SMALL_BYTES: u64 = 256 * KIB;
 /// How long a large reservation waits for memory to be released.
 const PATIENCE: Duration = Duration::from_secs(5);
 

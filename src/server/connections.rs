@@ -22,11 +22,12 @@ use super::listener::{Listener, Socket};
 use super::state::State;
 use crate::memory::KIB;
 
-/// HTTP/2's initial window, never raised: what a connection may send before any of it is read.
-const WINDOW_BYTES: u32 = 65_535;
-/// The window, and hyper's frame buffers and header tables.
-const CONNECTION_BYTES: u64 = 128 * KIB;
-const SEND_BUFFER_BYTES: usize = 4096;
+/// HTTP/2's initial window, never raised: what a connection may send before any of it is read. A
+/// call that may leave data unread reserves this much.
+pub const WINDOW_BYTES: u32 = 65_535;
+/// Frame buffers and header tables.
+const CONNECTION_BYTES: u64 = 48 * KIB;
+const SEND_BUFFER_BYTES: usize = 1024;
 const MAX_HEADER_BYTES: u32 = 8192;
 const MAX_STREAMS: u32 = 1024;
 const KEEPALIVE: Duration = Duration::from_secs(30);

@@ -28,10 +28,10 @@ use crate::memory::{KIB, Reservation};
 /// Open to all, so that a probe needs no secret.
 const OPEN_PATHS: &str = "/grpc.health.v1.Health/";
 const MAX_CALLS: usize = 2048;
-/// A call's task, headers and codec buffers.
+/// A call's tasks, headers and codec buffers, and the few events that are on their way out.
 const CALL_BYTES: u64 = 32 * KIB;
-/// The same, and the events that are on their way to a client that has stopped reading.
-const STREAM_BYTES: u64 = 128 * KIB;
+/// Reflection's replies are whole files, and it stops reading while its client does.
+const REFLECTION_BYTES: u64 = 256 * KIB;
 /// For health checks and reflection, whose messages hold one name.
 const SMALL_MESSAGE_BYTES: usize = 4096;
 
@@ -94,10 +94,12 @@ impl Gate {
         request: Request<Incoming>,
         call: Option<&Arc<Call>>,
     ) -> Result<(Response<Body>, Place), Status> {
-        if !request.uri().path().starts_with(OPEN_PATHS) {
+        let is_probe = request.uri().path().starts_with(OPEN_PATHS);
+        if !is_probe {
             self.access.check(request.headers())?;
         }
-        let place = self.find_place(call.map(|call| call.method)).await?;
+        let bytes = if is_probe || call.is_some() { CALL_BYTES } else { REFLECTION_BYTES };
+        let place = self.find_place(bytes).await?;
         let (mut head, body) = request.into_parts();
         let body = match call {
             Some(call) => {
@@ -112,12 +114,10 @@ impl Gate {
         Ok((response, place))
     }
 
-    async fn find_place(&self, method: Option<Method>) -> Result<Place, Status> {
+    async fn find_place(&self, bytes: u64) -> Result<Place, Status> {
         let slot = Arc::clone(&self.calls).try_acquire_owned().map_err(|_| {
             Status::resource_exhausted(format!("{MAX_CALLS} calls are open, which is the limit"))
         })?;
-        let streams = matches!(method, Some(Method::Generate | Method::Constrain));
-        let bytes = if streams { STREAM_BYTES } else { CALL_BYTES };
         Ok(Place { _slot: slot, _memory: self.state.allowance.reserve(bytes, "the call").await? })
     }
 }

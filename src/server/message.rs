@@ -9,7 +9,9 @@ use tokio::time::timeout;
 use tonic::Status;
 use tonic::body::Body;
 
+use super::allowance::SMALL_BYTES;
 use super::call::Method;
+use super::connections::WINDOW_BYTES;
 use super::state::State;
 use crate::memory::{Bytes, MIB, Reservation};
 
@@ -48,6 +50,9 @@ pub async fn receive(
         )));
     }
 
+    // A large message may wait for memory, and meanwhile its sender fills the window.
+    let unread = if 2 * length > SMALL_BYTES { WINDOW_BYTES.into() } else { 0 };
+    let _window = state.allowance.reserve(unread, "the message").await?;
     // Two copies live at once: this and tonic's, and then tonic's and the decoded one.
     let copies = state.allowance.reserve(2 * length, "the message").await?;
     let total = PREFIX_BYTES + length as usize;

@@ -6,9 +6,8 @@ use crate::engine::{Delta, Engine, FinishReason, Finished, Phase, Progress, Scor
 use crate::grammar::Format;
 use crate::text::{TokenId, Tokenizer};
 
-/// A long backlog goes out in pieces, so that a stalled stream buffers little and no event comes
-/// near a client's message limit.
-const SCORES_PER_EVENT: usize = 4;
+/// Scores go out in pieces, so that a stalled stream buffers little. Those in `top` count too.
+const SCORES_PER_EVENT: usize = 32;
 
 /// Counts of tokens, layers and requests are far below 2^32.
 pub fn count(value: usize) -> u32 {
@@ -51,9 +50,9 @@ pub fn progress(progress: Progress, prompt_tokens: usize) -> Event {
 /// The text goes with the last piece, so that it never runs ahead of its tokens.
 pub fn deltas(mut delta: Delta, tokenizer: &Tokenizer) -> impl Iterator<Item = Event> {
     let total = delta.tokens.len();
-    let step = if delta.logprobs.is_empty() { total.max(1) } else { SCORES_PER_EVENT };
+    let step = tokens_per_event(&delta.logprobs);
     (0..total.max(1)).step_by(step).map(move |start| {
-        let end = total.min(start + step);
+        let end = total.min(start.saturating_add(step));
         let mut piece = proto::Delta {
             offset: count(delta.offset + start),
             token_ids: delta.tokens[start..end].to_vec(),
@@ -73,13 +72,18 @@ pub fn prompt_scores(
     scored: &[Scored],
     tokenizer: &Tokenizer,
 ) -> impl Iterator<Item = Event> {
-    scored.chunks(SCORES_PER_EVENT).enumerate().map(move |(index, piece)| {
+    let step = tokens_per_event(scored);
+    scored.chunks(step).enumerate().map(move |(index, piece)| {
         Event::Delta(proto::Delta {
-            prompt_offset: count(offset + index * SCORES_PER_EVENT),
+            prompt_offset: count(offset + index * step),
             prompt_logprobs: scores(piece, tokenizer),
             ..Default::default()
         })
     })
+}
+
+fn tokens_per_event(scored: &[Scored]) -> usize {
+    scored.first().map_or(usize::MAX, |score| SCORES_PER_EVENT.div_ceil(1 + score.top.len()))
 }
 
 fn scores(scored: &[Scored], tokenizer: &Tokenizer) -> Vec<proto::TokenScore> {

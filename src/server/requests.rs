@@ -40,7 +40,7 @@ pub fn convert(wire: proto::GenerateRequest, prefix: &str) -> Result<(String, Re
             "{prefix}{field} is not supported: a request ends with its call"
         )));
     }
-    let prompt = only_prompt(wire.prompt, wire.messages, wire.prompt_token_ids, prefix)?;
+    let prompt = only_prompt(wire.prompt, wire.messages, wire.token_ids, prefix)?;
     let sampling = wire.sampling.unwrap_or_default();
     let request = Request {
         max_tokens: wire.max_tokens,
@@ -84,7 +84,7 @@ fn only_prompt(
         (text, no_messages, no_tokens) => {
             let set = [text.is_some(), !no_messages, !no_tokens].into_iter().filter(|&set| set);
             Err(Status::invalid_argument(format!(
-                "exactly one of {prefix}prompt, {prefix}messages and {prefix}prompt_token_ids \
+                "exactly one of {prefix}prompt, {prefix}messages and {prefix}token_ids \
                  must be set, but {} are",
                 set.count()
             )))
@@ -101,14 +101,14 @@ fn random_id() -> String {
 /// An empty message is 2 bytes there and 48 here, so the size alone does not bound the memory.
 pub fn generate_list_bytes(message: &[u8]) -> u64 {
     const MESSAGES: u32 = 2;
-    const PROMPT_TOKEN_IDS: u32 = 3;
+    const TOKEN_IDS: u32 = 3;
     const STOP: u32 = 6;
     // A vector that doubles holds its old and new buffers at once, and malloc rounds strings up.
     const ENTRY_BYTES: usize = 3 * size_of::<proto::ChatMessage>() + 64;
     const TOKEN_BYTES: usize = 3 * size_of::<u32>();
     let cost = |(tag, payload): (u32, &[u8])| match tag {
         MESSAGES | STOP => ENTRY_BYTES as u64,
-        PROMPT_TOKEN_IDS => (TOKEN_BYTES * payload.len().max(1)) as u64,
+        TOKEN_IDS => (TOKEN_BYTES * payload.len().max(1)) as u64,
         _ => 0,
     };
     fields(message).map(cost).sum()
@@ -146,13 +146,13 @@ mod tests {
         for request in [
             proto::GenerateRequest { messages: vec![Default::default(); 1025], ..empty.clone() },
             proto::GenerateRequest { stop: vec![String::new(); 1025], ..empty.clone() },
-            proto::GenerateRequest { prompt_token_ids: vec![1; 1025], ..empty.clone() },
+            proto::GenerateRequest { token_ids: vec![1; 1025], ..empty.clone() },
         ] {
             let encoded = request.encode_to_vec();
             let decoded = proto::GenerateRequest::decode(&encoded[..]).unwrap();
             let allocated = decoded.messages.capacity() * size_of::<proto::ChatMessage>()
                 + decoded.stop.capacity() * size_of::<String>()
-                + decoded.prompt_token_ids.capacity() * size_of::<u32>();
+                + decoded.token_ids.capacity() * size_of::<u32>();
             let bound = generate_list_bytes(&encoded);
             assert!(bound >= allocated as u64, "{bound} < {allocated}");
 

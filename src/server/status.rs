@@ -20,10 +20,8 @@ pub fn status(code: Code, mut message: String) -> Status {
 /// `prefix` is the path to the request's fields in the caller's message.
 pub fn of_refusal(refusal: &Refusal, prefix: &str) -> Status {
     let (code, prefix) = match refusal {
-        // These belong to ConstrainRequest itself.
-        Refusal::Invalid { field: "thinking_budget" | "grammar", .. } => {
-            (Code::InvalidArgument, "")
-        }
+        // This one belongs to ConstrainRequest itself.
+        Refusal::Invalid { field: "thinking_budget", .. } => (Code::InvalidArgument, ""),
         Refusal::Invalid { .. } => (Code::InvalidArgument, prefix),
         Refusal::TooLarge(_) | Refusal::Busy(_) => (Code::ResourceExhausted, ""),
         Refusal::Unavailable(_) => (Code::Unavailable, ""),
