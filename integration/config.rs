@@ -1,18 +1,8 @@
 //! Settings reach the engine from a file, variables and flags, and mistakes name their source.
 
 use std::fs;
-use std::process::Command;
 
-use crate::support::{arg, json_of, model, queuellm, stderr_of, temp_dir};
-
-/// The one line that a command prints before it exits with status 2.
-pub fn refusal(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let message = stderr_of(&output);
-    assert_eq!(output.status.code(), Some(2), "{message}");
-    assert_eq!(output.stdout, b"");
-    message
-}
+use crate::support::{arg, json_of, model, queuellm, refusal, stderr_of, temp_dir};
 
 #[test]
 fn a_flag_beats_a_variable_which_beats_the_file() {

@@ -7,8 +7,9 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::config::refusal;
-use crate::support::{arg, json_of, model, queuellm, run_command, run_json, stderr_of, temp_dir};
+use crate::support::{
+    arg, json_of, model, queuellm, refusal, run_command, run_json, stderr_of, temp_dir,
+};
 
 /// `queuellm run --model MODEL ARGS`, which streams text.
 fn streaming(name: &str, args: &[&str]) -> Command {

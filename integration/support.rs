@@ -90,6 +90,15 @@ pub fn json_of(output: &Output) -> Value {
     serde_json::from_slice(&output.stdout).expect("stdout is one JSON object")
 }
 
+/// What a command says as it exits with status 2, which it must.
+pub fn refusal(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let message = stderr_of(&output);
+    assert_eq!(output.status.code(), Some(2), "{message}");
+    assert_eq!(output.stdout, b"");
+    message
+}
+
 pub fn stderr_of(output: &Output) -> String {
     String::from_utf8_lossy(&output.stderr).into_owned()
 }

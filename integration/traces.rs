@@ -8,10 +8,9 @@ use opentelemetry_proto::tonic::metrics::v1::metric::Data;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 
-use crate::config::refusal;
 use crate::support::collector::{Collector, Received, attribute};
 use crate::support::server::{Server, chat, eventually, generate, request};
-use crate::support::{json_of, model, run_command, stderr_of};
+use crate::support::{fixture, json_of, model, read_json, refusal, run_command, stderr_of};
 
 const ENDPOINT: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 const GENERATE: &str = "queuellm.v1.InferenceService/Generate";
@@ -58,13 +57,18 @@ async fn a_call_is_one_tree_under_the_callers_traceparent() {
 
     let passes = children(&received, rpc, "pass");
     assert_eq!(passes.len() as u64, answer.finished.stats.unwrap().passes);
-    let config = crate::support::read_json(&crate::support::fixture("models/llama/config.json"));
+    let config = read_json(&fixture("models/llama/config.json"));
     let layers = config["num_hidden_layers"].as_u64().unwrap() as usize;
     for pass in &passes {
         assert!(pass.trace_id == TRACE_ID && links_to(pass, rpc));
         for name in ["layer.load", "layer.compute"] {
             assert!(children(&received, pass, name).len() >= layers, "{name}");
         }
+    }
+    for (name, key) in [("layer.load", "bytes"), ("draft", "nodes"), ("verify", "accepted_tokens")]
+    {
+        let value = attribute(&received.named(name)[0].attributes, key);
+        assert!(matches!(value, Some(IntValue(_))), "{name} has {key} = {value:?}");
     }
     for name in ["layer.load", "layer.compute", "draft", "verify"] {
         let spans = received.named(name);

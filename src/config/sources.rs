@@ -45,22 +45,33 @@ pub fn file(path: &Path) -> Result<Figment> {
     let text = files::read_text(path, MAX_FILE_BYTES)?;
     // The parser's own report quotes the line, which may hold the token.
     let values = Toml::from_str(&text).map_err(|error| {
-        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        let line = 1 + before.matches('\n').count();
-        let column = 1 + before.chars().rev().take_while(|&c| c != '\n').count();
-        let cause = error.message().trim().replace('\n', "; ");
-        let hint = match text.lines().nth(line - 1).and_then(|line| line.split_once('=')) {
-            Some((_, value)) if value.trim().starts_with(['“', '‘', '„']) => {
-                " (quotes must be straight, as in \"512MiB\")"
-            }
-            Some((_, value)) if value.trim().starts_with(char::is_alphanumeric) => {
-                " (anything but a plain number, true or false needs quotes, as in \"512MiB\")"
-            }
-            _ => "",
-        };
-        bad_input!("{path:?} is not valid TOML at line {line}, column {column}: {cause}{hint}")
+        let offset = error.span().map_or(0, |span| text.floor_char_boundary(span.start));
+        let (before, after) = text.split_at(offset);
+        let on_line = before.rsplit('\n').next().unwrap_or_default();
+        let (line, column) = (1 + before.matches('\n').count(), 1 + on_line.chars().count());
+        let cause = likely_slip(on_line, after)
+            .unwrap_or_else(|| error.message().trim().replace('\n', "; "));
+        bad_input!("{path:?} is not valid TOML at line {line}, column {column}: {cause}")
     })?;
     Ok(Figment::from(Source { origin: Metadata::from(format!("{path:?}"), path), values }))
+}
+
+/// A plainer cause than the parser's, from the text on either side of where it stopped.
+fn likely_slip(on_line: &str, after: &str) -> Option<String> {
+    let next = after.chars().next().unwrap_or('\n');
+    let is_odd_space = !next.is_ascii() && next.is_whitespace();
+    let value = on_line.split_once('=').map(|(_, value)| value.trim_start().chars().next());
+    if next == '\r' && !after.starts_with("\r\n") {
+        Some("lines must end with LF or CRLF, not CR alone".into())
+    } else if is_odd_space {
+        Some(format!("U+{:04X} must be a plain space", u32::from(next)))
+    } else if matches!(next, '“' | '‘' | '„') {
+        Some("quotes must be straight, as in \"512MiB\"".into())
+    } else if value?.unwrap_or(next).is_alphanumeric() {
+        Some("anything but a plain number, true or false needs quotes, as in \"512MiB\"".into())
+    } else {
+        None
+    }
 }
 
 /// Every `QUEUELLM_*` variable. Values stay text: figment's `Env` would read `007` as a number.

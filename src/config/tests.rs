@@ -88,8 +88,21 @@ fn errors_in_the_file_name_the_key_and_the_file() {
     ] {
         assert_eq!(load(toml, &[], &[]).unwrap_err(), message);
     }
-    let unquoted = load("\nmemory = 512MiB", &[], &[]).unwrap_err();
-    assert!(unquoted.contains("line 2, column 13") && unquoted.contains("needs quotes"));
+}
+
+#[test]
+fn slips_in_typing_are_named() {
+    for (toml, part) in [
+        ("\nmemory = 512MiB", "line 2, column 13: anything but a plain number"),
+        ("backend = cpu", "needs quotes"),
+        ("backend = “cpu”", "must be straight"),
+        ("threads =\u{a0}1", "U+00A0"),
+        ("# settings\rthreads = 1\r", "CR alone"),
+        ("threads = 1\nthreads = 2", "line 2, column 1: duplicate key"),
+    ] {
+        let error = load(toml, &[], &[]).unwrap_err();
+        assert!(error.contains(part), "{error}");
+    }
 }
 
 #[test]

@@ -31,11 +31,10 @@ pub struct Exporter<Route> {
 macro_rules! exporter {
     ($signal:literal, $builder:expr, $destination:expr) => {{
         let Destination { routes, timeout } = $destination;
-        // One retry mends a stale connection. More would only hold up the queue, and the exit.
-        let retry = || RetryPolicy::recommended().with_max_retries(1);
+        // Backing off would hold up the queue, and the exit, for a collector that is down.
         let routes = routes.into_iter().map(|(protocol, url)| match protocol {
             Protocol::Grpc => ($builder.with_tonic().with_endpoint(url).with_timeout(timeout))
-                .with_retry_policy(retry())
+                .with_retry_policy(RetryPolicy::disabled())
                 .build()
                 .map_err(misconfigured),
             #[cfg(feature = "hub")]
@@ -44,7 +43,7 @@ macro_rules! exporter {
                 ($builder.with_http().with_endpoint(url).with_timeout(timeout))
                     .with_protocol(HttpBinary)
                     .with_http_client(super::http::Client::new(timeout))
-                    .with_retry_policy(retry())
+                    .with_retry_policy(RetryPolicy::disabled())
                     .build()
                     .map_err(misconfigured)
             }
@@ -79,8 +78,14 @@ impl<Route> Exporter<Route> {
         &'a self,
         by: impl Fn(&'a Route) -> Sent,
     ) -> OTelSdkResult {
+        let attempts = match self.proven.get() {
+            None => (0..self.routes.len()).collect(),
+            Some(&route) if self.failing.load(Ordering::Relaxed) => vec![route],
+            // The connection may only have gone stale.
+            Some(&route) => vec![route, route],
+        };
         let mut outcome = Ok(());
-        for index in self.proven.get().map_or(0..self.routes.len(), |&only| only..only + 1) {
+        for index in attempts {
             match by(&self.routes[index]).await {
                 Ok(()) => {
                     self.proven.get_or_init(|| index);

@@ -15,6 +15,7 @@ const LOG_PATIENCE: Duration = Duration::from_secs(10);
 const ERASE_BELOW: &str = "\x1b[J";
 /// Down and up, which scrolls if this is the last line, then save the cursor and go to the next.
 const VISIT_NEXT_LINE: &str = "\x1bD\x1bM\x1b7\x1bD\r";
+const LINE_UP: &str = "\x1bM";
 const RETURN: &str = "\x1b8";
 const DIM: &str = "\x1b[2m";
 const PLAIN: &str = "\x1b[0m";
@@ -34,6 +35,8 @@ pub struct Screen {
     open_line: Option<Channel>,
     /// Where text has left the cursor. It equals the width while a wrap is pending.
     column: usize,
+    /// Drawing progress has wrapped a full line, which the text's own newline must not do again.
+    wrapped_early: bool,
     /// The progress line on show, if not empty.
     shown: String,
     last_news: Instant,
@@ -48,6 +51,7 @@ impl Screen {
             animated: stderr_is_terminal && std::env::var_os("TERM").is_none_or(|t| t != "dumb"),
             open_line: None,
             column: 0,
+            wrapped_early: false,
             shown: String::new(),
             last_news: Instant::now(),
         }
@@ -111,13 +115,16 @@ impl Screen {
             Some(_) => write_stderr("\n"),
             None => {}
         }
-        self.column = 0;
+        (self.column, self.wrapped_early) = (0, false);
     }
 
     fn make_way(&mut self, channel: Channel, text: &str) {
         self.erase();
         if self.open_line.is_some_and(|open| open != channel) {
             self.end_line();
+        }
+        if std::mem::take(&mut self.wrapped_early) && text.starts_with('\n') {
+            write_stderr(LINE_UP);
         }
         self.open_line = (!text.ends_with('\n')).then_some(channel);
         if self.animated {
@@ -134,6 +141,7 @@ impl Screen {
         let fitting: String = line.chars().take(width.saturating_sub(1)).collect();
         // Moving the cursor forgets a pending wrap, so a space makes it happen first.
         let wrap = if self.column >= width { " \x08" } else { "" };
+        self.wrapped_early |= self.column >= width && self.stdout_is_terminal;
         self.column %= width;
         write_stderr(&match self.open_line {
             None => format!("{DIM}{fitting}{PLAIN}{ERASE_BELOW}\r"),

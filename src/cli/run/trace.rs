@@ -2,8 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use opentelemetry::{Array, Value};
 use tracing::Span;
 use tracing::field::Empty;
+use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use super::report::reason_name;
 use crate::engine::{Finished, ModelInfo, Prompt, Request};
@@ -36,7 +38,6 @@ impl Trace {
             gen_ai.request.temperature = request.sampling.temperature,
             gen_ai.usage.input_tokens = Empty,
             gen_ai.usage.output_tokens = Empty,
-            gen_ai.response.finish_reasons = Empty,
             "error.type" = Empty,
             otel.status_code = Empty,
         );
@@ -56,7 +57,9 @@ impl Trace {
             Ok(Some(finished)) => {
                 self.span.record("gen_ai.usage.input_tokens", finished.prompt_tokens as i64);
                 self.span.record("gen_ai.usage.output_tokens", finished.output_tokens as i64);
-                self.span.record("gen_ai.response.finish_reasons", reason_name(finished.reason));
+                let reasons =
+                    Value::Array(Array::String(vec![reason_name(finished.reason).into()]));
+                self.span.set_attribute("gen_ai.response.finish_reasons", reasons);
                 (finished.prompt_tokens, finished.output_tokens, None)
             }
             Ok(None) => (0, 0, Some("cancelled")),
