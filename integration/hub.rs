@@ -227,6 +227,7 @@ fn quantisations_are_listed_and_chosen() {
     assert!(first.ends_with("Q8_0/tiny-Q8_0-00001-of-00003.gguf"));
     assert!(first.with_file_name("tiny-Q8_0-00003-of-00003.gguf").is_file());
     assert!(hub.ranges("tiny #1.F16.gguf").is_empty());
+    assert_refused(&home.pull(&hub, ID), 2, "several quantisations");
 
     hub.set_commit(&"b".repeat(40));
     assert!(
@@ -237,6 +238,27 @@ fn quantisations_are_listed_and_chosen() {
         |id| home.command(&hub).env("HF_HUB_OFFLINE", "1").args(["pull", id]).output().unwrap();
     assert!(pulled(&offline("owner/model:Q8_0")).is_file());
     assert_refused(&offline("owner/model:Q2_K"), 2, "HF_HUB_OFFLINE is set; the cache has these");
+}
+
+#[test]
+fn the_only_quantisation_needs_no_name() {
+    let (hub, home) = (MockHub::start(), Home::new());
+    hub.put("tiny.gguf", read_model("mistral.gguf"));
+    let path = pulled(&home.pull(&hub, ID));
+    assert!(path.ends_with("tiny.gguf"));
+    let requests = hub.requests().len();
+    assert_eq!((pulled(&home.pull(&hub, ID)), hub.requests().len()), (path, requests));
+}
+
+#[test]
+fn a_stalled_transfer_is_resumed() {
+    let (hub, home) = (hub_with("llama"), Home::new());
+    hub.inject(WEIGHTS, &[Fault::StallAfter(500)]);
+    let mut command = home.command(&hub);
+    assert_has_weights(
+        &command.env("HF_HUB_DOWNLOAD_TIMEOUT", "1").args(["pull", ID]).output().unwrap(),
+    );
+    assert!(hub.ranges(WEIGHTS).contains(&500));
 }
 
 #[test]

@@ -17,6 +17,8 @@ const PAGE: usize = 4;
 pub enum Fault {
     Status(u16),
     CutAfter(usize),
+    /// Like `CutAfter`, but the connection stays open.
+    StallAfter(usize),
     IgnoreRange,
     FlipBit,
     /// To the same path at this origin. An empty one makes the redirect relative.
@@ -56,10 +58,18 @@ impl MockHub {
         let state = Arc::new(Mutex::new(State { commit: COMMIT.into(), ..State::default() }));
         let shared = Arc::clone(&state);
         std::thread::spawn(move || {
+            let mut stalled = Vec::new();
             for mut stream in listener.incoming().flatten() {
                 // A client may hang up at any point.
                 let _ = read_request(&stream).and_then(|request| {
-                    let reply = shared.lock().answer(request);
+                    let mut state = shared.lock();
+                    let is_stall =
+                        |file: &File| matches!(file.faults.front(), Some(Fault::StallAfter(_)));
+                    if state.file_for(&request).is_some_and(|file| is_stall(file)) {
+                        stalled.push(stream.try_clone()?);
+                    }
+                    let reply = state.answer(request);
+                    drop(state);
                     stream.write_all(&reply)
                 });
             }
@@ -114,18 +124,20 @@ impl State {
             return reply(401, "", b"");
         }
         let tree = format!("/api/models/owner/model/tree/{}?recursive=true", self.commit);
-        let files = format!("/owner/model/resolve/{}/", self.commit);
         if request.target == "/api/models/owner/model/revision/main" {
             reply(200, "", json!({"sha": self.commit}).to_string().as_bytes())
         } else if let Some(query) = request.target.strip_prefix(&tree) {
             self.page(&tree, query.strip_prefix("&cursor=").map_or(0, |at| at.parse().unwrap()))
         } else {
-            let file = request
-                .target
-                .strip_prefix(&files)
-                .and_then(|path| self.files.get_mut(&decode(path)));
+            let file = self.file_for(&request);
             file.map_or_else(|| reply(404, "", b""), |file| file.answer(&request))
         }
+    }
+
+    fn file_for(&mut self, request: &Request) -> Option<&mut File> {
+        let path =
+            request.target.strip_prefix(&format!("/owner/model/resolve/{}/", self.commit))?;
+        self.files.get_mut(&decode(path))
     }
 
     fn page(&self, tree: &str, cursor: usize) -> Vec<u8> {
@@ -161,7 +173,9 @@ impl File {
             Some(Fault::Redirect(origin)) => {
                 return reply(302, &format!("location: {origin}{}\r\n", request.target), b"");
             }
-            Some(Fault::CutAfter(count)) => bytes.truncate(bytes.len() - (size - from) + count),
+            Some(Fault::CutAfter(count) | Fault::StallAfter(count)) => {
+                bytes.truncate(bytes.len() - (size - from) + count)
+            }
             Some(Fault::FlipBit) => *bytes.last_mut().unwrap() ^= 1,
         }
         bytes

@@ -23,7 +23,7 @@ pub fn run(Args { model, update }: Args) -> Result<ExitCode> {
     let path = match hub.cached(&id).filter(|_| !update) {
         Some(Cached { path, bytes }) => {
             output::note(format_args!(
-                "{id} is {}: already cached at {}",
+                "{id}, with {} of weights, is already cached at {}",
                 Bytes(bytes),
                 path.display()
             ));

@@ -36,9 +36,16 @@ impl Repository {
         self.folder.join("snapshots").join(commit)
     }
 
+    /// Present if the id alone does not mean a GGUF file, though only one may be in the snapshot.
+    /// `.no_exist` is where the cache notes what a commit lacks.
+    pub fn no_default_quant(&self, commit: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(".default-quant")
+    }
+
     /// A model, if none of its files is missing.
     pub fn find(&self, quant: Option<&str>) -> Option<Cached> {
-        let (snapshot, paths) = self.current()?;
+        let (commit, paths) = self.current()?;
+        let snapshot = self.snapshot(&commit);
         let size = |path: &str| fs::metadata(snapshot.join(path)).map_or(0, |file| file.len());
         let paths: Vec<_> = paths.iter().map(String::as_str).collect();
         if quant.is_none() && files::is_safetensors_model(&paths) {
@@ -47,6 +54,9 @@ impl Repository {
                 && TOKENIZERS.iter().any(|name| paths.contains(name));
             let bytes = weights.iter().map(|shard| size(shard)).sum();
             return is_whole.then_some(Cached { path: snapshot, bytes });
+        }
+        if quant.is_none() && self.no_default_quant(&commit).exists() {
+            return None;
         }
         let quants = files::quants(&paths);
         let shards = &files::choose(&quants, quant)?.shards;
@@ -62,13 +72,13 @@ impl Repository {
         files::quants(&paths).iter().map(|quant| quant.label.to_owned()).collect()
     }
 
-    /// The current snapshot, and the files that it has so far.
-    fn current(&self) -> Option<(PathBuf, Vec<String>)> {
+    /// The current commit, and the files that its snapshot has so far.
+    fn current(&self) -> Option<(String, Vec<String>)> {
         let commit = fs::read_to_string(self.main_ref()).ok()?;
-        let snapshot = self.snapshot(Some(commit.trim()).filter(|commit| is_hash(commit))?);
+        let commit = Some(commit.trim()).filter(|commit| is_hash(commit))?;
         let mut paths = Vec::new();
-        list(&snapshot, "", MAX_DEPTH, &mut paths);
-        Some((snapshot, paths))
+        list(&self.snapshot(commit), "", MAX_DEPTH, &mut paths);
+        Some((commit.into(), paths))
     }
 }
 

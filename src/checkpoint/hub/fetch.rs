@@ -50,6 +50,10 @@ pub fn fetch(id: &ModelId, repository: &Repository) -> Result<PathBuf> {
     store.check_room(lacking)?;
     let mut progress = Progress::new(total);
     needed.iter().try_for_each(|file| store.add(file, &mut progress))?;
+    let quants = files::quants(&paths).len();
+    if quants > 1 || quants == 1 && files::is_safetensors_model(&paths) {
+        store.note_no_default_quant()?;
+    }
     store.publish(&files)?;
     Ok(model)
 }

@@ -85,6 +85,10 @@ impl Store<'_> {
         create(&self.blob(file), |blob| fs::rename(&partial, blob))
     }
 
+    pub fn note_no_default_quant(&self) -> Result<()> {
+        create(&self.repository.no_default_quant(self.commit), |path| fs::write(path, ""))
+    }
+
     /// Makes this commit the current one. Quantisations that were here before stay usable.
     pub fn publish(&self, files: &[RemoteFile]) -> Result<()> {
         let mut unlinked = files.iter().filter(|file| self.has_blob(file) && !self.is_linked(file));
