@@ -32,3 +32,11 @@ mod telemetry;
 mod text;
 
 pub use cli::main;
+
+#[cfg(feature = "bench")]
+#[doc(hidden)]
+pub mod bench {
+    pub use crate::checkpoint::{Checkpoint, TextSource, resolve};
+    pub use crate::memory::system;
+    pub use crate::text::{Message, Tokenizer};
+}

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::checkpoint::TextSource;
+use crate::checkpoint::metadata::Value as GgufValue;
+use crate::checkpoint::{self, Checkpoint, TextSource};
 use crate::error::Result;
 
 /// Texts are random sequences of these.
@@ -171,6 +172,56 @@ fn a_sentencepiece_model_alone_is_enough() {
         assert_eq!(alone.encode_chat(&messages), full.encode_chat(&messages));
     });
     assert!(alone.adds_leading_space());
+}
+
+#[test]
+fn a_gguf_tokenizer_matches_its_folder() {
+    for name in ["llama3", "mistral"] {
+        let source = || Checkpoint::open(&fixture(&format!("{name}.gguf"))).unwrap().1;
+        let (gguf, folder) = (Tokenizer::load(source()).unwrap(), load(fixture(name)).unwrap());
+        for_texts(&[AWKWARD, CONTROLS], |text| {
+            let messages = chat(&[("user", text), ("assistant", text), ("user", "More")]);
+            assert_eq!(
+                gguf.encode_chat(&messages).unwrap(),
+                folder.encode_chat(&messages).unwrap()
+            );
+            assert_eq!(gguf.encode_fragment(text), folder.encode_fragment(text));
+        });
+        assert_eq!(gguf.encode_raw("Hello"), folder.encode_raw("Hello"));
+        assert_eq!(gguf.end_tokens(), folder.end_tokens());
+        assert_eq!(folder.check_draft(source()), Ok(()));
+    }
+}
+
+#[test]
+fn a_bad_gguf_tokenizer_is_refused_with_its_cause() {
+    for (key, value, cause) in [
+        ("pre", GgufValue::Text("novel".into()), r#""novel" is not supported (these are: default"#),
+        ("model", GgufValue::Text("bert".into()), r#""bert" is not supported"#),
+        ("token_type", GgufValue::Ints(vec![1]), "an integer for each token"),
+        ("merges", GgufValue::Int(0), "tokenizer.ggml.merges"),
+        ("bos_token_id", GgufValue::Int(9999), "not in its vocabulary"),
+    ] {
+        let (_, mut source) = Checkpoint::open(&fixture("llama3.gguf")).unwrap();
+        if let TextSource::Gguf(metadata) = &mut source {
+            metadata.insert(format!("tokenizer.ggml.{key}"), value);
+        }
+        let error = Tokenizer::load(source).err().unwrap().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "needs HuggingFaceTB/SmolLM2-135M-Instruct, a 260 MB download"]
+fn smollm2_matches_transformers() {
+    let folder = checkpoint::resolve("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap();
+    assert_matches_reference(&folder, &[]);
+    let tokenizer = load(folder).unwrap();
+    for line in include_str!("../../integration/data/prompts.jsonl").lines() {
+        let case: Value = serde_json::from_str(line).unwrap();
+        let tokens = tokenizer.encode_chat(&chat(&[("user", case["prompt"].as_str().unwrap())]));
+        assert_eq!(json!(tokens.unwrap()), case["prompt_token_ids"]);
+    }
 }
 
 #[test]

@@ -154,10 +154,11 @@ impl Tokenizer {
     }
 
     /// An upper bound on the memory that encoding this much text takes while it runs.
+    /// For a conversation, count each turn's markup too. `benches/text.rs` checks the figures.
     pub fn encoding_bytes(&self, text_bytes: usize) -> u64 {
         let text = text_bytes as u64;
         // NFC can treble a text, and keeps offsets for each byte of the result.
-        let (per_byte, per_word_byte) = if self.words.nfc { (128, 64) } else { (24, 48) };
+        let (per_byte, per_word_byte) = if self.words.nfc { (112, 32) } else { (24, 32) };
         let word = text.min(MAX_WORD_BYTES);
         text.saturating_mul(per_byte).saturating_add(word * per_word_byte + 512 * KIB)
     }

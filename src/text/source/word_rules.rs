@@ -15,7 +15,6 @@ pub struct WordRules {
 
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const TEKKEN: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
@@ -49,7 +48,6 @@ const KNOWN: &[WordRules] = &[
     WordRules { whole_words: true, adds_bos: true, ..rules(&["tekken", "pixtral"], &[TEKKEN]) },
     rules(&["gpt-4o", "llama4"], &[GPT4O]),
     WordRules { nfc: true, ..rules(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]) },
-    WordRules { nfc: true, ..rules(&["qwen35"], &[QWEN35]) },
     rules(&["stablelm2"], &[QWEN2]),
     rules(
         &["deepseek-v3"],
