@@ -9,6 +9,7 @@ mod answers;
 mod bad_input;
 mod budget;
 mod config;
+mod grpc;
 mod layouts;
 mod run;
 mod same_answer;

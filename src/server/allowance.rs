@@ -22,6 +22,8 @@ const LAST_RESORT_BYTES: u64 = 2 * MIB;
 pub const SMALL_BYTES: u64 = 256 * KIB;
 /// How long a large reservation waits for memory to be released.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// A waiter keeps new requests out, so one that wants more than a quarter of the budget never waits.
+const MOST_AWAITED_SHARE: u64 = 4;
 
 pub struct Allowance {
     pool: Arc<Ledger>,
@@ -72,7 +74,8 @@ impl Allowance {
         workers: &Workers,
     ) -> Result<Reservation, Status> {
         let ledger = self.engine.get().cloned().ok_or_else(starting)?;
-        let deadline = Instant::now() + patience;
+        let is_modest = bytes <= ledger.limit() / MOST_AWAITED_SHARE;
+        let deadline = Instant::now() + if is_modest { patience } else { Duration::ZERO };
         let reserve = move || {
             ledger.reserve_within(bytes, deadline.saturating_duration_since(Instant::now()))
         };
