@@ -33,10 +33,16 @@ fn requests(tokens: u32) -> Vec<proto::GenerateRequest> {
     greedy.chain(seeded).collect()
 }
 
-/// Sends the requests at once, each on its own connection, and prints their decode rate: all tokens
-/// but the first of each, from the earliest first token to the last token. That span includes the
-/// prefill of those that start late.
-async fn measure(server: &Server, requests: &[proto::GenerateRequest]) -> (Vec<Answer>, f64) {
+/// Tokens a second, counting all but the first of each request.
+struct Rates {
+    /// From the earliest first token to the last token, which includes late starters' prefill.
+    overall: f64,
+    /// Each request's own, from its `stats`, added up.
+    summed: f64,
+}
+
+/// Sends the requests at once, each on its own connection.
+async fn measure(server: &Server, requests: &[proto::GenerateRequest]) -> (Vec<Answer>, Rates) {
     let (start, mut calls) = (Instant::now(), JoinSet::new());
     for (index, request) in requests.iter().cloned().enumerate() {
         let client = server.client().await;
@@ -48,21 +54,21 @@ async fn measure(server: &Server, requests: &[proto::GenerateRequest]) -> (Vec<A
     let mut ended = calls.join_all().await;
     ended.sort_by_key(|&(index, ..)| index);
 
-    let (mut tokens, mut first, mut last, mut own_rates) = (0.0, f64::MAX, 0.0_f64, 0.0);
+    let (mut tokens, mut first, mut last, mut summed) = (0.0, f64::MAX, 0.0_f64, 0.0);
     for (_, answer, end) in &ended {
         let decoded = f64::from(answer.finished.output_tokens - 1);
         let seconds = answer.finished.stats.unwrap().decode_seconds;
         tokens += decoded;
-        own_rates += decoded / seconds;
+        summed += decoded / seconds;
         (first, last) = (first.min(end - seconds), last.max(*end));
     }
-    let rate = tokens / (last - first);
+    let overall = tokens / (last - first);
     println!(
-        "{:>2} at once: {rate:.3} tokens/s (their own rates add up to {own_rates:.3}); \
+        "{:>2} at once: {overall:.3} tokens/s overall, {summed:.3} summed; \
          first token after {first:.1} s, last after {last:.1} s",
         requests.len()
     );
-    (ended.into_iter().map(|(_, answer, _)| answer).collect(), rate)
+    (ended.into_iter().map(|(_, answer, _)| answer).collect(), Rates { overall, summed })
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -76,7 +82,8 @@ async fn main() {
     let server = Server::start(&model, &limits);
     let (alone, one) = measure(&server, &requests[..1]).await;
     let (together, many) = measure(&server, &requests).await;
-    println!("gain: {:.1} times", many / one);
+    let (overall, summed) = (many.overall / one.overall, many.summed / one.summed);
+    println!("gain: {overall:.1} times overall, {summed:.1} times summed");
     if let Some(peak) = support::peak_rss(server.pid()) {
         println!("peak resident set: {} MiB", peak >> 20);
     }
