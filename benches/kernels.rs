@@ -9,20 +9,22 @@ use queuellm::bench::{
     AttentionShape, Backend, Band, Cpu, Isa, PAGE_SLOTS, Region, Segment, WeightType,
 };
 
-const DEFAULTS: [(&str, &str); 8] = [
+const DEFAULTS: [(&str, &str); 9] = [
     ("op", "product,attention"),
     ("isa", "Avx512,Avx2"),
     ("type", "BF16,Q8_0,Q4_0,Q4_K,Q6_K"),
     ("shape", "2048x2048"),
     ("rows", "1,4,16,64,256"),
     ("threads", "2"),
+    // The MiB of weights that products cycle through.
+    ("weights", "256"),
     // Query heads, KV heads and the size of a head.
     ("heads", "32x32x64"),
     ("context", "256,4000"),
 ];
-const WEIGHT_BYTES: usize = 256 << 20;
-const SAMPLE_SECONDS: f64 = 0.02;
-const SAMPLES: usize = 7;
+
+const SAMPLE_SECONDS: f64 = 0.01;
+const SAMPLES: usize = 12;
 
 fn option(key: &str) -> Vec<String> {
     let given =
@@ -46,9 +48,9 @@ fn chosen<T: std::fmt::Debug + Copy>(key: &str, all: &[T]) -> Vec<T> {
     all.iter().copied().filter(wanted).collect()
 }
 
-/// The median of a few samples of the seconds that a call takes.
+/// The seconds that a call takes in the best of a few samples, since noise only ever adds.
 fn seconds(mut call: impl FnMut()) -> f64 {
-    let mut samples = [(); SAMPLES].map(|()| {
+    let samples = [(); SAMPLES].map(|()| {
         let (start, mut calls) = (Instant::now(), 0.0);
         while start.elapsed().as_secs_f64() < SAMPLE_SECONDS {
             call();
@@ -56,8 +58,7 @@ fn seconds(mut call: impl FnMut()) -> f64 {
         }
         start.elapsed().as_secs_f64() / calls
     });
-    samples.sort_by(f64::total_cmp);
-    samples[SAMPLES / 2]
+    samples.into_iter().fold(f64::INFINITY, f64::min)
 }
 
 fn activations(cpu: &Cpu, rows: usize, cols: usize) -> <Cpu as Backend>::Rows {
@@ -76,7 +77,7 @@ fn product(cpu: &Cpu, weights: &Region, ty: WeightType, [height, cols]: [usize; 
     let time = seconds(|| {
         // Files promise no more than this alignment.
         let start =
-            32 + matrices % ((WEIGHT_BYTES - 32) / (height * row_bytes)) * height * row_bytes;
+            32 + matrices % ((weights.len() - 32) / (height * row_bytes)) * height * row_bytes;
         matrices += 1;
         cpu.prepare(&x, ty, &mut operand);
         for first in (0..height).step_by(band_rows) {
@@ -117,7 +118,7 @@ fn attention(cpu: &Cpu, [heads, kv_heads, head_dim]: [usize; 3], context: usize,
 }
 
 fn main() {
-    let mut weights = Region::new(WEIGHT_BYTES).unwrap();
+    let mut weights = Region::new(numbers("weights")[0] << 20).unwrap();
     // These bytes are ordinary numbers in every type: no NaN, and nothing subnormal.
     weights.iter_mut().enumerate().for_each(|(i, byte)| *byte = 0x30 + (i % 13) as u8);
     let wants = |op: &str| option("op").iter().any(|name| name == op);

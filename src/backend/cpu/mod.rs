@@ -26,8 +26,8 @@ use crate::memory::Region;
 
 /// Goes up whenever any output changes by a bit, so that stored state is not reused across it.
 const KERNEL_VERSION: u32 = 1;
-/// The most of its stack that a thread touches; the kernels keep their tiles there.
-const STACK_BYTES: u64 = 192 << 10;
+/// More than a thread touches of its stack, and of its scratch memory in a product.
+const THREAD_BYTES: usize = 192 << 10;
 
 pub struct Cpu {
     isa: Detected,
@@ -79,7 +79,8 @@ impl Backend for Cpu {
     }
 
     fn overhead_bytes(&self, shape: AttentionShape, _max_cols: usize) -> u64 {
-        self.pool.threads() as u64 * (STACK_BYTES + attention::scratch_bytes(shape))
+        self.pool.threads() as u64
+            * Region::footprint(THREAD_BYTES + attention::scratch_bytes(shape))
     }
 
     fn upload(&self, values: &[f32], cols: usize, out: &mut Rows) {

@@ -5,8 +5,7 @@
 //! preempted, and holds no unit, is never waited for.
 
 use std::any::Any;
-use std::cell::Cell;
-use std::marker::PhantomData;
+use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -16,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::storage::Storage;
 use crate::error::{Result, failed};
 
 /// Long enough to bridge the gaps within a pass, and short beside a wait for the disk.
@@ -23,16 +23,22 @@ const SPIN: Duration = Duration::from_micros(150);
 /// A job of fewer cycles than this is over before another thread could be of use.
 const WORTH_SHARING: usize = 8_000;
 
+/// The room that each thread has for tiles. Only the part that is used becomes resident.
+pub const SCRATCH_BYTES: usize = 1 << 20;
+
+/// Does one unit of a job, with its thread's scratch memory.
+pub type Work<'a> = dyn Fn(usize, &mut Storage) + Sync + 'a;
+
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
-    /// One job at a time.
-    not_sync: PhantomData<Cell<()>>,
+    /// The caller's. Whoever has borrowed it has the pool to itself.
+    scratch: RefCell<Storage>,
 }
 
 struct Job<'a> {
     units: usize,
-    work: &'a (dyn Fn(usize) + Sync),
+    work: &'a Work<'a>,
     caller: Thread,
 }
 
@@ -57,12 +63,13 @@ impl Pool {
     pub fn new(threads: usize) -> Result<Self> {
         let unclaimed = (0..threads.max(1)).map(|_| Counter::default()).collect();
         let shared = Arc::new(Shared { unclaimed, ..Shared::default() });
-        let mut pool = Self { shared, workers: Vec::new(), not_sync: PhantomData };
+        let scratch = RefCell::new(Storage::new(SCRATCH_BYTES, 1)?);
+        let mut pool = Self { shared, workers: Vec::new(), scratch };
         for index in 1..threads {
-            let shared = Arc::clone(&pool.shared);
+            let (shared, scratch) = (Arc::clone(&pool.shared), Storage::new(SCRATCH_BYTES, 1)?);
             let worker = thread::Builder::new()
                 .name(format!("compute-{index}"))
-                .spawn(move || shared.serve(index))
+                .spawn(move || shared.serve(index, scratch))
                 .map_err(|cause| failed!("cannot start {threads} compute threads: {cause}"))?;
             pool.workers.push(worker);
         }
@@ -74,9 +81,10 @@ impl Pool {
     }
 
     /// Calls `work` once for each of `0..units`, which take roughly `cycles` in all.
-    pub fn run(&self, units: usize, cycles: usize, work: &(dyn Fn(usize) + Sync)) {
+    pub fn run(&self, units: usize, cycles: usize, work: &Work) {
+        let scratch = &mut *self.scratch.borrow_mut();
         if units < 2 || cycles < WORTH_SHARING || self.workers.is_empty() {
-            return (0..units).for_each(work);
+            return (0..units).for_each(|unit| work(unit, scratch));
         }
         let shared = &*self.shared;
         let job = Job { units, work, caller: thread::current() };
@@ -86,7 +94,7 @@ impl Pool {
             left.0.store(shared.start(run + 1, units) - shared.start(run, units), Release);
         }
         self.workers.iter().take(units - 1).for_each(|worker| worker.thread().unpark());
-        shared.drain(0);
+        shared.drain(0, scratch);
         wait_until(|| shared.unfinished.0.load(Acquire) == 0);
         if let Some(panic) = shared.panic.lock().take() {
             resume_unwind(panic);
@@ -112,15 +120,15 @@ impl Shared {
         run * (units / threads) + run.min(units % threads)
     }
 
-    fn serve(&self, own: usize) {
+    fn serve(&self, own: usize, mut scratch: Storage) {
         while !self.closing.load(Acquire) {
-            self.drain(own);
+            self.drain(own, &mut scratch);
             wait_until(|| self.unclaimed[own].0.load(Relaxed) > 0 || self.closing.load(Acquire));
         }
     }
 
     /// Works until no unit is left to claim.
-    fn drain(&self, own: usize) {
+    fn drain(&self, own: usize, scratch: &mut Storage) {
         let (mut finished, mut caller) = (0, None);
         for run in (own..self.unclaimed.len()).chain(0..own) {
             let claim =
@@ -130,7 +138,7 @@ impl Shared {
                 // until all of them, so this one too, are counted as finished below.
                 let job = unsafe { &*self.job.load(Relaxed) };
                 let unit = self.start(run + 1, job.units) - left;
-                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (job.work)(unit))) {
+                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (job.work)(unit, scratch))) {
                     *self.panic.lock() = Some(panic);
                 }
                 if own != 0 {
@@ -177,7 +185,7 @@ mod tests {
             let pool = Pool::new(threads).unwrap();
             for units in (0..40).cycle().take(400) {
                 let calls: Vec<_> = (0..units).map(|_| AtomicUsize::new(0)).collect();
-                pool.run(units, usize::MAX, &|unit| _ = calls[unit].fetch_add(1, Relaxed));
+                pool.run(units, usize::MAX, &|unit, _| _ = calls[unit].fetch_add(1, Relaxed));
                 assert!(calls.iter().all(|count| count.load(Relaxed) == 1));
             }
         }
@@ -188,12 +196,12 @@ mod tests {
         let pool = Pool::new(2).unwrap();
         thread::sleep(20 * SPIN);
         let (caller, both) = (thread::current().id(), Barrier::new(2));
-        let work = |_| {
+        let work = |_, _: &mut Storage| {
             both.wait();
             assert!(thread::current().id() == caller, "from the worker");
         };
         let panic = catch_unwind(AssertUnwindSafe(|| pool.run(2, usize::MAX, &work))).unwrap_err();
         assert_eq!(panic.downcast_ref(), Some(&"from the worker"));
-        pool.run(2, usize::MAX, &|_| _ = both.wait());
+        pool.run(2, usize::MAX, &|_, _| _ = both.wait());
     }
 }

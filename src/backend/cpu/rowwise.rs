@@ -8,7 +8,7 @@ use crate::checkpoint::RopePairing;
 /// Calls `work`, an `#[inline(always)]` closure, on every row of `out` and its number.
 fn each_row<S: Simd>(s: S, pool: &Pool, out: &mut Rows, work: impl Fn(usize, &mut [f32]) + Sync) {
     let out = &*out;
-    pool.run(out.rows, out.rows * out.cols / 2, &|row| {
+    pool.run(out.rows, out.rows * out.cols / 2, &|row, _| {
         // SAFETY: `out` is borrowed exclusively, and each unit has a row of its own.
         let values = unsafe { out.part(row, 0..out.cols) };
         s.enter(

@@ -14,7 +14,11 @@ unsafe impl Plain for u8 {}
 // SAFETY: a primitive number.
 unsafe impl Plain for u16 {}
 // SAFETY: a primitive number.
+unsafe impl Plain for u32 {}
+// SAFETY: a primitive number.
 unsafe impl Plain for f32 {}
+// SAFETY: an array has no padding of its own.
+unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 /// A [`Region`] that is seen as an array of any plain type.
 pub struct Storage {
@@ -57,6 +61,13 @@ impl Storage {
     pub fn get_mut<T: Plain>(&mut self, items: Range<usize>) -> &mut [T] {
         // SAFETY: the whole storage is borrowed.
         unsafe { self.part(items) }
+    }
+
+    /// One `A`, and then `count` of `B`.
+    pub fn split<A: Plain, B: Plain>(&mut self, count: usize) -> (&mut A, &mut [B]) {
+        let start = size_of::<A>().div_ceil(size_of::<B>());
+        // SAFETY: the whole storage is borrowed, and the parts do not overlap.
+        unsafe { (&mut self.part(0..1)[0], self.part(start..start + count)) }
     }
 
     /// # Safety

@@ -43,7 +43,7 @@ pub fn attend<S: Simd>(
         each_head += tiles(segment);
         pairs += segment.rows.len() * (segment.first_slot + segment.rows.len() + PAGE_SLOTS);
     }
-    pool.run(shape.kv_heads * each_head, pairs * q.cols / 4, &|unit| {
+    pool.run(shape.kv_heads * each_head, pairs * q.cols / 4, &|unit, scratch| {
         let (kv_head, mut index, mut sequence) = (unit / each_head, unit % each_head, 0);
         while index >= tiles(sequences[sequence].0) {
             index -= tiles(sequences[sequence].0);
@@ -53,17 +53,20 @@ pub fn attend<S: Simd>(
         let tile = Tile { s, shape, kv_head, pages, tree: Tree::new(segment) };
         let count = QUERIES.min(segment.rows.len() * group - index * QUERIES);
         with_count!(COUNT = count, QUERIES, {
-            tile.attend::<COUNT>(std::array::from_fn(|i| {
-                let query = index * QUERIES + i;
-                let (row, head) = (query / group, kv_head * group + query % group);
-                let cols = head * shape.head_dim..(head + 1) * shape.head_dim;
-                tile::Query {
-                    slot: segment.first_slot + row,
-                    values: &q.row(segment.rows.start + row)[cols.clone()],
-                    // SAFETY: `out` is borrowed exclusively, and every query is in one unit.
-                    out: unsafe { out.part(segment.rows.start + row, cols) },
-                }
-            }));
+            tile.attend::<COUNT>(
+                scratch,
+                std::array::from_fn(|i| {
+                    let query = index * QUERIES + i;
+                    let (row, head) = (query / group, kv_head * group + query % group);
+                    let cols = head * shape.head_dim..(head + 1) * shape.head_dim;
+                    tile::Query {
+                        slot: segment.first_slot + row,
+                        values: &q.row(segment.rows.start + row)[cols.clone()],
+                        // SAFETY: `out` is borrowed exclusively, and every query is in one unit.
+                        out: unsafe { out.part(segment.rows.start + row, cols) },
+                    }
+                }),
+            );
         });
     });
 }
@@ -76,7 +79,7 @@ fn store<S: Simd>(
     sequences: &mut [Sequence],
 ) {
     let sequences = &*sequences;
-    pool.run(shape.kv_heads, 8 * k.rows * k.cols, &|head| {
+    pool.run(shape.kv_heads, 8 * k.rows * k.cols, &|head, _| {
         let cols = head * shape.head_dim..(head + 1) * shape.head_dim;
         s.enter(
             #[inline(always)]

@@ -9,7 +9,10 @@ use crate::backend::cpu::pool::Pool;
 use crate::backend::cpu::simd::{MAX_LANES, Simd};
 use crate::backend::cpu::storage::Storage;
 use crate::backend::{AttentionShape, PAGE_SLOTS};
-use crate::error::Result;
+use crate::error::{Result, bad_input};
+
+/// A tile of larger heads would not fit a thread's scratch memory.
+pub const MAX_HEAD_DIM: usize = 8192;
 
 pub struct Page(Storage);
 
@@ -29,6 +32,9 @@ fn locate(shape: AttentionShape, head: usize) -> [Range<usize>; 2] {
 
 impl Page {
     pub fn new(shape: AttentionShape) -> Result<Self> {
+        if shape.head_dim > MAX_HEAD_DIM {
+            return Err(bad_input!("head_dim is {}; the most is {MAX_HEAD_DIM}", shape.head_dim));
+        }
         Storage::new(Self::bytes(shape), 1).map(Self)
     }
 
@@ -85,7 +91,7 @@ pub fn move_slots(
     moves: &[(usize, usize)],
 ) {
     let (pages, width) = (&*pages, value_width(shape));
-    pool.run(shape.kv_heads, 8 * moves.len() * shape.kv_heads * shape.head_dim, &|head| {
+    pool.run(shape.kv_heads, 8 * moves.len() * shape.kv_heads * shape.head_dim, &|head, _| {
         let [keys, values] = locate(shape, head);
         for &(from, to) in moves.iter().filter(|(from, to)| from != to) {
             let (source, target) = (&pages[from / PAGE_SLOTS].0, &pages[to / PAGE_SLOTS].0);

@@ -4,12 +4,13 @@
 //! are added in the order of their positions. So a query gets the same bits whichever slots hold
 //! its keys and whichever queries share its tile. A value that it does not see is never touched.
 
-use std::cell::RefCell;
 use std::ops::Range;
 
-use super::page::{Page, value_width};
+use super::page::{MAX_HEAD_DIM, Page, value_width};
 use super::view::{Tree, View};
+use crate::backend::cpu::pool::SCRATCH_BYTES;
 use crate::backend::cpu::simd::{LINE, Simd, prefetch};
+use crate::backend::cpu::storage::Storage;
 use crate::backend::{AttentionShape, PAGE_SLOTS};
 
 /// The most queries in a tile.
@@ -17,14 +18,11 @@ pub const QUERIES: usize = 6;
 /// Positions between two updates of the softmax.
 const BLOCK: usize = 2 * PAGE_SLOTS;
 
-thread_local! {
-    /// A tile's scaled queries and its weighted sums of values.
-    static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
-}
+const _: () = assert!(2 * QUERIES * MAX_HEAD_DIM * size_of::<f32>() <= SCRATCH_BYTES);
 
-/// What a thread keeps for tiles of this shape.
-pub fn scratch_bytes(shape: AttentionShape) -> u64 {
-    (2 * QUERIES * value_width(shape) * size_of::<f32>() + LINE) as u64
+/// The room for a tile's scaled queries and its weighted sums of values.
+pub fn scratch_bytes(shape: AttentionShape) -> usize {
+    2 * QUERIES * value_width(shape) * size_of::<f32>()
 }
 
 pub struct Query<'a> {
@@ -61,31 +59,24 @@ struct Softmax<S: Simd> {
 struct Scores<const COUNT: usize>([[f32; BLOCK]; COUNT]);
 
 impl<S: Simd> Tile<'_, S> {
-    pub fn attend<const COUNT: usize>(&self, queries: [Query; COUNT]) {
+    pub fn attend<const COUNT: usize>(&self, scratch: &mut Storage, queries: [Query; COUNT]) {
         let (head_dim, width) = (self.shape.head_dim, value_width(self.shape));
-        SCRATCH.with_borrow_mut(|scratch| {
-            let len = scratch_bytes(self.shape) as usize / size_of::<f32>();
-            scratch.reserve_exact(len.saturating_sub(scratch.len()));
-            scratch.resize(len, 0.0);
-            let aligned = scratch.as_ptr().align_offset(LINE);
-            let (sums, rest) = scratch[aligned..].split_at_mut(COUNT * width);
-            let scaled = &mut rest.as_chunks_mut::<COUNT>().0[..head_dim];
-            sums.fill(0.0);
-            let scale = (head_dim as f32).sqrt().recip();
-            for (i, query) in queries.iter().enumerate() {
-                scaled.iter_mut().zip(query.values).for_each(|(dim, value)| dim[i] = value * scale);
-            }
-            let views =
-                queries.each_ref().map(|query| self.tree.view(query.slot, self.shape.window));
-            let totals = self.s.enter(
-                #[inline(always)]
-                || self.blocks(scaled, views, sums),
-            );
-            for ((query, sums), total) in queries.into_iter().zip(sums.chunks(width)).zip(totals) {
-                let inverse = total.recip();
-                query.out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * inverse);
-            }
-        });
+        let (sums, rest) = scratch.get_mut(0..2 * COUNT * width).split_at_mut(COUNT * width);
+        let scaled = &mut rest.as_chunks_mut::<COUNT>().0[..head_dim];
+        sums.fill(0.0);
+        let scale = (head_dim as f32).sqrt().recip();
+        for (i, query) in queries.iter().enumerate() {
+            scaled.iter_mut().zip(query.values).for_each(|(dim, value)| dim[i] = value * scale);
+        }
+        let views = queries.each_ref().map(|query| self.tree.view(query.slot, self.shape.window));
+        let totals = self.s.enter(
+            #[inline(always)]
+            || self.blocks(scaled, views, sums),
+        );
+        for ((query, sums), total) in queries.into_iter().zip(sums.chunks(width)).zip(totals) {
+            let inverse = total.recip();
+            query.out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * inverse);
+        }
     }
 
     /// Adds every query's weighted values to its row of `sums`, and returns its total weight.

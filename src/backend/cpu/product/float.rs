@@ -1,6 +1,6 @@
 //! Products with F32, F16 and BF16 weights.
 //!
-//! Lanes run along a row. An output is the sum, in order, of its spans of [`SPAN`] columns; a span
+//! Lanes run along a row. An output is the sum, in order, of its spans of columns; a span
 //! is one running sum for each lane, and then the lanes' sum. Tiles of every size do just that.
 
 use std::ops::Range;
@@ -11,8 +11,6 @@ use crate::backend::cpu::pool::Pool;
 use crate::backend::cpu::simd::{Avx512, Bf16Pairs};
 use crate::backend::cpu::simd::{LINE, Simd, prefetch, with_count};
 
-/// Short enough that a tile's activations stay in the first-level cache while weights pass by.
-const SPAN: usize = 1024;
 /// Rows of weights in a tile.
 const TILE: usize = 4;
 /// Rows of weights in a block, whose span stays in the second-level cache.
@@ -27,6 +25,9 @@ pub trait Format: Copy + Sync {
     const WEIGHT_BYTES: usize;
     /// Columns in a step. Their activations fill a vector.
     const STEP: usize = Self::Simd::LANES;
+    /// Columns in a span: long beside its sums across lanes, yet short enough that a tile's
+    /// activations stay in the first-level cache while weights pass by.
+    const SPAN: usize = 1024;
 
     fn simd(self) -> Self::Simd;
 
@@ -77,6 +78,7 @@ impl Format for Bf16Pairs {
     type Simd = Avx512;
     const WEIGHT_BYTES: usize = 2;
     const STEP: usize = 2 * Avx512::LANES;
+    const SPAN: usize = 2048;
 
     #[inline(always)]
     fn simd(self) -> Avx512 {
@@ -105,51 +107,65 @@ const fn tile_rows<F: Format>() -> usize {
     if F::Simd::MANY_REGISTERS { 6 } else { 3 }
 }
 
+/// A block's outputs for one row of activations, as its spans add up.
+type Totals = [[f32; TILE]; BLOCK_WEIGHTS / TILE];
+
 pub(super) fn run<F: Format>(format: F, pool: &Pool, product: &Product) {
     let (cols, row_bytes) = (product.x.cols, product.row_bytes);
-    let span = |start: usize| start..cols.min(start + SPAN);
-    product.each_block(pool, BLOCK_ROWS, BLOCK_WEIGHTS, &|rows, weights| {
-        let tiles = Split::new(rows, tile_rows::<F>());
-        let sweep = |tile, weights, cols, ahead| {
-            let rows = tiles.part(tile);
-            let sweep = Sweep { product, first_row: rows.start, weights, cols, ahead };
+    product.each_block(pool, BLOCK_ROWS, BLOCK_WEIGHTS, |rows, weights, scratch| {
+        let totals = scratch.get_mut::<Totals>(0..rows.len());
+        totals.fill(Totals::default());
+        let tiles = Split::new(0..rows.len(), tile_rows::<F>());
+        let mut sweep = |tile, cols, ahead| {
+            let tile = tiles.part(tile);
+            let (first_row, totals) = (rows.start + tile.start, &mut totals[tile]);
+            let sweep = Sweep { product, first_row, weights: weights.clone(), cols, ahead };
             with_count!(
-                ROWS = rows.len(),
+                ROWS = totals.len(),
                 tile_rows::<F>(),
                 format.enter(
                     #[inline(always)]
-                    || sweep.run::<F, ROWS>(format)
+                    || sweep.run::<F, ROWS>(format, totals)
                 )
             );
         };
         if tiles.parts == 1 {
             // No weight is used twice, so they are best read in the order that memory has them.
-            let ahead = Ahead { rows: 0..TILE, bytes: TILE * row_bytes };
-            return sweep(0, weights, 0..cols, ahead);
-        }
-        for start in (0..cols).step_by(SPAN) {
-            // The first few tiles share the fetching of the next span, or of the next block's first.
-            let bytes = if start + SPAN < cols {
-                SPAN * F::WEIGHT_BYTES
-            } else {
-                BLOCK_WEIGHTS * row_bytes - start * F::WEIGHT_BYTES
-            };
-            let share = TILE.div_ceil(tiles.parts);
-            for tile in 0..tiles.parts {
-                let ahead = Ahead { rows: tile * share..TILE.min((tile + 1) * share), bytes };
-                sweep(tile, weights.clone(), span(start), ahead);
+            sweep(0, 0..cols, Ahead { bytes: TILE * row_bytes, pace: LINE });
+        } else {
+            // The tiles share the fetching of the next span, or of the next block's first.
+            let pace = LINE.div_ceil(tiles.parts);
+            for start in (0..cols).step_by(F::SPAN) {
+                let end = cols.min(start + F::SPAN);
+                let (behind, span) = (start * F::WEIGHT_BYTES, (end - start) * F::WEIGHT_BYTES);
+                let next = if end < cols { span } else { BLOCK_WEIGHTS * row_bytes - behind };
+                for tile in 0..tiles.parts {
+                    sweep(
+                        tile,
+                        start..end,
+                        Ahead { bytes: next + span * tile / tiles.parts, pace },
+                    );
+                }
             }
+        }
+        for (row, totals) in rows.zip(totals) {
+            // SAFETY: this is the block's own part.
+            let out = unsafe { product.out(row, weights.clone()) };
+            out.copy_from_slice(&totals.as_flattened()[..weights.len()]);
         }
     });
 }
 
-/// Prefetches `bytes` beyond what is being read, for some of the rows of a tile of weights.
+/// What to prefetch in each row of a tile of weights.
+#[derive(Clone, Copy)]
 struct Ahead {
-    rows: Range<usize>,
+    /// Where to begin, counted from the start of the span.
     bytes: usize,
+    /// How far to go on for each cache line that is multiplied.
+    pace: usize,
 }
 
-/// One tile of activations against some rows of weights, over whole spans, all in one block.
+/// One tile of activations against a block's weights, over whole spans.
 struct Sweep<'a> {
     product: &'a Product<'a>,
     first_row: usize,
@@ -160,78 +176,84 @@ struct Sweep<'a> {
 
 impl Sweep<'_> {
     #[inline(always)]
-    fn run<F: Format, const ROWS: usize>(&self, format: F) {
-        let product = self.product;
-        for first in self.weights.clone().step_by(TILE) {
-            let weights = first..self.weights.end.min(first + TILE);
-            for start in self.cols.clone().step_by(SPAN) {
-                let cols = start..self.cols.end.min(start + SPAN);
-                let lanes = self.span::<F, ROWS>(format, &weights, cols);
+    fn run<F: Format, const ROWS: usize>(&self, format: F, totals: &mut [Totals]) {
+        let Product { x, weights, row_bytes, .. } = *self.product;
+        let (x, x_stride) = (x.floats(self.first_row..self.first_row + ROWS), x.stride());
+        let weights = &weights[self.weights.start * row_bytes..self.weights.end * row_bytes];
+        let totals = &mut totals[..ROWS];
+        assert!(self.cols.end * F::WEIGHT_BYTES <= row_bytes);
+        for tile in 0..self.weights.len().div_ceil(TILE).min(BLOCK_WEIGHTS / TILE) {
+            let mut start = self.cols.start;
+            while start < self.cols.end {
+                let end = self.cols.end.min(start + F::SPAN);
+                let mut w = [weights.as_ptr(); TILE];
+                for i in 0..TILE {
+                    // A short tile repeats its last row.
+                    let row = (tile * TILE + i).min(self.weights.len() - 1);
+                    w[i] = w[i].wrapping_add(row * row_bytes + start * F::WEIGHT_BYTES);
+                }
+                let x = x[start / F::STEP * size_of::<Floats<F>>()..].as_ptr();
+                // SAFETY: the columns are in every row, and zeros fill the operand's last step.
+                let lanes =
+                    unsafe { span::<F, ROWS>(format, w, x, x_stride, end - start, self.ahead) };
                 for row in 0..ROWS {
                     let sums = format.simd().sums(lanes[row]);
-                    // SAFETY: a sweep stays within its block.
-                    let out = unsafe { product.out(self.first_row + row, weights.clone()) };
-                    match <&mut [f32; TILE]>::try_from(&mut *out) {
-                        Ok(whole) => accumulate(whole, sums, start == 0),
-                        Err(_) => accumulate(out, sums, start == 0),
+                    for i in 0..TILE {
+                        totals[row][tile][i] += sums[i];
                     }
                 }
+                start = end;
             }
         }
     }
+}
 
-    #[inline(always)]
-    fn span<F: Format, const ROWS: usize>(
-        &self,
-        format: F,
-        weights: &Range<usize>,
-        cols: Range<usize>,
-    ) -> [[Floats<F>; TILE]; ROWS] {
-        let Product { x: operand, row_bytes, .. } = *self.product;
-        let (w_step, x_step) = (F::STEP * F::WEIGHT_BYTES, size_of::<Floats<F>>());
-        let mut w = [&[][..]; TILE];
-        for i in 0..TILE {
-            // A short tile repeats its last row.
-            let row = &self.product.weights[(weights.start + i).min(weights.end - 1) * row_bytes..];
-            w[i] = &row[cols.start * F::WEIGHT_BYTES..cols.end * F::WEIGHT_BYTES];
+/// # Safety
+/// Each of `w` has `cols` readable weights, and each row of `x` as many values, up to a whole step.
+#[inline(always)]
+unsafe fn span<F: Format, const ROWS: usize>(
+    format: F,
+    w: [*const u8; TILE],
+    mut x: *const u8,
+    x_stride: usize,
+    cols: usize,
+    ahead: Ahead,
+) -> [[Floats<F>; TILE]; ROWS] {
+    let (w_step, x_step) = (F::STEP * F::WEIGHT_BYTES, size_of::<Floats<F>>());
+    let mut sums = [[format.simd().splat(0.0); TILE]; ROWS];
+    let (whole, mut at, mut fetch) = (cols / F::STEP * w_step, 0, ahead.bytes);
+    while at < whole {
+        if at % LINE == 0 {
+            for row in w {
+                prefetch(row.wrapping_add(fetch));
+            }
+            fetch += ahead.pace;
         }
-        let x_stride = operand.stride();
-        let x = operand.floats(self.first_row..self.first_row + ROWS);
-        let mut x = x[cols.start / F::STEP * x_step..].as_ptr();
-        let ahead =
-            w[0].as_ptr().wrapping_add(self.ahead.rows.start * row_bytes + self.ahead.bytes);
-        let ahead_rows = self.ahead.rows.len();
-
-        let mut sums = [[format.simd().splat(0.0); TILE]; ROWS];
-        let whole = w[0].len() / LINE * LINE;
-        let starts = [w[0].as_ptr(), w[1].as_ptr(), w[2].as_ptr(), w[3].as_ptr()];
-        let mut at = 0;
-        while at < whole {
-            for i in 0..TILE {
-                if i < ahead_rows {
-                    prefetch(ahead.wrapping_add(i * row_bytes + at));
-                }
-            }
-            for _ in 0..LINE / w_step {
-                // SAFETY: the step is within the span, in the weights and in the operand.
-                unsafe { step(format, starts, at, x, x_stride, &mut sums) };
-                (at, x) = (at + w_step, x.wrapping_add(x_step));
-            }
-        }
-        if whole < w[0].len() {
-            let mut rest = [[0; LINE]; TILE];
-            for i in 0..TILE {
-                rest[i][..w[i].len() - whole].copy_from_slice(&w[i][whole..]);
-            }
-            let starts = [rest[0].as_ptr(), rest[1].as_ptr(), rest[2].as_ptr(), rest[3].as_ptr()];
-            for at in (0..w[0].len() - whole).step_by(w_step) {
-                // SAFETY: zeros fill the last step: here for the weights, and in the operand.
-                unsafe { step(format, starts, at, x, x_stride, &mut sums) };
-                x = x.wrapping_add(x_step);
-            }
-        }
-        sums
+        // SAFETY: the step is within the columns.
+        unsafe { step(format, w, at, x, x_stride, &mut sums) };
+        (at, x) = (at + w_step, x.wrapping_add(x_step));
     }
+    if !cols.is_multiple_of(F::STEP) {
+        // SAFETY: the copies end with the columns, and zeros fill the rest of the step.
+        unsafe {
+            let last = &pad(w, whole..cols * F::WEIGHT_BYTES);
+            let w = [last[0].as_ptr(), last[1].as_ptr(), last[2].as_ptr(), last[3].as_ptr()];
+            step(format, w, 0, x, x_stride, &mut sums);
+        }
+    }
+    sums
+}
+
+/// # Safety
+/// The bytes are readable in every row.
+#[cold]
+unsafe fn pad(rows: [*const u8; TILE], bytes: Range<usize>) -> [[u8; LINE]; TILE] {
+    rows.map(|row| {
+        // SAFETY: the caller vouches for the bytes.
+        std::array::from_fn(
+            |i| if i < bytes.len() { unsafe { *row.add(bytes.start + i) } } else { 0 },
+        )
+    })
 }
 
 /// # Safety
@@ -256,12 +278,5 @@ unsafe fn step<F: Format, const ROWS: usize>(
         for row in 0..ROWS {
             sums[row][i] = format.mul_add(weights, xs[row], sums[row][i]);
         }
-    }
-}
-
-#[inline(always)]
-fn accumulate(out: &mut [f32], sums: [f32; TILE], first: bool) {
-    for (out, sum) in out.iter_mut().zip(sums) {
-        *out = if first { sum } else { *out + sum };
     }
 }

@@ -11,7 +11,7 @@ pub use operand::Operand;
 
 use super::isa::{Detected, with_simd};
 use super::pool::Pool;
-use super::storage::Rows;
+use super::storage::{Rows, Storage};
 use crate::backend::Band;
 use crate::checkpoint::WeightType;
 use crate::memory::Region;
@@ -73,14 +73,18 @@ impl Product<'_> {
         pool: &Pool,
         most_rows: usize,
         most_weights: usize,
-        work: &(dyn Fn(Range<usize>, Range<usize>) + Sync),
+        work: impl Fn(Range<usize>, Range<usize>, &mut Storage) + Sync,
     ) {
         let rows = Split::new(0..self.x.rows, most_rows);
         let across = self.weight_rows.div_ceil(most_weights);
         let cycles = self.weight_rows * self.x.cols * (self.x.rows + 4) / 32;
-        pool.run(rows.parts * across, cycles, &|unit| {
+        pool.run(rows.parts * across, cycles, &|unit, scratch| {
             let first = unit % across * most_weights;
-            work(rows.part(unit / across), first..self.weight_rows.min(first + most_weights));
+            work(
+                rows.part(unit / across),
+                first..self.weight_rows.min(first + most_weights),
+                scratch,
+            );
         });
     }
 

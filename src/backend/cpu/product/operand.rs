@@ -73,7 +73,7 @@ impl Operand {
         assert!(x.cols.is_multiple_of(ty.block().0));
         (self.form, self.rows, self.cols) = (Form::of(isa, ty), x.rows, x.cols);
         let this = &*self;
-        pool.run(x.rows, x.rows * x.cols, &|row| {
+        pool.run(x.rows, x.rows * x.cols, &|row, _| {
             with_simd!(
                 s = isa,
                 s.enter(

@@ -4,14 +4,14 @@
 //! A group's dot product is an exact integer, and the groups are scaled and added in column order,
 //! so there are no sums across lanes, and one row takes the same path as a thousand.
 
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::operand::{Form, Strip};
-use super::unpack::{PANEL, Panel, Scheme};
+use super::unpack::{Ahead, PANEL, Panel, Scheme, reads};
 use super::{Product, Split};
 use crate::backend::cpu::pool::Pool;
-use crate::backend::cpu::simd::{LINE, MAX_LANES, Simd, prefetch, with_count};
+use crate::backend::cpu::simd::{MAX_LANES, Simd, with_count};
+use crate::backend::cpu::storage::Storage;
 use crate::checkpoint::WeightType;
 
 /// Vectors of weights in a tile.
@@ -35,8 +35,8 @@ pub(super) fn run<S: Simd>(s: S, pool: &Pool, product: &Product) {
         (_, 32, None) => block::<S, PANEL, 32, true>,
         _ => block::<S, PANEL, 16, false>,
     };
-    product.each_block(pool, BLOCK_ROWS, WIDE * S::LANES, &|rows, weights| {
-        block(s, product, scheme, rows, weights);
+    product.each_block(pool, BLOCK_ROWS, WIDE * S::LANES, |rows, weights, scratch| {
+        block(s, product, scheme, rows, weights, scratch);
     });
 }
 
@@ -46,23 +46,31 @@ fn block<S: Simd, const BLOCK: usize, const GROUP: usize, const SIGNED: bool>(
     scheme: Scheme,
     rows: Range<usize>,
     weights: Range<usize>,
+    scratch: &mut Storage,
 ) {
-    let mut totals = [const { MaybeUninit::uninit() }; BLOCK_ROWS];
-    let totals = &mut totals[..rows.len()];
-    totals.fill(MaybeUninit::<[S::Floats; WIDE]>::zeroed());
-    // SAFETY: vectors are arrays of numbers, for which zero bits are valid.
-    let totals = unsafe { totals.assume_init_mut() };
-    let mut panels = [Panel::zeroed(); WIDE];
+    let Product { ty, row_bytes, x, .. } = *product;
+    let (panels, totals) = scratch.split::<[Panel<S>; WIDE], [S::Floats; WIDE]>(rows.len());
+    totals.as_flattened_mut().fill(s.splat(0.0));
     let tiles = Split::new(0..rows.len(), tile_rows::<S>());
-    let mut ahead = Ahead::new(product, &weights, tiles.parts * PANEL / GROUP);
+    // The next block's weights arrive at an even pace through this block's work.
+    let steps = WIDE * x.cols / BLOCK * reads(ty) + tiles.parts * x.cols / GROUP;
+    let next = product.weights[weights.end * row_bytes..].as_ptr();
+    let mut ahead = Ahead::new::<S>(next, weights.len() * row_bytes, steps);
 
-    for (index, start) in (0..product.x.cols).step_by(PANEL).enumerate() {
-        let cols = start..product.x.cols.min(start + PANEL);
+    let block_bytes = ty.block().1;
+    for (index, start) in (0..x.cols).step_by(PANEL).enumerate() {
+        let cols = PANEL.min(x.cols - start);
         for (panel, first) in panels.iter_mut().zip(weights.clone().step_by(S::LANES)) {
-            unpack(s, product, first..weights.end.min(first + S::LANES), &cols, panel);
+            let rows = &product.weights[first * row_bytes + start / BLOCK * block_bytes..];
+            if first + S::LANES <= weights.end {
+                panel.unpack(s, ty, rows, row_bytes, cols, &mut ahead);
+            } else {
+                let padded = pad(rows, row_bytes, cols / BLOCK * block_bytes);
+                panel.unpack(s, ty, padded.as_flattened(), PANEL_BYTES, cols, &mut ahead);
+            }
         }
-        let strips = product.x.strips(index, rows.clone());
-        let pass = Pass { panels: &panels, groups: cols.len() / GROUP, offsets: scheme.offsets };
+        let strips = x.strips(index, rows.clone());
+        let pass = Pass { panels, groups: cols / GROUP, offsets: scheme.offsets };
         for tile in 0..tiles.parts {
             let (strips, totals) = (&strips[tiles.part(tile)], &mut totals[tiles.part(tile)]);
             with_count!(
@@ -89,51 +97,14 @@ fn block<S: Simd, const BLOCK: usize, const GROUP: usize, const SIGNED: bool>(
     );
 }
 
-fn unpack<S: Simd>(
-    s: S,
-    product: &Product,
-    weights: Range<usize>,
-    cols: &Range<usize>,
-    panel: &mut Panel<S>,
-) {
-    let Product { ty, row_bytes, .. } = *product;
-    let rows = &product.weights[weights.start * row_bytes + ty.row_bytes(cols.start)..];
-    if weights.len() == S::LANES {
-        return panel.unpack(s, ty, rows, row_bytes, cols.len());
-    }
-    // The band ends before the lanes do.
-    let (mut padded, bytes) = ([[0; PANEL_BYTES]; MAX_LANES], ty.row_bytes(cols.len()));
+/// The first `bytes` of a band's last rows, and zeros for the lanes that are left over.
+#[cold]
+fn pad(rows: &[u8], row_bytes: usize, bytes: usize) -> [[u8; PANEL_BYTES]; MAX_LANES] {
+    let mut padded = [[0; PANEL_BYTES]; MAX_LANES];
     for (padded, row) in padded.iter_mut().zip(rows.chunks(row_bytes)) {
         padded[..bytes].copy_from_slice(&row[..bytes]);
     }
-    panel.unpack(s, ty, padded.as_flattened(), PANEL_BYTES, cols.len());
-}
-
-/// Fetches the next block's weights in address order, at an even pace through this block's work.
-#[derive(Clone, Copy)]
-struct Ahead {
-    next: *const u8,
-    bytes_each_step: usize,
-}
-
-impl Ahead {
-    fn new(product: &Product, weights: &Range<usize>, steps_each_panel: usize) -> Self {
-        let bytes = weights.len() * product.ty.row_bytes(PANEL);
-        Self {
-            next: product.weights[weights.end * product.row_bytes..].as_ptr(),
-            bytes_each_step: bytes.div_ceil(steps_each_panel),
-        }
-    }
-
-    #[inline(always)]
-    fn step(&mut self) {
-        let mut at = 0;
-        while at < self.bytes_each_step {
-            prefetch(self.next.wrapping_add(at));
-            at += LINE;
-        }
-        self.next = self.next.wrapping_add(self.bytes_each_step);
-    }
+    padded
 }
 
 /// Unpacked weights, ready for any number of tiles of activations.
@@ -157,7 +128,7 @@ impl<S: Simd> Pass<'_, S> {
         let mut sums = [[s.splat(0.0); WIDE]; ROWS];
         let mut fetch = *ahead;
         for group in 0..groups {
-            fetch.step();
+            fetch = fetch.step::<S>();
             let mut runs = [[s.splat_word(0); WIDE]; ROWS];
             for row in 0..ROWS {
                 runs[row] = [s.splat_word(strips[row].starts[group]); WIDE];

@@ -3,8 +3,11 @@
 //! In that form a weight is `scale * (code - zero) + offset`, with a scale and an offset for each
 //! group of 16 or 32 columns. [`blocks`](crate::backend::blocks) has the same layouts in scalar code.
 
+use std::cell::Cell;
+
 use crate::backend::blocks::IQ4_LEVELS;
-use crate::backend::cpu::simd::Simd;
+use crate::backend::cpu::simd::{Simd, prefetch};
+use crate::backend::cpu::storage::Plain;
 use crate::checkpoint::WeightType;
 
 /// Columns that are unpacked at a time.
@@ -42,6 +45,7 @@ impl Scheme {
 
 /// [`PANEL`] columns of `S::LANES` rows.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Panel<S: Simd> {
     /// Four columns in each word.
     pub codes: [S::Words; PANEL / 4],
@@ -49,23 +53,57 @@ pub struct Panel<S: Simd> {
     pub offsets: [S::Floats; PANEL / 16],
 }
 
+// SAFETY: arrays of vectors that are all of one size.
+unsafe impl<S: Simd> Plain for Panel<S> {}
+
+/// Prefetches a stretch of memory in small steps, at several places at once.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    next: *const u8,
+    apart: usize,
+    pace: usize,
+}
+
+impl Ahead {
+    /// Covers `bytes` from `start` in so many steps.
+    pub fn new<S: Simd>(start: *const u8, bytes: usize, steps: usize) -> Self {
+        let apart = bytes / (S::LANES / 4);
+        Self { next: start, apart, pace: apart.div_ceil(steps) }
+    }
+
+    /// As many cache lines as one transposed read takes, so it can keep up with unpacking.
+    #[inline(always)]
+    pub fn step<S: Simd>(self) -> Self {
+        for place in 0..S::LANES / 4 {
+            prefetch(self.next.wrapping_add(place * self.apart));
+        }
+        Self { next: self.next.wrapping_add(self.pace), ..self }
+    }
+}
+
+/// How many transposed reads a block takes, each of which is a step of [`Ahead`].
+pub fn reads(ty: WeightType) -> usize {
+    ty.block().1.div_ceil(16) + usize::from(ty == WeightType::Q3_K)
+}
+
 /// The same block of `S::LANES` rows.
 #[derive(Clone, Copy)]
 struct Block<'a, S> {
     s: S,
-    first: &'a [u8],
-    /// Where `first` begins, with the right to read the other rows too.
-    base: *const u8,
+    first: *const u8,
+    bytes: usize,
     stride: usize,
+    ahead: &'a Cell<Ahead>,
 }
 
 impl<S: Simd> Block<'_, S> {
     /// The 16 bytes from `at` on.
     #[inline(always)]
     fn words(self, at: usize) -> [S::Words; 4] {
-        assert!(at + 16 <= self.first.len());
+        assert!(at + 16 <= self.bytes);
+        self.ahead.set(self.ahead.get().step::<S>());
         // SAFETY: the bytes are within the block, and `Panel::unpack` checked that every row has it.
-        unsafe { self.s.read_transposed(self.base.add(at), self.stride) }
+        unsafe { self.s.read_transposed(self.first.add(at), self.stride) }
     }
 
     /// In every byte, `width` bits from bit `from`, moved to bit `to`.
@@ -128,25 +166,28 @@ impl<S: Simd> Block<'_, S> {
 }
 
 impl<S: Simd> Panel<S> {
-    pub fn zeroed() -> Self {
-        // SAFETY: vectors are arrays of numbers, for which zero bits are valid.
-        unsafe { std::mem::zeroed() }
-    }
-
     /// Unpacks the first `cols` columns of rows that begin every `stride` bytes.
-    pub fn unpack(&mut self, s: S, ty: WeightType, rows: &[u8], stride: usize, cols: usize) {
+    pub fn unpack(
+        &mut self,
+        s: S,
+        ty: WeightType,
+        rows: &[u8],
+        stride: usize,
+        cols: usize,
+        ahead: &mut Ahead,
+    ) {
         macro_rules! by_type {
             ($($ty:ident => $unpack:ident),*) => {
                 match ty {
                     $(WeightType::$ty => s.enter(#[inline(always)] || {
-                        let (values, bytes) = WeightType::$ty.block();
-                        let blocks = cols.min(PANEL) / values;
+                        let (values, bytes) = const { WeightType::$ty.block() };
+                        let (blocks, fetch) = (cols.min(PANEL) / values, &Cell::new(*ahead));
                         assert!((S::LANES - 1) * stride + blocks * bytes <= rows.len());
                         for index in 0..blocks {
-                            let rest = &rows[index * bytes..];
-                            let first = &rest[..bytes];
-                            self.$unpack(Block { s, first, base: rest.as_ptr(), stride }, index);
+                            let first = rows.as_ptr().wrapping_add(index * bytes);
+                            self.$unpack(Block { s, first, bytes, stride, ahead: fetch }, index);
                         }
+                        *ahead = fetch.get();
                     }),)*
                     WeightType::F32 | WeightType::F16 | WeightType::BF16 => unreachable!(),
                 }

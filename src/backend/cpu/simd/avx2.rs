@@ -4,9 +4,15 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{Simd, intrinsics};
+use crate::backend::cpu::storage::Plain;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Avx2(());
+
+// SAFETY: a vector of numbers.
+unsafe impl Plain for __m256 {}
+// SAFETY: a vector of numbers.
+unsafe impl Plain for __m256i {}
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {

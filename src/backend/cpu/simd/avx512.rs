@@ -4,9 +4,15 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{Avx2, Simd, intrinsics};
+use crate::backend::cpu::storage::Plain;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Avx512(Avx2);
+
+// SAFETY: a vector of numbers.
+unsafe impl Plain for __m512 {}
+// SAFETY: a vector of numbers.
+unsafe impl Plain for __m512i {}
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {

@@ -17,6 +17,8 @@ pub use {
     avx512::{Avx512, Bf16Pairs},
 };
 
+use super::storage::Plain;
+
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;
 /// Bytes in a cache line.
@@ -24,9 +26,9 @@ pub const LINE: usize = 64;
 
 pub trait Simd: Copy + Send + Sync {
     /// `LANES` of f32, laid out as an array.
-    type Floats: Copy;
+    type Floats: Plain;
     /// `LANES` of 32 bits, each an integer or four bytes, laid out as an array.
-    type Words: Copy;
+    type Words: Plain;
 
     const LANES: usize;
     /// Whether there are 32 vector registers, not 16. Tiles are sized to fill them.
