@@ -23,8 +23,8 @@ const DEFAULTS: [(&str, &str); 9] = [
     ("context", "256,4000"),
 ];
 
-const SAMPLE_SECONDS: f64 = 0.01;
-const SAMPLES: usize = 12;
+const SAMPLE_SECONDS: f64 = 0.004;
+const SAMPLES: usize = 8;
 
 fn option(key: &str) -> Vec<String> {
     let given =

@@ -11,8 +11,8 @@ use crate::backend::cpu::pool::Pool;
 use crate::backend::cpu::simd::{Avx512, Bf16Pairs};
 use crate::backend::cpu::simd::{LINE, Simd, prefetch, with_count};
 
-/// Rows of weights in a tile.
-const TILE: usize = 4;
+/// Rows of activations in a tile.
+const TILE_ROWS: usize = 6;
 /// Rows of weights in a block, whose span stays in the second-level cache.
 const BLOCK_WEIGHTS: usize = 32;
 const BLOCK_ROWS: usize = 192;
@@ -102,36 +102,36 @@ impl Format for Bf16Pairs {
     }
 }
 
-/// Rows of activations in a tile.
-const fn tile_rows<F: Format>() -> usize {
-    if F::Simd::MANY_REGISTERS { 6 } else { 3 }
-}
-
 /// A block's outputs for one row of activations, as its spans add up.
-type Totals = [[f32; TILE]; BLOCK_WEIGHTS / TILE];
+type Totals = [f32; BLOCK_WEIGHTS];
 
 pub(super) fn run<F: Format>(format: F, pool: &Pool, product: &Product) {
     let (cols, row_bytes) = (product.x.cols, product.row_bytes);
     product.each_block(pool, BLOCK_ROWS, BLOCK_WEIGHTS, |rows, weights, scratch| {
         let totals = scratch.get_mut::<Totals>(0..rows.len());
         totals.fill(Totals::default());
-        let tiles = Split::new(0..rows.len(), tile_rows::<F>());
+        let tiles = Split::new(0..rows.len(), TILE_ROWS);
         let mut sweep = |tile, cols, ahead| {
             let tile = tiles.part(tile);
             let (first_row, totals) = (rows.start + tile.start, &mut totals[tile]);
             let sweep = Sweep { product, first_row, weights: weights.clone(), cols, ahead };
             with_count!(
                 ROWS = totals.len(),
-                tile_rows::<F>(),
+                TILE_ROWS,
                 format.enter(
                     #[inline(always)]
-                    || sweep.run::<F, ROWS>(format, totals)
+                    // As many rows of weights as there are registers for.
+                    || if const { F::Simd::MANY_REGISTERS || ROWS <= 2 } {
+                        sweep.run::<F, ROWS, 4>(format, totals)
+                    } else {
+                        sweep.run::<F, ROWS, 2>(format, totals)
+                    }
                 )
             );
         };
         if tiles.parts == 1 {
             // No weight is used twice, so they are best read in the order that memory has them.
-            sweep(0, 0..cols, Ahead { bytes: TILE * row_bytes, pace: LINE });
+            sweep(0, 0..cols, Ahead { bytes: 4 * row_bytes, pace: LINE });
         } else {
             // The tiles share the fetching of the next span, or of the next block's first.
             let pace = LINE.div_ceil(tiles.parts);
@@ -151,7 +151,7 @@ pub(super) fn run<F: Format>(format: F, pool: &Pool, product: &Product) {
         for (row, totals) in rows.zip(totals) {
             // SAFETY: this is the block's own part.
             let out = unsafe { product.out(row, weights.clone()) };
-            out.copy_from_slice(&totals.as_flattened()[..weights.len()]);
+            out.copy_from_slice(&totals[..weights.len()]);
         }
     });
 }
@@ -176,7 +176,11 @@ struct Sweep<'a> {
 
 impl Sweep<'_> {
     #[inline(always)]
-    fn run<F: Format, const ROWS: usize>(&self, format: F, totals: &mut [Totals]) {
+    fn run<F: Format, const ROWS: usize, const TILE: usize>(
+        &self,
+        format: F,
+        totals: &mut [Totals],
+    ) {
         let Product { x, weights, row_bytes, .. } = *self.product;
         let (x, x_stride) = (x.floats(self.first_row..self.first_row + ROWS), x.stride());
         let weights = &weights[self.weights.start * row_bytes..self.weights.end * row_bytes];
@@ -194,12 +198,18 @@ impl Sweep<'_> {
                 }
                 let x = x[start / F::STEP * size_of::<Floats<F>>()..].as_ptr();
                 // SAFETY: the columns are in every row, and zeros fill the operand's last step.
-                let lanes =
-                    unsafe { span::<F, ROWS>(format, w, x, x_stride, end - start, self.ahead) };
-                for row in 0..ROWS {
-                    let sums = format.simd().sums(lanes[row]);
-                    for i in 0..TILE {
-                        totals[row][tile][i] += sums[i];
+                let lanes = unsafe {
+                    span::<F, ROWS, TILE>(format, w, x, x_stride, end - start, self.ahead)
+                };
+                let lanes = lanes.as_flattened();
+                for first in (0..ROWS * TILE).step_by(4) {
+                    let mut four = [lanes[first]; 4];
+                    for i in 0..4 {
+                        four[i] = lanes[(first + i).min(ROWS * TILE - 1)];
+                    }
+                    let sums = format.simd().sums(four);
+                    for i in 0..4.min(ROWS * TILE - first) {
+                        totals[(first + i) / TILE][tile * TILE + (first + i) % TILE] += sums[i];
                     }
                 }
                 start = end;
@@ -211,7 +221,7 @@ impl Sweep<'_> {
 /// # Safety
 /// Each of `w` has `cols` readable weights, and each row of `x` as many values, up to a whole step.
 #[inline(always)]
-unsafe fn span<F: Format, const ROWS: usize>(
+unsafe fn span<F: Format, const ROWS: usize, const TILE: usize>(
     format: F,
     w: [*const u8; TILE],
     mut x: *const u8,
@@ -237,8 +247,7 @@ unsafe fn span<F: Format, const ROWS: usize>(
         // SAFETY: the copies end with the columns, and zeros fill the rest of the step.
         unsafe {
             let last = &pad(w, whole..cols * F::WEIGHT_BYTES);
-            let w = [last[0].as_ptr(), last[1].as_ptr(), last[2].as_ptr(), last[3].as_ptr()];
-            step(format, w, 0, x, x_stride, &mut sums);
+            step(format, last.each_ref().map(|row| row.as_ptr()), 0, x, x_stride, &mut sums);
         }
     }
     sums
@@ -247,7 +256,10 @@ unsafe fn span<F: Format, const ROWS: usize>(
 /// # Safety
 /// The bytes are readable in every row.
 #[cold]
-unsafe fn pad(rows: [*const u8; TILE], bytes: Range<usize>) -> [[u8; LINE]; TILE] {
+unsafe fn pad<const TILE: usize>(
+    rows: [*const u8; TILE],
+    bytes: Range<usize>,
+) -> [[u8; LINE]; TILE] {
     rows.map(|row| {
         // SAFETY: the caller vouches for the bytes.
         std::array::from_fn(
@@ -259,7 +271,7 @@ unsafe fn pad(rows: [*const u8; TILE], bytes: Range<usize>) -> [[u8; LINE]; TILE
 /// # Safety
 /// A step of weights is readable `at` bytes into each of `w`, and a vector in each row of `x`.
 #[inline(always)]
-unsafe fn step<F: Format, const ROWS: usize>(
+unsafe fn step<F: Format, const ROWS: usize, const TILE: usize>(
     format: F,
     w: [*const u8; TILE],
     at: usize,
@@ -267,16 +279,16 @@ unsafe fn step<F: Format, const ROWS: usize>(
     x_stride: usize,
     sums: &mut [[Floats<F>; TILE]; ROWS],
 ) {
-    let mut xs = [format.simd().splat(0.0); ROWS];
-    for row in 0..ROWS {
-        // SAFETY: the caller vouches for the bytes.
-        xs[row] = unsafe { format.simd().read(x.add(row * x_stride)) };
-    }
+    let mut weights = [format.simd().splat(0.0); TILE];
     for i in 0..TILE {
         // SAFETY: the caller vouches for the bytes.
-        let weights = unsafe { format.read(w[i].add(at)) };
-        for row in 0..ROWS {
-            sums[row][i] = format.mul_add(weights, xs[row], sums[row][i]);
+        weights[i] = unsafe { format.read(w[i].add(at)) };
+    }
+    for row in 0..ROWS {
+        // SAFETY: the caller vouches for the bytes.
+        let x = unsafe { format.simd().read(x.add(row * x_stride)) };
+        for i in 0..TILE {
+            sums[row][i] = format.mul_add(weights[i], x, sums[row][i]);
         }
     }
 }

@@ -3,6 +3,7 @@
 mod float;
 mod operand;
 mod quantized;
+mod scheme;
 mod unpack;
 
 use std::ops::Range;

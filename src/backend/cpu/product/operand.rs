@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::unpack::{PANEL, Scheme};
+use super::scheme::{PANEL, Scheme};
 use crate::backend::cpu::isa::{Detected, with_simd};
 use crate::backend::cpu::pool::Pool;
 use crate::backend::cpu::simd::{LINE, Simd};
@@ -22,10 +22,10 @@ pub enum Form {
 
 impl Form {
     pub fn of(isa: Detected, ty: WeightType) -> Self {
-        match Scheme::of(ty) {
-            Some(scheme) => Self::Int8(scheme),
-            None if ty == WeightType::BF16 && isa.multiplies_bf16() => Self::Bf16,
-            None => Self::F32,
+        match ty {
+            WeightType::BF16 if isa.multiplies_bf16() => Self::Bf16,
+            WeightType::BF16 | WeightType::F16 | WeightType::F32 => Self::F32,
+            _ => Self::Int8(Scheme::of(ty)),
         }
     }
 }
@@ -34,7 +34,7 @@ impl Form {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Strip {
-    pub codes: [i8; PANEL],
+    codes: [i8; PANEL],
     /// For each group, the word that its dot product begins with.
     pub starts: [u32; PANEL / 16],
     /// For each group, the sum of its values; in steps of the scale if the strip has only one.
@@ -146,6 +146,13 @@ fn round_to_bf16(value: f32) -> u16 {
 }
 
 impl Strip {
+    /// The codes of columns `4 * index` and the next three.
+    #[inline(always)]
+    pub fn word(&self, index: usize) -> u32 {
+        let [a, b, c, d] = self.codes.as_chunks().0[index];
+        u32::from_le_bytes([a as u8, b as u8, c as u8, d as u8])
+    }
+
     /// Plain loops of fixed length, which the compiler vectorises.
     #[inline(always)]
     fn fill<S: Simd, const BLOCK: usize, const GROUP: usize>(
@@ -173,12 +180,10 @@ impl Strip {
         }
         let groups = &self.codes.as_chunks::<GROUP>().0[..values.len() / GROUP];
         for (group, codes) in groups.iter().enumerate() {
-            self.starts[group] = s.dot_start(codes, zero);
+            let pairs = s.sum_pairs(codes);
+            self.starts[group] = s.dot_start(pairs, zero);
             if scheme.offsets {
-                let mut sum = 0;
-                for &code in codes {
-                    sum += i32::from(code);
-                }
+                let sum = pairs[0] + pairs[1];
                 self.sums[group] =
                     sum as f32 * if BLOCK == PANEL { 1.0 } else { self.scales[group] };
             }

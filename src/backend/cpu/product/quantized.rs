@@ -1,86 +1,126 @@
 //! Products with quantised weights.
 //!
-//! A panel of weights is unpacked once, a row to a lane, and then meets every row of activations.
-//! A group's dot product is an exact integer, and the groups are scaled and added in column order,
-//! so there are no sums across lanes, and one row takes the same path as a thousand.
+//! Weights are unpacked a row to a lane, so nothing is summed across lanes. A few rows of
+//! activations meet each group while it is still in registers. For more, a panel of weights is
+//! stored once and meets them all. Either way [`Scheme`] does the same arithmetic in the same order.
 
 use std::ops::Range;
 
-use super::operand::{Form, Strip};
-use super::unpack::{Ahead, PANEL, Panel, Scheme, reads};
+use super::operand::Strip;
+use super::scheme::{Factors, PANEL, Scheme};
+use super::unpack::{Ahead, Sink, Source, unpack};
 use super::{Product, Split};
 use crate::backend::cpu::pool::Pool;
 use crate::backend::cpu::simd::{MAX_LANES, Simd, with_count};
-use crate::backend::cpu::storage::Storage;
+use crate::backend::cpu::storage::{Plain, Storage};
 use crate::checkpoint::WeightType;
 
-/// Vectors of weights in a tile.
+/// Vectors of weights in a block.
 const WIDE: usize = 2;
 /// Rows of activations that share the unpacking of a panel.
 const BLOCK_ROWS: usize = 192;
 /// The most bytes that a panel's columns take in a row.
 const PANEL_BYTES: usize = WeightType::Q8_0.row_bytes(PANEL);
 
+type Totals<S> = [<S as Simd>::Floats; WIDE];
+
+/// The routines of one weight type.
+#[allow(clippy::type_complexity, reason = "they are the signatures of the functions below")]
+struct Kernels<S: Simd> {
+    few: fn(S, Source, &[Strip], &mut [Totals<S>], usize, &mut Ahead),
+    store: fn(S, Source, &mut Panel<S>, &mut Ahead),
+    tile: fn(S, &[Panel<S>; WIDE], usize, &[Strip], &mut [Totals<S>], &mut Ahead),
+}
+
+impl<S: Simd> Kernels<S> {
+    fn of(ty: WeightType) -> Self {
+        // Once unpacked, a type may be like another in all but its zero, and share its tiles.
+        macro_rules! table {
+            ($($ty:ident like $like:ident),*) => {
+                match ty {
+                    $(WeightType::$ty => Self {
+                        few: few::<S, { WeightType::$ty as usize }>,
+                        store: store::<S, { WeightType::$ty as usize }>,
+                        tile: tile::<S, { WeightType::$like as usize }>,
+                    },)*
+                    WeightType::F32 | WeightType::F16 | WeightType::BF16 => unreachable!(),
+                }
+            };
+        }
+        table!(
+            Q4_0 like Q4_0, Q5_0 like Q4_0, Q4_1 like Q4_1, Q5_1 like Q4_1, Q8_0 like Q8_0,
+            IQ4_NL like Q8_0, Q2_K like Q2_K, Q3_K like Q6_K, Q6_K like Q6_K, Q4_K like Q4_K,
+            Q5_K like Q4_K, IQ4_XS like IQ4_XS
+        )
+    }
+}
+
 /// Rows of activations in a tile.
 const fn tile_rows<S: Simd>() -> usize {
     if S::MANY_REGISTERS { 6 } else { 4 }
 }
 
+/// The most rows of activations for which storing a panel does not pay.
+const fn few_rows<S: Simd>() -> usize {
+    if S::MANY_REGISTERS { 4 } else { 2 }
+}
+
 pub(super) fn run<S: Simd>(s: S, pool: &Pool, product: &Product) {
-    let Form::Int8(scheme) = product.x.form else { unreachable!("the weights are quantised") };
-    let block = match (scheme.block, scheme.group, scheme.zero) {
-        (32, _, Some(_)) => block::<S, 32, 32, false>,
-        (32, _, None) => block::<S, 32, 32, true>,
-        (_, 32, Some(_)) => block::<S, PANEL, 32, false>,
-        (_, 32, None) => block::<S, PANEL, 32, true>,
-        _ => block::<S, PANEL, 16, false>,
-    };
+    let kernels = Kernels::of(product.ty);
     product.each_block(pool, BLOCK_ROWS, WIDE * S::LANES, |rows, weights, scratch| {
-        block(s, product, scheme, rows, weights, scratch);
+        block(s, &kernels, product, rows, weights, scratch);
     });
 }
 
-fn block<S: Simd, const BLOCK: usize, const GROUP: usize, const SIGNED: bool>(
+fn block<S: Simd>(
     s: S,
+    kernels: &Kernels<S>,
     product: &Product,
-    scheme: Scheme,
     rows: Range<usize>,
     weights: Range<usize>,
     scratch: &mut Storage,
 ) {
     let Product { ty, row_bytes, x, .. } = *product;
-    let (panels, totals) = scratch.split::<[Panel<S>; WIDE], [S::Floats; WIDE]>(rows.len());
-    totals.as_flattened_mut().fill(s.splat(0.0));
-    let tiles = Split::new(0..rows.len(), tile_rows::<S>());
-    // The next block's weights arrive at an even pace through this block's work.
-    let steps = WIDE * x.cols / BLOCK * reads(ty) + tiles.parts * x.cols / GROUP;
-    let next = product.weights[weights.end * row_bytes..].as_ptr();
-    let mut ahead = Ahead::new::<S>(next, weights.len() * row_bytes, steps);
+    let (scheme, panel_bytes) = (Scheme::of(ty), ty.row_bytes(PANEL));
+    let (panels, totals) = scratch.split::<[Panel<S>; WIDE], Totals<S>>(rows.len());
+    totals.fill([s.splat(0.0); WIDE]);
+    let tiles = (rows.len() > few_rows::<S>()).then(|| Split::new(0..rows.len(), tile_rows::<S>()));
 
-    let block_bytes = ty.block().1;
-    for (index, start) in (0..x.cols).step_by(PANEL).enumerate() {
-        let cols = PANEL.min(x.cols - start);
-        for (panel, first) in panels.iter_mut().zip(weights.clone().step_by(S::LANES)) {
-            let rows = &product.weights[first * row_bytes + start / BLOCK * block_bytes..];
-            if first + S::LANES <= weights.end {
-                panel.unpack(s, ty, rows, row_bytes, cols, &mut ahead);
-            } else {
-                let padded = pad(rows, row_bytes, cols / BLOCK * block_bytes);
-                panel.unpack(s, ty, padded.as_flattened(), PANEL_BYTES, cols, &mut ahead);
+    // The next block's weights arrive at an even pace through this block's work.
+    let steps = WIDE * x.cols / scheme.block * Ahead::steps_in(ty)
+        + tiles.as_ref().map_or(0, |tiles| tiles.parts * x.cols / scheme.group);
+    let next = product.weights[weights.end * row_bytes..].as_ptr();
+    let ahead = &mut Ahead::new::<S>(next, weights.len() * row_bytes, steps);
+
+    let with_source = |vector: usize, index: usize, read: &mut dyn FnMut(Source)| {
+        let (first, cols) = (weights.start + vector * S::LANES, PANEL.min(x.cols - index * PANEL));
+        let rows = &product.weights[first * row_bytes + index * panel_bytes..];
+        if first + S::LANES <= weights.end {
+            return read(Source { rows, stride: row_bytes, cols });
+        }
+        let padded = pad(rows, row_bytes, ty.row_bytes(cols));
+        read(Source { rows: padded.as_flattened(), stride: PANEL_BYTES, cols });
+    };
+    let (vectors, indices) = (0..weights.len().div_ceil(S::LANES), 0..x.cols.div_ceil(PANEL));
+    if let Some(tiles) = tiles {
+        for index in indices {
+            for vector in vectors.clone() {
+                let panel = &mut panels[vector];
+                with_source(vector, index, &mut |source| (kernels.store)(s, source, panel, ahead));
+            }
+            let (cols, strips) = (x.cols - index * PANEL, x.strips(index, rows.clone()));
+            for rows in (0..tiles.parts).map(|tile| tiles.part(tile)) {
+                (kernels.tile)(s, panels, cols, &strips[rows.clone()], &mut totals[rows], ahead);
             }
         }
-        let strips = x.strips(index, rows.clone());
-        let pass = Pass { panels, groups: cols / GROUP, offsets: scheme.offsets };
-        for tile in 0..tiles.parts {
-            let (strips, totals) = (&strips[tiles.part(tile)], &mut totals[tiles.part(tile)]);
-            with_count!(
-                ROWS = strips.len(),
-                tile_rows::<S>(),
-                s.enter(
-                    #[inline(always)]
-                    || pass.tile::<BLOCK, GROUP, SIGNED, ROWS>(s, strips, totals, &mut ahead)
-                )
-            );
+    } else {
+        for vector in vectors {
+            for index in indices.clone() {
+                let strips = x.strips(index, rows.clone());
+                with_source(vector, index, &mut |source| {
+                    (kernels.few)(s, source, strips, totals, vector, ahead)
+                });
+            }
         }
     }
     s.enter(
@@ -107,68 +147,156 @@ fn pad(rows: &[u8], row_bytes: usize, bytes: usize) -> [[u8; PANEL_BYTES]; MAX_L
     padded
 }
 
-/// Unpacked weights, ready for any number of tiles of activations.
-struct Pass<'a, S: Simd> {
-    panels: &'a [Panel<S>; WIDE],
-    groups: usize,
-    offsets: bool,
+/// Multiplies groups as they are unpacked.
+struct Few<'a, S: Simd, const TYPE: usize, const ROWS: usize> {
+    strips: &'a [Strip],
+    sums: [S::Floats; ROWS],
 }
 
-impl<S: Simd> Pass<'_, S> {
+impl<S: Simd, const TYPE: usize, const ROWS: usize> Sink<S> for Few<'_, S, TYPE, ROWS> {
     #[inline(always)]
-    fn tile<const BLOCK: usize, const GROUP: usize, const SIGNED: bool, const ROWS: usize>(
-        &self,
-        s: S,
-        strips: &[Strip],
-        totals: &mut [[S::Floats; WIDE]],
-        ahead: &mut Ahead,
-    ) {
-        let (strips, totals, panels) = (&strips[..ROWS], &mut totals[..ROWS], self.panels);
-        let groups = self.groups.min(PANEL / GROUP);
-        let mut sums = [[s.splat(0.0); WIDE]; ROWS];
-        let mut fetch = *ahead;
-        for group in 0..groups {
-            fetch = fetch.step::<S>();
-            let mut runs = [[s.splat_word(0); WIDE]; ROWS];
-            for row in 0..ROWS {
-                runs[row] = [s.splat_word(strips[row].starts[group]); WIDE];
-            }
-            for word in group * GROUP / 4..(group + 1) * GROUP / 4 {
-                for row in 0..ROWS {
-                    let [a, b, c, d] = strips[row].codes.as_chunks().0[word];
-                    let x = s.splat_word(u32::from_le_bytes([a as u8, b as u8, c as u8, d as u8]));
-                    for i in 0..WIDE {
-                        runs[row][i] = s.dot::<SIGNED>(runs[row][i], panels[i].codes[word], x);
-                    }
-                }
-            }
-            for row in 0..ROWS {
-                for i in 0..WIDE {
-                    let mut scale = panels[i].scales[group];
-                    if BLOCK < PANEL {
-                        scale = s.mul(scale, s.splat(strips[row].scales[group]));
-                    }
-                    sums[row][i] =
-                        s.mul_add(s.dot_end::<SIGNED>(runs[row][i]), scale, sums[row][i]);
-                }
-            }
+    fn take(&mut self, s: S, group: usize, codes: &[S::Words], factors: Factors<S>) {
+        let scheme = const { Scheme::of(WeightType::ALL[TYPE]) };
+        let mut runs = [s.splat_word(0); ROWS];
+        for row in 0..ROWS {
+            runs[row] = s.splat_word(self.strips[row].starts[group]);
         }
-        *ahead = fetch;
-        if self.offsets {
-            for group in 0..groups {
-                for row in 0..ROWS {
-                    let x = s.splat(strips[row].sums[group]);
-                    for i in 0..WIDE {
-                        sums[row][i] = s.mul_add(panels[i].offsets[group], x, sums[row][i]);
-                    }
-                }
+        for step in 0..scheme.group / 4 {
+            for row in 0..ROWS {
+                let x = s.splat_word(self.strips[row].word(group * (scheme.group / 4) + step));
+                runs[row] = s.dot(runs[row], codes[step], x, scheme.zero.is_none());
             }
         }
         for row in 0..ROWS {
-            let scale = s.splat(if BLOCK < PANEL { 1.0 } else { strips[row].scales[0] });
-            for i in 0..WIDE {
-                totals[row][i] = s.mul_add(sums[row][i], scale, totals[row][i]);
+            let x = &self.strips[row];
+            self.sums[row] = scheme.add_group(s, self.sums[row], runs[row], &factors, x, group);
+            s.settle(self.sums[row]);
+        }
+    }
+}
+
+/// Adds the source's panel to one vector of each row's totals.
+fn few<S: Simd, const TYPE: usize>(
+    s: S,
+    source: Source,
+    strips: &[Strip],
+    totals: &mut [Totals<S>],
+    vector: usize,
+    ahead: &mut Ahead,
+) {
+    with_count!(
+        ROWS = strips.len(),
+        few_rows::<S>(),
+        s.enter(
+            #[inline(always)]
+            || {
+                let scheme = const { Scheme::of(WeightType::ALL[TYPE]) };
+                let (strips, totals) = (&strips[..ROWS], &mut totals[..ROWS]);
+                let mut few = Few::<S, TYPE, ROWS> { strips, sums: [s.splat(0.0); ROWS] };
+                unpack::<S, TYPE>(s, source, ahead, &mut few);
+                for row in 0..ROWS {
+                    let total = &mut totals[row][vector];
+                    *total = scheme.add_panel(s, *total, few.sums[row], &strips[row]);
+                }
             }
+        )
+    );
+}
+
+/// [`PANEL`] unpacked columns of `S::LANES` rows.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Panel<S: Simd> {
+    codes: [S::Words; PANEL / 4],
+    factors: [Factors<S>; PANEL / 16],
+}
+
+// SAFETY: nothing but vectors, which are all of one size.
+unsafe impl<S: Simd> Plain for Panel<S> {}
+
+impl<S: Simd> Sink<S> for Panel<S> {
+    #[inline(always)]
+    fn take(&mut self, _: S, group: usize, codes: &[S::Words], factors: Factors<S>) {
+        for (i, &word) in codes.iter().enumerate() {
+            self.codes[group * codes.len() + i] = word;
+        }
+        self.factors[group] = factors;
+    }
+}
+
+fn store<S: Simd, const TYPE: usize>(
+    s: S,
+    source: Source,
+    panel: &mut Panel<S>,
+    ahead: &mut Ahead,
+) {
+    s.enter(
+        #[inline(always)]
+        || unpack::<S, TYPE>(s, source, ahead, panel),
+    );
+}
+
+/// Adds the first `cols` columns of stored panels to the totals of a tile of activations.
+fn tile<S: Simd, const TYPE: usize>(
+    s: S,
+    panels: &[Panel<S>; WIDE],
+    cols: usize,
+    strips: &[Strip],
+    totals: &mut [Totals<S>],
+    ahead: &mut Ahead,
+) {
+    with_count!(
+        ROWS = strips.len(),
+        tile_rows::<S>(),
+        s.enter(
+            #[inline(always)]
+            || {
+                let scheme = const { Scheme::of(WeightType::ALL[TYPE]) };
+                let (strips, totals) = (&strips[..ROWS], &mut totals[..ROWS]);
+                let (mut sums, mut fetch) = ([[s.splat(0.0); WIDE]; ROWS], *ahead);
+                for group in 0..cols.min(PANEL) / scheme.group {
+                    fetch.step::<S>();
+                    add_group::<S, ROWS>(s, scheme, panels, strips, group, &mut sums);
+                }
+                *ahead = fetch;
+                for row in 0..ROWS {
+                    for i in 0..WIDE {
+                        totals[row][i] =
+                            scheme.add_panel(s, totals[row][i], sums[row][i], &strips[row]);
+                    }
+                }
+            }
+        )
+    );
+}
+
+#[inline(always)]
+fn add_group<S: Simd, const ROWS: usize>(
+    s: S,
+    scheme: Scheme,
+    panels: &[Panel<S>; WIDE],
+    strips: &[Strip],
+    group: usize,
+    sums: &mut [Totals<S>; ROWS],
+) {
+    let mut runs = [[s.splat_word(0); WIDE]; ROWS];
+    for row in 0..ROWS {
+        runs[row] = [s.splat_word(strips[row].starts[group]); WIDE];
+    }
+    for step in 0..scheme.group / 4 {
+        let word = group * (scheme.group / 4) + step;
+        for row in 0..ROWS {
+            let x = s.splat_word(strips[row].word(word));
+            for i in 0..WIDE {
+                runs[row][i] = s.dot(runs[row][i], panels[i].codes[word], x, scheme.zero.is_none());
+            }
+        }
+    }
+    for row in 0..ROWS {
+        for i in 0..WIDE {
+            let factors = &panels[i].factors[group];
+            sums[row][i] =
+                scheme.add_group(s, sums[row][i], runs[row][i], factors, &strips[row], group);
         }
     }
 }

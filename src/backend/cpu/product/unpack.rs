@@ -1,60 +1,24 @@
-//! Turns blocks of every quantised type into one form, with a row of weights in each lane.
+//! Reads blocks of every quantised type as groups of codes, with a row of weights in each lane.
 //!
-//! In that form a weight is `scale * (code - zero) + offset`, with a scale and an offset for each
-//! group of 16 or 32 columns. [`blocks`](crate::backend::blocks) has the same layouts in scalar code.
+//! [`blocks`](crate::backend::blocks) has the same layouts in scalar code.
 
-use std::cell::Cell;
-
+use super::scheme::{Factors, PANEL};
 use crate::backend::blocks::IQ4_LEVELS;
 use crate::backend::cpu::simd::{Simd, prefetch};
-use crate::backend::cpu::storage::Plain;
 use crate::checkpoint::WeightType;
 
-/// Columns that are unpacked at a time.
-pub const PANEL: usize = 256;
-
-/// What the unpacked form of a type is like.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Scheme {
-    /// Columns in a stored block. Activations get one scale for as many.
-    pub block: usize,
-    pub group: usize,
-    /// The code that stands for zero, or none if codes are signed. It centres the wider codes,
-    /// which keeps a group within the limit of [`Simd::dot`].
-    pub zero: Option<u8>,
-    pub offsets: bool,
+/// A `for` that is sure to be unrolled, so that its shifts and indices are constants.
+macro_rules! unrolled {
+    ($name:ident in [$($value:literal),*] $body:block) => {$({
+        let $name: usize = $value;
+        $body
+    })*};
 }
 
-impl Scheme {
-    pub fn of(ty: WeightType) -> Option<Self> {
-        use WeightType::*;
-        let (group, zero, offsets) = match ty {
-            F32 | F16 | BF16 => return None,
-            Q4_0 => (32, Some(8), false),
-            Q5_0 => (32, Some(16), false),
-            Q4_1 | Q4_K => (32, Some(0), true),
-            Q5_1 | Q5_K => (32, Some(16), true),
-            Q2_K => (16, Some(0), true),
-            Q3_K => (16, Some(4), false),
-            Q6_K => (16, Some(32), false),
-            Q8_0 | IQ4_NL | IQ4_XS => (32, None, false),
-        };
-        Some(Self { block: ty.block().0, group, zero, offsets })
-    }
+/// Takes a panel's groups, in order. A word of codes is four columns.
+pub trait Sink<S: Simd> {
+    fn take(&mut self, s: S, group: usize, codes: &[S::Words], factors: Factors<S>);
 }
-
-/// [`PANEL`] columns of `S::LANES` rows.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Panel<S: Simd> {
-    /// Four columns in each word.
-    pub codes: [S::Words; PANEL / 4],
-    pub scales: [S::Floats; PANEL / 16],
-    pub offsets: [S::Floats; PANEL / 16],
-}
-
-// SAFETY: arrays of vectors that are all of one size.
-unsafe impl<S: Simd> Plain for Panel<S> {}
 
 /// Prefetches a stretch of memory in small steps, at several places at once.
 #[derive(Clone, Copy)]
@@ -71,313 +35,347 @@ impl Ahead {
         Self { next: start, apart, pace: apart.div_ceil(steps) }
     }
 
-    /// As many cache lines as one transposed read takes, so it can keep up with unpacking.
+    /// How many steps [`unpack`] takes in a block: one for each 16 bytes that it reads.
+    pub fn steps_in(ty: WeightType) -> usize {
+        ty.block().1.div_ceil(16) + usize::from(ty == WeightType::Q3_K)
+    }
+
     #[inline(always)]
-    pub fn step<S: Simd>(self) -> Self {
+    pub fn step<S: Simd>(&mut self) {
         for place in 0..S::LANES / 4 {
             prefetch(self.next.wrapping_add(place * self.apart));
         }
-        Self { next: self.next.wrapping_add(self.pace), ..self }
+        self.next = self.next.wrapping_add(self.pace);
     }
 }
 
-/// How many transposed reads a block takes, each of which is a step of [`Ahead`].
-pub fn reads(ty: WeightType) -> usize {
-    ty.block().1.div_ceil(16) + usize::from(ty == WeightType::Q3_K)
+/// The first `cols` columns, at most a panel, of `S::LANES` rows that begin every `stride` bytes.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub rows: &'a [u8],
+    pub stride: usize,
+    pub cols: usize,
 }
 
-/// The same block of `S::LANES` rows.
-#[derive(Clone, Copy)]
-struct Block<'a, S> {
+/// `TYPE` is an index into [`WeightType::ALL`].
+#[inline(always)]
+pub fn unpack<S: Simd, const TYPE: usize>(
+    s: S,
+    Source { rows, stride, cols }: Source,
+    ahead: &mut Ahead,
+    sink: &mut impl Sink<S>,
+) {
+    let (values, bytes) = const { WeightType::ALL[TYPE].block() };
+    let blocks = if values == PANEL { 1 } else { cols.min(PANEL) / values };
+    assert!((S::LANES - 1) * stride + blocks * bytes <= rows.len());
+    let mut block = Block { s, first: rows.as_ptr(), bytes, stride, ahead: *ahead, sink };
+    for index in 0..blocks {
+        // Conditions that are `const` keep the other types' code out of even an unoptimised build.
+        macro_rules! by_type {
+            ($($ty:ident => $body:expr,)*) => {$(
+                if const { matches!(WeightType::ALL[TYPE], WeightType::$ty) } { $body }
+            )*};
+        }
+        by_type! {
+            Q4_0 => block.q4_0(index),
+            Q4_1 => block.q4_1(index),
+            Q5_0 => block.q5_0(index),
+            Q5_1 => block.q5_1(index),
+            Q8_0 => block.q8_0(index),
+            Q2_K => block.q2_k(),
+            Q3_K => block.q3_k(),
+            Q4_K => block.q4_k(),
+            Q5_K => block.q5_k(),
+            Q6_K => block.q6_k(),
+            IQ4_NL => block.iq4_nl(index),
+            IQ4_XS => block.iq4_xs(),
+        }
+        block.first = block.first.wrapping_add(bytes);
+    }
+    *ahead = block.ahead;
+}
+
+/// In every byte, `width` bits from bit `from`, moved to bit `to`.
+#[inline(always)]
+fn bits<S: Simd>(s: S, bytes: S::Words, from: usize, width: usize, to: usize) -> S::Words {
+    let moved =
+        if from < to { s.shift_left(bytes, to - from) } else { s.shift_right(bytes, from - to) };
+    s.and(moved, s.splat_word((((1 << width) - 1) << to) * 0x0101_0101))
+}
+
+/// Field `index` of every byte, where fields are `width` bits wide.
+#[inline(always)]
+fn fields<S: Simd>(s: S, mut words: [S::Words; 8], width: usize, index: usize) -> [S::Words; 8] {
+    for word in &mut words {
+        *word = bits(s, *word, width * index, width, 0);
+    }
+    words
+}
+
+/// `codes` with field `index` of `tops` put at bit `to`.
+#[inline(always)]
+fn topped<S: Simd>(
+    s: S,
+    mut codes: [S::Words; 8],
+    to: usize,
+    tops: &[S::Words; 8],
+    width: usize,
+    index: usize,
+) -> [S::Words; 8] {
+    for i in 0..8 {
+        codes[i] = s.or(codes[i], bits(s, tops[i], width * index, width, to));
+    }
+    codes
+}
+
+/// Byte `index` of some words, as a number.
+#[inline(always)]
+fn byte<S: Simd>(s: S, words: &[S::Words], index: usize) -> S::Floats {
+    s.to_floats(s.and(s.shift_right(words[index / 4], index % 4 * 8), s.splat_word(0xff)))
+}
+
+/// The same block of `S::LANES` rows, which [`unpack`] has checked that all of them have.
+struct Block<'a, S, K> {
     s: S,
     first: *const u8,
     bytes: usize,
     stride: usize,
-    ahead: &'a Cell<Ahead>,
+    ahead: Ahead,
+    sink: &'a mut K,
 }
 
-impl<S: Simd> Block<'_, S> {
-    /// The 16 bytes from `at` on.
+impl<S: Simd, K: Sink<S>> Block<'_, S, K> {
     #[inline(always)]
-    fn words(self, at: usize) -> [S::Words; 4] {
+    fn read_16(&mut self, at: usize) -> [S::Words; 4] {
         assert!(at + 16 <= self.bytes);
-        self.ahead.set(self.ahead.get().step::<S>());
-        // SAFETY: the bytes are within the block, and `Panel::unpack` checked that every row has it.
-        unsafe { self.s.read_transposed(self.first.add(at), self.stride) }
+        self.ahead.step::<S>();
+        // SAFETY: the bytes are within the block.
+        unsafe { self.s.transpose_16(self.first.add(at), self.stride) }
     }
 
-    /// In every byte, `width` bits from bit `from`, moved to bit `to`.
     #[inline(always)]
-    fn bits(self, bytes: S::Words, from: usize, width: usize, to: usize) -> S::Words {
-        let s = self.s;
-        let moved = if from < to {
-            s.shift_left(bytes, to - from)
-        } else {
-            s.shift_right(bytes, from - to)
-        };
-        s.and(moved, s.splat_word((((1 << width) - 1) << to) * 0x0101_0101))
+    fn read_32(&mut self, at: usize) -> [S::Words; 8] {
+        assert!(at + 32 <= self.bytes);
+        self.ahead.step::<S>();
+        self.ahead.step::<S>();
+        // SAFETY: the bytes are within the block.
+        unsafe { self.s.transpose_32(self.first.add(at), self.stride) }
     }
 
-    /// Byte `index` of every word, as a number.
+    /// The two f16 that the block opens with, and the word after them.
     #[inline(always)]
-    fn byte(self, bytes: S::Words, index: usize) -> S::Floats {
-        let s = self.s;
-        s.to_floats(s.and(s.shift_right(bytes, 8 * index), s.splat_word(0xff)))
+    fn head(&mut self) -> ([S::Floats; 2], [S::Words; 4]) {
+        let words = self.read_16(0);
+        (self.s.split_f16(words[0]), words)
     }
 
     /// 32 codes from the 16 bytes at `at`: the low nibbles, then the high ones.
     #[inline(always)]
-    fn nibbles(self, at: usize) -> [S::Words; 8] {
-        let words = self.words(at);
+    fn nibbles(&mut self, at: usize) -> [S::Words; 8] {
+        let words = self.read_16(at);
         let mut codes = [words[0]; 8];
         for i in 0..4 {
-            (codes[i], codes[4 + i]) = (self.bits(words[i], 0, 4, 0), self.bits(words[i], 4, 4, 0));
+            codes[i] = bits(self.s, words[i], 0, 4, 0);
+            codes[4 + i] = bits(self.s, words[i], 4, 4, 0);
         }
         codes
     }
 
     /// The same, with bit `i` of `fifths` on top of code `i`.
     #[inline(always)]
-    fn five_bits(self, at: usize, fifths: S::Words) -> [S::Words; 8] {
+    fn five_bits(&mut self, at: usize, fifths: S::Words) -> [S::Words; 8] {
         let (s, mut codes) = (self.s, self.nibbles(at));
         for i in 0..8 {
             let four = s.and(s.shift_right(fifths, 4 * i), s.splat_word(15));
             // The product has bit `j` of the four at bit 4 of byte `j`.
             let spread = s.mul_words(four, s.splat_word(0x0204_0810));
-            codes[i] = s.or(codes[i], self.bits(spread, 4, 1, 4));
+            codes[i] = s.or(codes[i], bits(s, spread, 4, 1, 4));
         }
         codes
     }
 
     /// The levels that the nibbles at `at` stand for.
     #[inline(always)]
-    fn levels(self, at: usize) -> [S::Words; 8] {
-        let mut codes = self.nibbles(at);
+    fn levels(&mut self, at: usize) -> [S::Words; 8] {
+        let (mut table, mut codes) = (IQ4_LEVELS, self.nibbles(at));
+        for level in &mut table {
+            *level ^= S::SIGNED_ZERO as i8;
+        }
         for code in &mut codes {
-            *code = self.signed(self.s.look_up(IQ4_LEVELS, *code));
+            *code = self.s.look_up(table, *code);
         }
         codes
     }
 
     #[inline(always)]
-    fn signed(self, bytes: S::Words) -> S::Words {
-        self.s.xor(bytes, self.s.splat_word(u32::from(S::SIGNED_ZERO) * 0x0101_0101))
+    fn give(&mut self, group: usize, codes: &[S::Words], scale: S::Floats) {
+        self.give_offset(group, codes, scale, self.s.splat(0.0));
     }
-}
 
-impl<S: Simd> Panel<S> {
-    /// Unpacks the first `cols` columns of rows that begin every `stride` bytes.
-    pub fn unpack(
+    #[inline(always)]
+    fn give_offset(
         &mut self,
-        s: S,
-        ty: WeightType,
-        rows: &[u8],
-        stride: usize,
-        cols: usize,
-        ahead: &mut Ahead,
+        group: usize,
+        codes: &[S::Words],
+        scale: S::Floats,
+        offset: S::Floats,
     ) {
-        macro_rules! by_type {
-            ($($ty:ident => $unpack:ident),*) => {
-                match ty {
-                    $(WeightType::$ty => s.enter(#[inline(always)] || {
-                        let (values, bytes) = const { WeightType::$ty.block() };
-                        let (blocks, fetch) = (cols.min(PANEL) / values, &Cell::new(*ahead));
-                        assert!((S::LANES - 1) * stride + blocks * bytes <= rows.len());
-                        for index in 0..blocks {
-                            let first = rows.as_ptr().wrapping_add(index * bytes);
-                            self.$unpack(Block { s, first, bytes, stride, ahead: fetch }, index);
-                        }
-                        *ahead = fetch.get();
-                    }),)*
-                    WeightType::F32 | WeightType::F16 | WeightType::BF16 => unreachable!(),
-                }
-            };
+        self.sink.take(self.s, group, codes, Factors { scale, offset });
+    }
+
+    #[inline(always)]
+    fn q4_0(&mut self, group: usize) {
+        let (([d, _], _), codes) = (self.head(), self.nibbles(2));
+        self.give(group, &codes, d);
+    }
+
+    #[inline(always)]
+    fn q4_1(&mut self, group: usize) {
+        let (([d, min], _), codes) = (self.head(), self.nibbles(4));
+        self.give_offset(group, &codes, d, min);
+    }
+
+    #[inline(always)]
+    fn q5_0(&mut self, group: usize) {
+        let (s, ([d, _], head)) = (self.s, self.head());
+        let codes = self.five_bits(6, s.or(s.shift_right(head[0], 16), s.shift_left(head[1], 16)));
+        self.give(group, &codes, d);
+    }
+
+    #[inline(always)]
+    fn q5_1(&mut self, group: usize) {
+        let (s, ([d, min], head)) = (self.s, self.head());
+        let codes = self.five_bits(8, head[1]);
+        self.give_offset(group, &codes, d, s.mul_add(d, s.splat(16.0), min));
+    }
+
+    #[inline(always)]
+    fn q8_0(&mut self, group: usize) {
+        let (s, ([d, _], _), mut codes) = (self.s, self.head(), self.read_32(2));
+        for code in &mut codes {
+            *code = s.xor(*code, s.splat_word(u32::from(S::SIGNED_ZERO) * 0x0101_0101));
         }
-        by_type!(
-            Q4_0 => q4_0, Q4_1 => q4_1, Q5_0 => q5_0, Q5_1 => q5_1, Q8_0 => q8_0, Q2_K => q2_k,
-            Q3_K => q3_k, Q4_K => q4_k, Q5_K => q5_k, Q6_K => q6_k, IQ4_NL => iq4_nl, IQ4_XS => iq4_xs
-        );
+        self.give(group, &codes, d);
     }
 
     #[inline(always)]
-    fn set(&mut self, group: usize, scale: S::Floats, codes: [S::Words; 8]) {
-        self.scales[group] = scale;
-        self.codes.as_chunks_mut().0[group] = codes;
+    fn iq4_nl(&mut self, group: usize) {
+        let (([d, _], _), codes) = (self.head(), self.levels(2));
+        self.give(group, &codes, d);
     }
 
     #[inline(always)]
-    fn q4_0(&mut self, b: Block<S>, index: usize) {
-        self.set(index, b.s.split_f16(b.words(0)[0])[0], b.nibbles(2));
-    }
-
-    #[inline(always)]
-    fn q4_1(&mut self, b: Block<S>, index: usize) {
-        let [d, min] = b.s.split_f16(b.words(0)[0]);
-        self.set(index, d, b.nibbles(4));
-        self.offsets[index] = min;
-    }
-
-    #[inline(always)]
-    fn q5_0(&mut self, b: Block<S>, index: usize) {
-        let (s, head) = (b.s, b.words(0));
-        let fifths = s.or(s.shift_right(head[0], 16), s.shift_left(head[1], 16));
-        self.set(index, s.split_f16(head[0])[0], b.five_bits(6, fifths));
-    }
-
-    #[inline(always)]
-    fn q5_1(&mut self, b: Block<S>, index: usize) {
-        let (s, head) = (b.s, b.words(0));
-        let [d, min] = s.split_f16(head[0]);
-        self.set(index, d, b.five_bits(8, head[1]));
-        self.offsets[index] = s.mul_add(d, s.splat(16.0), min);
-    }
-
-    #[inline(always)]
-    fn q8_0(&mut self, b: Block<S>, index: usize) {
-        self.scales[index] = b.s.split_f16(b.words(0)[0])[0];
-        for half in 0..2 {
-            let words = b.words(2 + 16 * half);
-            for i in 0..4 {
-                self.codes[8 * index + 4 * half + i] = b.signed(words[i]);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn iq4_nl(&mut self, b: Block<S>, index: usize) {
-        self.set(index, b.s.split_f16(b.words(0)[0])[0], b.levels(2));
-    }
-
-    #[inline(always)]
-    fn iq4_xs(&mut self, b: Block<S>, _: usize) {
-        let (s, head) = (b.s, b.words(0));
-        let d = s.split_f16(head[0])[0];
+    fn iq4_xs(&mut self) {
+        let (s, ([d, _], head)) = (self.s, self.head());
         for group in 0..8 {
-            let low = b.bits(s.shift_right(head[1], 4 * group), 0, 4, 0);
-            let high = b.bits(s.shift_right(head[0], 16 + 2 * group), 0, 2, 4);
-            let scale = s.sub(b.byte(s.or(low, high), 0), s.splat(32.0));
-            self.set(group, s.mul(d, scale), b.levels(8 + 16 * group));
+            let low = bits(s, s.shift_right(head[1], 4 * group), 0, 4, 0);
+            let high = bits(s, s.shift_right(head[0], 16 + 2 * group), 0, 2, 4);
+            let scale = s.sub(byte(s, &[s.or(low, high)], 0), s.splat(32.0));
+            let codes = self.levels(8 + 16 * group);
+            self.give(group, &codes, s.mul(d, scale));
         }
     }
 
     #[inline(always)]
-    fn q2_k(&mut self, b: Block<S>, _: usize) {
-        let (s, packed) = (b.s, b.words(0));
-        let [d, d_min] = s.split_f16(b.words(68)[3]);
+    fn q2_k(&mut self) {
+        let (s, packed) = (self.s, self.nibbles(0));
+        let [d, d_min] = s.split_f16(self.read_16(68)[3]);
         let d_min = s.sub(s.splat(0.0), d_min);
-        for word in 0..4 {
-            let (scales, mins) = (b.bits(packed[word], 0, 4, 0), b.bits(packed[word], 4, 4, 0));
-            for i in 0..4 {
-                self.scales[4 * word + i] = s.mul(d, b.byte(scales, i));
-                self.offsets[4 * word + i] = s.mul(d_min, b.byte(mins, i));
-            }
-        }
-        for piece in 0..4 {
-            let (words, first) = (b.words(16 + 16 * piece), piece / 2 * 32 + piece % 2 * 4);
-            for layer in 0..4 {
-                for i in 0..4 {
-                    self.codes[first + 8 * layer + i] = b.bits(words[i], 2 * layer, 2, 0);
-                }
-            }
-        }
+        unrolled!(half in [0, 1] {
+            let words = self.read_32(16 + 32 * half);
+            unrolled!(layer in [0, 1, 2, 3] {
+                let codes = fields(s, words, 2, layer);
+                unrolled!(side in [0, 1] {
+                    let group = 8 * half + 2 * layer + side;
+                    let scale = s.mul(d, byte(s, &packed, group));
+                    let offset = s.mul(d_min, byte(s, &packed, 16 + group));
+                    self.give_offset(group, &codes[4 * side..][..4], scale, offset);
+                });
+            });
+        });
     }
 
     #[inline(always)]
-    fn q3_k(&mut self, b: Block<S>, _: usize) {
-        let (s, packed) = (b.s, b.words(92));
-        let d = s.split_f16(b.words(94)[3])[1];
-        for word in 0..4 {
-            let low = b.bits(packed[1 + word % 2], word / 2 * 4, 4, 0);
-            let scales = s.or(low, b.bits(packed[3], 2 * word, 2, 4));
-            for i in 0..4 {
-                self.scales[4 * word + i] = s.mul(d, s.sub(b.byte(scales, i), s.splat(32.0)));
-            }
+    fn q3_k(&mut self) {
+        let (s, packed, thirds) = (self.s, self.read_16(92), self.read_32(0));
+        let d = s.split_f16(self.read_16(94)[3])[1];
+        let mut scales = packed;
+        for i in 0..4 {
+            let low = bits(s, packed[1 + i % 2], i / 2 * 4, 4, 0);
+            scales[i] = s.or(low, bits(s, packed[3], 2 * i, 2, 4));
         }
-        for side in 0..2 {
-            let mut thirds = b.words(16 * side);
-            for half in 0..2 {
-                let words = b.words(32 + 32 * half + 16 * side);
-                for i in 0..4 {
-                    for layer in 0..4 {
-                        self.codes[32 * half + 8 * layer + 4 * side + i] =
-                            s.or(b.bits(words[i], 2 * layer, 2, 0), b.bits(thirds[i], layer, 1, 2));
-                    }
-                    thirds[i] = s.shift_right(thirds[i], 4);
-                }
-            }
-        }
+        unrolled!(half in [0, 1] {
+            let words = self.read_32(32 + 32 * half);
+            unrolled!(layer in [0, 1, 2, 3] {
+                let codes = topped(s, fields(s, words, 2, layer), 2, &thirds, 1, 4 * half + layer);
+                unrolled!(side in [0, 1] {
+                    let group = 8 * half + 2 * layer + side;
+                    let scale = s.mul(d, s.sub(byte(s, &scales, group), s.splat(32.0)));
+                    self.give(group, &codes[4 * side..][..4], scale);
+                });
+            });
+        });
     }
 
-    /// The 16 bytes that Q4_K and Q5_K open with.
+    /// What Q4_K and Q5_K open with: two factors, and 6 bits a group to multiply each of them by.
     #[inline(always)]
-    fn scales_and_minimums(&mut self, b: Block<S>) {
-        let (s, [factors, scales, mins, rest]) = (b.s, b.words(0));
-        let [d, d_min] = s.split_f16(factors);
-        let d_min = s.sub(s.splat(0.0), d_min);
-        let scales =
-            [b.bits(scales, 0, 6, 0), s.or(b.bits(rest, 0, 4, 0), b.bits(scales, 6, 2, 4))];
-        let mins = [b.bits(mins, 0, 6, 0), s.or(b.bits(rest, 4, 4, 0), b.bits(mins, 6, 2, 4))];
-        for group in 0..8 {
-            self.scales[group] = s.mul(d, b.byte(scales[group / 4], group % 4));
-            self.offsets[group] = s.mul(d_min, b.byte(mins[group / 4], group % 4));
-        }
+    fn scales_and_minimums(&mut self) -> [(S::Floats, [S::Words; 2]); 2] {
+        let (s, ([d, d_min], [_, scales, mins, rest])) = (self.s, self.head());
+        let last_scales = s.or(bits(s, rest, 0, 4, 0), bits(s, scales, 6, 2, 4));
+        let last_mins = s.or(bits(s, rest, 4, 4, 0), bits(s, mins, 6, 2, 4));
+        [
+            (d, [bits(s, scales, 0, 6, 0), last_scales]),
+            (s.sub(s.splat(0.0), d_min), [bits(s, mins, 0, 6, 0), last_mins]),
+        ]
     }
 
     #[inline(always)]
-    fn q4_k(&mut self, b: Block<S>, _: usize) {
-        self.scales_and_minimums(b);
-        for piece in 0..8 {
-            let (codes, first) = (b.nibbles(16 + 16 * piece), piece / 2 * 16 + piece % 2 * 4);
-            for i in 0..4 {
-                (self.codes[first + i], self.codes[first + 8 + i]) = (codes[i], codes[4 + i]);
-            }
-        }
+    fn q4_k(&mut self) {
+        let (s, [(d, scales), (d_min, mins)]) = (self.s, self.scales_and_minimums());
+        unrolled!(pair in [0, 1, 2, 3] {
+            let words = self.read_32(16 + 32 * pair);
+            unrolled!(layer in [0, 1] {
+                let group = 2 * pair + layer;
+                let scale = s.mul(d, byte(s, &scales, group));
+                let offset = s.mul(d_min, byte(s, &mins, group));
+                self.give_offset(group, &fields(s, words, 4, layer), scale, offset);
+            });
+        });
     }
 
     #[inline(always)]
-    fn q5_k(&mut self, b: Block<S>, _: usize) {
-        let s = b.s;
-        self.scales_and_minimums(b);
-        for group in 0..8 {
-            self.offsets[group] = s.mul_add(self.scales[group], s.splat(16.0), self.offsets[group]);
-        }
-        for side in 0..2 {
-            let mut fifths = b.words(16 + 16 * side);
-            for pair in 0..4 {
-                let (codes, first) = (b.nibbles(48 + 32 * pair + 16 * side), 16 * pair + 4 * side);
-                for i in 0..4 {
-                    self.codes[first + i] = s.or(codes[i], b.bits(fifths[i], 0, 1, 4));
-                    self.codes[first + 8 + i] = s.or(codes[4 + i], b.bits(fifths[i], 1, 1, 4));
-                    fifths[i] = s.shift_right(fifths[i], 2);
-                }
-            }
-        }
+    fn q5_k(&mut self) {
+        let (s, [(d, scales), (d_min, mins)]) = (self.s, self.scales_and_minimums());
+        let fifths = self.read_32(16);
+        unrolled!(pair in [0, 1, 2, 3] {
+            let words = self.read_32(48 + 32 * pair);
+            unrolled!(layer in [0, 1] {
+                let group = 2 * pair + layer;
+                let codes = topped(s, fields(s, words, 4, layer), 4, &fifths, 1, group);
+                let scale = s.mul(d, byte(s, &scales, group));
+                let offset = s.mul_add(scale, s.splat(16.0), s.mul(d_min, byte(s, &mins, group)));
+                self.give_offset(group, &codes, scale, offset);
+            });
+        });
     }
 
     #[inline(always)]
-    fn q6_k(&mut self, b: Block<S>, _: usize) {
-        let (s, packed) = (b.s, b.words(192));
-        let d = s.split_f16(b.words(194)[3])[1];
+    fn q6_k(&mut self) {
+        let (s, scales) = (self.s, self.read_16(192));
         // A signed byte at the top of a word converts to 2^24 times its value.
-        let d = s.mul(d, s.splat(1.0 / 16_777_216.0));
-        for word in 0..4 {
-            for i in 0..4 {
-                let top = s.and(s.shift_left(packed[word], 24 - 8 * i), s.splat_word(0xff << 24));
-                self.scales[4 * word + i] = s.mul(d, s.to_floats(top));
-            }
-        }
-        for piece in 0..4 {
-            let (half, side) = (piece / 2, piece % 2);
-            let tops = b.words(128 + 16 * piece);
-            for layer in 0..2 {
-                let codes = b.nibbles(64 * half + 32 * layer + 16 * side);
-                let first = 32 * half + 8 * layer + 4 * side;
-                for i in 0..4 {
-                    self.codes[first + i] = s.or(codes[i], b.bits(tops[i], 2 * layer, 2, 4));
-                    self.codes[first + 16 + i] =
-                        s.or(codes[4 + i], b.bits(tops[i], 4 + 2 * layer, 2, 4));
-                }
-            }
-        }
+        let d = s.mul(s.split_f16(self.read_16(194)[3])[1], s.splat(1.0 / 16_777_216.0));
+        unrolled!(half in [0, 1] {
+            let tops = self.read_32(128 + 32 * half);
+            let words = [self.read_32(64 * half), self.read_32(64 * half + 32)];
+            unrolled!(layer in [0, 1, 2, 3] {
+                let codes = topped(s, fields(s, words[layer % 2], 4, layer / 2), 4, &tops, 2, layer);
+                unrolled!(side in [0, 1] {
+                    let at = 2 * layer + side;
+                    let top = s.shift_left(scales[2 * half + at / 4], 24 - at % 4 * 8);
+                    let scale = s.mul(d, s.to_floats(s.and(top, s.splat_word(0xff << 24))));
+                    self.give(8 * half + at, &codes[4 * side..][..4], scale);
+                });
+            });
+        });
     }
 }

@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C: Haswell, Zen and later.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -30,6 +31,17 @@ impl Avx2 {
     }
 }
 
+/// Hides a sum from the compiler, which would regroup the additions until the registers spill.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut value: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe {
+        asm!("/* {} */", inout(ymm_reg) value, options(pure, nomem, nostack, preserves_flags))
+    };
+    value
+}
+
 impl Simd for Avx2 {
     type Floats = __m256;
     type Words = __m256i;
@@ -46,6 +58,18 @@ impl Simd for Avx2 {
         }
         // SAFETY: `self` proves that the CPU has the instructions.
         unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    fn settle(self, a: __m256) {
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn barrier(a: __m256) {
+            // SAFETY: there is no instruction.
+            unsafe { asm!("/* {} */", in(ymm_reg) a, options(nostack, preserves_flags)) }
+        }
+        // SAFETY: `self` proves that the CPU has the register.
+        unsafe { barrier(a) }
     }
 
     intrinsics! {
@@ -101,35 +125,46 @@ impl Simd for Avx2 {
 
     /// An unsigned run is two i16 in each lane. They may wrap on the way, since the end fits.
     #[inline(always)]
-    fn dot<const SIGNED: bool>(self, run: __m256i, w: __m256i, x: __m256i) -> __m256i {
+    fn dot(self, run: __m256i, w: __m256i, x: __m256i, signed: bool) -> __m256i {
         // SAFETY: `self` proves that the CPU has the instructions.
         unsafe {
-            if SIGNED {
+            opaque(if signed {
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
                 _mm256_add_epi32(run, self.add_pairs(pairs))
             } else {
                 _mm256_add_epi16(run, _mm256_maddubs_epi16(w, x))
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn sum_pairs(self, x: &[i8]) -> [i32; 2] {
+        // SAFETY: every load is of a whole chunk, and `self` proves that the CPU has the instructions.
+        let both = unsafe {
+            let mut pairs = _mm_setzero_si128();
+            for bytes in x.as_chunks::<16>().0 {
+                let bytes = _mm_loadu_si128(bytes.as_ptr().cast());
+                pairs = _mm_add_epi16(pairs, _mm_maddubs_epi16(_mm_set1_epi8(1), bytes));
             }
-        }
+            let pairs = _mm_add_epi16(pairs, _mm_srli_si128::<8>(pairs));
+            _mm_cvtsi128_si32(_mm_add_epi16(pairs, _mm_srli_si128::<4>(pairs)))
+        };
+        [i32::from(both as i16), both >> 16]
     }
 
     #[inline(always)]
-    fn dot_start(self, x: &[i8], zero: u8) -> u32 {
-        let (mut low, mut high) = (0, 0);
-        for &[a, b, c, d] in x.as_chunks().0 {
-            low -= i32::from(a) + i32::from(b);
-            high -= i32::from(c) + i32::from(d);
-        }
-        ((high * i32::from(zero)) << 16 | (low * i32::from(zero)) & 0xffff) as u32
+    fn dot_start(self, [low, high]: [i32; 2], zero: u8) -> u32 {
+        let factor = -i32::from(zero);
+        ((high * factor) << 16 | (low * factor) & 0xffff) as u32
     }
 
     #[inline(always)]
-    fn dot_end<const SIGNED: bool>(self, run: __m256i) -> __m256 {
-        self.to_floats(if SIGNED { run } else { self.add_pairs(run) })
+    fn dot_end(self, run: __m256i, signed: bool) -> __m256 {
+        self.to_floats(if signed { run } else { self.add_pairs(run) })
     }
 
     #[inline(always)]
-    unsafe fn read_transposed(self, first: *const u8, stride: usize) -> [__m256i; 4] {
+    unsafe fn transpose_16(self, first: *const u8, stride: usize) -> [__m256i; 4] {
         // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
         unsafe {
             let a = _mm256_loadu2_m128i(first.add(4 * stride).cast(), first.cast());

@@ -1,5 +1,6 @@
 //! AVX-512 F, BW, VL, DQ and VNNI: Cascade Lake, Zen 4 and later.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -36,7 +37,27 @@ impl Avx512 {
         }
     }
 
+    /// 32 bytes from each of two places.
+    #[inline(always)]
+    unsafe fn read_halves(self, first: *const u8, stride: usize) -> __m512i {
+        // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
+        unsafe {
+            let low = _mm512_castsi256_si512(_mm256_loadu_si256(first.cast()));
+            _mm512_inserti64x4::<1>(low, _mm256_loadu_si256(first.add(stride).cast()))
+        }
+    }
+
     intrinsics! {
+        fn transpose_quarters(a: __m512i, b: __m512i, c: __m512i, d: __m512i) -> [__m512i; 4] {
+            let (ab_low, ab_high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
+            let (cd_low, cd_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
+            [
+                _mm512_unpacklo_epi64(ab_low, cd_low),
+                _mm512_unpackhi_epi64(ab_low, cd_low),
+                _mm512_unpacklo_epi64(ab_high, cd_high),
+                _mm512_unpackhi_epi64(ab_high, cd_high),
+            ]
+        }
         fn add_halves(a: __m512) -> __m256 {
             _mm256_add_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a))
         }
@@ -59,6 +80,18 @@ impl Simd for Avx512 {
         }
         // SAFETY: `self` proves that the CPU has the instructions.
         unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    fn settle(self, a: __m512) {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        fn barrier(a: __m512) {
+            // SAFETY: there is no instruction.
+            unsafe { asm!("/* {} */", in(zmm_reg) a, options(nostack, preserves_flags)) }
+        }
+        // SAFETY: `self` proves that the CPU has the register.
+        unsafe { barrier(a) }
     }
 
     intrinsics! {
@@ -102,28 +135,43 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn dot<const SIGNED: bool>(self, run: __m512i, w: __m512i, x: __m512i) -> __m512i {
+    fn sum_pairs(self, x: &[i8]) -> [i32; 2] {
+        self.0.sum_pairs(x)
+    }
+
+    #[inline(always)]
+    fn dot(self, run: __m512i, w: __m512i, x: __m512i, _signed: bool) -> __m512i {
         // SAFETY: `self` proves that the CPU has the instruction.
         unsafe { _mm512_dpbusd_epi32(run, w, x) }
     }
 
     #[inline(always)]
-    unsafe fn read_transposed(self, first: *const u8, stride: usize) -> [__m512i; 4] {
+    unsafe fn transpose_16(self, first: *const u8, stride: usize) -> [__m512i; 4] {
         // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
         unsafe {
             let a = self.read_quarters(first, 4 * stride);
             let b = self.read_quarters(first.add(stride), 4 * stride);
             let c = self.read_quarters(first.add(2 * stride), 4 * stride);
             let d = self.read_quarters(first.add(3 * stride), 4 * stride);
-            let (ab_low, ab_high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
-            let (cd_low, cd_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
-            [
-                _mm512_unpacklo_epi64(ab_low, cd_low),
-                _mm512_unpackhi_epi64(ab_low, cd_low),
-                _mm512_unpacklo_epi64(ab_high, cd_high),
-                _mm512_unpackhi_epi64(ab_high, cd_high),
-            ]
+            self.transpose_quarters(a, b, c, d)
         }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose_32(self, first: *const u8, stride: usize) -> [__m512i; 8] {
+        let (mut low, mut high) = ([self.splat_word(0); 4], [self.splat_word(0); 4]);
+        for i in 0..4 {
+            // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
+            unsafe {
+                let a = self.read_halves(first.add(i * stride), 4 * stride);
+                let b = self.read_halves(first.add((8 + i) * stride), 4 * stride);
+                low[i] = _mm512_shuffle_i32x4::<0b10_00_10_00>(a, b);
+                high[i] = _mm512_shuffle_i32x4::<0b11_01_11_01>(a, b);
+            }
+        }
+        let [a, b, c, d] = self.transpose_quarters(low[0], low[1], low[2], low[3]);
+        let [e, f, g, h] = self.transpose_quarters(high[0], high[1], high[2], high[3]);
+        [a, b, c, d, e, f, g, h]
     }
 
     #[inline(always)]

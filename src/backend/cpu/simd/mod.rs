@@ -39,6 +39,11 @@ pub trait Simd: Copy + Send + Sync {
     /// Runs `kernel`, an `#[inline(always)]` closure, as a function that has the instructions.
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T;
 
+    /// Has `a` computed before any later read begins. In long straight code the compiler would
+    /// otherwise do all the reads first, and spill them.
+    #[inline(always)]
+    fn settle(self, _a: Self::Floats) {}
+
     fn splat(self, value: f32) -> Self::Floats;
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -73,28 +78,22 @@ pub trait Simd: Copy + Send + Sync {
 
     /// Adds to each lane's running dot product its four weight bytes times its four i8 of `x`.
     ///
-    /// Weights are below 128, or if `SIGNED`, an i8 plus [`Simd::SIGNED_ZERO`]. A run begins with
+    /// Weights are below 128, or if `signed`, an i8 plus [`Simd::SIGNED_ZERO`]. A run begins with
     /// [`Simd::dot_start`] and ends with [`Simd::dot_end`]; between them its form is private. It is
-    /// exact if `SIGNED`, or if its length times the greatest `|weight - zero|` is at most 512.
-    fn dot<const SIGNED: bool>(
-        self,
-        run: Self::Words,
-        w: Self::Words,
-        x: Self::Words,
-    ) -> Self::Words;
+    /// exact if `signed`, or if its length times the greatest `|weight - zero|` is at most 512.
+    fn dot(self, run: Self::Words, w: Self::Words, x: Self::Words, signed: bool) -> Self::Words;
 
-    /// The word to begin a run over `x` with, so that `zero` is taken off every weight.
+    /// Of 16 or 32 bytes, the sum of every word's first two, and of every word's last two.
+    fn sum_pairs(self, x: &[i8]) -> [i32; 2];
+
+    /// The word that takes `zero` off every weight of a run, given [`Simd::sum_pairs`] of its `x`.
     #[inline(always)]
-    fn dot_start(self, x: &[i8], zero: u8) -> u32 {
-        let mut sum = 0;
-        for &value in x {
-            sum -= i32::from(value);
-        }
-        (sum * i32::from(zero)) as u32
+    fn dot_start(self, [low, high]: [i32; 2], zero: u8) -> u32 {
+        ((low + high) * -i32::from(zero)) as u32
     }
 
     #[inline(always)]
-    fn dot_end<const SIGNED: bool>(self, run: Self::Words) -> Self::Floats {
+    fn dot_end(self, run: Self::Words, _signed: bool) -> Self::Floats {
         self.to_floats(run)
     }
 
@@ -102,7 +101,20 @@ pub trait Simd: Copy + Send + Sync {
     ///
     /// # Safety
     /// Those bytes are readable.
-    unsafe fn read_transposed(self, first: *const u8, stride: usize) -> [Self::Words; 4];
+    unsafe fn transpose_16(self, first: *const u8, stride: usize) -> [Self::Words; 4];
+
+    /// The same for 32 bytes.
+    ///
+    /// # Safety
+    /// Those bytes are readable.
+    #[inline(always)]
+    unsafe fn transpose_32(self, first: *const u8, stride: usize) -> [Self::Words; 8] {
+        // SAFETY: the caller vouches for the bytes.
+        let ([a, b, c, d], [e, f, g, h]) =
+            unsafe { (self.transpose_16(first, stride), self.transpose_16(first.add(16), stride)) };
+        [a, b, c, d, e, f, g, h]
+    }
+
     /// # Safety
     /// `2 * LANES` bytes are readable.
     unsafe fn read_f16(self, from: *const u8) -> Self::Floats;
@@ -212,10 +224,12 @@ macro_rules! with_count {
     };
     ($name:ident = $count:expr, $most:expr, $body:expr, $($n:literal)+) => {
         match $count {
-            $($n if const { $n <= $most } => {
+            $($n => if const { $n <= $most } {
                 const $name: usize = $n;
                 $body
-            })+
+            } else {
+                unreachable!("the tile has too many rows")
+            },)+
             count => unreachable!("no tile has {count} rows"),
         }
     };

@@ -94,7 +94,13 @@ impl Simd for Portable {
     }
 
     #[inline]
-    fn dot<const SIGNED: bool>(self, run: Words, w: Words, x: Words) -> Words {
+    fn sum_pairs(self, x: &[i8]) -> [i32; 2] {
+        let pair = |word: &[i8], at: usize| i32::from(word[at]) + i32::from(word[at + 1]);
+        [0, 2].map(|at| x.chunks_exact(4).map(|word| pair(word, at)).sum())
+    }
+
+    #[inline]
+    fn dot(self, run: Words, w: Words, x: Words, _signed: bool) -> Words {
         from_fn(|i| {
             let term = |bits: u32| (w[i] >> bits) as i8 as i32 * (x[i] >> bits) as i8 as i32;
             run[i].wrapping_add_signed(term(0) + term(8) + term(16) + term(24))
@@ -102,7 +108,7 @@ impl Simd for Portable {
     }
 
     #[inline]
-    unsafe fn read_transposed(self, first: *const u8, stride: usize) -> [Words; 4] {
+    unsafe fn transpose_16(self, first: *const u8, stride: usize) -> [Words; 4] {
         // SAFETY: the caller vouches for the bytes.
         let word = |i, j| unsafe { first.add(i * stride).cast::<u32>().add(j).read_unaligned() };
         from_fn(|j| from_fn(|i| word(i, j)))
