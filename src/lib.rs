@@ -36,6 +36,10 @@ pub use cli::main;
 #[cfg(feature = "bench")]
 #[doc(hidden)]
 pub mod bench {
+    pub use crate::backend::cpu::{Cpu, Isa};
+    pub use crate::backend::{AttentionShape, Backend, Band, PAGE_SLOTS, Segment};
+    pub use crate::checkpoint::WeightType;
+    pub use crate::memory::Region;
     pub use crate::checkpoint::{Checkpoint, TextSource, resolve};
     pub use crate::memory::system;
     pub use crate::text::{Message, Tokenizer};
