@@ -42,5 +42,7 @@ pub mod bench {
     pub use crate::memory::Region;
     pub use crate::checkpoint::{Checkpoint, TextSource, resolve};
     pub use crate::memory::system;
+    pub use crate::grammar::{Format, Grammar, GrammarError, Matcher, Vocabulary};
+    pub use crate::memory::Ledger;
     pub use crate::text::{Message, Tokenizer};
 }

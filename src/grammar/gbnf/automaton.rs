@@ -63,6 +63,7 @@ pub struct Automaton {
     pub token_edges: Vec<TokenEdge>,
     /// About how many alternatives can be open at once with no ambiguity. Limits grow with it.
     pub breadth: usize,
+    pub has_classes: bool,
 }
 
 impl Automaton {

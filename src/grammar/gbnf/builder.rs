@@ -121,6 +121,7 @@ impl<'a> Builder<'a> {
             Expr::Literal(_) | Expr::Sequence(_) | Expr::Choice(_) => self.choice(id, next),
             Expr::Class(class) => {
                 let class = &self.syntax.classes[class as usize];
+                self.automaton.has_classes = true;
                 let sequences: Vec<_> = utf8_sequences(class).collect();
                 self.class(&sequences, 0, next, &mut FxHashMap::default())
             }
@@ -216,10 +217,6 @@ impl<'a> Builder<'a> {
         }
         prefixes.sort_unstable();
         prefixes.dedup();
-        let mut exits: Vec<_> = prefixes.iter().map(|&(_, exit)| exit).collect();
-        exits.sort_unstable();
-        exits.dedup();
-        self.automaton.breadth += exits.len() - 1;
         self.trie(&prefixes)
     }
 
@@ -261,6 +258,7 @@ impl<'a> Builder<'a> {
         if ended.is_empty() {
             return self.branch(edges);
         }
+        self.automaton.breadth += ended.len() - 1;
         let mut targets: Vec<_> = ended.iter().map(|&(_, exit)| exit).collect();
         if !edges.is_empty() {
             let branch = self.branch(edges);

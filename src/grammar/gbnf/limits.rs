@@ -25,24 +25,24 @@ pub struct Limits {
 impl Limits {
     pub fn for_decoding(automaton: &Automaton, vocabulary: &Vocabulary) -> Self {
         // A mask reaches no more states than the grammar has places, or the tokens have prefixes.
-        let for_wide_masks = (8 * automaton.bytes()).min(64 * vocabulary.trie.nodes());
-        Self {
-            cache_bytes: 5 * MIB / 2 + for_wide_masks + 512 * automaton.breadth,
-            work: 2_000_000 + 256 * automaton.breadth,
-            open_items: 16_384 + 4 * automaton.breadth,
-            masks: 128,
-            costly_mask_steps: 128,
-        }
+        // Only a class lets every prefix through, each perhaps into the middle of several terms.
+        let per_prefix = if automaton.has_classes { 224 } else { 48 };
+        let for_wide_masks = (8 * automaton.bytes()).min(per_prefix * vocabulary.trie.nodes());
+        Self { masks: 128, ..Self::with_cache(automaton, 5 * MIB / 2 + for_wide_masks) }
     }
 
     /// Checking a text has the process to itself, so it can nest deeper.
     pub fn for_checking(automaton: &Automaton) -> Self {
+        Self::with_cache(automaton, 64 * MIB)
+    }
+
+    fn with_cache(automaton: &Automaton, cache_bytes: usize) -> Self {
         Self {
-            cache_bytes: 64 * MIB + 512 * automaton.breadth,
+            cache_bytes: cache_bytes + 512 * automaton.breadth,
             work: 2_000_000 + 256 * automaton.breadth,
             open_items: 16_384 + 4 * automaton.breadth,
             masks: 0,
-            costly_mask_steps: 0,
+            costly_mask_steps: 128,
         }
     }
 

@@ -28,6 +28,7 @@ use crate::text::TokenId;
 const COMPILER_STACK_BYTES: usize = 64 << 20;
 
 const MAX_COUNTED_CHARACTERS: usize = 16_384;
+const MAX_LISTED_BYTES: usize = 256 << 10;
 
 const TOO_MUCH_WORK: &str = "one step is beyond the schema's work limit";
 
@@ -47,14 +48,21 @@ impl Limits {
         let size = source.len();
         // A string with a bounded length takes a state of the lexer for each character.
         let counted = source::longest_bound(source).min(MAX_COUNTED_CHARACTERS);
+        // So do the values of an enum, as far as one mask looks into them.
+        let lists = source.contains("\"enum\"") || source.contains("\"const\"");
+        let listed =
+            if lists { size.min(MAX_LISTED_BYTES) } else { size.min(MAX_LISTED_BYTES) / 8 };
+        // A Unicode class in a pattern becomes a large automaton.
+        let patterns = 8192 * source.matches("\\\\").count().min(source::MAX_PATTERN_BYTES / 2);
         // These multiply out, up to llguidance's own limit of 50,000 subschemas.
         let combines =
             ["allOf", "anyOf", "oneOf", "$ref", "\\u"].iter().any(|key| source.contains(key));
         Self {
-            lexer_bytes: 2 * MIB as usize + 16 * size + 512 * counted,
-            lexer_fuel: (400_000 + 8 * size + 32 * counted) as u64,
+            lexer_bytes: 2 * MIB as usize + 96 * listed + 512 * counted,
+            lexer_fuel: (400_000 + 4 * size + 16 * listed + 32 * counted) as u64,
             symbols: 20_000 + 2 * size,
-            compile_bytes: if combines { 40 * MIB } else { 12 * MIB } + 128 * size as u64,
+            compile_bytes: if combines { 40 * MIB } else { 16 * MIB }
+                + (160 * size + patterns) as u64,
         }
     }
 
@@ -95,7 +103,7 @@ impl Schema {
         if parser.get_error().is_some() {
             return Err(source::refusal(source, "the first step is beyond the work limit"));
         }
-        // Tables that double as they grow; the lexer is held fresh, in use, and in the grammar.
+        // The lexer is held fresh, in use and in the grammar, and its tables double as they grow.
         let lexers = 4 * parser.lexer_stats().num_bytes + 2 * limits.lexer_bytes;
         resize_patiently(&mut reservation, (lexers + 32 * source.len()) as u64, ledger)?;
         let (vocabulary, parsers) = (Arc::clone(vocabulary), Mutex::new(Parsers::new(parser)));

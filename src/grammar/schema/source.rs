@@ -9,6 +9,10 @@ use crate::memory::MIB;
 pub const MAX_SOURCE_BYTES: u64 = MIB;
 const MAX_NESTING: usize = 100;
 const MAX_MEMBERS: usize = 2000;
+/// Of all patterns together.
+pub const MAX_PATTERN_BYTES: usize = 16_384;
+/// On one string. The cost of intersecting them is exponential in their number.
+const MAX_JOINT_PATTERNS: usize = 6;
 const MAX_COUNT: u64 = 1_000_000;
 const COUNTS: [&str; 6] =
     ["minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"];
@@ -52,11 +56,28 @@ pub fn longest_bound(source: &str) -> usize {
 
 fn check_limits(schema: &Value) -> Result<(), String> {
     let mut waiting = vec![("", schema, 0)];
+    let mut pattern_bytes = 0;
     while let Some((key, value, depth)) = waiting.pop() {
+        pattern_bytes += match (key, value) {
+            ("pattern", Value::String(pattern)) => pattern.len(),
+            ("patternProperties", Value::Object(members)) => members.keys().map(String::len).sum(),
+            _ => 0,
+        };
         let problem = match value {
             _ if depth > MAX_NESTING => format!("nests beyond the limit of {MAX_NESTING} levels"),
             Value::Object(members) if members.len() > MAX_MEMBERS => {
                 format!("has more than the limit of {MAX_MEMBERS} members")
+            }
+            Value::Array(items) if items.len() > MAX_MEMBERS && key != "enum" => {
+                format!("has more than the limit of {MAX_MEMBERS} members")
+            }
+            _ if pattern_bytes > MAX_PATTERN_BYTES => {
+                format!("takes all patterns together beyond the limit of {MAX_PATTERN_BYTES} bytes")
+            }
+            Value::Array(parts)
+                if key == "allOf" && joint_patterns(schema, parts) > MAX_JOINT_PATTERNS =>
+            {
+                format!("puts more than the limit of {MAX_JOINT_PATTERNS} patterns on one string")
             }
             Value::Number(count)
                 if COUNTS.contains(&key) && count.as_f64() > Some(MAX_COUNT as f64) =>
@@ -76,6 +97,20 @@ fn check_limits(schema: &Value) -> Result<(), String> {
         return Err(format!("\"{}\" {problem}", excerpt(key, 64)));
     }
     Ok(())
+}
+
+/// How many patterns the parts of an `allOf` have, looking through references and nested lists.
+fn joint_patterns(root: &Value, parts: &[Value]) -> usize {
+    const MAX_VISITS: usize = 256;
+    let mut reached: Vec<_> = parts.iter().take(MAX_VISITS).collect();
+    let mut visited = 0;
+    while let Some(&part) = reached.get(visited) {
+        let target = part["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
+        let nested = part["allOf"].as_array().into_iter().flatten();
+        reached.extend(nested.chain(target).take(MAX_VISITS - reached.len()));
+        visited += 1;
+    }
+    reached.iter().filter(|part| part["pattern"].is_string()).count()
 }
 
 fn malformed(source: &str, error: &serde_json::Error) -> GrammarError {

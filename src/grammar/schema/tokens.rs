@@ -13,7 +13,7 @@ use crate::text::TokenId;
 /// Its default has four such slices, and each costs three copies of the vocabulary.
 const STRING_SLICE: &str = r#"[^"\\\x00-\x1F\x7F]{1,20}"#;
 /// How many copies of the spellings, and of the trie's nodes, one slice comes to.
-const SPELLING_COPIES: usize = 7;
+const SPELLING_COPIES: usize = 8;
 const TRIE_COPIES: usize = 4;
 
 pub struct SchemaTokens {

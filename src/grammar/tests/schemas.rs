@@ -1,6 +1,6 @@
 //! JSON Schema behind the same interface.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::properties::explore;
 use super::*;
@@ -125,6 +125,9 @@ fn bad_schemas_are_refused_with_place_and_cause() {
         ("false", "matches nothing"),
         ("[]", "a schema is a JSON object"),
         (r#"{"maxItems": 1e12}"#, "line 1, column 2: \"maxItems\" is beyond the limit"),
+        (&json!({"required": vec!["a"; 2001]}).to_string(), "limit of 2000 members"),
+        (&json!({"pattern": "a".repeat(20_000)}).to_string(), "limit of 16384 bytes"),
+        (&json!({"allOf": vec![json!({"pattern": "a.b"}); 7]}).to_string(), "limit of 6 patterns"),
         (&nested(110), "limit of 100 levels"),
         (&nested(10_000), "limit of 100 levels"),
         (&" ".repeat(2 << 20), "limit of 1MiB"),
