@@ -45,7 +45,8 @@ impl Curve {
             let is_current = now - point.measured < POINT_LIFETIME || point.rows == widest;
             // More rows never take less time, nor more than their share. The newer figure wins.
             let (time, size) = (point.seconds / seconds, point.rows / rows);
-            let agrees = if size > 1.0 { time >= 1.0 } else { time >= size * 0.9 };
+            let agrees =
+                if size > 1.0 { (1.0..=size * 1.1).contains(&time) } else { time >= size * 0.9 };
             point.measured > 0 && is_current && agrees && !is_near(point)
         });
         for point in self.points.iter_mut().filter(|point| point.rows < rows) {
@@ -145,8 +146,8 @@ mod tests {
         curve.record(101, 11.0);
         curve.record(1, 1.0);
         assert!((curve.seconds(51) - 6.0).abs() < 1e-9);
-        curve.record(8, 10.0);
-        assert!(curve.seconds(8) > 9.0);
+        curve.record(8, 7.0);
+        assert!(curve.seconds(8) > 6.0);
         (0..POINT_LIFETIME).for_each(|_| curve.record(1, 1.0));
         assert!((curve.seconds(8) - 1.7).abs() < 1e-9);
     }

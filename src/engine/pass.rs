@@ -44,8 +44,7 @@ impl<B: Backend> Worker<B> {
         let endings = outcome?;
         {
             let mut gauges = self.shared.gauges.lock();
-            (gauges.fault, gauges.layer) = (None, 0);
-            gauges.passes += 1;
+            (gauges.layer, gauges.passes) = (0, gauges.passes + 1);
         }
         self.retire(endings);
         Ok(())
@@ -147,9 +146,8 @@ impl<B: Backend> Worker<B> {
     ) -> Result<Vec<Option<Ending>>> {
         let logits = self.model.logits(batch, self.scratch.workspace()?)?;
         tally.add(self.streamer.take_supply());
-        if tally.bytes > 0 {
-            self.shared.files.check_unchanged()?;
-        }
+        self.shared.files.check_unchanged()?;
+        self.shared.gauges.lock().fault = None;
         if !tally.thinned {
             self.pace.record(&Timing {
                 rows: batch.tokens.len(),

@@ -20,6 +20,7 @@ impl<B: Backend> Worker<B> {
             scoring: sequence.job.prompt_logprobs,
         };
         let demands: Vec<_> = self.running.iter().map(demand).collect();
+        self.scratch.keep_seats(self.running.len());
         let room = self.room();
         let rows = scheduler::share_rows(
             &demands,
@@ -34,13 +35,16 @@ impl<B: Backend> Worker<B> {
         // The estimate of a node's memory is rough, and other threads reserve too.
         while !self.secure(base.plus(nodes))? {
             if nodes == 0 {
-                // Admission made sure of a row each.
+                // A row each fits the seats and the promised KV.
                 self.running.iter_mut().for_each(|sequence| sequence.rows = 1);
-                self.secure(Capacity::default().plus(self.running.len()))?;
+                let secured = self.secure(Capacity::default())?;
+                assert!(secured, "admission promised a row to every request");
                 break;
             }
             nodes = Speculator::select(&mut self.running, nodes * 15 / 16);
         }
+        let optional = self.scratch.held_bytes().saturating_sub(self.scratch.floor_bytes());
+        self.shared.ledger.set_yielding(optional + self.tree_page_bytes());
         Ok(())
     }
 
@@ -59,12 +63,14 @@ impl<B: Backend> Worker<B> {
         // Memory for nodes is memory not pinned, which costs reads.
         let node_bytes = (bytes(64) - bytes(0)) / 64;
         let pinnable = self.pinnable_bytes().saturating_sub(bytes(0));
+        let byte_seconds =
+            if pinnable < self.cycle_bytes { self.pace.read_seconds(1) } else { 0.0 };
         let (pace, cycle_bytes) = (&self.pace, self.cycle_bytes);
         let seconds = |nodes: usize| {
             let pinned = pinnable.saturating_sub(nodes as u64 * node_bytes);
             pace.seconds(base.rows + nodes, cycle_bytes.saturating_sub(pinned))
         };
-        let offer = Offer { most_nodes, seconds: &seconds };
+        let offer = Offer { most_nodes, seconds: &seconds, byte_seconds };
         let speculator = self.speculator.as_mut().expect("checked above");
         speculator.draft(&mut self.running, &offer, &self.shared, &mut self.sampling_row)
     }
@@ -94,7 +100,7 @@ impl<B: Backend> Worker<B> {
     fn room(&self) -> u64 {
         let serves_others = self.settings.limits.max_batch > 1;
         let intake = if serves_others { self.shared.ledger.limit() / INTAKE_SHARE } else { 0 };
-        let seats = self.scratch.bytes(Capacity::default().plus(self.running.len()));
+        let seats = self.scratch.floor_bytes();
         (self.scratch.ceiling() + self.tree_page_bytes()).saturating_sub(intake).max(seats)
     }
 

@@ -16,6 +16,8 @@ pub struct Scratch<B: Backend> {
     backend: Rc<B>,
     widths: Widths,
     capacity: Capacity,
+    /// Never given up, so that every running request can always have a row.
+    floor: Capacity,
     workspace: Option<Workspace<B>>,
     memory: Reservation,
 }
@@ -23,11 +25,20 @@ pub struct Scratch<B: Backend> {
 impl<B: Backend> Scratch<B> {
     /// `memory` must already cover [`SMALLEST`].
     pub fn new(backend: Rc<B>, widths: Widths, memory: Reservation) -> Self {
-        Self { backend, widths, capacity: SMALLEST, workspace: None, memory }
+        Self { backend, widths, capacity: SMALLEST, floor: SMALLEST, workspace: None, memory }
+    }
+
+    /// From now on keeps a row with logits for each of so many requests. It must hold them already.
+    pub fn keep_seats(&mut self, requests: usize) {
+        self.floor = SMALLEST.union(Capacity::default().plus(requests));
     }
 
     pub fn bytes(&self, capacity: Capacity) -> u64 {
-        self.widths.workspace_bytes(&*self.backend, capacity.union(SMALLEST))
+        self.widths.workspace_bytes(&*self.backend, capacity.union(self.floor))
+    }
+
+    pub fn floor_bytes(&self) -> u64 {
+        self.bytes(self.floor)
     }
 
     pub fn held_bytes(&self) -> u64 {
@@ -42,7 +53,7 @@ impl<B: Backend> Scratch<B> {
     /// Holds at least `needed`, and no more than `limit` bytes unless it takes that. False if the
     /// budget has no room, and then nothing has changed.
     pub fn fit(&mut self, needed: Capacity, limit: u64) -> bool {
-        let (needed, roomy) = (needed.union(SMALLEST), needed.union(self.capacity));
+        let (needed, roomy) = (needed.union(self.floor), needed.union(self.capacity));
         let tolerated = limit.min(self.bytes(needed) / 8 * 9 + SLACK_BYTES);
         let capacity = if self.bytes(roomy) <= tolerated { roomy } else { needed };
         if capacity != self.capacity {

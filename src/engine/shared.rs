@@ -10,7 +10,7 @@ use super::mailbox::{Outbox, Ticket};
 use super::queue::{Claim, Queue};
 use super::validate::{Intake, Job};
 use super::{Failure, ModelInfo, Refusal, Request};
-use crate::memory::{Bytes, Ledger, Reservation};
+use crate::memory::{Bytes, Ledger, Reservation, Shortfall};
 use crate::stream::WeightFiles;
 
 /// How long a new request waits for the memory to tokenize in.
@@ -74,7 +74,9 @@ impl Shared {
         let job = self.intake.tokenize(checked)?;
 
         self.check_fits(self.costs.total(&job), &job.describe())?;
-        memory.resize(self.costs.queued(&job)).map_err(busy)?;
+        let queued = self.costs.queued(&job);
+        memory.shrink(queued);
+        memory.absorb(self.reserve_for_intake(queued - memory.bytes()).map_err(busy)?);
 
         let mut queue = self.queue.lock();
         self.check_open()?;
@@ -96,7 +98,7 @@ impl Shared {
         Ok(ticket)
     }
 
-    fn reserve_for_intake(&self, bytes: u64) -> Result<Reservation, crate::memory::Shortfall> {
+    fn reserve_for_intake(&self, bytes: u64) -> Result<Reservation, Shortfall> {
         // Waiting takes precedence over the worker, so it is for when there is no room at once.
         self.ledger.reserve(bytes).or_else(|_| self.ledger.reserve_within(bytes, INTAKE_PATIENCE))
     }

@@ -71,6 +71,7 @@ fn serve<B: Backend>(mut worker: Worker<B>) {
     let waiting = shared.queue.lock().take_all();
     waiting.for_each(|waiting| waiting.outbox.fail(failure.clone()));
     drop(worker);
+    shared.ledger.set_yielding(0);
     shared.gauges.lock().running = 0;
 }
 
@@ -117,11 +118,11 @@ fn build<B: Backend>(
         + settings.caller_bytes
         + SAMPLING_BYTES * config.vocab as u64
         + target.fixed_bytes()
-        + Streamer::<B::Buffer>::firm_bytes(&target.plan)
-        + draft.as_ref().map_or(0, DraftModel::fixed_bytes);
+        + Streamer::<B::Buffer>::firm_bytes(&target.plan);
+    let draft_bytes = draft.as_ref().map_or(0, DraftModel::bytes);
     let token_len = |token| intake.tokenizer.token_bytes(token as TokenId).len();
     let costs = RequestCosts {
-        fixed: fixed_bytes + scratch_bytes,
+        fixed: fixed_bytes + scratch_bytes + draft_bytes,
         kv: target.kv,
         // A stray byte becomes a three-byte replacement character.
         longest_token_bytes: 2
@@ -133,7 +134,8 @@ fn build<B: Backend>(
     let fixed_memory = ledger.reserve(fixed_bytes).map_err(unplanned)?;
     let scratch_memory = ledger.reserve(scratch_bytes).map_err(unplanned)?;
 
-    let draft = draft.map(|draft| DraftModel::load(draft, &settings)).transpose()?;
+    let draft_memory = ledger.reserve(draft_bytes).map_err(unplanned)?;
+    let draft = draft.map(|draft| DraftModel::new(draft, &settings, draft_memory)).transpose()?;
     let info = ModelInfo {
         name: settings.model_name.clone(),
         fingerprint: target.checkpoint.fingerprint.clone(),
@@ -150,6 +152,8 @@ fn build<B: Backend>(
         StreamerSettings { allocator: backend.buffer_allocator(), read_ahead: settings.read_ahead };
     let streamer = Streamer::start(target.plan.clone(), files.clone(), ledger.clone(), streaming)?;
     let model = target.build(&files, Arc::clone(&streamer)).inspect_err(|_| streamer.close())?;
+    let speculator =
+        (!settings.no_speculation).then(|| Speculator::new(draft, settings.draft_nodes, &ledger));
     let readers = Arc::clone(&streamer);
     let shared = Shared {
         info,
@@ -170,8 +174,7 @@ fn build<B: Backend>(
         cycle_bytes,
         scratch: Scratch::new(backend, model.widths, scratch_memory),
         pace: Pace::new(cycle_bytes, settings.max_read_rate),
-        speculator: (!settings.no_speculation)
-            .then(|| Speculator::new(draft, settings.draft_nodes)),
+        speculator,
         sampling_row: vec![0.0; model.config.vocab],
         model,
         settings,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::costs::RequestCosts;
 use super::lock::Lock;
 use super::pace::Pace;
-use super::scratch::{SMALLEST, Scratch};
+use super::scratch::Scratch;
 use super::sequence::{Ending, Sequence};
 use super::shared::{Mode, Shared, Waiting};
 use super::speculation::Speculator;
@@ -65,9 +65,7 @@ impl<B: Backend> Worker<B> {
     /// Waits until there is a request. False once the engine is stopped.
     fn await_work(&mut self) -> bool {
         if self.running.is_empty() {
-            self.publish_running();
-            self.scratch.fit(SMALLEST, 0);
-            system::release_free_pages();
+            self.rest();
             // A request that just misses a pass waits for all of it, so a burst gets a moment to land.
             let gathering = Duration::from_secs_f64((self.pass_seconds(1) / 50.0).min(1.0));
             let Shared { queue, arrived, .. } = &*self.shared;
@@ -78,6 +76,16 @@ impl<B: Backend> Worker<B> {
             arrived.wait_while_for(&mut queue, |queue| queue.len() < batch && live(), gathering);
         }
         self.shared.mode() != Mode::Stopped
+    }
+
+    /// Gives back what passes took.
+    fn rest(&mut self) {
+        self.publish_running();
+        self.scratch.keep_seats(0);
+        self.scratch.fit(Capacity::default(), 0);
+        self.speculator.iter_mut().for_each(Speculator::rest);
+        self.shared.ledger.set_yielding(0);
+        system::release_free_pages();
     }
 
     /// Takes requests in turn for as long as the next one's memory can be promised.
@@ -109,11 +117,18 @@ impl<B: Backend> Worker<B> {
         let crowd = if self.running.is_empty() { 0 } else { CROWD_ROWS };
         let seats = Capacity { rows: crowd, logit_rows: 0 }.plus(self.running.len() + 1);
         let wanted = self.scratch.bytes(seats) + bytes;
-        if wanted > self.scratch.ceiling() + self.tree_page_bytes() {
+        let drafts: u64 = self.running.iter().map(|sequence| sequence.drafting.cache_bytes()).sum();
+        if wanted > self.scratch.ceiling() + self.tree_page_bytes() + drafts {
             return false;
         }
+        // A request goes before the others' speculation.
         if wanted > self.scratch.ceiling() {
             self.running.iter_mut().for_each(|sequence| sequence.kv.shrink(0));
+        }
+        for sequence in &mut self.running {
+            if wanted > self.scratch.ceiling() {
+                sequence.drafting.drop_cache();
+            }
         }
         let limit = self.scratch.ceiling().saturating_sub(bytes);
         self.scratch.fit(seats, limit)
@@ -162,6 +177,7 @@ impl<B: Backend> Worker<B> {
             Bytes(ledger.available()),
             Bytes(ledger.limit()),
         );
+        *since = None;
         if let Some(waiting) = queue.remove(id) {
             waiting.outbox.fail(Failure::Memory(message));
         }

@@ -35,6 +35,8 @@ struct Sums {
     claimed: u64,
     /// Wanted by callers that wait. Others leave it alone, or a busy engine would starve them.
     awaited: u64,
+    /// Promised, but to be given up to waiters as soon as its holder can.
+    yielding: u64,
 }
 
 pub struct Ledger {
@@ -82,6 +84,12 @@ impl Ledger {
         *self.spare_user.lock() = Some(user);
     }
 
+    /// Says how much the engine will hand to waiters when its pass ends, however long that takes.
+    pub fn set_yielding(&self, bytes: u64) {
+        self.sums.lock().yielding = bytes;
+        self.released.notify_all();
+    }
+
     /// A reservation of nothing, to be resized.
     pub fn empty(self: &Arc<Self>) -> Reservation {
         Reservation { ledger: Arc::clone(self), promised: 0, claimed: 0 }
@@ -102,6 +110,7 @@ impl Ledger {
     }
 
     /// As [`Ledger::reserve`], but waits for others to release memory, ahead of those that do not wait.
+    /// Any patience at all stretches to the end of a pass that will yield enough.
     pub fn reserve_within(
         self: &Arc<Self>,
         bytes: u64,
@@ -114,6 +123,11 @@ impl Ledger {
             while bytes > self.limit - sums.promised
                 && !self.released.wait_until(&mut sums, deadline).timed_out()
             {}
+            let is_coming = |sums: &mut Sums| {
+                let free = self.limit - sums.promised;
+                !patience.is_zero() && bytes > free && bytes <= free + sums.yielding
+            };
+            self.released.wait_while(&mut sums, is_coming);
             sums.awaited -= bytes;
         }
         let available = self.limit - sums.promised;
@@ -240,7 +254,9 @@ mod tests {
         let ledger = Ledger::new(100);
         let mut held = ledger.reserve(80).unwrap();
         std::thread::scope(|scope| {
-            let waiter = scope.spawn(|| ledger.reserve_within(50, Duration::from_secs(60)));
+            ledger.set_yielding(30);
+            assert!(ledger.reserve_within(51, Duration::from_nanos(1)).is_err());
+            let waiter = scope.spawn(|| ledger.reserve_within(50, Duration::from_nanos(1)));
             while held.ceiling() != 50 {
                 std::thread::yield_now();
             }

@@ -144,11 +144,11 @@ impl<B: Backend> Blueprint<B> {
 
     /// Reads the norms, and joins them to a source of the bands in [`Blueprint::plan`].
     pub fn build(
-        self,
+        &self,
         files: &WeightFiles,
         weights: impl BandSource<B::Buffer> + 'static,
     ) -> Result<Model<B>> {
-        let Self { checkpoint, kv, widths, backend, quantize, .. } = self;
+        let Self { ref checkpoint, kv, widths, ref backend, quantize, .. } = *self;
         let mut upload = |Tensor { file, offset, ty, cols, .. }| {
             let mut values = vec![0.0; cols];
             let extent = Extent { file, offset, len: ty.row_bytes(cols) };
@@ -157,9 +157,9 @@ impl<B: Backend> Blueprint<B> {
             backend.upload(&values, cols, &mut vector);
             Ok(vector)
         };
-        let mut loader = Self::loader(&checkpoint, quantize, &mut upload);
+        let mut loader = Self::loader(checkpoint, quantize, &mut upload);
         let network = Llama::load(&checkpoint.config, &mut loader)?;
-        let device = Device { backend, weights: Box::new(weights) };
-        Ok(Model { config: checkpoint.config, kv, widths, device, network })
+        let device = Device { backend: Rc::clone(backend), weights: Box::new(weights) };
+        Ok(Model { config: checkpoint.config.clone(), kv, widths, device, network })
     }
 }

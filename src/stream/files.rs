@@ -58,6 +58,8 @@ pub struct WeightFiles {
     files: Vec<WeightFile>,
     throttle: Option<Throttle>,
     bytes_read: AtomicU64,
+    /// `bytes_read` when the files were last found unchanged.
+    bytes_checked: AtomicU64,
 }
 
 impl WeightFiles {
@@ -66,6 +68,7 @@ impl WeightFiles {
             files: paths.iter().map(|path| WeightFile::open(path, io)).collect::<Result<_>>()?,
             throttle: max_rate.map(Throttle::new),
             bytes_read: AtomicU64::new(0),
+            bytes_checked: AtomicU64::new(0),
         })
     }
 
@@ -99,12 +102,17 @@ impl WeightFiles {
         Ok(visit(&buffer[extent.start()..][..extent.len]))
     }
 
-    /// Fails if a file was written to since it was opened: what was read may mix two models.
+    /// Fails if anything was read since a file was written to: memory may now mix two models.
     pub fn check_unchanged(&self) -> Result<()> {
-        match self.files.iter().find(|file| stamp(&file.file).ok() != Some(file.stamp)) {
-            Some(file) => Err(failed!("{} changed while it was in use", file.path.display())),
-            None => Ok(()),
+        let read = self.bytes_read();
+        let has_changed = |file: &&WeightFile| stamp(&file.file).ok() != Some(file.stamp);
+        if read != self.bytes_checked.load(Relaxed)
+            && let Some(file) = self.files.iter().find(has_changed)
+        {
+            return Err(failed!("{} changed while it was in use", file.path.display()));
         }
+        self.bytes_checked.store(read, Relaxed);
+        Ok(())
     }
 }
 

@@ -11,6 +11,8 @@ pub struct Offer<'a> {
     pub most_nodes: usize,
     /// The time of the pass with so many nodes aboard.
     pub seconds: &'a dyn Fn(usize) -> f64,
+    /// What a pass would save for each byte of memory that went to pins instead.
+    pub byte_seconds: f64,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -66,7 +68,7 @@ mod tests {
     fn riders(most_nodes: usize, seconds: &dyn Fn(usize) -> f64) -> usize {
         let bid = |node| Bid { sequence: 0, node, chance: 0.8 / node as f32 };
         let bids: Vec<_> = (1..=500).map(bid).collect();
-        award(&bids, &Offer { most_nodes, seconds }, 1.0 / seconds(0)).nodes
+        award(&bids, &Offer { most_nodes, seconds, byte_seconds: 0.0 }, 1.0 / seconds(0)).nodes
     }
 
     #[test]

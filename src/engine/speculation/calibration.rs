@@ -27,6 +27,8 @@ pub struct Guess {
     hint: usize,
     confidence: usize,
     prior: f32,
+    /// The draft model proposed it, with or without a hint.
+    from_model: bool,
 }
 
 impl Guess {
@@ -44,7 +46,8 @@ impl Guess {
         // A draft model has read the same context, so a hint adds only part of its weight.
         let prior =
             confidence.map_or(HINT_PRIORS[hint], |p| p + (1.0 - p) * HINT_PRIORS[hint] / 2.0);
-        Self { hint, confidence: confidence.map_or(0, bin), prior }
+        let from_model = confidence.is_some_and(|p| p > 0.0);
+        Self { hint, confidence: confidence.map_or(0, bin), prior, from_model }
     }
 }
 
@@ -67,28 +70,56 @@ impl Record {
     }
 }
 
-#[derive(Default)]
 pub struct Calibration {
     kinds: [[Record; CONFIDENCE_BINS]; HINT_PRIORS.len()],
     /// All of the draft model's proposals together, which informs the kinds that are rare.
     draft_model: Record,
+    /// The odds that the draft model is following the text at all. They move within a few tokens,
+    /// where the records take dozens.
+    following: f32,
+}
+
+impl Default for Calibration {
+    fn default() -> Self {
+        Self { kinds: Default::default(), draft_model: Record::default(), following: 50.0 }
+    }
 }
 
 impl Calibration {
     pub fn chance(&self, guess: Guess) -> f32 {
-        let general = if guess.confidence > 0 { self.draft_model.ratio(1.0) } else { 1.0 };
-        (guess.prior * self.kinds[guess.hint][guess.confidence].ratio(general)).min(0.98)
+        let learnt = |guess: Guess, general| {
+            (guess.prior * self.kinds[guess.hint][guess.confidence].ratio(general)).min(0.98)
+        };
+        let by_hint = learnt(Guess { confidence: 0, prior: HINT_PRIORS[guess.hint], ..guess }, 1.0);
+        if guess.confidence == 0 {
+            return by_hint;
+        }
+        by_hint + self.trust() * (learnt(guess, self.draft_model.ratio(1.0)) - by_hint)
+    }
+
+    fn trust(&self) -> f32 {
+        self.following / (1.0 + self.following)
     }
 
     /// The share of the target's tokens that the draft model proposes at all.
     pub fn draft_coverage(&self) -> f32 {
-        self.draft_model.ratio(1.0).min(1.0)
+        self.trust() * self.draft_model.ratio(1.0).min(1.0)
     }
 
-    pub fn observe(&mut self, guess: Guess, hit: bool) {
-        self.kinds[guess.hint][guess.confidence].add(guess.prior, hit);
-        if guess.confidence > 0 && guess.hint == 0 {
-            self.draft_model.add(guess.prior, hit);
+    /// Learns from the guesses at one token, and whether each was right.
+    pub fn observe(&mut self, verdicts: impl Iterator<Item = (Guess, bool)>) {
+        let (mut asked, mut proposed) = (false, false);
+        for (guess, hit) in verdicts {
+            self.kinds[guess.hint][guess.confidence].add(guess.prior, hit);
+            if guess.confidence > 0 && guess.hint == 0 {
+                self.draft_model.add(guess.prior, hit);
+            }
+            asked |= guess.confidence > 0;
+            proposed |= hit && guess.from_model;
+        }
+        if asked {
+            self.following =
+                (self.following * if proposed { 30.0 } else { 0.08 }).clamp(2e-3, 500.0);
         }
     }
 }
@@ -103,11 +134,13 @@ mod tests {
         let sure = Guess::new(Some(0.99), None);
         let repeat = Guess::new(None, Some(Hint::Repeats { length: 2, rank: 0 }));
         for trial in 0..400 {
-            calibration.observe(sure, false);
-            calibration.observe(repeat, trial % 4 > 0);
+            calibration.observe([(sure, false), (repeat, trial % 4 > 0)].into_iter());
+            assert!(trial < 2 || calibration.chance(sure) < 0.02, "three misses are enough");
         }
         assert!(calibration.chance(sure) < 0.01);
         assert!(calibration.chance(Guess::new(Some(0.3), None)) < 0.02);
         assert!((calibration.chance(repeat) - 0.75).abs() < 0.05);
+        (0..200).for_each(|_| calibration.observe([(sure, true)].into_iter()));
+        assert!(calibration.chance(sure) > 0.9);
     }
 }

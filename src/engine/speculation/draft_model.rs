@@ -11,6 +11,7 @@ use crate::engine::sequence::Sequence;
 use crate::engine::shared::{Mode, Shared};
 use crate::error::Result;
 use crate::kv::KvCache;
+use crate::memory::Reservation;
 use crate::model::{Batch, Blueprint, Capacity, Model, Workspace};
 use crate::stream::WeightFiles;
 use crate::text::TokenId;
@@ -28,33 +29,86 @@ pub struct DraftCache<B: Backend> {
 }
 
 pub struct DraftModel<B: Backend> {
+    blueprint: Blueprint<B>,
+    files: WeightFiles,
+    /// Unset while the model is not worth the pins that it displaces.
+    loaded: Option<Loaded<B>>,
+    /// Promised for good, so that the model can always come back.
+    memory: Reservation,
+    pub cost: Curve,
+    load_seconds: f64,
+    /// What holding the model has cost in reads since it was last worth a step.
+    wasted_seconds: f64,
+}
+
+struct Loaded<B: Backend> {
     model: Model<B>,
     workspace: Workspace<B>,
-    pub cost: Curve,
 }
 
 impl<B: Backend> DraftModel<B> {
-    pub fn fixed_bytes(blueprint: &Blueprint<B>) -> u64 {
-        blueprint.resident_bytes() + blueprint.fixed_bytes() + blueprint.workspace_bytes(STEP)
+    /// Its memory, with the buffer that loading reads into.
+    pub fn bytes(blueprint: &Blueprint<B>) -> u64 {
+        let working = blueprint.workspace_bytes(STEP).max(blueprint.plan.buffer_len() as u64);
+        blueprint.resident_bytes() + blueprint.fixed_bytes() + working
     }
 
-    pub fn load(blueprint: Blueprint<B>, settings: &EngineSettings) -> Result<Self> {
+    pub fn new(
+        blueprint: Blueprint<B>,
+        settings: &EngineSettings,
+        memory: Reservation,
+    ) -> Result<Self> {
         let files =
             WeightFiles::open(&blueprint.checkpoint.files, settings.io, settings.max_read_rate)?;
         let cost = Curve::guess(memory_scan_seconds(blueprint.resident_bytes()));
-        let weights = blueprint.load_resident(&files)?;
-        let model = blueprint.build(&files, weights)?;
-        let workspace = Workspace::new(&**model.backend(), model.widths, STEP)?;
-        Ok(Self { model, workspace, cost })
+        let mut draft = Self {
+            blueprint,
+            files,
+            loaded: None,
+            memory,
+            cost,
+            load_seconds: 0.0,
+            wasted_seconds: 0.0,
+        };
+        draft.load()?;
+        Ok(draft)
+    }
+
+    fn load(&mut self) -> Result<()> {
+        if self.loaded.is_none() {
+            let began = Instant::now();
+            self.memory.claim(self.memory.bytes());
+            let model =
+                self.blueprint.build(&self.files, self.blueprint.load_resident(&self.files)?)?;
+            let workspace = Workspace::new(&**model.backend(), model.widths, STEP)?;
+            self.loaded = Some(Loaded { model, workspace });
+            (self.load_seconds, self.wasted_seconds) = (began.elapsed().as_secs_f64(), 0.0);
+        }
+        Ok(())
+    }
+
+    /// Called once a pass. Lends its memory to pins when idling has cost as much as a reload would.
+    pub fn account(&mut self, was_useful: bool, byte_seconds: f64) {
+        let rent = byte_seconds * self.memory.bytes() as f64;
+        self.wasted_seconds = if was_useful { 0.0 } else { self.wasted_seconds + rent };
+        if self.wasted_seconds > self.load_seconds && self.loaded.take().is_some() {
+            self.memory.claim(0);
+        }
+    }
+
+    /// The time before it could take a step.
+    pub fn wake_seconds(&self) -> f64 {
+        if self.loaded.is_some() { 0.0 } else { self.load_seconds }
     }
 
     pub fn slot_bytes(&self) -> u64 {
-        self.model.kv.bytes_per_slot()
+        self.blueprint.kv.bytes_per_slot()
     }
 
     /// Whether a node lies within this model's context.
     pub fn reaches(&self, sequence: &Sequence<B>, node: NodeId) -> bool {
-        sequence.tokens.len() + sequence.tree.nodes[node].depth <= self.model.config.context
+        let context = self.blueprint.checkpoint.config.context;
+        sequence.tokens.len() + sequence.tree.nodes[node].depth <= context
     }
 
     /// Tokens of the request that this model has not read.
@@ -71,11 +125,13 @@ impl<B: Backend> DraftModel<B> {
         shared: &Shared,
         mut expand: impl FnMut(&mut Sequence<B>, NodeId, &[f32]),
     ) -> Result<()> {
+        self.load()?;
+        let Some(loaded) = &mut self.loaded else { return Ok(()) };
         let (mut batch, mut aboard) = (Batch::default(), Vec::new());
         for group in nodes.chunk_by(|a, b| a.0 == b.0) {
             let sequence = &mut running[group[0].0];
-            if self.prepare(sequence, group.len(), shared)? {
-                self.board(sequence, group.iter().map(|&(_, node)| node), &mut batch);
+            if loaded.prepare(sequence, group.len(), shared)? {
+                loaded.board(sequence, group.iter().map(|&(_, node)| node), &mut batch);
                 aboard.extend_from_slice(group);
             } else {
                 sequence.drafting.sits_out = true;
@@ -89,15 +145,17 @@ impl<B: Backend> DraftModel<B> {
         let riders = running.iter_mut().enumerate().filter(|(index, _)| is_aboard(index));
         let mut caches: Vec<_> =
             riders.filter_map(|(_, rider)| rider.drafting.cache.as_mut()).collect();
-        let logits = forward(&self.model, &mut self.workspace, &batch, &mut caches)?;
-        for (&(sequence, node), logits) in aboard.iter().zip(logits.chunks(self.model.config.vocab))
-        {
+        let vocab = loaded.model.config.vocab;
+        let logits = loaded.forward(&batch, &mut caches)?;
+        for (&(sequence, node), logits) in aboard.iter().zip(logits.chunks(vocab)) {
             expand(&mut running[sequence], node, logits);
         }
         self.cost.record(batch.tokens.len(), began.elapsed().as_secs_f64());
         Ok(())
     }
+}
 
+impl<B: Backend> Loaded<B> {
     /// Makes room for some nodes, and works off any long backlog. False if it cannot.
     fn prepare(
         &mut self,
@@ -124,7 +182,7 @@ impl<B: Backend> DraftModel<B> {
             for &token in tokens[cache.kv.len()..tokens.len() - 1].iter().take(STEP.rows) {
                 batch.push_token(self.known(token), false);
             }
-            forward(&self.model, &mut self.workspace, &batch, &mut [&mut *cache])?;
+            self.forward(&batch, &mut [&mut *cache])?;
         }
         Ok(true)
     }
@@ -158,22 +216,22 @@ impl<B: Backend> DraftModel<B> {
     fn known(&self, token: TokenId) -> TokenId {
         if (token as usize) < self.model.config.vocab { token } else { 0 }
     }
-}
 
-fn forward<'w, B: Backend>(
-    model: &Model<B>,
-    workspace: &'w mut Workspace<B>,
-    batch: &Batch,
-    caches: &mut [&mut DraftCache<B>],
-) -> Result<&'w [f32]> {
-    model.begin(batch, workspace)?;
-    for layer in 0..model.config.layers {
-        let pages = caches.iter_mut().map(|cache| cache.kv.pages(layer));
-        model.layer(layer, &mut batch.segments.iter().zip(pages).collect::<Vec<_>>(), workspace)?;
+    fn forward(&mut self, batch: &Batch, caches: &mut [&mut DraftCache<B>]) -> Result<&[f32]> {
+        let Self { model, workspace } = self;
+        model.begin(batch, workspace)?;
+        for layer in 0..model.config.layers {
+            let pages = caches.iter_mut().map(|cache| cache.kv.pages(layer));
+            model.layer(
+                layer,
+                &mut batch.segments.iter().zip(pages).collect::<Vec<_>>(),
+                workspace,
+            )?;
+        }
+        for (cache, segment) in caches.iter_mut().zip(&batch.segments) {
+            cache.kv.commit(segment.trunk - cache.kv.len());
+            cache.parents.clone_from(&segment.parents);
+        }
+        model.logits(batch, workspace)
     }
-    for (cache, segment) in caches.iter_mut().zip(&batch.segments) {
-        cache.kv.commit(segment.trunk - cache.kv.len());
-        cache.parents.clone_from(&segment.parents);
-    }
-    model.logits(batch, workspace)
 }

@@ -10,6 +10,7 @@ mod ngram;
 mod propose;
 mod tree;
 
+use std::sync::Arc;
 use std::time::Instant;
 
 pub use auction::Offer;
@@ -21,6 +22,7 @@ use super::sequence::Sequence;
 use super::shared::{Mode, Shared};
 use crate::backend::Backend;
 use crate::error::Result;
+use crate::memory::{Ledger, Reservation};
 use crate::telemetry::TRACE_TARGET;
 use auction::{Award, Bid};
 use calibration::Calibration;
@@ -29,6 +31,10 @@ use ngram::NgramIndex;
 use tree::{Node, NodeId, ROOT};
 
 const DEEPEST: usize = 128;
+/// A node in a list that grows by doubling, with its bid.
+const NODE_BYTES: u64 = 3 * size_of::<Node>() as u64;
+/// An answer is expected to go on for as long as it has, and for at least this many tokens.
+const EXPECTED_TOKENS: usize = 32;
 /// A draft model reads at most this many nodes for each that can ride.
 const READS_PER_RIDER: usize = 2;
 /// The share of the time that goes to retrying a draft model that has not been paying.
@@ -48,6 +54,17 @@ impl<B: Backend> Default for Drafting<B> {
     }
 }
 
+impl<B: Backend> Drafting<B> {
+    pub fn cache_bytes(&self) -> u64 {
+        self.cache.as_ref().map_or(0, |DraftCache { kv, .. }| kv.bytes_beyond_promise(kv.slots()))
+    }
+
+    /// The draft model reads the request again if it is needed again.
+    pub fn drop_cache(&mut self) {
+        self.cache = None;
+    }
+}
+
 pub struct Speculator<B: Backend> {
     draft: Option<DraftModel<B>>,
     calibration: Calibration,
@@ -56,6 +73,7 @@ pub struct Speculator<B: Backend> {
     recent: (f64, f64),
     /// Seconds saved up for a retry.
     retry_credit: f64,
+    tree_memory: Reservation,
 }
 
 /// The terms on which one pass's trees grow.
@@ -67,19 +85,36 @@ struct Round<'a> {
 }
 
 impl<B: Backend> Speculator<B> {
-    pub fn new(draft: Option<DraftModel<B>>, fixed_nodes: Option<usize>) -> Self {
+    pub fn new(
+        draft: Option<DraftModel<B>>,
+        fixed_nodes: Option<usize>,
+        ledger: &Arc<Ledger>,
+    ) -> Self {
         Self {
             draft,
             calibration: Calibration::default(),
             fixed_nodes,
             recent: (0.0, 0.0),
             retry_credit: 0.0,
+            tree_memory: ledger.empty(),
         }
+    }
+
+    pub fn rest(&mut self) {
+        self.tree_memory.shrink(0);
+    }
+
+    /// Makes room to expand so many nodes. False if the budget has none.
+    fn afford(&mut self, running: &[Sequence<B>], expansions: usize) -> bool {
+        let nodes: usize = running.iter().map(|sequence| sequence.tree.nodes.len()).sum();
+        let bytes = NODE_BYTES * (nodes + propose::MOST_NEW_NODES * expansions) as u64;
+        bytes <= self.tree_memory.bytes() || self.tree_memory.resize(bytes).is_ok()
     }
 
     /// What a riding node takes here: its unseated siblings, and its slot in the draft's cache.
     pub fn node_bytes(&self) -> u64 {
-        64 * size_of::<Node>() as u64 + self.draft.as_ref().map_or(0, DraftModel::slot_bytes)
+        NODE_BYTES * propose::MOST_NEW_NODES as u64
+            + self.draft.as_ref().map_or(0, DraftModel::slot_bytes)
     }
 
     /// Grows a tree for each request that is decoding, and seats the nodes that are worth a row.
@@ -114,7 +149,13 @@ impl<B: Backend> Speculator<B> {
         let round = Round { offer: Offer { most_nodes, ..*offer }, price, shared };
 
         let steps = self.grow_with_model(running, &round, scratch)?;
-        self.retry_credit = if steps > 0 { 0.0 } else { self.retry_credit + RETRY_SHARE * plain };
+        if let Some(draft) = &mut self.draft {
+            draft.account(steps > 0, offer.byte_seconds);
+        }
+        if steps == 0 {
+            self.retry_credit += RETRY_SHARE * plain;
+            self.retry(running, &round, scratch)?;
+        }
         let award = self.grow_with_hints(running, &round);
         Self::select(running, award.nodes);
 
@@ -143,7 +184,7 @@ impl<B: Backend> Speculator<B> {
     /// After a pass: learns from the target's choices, and keeps only the path that it took.
     pub fn learn(&mut self, sequence: &mut Sequence<B>) {
         let tree = std::mem::take(&mut sequence.tree);
-        tree.verdicts().for_each(|(guess, hit)| self.calibration.observe(guess, hit));
+        tree.verdicts().for_each(|verdicts| self.calibration.observe(verdicts));
         if let Some(cache) = &mut sequence.drafting.cache {
             // The last token is read again as the next root, since its logits were not kept.
             let room = (sequence.tokens.len() - 1).saturating_sub(cache.kv.len());
@@ -165,28 +206,60 @@ impl<B: Backend> Speculator<B> {
         let (mut steps, mut reads_left) =
             (0, READS_PER_RIDER * round.offer.most_nodes + running.len());
         while reads_left > 0 && round.shared.mode() != Mode::Stopped {
-            let mut nodes = self.next_step(running, round, steps == 0);
+            let mut nodes = self.next_step(running, round);
             nodes.truncate(reads_left);
-            let Some(draft) = self.draft.as_mut().filter(|_| !nodes.is_empty()) else { break };
-            nodes.sort_unstable();
-            let tokenizer = &round.shared.intake.tokenizer;
-            draft.step(running, &nodes, round.shared, |sequence, node, logits| {
-                let common = logits.len().min(scratch.len());
-                let logits = copy_finite(&logits[..common], &mut scratch[..common]);
-                propose::expand(sequence, node, logits, &self.calibration, tokenizer);
-            })?;
-            (steps, reads_left) = (steps + 1, reads_left - nodes.len());
+            reads_left -= nodes.len();
+            if !self.step(running, nodes, round, scratch)? {
+                break;
+            }
+            steps += 1;
         }
         Ok(steps)
     }
 
-    /// The nodes for the draft model to read next: none, if they promise less than the step costs.
-    fn next_step(
-        &self,
-        running: &[Sequence<B>],
+    /// A draft model that is never run can never show that it has become useful, so it gets one
+    /// root whenever the saved time covers that.
+    fn retry(
+        &mut self,
+        running: &mut [Sequence<B>],
         round: &Round<'_>,
-        is_first: bool,
-    ) -> Vec<(usize, NodeId)> {
+        scratch: &mut [f32],
+    ) -> Result<()> {
+        let Some(draft) = &self.draft else { return Ok(()) };
+        let is_affordable = |sequence: &Sequence<B>| {
+            has_room_below(sequence, 0)
+                && draft.reaches(sequence, ROOT)
+                && draft.wake_seconds() + draft.cost.seconds(DraftModel::backlog(sequence))
+                    <= self.retry_credit
+        };
+        if let Some(sequence) = running.iter().position(is_affordable) {
+            self.retry_credit = 0.0;
+            self.step(running, vec![(sequence, ROOT)], round, scratch)?;
+        }
+        Ok(())
+    }
+
+    /// Has the draft model expand some nodes. False if there are none, or there is no room.
+    fn step(
+        &mut self,
+        running: &mut [Sequence<B>],
+        mut nodes: Vec<(usize, NodeId)>,
+        round: &Round<'_>,
+        scratch: &mut [f32],
+    ) -> Result<bool> {
+        let can_step = !nodes.is_empty() && self.afford(running, nodes.len());
+        let Some(draft) = self.draft.as_mut().filter(|_| can_step) else { return Ok(false) };
+        nodes.sort_unstable();
+        draft.step(running, &nodes, round.shared, |sequence, node, logits| {
+            let common = logits.len().min(scratch.len());
+            let logits = copy_finite(&logits[..common], &mut scratch[..common]);
+            propose::expand(sequence, node, logits, &self.calibration, &round.shared.intake);
+        })?;
+        Ok(true)
+    }
+
+    /// The nodes for the draft model to read next: none, if they promise less than the step costs.
+    fn next_step(&self, running: &[Sequence<B>], round: &Round<'_>) -> Vec<(usize, NodeId)> {
         let Some(draft) = &self.draft else { return Vec::new() };
         let (mut open, award) = open_nodes(running, round);
         open.retain(|bid| {
@@ -195,40 +268,46 @@ impl<B: Backend> Speculator<B> {
         });
         open.truncate(STEP.logit_rows);
         let coverage = f64::from(self.calibration.draft_coverage());
-        let (mut best, mut best_gain, mut tokens, mut rows) = (0, 0.0, 0.0, 0.0);
+        let (mut best, mut best_gain, mut tokens) = (0, 0.0, 0.0);
+        // Loading the model, and catching up on a request, serve later passes too.
+        let mut investment = draft.wake_seconds() / EXPECTED_TOKENS as f64;
         for (count, bid) in (1..).zip(&open) {
             let sequence = &running[bid.sequence];
             tokens += yield_above(f64::from(bid.chance) * coverage, award.threshold);
-            // Catching up serves all of the request's later passes too.
-            let backlog = if bid.node == ROOT { DraftModel::backlog(sequence) - 1 } else { 0 };
-            let passes_left = ((sequence.job.max_tokens - sequence.generated()) / 2).clamp(1, 32);
-            rows += 1.0 + backlog as f64 / passes_left as f64;
-            let gain = tokens - round.price * draft.cost.seconds(rows as usize);
+            if bid.node == ROOT {
+                let generated = sequence.generated();
+                let to_come =
+                    (sequence.job.max_tokens - generated).min(generated.max(EXPECTED_TOKENS));
+                let catching_up =
+                    draft.cost.seconds(DraftModel::backlog(sequence)) - draft.cost.seconds(1);
+                investment += catching_up * 2.0 / to_come as f64;
+            }
+            let gain = tokens - round.price * (draft.cost.seconds(count) + investment);
             if gain > best_gain || round.price == 0.0 {
                 (best, best_gain) = (count, gain);
             }
         }
-        // A draft that is never run can never show that it has become useful.
-        let retry_seconds =
-            |bid: &Bid| draft.cost.seconds(DraftModel::backlog(&running[bid.sequence]));
-        let retries =
-            is_first && open.first().is_some_and(|bid| retry_seconds(bid) <= self.retry_credit);
-        open[..best.max(usize::from(retries))].iter().map(|bid| (bid.sequence, bid.node)).collect()
+        open[..best].iter().map(|bid| (bid.sequence, bid.node)).collect()
     }
 
     /// Extends the leaves that would ride with what needs no model.
-    fn grow_with_hints(&self, running: &mut [Sequence<B>], round: &Round<'_>) -> Award {
+    fn grow_with_hints(&mut self, running: &mut [Sequence<B>], round: &Round<'_>) -> Award {
         let mut expansions_left = READS_PER_RIDER * round.offer.most_nodes + running.len();
         loop {
             let (mut open, award) = open_nodes(running, round);
             open.truncate(expansions_left);
-            if open.is_empty() {
+            if open.is_empty() || !self.afford(running, open.len()) {
                 return award;
             }
             expansions_left -= open.len();
             for Bid { sequence, node, .. } in open {
-                let tokenizer = &round.shared.intake.tokenizer;
-                propose::expand(&mut running[sequence], node, None, &self.calibration, tokenizer);
+                propose::expand(
+                    &mut running[sequence],
+                    node,
+                    None,
+                    &self.calibration,
+                    &round.shared.intake,
+                );
             }
         }
     }

@@ -5,15 +5,16 @@ use super::tree::{NodeId, ROOT};
 use crate::backend::Backend;
 use crate::engine::lock::Place;
 use crate::engine::sequence::Sequence;
+use crate::engine::validate::Intake;
 use crate::text::{TokenId, Tokenizer};
 
 const MOST_CHILDREN: usize = 16;
+/// The most nodes that one expansion adds, hints included.
+pub const MOST_NEW_NODES: usize = MOST_CHILDREN + 4;
 /// Softens the gap between a draft's scores into a chance that the target ranks them the same way.
 const DRAFT_ERROR: f64 = 0.7;
 /// Tokens further than this behind the draft's favourite, in logits, are not proposed.
 const MARGIN: f64 = 7.0 * DRAFT_ERROR;
-/// Below this, a node would not be worth a row on any machine.
-const LEAST_CHANCE: f32 = 1e-4;
 
 /// Gives a node its children. `draft_logits` are a draft model's, and are overwritten.
 pub fn expand<B: Backend>(
@@ -21,18 +22,16 @@ pub fn expand<B: Backend>(
     node: NodeId,
     draft_logits: Option<&mut [f32]>,
     calibration: &Calibration,
-    tokenizer: &Tokenizer,
+    intake: &Intake,
 ) {
     // A grammar that fails on a guess only prunes it.
-    let guesses = guess(sequence, node, draft_logits, tokenizer).unwrap_or_default();
+    let mut guesses = guess(sequence, node, draft_logits, &intake.tokenizer).unwrap_or_default();
+    guesses.retain(|&(token, _)| (token as usize) < intake.vocab);
     let total: f32 = guesses.iter().map(|&(_, guess)| calibration.chance(guess)).sum();
-    let (scale, reached) = (0.99 / total.max(0.99), sequence.tree.nodes[node].chance);
+    let scale = 0.99 / total.max(0.99);
     let children =
         guesses.into_iter().map(|(token, guess)| (token, guess, scale * calibration.chance(guess)));
-    // The root's children are all kept: right or wrong, they teach the calibration for free.
-    let worthwhile =
-        children.filter(|&(_, _, chance)| node == ROOT || reached * chance >= LEAST_CHANCE);
-    sequence.tree.expand(node, worthwhile);
+    sequence.tree.expand(node, children);
 }
 
 fn guess<B: Backend>(

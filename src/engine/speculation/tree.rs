@@ -117,11 +117,11 @@ impl Tree {
         self.confirmed.iter().map(|&id| &self.nodes[id])
     }
 
-    /// Every guess that the target has passed judgement on, and whether it was right.
-    pub fn verdicts(&self) -> impl Iterator<Item = (Guess, bool)> {
+    /// For each token that the target has chosen, the guesses at it, and whether each was right.
+    pub fn verdicts(&self) -> impl Iterator<Item = impl Iterator<Item = (Guess, bool)>> {
         let judged = self.confirmed.len() + usize::from(self.diverged);
         let parents = [ROOT].into_iter().chain(self.confirmed.iter().copied()).take(judged);
-        parents.enumerate().flat_map(move |(step, parent)| {
+        parents.enumerate().map(move |(step, parent)| {
             let children = self.nodes[parent].children.clone().unwrap_or_default();
             children.map(move |id| (self.nodes[id].guess, self.confirmed.get(step) == Some(&id)))
         })
