@@ -50,7 +50,10 @@ def main() -> None:
     more = ["--cpu-kernels", args.cpu_kernels]
     for model in args.gguf:
         rounds = [
-            (ours(args.binary, model, args.threads, more), theirs(args.llama_bench, model, args.threads))
+            (
+                ours(args.binary, model, args.threads, more),
+                theirs(args.llama_bench, model, args.threads),
+            )
             for _ in range(args.rounds)
         ]
         for work in ("decode", "prefill"):

@@ -70,8 +70,10 @@ def overlap(binary: Path, model: Path, rounds: int) -> None:
         cap = int(streamed_bytes / compute)
         capped = prefill("--memory", "256MiB", "--max-read-rate", f"{cap}B/s")
         ratios.append(capped["prefill_seconds"] / compute)
-        print(f"64 rows: {compute / passes:.2f} s of compute, cap {cap / 1e9:.2f} GB/s, "
-              f"together {ratios[-1]:.2f} times")
+        print(
+            f"64 rows: {compute / passes:.2f} s of compute, cap {cap / 1e9:.2f} GB/s, "
+            f"together {ratios[-1]:.2f} times"
+        )
     print(f"overlap: {median(ratios):.2f} times either")
 
 

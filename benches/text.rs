@@ -26,8 +26,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             true => TextSource::Folder(path.clone()),
             false => Checkpoint::open(&path)?.1,
         };
-        let bound = Tokenizer::load_bytes(&source);
-        let tokenizer = measure("load", Some(bound), || Tokenizer::load(source))?;
+        let tokenizer = measure("load", None, || Tokenizer::load(source))?;
         for unit in REPEATED {
             let content = format!("x{}x", unit.repeat(TEXT_BYTES / unit.len()));
             let bound = tokenizer.encoding_bytes(content.len());

@@ -2,7 +2,6 @@
 
 #[cfg(feature = "hub")]
 mod hub;
-#[allow(dead_code)]
 mod support;
 
 mod answers;

@@ -1,34 +1,20 @@
 //! QueueLLM runs language models far larger than memory by streaming their weights off an SSD.
 //!
 //! The supported interfaces are the command line and gRPC. `docs/architecture.md` maps the modules.
-#![allow(dead_code, unused_imports, unused_variables)]
 
 mod backend;
-
 mod checkpoint;
-
 mod cli;
-
 mod config;
-
 mod engine;
-
 mod error;
-
 mod grammar;
-
 mod kv;
-
 mod memory;
-
 mod model;
-
 mod server;
-
 mod stream;
-
 mod telemetry;
-
 mod text;
 
 pub use cli::main;
@@ -38,11 +24,8 @@ pub use cli::main;
 pub mod bench {
     pub use crate::backend::cpu::{Cpu, Isa};
     pub use crate::backend::{AttentionShape, Backend, Band, PAGE_SLOTS, Segment};
-    pub use crate::checkpoint::WeightType;
-    pub use crate::memory::Region;
-    pub use crate::checkpoint::{Checkpoint, TextSource, resolve};
-    pub use crate::memory::system;
+    pub use crate::checkpoint::{Checkpoint, TextSource, WeightType, resolve};
     pub use crate::grammar::{Format, Grammar, GrammarError, Matcher, Vocabulary};
-    pub use crate::memory::Ledger;
+    pub use crate::memory::{Ledger, Region, system};
     pub use crate::text::{Message, Tokenizer};
 }

@@ -15,7 +15,7 @@ use figment::Figment;
 use serde::Deserialize;
 
 pub use flags::EngineFlags;
-pub use server::{Address, ServerFlags, ServerSettings, Token};
+pub use server::{Address, ServerFlags, ServerSettings};
 use values::{choice, count, rate, size, switch, text};
 
 use crate::checkpoint;

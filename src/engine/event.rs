@@ -134,7 +134,6 @@ pub struct ModelInfo {
     pub layers: usize,
     pub context: usize,
     pub weight_bytes: u64,
-    pub has_draft: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -145,7 +145,6 @@ fn build<B: Backend>(
         layers: config.layers,
         context: config.context,
         weight_bytes: target.plan.total_bytes(),
-        has_draft: draft.is_some(),
     };
     let cycle_bytes = target.plan.cycle_bytes();
     let streaming =

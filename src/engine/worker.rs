@@ -20,6 +20,8 @@ use crate::stream::Streamer;
 
 /// Rows that admission leaves room for, so that a crowd does not squeeze prefill to a crawl.
 const CROWD_ROWS: usize = 32;
+/// The share of the budget that a crowd leaves for the queue and for loading grammars.
+const CROWD_HEADROOM_SHARE: u64 = 16;
 /// How long an idle engine waits for the memory that its next request needs.
 const MEMORY_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -114,7 +116,9 @@ impl<B: Backend> Worker<B> {
 
     /// Secures a row of the workspace for one more request, and frees `bytes` beside it if it can.
     fn make_room(&mut self, bytes: u64) -> bool {
-        let crowd = if self.running.is_empty() { 0 } else { CROWD_ROWS };
+        let headroom = self.shared.ledger.limit() / CROWD_HEADROOM_SHARE;
+        let (crowd, bytes) =
+            if self.running.is_empty() { (0, bytes) } else { (CROWD_ROWS, bytes + headroom) };
         let seats = Capacity { rows: crowd, logit_rows: 0 }.plus(self.running.len() + 1);
         let wanted = self.scratch.bytes(seats) + bytes;
         let drafts: u64 = self.running.iter().map(|sequence| sequence.drafting.cache_bytes()).sum();

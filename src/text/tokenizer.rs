@@ -42,11 +42,6 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// An upper bound on the memory that [`Self::load`] or [`Self::check_draft`] takes at its peak.
-    pub fn load_bytes(source: &TextSource) -> u64 {
-        source::load_bytes(source)
-    }
-
     pub fn load(source: TextSource) -> Result<Self> {
         let Definition { vocabulary, added, mut words, bpe, usage } = source::definition(&source)?;
         let added = AddedTokens::new(added);

@@ -18,15 +18,13 @@ use trace::Trace;
 
 use super::{input, output};
 use crate::config::Settings;
-use crate::engine::{Constraint, Engine, Event, Finished, Request, Ticket};
+use crate::engine::{Constraint, Engine, Event, Finished, Ticket};
 use crate::error::{Result, bad_input, failed};
 use crate::grammar::{self, Format, Grammar};
-use crate::memory::{KIB, system};
+use crate::memory::system;
 use crate::telemetry::{LogLevel, Telemetry};
 
 const REDRAW: Duration = Duration::from_millis(100);
-/// Set aside at the start, so that a usual answer fits the smallest budget that the engine names.
-const TRANSCRIPT_ALLOWANCE: u64 = 256 * KIB;
 /// A larger grammar is compiled only by the engine, whose ledger counts the memory.
 const EARLY_CHECK_BYTES: usize = 64 << 10;
 
@@ -54,7 +52,7 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
     }
 
     let mut engine_settings = settings.engine()?;
-    engine_settings.caller_bytes = telemetry.memory_bytes() + TRANSCRIPT_ALLOWANCE;
+    engine_settings.caller_bytes = telemetry.memory_bytes();
     let engine = Engine::start_for(&engine_settings, &request)?;
     let grammar = (args.grammar.as_deref().zip(source))
         .map(|(path, (format, source))| compile(&engine, path, format, &source))
@@ -63,15 +61,8 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
     request.constraint = grammar.clone().map(|grammar| Constraint { grammar, thinking_budget });
 
     let mut transcript = Transcript::new(&request, args.json);
-    let (scores_output, scores_prompt) = (request.logprobs, request.prompt_logprobs);
-    let bytes_per_token = Transcript::bytes_per_token(&request);
     let mut trace = Trace::begin(engine.info(), &mut request);
     let ticket = engine.submit(request).map_err(options::explain)?;
-    let scored = usize::from(scores_output) * ticket.max_tokens()
-        + usize::from(scores_prompt) * ticket.prompt_tokens().len();
-    let _transcript_memory = (engine.ledger())
-        .reserve((scored as u64 * bytes_per_token).saturating_sub(TRANSCRIPT_ALLOWANCE))
-        .map_err(|short| bad_input!("the scores of {scored} tokens do not fit: {short}"))?;
 
     interrupt::defer();
     let outcome = follow(args, &engine, &ticket, &mut transcript, &mut trace);

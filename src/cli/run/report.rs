@@ -12,7 +12,7 @@ use crate::engine::{
 use crate::memory::{Bytes, system};
 use crate::text::{TokenId, Tokenizer};
 
-/// The part of an answer that is printed only at the end.
+/// The part of an answer that is printed only at the end. The request's ticket has reserved its memory.
 #[derive(Default)]
 pub struct Transcript {
     keeps_text: bool,
@@ -28,12 +28,6 @@ impl Transcript {
     pub fn new(request: &Request, keeps_text: bool) -> Self {
         let (wants_top, wants_prompt) = (request.top_logprobs > 0, request.prompt_logprobs);
         Self { keeps_text, wants_top, wants_prompt, ..Self::default() }
-    }
-
-    /// An upper bound on what one scored token adds, with its text and room for lists to double.
-    pub fn bytes_per_token(request: &Request) -> u64 {
-        let top = u64::from(request.top_logprobs) * size_of::<(TokenId, f32)>() as u64;
-        2 * (size_of::<Scored>() as u64 + top + 32)
     }
 
     pub fn add_output(&mut self, delta: Delta) {

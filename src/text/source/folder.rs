@@ -65,13 +65,6 @@ struct NamedTemplate {
     template: String,
 }
 
-pub fn load_bytes(folder: &Path) -> u64 {
-    let size =
-        |name| fs::metadata(folder.join(name)).map(|file| file.len().min(MAX_FILE_BYTES as u64));
-    let tokens = size(TOKENIZER).map(|size| 5 * size).or(size(SENTENCEPIECE).map(|size| 16 * size));
-    tokens.unwrap_or(0) + 3 * size(CONFIG).unwrap_or(0)
-}
-
 pub fn vocabulary(folder: &Path) -> Result<Vocabulary> {
     if folder.join(TOKENIZER).exists() {
         parse(&folder.join(TOKENIZER), json::vocabulary)

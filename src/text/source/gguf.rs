@@ -20,20 +20,6 @@ pub fn vocabulary(metadata: &Metadata) -> Result<Vocabulary> {
     Ok(vocabulary)
 }
 
-pub fn load_bytes(metadata: &Metadata) -> u64 {
-    let keys = Keys(metadata);
-    let tokens =
-        keys.texts("tokens").map_or(0, |all| all.iter().map(|token| 48 + 3 * token.len()).sum());
-    let merges = keys.texts("merges").map_or(0, |all| 40 * all.len());
-    let added = match keys.get("token_type") {
-        Some(Value::Ints(types)) => {
-            128 * types.iter().filter(|&&ty| ty != token_type::NORMAL).count()
-        }
-        _ => 0,
-    };
-    (tokens + merges + added) as u64
-}
-
 fn tokens(keys: Keys) -> Result<(Vocabulary, Vec<AddedToken>)> {
     let alphabet = match keys.text("model")? {
         Some("gpt2") => Alphabet::ByteLevel,

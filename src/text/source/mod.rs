@@ -13,7 +13,6 @@ use super::vocabulary::Vocabulary;
 use super::words::Words;
 use crate::checkpoint::TextSource;
 use crate::error::Result;
-use crate::memory::MIB;
 
 pub struct Definition {
     pub vocabulary: Vocabulary,
@@ -47,15 +46,6 @@ pub fn vocabulary(source: &TextSource) -> Result<Vocabulary> {
         TextSource::Folder(path) => folder::vocabulary(path),
         TextSource::Gguf(metadata) => gguf::vocabulary(metadata),
     }
-}
-
-pub fn load_bytes(source: &TextSource) -> u64 {
-    let patterns_and_template = 6 * MIB;
-    patterns_and_template
-        + match source {
-            TextSource::Folder(path) => folder::load_bytes(path),
-            TextSource::Gguf(metadata) => gguf::load_bytes(metadata),
-        }
 }
 
 /// SentencePiece's numbers for the types of token, which GGUF shares.
