@@ -71,6 +71,7 @@ fn serve<B: Backend>(mut worker: Worker<B>) {
     let waiting = shared.queue.lock().take_all();
     waiting.for_each(|waiting| waiting.outbox.fail(failure.clone()));
     drop(worker);
+    shared.files.close();
     shared.ledger.set_yielding(0);
     shared.gauges.lock().running = 0;
 }

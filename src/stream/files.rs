@@ -5,8 +5,9 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
+use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 use super::throttle::Throttle;
@@ -60,6 +61,8 @@ pub struct WeightFiles {
     bytes_read: AtomicU64,
     /// `bytes_read` when the files were last found unchanged.
     bytes_checked: AtomicU64,
+    /// Reads hold this shared.
+    is_open: RwLock<bool>,
 }
 
 impl WeightFiles {
@@ -69,6 +72,7 @@ impl WeightFiles {
             throttle: max_rate.map(Throttle::new),
             bytes_read: AtomicU64::new(0),
             bytes_checked: AtomicU64::new(0),
+            is_open: RwLock::new(true),
         })
     }
 
@@ -85,7 +89,11 @@ impl WeightFiles {
         let buffer = &mut buffer[..extent.buffer_len()];
         let end = self.throttle.as_ref().map(|cap| cap.book(Instant::now(), buffer.len(), urgent));
         let file = &self.files[extent.file];
-        file.read(extent, buffer).map_err(|cause| {
+        let outcome = match *self.is_open.read() {
+            true => file.read(extent, buffer),
+            false => Err(io::Error::other("the engine was stopped")),
+        };
+        outcome.map_err(|cause| {
             failed!("cannot read {} at offset {}: {cause}", file.path.display(), extent.offset)
         })?;
         if let Some(end) = end {
@@ -93,6 +101,13 @@ impl WeightFiles {
         }
         self.bytes_read.fetch_add(buffer.len() as u64, Relaxed);
         Ok(())
+    }
+
+    /// Refuses further reads, and gives those under way a moment to drop what they cached.
+    pub fn close(&self) {
+        if let Some(mut is_open) = self.is_open.try_write_for(Duration::from_secs(1)) {
+            *is_open = false;
+        }
     }
 
     /// Reads an extent ahead of any read-ahead, into a buffer of its own.
