@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Product, Split};
+use super::{BLOCKS_EACH, Product, Split};
 use crate::backend::cpu::pool::Pool;
 #[cfg(target_arch = "x86_64")]
 use crate::backend::cpu::simd::{Avx512, Bf16Pairs};
@@ -107,7 +107,9 @@ type Totals = [f32; BLOCK_WEIGHTS];
 
 pub(super) fn run<F: Format>(format: F, pool: &Pool, product: &Product) {
     let (cols, row_bytes) = (product.x.cols, product.row_bytes);
-    product.each_block(pool, BLOCK_ROWS, BLOCK_WEIGHTS, |rows, weights, scratch| {
+    let share = product.weight_rows.div_ceil(BLOCKS_EACH * pool.threads());
+    let most_weights = share.next_multiple_of(4).clamp(4, BLOCK_WEIGHTS);
+    product.each_block(pool, BLOCK_ROWS, most_weights, |rows, weights, scratch| {
         let totals = scratch.get_mut::<Totals>(0..rows.len());
         totals.fill(Totals::default());
         let tiles = Split::new(0..rows.len(), TILE_ROWS);
@@ -138,7 +140,7 @@ pub(super) fn run<F: Format>(format: F, pool: &Pool, product: &Product) {
             for start in (0..cols).step_by(F::SPAN) {
                 let end = cols.min(start + F::SPAN);
                 let (behind, span) = (start * F::WEIGHT_BYTES, (end - start) * F::WEIGHT_BYTES);
-                let next = if end < cols { span } else { BLOCK_WEIGHTS * row_bytes - behind };
+                let next = if end < cols { span } else { weights.len() * row_bytes - behind };
                 for tile in 0..tiles.parts {
                     sweep(
                         tile,
@@ -261,10 +263,11 @@ unsafe fn pad<const TILE: usize>(
     bytes: Range<usize>,
 ) -> [[u8; LINE]; TILE] {
     rows.map(|row| {
+        let mut padded = [0; LINE];
         // SAFETY: the caller vouches for the bytes.
-        std::array::from_fn(
-            |i| if i < bytes.len() { unsafe { *row.add(bytes.start + i) } } else { 0 },
-        )
+        let last = unsafe { std::slice::from_raw_parts(row.add(bytes.start), bytes.len()) };
+        padded[..last.len()].copy_from_slice(last);
+        padded
     })
 }
 

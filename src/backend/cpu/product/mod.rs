@@ -2,6 +2,7 @@
 
 mod float;
 mod operand;
+mod panel;
 mod quantized;
 mod scheme;
 mod unpack;
@@ -18,6 +19,11 @@ use crate::checkpoint::WeightType;
 use crate::memory::Region;
 use float::{Bf16, F16, F32};
 use operand::Form;
+
+/// Blocks for each thread that let all of them finish at about the same time.
+const BLOCKS_EACH: usize = 4;
+/// Fewer rows of activations would not repay a block's own pass over its weights.
+const FEWEST_ROWS: usize = 24;
 
 /// A product whose shapes agree. It is the only user of `out`.
 struct Product<'a> {
@@ -42,7 +48,7 @@ pub fn multiply(
     assert!(x.form == Form::of(isa, band.ty), "the operand is not prepared for {:?}", band.ty);
     assert!(x.cols == band.cols && band.rows.end <= out_cols);
     out.reshape(x.rows, out_cols);
-    if x.rows == 0 {
+    if x.rows == 0 || band.rows.is_empty() {
         return;
     }
     let (row_bytes, weight_rows) = (band.ty.row_bytes(band.cols), band.rows.len());
@@ -76,8 +82,11 @@ impl Product<'_> {
         most_weights: usize,
         work: impl Fn(Range<usize>, Range<usize>, &mut Storage) + Sync,
     ) {
-        let rows = Split::new(0..self.x.rows, most_rows);
         let across = self.weight_rows.div_ceil(most_weights);
+        // A band of a wide matrix has few rows, so the activations are cut finer instead.
+        let down = (BLOCKS_EACH * pool.threads()).div_ceil(across);
+        let share = self.x.rows.div_ceil(down).max(FEWEST_ROWS);
+        let rows = Split::new(0..self.x.rows, share.min(most_rows));
         let cycles = self.weight_rows * self.x.cols * (self.x.rows + 4) / 32;
         pool.run(rows.parts * across, cycles, &|unit, scratch| {
             let first = unit % across * most_weights;

@@ -1,0 +1,207 @@
+//! The inner loops of a quantised product, each of which deals with one panel of columns.
+
+use super::operand::Strip;
+use super::scheme::{Factors, PANEL, Scheme};
+use super::unpack::{Ahead, Sink, Source, unpack};
+use crate::backend::cpu::simd::{Simd, with_count};
+use crate::backend::cpu::storage::Plain;
+use crate::checkpoint::WeightType;
+
+/// Vectors of weights in a tile.
+pub const WIDE: usize = 2;
+
+type Totals<S> = [<S as Simd>::Floats; WIDE];
+
+/// The routines of one weight type. In their code, `TYPE` is its index in [`WeightType::ALL`].
+#[allow(clippy::type_complexity, reason = "they are the signatures of the functions below")]
+pub struct Kernels<S: Simd> {
+    pub few: fn(S, Source, &[Strip], &mut [[S::Floats; 1]], &mut Ahead),
+    pub store: fn(S, Source, &mut Panel<S>, &mut Ahead),
+    pub tile: fn(S, &[Panel<S>; WIDE], usize, &[Strip], &mut [Totals<S>], &mut Ahead),
+}
+
+impl<S: Simd> Kernels<S> {
+    pub fn of(ty: WeightType) -> Self {
+        // Once unpacked, a type may be like another in all but its zero, and share its tiles.
+        macro_rules! table {
+            ($($ty:ident like $like:ident),*) => {
+                match ty {
+                    $(WeightType::$ty => Self {
+                        few: few::<S, { WeightType::$ty as usize }>,
+                        store: store::<S, { WeightType::$ty as usize }>,
+                        tile: tile::<S, { WeightType::$like as usize }>,
+                    },)*
+                    WeightType::F32 | WeightType::F16 | WeightType::BF16 => unreachable!(),
+                }
+            };
+        }
+        table!(
+            Q4_0 like Q4_0, Q5_0 like Q4_0, Q4_1 like Q4_1, Q5_1 like Q4_1, Q8_0 like Q8_0,
+            IQ4_NL like Q8_0, Q2_K like Q2_K, Q3_K like Q6_K, Q6_K like Q6_K, Q4_K like Q4_K,
+            Q5_K like Q4_K, IQ4_XS like IQ4_XS
+        )
+    }
+}
+
+/// Rows of activations in a tile.
+pub const fn tile_rows<S: Simd>() -> usize {
+    if S::MANY_REGISTERS { 6 } else { 4 }
+}
+
+/// The most rows of activations for which storing a panel does not pay.
+pub const fn few_rows<S: Simd>() -> usize {
+    if S::MANY_REGISTERS { 4 } else { 2 }
+}
+
+/// Multiplies groups as they are unpacked.
+struct Few<'a, S: Simd, const TYPE: usize, const ROWS: usize> {
+    strips: &'a [Strip],
+    sums: [S::Floats; ROWS],
+}
+
+impl<S: Simd, const TYPE: usize, const ROWS: usize> Sink<S> for Few<'_, S, TYPE, ROWS> {
+    #[inline(always)]
+    fn take(&mut self, s: S, group: usize, codes: &[S::Words], factors: Factors<S>) {
+        let scheme = const { Scheme::of(WeightType::ALL[TYPE]) };
+        let mut runs = [s.splat_word(0); ROWS];
+        for row in 0..ROWS {
+            runs[row] = s.splat_word(self.strips[row].starts[group]);
+        }
+        for step in 0..scheme.group / 4 {
+            for row in 0..ROWS {
+                let x = s.splat_word(self.strips[row].word(group * (scheme.group / 4) + step));
+                runs[row] = s.dot(runs[row], codes[step], x, scheme.zero.is_none());
+            }
+        }
+        for row in 0..ROWS {
+            let x = &self.strips[row];
+            self.sums[row] = scheme.add_group(s, self.sums[row], runs[row], &factors, x, group);
+            s.settle(self.sums[row]);
+        }
+    }
+}
+
+/// Adds the source's panel to each row's total.
+fn few<S: Simd, const TYPE: usize>(
+    s: S,
+    source: Source,
+    strips: &[Strip],
+    totals: &mut [[S::Floats; 1]],
+    ahead: &mut Ahead,
+) {
+    with_count!(
+        ROWS = strips.len(),
+        few_rows::<S>(),
+        s.enter(
+            #[inline(always)]
+            || {
+                let scheme = const { Scheme::of(WeightType::ALL[TYPE]) };
+                let (strips, totals) = (&strips[..ROWS], &mut totals[..ROWS]);
+                let mut few = Few::<S, TYPE, ROWS> { strips, sums: [s.splat(0.0); ROWS] };
+                unpack::<S, TYPE>(s, source, ahead, &mut few);
+                for row in 0..ROWS {
+                    let [total] = &mut totals[row];
+                    *total = scheme.add_panel(s, *total, few.sums[row], &strips[row]);
+                }
+            }
+        )
+    );
+}
+
+/// [`PANEL`] unpacked columns of `S::LANES` rows.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Panel<S: Simd> {
+    codes: [S::Words; PANEL / 4],
+    factors: [Factors<S>; PANEL / 16],
+}
+
+// SAFETY: nothing but vectors, which are all of one size.
+unsafe impl<S: Simd> Plain for Panel<S> {}
+
+impl<S: Simd> Sink<S> for Panel<S> {
+    #[inline(always)]
+    fn take(&mut self, _: S, group: usize, codes: &[S::Words], factors: Factors<S>) {
+        for (i, &word) in codes.iter().enumerate() {
+            self.codes[group * codes.len() + i] = word;
+        }
+        self.factors[group] = factors;
+    }
+}
+
+fn store<S: Simd, const TYPE: usize>(
+    s: S,
+    source: Source,
+    panel: &mut Panel<S>,
+    ahead: &mut Ahead,
+) {
+    s.enter(
+        #[inline(always)]
+        || unpack::<S, TYPE>(s, source, ahead, panel),
+    );
+}
+
+/// Adds the first `cols` columns of stored panels to the totals of a tile of activations.
+fn tile<S: Simd, const TYPE: usize>(
+    s: S,
+    panels: &[Panel<S>; WIDE],
+    cols: usize,
+    strips: &[Strip],
+    totals: &mut [Totals<S>],
+    ahead: &mut Ahead,
+) {
+    with_count!(
+        ROWS = strips.len(),
+        tile_rows::<S>(),
+        s.enter(
+            #[inline(always)]
+            || {
+                let scheme = const { Scheme::of(WeightType::ALL[TYPE]) };
+                let (strips, totals) = (&strips[..ROWS], &mut totals[..ROWS]);
+                let (mut sums, mut fetch) = ([[s.splat(0.0); WIDE]; ROWS], *ahead);
+                for group in 0..cols.min(PANEL) / scheme.group {
+                    fetch.step::<S>();
+                    add_group::<S, ROWS>(s, scheme, panels, strips, group, &mut sums);
+                }
+                *ahead = fetch;
+                for row in 0..ROWS {
+                    for i in 0..WIDE {
+                        totals[row][i] =
+                            scheme.add_panel(s, totals[row][i], sums[row][i], &strips[row]);
+                    }
+                }
+            }
+        )
+    );
+}
+
+#[inline(always)]
+fn add_group<S: Simd, const ROWS: usize>(
+    s: S,
+    scheme: Scheme,
+    panels: &[Panel<S>; WIDE],
+    strips: &[Strip],
+    group: usize,
+    sums: &mut [Totals<S>; ROWS],
+) {
+    let mut runs = [[s.splat_word(0); WIDE]; ROWS];
+    for row in 0..ROWS {
+        runs[row] = [s.splat_word(strips[row].starts[group]); WIDE];
+    }
+    for step in 0..scheme.group / 4 {
+        let word = group * (scheme.group / 4) + step;
+        for row in 0..ROWS {
+            let x = s.splat_word(strips[row].word(word));
+            for i in 0..WIDE {
+                runs[row][i] = s.dot(runs[row][i], panels[i].codes[word], x, scheme.zero.is_none());
+            }
+        }
+    }
+    for row in 0..ROWS {
+        for i in 0..WIDE {
+            let factors = &panels[i].factors[group];
+            sums[row][i] =
+                scheme.add_group(s, sums[row][i], runs[row][i], factors, &strips[row], group);
+        }
+    }
+}
