@@ -3,7 +3,7 @@
 use super::operand::Strip;
 use super::scheme::{Factors, PANEL, Scheme};
 use super::unpack::{Ahead, Sink, Source, unpack};
-use crate::backend::cpu::simd::{Simd, with_count};
+use crate::backend::cpu::simd::{LINE, Simd, prefetch, with_count};
 use crate::backend::cpu::storage::Plain;
 use crate::checkpoint::WeightType;
 
@@ -161,6 +161,12 @@ fn tile<S: Simd, const TYPE: usize>(
                 let (mut sums, mut fetch) = ([[s.splat(0.0); WIDE]; ROWS], *ahead);
                 for group in 0..cols.min(PANEL) / scheme.group {
                     fetch.step::<S>();
+                    // The activations of a wide matrix outgrow the second-level cache.
+                    let share = size_of_val(strips) / (PANEL / scheme.group);
+                    let later = strips.as_ptr().wrapping_add(2 * ROWS).cast::<u8>();
+                    for line in 0..share.div_ceil(LINE) {
+                        prefetch(later.wrapping_add(group * share + line * LINE));
+                    }
                     add_group::<S, ROWS>(s, scheme, panels, strips, group, &mut sums);
                 }
                 *ahead = fetch;
