@@ -69,6 +69,12 @@ pub trait Backend: Send + 'static {
     /// Names everything that decides the bits: backend, instruction set, KV type, kernel version.
     fn numerics_id(&self) -> String;
 
+    /// Says what share of its speed the work ahead needs, from zero to one, so that a backend may
+    /// leave the rest of the machine to the disk. Returns the share that it will use.
+    fn set_effort(&self, _share: f64) -> f64 {
+        1.0
+    }
+
     /// Makes buffers for the streamer's threads.
     fn buffer_allocator(&self) -> Box<dyn Fn(usize) -> Result<Self::Buffer> + Send + Sync>;
     /// Takes `4 * capacity` bytes, rounded up to pages.

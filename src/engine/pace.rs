@@ -80,6 +80,8 @@ pub struct Timing {
     pub rows: usize,
     pub seconds: f64,
     pub stall_seconds: f64,
+    /// The share of the backend's speed that it used.
+    pub effort: f64,
     /// Bytes that the disk delivered meanwhile, and their rate while it was busy.
     pub bytes: u64,
     pub busy_rate: f64,
@@ -100,7 +102,7 @@ impl Pace {
 
     pub fn record(&mut self, timing: &Timing) {
         let compute = timing.seconds - timing.stall_seconds;
-        self.compute.record(timing.rows, compute);
+        self.compute.record(timing.rows, compute * timing.effort);
         if timing.bytes == 0 {
             return;
         }
@@ -118,6 +120,16 @@ impl Pace {
     pub fn read_seconds(&self, bytes: u64) -> f64 {
         const TYPICAL_SSD: f64 = 2e9;
         bytes as f64 / self.read_rate.unwrap_or(TYPICAL_SSD).min(self.rate_cap)
+    }
+
+    /// The share of the backend's speed that keeps such a pass well ahead of its reads. On a small or
+    /// virtual machine, threads that have little to do slow the disk.
+    pub fn effort(&self, rows: usize, bytes: u64) -> f64 {
+        const MARGIN: f64 = 2.0;
+        if self.read_rate.is_none() || bytes == 0 {
+            return 1.0;
+        }
+        (MARGIN * self.compute.seconds(rows) / self.read_seconds(bytes)).min(1.0)
     }
 
     /// The time of a pass with this many rows that reads this many bytes.
@@ -156,7 +168,16 @@ mod tests {
     fn rows_are_free_until_compute_takes_as_long_as_the_read() {
         let mut pace = Pace::new(0, None);
         let (bytes, busy_rate) = (1_000_000_000, 1e8);
-        pace.record(&Timing { rows: 97, seconds: 10.0, stall_seconds: 9.0, bytes, busy_rate });
+        pace.record(&Timing {
+            rows: 97,
+            seconds: 10.0,
+            stall_seconds: 9.0,
+            effort: 1.0,
+            bytes,
+            busy_rate,
+        });
+        assert!((pace.effort(97, bytes) - 0.2).abs() < 1e-3);
+        assert_eq!([pace.effort(997, bytes), pace.effort(1, 0)], [1.0; 2]);
         let seconds = [1, 500, 997, 2997].map(|rows| pace.seconds(rows, bytes));
         for (seconds, expected) in seconds.into_iter().zip([10.0, 10.0, 10.9, 30.0]) {
             assert!((seconds - expected).abs() < 0.05, "{seconds} for {expected}");

@@ -15,9 +15,12 @@ use crate::model::Batch;
 use crate::stream::Supply;
 use crate::telemetry::{self, TRACE_TARGET};
 
-/// What the weights of a pass cost, so far.
-#[derive(Default)]
+/// What a pass has cost so far.
 struct Tally {
+    began: Instant,
+    /// The files' count of bytes at the start.
+    read_before: u64,
+    effort: f64,
     bytes: u64,
     stall: Duration,
     /// Rows left in mid-pass, so its time says little about its size.
@@ -32,12 +35,20 @@ impl<B: Backend> Worker<B> {
         let mut batch = self.batch();
         span.record("rows", batch.tokens.len() as i64);
 
-        let (began, read_before) = (Instant::now(), self.shared.files.bytes_read());
-        let mut tally = Tally::default();
+        let effort = self.pace.effort(batch.tokens.len(), self.unpinned_bytes());
+        let mut tally = Tally {
+            began: Instant::now(),
+            read_before: self.shared.files.bytes_read(),
+            effort: self.model.backend().set_effort(effort),
+            bytes: 0,
+            stall: Duration::ZERO,
+            thinned: false,
+        };
         let outcome = self.forward(&mut batch, &mut tally).and_then(|aboard| match aboard {
-            true => self.conclude(&batch, &mut tally, began, read_before),
+            true => self.conclude(&batch, &mut tally),
             false => Ok(Vec::new()),
         });
+        self.model.backend().set_effort(1.0);
         self.streamer.rewind();
         span.record("bytes_read", tally.bytes as i64);
         span.record("stall_seconds", tally.stall.as_secs_f64());
@@ -137,13 +148,7 @@ impl<B: Backend> Worker<B> {
     }
 
     /// Computes the logits, and hands each request its own.
-    fn conclude(
-        &mut self,
-        batch: &Batch,
-        tally: &mut Tally,
-        began: Instant,
-        read_before: u64,
-    ) -> Result<Vec<Option<Ending>>> {
+    fn conclude(&mut self, batch: &Batch, tally: &mut Tally) -> Result<Vec<Option<Ending>>> {
         let logits = self.model.logits(batch, self.scratch.workspace()?)?;
         tally.add(self.streamer.take_supply());
         self.shared.files.check_unchanged()?;
@@ -151,9 +156,10 @@ impl<B: Backend> Worker<B> {
         if !tally.thinned {
             self.pace.record(&Timing {
                 rows: batch.tokens.len(),
-                seconds: began.elapsed().as_secs_f64(),
+                seconds: tally.began.elapsed().as_secs_f64(),
+                effort: tally.effort,
                 stall_seconds: tally.stall.as_secs_f64(),
-                bytes: self.shared.files.bytes_read() - read_before,
+                bytes: self.shared.files.bytes_read() - tally.read_before,
                 busy_rate: self.streamer.read_rate(),
             });
         }

@@ -119,7 +119,10 @@ impl<B: Backend> Worker<B> {
     }
 
     pub fn pass_seconds(&self, rows: usize) -> f64 {
-        let pinned = self.shared.ledger.spare();
-        self.pace.seconds(rows, self.cycle_bytes.saturating_sub(pinned))
+        self.pace.seconds(rows, self.unpinned_bytes())
+    }
+
+    pub fn unpinned_bytes(&self) -> u64 {
+        self.cycle_bytes.saturating_sub(self.shared.ledger.spare())
     }
 }

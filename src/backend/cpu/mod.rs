@@ -54,6 +54,13 @@ impl Backend for Cpu {
         format!("cpu-{}-kvf16-v{KERNEL_VERSION}", self.isa.name())
     }
 
+    fn set_effort(&self, share: f64) -> f64 {
+        let threads = self.pool.threads();
+        let woken = ((share * threads as f64).ceil() as usize).clamp(1, threads);
+        self.pool.wake_at_most(woken - 1);
+        woken as f64 / threads as f64
+    }
+
     fn buffer_allocator(&self) -> Box<dyn Fn(usize) -> Result<Region> + Send + Sync> {
         Box::new(Region::new)
     }

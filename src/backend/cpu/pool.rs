@@ -5,7 +5,7 @@
 //! preempted, and holds no unit, is never waited for.
 
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -34,6 +34,8 @@ pub struct Pool {
     workers: Vec<JoinHandle<()>>,
     /// The caller's. Whoever has borrowed it has the pool to itself.
     scratch: RefCell<Storage>,
+    /// How many workers a job wakes.
+    woken: Cell<usize>,
 }
 
 struct Job<'a> {
@@ -64,7 +66,7 @@ impl Pool {
         let unclaimed = (0..threads.max(1)).map(|_| Counter::default()).collect();
         let shared = Arc::new(Shared { unclaimed, ..Shared::default() });
         let scratch = RefCell::new(Storage::new(SCRATCH_BYTES, 1)?);
-        let mut pool = Self { shared, workers: Vec::new(), scratch };
+        let mut pool = Self { shared, workers: Vec::new(), scratch, woken: Cell::new(usize::MAX) };
         for index in 1..threads {
             let (shared, scratch) = (Arc::clone(&pool.shared), Storage::new(SCRATCH_BYTES, 1)?);
             let worker = thread::Builder::new()
@@ -74,6 +76,10 @@ impl Pool {
             pool.workers.push(worker);
         }
         Ok(pool)
+    }
+
+    pub fn wake_at_most(&self, workers: usize) {
+        self.woken.set(workers);
     }
 
     pub fn threads(&self) -> usize {
@@ -93,7 +99,10 @@ impl Pool {
         for (run, left) in shared.unclaimed.iter().enumerate() {
             left.0.store(shared.start(run + 1, units) - shared.start(run, units), Release);
         }
-        self.workers.iter().take(units - 1).for_each(|worker| worker.thread().unpark());
+        self.workers
+            .iter()
+            .take(self.woken.get().min(units - 1))
+            .for_each(|worker| worker.thread().unpark());
         shared.drain(0, scratch);
         wait_until(|| shared.unfinished.0.load(Acquire) == 0);
         if let Some(panic) = shared.panic.lock().take() {
