@@ -15,6 +15,8 @@ use figment::Figment;
 use serde::Deserialize;
 
 pub use flags::EngineFlags;
+#[cfg(test)]
+pub use server::Token;
 pub use server::{Address, ServerFlags, ServerSettings};
 use values::{choice, count, rate, size, switch, text};
 
