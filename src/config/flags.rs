@@ -59,7 +59,7 @@ pub struct EngineFlags {
     #[arg(long, value_name = "SET", ignore_case = true, help_heading = ADVANCED)]
     cpu_kernels: Option<KernelChoice>,
 
-    /// The most that is read ahead of compute [default: from the memory plan]
+    /// The most that is read ahead of compute [default: 12 bands, 48MiB on the CPU]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = ADVANCED)]
     read_ahead: Option<String>,
 
