@@ -6,20 +6,22 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use queuellm::bench::{
-    AttentionShape, Backend, Band, Cpu, Isa, PAGE_SLOTS, Region, Segment, WeightType,
+    AttentionShape, Backend, Band, CARRY, Cpu, Isa, KvType, PAGE_SLOTS, PageRef, Region, Segment,
+    Span, WeightType,
 };
 
-const DEFAULTS: [(&str, &str); 9] = [
+const DEFAULTS: [(&str, &str); 10] = [
     ("op", "product,attention"),
     ("isa", "Avx512,Avx2"),
     ("type", "BF16,Q8_0,Q4_0,Q4_K,Q6_K"),
     ("shape", "2048x2048"),
     ("rows", "1,4,16,64,256"),
     ("threads", "2"),
-    // The MiB of weights that products cycle through.
+    // The MiB of weights that products cycle through, and of pages that attention does.
     ("weights", "256"),
-    // Query heads, KV heads and the size of a head.
+    // Query heads, KV heads and the size of a head; for latent attention, as in 128x1x576x512, of a value.
     ("heads", "32x32x64"),
+    ("kv", "F16"),
     ("context", "256,4000"),
 ];
 
@@ -95,26 +97,57 @@ fn product(cpu: &Cpu, weights: &Region, ty: WeightType, [height, cols]: [usize; 
     print!(" | {rows:>3}: {:5.1} GB/s {:4.0} GFLOP/s", bytes / time / 1e9, flops / time / 1e9);
 }
 
+fn attention_shape(text: &str, kv_type: KvType) -> AttentionShape {
+    let (plain, latent) = match text.rsplit_once('x') {
+        Some((plain, latent)) if plain.matches('x').count() == 2 => {
+            (plain, Some(sizes::<1>(latent)[0]))
+        }
+        _ => (text, None),
+    };
+    let [heads, kv_heads, head_dim] = sizes(plain);
+    AttentionShape { latent, kv_type, ..AttentionShape::new(heads, kv_heads, head_dim) }
+}
+
+/// Enough layers' pages to outgrow the caches, each with room for `slots`, which are filled.
+fn layers(cpu: &Cpu, shape: AttentionShape, slots: usize) -> Vec<Vec<<Cpu as Backend>::Page>> {
+    let kv = activations(cpu, PAGE_SLOTS, shape.kv_heads * shape.head_dim);
+    let all =
+        Segment { rows: 0..PAGE_SLOTS, first_slot: 0, trunk: PAGE_SLOTS, parents: Vec::new() };
+    let page = |_| {
+        let mut page = cpu.new_page(shape).unwrap();
+        cpu.store(shape, [&kv, &kv], &mut [(&all, 0, std::slice::from_mut(&mut page))]);
+        page
+    };
+    let pages = slots.div_ceil(PAGE_SLOTS);
+    let count = (numbers("weights")[0] << 20).div_ceil(pages * cpu.saved_page_bytes(shape));
+    (0..count).map(|_| (0..pages).map(page).collect()).collect()
+}
+
 /// Times rows that follow a context, as the nodes of a binary tree.
-fn attention(cpu: &Cpu, [heads, kv_heads, head_dim]: [usize; 3], context: usize, rows: usize) {
-    let shape = AttentionShape { heads, kv_heads, head_dim, window: None };
-    let mut pages: Vec<_> =
-        (0..(context + rows).div_ceil(PAGE_SLOTS)).map(|_| cpu.new_page(shape).unwrap()).collect();
-    let inputs = |rows| [heads, kv_heads, kv_heads].map(|n| activations(cpu, rows, n * head_dim));
-    let mut out = activations(cpu, rows, heads * head_dim);
-    // Writing one slot of a page makes it memory of its own.
-    let one = inputs(1);
-    for page in pages.chunks_mut(1) {
-        let segment = Segment { rows: 0..1, first_slot: 0, trunk: 1, parents: Vec::new() };
-        cpu.attend(shape, one.each_ref(), &mut [(&segment, page)], &mut out);
-    }
+fn attention(
+    cpu: &Cpu,
+    shape: AttentionShape,
+    layers: &mut [Vec<<Cpu as Backend>::Page>],
+    context: usize,
+    rows: usize,
+) {
+    let AttentionShape { heads, kv_heads, head_dim, .. } = shape;
+    let [q, kv, mut carry, mut out] =
+        [heads * head_dim, kv_heads * head_dim, heads * CARRY, heads * head_dim]
+            .map(|cols| activations(cpu, rows, cols));
     let parents = (0..rows).map(|node| (context + node.div_ceil(2) - 1) as u32).collect();
-    let segment = Segment { rows: 0..rows, first_slot: context, trunk: context, parents };
-    let qkv = inputs(rows);
-    let time =
-        seconds(|| cpu.attend(shape, qkv.each_ref(), &mut [(&segment, &mut pages)], &mut out));
-    let flops = (4 * rows * context * heads * head_dim) as f64;
-    print!(" | {rows:>3}: {:6.0} us {:4.0} GFLOP/s", time * 1e6, flops / time / 1e9);
+    let segment = &Segment { rows: 0..rows, first_slot: context, trunk: context, parents };
+    let mut turns = (0..layers.len()).cycle();
+    let time = seconds(|| {
+        let pages = &mut layers[turns.next().unwrap()];
+        cpu.store(shape, [&kv, &kv], &mut [(segment, 0, pages)]);
+        let pages = &pages.iter().map(PageRef::Held).collect::<Vec<_>>();
+        let span = Span { segment, first_page: 0, pages, opens: true, closes: true };
+        cpu.attend(shape, &q, &[span], &mut carry, &mut out);
+    });
+    let bytes = (context * cpu.saved_page_bytes(shape) / PAGE_SLOTS) as f64;
+    let flops = (2 * rows * context * heads * (head_dim + shape.value_dim())) as f64;
+    print!(" | {rows:>3}: {:5.1} GB/s {:4.0} GFLOP/s", bytes / time / 1e9, flops / time / 1e9);
 }
 
 fn main() {
@@ -125,7 +158,7 @@ fn main() {
     for isa in chosen("isa", &Isa::ALL) {
         for threads in numbers("threads") {
             let Ok(cpu) = Cpu::new(threads, Some(isa)) else { continue };
-            println!("{}, {threads} threads, by rows of activations", cpu.numerics_id());
+            println!("{}, {threads} threads, by rows of activations", cpu.numerics_id(KvType::F16));
             for ty in chosen("type", &WeightType::ALL).into_iter().filter(|_| wants("product")) {
                 for shape in option("shape") {
                     print!("{:<6} {shape:>10}", format!("{ty:?}"));
@@ -136,12 +169,17 @@ fn main() {
                 }
             }
             for heads in option("heads").into_iter().filter(|_| wants("attention")) {
-                for context in numbers("context") {
-                    print!("{heads:<9} at {context:>4}");
-                    for rows in numbers("rows") {
-                        attention(&cpu, sizes(&heads), context, rows);
+                for kv_type in chosen("kv", &[KvType::F16, KvType::Q8]) {
+                    for context in numbers("context") {
+                        let (shape, all_rows) = (attention_shape(&heads, kv_type), numbers("rows"));
+                        let mut layers =
+                            layers(&cpu, shape, context + all_rows.iter().max().unwrap());
+                        print!("{heads:<13} {:<3} at {context:>4}", kv_type.name());
+                        for rows in all_rows {
+                            attention(&cpu, shape, &mut layers, context, rows);
+                        }
+                        println!();
                     }
-                    println!();
                 }
             }
         }

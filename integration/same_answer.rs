@@ -64,6 +64,18 @@ fn across_threads_and_prefill_chunks() {
     }
 }
 
+#[test]
+fn with_keys_and_values_at_eight_bits() {
+    let (request, q8) = (&["--max-tokens=30", "--ignore-eos"][..], &["--kv-type=q8"][..]);
+    let plain = compare_drafts("llama", &[SEEDED, request, q8]);
+    let chunked = &["--threads=3", "--prefill-chunk=7"];
+    assert_eq!(run(&model("llama"), &[SEEDED, request, q8, chunked]).0, plain);
+
+    let (exact, _) = run(&model("llama"), &[SEEDED, request]);
+    assert!(plain["numerics_id"].as_str().unwrap().contains("-kvq8-"), "{plain}");
+    assert_ne!(plain["logprobs"], exact["logprobs"]);
+}
+
 /// Compares a request without speculation against every kind of draft. A model is its own perfect
 /// draft, and `draft`, which is random, is a useless one.
 fn compare_drafts(name: &str, request: &[&[&str]]) -> Value {

@@ -23,7 +23,9 @@ pub use cli::main;
 #[doc(hidden)]
 pub mod bench {
     pub use crate::backend::cpu::{Cpu, Isa};
-    pub use crate::backend::{AttentionShape, Backend, Band, PAGE_SLOTS, Segment};
+    pub use crate::backend::{
+        AttentionShape, Backend, Band, CARRY, KvType, PAGE_SLOTS, PageRef, Segment, Span,
+    };
     pub use crate::checkpoint::{Checkpoint, TextSource, WeightType, resolve};
     pub use crate::grammar::{Format, Grammar, GrammarError, Matcher, Vocabulary};
     pub use crate::memory::{Ledger, Region, system};

@@ -3,6 +3,7 @@
 //! Every output element is a function of its own row's inputs alone. Its reduction order never
 //! depends on the number of rows, the band, the thread or where a key is stored.
 
+mod attention;
 pub mod blocks;
 #[cfg(test)]
 mod conformance;
@@ -12,9 +13,9 @@ use std::ops::{DerefMut, Range};
 
 use crate::checkpoint::{RopePairing, WeightType};
 use crate::error::Result;
-
-/// Slots in a page of the KV cache.
-pub const PAGE_SLOTS: usize = 32;
+pub use attention::{
+    AttentionShape, CARRY, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SPAN_PAGES, Segment, Span,
+};
 
 /// Whole rows of a weight matrix, inside a buffer.
 pub struct Band<'a, Buffer> {
@@ -27,38 +28,15 @@ pub struct Band<'a, Buffer> {
     pub cols: usize,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct AttentionShape {
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    /// How many positions a row sees, its own included.
-    pub window: Option<usize>,
-}
-
-/// One sequence's rows in a pass, and what each of them attends to.
-///
-/// Row `i` is stored in slot `first_slot + i`. Slots below `trunk` hold the positions of the same
-/// number. Slots from `trunk` on hold a tree: slot `trunk + j` follows slot `parents[j]`, which is
-/// `trunk - 1` or an earlier slot of the tree. A row sees its own slot and that slot's ancestors.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Segment {
-    /// Which rows of the activations belong to the sequence.
-    pub rows: Range<usize>,
-    pub first_slot: usize,
-    pub trunk: usize,
-    pub parents: Vec<u32>,
-}
-
 /// A device. Work may be queued; [`Backend::fence`] and [`Backend::download`] wait for it.
-pub trait Backend: Send + 'static {
+pub trait Backend: Sized + Send + 'static {
     /// Page-aligned host memory that the streamer fills with weights.
     type Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static;
     /// A matrix of f32 with a fixed capacity. An operation sets the shape of its output.
     type Rows: Send;
     /// Activations in the form that products with one weight type consume.
     type Operand: Send;
-    /// Keys and values of one layer for [`PAGE_SLOTS`] slots, at 16 bits.
+    /// Keys and values of one layer for [`PAGE_SLOTS`] slots.
     type Page: Send;
 
     /// As `--backend` spells it.
@@ -67,7 +45,7 @@ pub trait Backend: Send + 'static {
     const BAND_BYTES: usize;
 
     /// Names everything that decides the bits: backend, instruction set, KV type, kernel version.
-    fn numerics_id(&self) -> String;
+    fn numerics_id(&self, kv_type: KvType) -> String;
 
     /// Says what share of its speed the work ahead needs, from zero to one, so that a backend may
     /// leave the rest of the machine to the disk. Returns the share that it will use.
@@ -106,16 +84,32 @@ pub trait Backend: Send + 'static {
     );
     /// Rotates every head of `x`. A row of `angles` holds a head's cosines, then its sines.
     fn rope(&self, x: &mut Self::Rows, angles: &Self::Rows, pairing: RopePairing);
-    /// Stores each sequence's keys and values in its pages, then attends over what the pages hold.
+    /// Stores each segment's keys and values in its pages, which begin with the sequence's page of
+    /// the given number. Latent attention ignores the values.
+    fn store(
+        &self,
+        shape: AttentionShape,
+        kv: [&Self::Rows; 2],
+        sequences: &mut [(&Segment, usize, &mut [Self::Page])],
+    );
+    /// Attends over one span of each of some sequences, and leaves the others' rows as they are.
+    /// Until a span closes, its rows of `out` and of `carry` ([`CARRY`] values for each head) hold
+    /// the softmax so far. The bits do not depend on where a context is cut.
     fn attend(
         &self,
         shape: AttentionShape,
-        qkv: [&Self::Rows; 3],
-        sequences: &mut [(&Segment, &mut [Self::Page])],
+        q: &Self::Rows,
+        spans: &[Span<'_, Self>],
+        carry: &mut Self::Rows,
         out: &mut Self::Rows,
     );
     /// Copies slots as `(from, to)`, in order, to put an accepted path where its positions belong.
     fn move_slots(&self, shape: AttentionShape, pages: &mut [Self::Page], moves: &[(usize, usize)]);
+    /// The length of a saved page: a multiple of 64. Its form belongs to the numerics id.
+    fn saved_page_bytes(&self, shape: AttentionShape) -> usize;
+    /// Fills `out` with a page, once all queued work on it is done.
+    fn save_page(&self, shape: AttentionShape, page: &Self::Page, out: &mut [u8]) -> Result<()>;
+    fn load_page(&self, shape: AttentionShape, saved: &[u8], page: &mut Self::Page) -> Result<()>;
     /// `gate = silu(gate) * up`.
     fn swiglu(&self, gate: &mut Self::Rows, up: &Self::Rows);
     /// `x += y`.

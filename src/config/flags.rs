@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use crate::engine::{BackendChoice, IoChoice, KernelChoice};
+use crate::engine::{BackendChoice, IoChoice, KernelChoice, KvType};
 use crate::telemetry::{LogFormat, LogLevel};
 
 const ENGINE: &str = "Engine";
@@ -58,6 +58,10 @@ pub struct EngineFlags {
     /// The CPU's instruction set [default: auto]
     #[arg(long, value_name = "SET", ignore_case = true, help_heading = ADVANCED)]
     cpu_kernels: Option<KernelChoice>,
+
+    /// How keys and values are stored; q8 nearly halves them, and changes answers slightly [default: f16]
+    #[arg(long, value_name = "TYPE", ignore_case = true, help_heading = ADVANCED)]
+    kv_type: Option<KvType>,
 
     /// The most that is read ahead of compute [default: 12 bands, 48MiB on the CPU]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = ADVANCED)]

@@ -21,7 +21,7 @@ pub use server::{Address, ServerFlags, ServerSettings};
 use values::{choice, count, rate, size, switch, text};
 
 use crate::checkpoint;
-use crate::engine::{BackendChoice, EngineSettings, IoChoice, KernelChoice, Limits};
+use crate::engine::{BackendChoice, EngineSettings, IoChoice, KernelChoice, KvType, Limits};
 use crate::error::{Result, bad_input};
 use crate::telemetry::{LogFormat, LogLevel};
 
@@ -50,6 +50,8 @@ pub struct Settings {
     io: IoChoice,
     #[serde(deserialize_with = "choice")]
     cpu_kernels: KernelChoice,
+    #[serde(deserialize_with = "choice")]
+    kv_type: KvType,
     #[serde(deserialize_with = "size")]
     read_ahead: Option<u64>,
     #[serde(deserialize_with = "count::<_, _, 1, 65_536>")]
@@ -91,6 +93,7 @@ impl Default for Settings {
             state_dir: None,
             io: IoChoice::default(),
             cpu_kernels: KernelChoice::default(),
+            kv_type: KvType::default(),
             read_ahead: None,
             prefill_chunk: None,
             draft_nodes: None,
@@ -192,6 +195,7 @@ impl Settings {
             memory: self.memory,
             backend: self.backend,
             cpu_kernels: self.cpu_kernels,
+            kv_type: self.kv_type,
             io: self.io,
             max_read_rate: self.max_read_rate,
             read_ahead: self.read_ahead,

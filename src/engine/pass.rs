@@ -11,6 +11,7 @@ use super::shared::Mode;
 use super::worker::Worker;
 use crate::backend::Backend;
 use crate::error::{Result, failed};
+use crate::kv::Attending;
 use crate::model::Batch;
 use crate::stream::Supply;
 use crate::telemetry::{self, TRACE_TARGET};
@@ -102,8 +103,9 @@ impl<B: Backend> Worker<B> {
             });
             let began = Instant::now();
             let pages = self.running.iter_mut().map(|sequence| sequence.kv.pages(layer));
-            let mut sequences: Vec<_> = batch.segments.iter().zip(pages).collect();
-            self.model.layer(layer, &mut sequences, self.scratch.workspace()?)?;
+            let pages = batch.segments.iter().zip(pages);
+            let mut caches = Attending::new(&**self.model.backend(), self.model.kv, pages);
+            self.model.layer(layer, &mut caches, self.scratch.workspace()?)?;
 
             let supply = tally.add(self.streamer.take_supply());
             if let Some(span) = span {

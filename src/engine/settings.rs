@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::backend::KvType;
 pub use crate::stream::IoChoice;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -40,6 +41,7 @@ pub struct EngineSettings {
     pub memory: Option<u64>,
     pub backend: BackendChoice,
     pub cpu_kernels: KernelChoice,
+    pub kv_type: KvType,
     pub io: IoChoice,
     /// Bytes a second.
     pub max_read_rate: Option<u64>,

@@ -100,7 +100,7 @@ fn build<B: Backend>(
 ) -> Result<Worker<B>> {
     let backend = Rc::new(backend);
     let (checkpoint, text) = Checkpoint::open(&settings.model)?;
-    let target = Blueprint::exact(Rc::clone(&backend), checkpoint)?;
+    let target = Blueprint::exact(Rc::clone(&backend), checkpoint, settings.kv_type)?;
     let Checkpoint { config, sampling, .. } = &target.checkpoint;
     let intake = Intake {
         tokenizer: Tokenizer::load(text)?,
@@ -140,7 +140,7 @@ fn build<B: Backend>(
     let info = ModelInfo {
         name: settings.model_name.clone(),
         fingerprint: target.checkpoint.fingerprint.clone(),
-        numerics_id: backend.numerics_id(),
+        numerics_id: backend.numerics_id(settings.kv_type),
         backend: B::NAME,
         io_mode: files.mode(),
         layers: config.layers,
@@ -192,7 +192,7 @@ fn open_draft<B: Backend>(
     };
     let (checkpoint, text) = Checkpoint::open(path)?;
     tokenizer.check_draft(text)?;
-    Blueprint::approximate(Rc::clone(backend), checkpoint).map(Some)
+    Blueprint::approximate(Rc::clone(backend), checkpoint, settings.kv_type).map(Some)
 }
 
 /// Refuses a budget that is too small, with the smallest one that works.

@@ -1,16 +1,19 @@
 //! One sequence's keys and values: pages for each layer, allocated as they fill.
 
+mod attending;
+
 use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::backend::{AttentionShape, Backend, PAGE_SLOTS};
 use crate::error::Result;
 use crate::memory::{Ledger, Reservation, Shortfall};
+pub use attending::Attending;
 
 /// The size of a model's cache.
 #[derive(Debug, Clone, Copy)]
 pub struct KvLayout {
-    shape: AttentionShape,
+    pub shape: AttentionShape,
     layers: usize,
     /// One page in every layer.
     page_bytes: u64,

@@ -1,10 +1,11 @@
 //! The Llama family: Llama 2, 3 and 3.1, Mistral, SmolLM2.
 
 use super::load::Loader;
-use super::{Attending, Device, Workspace};
+use super::{Device, Workspace};
 use crate::backend::{AttentionShape, Backend};
 use crate::checkpoint::ModelConfig;
 use crate::error::Result;
+use crate::kv::Attending;
 use crate::stream::Matrix;
 
 /// `Vector` is a norm's weights: first where they lie, and once loaded their values.
@@ -29,7 +30,7 @@ pub struct Layer<Vector> {
 
 pub fn attention_shape(config: &ModelConfig) -> AttentionShape {
     let ModelConfig { heads, kv_heads, head_dim, sliding_window: window, .. } = *config;
-    AttentionShape { heads, kv_heads, head_dim, window }
+    AttentionShape { window, ..AttentionShape::new(heads, kv_heads, head_dim) }
 }
 
 impl<Vector> Llama<Vector> {
@@ -82,18 +83,20 @@ impl<Vector> Layer<Vector> {
         &self,
         config: &ModelConfig,
         device: &Device<B>,
-        sequences: &mut [Attending<'_, B>],
+        caches: &mut Attending<'_, B>,
         work: &mut Workspace<B>,
     ) -> Result<()> {
         let backend = &device.backend;
-        let Workspace { hidden, narrow: x, wide, keys: k, values: v, angles, operand, .. } = work;
+        let Workspace {
+            hidden, narrow: x, wide, keys: k, values: v, carry, angles, operand, ..
+        } = work;
 
         let [q, attended] = wide;
         backend.rms_norm(hidden, &self.input_layernorm, config.norm_eps, x);
         device.project(x, operand, [(self.q_proj, q), (self.k_proj, k), (self.v_proj, v)])?;
         backend.rope(q, angles, config.rope_pairing);
         backend.rope(k, angles, config.rope_pairing);
-        backend.attend(attention_shape(config), [q, k, v], sequences, attended);
+        caches.attend([q, k, v], carry, attended)?;
         device.project(attended, operand, [(self.o_proj, x)])?;
         backend.add(hidden, x);
 

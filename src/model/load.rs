@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::llama::{Llama, attention_shape};
 use super::{Capacity, Device, Model, Widths};
-use crate::backend::{Backend, blocks};
+use crate::backend::{AttentionShape, Backend, KvType, blocks};
 use crate::checkpoint::{Checkpoint, Tensor, WeightType};
 use crate::error::Result;
 use crate::kv::KvLayout;
@@ -63,16 +63,21 @@ pub struct Blueprint<B: Backend> {
 
 impl<B: Backend> Blueprint<B> {
     /// A model that computes with its weights exactly as they are stored.
-    pub fn exact(backend: Rc<B>, checkpoint: Checkpoint) -> Result<Self> {
-        Self::new(backend, checkpoint, false)
+    pub fn exact(backend: Rc<B>, checkpoint: Checkpoint, kv_type: KvType) -> Result<Self> {
+        Self::new(backend, checkpoint, kv_type, false)
     }
 
     /// A model that only proposes, so that its float weights may be quantised as they load.
-    pub fn approximate(backend: Rc<B>, checkpoint: Checkpoint) -> Result<Self> {
-        Self::new(backend, checkpoint, true)
+    pub fn approximate(backend: Rc<B>, checkpoint: Checkpoint, kv_type: KvType) -> Result<Self> {
+        Self::new(backend, checkpoint, kv_type, true)
     }
 
-    fn new(backend: Rc<B>, checkpoint: Checkpoint, quantize: bool) -> Result<Self> {
+    fn new(
+        backend: Rc<B>,
+        checkpoint: Checkpoint,
+        kv_type: KvType,
+        quantize: bool,
+    ) -> Result<Self> {
         let mut vector_bytes = 0;
         let mut measure = |vector: Tensor| {
             vector_bytes += Region::footprint(4 * vector.cols);
@@ -82,7 +87,8 @@ impl<B: Backend> Blueprint<B> {
         Llama::load(&checkpoint.config, &mut loader)?;
         let Loader { plan, matrices, .. } = loader;
         let config = &checkpoint.config;
-        let kv = KvLayout::new(&*backend, attention_shape(config), config.layers);
+        let shape = AttentionShape { kv_type, ..attention_shape(config) };
+        let kv = KvLayout::new(&*backend, shape, config.layers);
         let widths = Widths::of(config);
         Ok(Self { checkpoint, plan, kv, widths, backend, matrices, quantize, vector_bytes })
     }
@@ -98,8 +104,7 @@ impl<B: Backend> Blueprint<B> {
 
     /// The memory of the model without its matrices, its activations and its KV.
     pub fn fixed_bytes(&self) -> u64 {
-        let shape = attention_shape(&self.checkpoint.config);
-        self.vector_bytes + self.backend.overhead_bytes(shape, self.widths.wide)
+        self.vector_bytes + self.backend.overhead_bytes(self.kv.shape, self.widths.wide)
     }
 
     pub fn workspace_bytes(&self, capacity: Capacity) -> u64 {

@@ -11,15 +11,12 @@ pub use batch::Batch;
 pub use load::Blueprint;
 pub use workspace::{Capacity, Widths, Workspace};
 
-use crate::backend::{Backend, Band, Segment, blocks};
+use crate::backend::{Backend, Band, blocks};
 use crate::checkpoint::ModelConfig;
 use crate::error::Result;
-use crate::kv::KvLayout;
+use crate::kv::{Attending, KvLayout};
 use crate::stream::{BandSource, Matrix};
 use llama::Llama;
-
-/// Each sequence's place in a pass, with its KV pages for one layer.
-pub type Attending<'a, B> = (&'a Segment, &'a mut [<B as Backend>::Page]);
 
 pub struct Model<B: Backend> {
     pub config: ModelConfig,
@@ -58,10 +55,10 @@ impl<B: Backend> Model<B> {
     pub fn layer(
         &self,
         layer: usize,
-        sequences: &mut [Attending<'_, B>],
+        caches: &mut Attending<'_, B>,
         work: &mut Workspace<B>,
     ) -> Result<()> {
-        self.network.layers[layer].forward(&self.config, &self.device, sequences, work)
+        self.network.layers[layer].forward(&self.config, &self.device, caches, work)
     }
 
     /// Goes on with only these rows of the pass, which `batch` now describes.

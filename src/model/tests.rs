@@ -4,6 +4,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use super::*;
+use crate::backend::KvType;
 use crate::backend::cpu::{Cpu, Isa};
 use crate::checkpoint::Checkpoint;
 use crate::kv::KvCache;
@@ -27,7 +28,9 @@ fn logits_of<B: Backend>(blueprint: Blueprint<B>, tokens: &[u32], chunk: usize) 
         tokens.iter().for_each(|&token| batch.push_token(token, true));
         model.begin(&batch, &mut work).unwrap();
         for layer in 0..model.config.layers {
-            model.layer(layer, &mut [(&batch.segments[0], kv.pages(layer))], &mut work).unwrap();
+            let pages = [(&batch.segments[0], kv.pages(layer))];
+            let mut caches = Attending::new(&**model.backend(), model.kv, pages);
+            model.layer(layer, &mut caches, &mut work).unwrap();
         }
         kv.commit(tokens.len());
         logits.extend(model.logits(&batch, &mut work).unwrap());
@@ -50,7 +53,7 @@ fn check(name: &str, tolerance: f32) {
         let open = || {
             let (checkpoint, _) =
                 Checkpoint::open(&fixtures.join(case["model"].as_str().unwrap())).unwrap();
-            Blueprint::exact(Rc::clone(&cpu), checkpoint).unwrap()
+            Blueprint::exact(Rc::clone(&cpu), checkpoint, KvType::F16).unwrap()
         };
         let actual = logits_of(open(), &tokens, tokens.len());
         assert_eq!(actual.len(), expected.len());

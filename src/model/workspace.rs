@@ -1,6 +1,6 @@
 //! The activations of a pass, and what they cost.
 
-use crate::backend::Backend;
+use crate::backend::{Backend, CARRY};
 use crate::checkpoint::ModelConfig;
 use crate::error::Result;
 use crate::memory::Region;
@@ -31,6 +31,7 @@ pub struct Widths {
     /// The widest input to any product.
     pub wide: usize,
     kv: usize,
+    carry: usize,
     head: usize,
     pub vocab: usize,
 }
@@ -41,6 +42,7 @@ impl Widths {
             hidden: config.hidden,
             wide: config.feed_forward.max(config.heads * config.head_dim).max(config.hidden),
             kv: config.kv_heads * config.head_dim,
+            carry: config.heads * CARRY,
             head: config.head_dim,
             vocab: config.vocab,
         }
@@ -49,9 +51,10 @@ impl Widths {
     /// The memory of a [`Workspace`], with the batch that describes its rows.
     pub fn workspace_bytes(self, backend: &impl Backend, capacity: Capacity) -> u64 {
         const BATCH_ROW_BYTES: usize = 128;
-        let Self { hidden, wide, kv, head, vocab } = self;
+        let Self { hidden, wide, kv, carry, head, vocab } = self;
         let Capacity { rows, logit_rows } = capacity;
-        let values = [hidden, hidden, wide, wide, kv, kv, head, hidden.max(head)].map(|w| w * rows);
+        let values =
+            [hidden, hidden, wide, wide, kv, kv, carry, head, hidden.max(head)].map(|w| w * rows);
         let matrices = values.into_iter().chain([vocab * logit_rows]);
         matrices.map(|values| Region::footprint(4 * values)).sum::<u64>()
             + backend.operand_bytes(rows, wide)
@@ -68,6 +71,8 @@ pub struct Workspace<B: Backend> {
     pub(super) wide: [B::Rows; 2],
     pub(super) keys: B::Rows,
     pub(super) values: B::Rows,
+    /// Attention's softmax between the spans of a context.
+    pub(super) carry: B::Rows,
     pub(super) angles: B::Rows,
     pub(super) logits: B::Rows,
     pub(super) operand: B::Operand,
@@ -84,6 +89,7 @@ impl<B: Backend> Workspace<B> {
             wide: [rows(widths.wide)?, rows(widths.wide)?],
             keys: rows(widths.kv)?,
             values: rows(widths.kv)?,
+            carry: rows(widths.carry)?,
             angles: rows(widths.head)?,
             logits: backend.new_rows(widths.vocab * capacity.logit_rows)?,
             operand: backend.new_operand(capacity.rows, widths.wide)?,

@@ -1,18 +1,27 @@
-//! Checks of `attend` and `move_slots`.
+//! Checks of `store`, `attend`, `move_slots` and saved pages.
 
 use std::ops::Range;
 
 use half::f16;
 
 use super::{Random, assert_close, assert_same_bits, dot, download, upload};
-use crate::backend::{AttentionShape, Backend, PAGE_SLOTS, Segment};
+use crate::backend::{
+    AttentionShape, Backend, CARRY, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SPAN_PAGES, Segment,
+    Span,
+};
 
-pub const SHAPES: [AttentionShape; 4] = [
-    AttentionShape { heads: 1, kv_heads: 1, head_dim: 2, window: Some(3) },
-    AttentionShape { heads: 6, kv_heads: 2, head_dim: 10, window: None },
-    AttentionShape { heads: 1, kv_heads: 1, head_dim: 112, window: None },
-    AttentionShape { heads: 7, kv_heads: 1, head_dim: 16, window: Some(70) },
-];
+pub fn shapes() -> [AttentionShape; 7] {
+    let (new, kv_type) = (AttentionShape::new, KvType::Q8);
+    [
+        AttentionShape { window: Some(3), ..new(1, 1, 2) },
+        new(6, 2, 10),
+        new(1, 1, 112),
+        AttentionShape { window: Some(70), ..new(7, 1, 16) },
+        AttentionShape { kv_type, ..new(2, 2, 38) },
+        AttentionShape { latent: Some(18), scale: 0.15, ..new(3, 1, 34) },
+        AttentionShape { latent: Some(32), kv_type, ..new(2, 1, 40) },
+    ]
+}
 
 /// A row's queries, keys and values.
 pub type Token = [Vec<f32>; 3];
@@ -35,6 +44,17 @@ impl<'a, B: Backend> Cache<'a, B> {
         Self { backend, shape, pages }
     }
 
+    /// Stores `tokens` as the first positions.
+    fn fill(&mut self, tokens: &[Token]) {
+        let segment = Segment {
+            rows: 0..tokens.len(),
+            first_slot: 0,
+            trunk: tokens.len(),
+            parents: Vec::new(),
+        };
+        Pass::new(self.backend, self.shape, tokens).store(&mut [(&segment, 0, &mut self.pages)]);
+    }
+
     /// Attends with `tokens` at the positions from `first` on.
     pub fn extend(&mut self, first: usize, tokens: &[Token]) -> Vec<f32> {
         self.grow(first, first + tokens.len(), &[], tokens)
@@ -48,23 +68,83 @@ impl<'a, B: Backend> Cache<'a, B> {
         new: &[Token],
     ) -> Vec<f32> {
         let segment = Segment { rows: 0..new.len(), first_slot, trunk, parents: parents.to_vec() };
-        attend(self.backend, self.shape, new, &mut [(&segment, &mut self.pages)])
+        attend(self.backend, self.shape, new, &mut [(&segment, 0, &mut self.pages)])
     }
 }
 
+/// Some rows on the device, with room for their results.
+struct Pass<'a, B: Backend> {
+    backend: &'a B,
+    shape: AttentionShape,
+    qkv: [B::Rows; 3],
+    carry: B::Rows,
+    out: B::Rows,
+}
+
+impl<'a, B: Backend> Pass<'a, B> {
+    fn new(backend: &'a B, shape: AttentionShape, tokens: &[Token]) -> Self {
+        let qkv = [0, 1, 2].map(|part| {
+            let values: Vec<_> = tokens.iter().flat_map(|token| token[part].clone()).collect();
+            upload(backend, &values, tokens[0][part].len())
+        });
+        // Whatever these hold at first must not matter.
+        let [carry, out] = [CARRY, shape.value_dim()].map(|width| {
+            let cols = shape.heads * width;
+            upload(backend, &vec![f32::NAN; tokens.len() * cols], cols)
+        });
+        Self { backend, shape, qkv, carry, out }
+    }
+
+    fn store(&self, sequences: &mut [(&Segment, usize, &mut [B::Page])]) {
+        self.backend.store(self.shape, [&self.qkv[1], &self.qkv[2]], sequences);
+    }
+
+    fn attend(&mut self, spans: &[Span<'_, B>]) {
+        self.backend.attend(self.shape, &self.qkv[0], spans, &mut self.carry, &mut self.out);
+    }
+}
+
+fn held<B: Backend>(pages: &[B::Page]) -> Vec<PageRef<'_, B>> {
+    pages.iter().map(PageRef::Held).collect()
+}
+
+/// The span of `run` among a sequence's `pages`, whose spans begin at `first`.
+fn span<'a, B: Backend>(
+    segment: &'a Segment,
+    pages: &'a [PageRef<'a, B>],
+    first: usize,
+    run: Range<usize>,
+) -> Span<'a, B> {
+    let (opens, closes) = (run.start == first, run.end == pages.len());
+    Span { segment, first_page: run.start, pages: &pages[run], opens, closes }
+}
+
+/// Stores the tokens, and attends over each sequence in one span.
 fn attend<B: Backend>(
     backend: &B,
     shape: AttentionShape,
     tokens: &[Token],
-    sequences: &mut [(&Segment, &mut [B::Page])],
+    sequences: &mut [(&Segment, usize, &mut [B::Page])],
 ) -> Vec<f32> {
-    let qkv = [0, 1, 2].map(|part| {
-        let values: Vec<_> = tokens.iter().flat_map(|token| token[part].clone()).collect();
-        upload(backend, &values, tokens[0][part].len())
+    let mut pass = Pass::new(backend, shape, tokens);
+    pass.store(sequences);
+    let all: Vec<_> = sequences.iter().map(|(segment, _, pages)| (*segment, held(pages))).collect();
+    let spans = all.iter().map(|(segment, pages)| span(segment, pages, 0, 0..pages.len()));
+    pass.attend(&spans.collect::<Vec<_>>());
+    download(backend, pass.out)
+}
+
+/// One head's key or value as a page gives it back.
+fn rounded(kv_type: KvType, values: &[f32]) -> Vec<f32> {
+    let half = |x: f32| f16::from_f32(x).to_f32();
+    let groups = values.chunks(Q8_GROUP).flat_map(|group| {
+        let scale = half(group.iter().fold(0.0, |most: f32, x| most.max(x.abs())) / 127.0);
+        group.iter().map(move |&x| match kv_type {
+            KvType::F16 => half(x),
+            KvType::Q8 => half((x / scale).round_ties_even() * scale),
+        })
     });
-    let mut out = backend.new_rows(tokens.len() * shape.heads * shape.head_dim).unwrap();
-    backend.attend(shape, qkv.each_ref(), sequences, &mut out);
-    download(backend, out)
+    groups.collect()
 }
 
 /// What the last of `tokens` gets.
@@ -72,15 +152,14 @@ fn reference(shape: AttentionShape, tokens: &[Token]) -> Vec<f64> {
     let seen = &tokens[shape.window.map_or(0, |window| tokens.len().saturating_sub(window))..];
     let mut out = Vec::new();
     for (head, query) in tokens[tokens.len() - 1][0].chunks(shape.head_dim).enumerate() {
-        let stored = |part: &[f32]| -> Vec<f32> {
-            let start = head / (shape.heads / shape.kv_heads) * shape.head_dim;
-            part[start..][..shape.head_dim].iter().map(|&x| f16::from_f32(x).to_f32()).collect()
-        };
-        let (mut sums, mut total) = (vec![0.0; shape.head_dim], 0.0);
+        let start = head / (shape.heads / shape.kv_heads) * shape.head_dim;
+        let stored = |part: &[f32]| rounded(shape.kv_type, &part[start..][..shape.head_dim]);
+        let (mut sums, mut total) = (vec![0.0; shape.value_dim()], 0.0);
         for [_, key, value] in seen {
-            let weight = (dot(query, &stored(key)) / (shape.head_dim as f64).sqrt()).exp();
+            let weight = (dot(query, &stored(key)) * f64::from(shape.scale)).exp();
+            let value = stored(if shape.latent.is_some() { key } else { value });
             total += weight;
-            sums.iter_mut().zip(stored(value)).for_each(|(sum, x)| *sum += weight * f64::from(x));
+            sums.iter_mut().zip(value).for_each(|(sum, x)| *sum += weight * f64::from(x));
         }
         out.extend(sums.iter().map(|sum| sum / total));
     }
@@ -88,12 +167,12 @@ fn reference(shape: AttentionShape, tokens: &[Token]) -> Vec<f64> {
 }
 
 fn rows(shape: AttentionShape, values: &[f32], rows: Range<usize>) -> &[f32] {
-    let cols = shape.heads * shape.head_dim;
+    let cols = shape.heads * shape.value_dim();
     &values[rows.start * cols..rows.end * cols]
 }
 
 pub fn attention_matches_f64(backend: &impl Backend) {
-    for shape in SHAPES {
+    for shape in shapes() {
         let tokens = tokens(shape, 140, &mut Random::new(1));
         let out = Cache::new(backend, shape).extend(0, &tokens);
         for row in [0, 1, 5, 31, 32, 63, 64, 65, 100, 128, 133, 139] {
@@ -104,7 +183,7 @@ pub fn attention_matches_f64(backend: &impl Backend) {
 }
 
 pub fn attention_does_not_depend_on_chunks_or_neighbours(backend: &impl Backend) {
-    for shape in SHAPES {
+    for shape in shapes() {
         let tokens = tokens(shape, 140, &mut Random::new(2));
         let whole = Cache::new(backend, shape).extend(0, &tokens);
         let (mut cache, mut neighbour) = (Cache::new(backend, shape), Cache::new(backend, shape));
@@ -115,7 +194,8 @@ pub fn attention_does_not_depend_on_chunks_or_neighbours(backend: &impl Backend)
             // A chain is a tree too.
             let parents = chunk.clone().map(|slot| (slot as u32).wrapping_sub(1)).collect();
             let ours = Segment { rows: 2..2 + len, first_slot, trunk: first_slot, parents };
-            let both = &mut [(&theirs, &mut neighbour.pages[..]), (&ours, &mut cache.pages[..])];
+            let both =
+                &mut [(&theirs, 0, &mut neighbour.pages[..]), (&ours, 0, &mut cache.pages[..])];
             let out =
                 attend(backend, shape, &[&tokens[..2], &tokens[chunk.clone()]].concat(), both);
             let expected = [rows(shape, &whole, 0..2), rows(shape, &whole, chunk)].concat();
@@ -128,14 +208,14 @@ pub fn attention_does_not_depend_on_chunks_or_neighbours(backend: &impl Backend)
 pub fn a_tree_node_attends_as_a_plain_position(backend: &impl Backend) {
     const NODES: usize = 90;
     let random = &mut Random::new(3);
-    for (shape, trunk) in SHAPES.into_iter().zip([1, 60, 29, 123]) {
+    for (shape, trunk) in shapes().into_iter().zip([1, 60, 29, 123, 62, 31, 5]) {
         let all = tokens(shape, trunk + NODES + 1, random);
         // Near parents make paths that cross pages and blocks; far ones make a bushy tree.
         let back = |j: usize| 1 + random.below((j + 1).min(if j % 7 == 6 { NODES } else { 4 }));
         let parents: Vec<_> =
             (0..NODES).map(back).zip(trunk..).map(|(back, slot)| (slot - back) as u32).collect();
         let (mut tree, mut plain) = (Cache::new(backend, shape), Cache::new(backend, shape));
-        plain.extend(0, &all[..trunk]);
+        plain.fill(&all[..trunk]);
         // The tree grows in two steps, as a draft's does; the first also brings the trunk.
         let middle = trunk + NODES - 9;
         let mut out = tree.grow(0, trunk, &parents[..NODES - 9], &all[..middle]);
@@ -166,14 +246,98 @@ pub fn a_tree_node_attends_as_a_plain_position(backend: &impl Backend) {
     }
 }
 
+pub fn attention_does_not_depend_on_spans_or_where_pages_lie<B: Backend>(backend: &B) {
+    // The new rows are the trunk's last tokens, which straddle a cut, and then a tree.
+    const STORED: usize = 189;
+    const TRUNK: usize = 194;
+    let parents = [193, 193, 194, 195, 195, 197];
+    let segment =
+        Segment { rows: 0..11, first_slot: STORED, trunk: TRUNK, parents: parents.into() };
+    for shape in shapes() {
+        let tokens = tokens(shape, TRUNK + parents.len(), &mut Random::new(5));
+        let (old, new) = tokens.split_at(STORED);
+        let [mut whole, mut cut] = [(); 2].map(|()| Cache::new(backend, shape));
+        whole.fill(old);
+        let expected = whole.grow(STORED, TRUNK, &parents, new);
+
+        // Pages that are saved and loaded again take more slots, and are then saved once more.
+        let len = backend.saved_page_bytes(shape);
+        assert!(len.is_multiple_of(64));
+        let mut buffer = backend.buffer_allocator()(64 + cut.pages.len() * len).unwrap();
+        let mut partly = Cache::new(backend, shape);
+        partly.fill(old);
+        for (from, to) in partly.pages.iter().zip(&mut cut.pages) {
+            backend.save_page(shape, from, &mut buffer[..len]).unwrap();
+            backend.load_page(shape, &buffer[..len], to).unwrap();
+        }
+        let written = STORED / PAGE_SLOTS;
+        let stored = &mut [(&segment, written, &mut cut.pages[written..])];
+        Pass::new(backend, shape, new).store(stored);
+        for (page, saved) in cut.pages.iter().zip(buffer[64..].chunks_mut(len)) {
+            backend.save_page(shape, page, saved).unwrap();
+        }
+
+        let seen = segment.pages_seen(shape.window);
+        let last = TRUNK / (SPAN_PAGES * PAGE_SLOTS) * SPAN_PAGES;
+        for (first, step, read_every) in
+            [(0, 1, 1), (0, 2, 2), (seen.start, 1, 3), (seen.start, 9, 1)]
+        {
+            let mut pages = held::<B>(&cut.pages[..seen.end]);
+            for page in (0..pages.len()).step_by(read_every) {
+                pages[page] = PageRef::Read { buffer: &buffer, start: 64 + page * len };
+            }
+            let cuts: Vec<_> =
+                (first..=last).step_by(step * SPAN_PAGES).chain([seen.end]).collect();
+            let mut pass = Pass::new(backend, shape, new);
+            for run in cuts.windows(2) {
+                pass.attend(&[span(&segment, &pages, first, run[0]..run[1])]);
+            }
+            let what = format!("{shape:?}, cut at {cuts:?}");
+            assert_same_bits(&download(backend, pass.out), &expected, &what);
+        }
+    }
+}
+
+/// Two sequences have one prefix, and each takes the rest of its context in a call of its own.
+pub fn sequences_may_share_pages<B: Backend>(backend: &B) {
+    const PREFIX: usize = SPAN_PAGES * PAGE_SLOTS;
+    for shape in shapes() {
+        let tokens = tokens(shape, PREFIX + 5, &mut Random::new(6));
+        let (prefix, new) = tokens.split_at(PREFIX);
+        let segments = [0..2, 2..5].map(|rows| Segment {
+            trunk: PREFIX + rows.len(),
+            rows,
+            first_slot: PREFIX,
+            parents: Vec::new(),
+        });
+        let mut shared = Cache::new(backend, shape);
+        shared.fill(prefix);
+        let alone = segments.iter().flat_map(|own| shared.extend(PREFIX, &new[own.rows.clone()]));
+        let expected: Vec<_> = alone.collect();
+
+        let mut pass = Pass::new(backend, shape, new);
+        let mut tails = [(); 2].map(|()| [backend.new_page(shape).unwrap()]);
+        let own =
+            segments.iter().zip(&mut tails).map(|(own, tail)| (own, SPAN_PAGES, &mut tail[..]));
+        pass.store(&mut own.collect::<Vec<_>>());
+        let pages =
+            tails.each_ref().map(|tail| [held(&shared.pages[..SPAN_PAGES]), held(tail)].concat());
+        pass.attend(&[0, 1].map(|i| span(&segments[i], &pages[i], 0, 0..SPAN_PAGES)));
+        for i in [1, 0] {
+            pass.attend(&[span(&segments[i], &pages[i], 0, SPAN_PAGES..SPAN_PAGES + 1)]);
+        }
+        assert_same_bits(&download(backend, pass.out), &expected, &format!("{shape:?}"));
+    }
+}
+
 pub fn unseen_slots_never_leak(backend: &impl Backend) {
-    for shape in SHAPES {
+    for shape in shapes() {
         let clean = tokens(shape, 80, &mut Random::new(4));
         let poison = clean[0].clone().map(|part| vec![f32::NAN; part.len()]);
         let expected = Cache::new(backend, shape).extend(0, &clean);
 
         let mut cache = Cache::new(backend, shape);
-        cache.extend(0, &vec![poison.clone(); 100]);
+        cache.fill(&vec![poison.clone(); 100]);
         let out = cache.extend(0, &[&clean[..75], std::slice::from_ref(&poison)].concat());
         assert_same_bits(rows(shape, &out, 0..75), rows(shape, &expected, 0..75), "later slots");
         assert!(rows(shape, &out, 75..76).iter().all(|value| value.is_nan()));

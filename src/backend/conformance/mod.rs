@@ -23,6 +23,8 @@ macro_rules! conformance_tests {
             attention::attention_matches_f64,
             attention::attention_does_not_depend_on_chunks_or_neighbours,
             attention::a_tree_node_attends_as_a_plain_position,
+            attention::attention_does_not_depend_on_spans_or_where_pages_lie,
+            attention::sequences_may_share_pages,
             attention::unseen_slots_never_leak
         );
     };
@@ -30,7 +32,7 @@ macro_rules! conformance_tests {
         #[test]
         fn $check() {
             for backend in $backends {
-                println!("{}", $crate::backend::Backend::numerics_id(&backend));
+                println!("{}", $crate::backend::Backend::numerics_id(&backend, Default::default()));
                 $crate::backend::conformance::$module::$check(&backend);
             }
         }

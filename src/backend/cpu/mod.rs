@@ -19,7 +19,7 @@ use pool::Pool;
 use product::Operand;
 use storage::Rows;
 
-use super::{AttentionShape, Backend, Band, Segment};
+use super::{AttentionShape, Backend, Band, KvType, Segment, Span};
 use crate::checkpoint::{RopePairing, WeightType};
 use crate::error::Result;
 use crate::memory::Region;
@@ -50,8 +50,8 @@ impl Backend for Cpu {
     const NAME: &str = "cpu";
     const BAND_BYTES: usize = 4 << 20;
 
-    fn numerics_id(&self) -> String {
-        format!("cpu-{}-kvf16-v{KERNEL_VERSION}", self.isa.name())
+    fn numerics_id(&self, kv_type: KvType) -> String {
+        format!("cpu-{}-kv{}-v{KERNEL_VERSION}", self.isa.name(), kv_type.name())
     }
 
     fn set_effort(&self, share: f64) -> f64 {
@@ -82,7 +82,7 @@ impl Backend for Cpu {
     }
 
     fn page_bytes(&self, shape: AttentionShape) -> u64 {
-        Region::footprint(Page::bytes(shape))
+        Region::footprint(Page::size(shape))
     }
 
     fn overhead_bytes(&self, shape: AttentionShape, _max_cols: usize) -> u64 {
@@ -118,18 +118,42 @@ impl Backend for Cpu {
         with_simd!(s = self.isa, rowwise::rope(s, &self.pool, x, angles, pairing));
     }
 
+    fn store(
+        &self,
+        shape: AttentionShape,
+        kv: [&Rows; 2],
+        sequences: &mut [(&Segment, usize, &mut [Page])],
+    ) {
+        with_simd!(s = self.isa, attention::store(s, &self.pool, shape, kv, sequences));
+    }
+
     fn attend(
         &self,
         shape: AttentionShape,
-        qkv: [&Rows; 3],
-        sequences: &mut [(&Segment, &mut [Page])],
+        q: &Rows,
+        spans: &[Span<'_, Self>],
+        carry: &mut Rows,
         out: &mut Rows,
     ) {
-        with_simd!(s = self.isa, attention::attend(s, &self.pool, shape, qkv, sequences, out));
+        with_simd!(s = self.isa, attention::attend(s, &self.pool, shape, q, spans, carry, out));
     }
 
     fn move_slots(&self, shape: AttentionShape, pages: &mut [Page], moves: &[(usize, usize)]) {
         attention::move_slots(&self.pool, shape, pages, moves);
+    }
+
+    fn saved_page_bytes(&self, shape: AttentionShape) -> usize {
+        Page::size(shape)
+    }
+
+    fn save_page(&self, shape: AttentionShape, page: &Page, out: &mut [u8]) -> Result<()> {
+        out.copy_from_slice(page.bytes(shape));
+        Ok(())
+    }
+
+    fn load_page(&self, shape: AttentionShape, saved: &[u8], page: &mut Page) -> Result<()> {
+        page.bytes_mut(shape).copy_from_slice(saved);
+        Ok(())
     }
 
     fn swiglu(&self, gate: &mut Rows, up: &Rows) {

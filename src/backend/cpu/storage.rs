@@ -20,6 +20,12 @@ unsafe impl Plain for f32 {}
 // SAFETY: an array has no padding of its own.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
+#[inline(always)]
+pub fn as_bytes<T: Plain>(items: &[T]) -> &[u8] {
+    // SAFETY: a plain type has no padding.
+    unsafe { std::slice::from_raw_parts(items.as_ptr().cast(), size_of_val(items)) }
+}
+
 /// A [`Region`] that is seen as an array of any plain type.
 pub struct Storage {
     base: NonNull<u8>,
@@ -65,9 +71,15 @@ impl Storage {
 
     /// One `A`, and then `count` of `B`.
     pub fn split<A: Plain, B: Plain>(&mut self, count: usize) -> (&mut A, &mut [B]) {
-        let start = size_of::<A>().div_ceil(size_of::<B>());
+        let (first, rest) = self.split_at(1, count);
+        (&mut first[0], rest)
+    }
+
+    /// So many of `A`, and then so many of `B`.
+    pub fn split_at<A: Plain, B: Plain>(&mut self, a: usize, b: usize) -> (&mut [A], &mut [B]) {
+        let start = (a * size_of::<A>()).div_ceil(size_of::<B>());
         // SAFETY: the whole storage is borrowed, and the parts do not overlap.
-        unsafe { (&mut self.part(0..1)[0], self.part(start..start + count)) }
+        unsafe { (self.part(0..a), self.part(start..start + b)) }
     }
 
     /// # Safety

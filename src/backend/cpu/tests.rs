@@ -1,9 +1,9 @@
 use super::isa::Detected;
 use super::{Cpu, Isa};
-use crate::backend::Backend;
-use crate::backend::conformance::attention::{Cache, SHAPES, tokens};
+use crate::backend::conformance::attention::{Cache, shapes, tokens};
 use crate::backend::conformance::products::Matrix;
 use crate::backend::conformance::{Random, assert_same_bits, conformance_tests, rowwise};
+use crate::backend::{Backend, KvType};
 use crate::checkpoint::{RopePairing, WeightType};
 
 /// Every set of kernels that this CPU can run.
@@ -28,7 +28,7 @@ fn sample(cpu: &Cpu) -> Vec<f32> {
         let matrix = Matrix::random(ty, 35, 2100, random);
         out.extend(matrix.multiply(cpu, &random.floats(4 * matrix.cols), 35));
     }
-    for shape in SHAPES {
+    for shape in shapes().into_iter().take(4) {
         out.extend(Cache::new(cpu, shape).extend(0, &tokens(shape, 70, random)));
     }
     let (x, y) = (random.floats(70 * 258), random.floats(70 * 258));
@@ -41,7 +41,7 @@ fn sample(cpu: &Cpu) -> Vec<f32> {
 #[test]
 fn threads_change_no_bit() {
     for (one, five) in backends(1).iter().zip(backends(5)) {
-        assert_same_bits(&sample(one), &sample(&five), &one.numerics_id());
+        assert_same_bits(&sample(one), &sample(&five), &one.numerics_id(KvType::F16));
     }
 }
 
@@ -57,7 +57,7 @@ fn a_numerics_id_names_one_set_of_bits() {
         let mix = |hash: u64, value: &f32| {
             (hash ^ u64::from(value.to_bits())).wrapping_mul(0x100_0000_01b3)
         };
-        (cpu.numerics_id(), sample(cpu).iter().fold(0, mix))
+        (cpu.numerics_id(KvType::F16), sample(cpu).iter().fold(0, mix))
     };
     let hashes: Vec<_> = backends(1).iter().map(hash).collect();
     assert!(

@@ -10,7 +10,7 @@ use crate::engine::pace::{Curve, memory_scan_seconds};
 use crate::engine::sequence::Sequence;
 use crate::engine::shared::{Mode, Shared};
 use crate::error::Result;
-use crate::kv::KvCache;
+use crate::kv::{Attending, KvCache};
 use crate::memory::Reservation;
 use crate::model::{Batch, Blueprint, Capacity, Model, Workspace};
 use crate::stream::WeightFiles;
@@ -222,9 +222,10 @@ impl<B: Backend> Loaded<B> {
         model.begin(batch, workspace)?;
         for layer in 0..model.config.layers {
             let pages = caches.iter_mut().map(|cache| cache.kv.pages(layer));
+            let pages = batch.segments.iter().zip(pages);
             model.layer(
                 layer,
-                &mut batch.segments.iter().zip(pages).collect::<Vec<_>>(),
+                &mut Attending::new(&**model.backend(), model.kv, pages),
                 workspace,
             )?;
         }

@@ -1,98 +1,68 @@
 //! Attention over paged keys and values: one algebra for prompts, single rows and trees.
+//!
+//! A *query* is one head of one row. Those of a sequence that share a KV head are cut into *units*,
+//! which threads take. A unit goes through the context a *block* at a time, in *tiles* of queries.
 
 mod page;
+mod reader;
 mod tile;
+mod unit;
 mod view;
 
-pub use page::{Page, move_slots};
-pub use tile::scratch_bytes;
-use tile::{QUERIES, Tile};
-use view::Tree;
+pub use page::{Page, move_slots, store};
+use unit::Unit;
+pub use unit::scratch_bytes;
 
+use super::Cpu;
 use super::pool::Pool;
-use super::simd::{Simd, with_count};
+use super::simd::Simd;
 use super::storage::Rows;
-use crate::backend::{AttentionShape, PAGE_SLOTS, Segment};
-
-type Sequence<'a, 'b> = (&'a Segment, &'b mut [Page]);
+use crate::backend::{AttentionShape, CARRY, PAGE_SLOTS, Span};
 
 pub fn attend<S: Simd>(
     s: S,
     pool: &Pool,
     shape: AttentionShape,
-    [q, k, v]: [&Rows; 3],
-    sequences: &mut [Sequence],
+    q: &Rows,
+    spans: &[Span<'_, Cpu>],
+    carry: &mut Rows,
     out: &mut Rows,
 ) {
     assert_eq!(q.cols, shape.heads * shape.head_dim);
-    for (index, (segment, _)) in sequences.iter().enumerate() {
-        let rows = &segment.rows;
-        let apart =
-            |(other, _): &Sequence| other.rows.end <= rows.start || rows.end <= other.rows.start;
-        assert!(sequences[..index].iter().all(apart), "two sequences share a row");
+    for (index, span) in spans.iter().enumerate() {
+        span.check(shape);
+        let rows = &span.segment.rows;
+        let apart = |other: &Span<Cpu>| {
+            other.segment.rows.end <= rows.start || rows.end <= other.segment.rows.start
+        };
+        assert!(spans[..index].iter().all(apart), "two spans share a row");
     }
-    store(s, pool, shape, [k, v], sequences);
-    out.reshape(q.rows, q.cols);
-    let (sequences, out) = (&*sequences, &*out);
+    out.reshape(q.rows, shape.heads * shape.value_dim());
+    carry.reshape(q.rows, shape.heads * CARRY);
+    let (carry, out) = (&*carry, &*out);
 
-    // A query is one head of one row. Those of a sequence that share a KV head are cut into tiles.
-    let group = shape.heads / shape.kv_heads;
-    let tiles = |segment: &Segment| (segment.rows.len() * group).div_ceil(QUERIES);
-    let (mut each_head, mut pairs) = (0, 0);
-    for (segment, _) in sequences {
-        each_head += tiles(segment);
-        pairs += segment.rows.len() * (segment.first_slot + segment.rows.len() + PAGE_SLOTS);
+    let (mut cuts, mut pairs) = (Vec::new(), 0);
+    for span in spans {
+        let queries = span.segment.rows.len() * (shape.heads / shape.kv_heads);
+        let units = unit_count(shape, queries, shape.kv_heads * spans.len(), pool.threads());
+        cuts.extend((0..units).map(|unit| (span, unit::share(queries, unit, units))));
+        pairs += span.segment.rows.len() * (span.pages.len() + 1) * PAGE_SLOTS;
     }
-    pool.run(shape.kv_heads * each_head, pairs * q.cols / 4, &|unit, scratch| {
-        let (kv_head, mut index, mut sequence) = (unit / each_head, unit % each_head, 0);
-        while index >= tiles(sequences[sequence].0) {
-            index -= tiles(sequences[sequence].0);
-            sequence += 1;
-        }
-        let (segment, ref pages) = sequences[sequence];
-        let tile = Tile { s, shape, kv_head, pages, tree: Tree::new(segment) };
-        let count = QUERIES.min(segment.rows.len() * group - index * QUERIES);
-        with_count!(COUNT = count, QUERIES, {
-            tile.attend::<COUNT>(
-                scratch,
-                std::array::from_fn(|i| {
-                    let query = index * QUERIES + i;
-                    let (row, head) = (query / group, kv_head * group + query % group);
-                    let cols = head * shape.head_dim..(head + 1) * shape.head_dim;
-                    tile::Query {
-                        slot: segment.first_slot + row,
-                        values: &q.row(segment.rows.start + row)[cols.clone()],
-                        // SAFETY: `out` is borrowed exclusively, and every query is in one unit.
-                        out: unsafe { out.part(segment.rows.start + row, cols) },
-                    }
-                }),
-            );
-        });
+    pool.run(shape.kv_heads * cuts.len(), pairs * q.cols / 4, &|unit, scratch| {
+        let (kv_head, (span, queries)) = (unit / cuts.len(), cuts[unit % cuts.len()].clone());
+        // SAFETY: `carry` and `out` are borrowed exclusively, and every query is in one unit.
+        unsafe { Unit { s, shape, span, kv_head, queries, q, carry, out }.attend(scratch) };
     });
 }
 
-fn store<S: Simd>(
-    s: S,
-    pool: &Pool,
-    shape: AttentionShape,
-    [k, v]: [&Rows; 2],
-    sequences: &mut [Sequence],
-) {
-    let sequences = &*sequences;
-    pool.run(shape.kv_heads, 8 * k.rows * k.cols, &|head, _| {
-        let cols = head * shape.head_dim..(head + 1) * shape.head_dim;
-        s.enter(
-            #[inline(always)]
-            || {
-                for (segment, pages) in sequences {
-                    for (row, slot) in segment.rows.clone().zip(segment.first_slot..) {
-                        let pair = [&k.row(row)[cols.clone()], &v.row(row)[cols.clone()]];
-                        let page = &pages[slot / PAGE_SLOTS];
-                        // SAFETY: the pages are borrowed exclusively, and each unit has its own head.
-                        unsafe { page.store(s, shape, head, slot % PAGE_SLOTS, pair) };
-                    }
-                }
-            },
-        );
-    });
+/// How many units one KV head's queries make, if there are `alike` such heads in the job.
+fn unit_count(shape: AttentionShape, queries: usize, alike: usize, threads: usize) -> usize {
+    // With fewer queries, a unit takes as long as the reading of its keys, which each unit repeats.
+    const FEWEST_QUERIES: usize = 4;
+    let uneven = |units: usize| units < 4 * threads && !units.is_multiple_of(threads);
+    let mut units = queries.div_ceil(unit::most_queries(shape));
+    while uneven(units * alike) && queries >= (units + 1) * FEWEST_QUERIES {
+        units += 1;
+    }
+    units
 }

@@ -196,6 +196,24 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn store_low_halves(self, a: __m256i, out: &mut [u16]) {
+        let out = out[..Self::LANES].as_mut_ptr().cast();
+        // SAFETY: slicing checks the length, and `self` proves that the CPU has the instructions.
+        unsafe {
+            let low = _mm256_and_si256(a, _mm256_set1_epi32(0xffff));
+            let upper = _mm256_extracti128_si256::<1>(low);
+            _mm_storeu_si128(out, _mm_packus_epi32(_mm256_castsi256_si128(low), upper));
+        }
+    }
+
+    #[inline(always)]
+    fn load_i8(self, from: &[u8]) -> __m256 {
+        let from = from[..Self::LANES].as_ptr().cast();
+        // SAFETY: slicing checks the length, and `self` proves that the CPU has the instructions.
+        self.to_floats(unsafe { _mm256_cvtepi8_epi32(_mm_loadl_epi64(from)) })
+    }
+
+    #[inline(always)]
     fn store_f16(self, a: __m256, out: &mut [u16]) {
         let out = out[..Self::LANES].as_mut_ptr().cast();
         // SAFETY: slicing checks the length, and `self` proves that the CPU has the instructions.

@@ -188,6 +188,20 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn store_low_halves(self, a: __m512i, out: &mut [u16]) {
+        let out = out[..Self::LANES].as_mut_ptr().cast();
+        // SAFETY: slicing checks the length, and `self` proves that the CPU has the instructions.
+        unsafe { _mm256_storeu_si256(out, _mm512_cvtepi32_epi16(a)) }
+    }
+
+    #[inline(always)]
+    fn load_i8(self, from: &[u8]) -> __m512 {
+        let from = from[..Self::LANES].as_ptr().cast();
+        // SAFETY: slicing checks the length, and `self` proves that the CPU has the instructions.
+        self.to_floats(unsafe { _mm512_cvtepi8_epi32(_mm_loadu_si128(from)) })
+    }
+
+    #[inline(always)]
     fn store_f16(self, a: __m512, out: &mut [u16]) {
         let out = out[..Self::LANES].as_mut_ptr().cast();
         // SAFETY: slicing checks the length, and `self` proves that the CPU has the instructions.

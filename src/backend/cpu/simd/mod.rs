@@ -123,6 +123,17 @@ pub trait Simd: Copy + Send + Sync {
     unsafe fn read_bf16(self, from: *const u8) -> Self::Floats;
     /// Rounds to the nearest f16, and fills the first `LANES` of `out`.
     fn store_f16(self, a: Self::Floats, out: &mut [u16]);
+    /// Fills the first `LANES` of `out` with the low half of every word.
+    fn store_low_halves(self, a: Self::Words, out: &mut [u16]);
+    /// Converts the first `LANES` bytes, which are signed.
+    fn load_i8(self, from: &[u8]) -> Self::Floats;
+
+    /// Converts the first `LANES` of f16.
+    #[inline(always)]
+    fn load_f16(self, from: &[u8]) -> Self::Floats {
+        // SAFETY: slicing checks the length.
+        unsafe { self.read_f16(from[..2 * Self::LANES].as_ptr()) }
+    }
 
     /// # Safety
     /// `4 * LANES` bytes are readable.

@@ -128,6 +128,16 @@ impl Simd for Portable {
     }
 
     #[inline]
+    fn store_low_halves(self, a: Words, out: &mut [u16]) {
+        out[..4].copy_from_slice(&a.map(|word| word as u16));
+    }
+
+    #[inline]
+    fn load_i8(self, from: &[u8]) -> Floats {
+        from_fn(|i| f32::from(from[i] as i8))
+    }
+
+    #[inline]
     fn store_f16(self, a: Floats, out: &mut [u16]) {
         out[..4].copy_from_slice(&a.map(|value| f16::from_f32(value).to_bits()));
     }
