@@ -13,7 +13,7 @@ use queuellm::bench::{
 const DEFAULTS: [(&str, &str); 10] = [
     ("op", "product,attention"),
     ("isa", "Avx512,Avx2"),
-    ("type", "BF16,Q8_0,Q4_0,Q4_K,Q6_K"),
+    ("type", "BF16,Q8_0,Q4_0,Q4_K,Q6_K,FP8,MLX4g64,MLX8g64"),
     ("shape", "2048x2048"),
     ("rows", "1,4,16,64,256"),
     ("threads", "2"),
@@ -44,9 +44,9 @@ fn sizes<const N: usize>(text: &str) -> [usize; N] {
     sizes.try_into().unwrap_or_else(|_| panic!("{text:?} should be {N} numbers joined by x"))
 }
 
-fn chosen<T: std::fmt::Debug + Copy>(key: &str, all: &[T]) -> Vec<T> {
+fn chosen<T: Copy>(key: &str, all: &[T], name_of: fn(&T) -> String) -> Vec<T> {
     let names = option(key);
-    let wanted = |item: &T| names.iter().any(|name| name == "all" || *name == format!("{item:?}"));
+    let wanted = |item: &T| names.iter().any(|name| name == "all" || *name == name_of(item));
     all.iter().copied().filter(wanted).collect()
 }
 
@@ -74,26 +74,24 @@ fn activations(cpu: &Cpu, rows: usize, cols: usize) -> <Cpu as Backend>::Rows {
 fn product(cpu: &Cpu, weights: &Region, ty: WeightType, [height, cols]: [usize; 2], rows: usize) {
     let (x, mut out) = (activations(cpu, rows, cols), activations(cpu, rows, height));
     let mut operand = cpu.new_operand(rows, cols).unwrap();
-    let row_bytes = ty.row_bytes(cols);
-    let (band_rows, mut matrices) = (Cpu::BAND_BYTES / row_bytes, 0);
+    let size = |rows| ty.part_bytes(0, rows, cols).iter().sum::<usize>();
+    let (band_rows, mut matrices) = (Cpu::BAND_BYTES / ty.row_bytes(cols), 0);
     let time = seconds(|| {
         // Files promise no more than this alignment.
-        let start =
-            32 + matrices % ((weights.len() - 32) / (height * row_bytes)) * height * row_bytes;
+        let mut start = 32 + matrices % (weights.len() / size(height) - 1) * size(height);
         matrices += 1;
         cpu.prepare(&x, ty, &mut operand);
         for first in (0..height).step_by(band_rows) {
-            let (start, rows) = (start + first * row_bytes, first..height.min(first + band_rows));
-            cpu.product(
-                &operand,
-                Band { buffer: weights, start, ty, rows, cols },
-                height,
-                &mut out,
-            );
+            let rows = first..height.min(first + band_rows);
+            let [codes, scale_bytes, bias_bytes] = ty.part_bytes(0, rows.len(), cols);
+            let (scales, biases) = (start + codes, start + codes + scale_bytes);
+            let band = Band { buffer: weights, start, ty, rows, cols, scales, biases, skipped: 0 };
+            cpu.product(&operand, band, height, &mut out);
+            start = biases + bias_bytes;
         }
         black_box(&mut out);
     });
-    let (bytes, flops) = ((height * row_bytes) as f64, (2 * rows * height * cols) as f64);
+    let (bytes, flops) = (size(height) as f64, (2 * rows * height * cols) as f64);
     print!(" | {rows:>3}: {:5.1} GB/s {:4.0} GFLOP/s", bytes / time / 1e9, flops / time / 1e9);
 }
 
@@ -154,14 +152,16 @@ fn main() {
     let mut weights = Region::new(numbers("weights")[0] << 20).unwrap();
     // These bytes are ordinary numbers in every type: no NaN, and nothing subnormal.
     weights.iter_mut().enumerate().for_each(|(i, byte)| *byte = 0x30 + (i % 13) as u8);
+    let types = [&WeightType::ALL[..], &WeightType::SCALED[1..]].concat();
+    let types = chosen("type", &types, WeightType::to_string);
     let wants = |op: &str| option("op").iter().any(|name| name == op);
-    for isa in chosen("isa", &Isa::ALL) {
+    for isa in chosen("isa", &Isa::ALL, |isa| format!("{isa:?}")) {
         for threads in numbers("threads") {
             let Ok(cpu) = Cpu::new(threads, Some(isa)) else { continue };
             println!("{}, {threads} threads, by rows of activations", cpu.numerics_id(KvType::F16));
-            for ty in chosen("type", &WeightType::ALL).into_iter().filter(|_| wants("product")) {
+            for ty in types.iter().copied().filter(|_| wants("product")) {
                 for shape in option("shape") {
-                    print!("{:<6} {shape:>10}", format!("{ty:?}"));
+                    print!("{:<8} {shape:>10}", ty.to_string());
                     for rows in numbers("rows") {
                         product(&cpu, &weights, ty, sizes(&shape), rows);
                     }

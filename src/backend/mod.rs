@@ -4,6 +4,7 @@
 //! depends on the number of rows, the band, the thread or where a key is stored.
 
 mod attention;
+mod band;
 pub mod blocks;
 #[cfg(test)]
 mod conformance;
@@ -16,17 +17,7 @@ use crate::error::Result;
 pub use attention::{
     AttentionShape, CARRY, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SPAN_PAGES, Segment, Span,
 };
-
-/// Whole rows of a weight matrix, inside a buffer.
-pub struct Band<'a, Buffer> {
-    pub buffer: &'a Buffer,
-    /// Where the rows begin in the buffer, with no promise of alignment.
-    pub start: usize,
-    pub ty: WeightType,
-    /// Which rows of the matrix these are.
-    pub rows: Range<usize>,
-    pub cols: usize,
-}
+pub use band::Band;
 
 /// A device. Work may be queued; [`Backend::fence`] and [`Backend::download`] wait for it.
 pub trait Backend: Sized + Send + 'static {

@@ -67,7 +67,8 @@ pub fn index(
         let ty = check(&inventory.files[file], &stored, &shape)?;
         let cols = shape[shape.len() - 1];
         let rows = shape.iter().product::<usize>() / cols;
-        let tensor = Tensor { file, offset: stored.bytes.start, ty, rows, cols };
+        let tensor =
+            Tensor { file, offset: stored.bytes.start, ty, rows, cols, factors: stored.factors };
         tensors.insert(names.transformers, tensor);
     }
     match inventory.tensors.values().next() {

@@ -14,6 +14,7 @@ mod rope;
 mod safetensors;
 mod shards;
 mod stored;
+mod tensor;
 #[cfg(test)]
 mod tests;
 mod weight_type;
@@ -23,21 +24,11 @@ use std::path::{Path, PathBuf};
 
 pub use config::{ModelConfig, RopePairing, SamplingDefaults};
 pub use resolve::resolve;
-pub use weight_type::WeightType;
+pub use tensor::{Factors, Tensor};
+pub use weight_type::{FP8_BLOCK, Float, WeightType};
 
 use self::locate::{Location, locate};
 use crate::error::{Result, bad_input};
-
-/// Where a tensor lies. A vector has one row.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Tensor {
-    /// Index into [`Checkpoint::files`].
-    pub file: usize,
-    pub offset: u64,
-    pub ty: WeightType,
-    pub rows: usize,
-    pub cols: usize,
-}
 
 /// Where a checkpoint keeps its tokenizer and chat template.
 pub enum TextSource {

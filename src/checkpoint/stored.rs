@@ -5,8 +5,8 @@ use std::collections::btree_map::Entry;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::WeightType;
 use super::file::{excerpt, problem, shown, truncated};
+use super::{Factors, WeightType};
 use crate::error::Result;
 
 /// In all of a model's files. DeepSeek-V3's safetensors hold 92,000.
@@ -21,6 +21,7 @@ pub struct StoredTensor {
     pub ty: Result<WeightType, String>,
     /// From the start of the file.
     pub bytes: Range<u64>,
+    pub factors: Factors,
 }
 
 /// The size of a tensor, if its rows are whole blocks and the size is one that a file can have.

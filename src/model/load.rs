@@ -40,8 +40,8 @@ impl<Vector> Loader<'_, Vector> {
     fn hold(&mut self, stored: Matrix) -> Matrix {
         // Eight bits halve a draft's memory and time. Four would cost it too many right guesses.
         let (quantized, mut held) = (WeightType::Q8_0, stored);
-        let is_float = stored.ty.block().0 == 1;
-        if self.quantize && is_float && stored.cols.is_multiple_of(quantized.block().0) {
+        if self.quantize && stored.ty.is_float() && stored.cols.is_multiple_of(quantized.block().0)
+        {
             held.ty = quantized;
         }
         self.matrices.push((stored, held.ty));
@@ -117,7 +117,11 @@ impl<B: Backend> Blueprint<B> {
     }
 
     fn resident_len(&self) -> usize {
-        self.matrices.iter().map(|(matrix, ty)| matrix.rows * ty.row_bytes(matrix.cols)).sum()
+        let held_len = |&(matrix, ty): &(Matrix, WeightType)| match ty == matrix.ty {
+            true => matrix.bands().map(|(band, _)| self.plan.bands[band].span()).sum(),
+            false => matrix.rows * ty.row_bytes(matrix.cols),
+        };
+        self.matrices.iter().map(held_len).sum()
     }
 
     /// Reads every matrix into memory, with one band's buffer to spare.
@@ -128,19 +132,20 @@ impl<B: Backend> Blueprint<B> {
         for &(matrix, ty) in &self.matrices {
             let mut values = vec![0.0; matrix.cols];
             for (band, _) in matrix.bands() {
-                let extent = self.plan.bands[band];
-                files.read(extent, &mut stored, false)?;
+                let extents = self.plan.bands[band];
+                files.read_band(extents, &mut stored, false)?;
                 starts.push(filled);
-                let rows = &stored[extent.start()..][..extent.len];
+                let rows = &stored[extents.start()..][..extents.span()];
+                if ty == matrix.ty {
+                    buffer[filled..][..rows.len()].copy_from_slice(rows);
+                    filled += rows.len();
+                    continue;
+                }
                 for row in rows.chunks(matrix.ty.row_bytes(matrix.cols)) {
                     let held = &mut buffer[filled..][..ty.row_bytes(matrix.cols)];
                     filled += held.len();
-                    if ty == matrix.ty {
-                        held.copy_from_slice(row);
-                    } else {
-                        blocks::dequantize(matrix.ty, row, &mut values);
-                        blocks::quantize(ty, &values, held);
-                    }
+                    blocks::dequantize(matrix.ty, row, &mut values);
+                    blocks::quantize(ty, &values, held);
                 }
             }
         }

@@ -40,10 +40,9 @@ impl<B: Backend> Model<B> {
         let mut order: Vec<_> = (0..batch.tokens.len()).collect();
         order.sort_unstable_by_key(|&row| batch.tokens[row]);
         for rows in order.chunk_by(|&a, &b| batch.tokens[a] == batch.tokens[b]) {
-            let (band, bytes) = table.locate(batch.tokens[rows[0]] as usize);
-            self.device.weights.peek(band, bytes, &mut |bytes| {
+            table.read_row(&*self.device.weights, batch.tokens[rows[0]] as usize, |parts| {
                 for row in rows {
-                    blocks::dequantize(table.ty, bytes, &mut staging[row * width..][..width]);
+                    blocks::dequantize_parts(table.ty, parts, &mut staging[row * width..][..width]);
                 }
             })?;
         }
@@ -106,13 +105,13 @@ impl<B: Backend> Device<B> {
     ) -> Result<()> {
         let mut prepared_for = None;
         for (matrix, out) in products {
-            let Matrix { ty, cols, .. } = matrix;
+            let ty = matrix.ty;
             if prepared_for.replace(ty) != Some(ty) {
                 self.backend.prepare(x, ty, operand);
             }
             for (band, rows) in matrix.bands() {
                 self.weights.visit(band, &mut |buffer, start| {
-                    let band = Band { buffer, start, ty, rows: rows.clone(), cols };
+                    let band = Band::of(matrix, rows.clone(), buffer, start);
                     self.backend.product(operand, band, matrix.rows, out);
                     self.backend.fence(buffer)
                 })?;

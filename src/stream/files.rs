@@ -10,6 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
+use super::Extents;
 use super::throttle::Throttle;
 use crate::error::{Result, bad_input, failed};
 use crate::memory::Region;
@@ -101,6 +102,11 @@ impl WeightFiles {
         }
         self.bytes_read.fetch_add(buffer.len() as u64, Relaxed);
         Ok(())
+    }
+
+    /// Fills a page-aligned buffer with all of a band's parts.
+    pub fn read_band(&self, band: Extents, buffer: &mut [u8], urgent: bool) -> Result<()> {
+        band.windows().try_for_each(|(extent, at)| self.read(extent, &mut buffer[at..], urgent))
     }
 
     /// Refuses further reads, and gives those under way a moment to drop what they cached.

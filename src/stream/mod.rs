@@ -1,5 +1,6 @@
 //! Weights as bands of bytes: where they lie, how they are read, and which of them stay in memory.
 
+mod extents;
 mod files;
 mod plan;
 mod resident;
@@ -10,6 +11,7 @@ mod throttle;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+pub use extents::Extents;
 pub use files::{Extent, IoChoice, WeightFiles};
 pub use plan::{Matrix, ReadPlan};
 pub use resident::Resident;
@@ -26,7 +28,8 @@ pub trait BandSource<Buffer> {
     fn visit(&self, band: usize, visit: &mut dyn FnMut(&Buffer, usize) -> Result<()>)
     -> Result<()>;
 
-    /// Calls `visit` with a few bytes of a band, without loading the rest of it.
+    /// Calls `visit` with a few bytes of one part of a band, without loading the rest of it. They
+    /// count from the band's start.
     fn peek(&self, band: usize, bytes: Range<usize>, visit: &mut dyn FnMut(&[u8])) -> Result<()>;
 }
 

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::Extent;
+use super::{BandSource, Extents};
 use crate::checkpoint::{Tensor, WeightType};
+use crate::error::Result;
 
 /// Bands hold a multiple of this many rows where they can, which keeps kernels on whole tiles.
 const ROW_MULTIPLE: usize = 64;
@@ -14,6 +15,8 @@ pub struct Matrix {
     pub ty: WeightType,
     pub rows: usize,
     pub cols: usize,
+    /// As the file has it.
+    pub tensor: Tensor,
     first_band: usize,
     band_rows: usize,
 }
@@ -25,11 +28,26 @@ impl Matrix {
         (self.first_band..).zip(starts.map(move |row| row..self.rows.min(row + self.band_rows)))
     }
 
-    /// The band that holds a row, and the row's bytes within it.
-    pub fn locate(self, row: usize) -> (usize, Range<usize>) {
+    /// Calls `visit` with one row's codes, scales and biases, without loading its band.
+    pub fn read_row<Buffer>(
+        self,
+        source: &(impl BandSource<Buffer> + ?Sized),
+        row: usize,
+        visit: impl FnOnce([&[u8]; 3]),
+    ) -> Result<()> {
+        let (index, within) = (row / self.band_rows, row % self.band_rows);
+        let first = row - within;
+        let band = Extents::of(self.tensor, first..self.rows.min(first + self.band_rows));
+        let mut places = band.parts_of(Extents::of(self.tensor, row..row + 1));
+        // A draft holds its codes in another type than the file does.
         let row_bytes = self.ty.row_bytes(self.cols);
-        let start = row % self.band_rows * row_bytes;
-        (self.first_band + row / self.band_rows, start..start + row_bytes)
+        places[0] = within * row_bytes..(within + 1) * row_bytes;
+        let mut parts: [Vec<u8>; 3] = Default::default();
+        for (part, place) in parts.iter_mut().zip(places).filter(|(_, place)| !place.is_empty()) {
+            source.peek(self.first_band + index, place, &mut |bytes| part.extend(bytes))?;
+        }
+        visit(parts.each_ref().map(Vec::as_slice));
+        Ok(())
     }
 }
 
@@ -37,7 +55,7 @@ impl Matrix {
 #[derive(Clone)]
 pub struct ReadPlan {
     band_bytes: usize,
-    pub bands: Vec<Extent>,
+    pub bands: Vec<Extents>,
     pub cycle: usize,
 }
 
@@ -56,19 +74,15 @@ impl ReadPlan {
 
     /// Adds a matrix of which a pass needs only a few rows.
     pub fn add_table(&mut self, tensor: Tensor) -> Matrix {
-        let Tensor { file, offset, ty, rows, cols } = tensor;
-        let row_bytes = ty.row_bytes(cols);
+        let Tensor { ty, rows, cols, .. } = tensor;
+        let row_bytes = tensor.bytes().div_ceil(rows as u64) as usize;
         let most = (self.band_bytes / row_bytes).max(1);
         let multiple = ROW_MULTIPLE.min(1 << most.ilog2());
         // Bands of equal size, so that no small read trails the matrix.
         let count = rows.div_ceil(most - most % multiple);
         let band_rows = rows.div_ceil(count).next_multiple_of(multiple);
-        let matrix = Matrix { ty, rows, cols, first_band: self.bands.len(), band_rows };
-        self.bands.extend(matrix.bands().map(|(_, rows)| Extent {
-            file,
-            offset: offset + (rows.start * row_bytes) as u64,
-            len: rows.len() * row_bytes,
-        }));
+        let matrix = Matrix { ty, rows, cols, tensor, first_band: self.bands.len(), band_rows };
+        self.bands.extend(matrix.bands().map(|(_, rows)| Extents::of(tensor, rows)));
         matrix
     }
 
@@ -78,11 +92,11 @@ impl ReadPlan {
     }
 
     pub fn total_bytes(&self) -> u64 {
-        self.bands.iter().map(|band| band.len as u64).sum()
+        self.bands.iter().map(|band| band.bytes() as u64).sum()
     }
 
     /// What a pass reads when nothing is pinned.
     pub fn cycle_bytes(&self) -> u64 {
-        self.bands[..self.cycle].iter().map(|band| band.len as u64).sum()
+        self.bands[..self.cycle].iter().map(|band| band.bytes() as u64).sum()
     }
 }

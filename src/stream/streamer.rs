@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::shelf::{FIRM_RING, Order, Shelf, Slot};
-use super::{Allocator, BandSource, Extent, ReadPlan, Supply, WeightFiles};
+use super::{Allocator, BandSource, ReadPlan, Supply, WeightFiles};
 use crate::error::{Result, failed};
 use crate::memory::{Ledger, Region, SpareUser};
 
@@ -46,7 +46,7 @@ struct State<Buffer> {
 impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     /// The memory to reserve for a streamer. Anything more, it borrows from what is spare.
     pub fn firm_bytes(plan: &ReadPlan) -> u64 {
-        let bookkeeping = 192 * plan.bands.len() + READERS * READER_STACK;
+        let bookkeeping = 240 * plan.bands.len() + READERS * READER_STACK;
         FIRM_RING as u64 * Region::footprint(plan.buffer_len()) + bookkeeping as u64
     }
 
@@ -127,7 +127,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
             let reading = started..Instant::now();
             state.shelf.slots[band] = match outcome {
                 Ok(buffer) => {
-                    state.meter.record(&reading, self.plan.bands[band].len);
+                    state.meter.record(&reading, self.plan.bands[band].bytes());
                     Slot::Ready { buffer: Arc::new(buffer), fresh: Some(reading) }
                 }
                 Err(error) => Slot::Failed(error),
@@ -138,7 +138,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
 
     fn read(&self, order: Order<Buffer>) -> Result<Buffer> {
         let mut buffer = order.buffer.map_or_else(|| (self.allocator)(order.buffer_len), Ok)?;
-        self.files.read(self.plan.bands[order.band], &mut buffer, false)?;
+        self.files.read_band(self.plan.bands[order.band], &mut buffer, false)?;
         Ok(buffer)
     }
 
@@ -151,7 +151,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
             let State { shelf, supply, closed, .. } = &mut *guard;
             match &mut shelf.slots[band] {
                 Slot::Ready { buffer, fresh } => {
-                    supply.count(self.plan.bands[band].len, fresh.take());
+                    supply.count(self.plan.bands[band].bytes(), fresh.take());
                     shelf.in_use = true;
                     return Ok(Arc::clone(buffer));
                 }
@@ -204,7 +204,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
             visit(&buffer[whole.start()..][bytes]);
             return Ok(());
         }
-        let part = Extent { offset: whole.offset + bytes.start as u64, len: bytes.len(), ..whole };
+        let part = whole.locate(bytes);
         let started = Instant::now();
         self.files.read_now(part, visit)?;
         let supply = &mut self.state.lock().supply;

@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::*;
-use crate::checkpoint::{Tensor, WeightType};
+use crate::checkpoint::{Factors, Tensor, WeightType};
 use crate::memory::{Ledger, Region};
 
 const BAND: usize = 16 << 10;
@@ -48,7 +48,14 @@ impl Rig {
         std::fs::write(&file, &content).unwrap();
         let mut plan = ReadPlan::new(BAND);
         let (offset, ty) = (HEADER as u64, WeightType::F32);
-        plan.add(Tensor { file: 0, offset, ty, rows: BANDS * 64, cols: BAND / 256 });
+        plan.add(Tensor {
+            file: 0,
+            offset,
+            ty,
+            rows: BANDS * 64,
+            cols: BAND / 256,
+            factors: Factors::default(),
+        });
         let files = Arc::new(WeightFiles::open(&[file.path().into()], io, None).unwrap());
         let (ledger, allocated) = (Ledger::new(spare), Arc::new(AtomicU64::new(0)));
         let count = Arc::clone(&allocated);
@@ -142,10 +149,10 @@ fn bands_cover_a_matrix_within_their_limit() {
     for (rows, cols) in [(1, 256), (1000, 256), (49_153, 2048), (130, 53_248), (3, 1 << 23)] {
         let mut plan = ReadPlan::new(4 << 20);
         let ty = WeightType::Q6_K;
-        let matrix = plan.add(Tensor { file: 0, offset: 10, ty, rows, cols });
+        plan.add(Tensor { file: 0, offset: 10, ty, rows, cols, factors: Factors::default() });
         assert_eq!(plan.total_bytes(), (rows * ty.row_bytes(cols)) as u64);
-        assert!(plan.bands.iter().all(|band| band.len <= ty.row_bytes(cols).max(4 << 20)));
-        let (band, bytes) = matrix.locate(rows - 1);
-        assert_eq!(plan.bands[band].offset + bytes.end as u64, 10 + plan.total_bytes());
+        assert!(plan.bands.iter().all(|band| band.bytes() <= ty.row_bytes(cols).max(4 << 20)));
+        let last = plan.bands[plan.bands.len() - 1];
+        assert_eq!(last.locate(last.span()..last.span()).offset, 10 + plan.total_bytes());
     }
 }

@@ -3,7 +3,54 @@
 use half::{bf16, f16};
 
 use super::IQ4_LEVELS;
-use crate::checkpoint::WeightType;
+use crate::checkpoint::{FP8_BLOCK, Float, WeightType};
+
+/// Fills `out` with the values of one row of any type, given its codes, scales and biases.
+pub fn dequantize_parts(ty: WeightType, [codes, scales, biases]: [&[u8]; 3], out: &mut [f32]) {
+    assert!(
+        codes.len() == ty.row_bytes(out.len()) && scales.len() == ty.factor_row_bytes(out.len())
+    );
+    match ty {
+        WeightType::FP8(float) => {
+            let blocks = out.chunks_mut(FP8_BLOCK).zip(codes.chunks(FP8_BLOCK));
+            for ((out, codes), scale) in blocks.zip(factors(float, scales)) {
+                out.iter_mut().zip(codes).for_each(|(out, &code)| *out = e4m3(code) * scale);
+            }
+        }
+        WeightType::Affine { bits, factors: float, .. } => {
+            let (bits, (values, bytes)) = (usize::from(bits), ty.block());
+            let groups = out.chunks_mut(values).zip(codes.chunks(bytes));
+            let pairs = factors(float, scales).zip(factors(float, biases));
+            for ((out, codes), (scale, bias)) in groups.zip(pairs) {
+                // Eight codes fill whole bytes.
+                for (out, codes) in out.as_chunks_mut::<8>().0.iter_mut().zip(codes.chunks(bits)) {
+                    let packed = codes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
+                    let code = |i| (packed >> (i * bits) & ((1 << bits) - 1)) as u8;
+                    *out = std::array::from_fn(|i| f32::from(code(i)) * scale + bias);
+                }
+            }
+        }
+        _ => dequantize(ty, codes, out),
+    }
+}
+
+fn factors(float: Float, bytes: &[u8]) -> impl Iterator<Item = f32> {
+    bytes.chunks(float.bytes()).map(move |bytes| {
+        let mut value = [0.0];
+        dequantize(float.weight_type(), bytes, &mut value);
+        value[0]
+    })
+}
+
+/// A sign, four bits of exponent with a bias of 7, and three of fraction. There is no infinity.
+fn e4m3(code: u8) -> f32 {
+    let magnitude = match code & 0x7f {
+        0x7f => f32::NAN,
+        subnormal @ 0..8 => f32::from(subnormal) / 512.0,
+        normal => f32::from_bits((u32::from(normal) << 20) + ((127 - 7) << 23)),
+    };
+    f32::from_bits(magnitude.to_bits() | u32::from(code & 0x80) << 24)
+}
 
 /// Fills `out` with the values of `bytes`, which holds exactly as many, in whole blocks.
 pub fn dequantize(ty: WeightType, bytes: &[u8], out: &mut [f32]) {
@@ -25,6 +72,7 @@ pub fn dequantize(ty: WeightType, bytes: &[u8], out: &mut [f32]) {
         Q6_K => each(bytes, out, q6_k),
         IQ4_NL => each(bytes, out, iq4_nl),
         IQ4_XS => each(bytes, out, iq4_xs),
+        FP8(_) | Affine { .. } => panic!("{ty:?} needs its scales"),
     }
 }
 

@@ -13,6 +13,7 @@ macro_rules! conformance_tests {
             $backends,
             products::products_match_f64,
             products::products_do_not_overflow_at_the_extremes,
+            products::every_fp8_code_takes_its_scale,
             products::products_do_not_depend_on_rows_or_bands,
             products::a_nan_stays_in_its_row_of_a_product,
             rowwise::rms_norm_matches_f64,

@@ -1,21 +1,56 @@
 //! Checks of `prepare` and `product`.
 
+use std::ops::Range;
+
 use super::{Random, assert_same_bits, dot, download, upload};
-use crate::backend::blocks::dequantize;
 use crate::backend::blocks::tests::fixture;
+use crate::backend::blocks::{dequantize, dequantize_parts};
 use crate::backend::{Backend, Band};
-use crate::checkpoint::WeightType;
+use crate::checkpoint::{Factors, Float, Tensor, WeightType};
+use crate::stream::Extents;
+
+fn every_type() -> impl Iterator<Item = WeightType> {
+    WeightType::ALL.into_iter().chain(WeightType::SCALED)
+}
 
 pub struct Matrix {
     ty: WeightType,
     rows: usize,
     pub cols: usize,
-    bytes: Vec<u8>,
+    /// The codes, the scales and the biases.
+    parts: [Vec<u8>; 3],
+}
+
+/// Rows that come before a matrix in its first FP8 block, so that even a small one has two.
+const SKIPPED: usize = 125;
+
+/// Numbers of either sign that differ by up to 16 times. Powers of two are `exact` in any product.
+fn random_factors(float: Float, bytes: usize, exact: bool, random: &mut Random) -> Vec<u8> {
+    let one = |_| {
+        let fraction = if exact { 1.0 } else { 1.0 + random.below(1000) as f32 / 1000.0 };
+        let value = [0.25, -0.125, 0.5, 0.031_25][random.below(4)] * fraction;
+        match float {
+            Float::F32 => value.to_le_bytes().to_vec(),
+            Float::F16 => half::f16::from_f32(value).to_le_bytes().to_vec(),
+            Float::BF16 => half::bf16::from_f32(value).to_le_bytes().to_vec(),
+        }
+    };
+    (0..bytes / float.bytes()).flat_map(one).collect()
 }
 
 impl Matrix {
     /// Random blocks. The width is rounded up to whole ones.
     pub fn random(ty: WeightType, rows: usize, cols: usize, random: &mut Random) -> Self {
+        if let WeightType::FP8(float) | WeightType::Affine { factors: float, .. } = ty {
+            let (cols, is_fp8) =
+                (cols.next_multiple_of(ty.block().0), ty == WeightType::FP8(float));
+            let [codes, scales, biases] = ty.part_bytes(SKIPPED, rows, cols);
+            let number = |code: u8| if is_fp8 && code & 0x7f == 0x7f { 0 } else { code };
+            let codes = (0..codes).map(|_| number(random.below(256) as u8)).collect();
+            let [scales, biases] =
+                [scales, biases].map(|len| random_factors(float, len, is_fp8, random));
+            return Self { ty, rows, cols, parts: [codes, scales, biases] };
+        }
         let (blocks, (values, size)) = (fixture(ty, "blocks"), ty.block());
         let usable = |block: &&[u8]| {
             let mut decoded = vec![0.0; values];
@@ -28,24 +63,45 @@ impl Matrix {
             ty,
             rows,
             cols: cols.next_multiple_of(values),
-            bytes: picks.flatten().copied().collect(),
+            parts: [picks.flatten().copied().collect(), Vec::new(), Vec::new()],
         }
+    }
+
+    /// As if each part were a file of its own, with a header of three bytes.
+    fn tensor(&self) -> Tensor {
+        let Self { ty, rows, cols, .. } = *self;
+        let mut factors = Factors { skipped: ty.factor_row(SKIPPED).1, ..Factors::default() };
+        (factors.scales.offset, factors.biases.offset) = (3, 3);
+        Tensor { file: 0, offset: 3, ty, rows, cols, factors }
+    }
+
+    fn parts_of(&self, rows: Range<usize>) -> [&[u8]; 3] {
+        let parts = self.tensor().slice(rows).parts();
+        std::array::from_fn(|i| match parts[i] {
+            (_, 0) => &[],
+            (place, len) => &self.parts[i][place.offset as usize - 3..][..len],
+        })
     }
 
     /// `x` times the transpose, in bands of `band_rows` that each begin at an odd address.
     pub fn multiply<B: Backend>(&self, backend: &B, x: &[f32], band_rows: usize) -> Vec<f32> {
-        let (rows, row_bytes) = (x.len() / self.cols, self.ty.row_bytes(self.cols));
+        let rows = x.len() / self.cols;
         let mut operand = backend.new_operand(rows, self.cols).unwrap();
         // An operand is reused, so what it held before must not matter.
         let stale = upload(backend, &vec![f32::NAN; x.len()], self.cols);
         backend.prepare(&stale, WeightType::F32, &mut operand);
         backend.prepare(&upload(backend, x, self.cols), self.ty, &mut operand);
         let mut out = upload(backend, &vec![f32::NAN; rows * self.rows], self.rows);
-        for (index, bytes) in self.bytes.chunks(band_rows * row_bytes).enumerate() {
-            let mut buffer = backend.buffer_allocator()(bytes.len() + 3).unwrap();
-            buffer[3..].copy_from_slice(bytes);
-            let rows = index * band_rows..index * band_rows + bytes.len() / row_bytes;
-            let band = Band { buffer: &buffer, start: 3, ty: self.ty, rows, cols: self.cols };
+        for first in (0..self.rows).step_by(band_rows) {
+            let rows = first..self.rows.min(first + band_rows);
+            let extents = Extents::of(self.tensor(), rows.clone());
+            let mut buffer = backend.buffer_allocator()(3 + extents.span()).unwrap();
+            // What lies between the parts must not matter, and this is NaN in every type.
+            buffer.fill(0xff);
+            for (place, bytes) in extents.parts().into_iter().zip(self.parts_of(rows.clone())) {
+                buffer[3..][place].copy_from_slice(bytes);
+            }
+            let band = Band::new(&buffer, 3, self.tensor(), rows);
             backend.product(&operand, band, self.rows, &mut out);
             backend.fence(&buffer).unwrap();
         }
@@ -56,7 +112,9 @@ impl Matrix {
     fn check(&self, backend: &impl Backend, x: &[f32], tolerance: f64) {
         let Self { ty, rows, cols, .. } = *self;
         let mut weights = vec![0.0; rows * cols];
-        dequantize(ty, &self.bytes, &mut weights);
+        for (row, weights) in weights.chunks_mut(cols).enumerate() {
+            dequantize_parts(ty, self.parts_of(row..row + 1), weights);
+        }
         for (x, out) in x.chunks(cols).zip(self.multiply(backend, x, rows).chunks(rows)) {
             for (w, &actual) in weights.chunks(cols).zip(out) {
                 let (expected, size) = (dot(w, x), (dot(w, w) * dot(x, x)).sqrt());
@@ -75,7 +133,7 @@ fn representable(count: usize, random: &mut Random) -> Vec<f32> {
 
 pub fn products_match_f64(backend: &impl Backend) {
     let random = &mut Random::new(1);
-    for ty in WeightType::ALL {
+    for ty in every_type() {
         for (rows, weight_rows, cols) in [(1, 1, 1), (2, 19, 77), (7, 5, 570), (1, 35, 1061)] {
             let matrix = Matrix::random(ty, weight_rows, cols, random);
             matrix.check(backend, &representable(rows * matrix.cols, random), 2e-6);
@@ -108,13 +166,35 @@ pub fn products_do_not_overflow_at_the_extremes(backend: &impl Backend) {
             bytes.extend(block.repeat(256 / ty.block().0));
         }
         let x = [[1.0; 256], [-1.0; 256], [0.0; 256]];
-        Matrix { ty, rows: 4, cols: 256, bytes }.check(backend, x.as_flattened(), 2e-6);
+        let parts = [bytes, Vec::new(), Vec::new()];
+        Matrix { ty, rows: 4, cols: 256, parts }.check(backend, x.as_flattened(), 2e-6);
+    }
+    for ty in WeightType::SCALED.into_iter().filter(|ty| ty.block().0 > 1) {
+        let mut matrix = Matrix::random(ty, 2, 256, &mut Random::new(4));
+        matrix.parts[0] = [0x00, 0xff].map(|fill| vec![fill; ty.row_bytes(256)]).concat();
+        matrix.check(backend, [[1.0; 256], [-1.0; 256]].as_flattened(), 1e-4);
+    }
+}
+
+/// A weight is its code times its scale, or the nearest bf16 to that, subnormal codes included.
+pub fn every_fp8_code_takes_its_scale(backend: &impl Backend) {
+    let (ty, cols) = (WeightType::FP8(Float::F32), 254);
+    let codes: Vec<u8> = (0..=255).filter(|code| code & 0x7f != 0x7f).collect();
+    let scales = random_factors(Float::F32, 16, false, &mut Random::new(5));
+    let matrix = Matrix { ty, rows: 4, cols, parts: [codes.repeat(4), scales, Vec::new()] };
+    let identity: Vec<_> = (0..cols * cols).map(|i| f32::from(i / cols == i % cols)).collect();
+    let (transposed, mut weights) = (matrix.multiply(backend, &identity, 4), vec![0.0; cols]);
+    for row in 0..4 {
+        dequantize_parts(ty, matrix.parts_of(row..row + 1), &mut weights);
+        let rounded: Vec<_> = weights.iter().map(|&w| half::bf16::from_f32(w).to_f32()).collect();
+        let actual: Vec<_> = transposed[row..].iter().step_by(4).copied().collect();
+        assert!(actual == weights || actual == rounded, "{actual:?} is not {weights:?}");
     }
 }
 
 pub fn products_do_not_depend_on_rows_or_bands(backend: &impl Backend) {
     let random = &mut Random::new(2);
-    for ty in WeightType::ALL {
+    for ty in every_type() {
         for (counts, weight_rows, cols) in
             [(&[2, 3, 4, 5, 6][..], 5, 290), (&[13], 37, 1061), (&[197], 2, 40)]
         {
@@ -134,7 +214,7 @@ pub fn products_do_not_depend_on_rows_or_bands(backend: &impl Backend) {
 
 pub fn a_nan_stays_in_its_row_of_a_product(backend: &impl Backend) {
     let random = &mut Random::new(3);
-    for ty in WeightType::ALL {
+    for ty in every_type() {
         let matrix = Matrix::random(ty, 3, 45, random);
         let mut x = random.floats(3 * matrix.cols);
         x[matrix.cols] = f32::NAN;

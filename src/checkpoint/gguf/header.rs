@@ -175,7 +175,9 @@ impl<R: Read> Parser<'_, R> {
         let start = self.unsigned(8)?;
         let size = ty.as_ref().map_or(Some(0), |&ty| byte_size(ty, &shape));
         match size.and_then(|size| start.checked_add(size)) {
-            Some(end) => Ok(StoredTensor { name, shape, ty, bytes: start..end }),
+            Some(end) => {
+                Ok(StoredTensor { name, shape, ty, bytes: start..end, factors: Default::default() })
+            }
             None => {
                 Err(self.bad_tensor(&name, &format!("shape {shape:?}, impossible for its type")))
             }

@@ -13,7 +13,7 @@ use crate::checkpoint::rope::{self, Scaling};
 use crate::checkpoint::{ModelConfig, RopePairing, SamplingDefaults};
 use crate::error::Result;
 
-const MAX_CONFIG_BYTES: u64 = 1 << 20;
+pub(super) const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
 const UNKNOWN_FAMILY: &str =
     "an architecture that is not supported; the supported ones are llama and mistral";
@@ -58,8 +58,7 @@ pub fn read_model(path: &Path) -> Result<ModelConfig> {
     let fields = nested.as_ref().unwrap_or(&outer);
 
     let family = family(fields)?;
-    refuse_quantisation(&outer)?;
-    refuse_quantisation(fields)?;
+    super::quantised::Method::of(&outer)?;
     refuse_other_features(fields)?;
 
     let hidden = fields.required_count("hidden_size", MAX_WIDTH)?;
@@ -103,16 +102,6 @@ fn family(fields: &Fields) -> Result<Family> {
             Err(fields.refuse("architectures", UNKNOWN_FAMILY))
         }
         _ => Ok(family),
-    }
-}
-
-fn refuse_quantisation(fields: &Fields) -> Result<()> {
-    match fields.enabled().find(|key| matches!(*key, "quantization_config" | "quantization")) {
-        Some(key) => Err(fields.refuse(
-            key,
-            "but quantised safetensors are not supported; use the F32, F16 or BF16 model, or a GGUF",
-        )),
-        None => Ok(()),
     }
 }
 

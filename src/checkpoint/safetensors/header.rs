@@ -82,7 +82,13 @@ impl Listed {
             return None;
         }
         let bytes = data_start.checked_add(start)?..data_start.checked_add(end)?;
-        Some(StoredTensor { name: name.to_owned(), shape: self.shape, ty, bytes })
+        Some(StoredTensor {
+            name: name.to_owned(),
+            shape: self.shape,
+            ty,
+            bytes,
+            factors: Default::default(),
+        })
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub mod config;
 mod header;
+mod quantised;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
@@ -64,6 +65,7 @@ pub fn open(folder: &Path, chosen: Option<&Path>) -> Result<(Checkpoint, TextSou
         index.check(folder, &inventory)?;
     }
 
+    quantised::join(&config_path, &mut inventory)?;
     keep_language_model(&mut inventory)?;
     if config.tied_head {
         config.tied_head = tie_head(&mut inventory);

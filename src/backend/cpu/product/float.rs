@@ -1,106 +1,23 @@
-//! Products with F32, F16 and BF16 weights.
+//! Products with F32, F16, BF16 and FP8 weights.
 //!
 //! Lanes run along a row. An output is the sum, in order, of its spans of columns; a span
 //! is one running sum for each lane, and then the lanes' sum. Tiles of every size do just that.
 
 use std::ops::Range;
 
+use super::format::{Floats, Format};
 use super::{BLOCKS_EACH, Product, Split};
 use crate::backend::cpu::pool::Pool;
-#[cfg(target_arch = "x86_64")]
-use crate::backend::cpu::simd::{Avx512, Bf16Pairs};
 use crate::backend::cpu::simd::{LINE, Simd, prefetch, with_count};
+use crate::checkpoint::FP8_BLOCK;
 
 /// Rows of activations in a tile.
 const TILE_ROWS: usize = 6;
 /// Rows of weights in a block, whose span stays in the second-level cache.
 const BLOCK_WEIGHTS: usize = 32;
 const BLOCK_ROWS: usize = 192;
-
-type Floats<F> = <<F as Format>::Simd as Simd>::Floats;
-
-/// How a step of a dot product reads and multiplies one type of weights.
-pub trait Format: Copy + Sync {
-    type Simd: Simd;
-    const WEIGHT_BYTES: usize;
-    /// Columns in a step. Their activations fill a vector.
-    const STEP: usize = Self::Simd::LANES;
-    /// Columns in a span: long beside its sums across lanes, yet short enough that a tile's
-    /// activations stay in the first-level cache while weights pass by.
-    const SPAN: usize = 1024;
-
-    fn simd(self) -> Self::Simd;
-
-    /// # Safety
-    /// A step of weights is readable.
-    unsafe fn read(self, weights: *const u8) -> Floats<Self>;
-
-    #[inline(always)]
-    fn enter(self, kernel: impl FnOnce()) {
-        self.simd().enter(kernel);
-    }
-
-    #[inline(always)]
-    fn mul_add(self, w: Floats<Self>, x: Floats<Self>, sum: Floats<Self>) -> Floats<Self> {
-        self.simd().mul_add(w, x, sum)
-    }
-}
-
-/// Defines a format whose weights become f32 as they are read.
-macro_rules! widened {
-    ($name:ident, $bytes:literal, $read:ident) => {
-        #[derive(Clone, Copy)]
-        pub struct $name<S>(pub S);
-
-        impl<S: Simd> Format for $name<S> {
-            type Simd = S;
-            const WEIGHT_BYTES: usize = $bytes;
-
-            #[inline(always)]
-            fn simd(self) -> S {
-                self.0
-            }
-
-            #[inline(always)]
-            unsafe fn read(self, weights: *const u8) -> S::Floats {
-                // SAFETY: the caller vouches for the bytes.
-                unsafe { self.0.$read(weights) }
-            }
-        }
-    };
-}
-widened!(F32, 4, read);
-widened!(F16, 2, read_f16);
-widened!(Bf16, 2, read_bf16);
-
-#[cfg(target_arch = "x86_64")]
-impl Format for Bf16Pairs {
-    type Simd = Avx512;
-    const WEIGHT_BYTES: usize = 2;
-    const STEP: usize = 2 * Avx512::LANES;
-    const SPAN: usize = 2048;
-
-    #[inline(always)]
-    fn simd(self) -> Avx512 {
-        self.base()
-    }
-
-    #[inline(always)]
-    unsafe fn read(self, weights: *const u8) -> Floats<Self> {
-        // SAFETY: the caller vouches for the bytes.
-        unsafe { self.base().read(weights) }
-    }
-
-    #[inline(always)]
-    fn enter(self, kernel: impl FnOnce()) {
-        Bf16Pairs::enter(self, kernel);
-    }
-
-    #[inline(always)]
-    fn mul_add(self, w: Floats<Self>, x: Floats<Self>, sum: Floats<Self>) -> Floats<Self> {
-        self.dot(w, x, sum)
-    }
-}
+/// Tiles of weights never cross a multiple of this many rows.
+pub const TILE_WEIGHTS: usize = 4;
 
 /// A block's outputs for one row of activations, as its spans add up.
 type Totals = [f32; BLOCK_WEIGHTS];
@@ -108,7 +25,7 @@ type Totals = [f32; BLOCK_WEIGHTS];
 pub(super) fn run<F: Format>(format: F, pool: &Pool, product: &Product) {
     let (cols, row_bytes) = (product.x.cols, product.row_bytes);
     let share = product.weight_rows.div_ceil(BLOCKS_EACH * pool.threads());
-    let most_weights = share.next_multiple_of(4).clamp(4, BLOCK_WEIGHTS);
+    let most_weights = share.next_multiple_of(TILE_WEIGHTS).clamp(TILE_WEIGHTS, BLOCK_WEIGHTS);
     product.each_block(pool, BLOCK_ROWS, most_weights, |rows, weights, scratch| {
         let totals = scratch.get_mut::<Totals>(0..rows.len());
         totals.fill(Totals::default());
@@ -190,6 +107,10 @@ impl Sweep<'_> {
         assert!(self.cols.end * F::WEIGHT_BYTES <= row_bytes);
         for tile in 0..self.weights.len().div_ceil(TILE).min(BLOCK_WEIGHTS / TILE) {
             let mut start = self.cols.start;
+            let scales = match F::SCALED {
+                true => self.product.block_scales(self.weights.start + tile * TILE),
+                false => &[],
+            };
             while start < self.cols.end {
                 let end = self.cols.end.min(start + F::SPAN);
                 let mut w = [weights.as_ptr(); TILE];
@@ -199,9 +120,10 @@ impl Sweep<'_> {
                     w[i] = w[i].wrapping_add(row * row_bytes + start * F::WEIGHT_BYTES);
                 }
                 let x = x[start / F::STEP * size_of::<Floats<F>>()..].as_ptr();
+                let scales = if F::SCALED { &scales[start / FP8_BLOCK..] } else { scales };
                 // SAFETY: the columns are in every row, and zeros fill the operand's last step.
                 let lanes = unsafe {
-                    span::<F, ROWS, TILE>(format, w, x, x_stride, end - start, self.ahead)
+                    span::<F, ROWS, TILE>(format, w, scales, x, x_stride, end - start, self.ahead)
                 };
                 let lanes = lanes.as_flattened();
                 for first in (0..ROWS * TILE).step_by(4) {
@@ -226,6 +148,7 @@ impl Sweep<'_> {
 unsafe fn span<F: Format, const ROWS: usize, const TILE: usize>(
     format: F,
     w: [*const u8; TILE],
+    scales: &[f32],
     mut x: *const u8,
     x_stride: usize,
     cols: usize,
@@ -234,22 +157,29 @@ unsafe fn span<F: Format, const ROWS: usize, const TILE: usize>(
     let (w_step, x_step) = (F::STEP * F::WEIGHT_BYTES, size_of::<Floats<F>>());
     let mut sums = [[format.simd().splat(0.0); TILE]; ROWS];
     let (whole, mut at, mut fetch) = (cols / F::STEP * w_step, 0, ahead.bytes);
+    let mut scale = format.scale(0.0);
     while at < whole {
         if at % LINE == 0 {
+            if F::SCALED && at % FP8_BLOCK == 0 {
+                scale = format.scale(scales[at / FP8_BLOCK]);
+            }
             for row in w {
                 prefetch(row.wrapping_add(fetch));
             }
             fetch += ahead.pace;
         }
         // SAFETY: the step is within the columns.
-        unsafe { step(format, w, at, x, x_stride, &mut sums) };
+        unsafe { step(format, w, scale, at, x, x_stride, &mut sums) };
         (at, x) = (at + w_step, x.wrapping_add(x_step));
     }
     if !cols.is_multiple_of(F::STEP) {
+        if F::SCALED {
+            scale = format.scale(scales[at / FP8_BLOCK]);
+        }
         // SAFETY: the copies end with the columns, and zeros fill the rest of the step.
         unsafe {
             let last = &pad(w, whole..cols * F::WEIGHT_BYTES);
-            step(format, last.each_ref().map(|row| row.as_ptr()), 0, x, x_stride, &mut sums);
+            step(format, last.each_ref().map(|row| row.as_ptr()), scale, 0, x, x_stride, &mut sums);
         }
     }
     sums
@@ -277,6 +207,7 @@ unsafe fn pad<const TILE: usize>(
 unsafe fn step<F: Format, const ROWS: usize, const TILE: usize>(
     format: F,
     w: [*const u8; TILE],
+    scale: F::Scale,
     at: usize,
     x: *const u8,
     x_stride: usize,
@@ -285,7 +216,7 @@ unsafe fn step<F: Format, const ROWS: usize, const TILE: usize>(
     let mut weights = [format.simd().splat(0.0); TILE];
     for i in 0..TILE {
         // SAFETY: the caller vouches for the bytes.
-        weights[i] = unsafe { format.read(w[i].add(at)) };
+        weights[i] = unsafe { format.read(w[i].add(at), scale) };
     }
     for row in 0..ROWS {
         // SAFETY: the caller vouches for the bytes.

@@ -1,6 +1,8 @@
 //! Activations times the transpose of a band of weights, read where and as the file has them.
 
+mod affine;
 mod float;
+mod format;
 mod operand;
 mod panel;
 mod quantized;
@@ -15,9 +17,10 @@ use super::isa::{Detected, with_simd};
 use super::pool::Pool;
 use super::storage::{Rows, Storage};
 use crate::backend::Band;
-use crate::checkpoint::WeightType;
+use crate::backend::blocks::dequantize;
+use crate::checkpoint::{FP8_BLOCK, WeightType};
 use crate::memory::Region;
-use float::{Bf16, F16, F32};
+use format::{Bf16, F16, F32, Fp8};
 use operand::Form;
 
 /// Blocks for each thread that let all of them finish at about the same time.
@@ -32,6 +35,11 @@ struct Product<'a> {
     weights: &'a [u8],
     row_bytes: usize,
     weight_rows: usize,
+    /// MLX's scales and biases, each with whatever follows it in the buffer.
+    factors: [&'a [u8]; 2],
+    /// FP8's scales, and how many rows before the first share the first row of them.
+    block_scales: Vec<f32>,
+    skipped: usize,
     out: &'a Rows,
     /// The column of `out` that the first row of weights gives.
     first_col: usize,
@@ -48,31 +56,63 @@ pub fn multiply(
     assert!(x.form == Form::of(isa, band.ty), "the operand is not prepared for {:?}", band.ty);
     assert!(x.cols == band.cols && band.rows.end <= out_cols);
     out.reshape(x.rows, out_cols);
-    if x.rows == 0 || band.rows.is_empty() {
-        return;
-    }
-    let (row_bytes, weight_rows) = (band.ty.row_bytes(band.cols), band.rows.len());
-    let weights = &band.buffer[band.start..][..weight_rows * row_bytes];
-    let product = &Product {
-        x,
-        ty: band.ty,
-        weights,
-        row_bytes,
-        weight_rows,
-        out,
-        first_col: band.rows.start,
-    };
-    match (band.ty, isa) {
-        #[cfg(target_arch = "x86_64")]
-        (WeightType::BF16, Detected::Avx512(_, Some(pairs))) => float::run(pairs, pool, product),
-        (WeightType::BF16, _) => with_simd!(s = isa, float::run(Bf16(s), pool, product)),
-        (WeightType::F16, _) => with_simd!(s = isa, float::run(F16(s), pool, product)),
-        (WeightType::F32, _) => with_simd!(s = isa, float::run(F32(s), pool, product)),
-        _ => with_simd!(s = isa, quantized::run(s, pool, product)),
+    // The rows of a tile share their scales, so those before the first whole tile go on their own.
+    let odd =
+        (band.skipped.next_multiple_of(float::TILE_WEIGHTS) - band.skipped).min(band.rows.len());
+    for rows in [0..odd, odd..band.rows.len()] {
+        if x.rows > 0 && !rows.is_empty() {
+            Product::new(x, &band, rows, out).run(isa, pool);
+        }
     }
 }
 
-impl Product<'_> {
+impl<'a> Product<'a> {
+    /// `rows` count from the band's first.
+    fn new(x: &'a Operand, band: &Band<'a, Region>, rows: Range<usize>, out: &'a Rows) -> Self {
+        let Band { buffer, ty, cols, .. } = *band;
+        let [codes, scales, biases] = band.parts(rows.clone());
+        let mut block_scales = Vec::new();
+        if let WeightType::FP8(float) = ty {
+            block_scales.resize(scales.len() / float.bytes(), 0.0);
+            dequantize(float.weight_type(), &buffer[scales.clone()], &mut block_scales);
+        }
+        Self {
+            x,
+            ty,
+            weights: &buffer[codes],
+            row_bytes: ty.row_bytes(cols),
+            weight_rows: rows.len(),
+            factors: [&buffer[scales.start..], &buffer[biases.start..]],
+            block_scales,
+            skipped: ty.factor_row(band.skipped + rows.start).1,
+            out,
+            first_col: band.rows.start + rows.start,
+        }
+    }
+
+    fn run(&self, isa: Detected, pool: &Pool) {
+        match (self.ty, isa) {
+            #[cfg(target_arch = "x86_64")]
+            (WeightType::BF16, Detected::Avx512(_, Some(pairs))) => float::run(pairs, pool, self),
+            #[cfg(target_arch = "x86_64")]
+            (WeightType::FP8(_), Detected::Avx512(_, Some(pairs))) => {
+                float::run(format::Fp8Pairs(pairs), pool, self);
+            }
+            (WeightType::FP8(_), _) => with_simd!(s = isa, float::run(Fp8(s), pool, self)),
+            (WeightType::BF16, _) => with_simd!(s = isa, float::run(Bf16(s), pool, self)),
+            (WeightType::F16, _) => with_simd!(s = isa, float::run(F16(s), pool, self)),
+            (WeightType::F32, _) => with_simd!(s = isa, float::run(F32(s), pool, self)),
+            _ => with_simd!(s = isa, quantized::run(s, pool, self)),
+        }
+    }
+
+    /// The scales along a row of FP8 weights.
+    #[inline(always)]
+    fn block_scales(&self, row: usize) -> &[f32] {
+        let across = self.x.cols.div_ceil(FP8_BLOCK);
+        &self.block_scales[(self.skipped + row) / FP8_BLOCK * across..][..across]
+    }
+
     /// Calls `work` on disjoint blocks that cover the output, each of at most `most_rows` rows of
     /// activations and `most_weights` rows of weights. A thread's blocks follow the band.
     fn each_block(

@@ -23,8 +23,8 @@ pub enum Form {
 impl Form {
     pub fn of(isa: Detected, ty: WeightType) -> Self {
         match ty {
-            WeightType::BF16 if isa.multiplies_bf16() => Self::Bf16,
-            WeightType::BF16 | WeightType::F16 | WeightType::F32 => Self::F32,
+            WeightType::BF16 | WeightType::FP8(_) if isa.multiplies_bf16() => Self::Bf16,
+            WeightType::BF16 | WeightType::F16 | WeightType::F32 | WeightType::FP8(_) => Self::F32,
             _ => Self::Int8(Scheme::of(ty)),
         }
     }
@@ -176,6 +176,12 @@ impl Strip {
             let codes = &mut self.codes.as_chunks_mut::<BLOCK>().0[block];
             for i in 0..BLOCK {
                 codes[i] = (values[i] * inverse + ROUNDER).to_bits() as i8;
+            }
+        }
+        if BLOCK < PANEL && scheme.interleaved {
+            for eight in self.codes.as_chunks_mut().0 {
+                let [a, b, c, d, e, f, g, h] = *eight;
+                *eight = [a, c, e, g, b, d, f, h];
             }
         }
         let groups = &self.codes.as_chunks::<GROUP>().0[..values.len() / GROUP];

@@ -1,7 +1,7 @@
 //! The inner loops of a quantised product, each of which deals with one panel of columns.
 
 use super::operand::Strip;
-use super::scheme::{Factors, PANEL, Scheme};
+use super::scheme::{Factors, PANEL, Scheme, TYPES};
 use super::unpack::{Ahead, Sink, Source, unpack};
 use crate::backend::cpu::simd::{LINE, Simd, prefetch, with_count};
 use crate::backend::cpu::storage::Plain;
@@ -12,34 +12,55 @@ pub const WIDE: usize = 2;
 
 type Totals<S> = [<S as Simd>::Floats; WIDE];
 
-/// The routines of one weight type. In their code, `TYPE` is its index in [`WeightType::ALL`].
+/// The routines of one weight type. In their code, `TYPE` is its index in [`TYPES`].
 #[allow(clippy::type_complexity, reason = "they are the signatures of the functions below")]
 pub struct Kernels<S: Simd> {
-    pub few: fn(S, Source, &[Strip], &mut [[S::Floats; 1]], &mut Ahead),
-    pub store: fn(S, Source, &mut Panel<S>, &mut Ahead),
+    pub few: fn(S, Source<S>, &[Strip], &mut [[S::Floats; 1]], &mut Ahead),
+    pub store: fn(S, Source<S>, &mut Panel<S>, &mut Ahead),
     pub tile: fn(S, &[Panel<S>; WIDE], usize, &[Strip], &mut [Totals<S>], &mut Ahead),
 }
 
 impl<S: Simd> Kernels<S> {
     pub fn of(ty: WeightType) -> Self {
+        use WeightType::*;
+        macro_rules! index {
+            ($ty:pat) => {{
+                let mut index = 0;
+                while !matches!(TYPES[index], $ty) {
+                    index += 1;
+                }
+                index
+            }};
+        }
         // Once unpacked, a type may be like another in all but its zero, and share its tiles.
         macro_rules! table {
-            ($($ty:ident like $like:ident),*) => {
+            ($($ty:pat => ($unpack:pat, $like:pat),)*) => {
                 match ty {
-                    $(WeightType::$ty => Self {
-                        few: few::<S, { WeightType::$ty as usize }>,
-                        store: store::<S, { WeightType::$ty as usize }>,
-                        tile: tile::<S, { WeightType::$like as usize }>,
+                    $($ty => Self {
+                        few: few::<S, { index!($unpack) }>,
+                        store: store::<S, { index!($unpack) }>,
+                        tile: tile::<S, { index!($like) }>,
                     },)*
-                    WeightType::F32 | WeightType::F16 | WeightType::BF16 => unreachable!(),
+                    F32 | F16 | BF16 | FP8(_) => unreachable!(),
                 }
             };
         }
-        table!(
-            Q4_0 like Q4_0, Q5_0 like Q4_0, Q4_1 like Q4_1, Q5_1 like Q4_1, Q8_0 like Q8_0,
-            IQ4_NL like Q8_0, Q2_K like Q2_K, Q3_K like Q6_K, Q6_K like Q6_K, Q4_K like Q4_K,
-            Q5_K like Q4_K, IQ4_XS like IQ4_XS
-        )
+        table! {
+            Q4_0 => (Q4_0, Q4_0),
+            Q5_0 => (Q5_0, Q4_0),
+            Q4_1 => (Q4_1, Q4_1),
+            Q5_1 => (Q5_1, Q4_1),
+            Q8_0 => (Q8_0, Q8_0),
+            IQ4_NL => (IQ4_NL, Q8_0),
+            Q2_K => (Q2_K, Q2_K),
+            Q3_K => (Q3_K, Q6_K),
+            Q6_K => (Q6_K, Q6_K),
+            Q4_K => (Q4_K, Q4_K),
+            Q5_K => (Q5_K, Q4_K),
+            IQ4_XS => (IQ4_XS, IQ4_XS),
+            Affine { bits: 4, .. } => (Affine { bits: 4, .. }, Q4_1),
+            Affine { .. } => (Affine { bits: 8, .. }, Affine { bits: 8, .. }),
+        }
     }
 }
 
@@ -62,7 +83,7 @@ struct Few<'a, S: Simd, const TYPE: usize, const ROWS: usize> {
 impl<S: Simd, const TYPE: usize, const ROWS: usize> Sink<S> for Few<'_, S, TYPE, ROWS> {
     #[inline(always)]
     fn take(&mut self, s: S, group: usize, codes: &[S::Words], factors: Factors<S>) {
-        let scheme = const { Scheme::of(WeightType::ALL[TYPE]) };
+        let scheme = const { Scheme::of(TYPES[TYPE]) };
         let mut runs = [s.splat_word(0); ROWS];
         for row in 0..ROWS {
             runs[row] = s.splat_word(self.strips[row].starts[group]);
@@ -84,7 +105,7 @@ impl<S: Simd, const TYPE: usize, const ROWS: usize> Sink<S> for Few<'_, S, TYPE,
 /// Adds the source's panel to each row's total.
 fn few<S: Simd, const TYPE: usize>(
     s: S,
-    source: Source,
+    source: Source<S>,
     strips: &[Strip],
     totals: &mut [[S::Floats; 1]],
     ahead: &mut Ahead,
@@ -95,7 +116,7 @@ fn few<S: Simd, const TYPE: usize>(
         s.enter(
             #[inline(always)]
             || {
-                let scheme = const { Scheme::of(WeightType::ALL[TYPE]) };
+                let scheme = const { Scheme::of(TYPES[TYPE]) };
                 let (strips, totals) = (&strips[..ROWS], &mut totals[..ROWS]);
                 let mut few = Few::<S, TYPE, ROWS> { strips, sums: [s.splat(0.0); ROWS] };
                 unpack::<S, TYPE>(s, source, ahead, &mut few);
@@ -131,7 +152,7 @@ impl<S: Simd> Sink<S> for Panel<S> {
 
 fn store<S: Simd, const TYPE: usize>(
     s: S,
-    source: Source,
+    source: Source<S>,
     panel: &mut Panel<S>,
     ahead: &mut Ahead,
 ) {
@@ -156,7 +177,7 @@ fn tile<S: Simd, const TYPE: usize>(
         s.enter(
             #[inline(always)]
             || {
-                let scheme = const { Scheme::of(WeightType::ALL[TYPE]) };
+                let scheme = const { Scheme::of(TYPES[TYPE]) };
                 let (strips, totals) = (&strips[..ROWS], &mut totals[..ROWS]);
                 let (mut sums, mut fetch) = ([[s.splat(0.0); WIDE]; ROWS], *ahead);
                 for group in 0..cols.min(PANEL) / scheme.group {

@@ -4,12 +4,13 @@
 //! activations meet each group while it is still in registers. For more, a panel of weights is
 //! stored once and meets them all. Either way [`Scheme`] does the same arithmetic in the same order.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::panel::{Kernels, Panel, WIDE, few_rows, tile_rows};
 use super::scheme::{PANEL, Scheme};
 use super::unpack::{Ahead, Source};
-use super::{Product, Split};
+use super::{Product, Split, affine};
 use crate::backend::cpu::pool::Pool;
 use crate::backend::cpu::simd::{MAX_LANES, Simd};
 use crate::backend::cpu::storage::Storage;
@@ -38,7 +39,7 @@ pub(super) fn run<S: Simd>(s: S, pool: &Pool, product: &Product) {
         product,
         kernels: Kernels::of(ty),
         panel_bytes: ty.row_bytes(PANEL),
-        unpack_steps: x.cols / scheme.block * Ahead::steps_in(ty),
+        unpack_steps: Ahead::steps_in(ty, x.cols),
         tile_steps: x.cols / scheme.group,
     };
     if x.rows <= few_rows::<S>() {
@@ -102,18 +103,25 @@ impl<S: Simd> Blocks<'_, S> {
 
     /// Hands `read` a panel of the rows from `first` on, with zeros in lanes beyond the band's end.
     #[inline(always)]
-    fn with_source(&self, first: usize, index: usize, read: impl FnOnce(Source)) {
+    fn with_source(&self, first: usize, index: usize, read: impl FnOnce(Source<S>)) {
         let Product { x, ty, weights, row_bytes, weight_rows, .. } = *self.product;
         let cols = PANEL.min(x.cols - index * PANEL);
         let rows = &weights[first * row_bytes + index * self.panel_bytes..];
-        if first + S::LANES <= weight_rows {
-            return read(Source { rows, stride: row_bytes, cols });
+        let room = &mut [MaybeUninit::uninit(); _];
+        let factors = affine::factors(self.s, self.product, first, index, room);
+        // Kernels read pairs of 4-bit groups, which may be one more than the last row has.
+        let is_whole = first + S::LANES + usize::from(!cols.is_multiple_of(64)) <= weight_rows;
+        if is_whole && !affine::is_odd(ty) {
+            return read(Source { rows, stride: row_bytes, cols, factors });
         }
         let (mut padded, bytes) = ([[0; PANEL_BYTES]; MAX_LANES], ty.row_bytes(cols));
         for (padded, row) in padded.iter_mut().zip(rows.chunks(row_bytes)) {
-            padded[..bytes].copy_from_slice(&row[..bytes]);
+            match affine::is_odd(ty) {
+                true => affine::widen(ty, &row[..bytes], padded),
+                false => padded[..bytes].copy_from_slice(&row[..bytes]),
+            }
         }
-        read(Source { rows: padded.as_flattened(), stride: PANEL_BYTES, cols });
+        read(Source { rows: padded.as_flattened(), stride: PANEL_BYTES, cols, factors });
     }
 
     fn write<const VECTORS: usize>(

@@ -2,7 +2,7 @@
 //!
 //! [`blocks`](crate::backend::blocks) has the same layouts in scalar code.
 
-use super::scheme::{Factors, PANEL};
+use super::scheme::{Factors, PANEL, TYPES};
 use crate::backend::blocks::IQ4_LEVELS;
 use crate::backend::cpu::simd::{Simd, prefetch};
 use crate::checkpoint::WeightType;
@@ -35,9 +35,14 @@ impl Ahead {
         Self { next: start, apart, pace: apart.div_ceil(steps) }
     }
 
-    /// How many steps [`unpack`] takes in a block: one for each 16 bytes that it reads.
-    pub fn steps_in(ty: WeightType) -> usize {
-        ty.block().1.div_ceil(16) + usize::from(ty == WeightType::Q3_K)
+    /// How many steps [`unpack`] takes in `cols` columns: one for each 16 bytes that it reads.
+    pub fn steps_in(ty: WeightType, cols: usize) -> usize {
+        match ty {
+            WeightType::Affine { bits: 4, .. } => cols / 32,
+            WeightType::Affine { .. } => cols / 16,
+            WeightType::Q3_K => cols / PANEL * 8,
+            _ => cols / ty.block().0 * ty.block().1.div_ceil(16),
+        }
     }
 
     #[inline(always)]
@@ -51,29 +56,32 @@ impl Ahead {
 
 /// The first `cols` columns, at most a panel, of `S::LANES` rows that begin every `stride` bytes.
 #[derive(Clone, Copy)]
-pub struct Source<'a> {
+pub struct Source<'a, S: Simd> {
     pub rows: &'a [u8],
     pub stride: usize,
     pub cols: usize,
+    /// For each group, if the type keeps them apart from its codes.
+    pub factors: &'a [Factors<S>],
 }
 
-/// `TYPE` is an index into [`WeightType::ALL`].
+/// `TYPE` is an index into [`TYPES`].
 #[inline(always)]
 pub fn unpack<S: Simd, const TYPE: usize>(
     s: S,
-    Source { rows, stride, cols }: Source,
+    Source { rows, stride, cols, factors }: Source<S>,
     ahead: &mut Ahead,
     sink: &mut impl Sink<S>,
 ) {
-    let (values, bytes) = const { WeightType::ALL[TYPE].block() };
-    let blocks = if values == PANEL { 1 } else { cols.min(PANEL) / values };
+    use WeightType::*;
+    let (values, bytes) = const { TYPES[TYPE].block() };
+    let blocks = if values == PANEL { 1 } else { cols.min(PANEL).div_ceil(values) };
     assert!((S::LANES - 1) * stride + blocks * bytes <= rows.len());
     let mut block = Block { s, first: rows.as_ptr(), bytes, stride, ahead: *ahead, sink };
     for index in 0..blocks {
         // Conditions that are `const` keep the other types' code out of even an unoptimised build.
         macro_rules! by_type {
-            ($($ty:ident => $body:expr,)*) => {$(
-                if const { matches!(WeightType::ALL[TYPE], WeightType::$ty) } { $body }
+            ($($ty:pat => $body:expr,)*) => {$(
+                if const { matches!(TYPES[TYPE], $ty) } { $body }
             )*};
         }
         by_type! {
@@ -89,6 +97,8 @@ pub fn unpack<S: Simd, const TYPE: usize>(
             Q6_K => block.q6_k(),
             IQ4_NL => block.iq4_nl(index),
             IQ4_XS => block.iq4_xs(),
+            Affine { bits: 4, .. } => block.affine_4(2 * index, factors),
+            Affine { bits: 8, .. } => block.affine_8(index, factors[index]),
         }
         block.first = block.first.wrapping_add(bytes);
     }
@@ -249,13 +259,41 @@ impl<S: Simd, K: Sink<S>> Block<'_, S, K> {
         self.give_offset(group, &codes, d, s.mul_add(d, s.splat(16.0), min));
     }
 
+    /// The 32 bytes at `at` as signed codes, where the byte `zero` stands for zero.
+    #[inline(always)]
+    fn signed(&mut self, at: usize, zero: u8) -> [S::Words; 8] {
+        let (s, mut codes) = (self.s, self.read_32(at));
+        for code in &mut codes {
+            *code = s.xor(*code, s.splat_word(u32::from(S::SIGNED_ZERO ^ zero) * 0x0101_0101));
+        }
+        codes
+    }
+
     #[inline(always)]
     fn q8_0(&mut self, group: usize) {
-        let (s, ([d, _], _), mut codes) = (self.s, self.head(), self.read_32(2));
-        for code in &mut codes {
-            *code = s.xor(*code, s.splat_word(u32::from(S::SIGNED_ZERO) * 0x0101_0101));
-        }
+        let (([d, _], _), codes) = (self.head(), self.signed(2, 0));
         self.give(group, &codes, d);
+    }
+
+    /// Two groups, unless the row ends after the first. Neighbouring columns share a byte.
+    #[inline(always)]
+    fn affine_4(&mut self, first: usize, factors: &[Factors<S>]) {
+        let (s, words) = (self.s, self.read_32(0));
+        unrolled!(half in [0, 1] {
+            if let Some(&Factors { scale, offset }) = factors.get(first + half) {
+                let mut codes = words;
+                for i in 0..8 {
+                    codes[i] = bits(s, words[4 * half + i / 2], i % 2 * 4, 4, 0);
+                }
+                self.give_offset(first + half, &codes, scale, offset);
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn affine_8(&mut self, group: usize, Factors { scale, offset }: Factors<S>) {
+        let codes = self.signed(0, 128);
+        self.give_offset(group, &codes, scale, offset);
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Simd, intrinsics};
+use super::{E4M3_IN_F16, Simd, intrinsics};
 use crate::backend::cpu::storage::Plain;
 
 #[derive(Debug, Clone, Copy)]
@@ -193,6 +193,15 @@ impl Simd for Avx2 {
         // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
         let words = unsafe { _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())) };
         self.with_bits(self.shift_left(words, 16))
+    }
+
+    #[inline(always)]
+    unsafe fn read_e4m3(self, from: *const u8) -> __m256 {
+        // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
+        unsafe {
+            let shifted = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(from.cast())));
+            _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(E4M3_IN_F16)))
+        }
     }
 
     #[inline(always)]

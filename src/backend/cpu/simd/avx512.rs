@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Avx2, Simd, intrinsics};
+use super::{Avx2, E4M3_IN_F16, Simd, intrinsics};
 use crate::backend::cpu::storage::Plain;
 
 #[derive(Debug, Clone, Copy)]
@@ -188,6 +188,16 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn read_e4m3(self, from: *const u8) -> __m512 {
+        // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
+        unsafe {
+            let shifted =
+                _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+            _mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(E4M3_IN_F16)))
+        }
+    }
+
+    #[inline(always)]
     fn store_low_halves(self, a: __m512i, out: &mut [u16]) {
         let out = out[..Self::LANES].as_mut_ptr().cast();
         // SAFETY: slicing checks the length, and `self` proves that the CPU has the instructions.
@@ -231,6 +241,42 @@ impl Bf16Pairs {
         }
         // SAFETY: `self` proves that the CPU has the instructions.
         unsafe { enabled(kernel) }
+    }
+
+    /// What [`Bf16Pairs::read_e4m3`] adds to a code's bits to have the bf16 nearest to its value
+    /// times `scale`: a table for subnormal codes, and one for the others. Rounding does not depend
+    /// on the exponent, so each has an entry for every fraction.
+    #[inline(always)]
+    pub fn e4m3_tables(self, scale: f32) -> [__m512i; 2] {
+        // SAFETY: any bits are valid integers, and `self` proves that the CPU has the instructions.
+        unsafe {
+            // The first 16 codes are evenly spaced.
+            let codes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            let values = _mm512_mul_ps(_mm512_cvtepi32_ps(codes), _mm512_set1_ps(1.0 / 512.0));
+            let rounded = _mm512_cvtneps_pbh(_mm512_mul_ps(values, _mm512_set1_ps(scale)));
+            let own_bits = _mm512_cvtepi32_epi16(_mm512_slli_epi32::<4>(codes));
+            let both = _mm256_sub_epi16(transmute::<__m256bh, __m256i>(rounded), own_bits);
+            let normal = _mm512_broadcast_i32x4(_mm256_extracti128_si256::<1>(both));
+            [_mm512_zextsi256_si512(both), normal]
+        }
+    }
+
+    /// 32 bytes of e4m3, scaled and rounded to bf16.
+    ///
+    /// # Safety
+    /// The bytes are readable.
+    #[inline(always)]
+    pub unsafe fn read_e4m3(self, from: *const u8, [subnormal, normal]: [__m512i; 2]) -> __m512 {
+        // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
+        unsafe {
+            let codes = _mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast()));
+            let is_subnormal = _mm512_testn_epi16_mask(codes, _mm512_set1_epi16(0x78));
+            let entries = _mm512_permutexvar_epi16(codes, normal);
+            let entries = _mm512_mask_permutexvar_epi16(entries, is_subnormal, codes, subnormal);
+            let in_place = _mm512_set1_epi16(0x87f0_u16 as i16);
+            let own_bits = _mm512_and_si512(_mm512_slli_epi16::<4>(codes), in_place);
+            _mm512_castsi512_ps(_mm512_add_epi16(own_bits, entries))
+        }
     }
 
     /// Adds to each lane of `sum` the products of the two bf16 in that lane of `a` and of `b`.

@@ -21,6 +21,8 @@ use super::storage::Plain;
 
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;
+/// What to keep of a byte of e4m3, sign-extended and shifted left by 7, to have an f16.
+const E4M3_IN_F16: i16 = 0xbf80_u16 as i16;
 /// Bytes in a cache line.
 pub const LINE: usize = 64;
 
@@ -121,6 +123,12 @@ pub trait Simd: Copy + Send + Sync {
     /// # Safety
     /// `2 * LANES` bytes are readable.
     unsafe fn read_bf16(self, from: *const u8) -> Self::Floats;
+    /// Bytes of e4m3, each as a 256th of its value: that is what its bits mean in an f16. The code
+    /// for NaN, which no quantiser writes, stands for 480.
+    ///
+    /// # Safety
+    /// `LANES` bytes are readable.
+    unsafe fn read_e4m3(self, from: *const u8) -> Self::Floats;
     /// Rounds to the nearest f16, and fills the first `LANES` of `out`.
     fn store_f16(self, a: Self::Floats, out: &mut [u16]);
     /// Fills the first `LANES` of `out` with the low half of every word.

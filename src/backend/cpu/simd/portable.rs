@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::Simd;
+use super::{E4M3_IN_F16, Simd};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Portable;
@@ -125,6 +125,13 @@ impl Simd for Portable {
         // SAFETY: the caller vouches for the bytes.
         let halves = unsafe { from.cast::<[u16; 4]>().read_unaligned() };
         halves.map(|bits| f32::from_bits(u32::from(bits) << 16))
+    }
+
+    #[inline]
+    unsafe fn read_e4m3(self, from: *const u8) -> Floats {
+        // SAFETY: the caller vouches for the bytes.
+        let codes = unsafe { from.cast::<[i8; 4]>().read() };
+        codes.map(|code| f16::from_bits((i16::from(code) << 7 & E4M3_IN_F16) as u16).to_f32())
     }
 
     #[inline]
