@@ -169,7 +169,7 @@ fn main() {
                 }
             }
             for heads in option("heads").into_iter().filter(|_| wants("attention")) {
-                for kv_type in chosen("kv", &[KvType::F16, KvType::Q8]) {
+                for kv_type in chosen("kv", &[KvType::F16, KvType::Q8], |kv| format!("{kv:?}")) {
                     for context in numbers("context") {
                         let (shape, all_rows) = (attention_shape(&heads, kv_type), numbers("rows"));
                         let mut layers =

@@ -10,7 +10,7 @@ pub mod blocks;
 mod conformance;
 pub mod cpu;
 
-use std::ops::{DerefMut, Range};
+use std::ops::DerefMut;
 
 use crate::checkpoint::{RopePairing, WeightType};
 use crate::error::Result;

@@ -103,3 +103,13 @@ fn a_split_gguf() {
 fn a_gguf_of_mixed_quantized_types() {
     check("quantised.gguf", QUANTIZED);
 }
+
+#[test]
+fn fp8_with_partial_blocks_and_scales_in_another_shard() {
+    check("llama-fp8", BF16);
+}
+
+#[test]
+fn mlx_with_every_width_and_a_quantised_embedding() {
+    check("llama-mlx", QUANTIZED);
+}
