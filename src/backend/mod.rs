@@ -6,8 +6,8 @@
 mod attention;
 mod band;
 pub mod blocks;
-#[cfg(test)]
-mod conformance;
+#[allow(dead_code, unused_imports, reason = "the doctor and the choice of a backend will call it")]
+pub mod conformance;
 pub mod cpu;
 
 use std::ops::DerefMut;

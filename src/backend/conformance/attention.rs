@@ -35,7 +35,7 @@ pub fn tokens(shape: AttentionShape, count: usize, random: &mut Random) -> Vec<T
 pub struct Cache<'a, B: Backend> {
     backend: &'a B,
     shape: AttentionShape,
-    pages: Vec<B::Page>,
+    pub pages: Vec<B::Page>,
 }
 
 impl<'a, B: Backend> Cache<'a, B> {
@@ -45,7 +45,7 @@ impl<'a, B: Backend> Cache<'a, B> {
     }
 
     /// Stores `tokens` as the first positions.
-    fn fill(&mut self, tokens: &[Token]) {
+    pub fn fill(&mut self, tokens: &[Token]) {
         let segment = Segment {
             rows: 0..tokens.len(),
             first_slot: 0,
@@ -135,7 +135,7 @@ fn attend<B: Backend>(
 }
 
 /// One head's key or value as a page gives it back.
-fn rounded(kv_type: KvType, values: &[f32]) -> Vec<f32> {
+pub fn rounded(kv_type: KvType, values: &[f32]) -> Vec<f32> {
     let half = |x: f32| f16::from_f32(x).to_f32();
     let groups = values.chunks(Q8_GROUP).flat_map(|group| {
         let scale = half(group.iter().fold(0.0, |most: f32, x| most.max(x.abs())) / 127.0);
@@ -179,6 +179,26 @@ pub fn attention_matches_f64(backend: &impl Backend) {
             let (expected, what) = (reference(shape, &tokens[..=row]), format!("{shape:?}, {row}"));
             assert_close(rows(shape, &out, row..row + 1), &expected, 1e-5, &what);
         }
+    }
+}
+
+/// Heads of the sizes that models have, and enough of them to be shared among threads.
+pub fn usual_shapes() -> [AttentionShape; 3] {
+    let new = AttentionShape::new;
+    [
+        new(9, 3, 64),
+        AttentionShape { kv_type: KvType::Q8, ..new(2, 1, 128) },
+        AttentionShape { latent: Some(512), scale: 0.07, ..new(8, 1, 576) },
+    ]
+}
+
+pub fn usual_heads_match_f64(backend: &impl Backend) {
+    for shape in usual_shapes() {
+        let (tokens, mut cache) =
+            (tokens(shape, 67, &mut Random::new(7)), Cache::new(backend, shape));
+        cache.fill(&tokens[..65]);
+        let expected = [66, 67].map(|len| reference(shape, &tokens[..len])).concat();
+        assert_close(&cache.extend(65, &tokens[65..]), &expected, 3e-5, &format!("{shape:?}"));
     }
 }
 

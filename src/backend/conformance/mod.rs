@@ -1,16 +1,22 @@
-//! What every backend must do, as test bodies that each of them runs with [`conformance_tests`].
+//! What every backend must do, as checks that panic when it does not.
+//!
+//! A backend's tests run them with `conformance_tests!`, and the program with [`Check::run`].
 
 pub mod attention;
 pub mod products;
 pub mod rowwise;
+mod runner;
+
+pub use runner::{Check, every_check, quick};
 
 use super::Backend;
 
-/// Defines a test for each check, which runs it on every backend that `$backends` yields.
-macro_rules! conformance_tests {
-    ($backends:expr) => {
-        conformance_tests!(
-            $backends,
+/// Calls the macro `$then` with `$first` and the name of every check.
+macro_rules! with_every_check {
+    ($then:ident, $first:tt) => {
+        $then! {
+            $first,
+            products::small_products_match_f64,
             products::products_match_f64,
             products::products_do_not_overflow_at_the_extremes,
             products::every_fp8_code_takes_its_scale,
@@ -22,12 +28,22 @@ macro_rules! conformance_tests {
             rowwise::add_and_gather_are_exact,
             rowwise::rowwise_results_do_not_depend_on_other_rows,
             attention::attention_matches_f64,
+            attention::usual_heads_match_f64,
             attention::attention_does_not_depend_on_chunks_or_neighbours,
             attention::a_tree_node_attends_as_a_plain_position,
             attention::attention_does_not_depend_on_spans_or_where_pages_lie,
             attention::sequences_may_share_pages,
             attention::unseen_slots_never_leak
-        );
+        }
+    };
+}
+pub(crate) use with_every_check;
+
+/// Defines a test for each check, which runs it on every backend that `$backends` yields.
+#[cfg(test)]
+macro_rules! conformance_tests {
+    ($backends:expr) => {
+        $crate::backend::conformance::with_every_check!(conformance_tests, $backends);
     };
     ($backends:expr, $($module:ident::$check:ident),+) => {$(
         #[test]
@@ -39,6 +55,7 @@ macro_rules! conformance_tests {
         }
     )+};
 }
+#[cfg(test)]
 pub(crate) use conformance_tests;
 
 /// A seeded generator (SplitMix64) that gives the same values on every platform.

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::{Random, assert_same_bits, dot, download, upload};
-use crate::backend::blocks::tests::fixture;
 use crate::backend::blocks::{dequantize, dequantize_parts};
 use crate::backend::{Backend, Band};
 use crate::checkpoint::{Factors, Float, Tensor, WeightType};
@@ -38,6 +37,18 @@ fn random_factors(float: Float, bytes: usize, exact: bool, random: &mut Random) 
     (0..bytes / float.bytes()).flat_map(one).collect()
 }
 
+/// Blocks of random bytes, chosen so that their weights are well within the range of f16.
+fn random_blocks(ty: WeightType, random: &mut Random) -> Vec<Vec<u8>> {
+    let (values, size) = ty.block();
+    let usable = |block: &Vec<u8>| {
+        let mut decoded = vec![0.0; values];
+        dequantize(ty, block, &mut decoded);
+        decoded.iter().all(|w| w.abs() < 1e3) && decoded.iter().any(|w| w.abs() > 1e-2)
+    };
+    let blocks = std::iter::repeat_with(|| (0..size).map(|_| random.below(256) as u8).collect());
+    blocks.filter(usable).take((2048 / values).min(128)).collect()
+}
+
 impl Matrix {
     /// Random blocks. The width is rounded up to whole ones.
     pub fn random(ty: WeightType, rows: usize, cols: usize, random: &mut Random) -> Self {
@@ -51,14 +62,19 @@ impl Matrix {
                 [scales, biases].map(|len| random_factors(float, len, is_fp8, random));
             return Self { ty, rows, cols, parts: [codes, scales, biases] };
         }
-        let (blocks, (values, size)) = (fixture(ty, "blocks"), ty.block());
-        let usable = |block: &&[u8]| {
-            let mut decoded = vec![0.0; values];
-            dequantize(ty, block, &mut decoded);
-            decoded.iter().all(|value| value.abs() < 1e9 && (*value == 0.0 || value.abs() > 1e-20))
-        };
-        let blocks: Vec<_> = blocks.chunks(size).filter(usable).collect();
-        let picks = (0..rows * cols.div_ceil(values)).map(|_| blocks[random.below(blocks.len())]);
+        Self::of_blocks(ty, rows, cols, &random_blocks(ty, random), random)
+    }
+
+    /// Random picks among `blocks`.
+    pub fn of_blocks(
+        ty: WeightType,
+        rows: usize,
+        cols: usize,
+        blocks: &[Vec<u8>],
+        random: &mut Random,
+    ) -> Self {
+        let values = ty.block().0;
+        let picks = (0..rows * cols.div_ceil(values)).map(|_| &blocks[random.below(blocks.len())]);
         Self {
             ty,
             rows,
@@ -129,6 +145,17 @@ impl Matrix {
 fn representable(count: usize, random: &mut Random) -> Vec<f32> {
     let code = |i| if i % 32 == 5 { 127.0 } else { random.below(255) as f32 - 127.0 };
     (0..count).map(code).map(|code| code / 64.0).collect()
+}
+
+/// One row and many, since those are apt to be different kernels.
+pub fn small_products_match_f64(backend: &impl Backend) {
+    let random = &mut Random::new(6);
+    for ty in every_type() {
+        let matrix = Matrix::random(ty, 9, 256, random);
+        for rows in [1, 17] {
+            matrix.check(backend, &random.floats(rows * matrix.cols), 4e-3);
+        }
+    }
 }
 
 pub fn products_match_f64(backend: &impl Backend) {

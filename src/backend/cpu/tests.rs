@@ -1,9 +1,11 @@
 use super::isa::Detected;
 use super::{Cpu, Isa};
-use crate::backend::conformance::attention::{Cache, shapes, tokens};
+use crate::backend::blocks::dequantize;
+use crate::backend::blocks::tests::fixture;
+use crate::backend::conformance::attention::{Cache, rounded, shapes, tokens, usual_shapes};
 use crate::backend::conformance::products::Matrix;
-use crate::backend::conformance::{Random, assert_same_bits, conformance_tests, rowwise};
-use crate::backend::{Backend, KvType};
+use crate::backend::conformance::{Random, assert_same_bits, conformance_tests, quick, rowwise};
+use crate::backend::{AttentionShape, Backend, KvType};
 use crate::checkpoint::{RopePairing, WeightType};
 
 /// Every set of kernels that this CPU can run.
@@ -21,11 +23,27 @@ fn backends(threads: usize) -> Vec<Cpu> {
 
 conformance_tests!(backends(2));
 
+#[test]
+fn the_quick_check_passes() {
+    assert_eq!(quick(&Cpu::new(2, None).unwrap()), Ok(()));
+}
+
+/// The blocks of a type's fixture, without those whose products would leave the range of f32.
+fn fixture_blocks(ty: WeightType) -> Vec<Vec<u8>> {
+    let (values, size) = ty.block();
+    let usable = |block: &&[u8]| {
+        let mut decoded = vec![0.0; values];
+        dequantize(ty, block, &mut decoded);
+        decoded.iter().all(|value| value.abs() < 1e9 && (*value == 0.0 || value.abs() > 1e-20))
+    };
+    fixture(ty, "blocks").chunks(size).filter(usable).map(Vec::from).collect()
+}
+
 /// The results of every operation that rounds.
 fn sample(cpu: &Cpu) -> Vec<f32> {
     let (random, mut out) = (&mut Random::new(9), Vec::new());
     for ty in WeightType::ALL {
-        let matrix = Matrix::random(ty, 35, 2100, random);
+        let matrix = Matrix::of_blocks(ty, 35, 2100, &fixture_blocks(ty), random);
         out.extend(matrix.multiply(cpu, &random.floats(4 * matrix.cols), 35));
     }
     for shape in shapes().into_iter().take(4) {
@@ -54,14 +72,55 @@ fn a_numerics_id_names_one_set_of_bits() {
         ("cpu-portable-kvf16-v1", 0xf429_37dc_2708_2196),
     ];
     let hash = |cpu: &Cpu| {
-        let mix = |hash: u64, value: &f32| {
-            (hash ^ u64::from(value.to_bits())).wrapping_mul(0x100_0000_01b3)
-        };
-        (cpu.numerics_id(KvType::F16), sample(cpu).iter().fold(0, mix))
+        (cpu.numerics_id(KvType::F16), sample(cpu).into_iter().map(f32::to_bits).fold(0, mix))
     };
     let hashes: Vec<_> = backends(1).iter().map(hash).collect();
     assert!(
         hashes.iter().all(|(id, hash)| GOLDEN.contains(&(id, *hash))),
         "the arithmetic changed: raise KERNEL_VERSION and record {hashes:#x?}"
     );
+}
+
+/// So the hashes above hold the ids of 8-bit pages, and latent attention, to their bits too.
+#[test]
+fn every_kind_of_page_has_the_arithmetic_of_plain_f16() {
+    for shape in shapes().into_iter().skip(4).chain(usual_shapes().into_iter().skip(1)) {
+        let tokens = tokens(shape, 68, &mut Random::new(10));
+        let stored = |part: &Vec<f32>| -> Vec<f32> {
+            part.chunks(shape.head_dim).flat_map(|head| rounded(shape.kv_type, head)).collect()
+        };
+        let as_plain = tokens.iter().map(|[query, key, value]| {
+            [query.clone(), stored(key), stored(if shape.latent.is_some() { key } else { value })]
+        });
+        let as_plain: Vec<_> = as_plain.collect();
+        let plain = AttentionShape { latent: None, kv_type: KvType::F16, ..shape };
+        for cpu in backends(2) {
+            let [actual, wide] = [(shape, &tokens), (plain, &as_plain)].map(|(shape, tokens)| {
+                let mut cache = Cache::new(&cpu, shape);
+                cache.fill(&tokens[..66]);
+                cache.extend(66, &tokens[66..])
+            });
+            let heads = wide.chunks(shape.head_dim).flat_map(|head| &head[..shape.value_dim()]);
+            assert_same_bits(&actual, &heads.copied().collect::<Vec<_>>(), &format!("{shape:?}"));
+        }
+    }
+}
+
+/// Saved pages outlive the process, under the numerics id.
+#[test]
+fn a_numerics_id_names_one_form_of_saved_page() {
+    for cpu in backends(1) {
+        let mut hash = 0;
+        for shape in shapes() {
+            let mut cache = Cache::new(&cpu, shape);
+            cache.fill(&tokens(shape, 30, &mut Random::new(11)));
+            let bytes = cache.pages[0].bytes(shape).iter();
+            hash = bytes.fold(hash, |hash, &byte| mix(hash, byte.into()));
+        }
+        assert_eq!(hash, 0xd4cc_9d39_0881_e26e, "raise KERNEL_VERSION and record {hash:#x}");
+    }
+}
+
+fn mix(hash: u64, bits: u32) -> u64 {
+    (hash ^ u64::from(bits)).wrapping_mul(0x100_0000_01b3)
 }
