@@ -9,6 +9,7 @@ pub mod blocks;
 #[allow(dead_code, unused_imports, reason = "the doctor and the choice of a backend will call it")]
 pub mod conformance;
 pub mod cpu;
+mod heads;
 
 use std::ops::DerefMut;
 
@@ -18,6 +19,7 @@ pub use attention::{
     AttentionShape, CARRY, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SPAN_PAGES, Segment, Span,
 };
 pub use band::Band;
+pub use heads::{HeadPart, HeadProduct};
 
 /// A device. Work may be queued; [`Backend::fence`] and [`Backend::download`] wait for it.
 pub trait Backend: Sized + Send + 'static {
@@ -61,7 +63,7 @@ pub trait Backend: Sized + Send + 'static {
     /// Returns once the device has finished with the buffer, so that it may be refilled.
     fn fence(&self, buffer: &Self::Buffer) -> Result<()>;
 
-    /// `out[r] = x[r] / rms(x[r]) * weight`, where `weight` has one row.
+    /// `out[r] = x[r] / rms(x[r]) * weight`, for each head as wide as `weight`, which has one row.
     fn rms_norm(&self, x: &Self::Rows, weight: &Self::Rows, eps: f32, out: &mut Self::Rows);
     /// Readies `x` for products with weights of type `ty`.
     fn prepare(&self, x: &Self::Rows, ty: WeightType, out: &mut Self::Operand);
@@ -73,6 +75,17 @@ pub trait Backend: Sized + Send + 'static {
         out_cols: usize,
         out: &mut Self::Rows,
     );
+    /// Does a band's share of a product by heads, with `x` unrounded. A matrix's bands come in
+    /// order, and may end within a head. Columns of `out` outside `map.to` keep their values.
+    fn head_product(
+        &self,
+        x: &Self::Rows,
+        band: Band<'_, Self::Buffer>,
+        map: HeadProduct,
+        out: &mut Self::Rows,
+    );
+    /// Copies a part of every head. Columns of `out` outside `to` keep their values.
+    fn copy_heads(&self, x: &Self::Rows, from: HeadPart, to: HeadPart, out: &mut Self::Rows);
     /// Rotates every head of `x`. A row of `angles` holds a head's cosines, then its sines.
     fn rope(&self, x: &mut Self::Rows, angles: &Self::Rows, pairing: RopePairing);
     /// Stores each segment's keys and values in its pages, which begin with the sequence's page of
@@ -103,8 +116,10 @@ pub trait Backend: Sized + Send + 'static {
     fn load_page(&self, shape: AttentionShape, saved: &[u8], page: &mut Self::Page) -> Result<()>;
     /// `gate = silu(gate) * up`.
     fn swiglu(&self, gate: &mut Self::Rows, up: &Self::Rows);
-    /// `x += y`.
+    /// `x += y`. A `y` of one row is added to every row.
     fn add(&self, x: &mut Self::Rows, y: &Self::Rows);
+    /// `x[rows[i]] += weights[i] * y[i]`, with the product rounded first. `rows` strictly ascend.
+    fn scatter_add(&self, x: &mut Self::Rows, y: &Self::Rows, rows: &[usize], weights: &[f32]);
     /// `out[i] = x[rows[i]]`.
     fn gather(&self, x: &Self::Rows, rows: &[usize], out: &mut Self::Rows);
 }

@@ -3,6 +3,7 @@
 //! A backend's tests run them with `conformance_tests!`, and the program with [`Check::run`].
 
 pub mod attention;
+pub mod heads;
 pub mod products;
 pub mod rowwise;
 mod runner;
@@ -26,6 +27,12 @@ macro_rules! with_every_check {
             rowwise::rope_matches_f64,
             rowwise::swiglu_matches_f64,
             rowwise::add_and_gather_are_exact,
+            rowwise::a_bias_is_added_to_every_row,
+            rowwise::scatter_add_is_exact,
+            heads::a_head_is_normalised_as_a_row_would_be,
+            heads::copy_heads_is_exact,
+            heads::head_products_match_f64,
+            heads::head_products_do_not_depend_on_rows_or_bands,
             rowwise::rowwise_results_do_not_depend_on_other_rows,
             attention::attention_matches_f64,
             attention::usual_heads_match_f64,

@@ -8,7 +8,7 @@ use crate::backend::{Backend, Band};
 use crate::checkpoint::{Factors, Float, Tensor, WeightType};
 use crate::stream::Extents;
 
-fn every_type() -> impl Iterator<Item = WeightType> {
+pub fn every_type() -> impl Iterator<Item = WeightType> {
     WeightType::ALL.into_iter().chain(WeightType::SCALED)
 }
 
@@ -99,15 +99,13 @@ impl Matrix {
         })
     }
 
-    /// `x` times the transpose, in bands of `band_rows` that each begin at an odd address.
-    pub fn multiply<B: Backend>(&self, backend: &B, x: &[f32], band_rows: usize) -> Vec<f32> {
-        let rows = x.len() / self.cols;
-        let mut operand = backend.new_operand(rows, self.cols).unwrap();
-        // An operand is reused, so what it held before must not matter.
-        let stale = upload(backend, &vec![f32::NAN; x.len()], self.cols);
-        backend.prepare(&stale, WeightType::F32, &mut operand);
-        backend.prepare(&upload(backend, x, self.cols), self.ty, &mut operand);
-        let mut out = upload(backend, &vec![f32::NAN; rows * self.rows], self.rows);
+    /// Hands over bands of `band_rows` that each begin at an odd address.
+    pub fn each_band<B: Backend>(
+        &self,
+        backend: &B,
+        band_rows: usize,
+        mut visit: impl FnMut(Band<'_, B::Buffer>),
+    ) {
         for first in (0..self.rows).step_by(band_rows) {
             let rows = first..self.rows.min(first + band_rows);
             let extents = Extents::of(self.tensor(), rows.clone());
@@ -117,20 +115,38 @@ impl Matrix {
             for (place, bytes) in extents.parts().into_iter().zip(self.parts_of(rows.clone())) {
                 buffer[3..][place].copy_from_slice(bytes);
             }
-            let band = Band::new(&buffer, 3, self.tensor(), rows);
-            backend.product(&operand, band, self.rows, &mut out);
+            visit(Band::new(&buffer, 3, self.tensor(), rows));
             backend.fence(&buffer).unwrap();
         }
+    }
+
+    pub fn values(&self) -> Vec<f32> {
+        let mut weights = vec![0.0; self.rows * self.cols];
+        for (row, weights) in weights.chunks_mut(self.cols).enumerate() {
+            dequantize_parts(self.ty, self.parts_of(row..row + 1), weights);
+        }
+        weights
+    }
+
+    /// `x` times the transpose, in bands of `band_rows`.
+    pub fn multiply<B: Backend>(&self, backend: &B, x: &[f32], band_rows: usize) -> Vec<f32> {
+        let rows = x.len() / self.cols;
+        let mut operand = backend.new_operand(rows, self.cols).unwrap();
+        // An operand is reused, so what it held before must not matter.
+        let stale = upload(backend, &vec![f32::NAN; x.len()], self.cols);
+        backend.prepare(&stale, WeightType::F32, &mut operand);
+        backend.prepare(&upload(backend, x, self.cols), self.ty, &mut operand);
+        let mut out = upload(backend, &vec![f32::NAN; rows * self.rows], self.rows);
+        self.each_band(backend, band_rows, |band| {
+            backend.product(&operand, band, self.rows, &mut out)
+        });
         download(backend, out)
     }
 
     /// The tolerance is relative to the product of the two rows' lengths.
     fn check(&self, backend: &impl Backend, x: &[f32], tolerance: f64) {
         let Self { ty, rows, cols, .. } = *self;
-        let mut weights = vec![0.0; rows * cols];
-        for (row, weights) in weights.chunks_mut(cols).enumerate() {
-            dequantize_parts(ty, self.parts_of(row..row + 1), weights);
-        }
+        let weights = self.values();
         for (x, out) in x.chunks(cols).zip(self.multiply(backend, x, rows).chunks(rows)) {
             for (w, &actual) in weights.chunks(cols).zip(out) {
                 let (expected, size) = (dot(w, x), (dot(w, w) * dot(x, x)).sqrt());

@@ -91,6 +91,30 @@ pub fn add_and_gather_are_exact(backend: &impl Backend) {
     }
 }
 
+pub fn a_bias_is_added_to_every_row(backend: &impl Backend) {
+    let mut random = Random::new(6);
+    for cols in WIDTHS {
+        let (x, bias) = (random.floats(5 * cols), random.floats(cols));
+        let mut sum = upload(backend, &x, cols);
+        backend.add(&mut sum, &upload(backend, &bias, cols));
+        let expected: Vec<_> = x.iter().zip(bias.iter().cycle()).map(|(x, y)| x + y).collect();
+        assert_same_bits(&download(backend, sum), &expected, "add");
+    }
+}
+
+pub fn scatter_add_is_exact(backend: &impl Backend) {
+    let (mut random, rows) = (Random::new(7), [1, 2, 8]);
+    for cols in WIDTHS {
+        let (mut expected, y) = (random.floats(10 * cols), random.floats(3 * cols));
+        let (mut sum, weights) = (upload(backend, &expected, cols), random.floats(3));
+        backend.scatter_add(&mut sum, &upload(backend, &y, cols), &rows, &weights);
+        for (at, y) in y.iter().enumerate() {
+            expected[rows[at / cols] * cols + at % cols] += weights[at / cols] * y;
+        }
+        assert_same_bits(&download(backend, sum), &expected, "scatter_add");
+    }
+}
+
 pub fn rowwise_results_do_not_depend_on_other_rows(backend: &impl Backend) {
     let (mut random, rows, cols) = (Random::new(5), 70, 3 * 86);
     let (x, y) = (random.floats(rows * cols), random.floats(rows * cols));

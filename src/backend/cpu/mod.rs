@@ -3,6 +3,7 @@
 #![allow(clippy::needless_range_loop, reason = "tiles index several arrays of registers at once")]
 
 mod attention;
+mod heads;
 mod isa;
 mod pool;
 mod product;
@@ -19,7 +20,7 @@ use pool::Pool;
 use product::Operand;
 use storage::Rows;
 
-use super::{AttentionShape, Backend, Band, KvType, Segment, Span};
+use super::{AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, Segment, Span};
 use crate::checkpoint::{RopePairing, WeightType};
 use crate::error::Result;
 use crate::memory::Region;
@@ -114,6 +115,14 @@ impl Backend for Cpu {
         product::multiply(self.isa, &self.pool, x, band, out_cols, out);
     }
 
+    fn head_product(&self, x: &Rows, band: Band<'_, Region>, map: HeadProduct, out: &mut Rows) {
+        with_simd!(s = self.isa, heads::multiply(s, &self.pool, x, band, map, out));
+    }
+
+    fn copy_heads(&self, x: &Rows, from: HeadPart, to: HeadPart, out: &mut Rows) {
+        with_simd!(s = self.isa, rowwise::copy_heads(s, &self.pool, x, from, to, out));
+    }
+
     fn rope(&self, x: &mut Rows, angles: &Rows, pairing: RopePairing) {
         with_simd!(s = self.isa, rowwise::rope(s, &self.pool, x, angles, pairing));
     }
@@ -162,6 +171,10 @@ impl Backend for Cpu {
 
     fn add(&self, x: &mut Rows, y: &Rows) {
         with_simd!(s = self.isa, rowwise::add(s, &self.pool, x, y));
+    }
+
+    fn scatter_add(&self, x: &mut Rows, y: &Rows, rows: &[usize], weights: &[f32]) {
+        with_simd!(s = self.isa, rowwise::scatter_add(s, &self.pool, x, y, rows, weights));
     }
 
     fn gather(&self, x: &Rows, rows: &[usize], out: &mut Rows) {

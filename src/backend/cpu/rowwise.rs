@@ -3,6 +3,7 @@
 use super::pool::Pool;
 use super::simd::Simd;
 use super::storage::Rows;
+use crate::backend::HeadPart;
 use crate::checkpoint::RopePairing;
 
 /// Calls `work`, an `#[inline(always)]` closure, on every row of `out` and its number.
@@ -19,7 +20,7 @@ fn each_row<S: Simd>(s: S, pool: &Pool, out: &mut Rows, work: impl Fn(usize, &mu
 }
 
 pub fn rms_norm<S: Simd>(s: S, pool: &Pool, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
-    assert_eq!(x.cols, weight.cols);
+    assert!(x.cols.is_multiple_of(weight.cols));
     out.reshape(x.rows, x.cols);
     each_row(
         s,
@@ -27,14 +28,16 @@ pub fn rms_norm<S: Simd>(s: S, pool: &Pool, x: &Rows, weight: &Rows, eps: f32, o
         out,
         #[inline(always)]
         |row, out| {
-            let mut squares = s.splat(0.0);
-            for values in x.row(row).chunks(S::LANES) {
-                let values = s.load_some(values);
-                squares = s.mul_add(values, values, squares);
-            }
-            let scale = (s.sum(squares) / x.cols as f32 + eps).sqrt().recip();
-            for ((out, value), weight) in out.iter_mut().zip(x.row(row)).zip(weight.row(0)) {
-                *out = value * scale * weight;
+            for (out, x) in out.chunks_mut(weight.cols).zip(x.row(row).chunks(weight.cols)) {
+                let mut squares = s.splat(0.0);
+                for values in x.chunks(S::LANES) {
+                    let values = s.load_some(values);
+                    squares = s.mul_add(values, values, squares);
+                }
+                let scale = (s.sum(squares) / weight.cols as f32 + eps).sqrt().recip();
+                for ((out, value), weight) in out.iter_mut().zip(x).zip(weight.row(0)) {
+                    *out = value * scale * weight;
+                }
             }
         },
     );
@@ -89,18 +92,59 @@ pub fn swiglu<S: Simd>(s: S, pool: &Pool, gate: &mut Rows, up: &Rows) {
 }
 
 pub fn add<S: Simd>(s: S, pool: &Pool, x: &mut Rows, y: &Rows) {
-    assert_eq!((x.rows, x.cols), (y.rows, y.cols));
+    assert!(x.cols == y.cols && (x.rows == y.rows || y.rows == 1));
     each_row(
         s,
         pool,
         x,
         #[inline(always)]
         |row, x| {
-            for (x, y) in x.iter_mut().zip(y.row(row)) {
+            for (x, y) in x.iter_mut().zip(y.row(row % y.rows)) {
                 *x += y;
             }
         },
     );
+}
+
+pub fn scatter_add<S: Simd>(
+    s: S,
+    pool: &Pool,
+    x: &mut Rows,
+    y: &Rows,
+    rows: &[usize],
+    weights: &[f32],
+) {
+    assert!(x.cols == y.cols && y.rows == rows.len() && rows.is_sorted_by(|a, b| a < b));
+    let x = &*x;
+    pool.run(y.rows, y.rows * y.cols / 2, &|index, _| {
+        // SAFETY: `x` is borrowed exclusively, and no row is named twice.
+        let (x, weight) = (unsafe { x.part(rows[index], 0..x.cols) }, weights[index]);
+        s.enter(
+            #[inline(always)]
+            || {
+                for (x, y) in x.iter_mut().zip(y.row(index)) {
+                    *x += weight * y;
+                }
+            },
+        );
+    });
+}
+
+pub fn copy_heads<S: Simd>(
+    s: S,
+    pool: &Pool,
+    x: &Rows,
+    from: HeadPart,
+    to: HeadPart,
+    out: &mut Rows,
+) {
+    let heads = from.heads_in(x.cols);
+    out.reshape(x.rows, heads * to.stride);
+    each_row(s, pool, out, |row, out| {
+        for head in 0..heads {
+            out[to.of(head)].copy_from_slice(&x.row(row)[from.of(head)]);
+        }
+    });
 }
 
 pub fn gather<S: Simd>(s: S, pool: &Pool, x: &Rows, rows: &[usize], out: &mut Rows) {

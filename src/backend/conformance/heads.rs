@@ -1,0 +1,107 @@
+//! Checks of the operations that treat a row as a run of heads.
+
+use super::products::{Matrix, every_type};
+use super::{Random, assert_same_bits, dot, download, rowwise, upload};
+use crate::backend::{Backend, HeadPart, HeadProduct};
+use crate::checkpoint::WeightType;
+
+const HEADS: usize = 3;
+/// What the columns that an operation must not touch begin with.
+const UNTOUCHED: f32 = 7.5;
+
+/// A product whose every part lies in the middle of its head.
+pub struct Case {
+    matrix: Matrix,
+    map: HeadProduct,
+}
+
+impl Case {
+    pub fn random(ty: WeightType, transposed: bool, random: &mut Random) -> Self {
+        let weights = HeadPart { stride: 50, start: 6, len: 37 };
+        let matrix = Matrix::random(ty, HEADS * weights.stride, 70, random);
+        let padded = |len| HeadPart { stride: len + 5, start: 2, len };
+        let (short, long) = (padded(weights.len), padded(matrix.cols));
+        let (from, to) = if transposed { (short, long) } else { (long, short) };
+        Self { matrix, map: HeadProduct { from, weights, to, transposed } }
+    }
+
+    pub fn input(&self, rows: usize, random: &mut Random) -> Vec<f32> {
+        random.floats(rows * HEADS * self.map.from.stride)
+    }
+
+    pub fn multiply(&self, backend: &impl Backend, x: &[f32], band_rows: usize) -> Vec<f32> {
+        let [cols, out_cols] = [self.map.from, self.map.to].map(|part| HEADS * part.stride);
+        let mut out = upload(backend, &vec![UNTOUCHED; x.len() / cols * out_cols], out_cols);
+        let x = upload(backend, x, cols);
+        self.matrix.each_band(backend, band_rows, |band| {
+            backend.head_product(&x, band, self.map, &mut out);
+        });
+        download(backend, out)
+    }
+}
+
+fn cases(random: &mut Random) -> Vec<(String, Case)> {
+    let kinds = every_type().flat_map(|ty| [(ty, false), (ty, true)]);
+    kinds.map(|kind| (format!("{kind:?}"), Case::random(kind.0, kind.1, random))).collect()
+}
+
+pub fn head_products_match_f64(backend: &impl Backend) {
+    let random = &mut Random::new(21);
+    for (what, case) in cases(random) {
+        let (HeadProduct { from, weights, to, transposed }, cols) = (case.map, case.matrix.cols);
+        let (values, x) = (case.matrix.values(), case.input(2, random));
+        let out = case.multiply(backend, &x, usize::MAX >> 20);
+        assert_eq!(out.len(), 2 * HEADS * to.stride);
+        for (at, &actual) in out.iter().enumerate() {
+            let (head, index) = (at / to.stride, (at % to.stride).wrapping_sub(to.start));
+            if index >= to.len {
+                assert_eq!(actual, UNTOUCHED, "{what}: [{at}]");
+                continue;
+            }
+            let own = &values[weights.of(head % HEADS).start * cols..][..weights.len * cols];
+            let w: Vec<f32> = match transposed {
+                true => own.iter().copied().skip(index).step_by(cols).collect(),
+                false => own[index * cols..][..cols].to_vec(),
+            };
+            let x = &x[from.of(head)];
+            let error = (f64::from(actual) - dot(x, &w)).abs();
+            assert!(error <= 2e-6 * (dot(x, x) * dot(&w, &w)).sqrt(), "{what}: [{at}] {error}");
+        }
+    }
+}
+
+pub fn head_products_do_not_depend_on_rows_or_bands(backend: &impl Backend) {
+    let random = &mut Random::new(22);
+    for (index, (what, case)) in cases(random).into_iter().enumerate() {
+        let rows = if index < 2 { 67 } else { 3 };
+        let mut x = case.input(rows, random);
+        x[case.map.from.start] = f32::NAN;
+        let together = case.multiply(backend, &x, 150);
+        for band_rows in [7, 64] {
+            let alone = case.multiply(backend, &x[x.len() / rows * (rows - 1)..], band_rows);
+            assert_same_bits(&alone, &together[together.len() - alone.len()..], &what);
+        }
+    }
+}
+
+pub fn copy_heads_is_exact(backend: &impl Backend) {
+    let from = HeadPart { stride: 40, start: 3, len: 21 };
+    let to = HeadPart { stride: 30, start: 8, len: 21 };
+    let x = Random::new(23).floats(5 * HEADS * from.stride);
+    let mut expected = vec![UNTOUCHED; 5 * HEADS * to.stride];
+    let mut out = upload(backend, &expected, HEADS * to.stride);
+    backend.copy_heads(&upload(backend, &x, HEADS * from.stride), from, to, &mut out);
+    for head in 0..5 * HEADS {
+        expected[to.of(head)].copy_from_slice(&x[from.of(head)]);
+    }
+    assert_same_bits(&download(backend, out), &expected, "copy_heads");
+}
+
+pub fn a_head_is_normalised_as_a_row_would_be(backend: &impl Backend) {
+    let mut random = Random::new(24);
+    let (x, weight) = (random.floats(4 * HEADS * 21), random.floats(21));
+    let mut out = backend.new_rows(x.len()).unwrap();
+    let (heads, weight_row) = (upload(backend, &x, HEADS * 21), upload(backend, &weight, 21));
+    backend.rms_norm(&heads, &weight_row, 0.01, &mut out);
+    assert_same_bits(&download(backend, out), &rowwise::rms_norm(backend, &x, &weight), "heads");
+}
