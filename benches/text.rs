@@ -32,7 +32,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             let bound = tokenizer.encoding_bytes(content.len());
             let messages = [Message { role: "user".into(), content }];
             let name = format!("1 MB of {}", unit.escape_default());
-            if let Err(error) = measure(&name, Some(bound), || tokenizer.encode_chat(&messages)) {
+            if let Err(error) =
+                measure(&name, Some(bound), || tokenizer.encode_chat(&messages, None))
+            {
                 println!("  refused: {error}");
             }
         }

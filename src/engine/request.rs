@@ -40,6 +40,8 @@ pub struct Constraint {
 #[derive(Clone)]
 pub struct Request {
     pub prompt: Prompt,
+    /// Switches a reasoning model's thinking in a conversation. Unset, the template decides.
+    pub thinking: Option<bool>,
     /// Zero only scores the prompt.
     pub max_tokens: Option<u32>,
     pub sampling: SamplingOptions,
@@ -64,6 +66,7 @@ impl Request {
     pub fn new(prompt: Prompt) -> Self {
         Self {
             prompt,
+            thinking: None,
             max_tokens: None,
             sampling: SamplingOptions::default(),
             stop: Vec::new(),

@@ -79,6 +79,11 @@ impl Intake {
             let problem = format!("must be 0 for a model with no thinking tokens, but is {budget}");
             return Err(invalid("thinking_budget", problem));
         }
+        if request.constraint.is_some() && request.thinking.is_some_and(|on| on != (budget > 0)) {
+            let problem =
+                format!("must agree with the grammar's thinking budget, which is {budget}");
+            return Err(invalid("thinking", problem));
+        }
         Ok(Checked(request))
     }
 
@@ -98,16 +103,23 @@ impl Intake {
         let field = request.prompt.field();
         let is_reply = matches!(request.prompt, Prompt::Chat(_));
         let unreadable = |cause| invalid(field, format!("cannot be tokenized: {cause}"));
+        let budgeted = request.constraint.as_ref().map(|lock| lock.thinking_budget > 0);
+        // Under a grammar the budget is the switch, for a model that can think.
+        let switch =
+            request.thinking.or(budgeted.filter(|_| self.tokenizer.thinking_marks().is_some()));
         let mut prompt = match request.prompt {
             Prompt::Raw(text) => self.tokenizer.encode_raw(&text).map_err(unreadable)?,
-            Prompt::Chat(messages) => self.tokenizer.encode_chat(&messages).map_err(unreadable)?,
+            Prompt::Chat(messages) => {
+                self.tokenizer.encode_chat(&messages, switch).map_err(unreadable)?
+            }
             Prompt::Tokens(tokens) => tokens,
         };
         if prompt.is_empty() {
             return Err(invalid(field, "must have at least 1 token, but is empty".into()));
         }
-        let thinking =
-            self.settle_thinking(&mut prompt, request.constraint.as_ref()).map_err(unreadable)?;
+        // A template with no switch may open a thought anyway, but none is forced on a model.
+        let forced = budgeted.or(switch.filter(|&on| !on));
+        let thinking = self.settle_thinking(&mut prompt, forced).map_err(unreadable)?;
         if let Some(token) = prompt.iter().find(|&&token| token as usize >= self.vocab) {
             let problem =
                 format!("has token {token}, but the model has only {} tokens", self.vocab);
@@ -129,17 +141,17 @@ impl Intake {
         })
     }
 
-    /// Says whether the output begins as thinking. Under a grammar the thinking budget decides that,
-    /// and the prompt gets the mark that makes it so.
+    /// Says whether the output begins as thinking. If that is `forced`,
+    /// the prompt gets the mark that makes it so.
     fn settle_thinking(
         &self,
         prompt: &mut Vec<TokenId>,
-        constraint: Option<&Constraint>,
+        forced: Option<bool>,
     ) -> crate::error::Result<bool> {
         let Some(marks) = self.tokenizer.thinking_marks() else { return Ok(false) };
         let is_blank = |token| self.tokenizer.token_bytes(token).trim_ascii().is_empty();
         let opened = prompt.iter().rfind(|&&token| !is_blank(token)) == Some(&marks.open);
-        let wanted = constraint.map_or(opened, |lock| lock.thinking_budget > 0);
+        let wanted = forced.unwrap_or(opened);
         if wanted != opened {
             let (mark, gap) = if wanted { (marks.open, "\n") } else { (marks.close, "\n\n") };
             prompt.push(mark);
@@ -199,6 +211,9 @@ impl Intake {
 impl Request {
     /// The checks that need no model, so that a mistake is found before a download.
     pub fn check_options(&self) -> Result<(), Refusal> {
+        if self.thinking.is_some() && !matches!(self.prompt, Prompt::Chat(_)) {
+            return Err(invalid("thinking", "applies only to a conversation".into()));
+        }
         let sampling = &self.sampling;
         within("sampling.temperature", sampling.temperature, 0.0..=100.0)?;
         within("sampling.top_p", sampling.top_p, 0.0..=1.0)?;

@@ -43,6 +43,7 @@ pub fn convert(wire: proto::GenerateRequest, prefix: &str) -> Result<(String, Re
     let prompt = only_prompt(wire.prompt, wire.messages, wire.token_ids, prefix)?;
     let sampling = wire.sampling.unwrap_or_default();
     let request = Request {
+        thinking: wire.thinking,
         max_tokens: wire.max_tokens,
         sampling: SamplingOptions {
             temperature: sampling.temperature,

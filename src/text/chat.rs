@@ -20,8 +20,13 @@ pub struct Rendered {
     pub quoted: Vec<u32>,
 }
 
-pub fn render(template: &Template, added: &AddedTokens, messages: &[Message]) -> Result<Rendered> {
-    let plain = template.render(messages.iter().cloned())?;
+pub fn render(
+    template: &Template,
+    added: &AddedTokens,
+    messages: &[Message],
+    thinking: Option<bool>,
+) -> Result<Rendered> {
+    let plain = template.render(messages.iter().cloned(), thinking)?;
     let has_opener = |text: &str| text.chars().any(|letter| added.opens_control(letter));
     if !messages.iter().any(|message| has_opener(&message.role) || has_opener(&message.content)) {
         return Ok(Rendered { text: plain, quoted: Vec::new() });
@@ -31,7 +36,7 @@ pub fn render(template: &Template, added: &AddedTokens, messages: &[Message]) ->
             let tag = |text| tag(text, added, |rest| needs_tag(message, rest));
             Message { role: tag(&message.role), content: tag(&message.content) }
         });
-        template.render(tagged).map(|text| untag(&text))
+        template.render(tagged, thinking).map(|text| untag(&text))
     };
     if let Some(rendered) = render_tagged(&|_, _| true).ok().filter(|all| all.text == plain) {
         return Ok(rendered);

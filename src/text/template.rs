@@ -57,7 +57,11 @@ impl Template {
     pub const RAW_MODE_HINT: &str = "send plain text instead (--raw, or a request's `prompt`)";
 
     /// The conversation, and the opening of the assistant's reply.
-    pub fn render(&self, messages: impl Iterator<Item = Message>) -> Result<String> {
+    pub fn render(
+        &self,
+        messages: impl Iterator<Item = Message>,
+        thinking: Option<bool>,
+    ) -> Result<String> {
         let mut fuel = BASE_FUEL;
         let messages: Vec<_> = messages
             .map(|Message { role, content }| {
@@ -67,6 +71,12 @@ impl Template {
             .collect();
         let mut environment = self.environment.clone();
         environment.set_fuel(Some(fuel));
+        // Qwen's name for the switch, and DeepSeek's. Templates ask whether it is defined at all.
+        for (name, on) in
+            ["enable_thinking", "thinking"].into_iter().filter_map(|name| Some((name, thinking?)))
+        {
+            environment.add_global(name, on);
+        }
         let variables = context! {
             messages => messages, add_generation_prompt => true, tools => (), documents => (),
         };
@@ -183,7 +193,8 @@ mod tests {
 
     fn render(source: &str) -> Result<String> {
         let message = Message { role: "user".into(), content: " <é> ".into() };
-        Template::compile(source, vec![("bos_token", "<s>".into())])?.render([message].into_iter())
+        Template::compile(source, vec![("bos_token", "<s>".into())])?
+            .render([message].into_iter(), None)
     }
 
     #[test]

@@ -95,9 +95,15 @@ impl Tokenizer {
     }
 
     /// A conversation through the model's template, ready for the reply. Content stays text.
-    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<TokenId>> {
+    /// `thinking` sets the template's switch, if it has one.
+    pub fn encode_chat(
+        &self,
+        messages: &[Message],
+        thinking: Option<bool>,
+    ) -> Result<Vec<TokenId>> {
         let template = self.template.as_ref().map_err(Clone::clone)?;
-        let chat::Rendered { text, quoted } = chat::render(template, &self.added, messages)?;
+        let chat::Rendered { text, quoted } =
+            chat::render(template, &self.added, messages, thinking)?;
         self.encode_prompt(&text, |at| quoted.binary_search(&(at as u32)).is_err())
     }
 

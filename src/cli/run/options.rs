@@ -26,6 +26,11 @@ pub struct Args {
     #[arg(long)]
     raw: bool,
 
+    /// Switch a reasoning model's thinking [default: as its chat template has it]
+    #[arg(long, value_name = "on|off", conflicts_with = "raw", hide_possible_values = true)]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    thinking: Option<bool>,
+
     /// The most tokens to generate; 0 only scores the prompt [default: 512]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<u32>,
@@ -107,6 +112,7 @@ impl Args {
     pub fn request(&self, max_prompt_bytes: usize) -> Result<Request> {
         let top_logprobs = self.top_logprobs.unwrap_or(0);
         Ok(Request {
+            thinking: self.thinking,
             max_tokens: self.max_tokens,
             sampling: SamplingOptions {
                 temperature: self.temperature,

@@ -27,8 +27,11 @@ const GPT4O: &str = concat!(
 );
 const DEEPSEEK_V3: &str = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const DEEPSEEK_SCRIPTS: &str = r"[\x{4E00}-\x{9FA5}\x{800}-\x{4E00}\x{AC00}-\x{D7FF}]+";
-/// The original lists the cased letters, all but Georgian's, range by range.
-const DEEPSEEK_LETTERS: &str = r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{10D0}-\x{10FF}]]+";
+/// The original lists cased letters range by range. These are the ones that it leaves out.
+const DEEPSEEK_LETTERS: &str = concat!(
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10C7}-\x{10FF}\x{1C80}-\x{1C8F}\x{2D00}-\x{2D2F}",
+    r"\x{A790}-\x{A7FF}\x{AB30}-\x{AB6F}\x{10570}-\x{105BF}\x{10D00}-\x{10DFF}\x{16E00}-\x{1DFFF}]]+",
+);
 
 const fn rules(names: &'static [&'static str], patterns: &'static [&'static str]) -> WordRules {
     WordRules { names, patterns, nfc: false, whole_words: false, adds_bos: false }
@@ -82,4 +85,12 @@ fn every_pattern_compiles() {
     for pattern in KNOWN.iter().flat_map(|rules| rules.patterns) {
         assert_eq!(crate::text::words::Words::default().add_rule(pattern, true), Ok(()));
     }
+}
+
+#[test]
+fn deepseek_v2_counts_only_some_cased_letters_as_letters() {
+    let letters = tokenizers::utils::SysRegex::new(DEEPSEEK_LETTERS).unwrap();
+    let text = "aЖԱա𝑥ωⴀ𐐀";
+    let found: Vec<_> = letters.find_iter(text).map(|(start, end)| &text[start..end]).collect();
+    assert_eq!(found, ["aЖԱ", "ω", "𐐀"]);
 }
