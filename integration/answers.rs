@@ -47,8 +47,14 @@ fn greedy(model: &str, prompt: &str, raw: bool, tokens: usize) -> Answer {
 
 /// Log-probabilities agree within `tolerance`, and tokens part only where that allows them to.
 fn matches_transformers(name: &str, tolerance: f64) {
+    matches_in_form(name, "", tolerance);
+}
+
+/// The same for the file whose name is the model's and then `suffix`.
+fn matches_in_form(name: &str, suffix: &str, tolerance: f64) {
     let reference = read_json(&fixture(&format!("reference/{name}.json")));
     let Reference { model, greedy: cases } = serde_json::from_value(reference).unwrap();
+    let model = model + suffix;
     for expected in cases {
         let Greedy { raw, prompt, token_ids, logprobs, margins, .. } = &expected;
         let answer = greedy(arg(&fixture(&model)), prompt, *raw, token_ids.len());
@@ -106,6 +112,17 @@ fn mistral_as_gguf_with_sentencepiece() {
 #[test]
 fn a_gguf_of_mixed_quantised_types() {
     matches_transformers("quantised.gguf", QUANTISED_TOLERANCE);
+}
+
+#[test]
+fn qwen_and_deepseek_as_folders_and_as_gguf() {
+    for name in ["qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3"] {
+        for suffix in ["", ".gguf"] {
+            matches_in_form(name, suffix, FLOAT_TOLERANCE);
+        }
+    }
+    matches_in_form("deepseek_v3", "_older.gguf", FLOAT_TOLERANCE);
+    matches_transformers("deepseek_q8.gguf", QUANTISED_TOLERANCE);
 }
 
 #[test]

@@ -141,7 +141,7 @@ fn files_that_are_no_model() {
     assert_refused(&pipe, &["pipe.gguf", "not a regular file"]);
 
     assert_refused(with_file("llama", "adapter_config.json", "{}"), &["adapter"]);
-    assert_refused(model(""), &["name one file", "llama3.gguf, mistral.gguf"]);
+    assert_refused(model(""), &["name one file", "deepseek_q8.gguf, deepseek_v2.gguf"]);
 }
 
 #[test]
@@ -194,8 +194,8 @@ fn an_index_that_leads_outside_the_folder() {
 
 #[test]
 fn an_unknown_architecture() {
-    assert_refused(with_setting("model_type", json!("mamba")), &["mamba", "llama and mistral"]);
-    assert_refused(patched_gguf("general.architecture", 12, b"mamba"), &["mamba", "is llama"]);
+    assert_refused(with_setting("model_type", json!("mamba")), &["mamba", "llama, mistral, qwen2"]);
+    assert_refused(patched_gguf("general.architecture", 12, b"mamba"), &["mamba", "are llama"]);
 }
 
 #[test]
@@ -230,7 +230,7 @@ fn a_config_feature_that_is_not_implemented() {
     for (key, value, cause) in [
         ("attention_bias", json!(true), "biases"),
         ("hidden_act", json!("gelu"), "gelu"),
-        ("rope_scaling", json!({"rope_type": "yarn", "factor": 4}), "yarn"),
+        ("rope_scaling", json!({"rope_type": "longrope", "factor": 4}), "longrope"),
         ("quantization_config", json!({"quant_method": "gptq"}), "gptq"),
         ("partial_rotary_factor", json!(0.5), "0.5"),
     ] {

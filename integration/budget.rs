@@ -1,7 +1,8 @@
 //! The second promise: the peak resident set stays within `--memory`, and so does the page cache.
 
 use crate::support::{
-    arg, json_of, model, output_and_peak_rss, random_model, run_command, stderr_of, temp_dir,
+    arg, json_of, model, output_and_peak_rss, random_deepseek, random_model, run_command,
+    stderr_of, temp_dir,
 };
 
 const MIB: u64 = 1 << 20;
@@ -56,6 +57,19 @@ fn a_draft_and_its_trees_stay_within_the_budget() {
     let smallest = smallest_budget(arg(folder.path()), &args);
     for spare in [0, 10] {
         run_within(smallest + spare, arg(folder.path()), &args);
+    }
+}
+
+#[test]
+fn experts_and_latent_attention_stay_within_the_budget() {
+    let (folder, prompt) = (random_deepseek(), "the sky is blue. ".repeat(12));
+    let model = arg(folder.path());
+    let draft = crate::support::model("deepseek_v3");
+    let args = ["--max-tokens=3", "--ignore-eos", "--draft", &draft, "--draft-nodes=24", &prompt];
+    let smallest = smallest_budget(model, &args);
+    assert!(smallest < 80, "{smallest}");
+    for spare in [0, 24] {
+        run_within(smallest + spare, model, &args);
     }
 }
 

@@ -8,6 +8,7 @@ mod answers;
 mod bad_input;
 mod budget;
 mod config;
+mod families;
 mod grammar_check;
 mod grpc;
 mod layouts;

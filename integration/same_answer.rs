@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::support::server::{Answer, Server, chat, generate, proto};
-use crate::support::{arg, model, random_model, run_json, temp_dir};
+use crate::support::{arg, model, random_deepseek, random_model, run_json, temp_dir};
 
 /// Repeats itself, so that n-gram drafts have something to find.
 const PROMPT: &str = "the sky is blue and the sea is blue and the sky is wide and the sea is";
@@ -52,9 +52,21 @@ fn across_budgets_io_modes_and_read_ahead() {
 }
 
 #[test]
+fn across_budgets_with_experts_and_latent_attention() {
+    let folder = random_deepseek();
+    let (model, request) = (arg(folder.path()), &["--max-tokens=3", "--raw", "--ignore-eos"][..]);
+    let (resident, _) = run(model, &[request, SEEDED, &["--memory=1GiB"]]);
+    let (streamed, stats) =
+        run(model, &[request, SEEDED, &["--memory=72MiB", "--prefill-chunk=9"]]);
+    assert!(count(&stats, "decode_bytes_read") > 1 << 20, "{stats}");
+    assert_eq!(streamed, resident);
+}
+
+#[test]
 fn across_threads_and_prefill_chunks() {
     let request = &["--max-tokens=12", "--ignore-eos", "--prompt-logprobs"][..];
-    for name in ["llama", "llama3", "mistral.gguf", "quantised.gguf"] {
+    let routed = ["qwen3_moe", "deepseek_v2.gguf", "deepseek_v3", "deepseek_q8.gguf"];
+    for name in ["llama", "llama3", "mistral.gguf", "quantised.gguf"].into_iter().chain(routed) {
         let (whole, _) = run(&model(name), &[request, SEEDED, &["--threads=1"]]);
         for schedule in [["--threads=2", "--prefill-chunk=1"], ["--threads=5", "--prefill-chunk=7"]]
         {
@@ -111,6 +123,13 @@ fn with_speculation_through_a_sliding_window() {
 }
 
 #[test]
+fn with_speculation_through_experts_and_latent_attention() {
+    for name in ["qwen3_moe.gguf", "deepseek_v3"] {
+        compare_drafts(name, &[SEEDED, &["--max-tokens=30", "--ignore-eos"]]);
+    }
+}
+
+#[test]
 fn with_speculation_up_to_a_stop_string() {
     let request = &["--max-tokens=40", "--ignore-eos"][..];
     let (free, _) = run(&model("llama"), &[GREEDY, request]);
@@ -159,6 +178,15 @@ fn drafts_that_need_no_model_save_passes() {
 
 #[tokio::test]
 async fn in_a_batch_with_speculation() {
+    compare_batched("llama").await;
+}
+
+#[tokio::test]
+async fn in_a_batch_with_experts_and_latent_attention() {
+    compare_batched("deepseek_v3").await;
+}
+
+async fn compare_batched(name: &str) {
     let request = |index: u64| {
         let temperature = Some(if index.is_multiple_of(2) { 0.0 } else { 0.9 });
         let sampling =
@@ -166,9 +194,9 @@ async fn in_a_batch_with_speculation() {
         let request = chat(&PROMPT[..9 * (index as usize + 1)], 10 + 5 * index as u32);
         proto::GenerateRequest { sampling, ..request }
     };
-    let llama = model("llama");
-    let plain = Server::start(&llama, &["--no-speculation"]);
-    let drafting = Server::start(&llama, &["--draft", &llama, "--draft-nodes=48"]);
+    let target = model(name);
+    let plain = Server::start(&target, &["--no-speculation"]);
+    let drafting = Server::start(&target, &["--draft", &target, "--draft-nodes=48"]);
     let (alone, shared) = (plain.client().await, drafting.client().await);
     let mut calls = Vec::new();
     for index in 0..6 {

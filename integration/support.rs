@@ -161,8 +161,7 @@ pub fn random_model(bytes: u64) -> TempDir {
         ("mlp.up_proj", &[FEED_FORWARD, HIDDEN]),
         ("mlp.down_proj", &[HIDDEN, FEED_FORWARD]),
     ];
-    let size = |shape: &[usize]| 2 * shape.iter().product::<usize>();
-    let layers = bytes.div_ceil(layer.iter().map(|(_, shape)| size(shape) as u64).sum());
+    let layers = bytes.div_ceil(layer.iter().map(|(_, shape)| bf16_bytes(shape) as u64).sum());
 
     let folder = copy_model("llama");
     let config = folder.path().join("config.json");
@@ -181,29 +180,82 @@ pub fn random_model(bytes: u64) -> TempDir {
         tensors.extend(layer.map(|(name, shape)| (format!("model.layers.{index}.{name}"), shape)));
     }
     tensors.extend([("model.norm".to_owned(), &[HIDDEN][..]), ("lm_head".to_owned(), &table)]);
+    let named = tensors.into_iter().map(|(name, shape)| (name + ".weight", shape.to_vec()));
+    write_random_weights(folder.path(), &named.collect::<Vec<_>>());
+    folder
+}
 
+/// A random BF16 DeepSeek-V3 of about 60 MiB, with the real one's latent and heads, but fewer of them.
+pub fn random_deepseek() -> TempDir {
+    let folder = copy_model("deepseek_v3");
+    let changes = json!({
+        "hidden_size": 256, "intermediate_size": 512, "moe_intermediate_size": 1024,
+        "num_attention_heads": 20, "num_key_value_heads": 20, "q_lora_rank": 96,
+        "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
+    });
+    edit_json(&folder.path().join("config.json"), |config| {
+        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    });
+    let mut tensors = Vec::new();
+    let mut add = |name: String, shape: &[usize]| tensors.push((name, shape.to_vec()));
+    add("model.embed_tokens.weight".into(), &[448, 256]);
+    add("model.norm.weight".into(), &[256]);
+    add("lm_head.weight".into(), &[448, 256]);
+    for layer in 0..3 {
+        let name = |part: &str| format!("model.layers.{layer}.{part}.weight");
+        add(name("input_layernorm"), &[256]);
+        add(name("self_attn.q_a_proj"), &[96, 256]);
+        add(name("self_attn.q_a_layernorm"), &[96]);
+        add(name("self_attn.q_b_proj"), &[20 * 192, 96]);
+        add(name("self_attn.kv_a_proj_with_mqa"), &[576, 256]);
+        add(name("self_attn.kv_a_layernorm"), &[512]);
+        add(name("self_attn.kv_b_proj"), &[20 * 256, 512]);
+        add(name("self_attn.o_proj"), &[256, 20 * 128]);
+        add(name("post_attention_layernorm"), &[256]);
+        let (mut modules, mut width) = (vec!["mlp".to_owned()], 512);
+        if layer > 0 {
+            add(name("mlp.gate"), &[12, 256]);
+            add(format!("model.layers.{layer}.mlp.gate.e_score_correction_bias"), &[12]);
+            let routed = (0..12).map(|id| format!("mlp.experts.{id}"));
+            (modules, width) = (routed.chain(["mlp.shared_experts".into()]).collect(), 1024);
+        }
+        for module in modules {
+            add(name(&format!("{module}.gate_proj")), &[width, 256]);
+            add(name(&format!("{module}.up_proj")), &[width, 256]);
+            add(name(&format!("{module}.down_proj")), &[256, width]);
+        }
+    }
+    write_random_weights(folder.path(), &tensors);
+    folder
+}
+
+fn bf16_bytes(shape: &[usize]) -> usize {
+    2 * shape.iter().product::<usize>()
+}
+
+/// Vectors are ones.
+fn write_random_weights(folder: &Path, tensors: &[(String, Vec<usize>)]) {
     let mut header = json!({});
     let mut end = 0;
-    for (name, shape) in &tensors {
-        let range = [end, end + size(shape)];
-        header[format!("{name}.weight")] =
-            json!({"dtype": "BF16", "shape": shape, "data_offsets": range});
+    for (name, shape) in tensors {
+        let range = [end, end + bf16_bytes(shape)];
+        header[name] = json!({"dtype": "BF16", "shape": shape, "data_offsets": range});
         end = range[1];
     }
     let mut header = header.to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
 
-    let mut file = BufWriter::new(File::create(folder.path().join("model.safetensors")).unwrap());
+    let mut file = BufWriter::new(File::create(folder.join("model.safetensors")).unwrap());
     file.write_all(&(header.len() as u64).to_le_bytes()).unwrap();
     file.write_all(&header).unwrap();
     let noise = bf16_noise();
     let mut cursor = 0;
-    for (_, shape) in &tensors {
-        if let [length] = shape {
+    for (_, shape) in tensors {
+        if let [length] = &shape[..] {
             file.write_all(&half::bf16::ONE.to_le_bytes().repeat(*length)).unwrap();
             continue;
         }
-        let mut left = size(shape);
+        let mut left = bf16_bytes(shape);
         while left > 0 {
             let count = left.min(noise.len() - cursor);
             file.write_all(&noise[cursor..][..count]).unwrap();
@@ -212,7 +264,6 @@ pub fn random_model(bytes: u64) -> TempDir {
         }
     }
     file.into_inner().unwrap().sync_all().unwrap();
-    folder
 }
 
 /// Small weights. Their count is prime, so that repeating them makes no two bands alike.

@@ -40,6 +40,21 @@ impl Safetensors {
         self.header.insert(name.to_owned(), entry);
     }
 
+    /// Replaces tensors of one type by a tensor of their values, one after another.
+    pub fn join(&mut self, parts: impl Iterator<Item = String>, name: &str, shape: &[usize]) {
+        let (start, mut dtype) = (self.data.len(), Value::Null);
+        for part in parts {
+            let mut entry = self.header.remove(&part).expect(&part);
+            let [from, to]: [usize; 2] =
+                serde_json::from_value(entry["data_offsets"].take()).unwrap();
+            self.data.extend_from_within(from..to);
+            dtype = entry["dtype"].take();
+        }
+        let range = [start, self.data.len()];
+        self.header
+            .insert(name.into(), json!({"dtype": dtype, "shape": shape, "data_offsets": range}));
+    }
+
     pub fn rename(&mut self, rename: impl Fn(&str) -> String) {
         self.header.remove("__metadata__");
         self.header =

@@ -86,6 +86,14 @@ impl<'a> Fields<'a> {
         })
     }
 
+    /// A whole number from 0 to `max`.
+    pub fn whole(&self, key: &str, max: usize) -> Result<Option<usize>> {
+        match self.get(key).and_then(Value::as_f64) {
+            Some(0.0) => Ok(Some(0)),
+            _ => self.count(key, max),
+        }
+    }
+
     pub fn required_count(&self, key: &str, max: usize) -> Result<usize> {
         self.count(key, max)?.ok_or_else(|| self.missing(key))
     }
@@ -103,6 +111,16 @@ impl<'a> Fields<'a> {
 
     pub fn required_positive(&self, key: &str) -> Result<f32> {
         self.positive(key)?.ok_or_else(|| self.missing(key))
+    }
+
+    /// For a factor that we do not apply.
+    pub fn require_one(&self, key: &str) -> Result<()> {
+        match self.get(key) {
+            Some(value) if value.as_f64() != Some(1.0) => {
+                Err(self.refuse(key, "but only 1 is supported"))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn missing(&self, key: &str) -> Error {

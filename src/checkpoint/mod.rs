@@ -6,7 +6,7 @@ mod file;
 mod fingerprint;
 mod gguf;
 pub mod hub;
-mod llama;
+mod layout;
 mod locate;
 pub mod metadata;
 mod resolve;
@@ -19,10 +19,11 @@ mod tensor;
 mod tests;
 mod weight_type;
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-pub use config::{ModelConfig, RopePairing, SamplingDefaults};
+pub use config::{
+    ExpertsConfig, LatentConfig, ModelConfig, RopePairing, SamplingDefaults, Scoring,
+};
 pub use resolve::resolve;
 pub use tensor::{Factors, Tensor};
 pub use weight_type::{FP8_BLOCK, Float, WeightType};
@@ -42,7 +43,7 @@ pub struct Checkpoint {
     pub sampling: SamplingDefaults,
     /// Hex digest of the config, the tokenizer, the headers and samples of every tensor.
     pub fingerprint: String,
-    tensors: HashMap<String, Tensor>,
+    tensors: layout::Index,
 }
 
 impl Checkpoint {
@@ -58,7 +59,14 @@ impl Checkpoint {
 
     /// The tensor that transformers calls `name`, which must have this shape.
     pub fn tensor(&self, name: &str, rows: usize, cols: usize) -> Result<Tensor> {
-        let found = self.tensors.get(name).filter(|t| (t.rows, t.cols) == (rows, cols));
+        let found = self.tensors.single.get(name).filter(|t| (t.rows, t.cols) == (rows, cols));
         found.copied().ok_or_else(|| bad_input!("the model has no {rows} x {cols} tensor `{name}`"))
+    }
+
+    /// One projection of each of a layer's routed experts, by a name such as
+    /// `model.layers.3.mlp.experts.up_proj`.
+    pub fn experts(&self, name: &str) -> Result<&[Tensor]> {
+        let found = self.tensors.experts.get(name).map(Vec::as_slice);
+        found.ok_or_else(|| bad_input!("the model has no experts `{name}`"))
     }
 }

@@ -3,6 +3,8 @@
 
 use std::f32::consts::TAU;
 
+use super::config::MAX_CONTEXT;
+
 pub const DEFAULT_THETA: f32 = 10_000.0;
 
 pub enum Scaling {
@@ -17,20 +19,78 @@ pub enum Scaling {
         high: f32,
         original_context: f32,
     },
+    Yarn(Yarn),
+}
+
+/// Slows the waves that turn fewer than `slow` times in the original context, keeps those that turn
+/// more than `fast` times, and sharpens attention to make up for the longer context.
+pub struct Yarn {
+    pub factor: f32,
+    pub original_context: f32,
+    pub fast: f32,
+    pub slow: f32,
+    /// The blend between the two begins and ends on whole pairs.
+    pub truncate: bool,
+    /// What the rotated values are multiplied by.
+    pub magnitude: f32,
+    /// What latent attention multiplies whole queries and keys by.
+    pub latent_magnitude: f32,
+}
+
+impl Yarn {
+    pub const FAST: f32 = 32.0;
+    pub const SLOW: f32 = 1.0;
+
+    /// The magnitude that YaRN's authors fitted, with its logarithm times `weight`.
+    pub fn magnitude(factor: f32, weight: f32) -> f32 {
+        (1.0 + 0.1 * f64::from(weight) * f64::from(factor.max(1.0)).ln()) as f32
+    }
+
+    fn apply(&self, pair: usize, power: f32, head_dim: usize, theta: f32) -> f32 {
+        let pair_turning = |turns: f32| {
+            let ratio =
+                f64::from(self.original_context) / (f64::from(turns) * std::f64::consts::TAU);
+            head_dim as f64 * ratio.ln() / (2.0 * f64::from(theta).ln())
+        };
+        let (low, high) = (pair_turning(self.fast), pair_turning(self.slow));
+        let (low, high) = if self.truncate { (low.floor(), high.ceil()) } else { (low, high) };
+        let (low, high) = (low.max(0.0), high.min(head_dim as f64 - 1.0));
+        let span = if low == high { 0.001 } else { high - low };
+        let kept = 1.0 - ((pair as f32 - low as f32) / span as f32).clamp(0.0, 1.0);
+        1.0 / (self.factor * power) * (1.0 - kept) + 1.0 / power * kept
+    }
 }
 
 pub fn frequencies(head_dim: usize, theta: f32, scaling: &Scaling) -> Vec<f32> {
-    let unscaled = |pair: usize| {
-        let exponent = (2 * pair) as f32 / head_dim as f32;
-        // Rounding an f64 power gives the same bits with any system's maths library.
-        1.0 / f64::from(theta).powf(f64::from(exponent)) as f32
-    };
-    (0..head_dim / 2).map(|pair| scaling.apply(unscaled(pair))).collect()
+    (0..head_dim / 2).map(|pair| scaling.frequency(pair, head_dim, theta)).collect()
 }
 
 impl Scaling {
-    fn apply(&self, frequency: f32) -> f32 {
+    pub fn magnitude(&self) -> f32 {
+        if let Self::Yarn(yarn) = self { yarn.magnitude } else { 1.0 }
+    }
+
+    pub fn attention_scale(&self, head_dim: usize, is_latent: bool) -> f32 {
+        let plain = (head_dim as f32).sqrt().recip();
+        match self {
+            Self::Yarn(yarn) if is_latent => plain * yarn.latent_magnitude * yarn.latent_magnitude,
+            _ => plain,
+        }
+    }
+
+    /// People turn YaRN on to get a longer context, and leave the `stated` one as it was.
+    pub fn context(&self, stated: usize) -> usize {
+        let Self::Yarn(yarn) = self else { return stated };
+        ((yarn.factor * yarn.original_context) as usize).clamp(stated, MAX_CONTEXT)
+    }
+
+    fn frequency(&self, pair: usize, head_dim: usize, theta: f32) -> f32 {
+        let exponent = (2 * pair) as f32 / head_dim as f32;
+        // Rounding an f64 power gives the same bits with any system's maths library.
+        let power = f64::from(theta).powf(f64::from(exponent)) as f32;
+        let frequency = 1.0 / power;
         match *self {
+            Self::Yarn(ref yarn) => yarn.apply(pair, power, head_dim, theta),
             Self::None => frequency,
             Self::Linear { factor } => frequency / factor,
             Self::Llama3 { factor, low, high, original_context } => {

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::llama::{Llama, attention_shape};
+use super::network::{Network, attention_shape};
 use super::{Capacity, Device, Model, Widths};
 use crate::backend::{AttentionShape, Backend, KvType, blocks};
 use crate::checkpoint::{Checkpoint, Tensor, WeightType};
@@ -13,17 +13,33 @@ use crate::stream::{BandSource, Extent, Matrix, ReadPlan, Resident, WeightFiles}
 
 /// What a family names its weights to.
 pub struct Loader<'a, Vector> {
-    checkpoint: &'a Checkpoint,
+    pub checkpoint: &'a Checkpoint,
     plan: ReadPlan,
     /// Each matrix as the file has it, and the type that the model holds it in.
     matrices: Vec<(Matrix, WeightType)>,
     quantize: bool,
-    load_vector: &'a mut dyn FnMut(Tensor) -> Result<Vector>,
+    load_vector: &'a mut dyn FnMut(&[f32]) -> Result<Vector>,
+    /// Unset while the model is only being measured.
+    files: Option<&'a WeightFiles>,
+    /// The memory of the vectors, wherever they are held.
+    vector_bytes: u64,
 }
 
 impl<Vector> Loader<'_, Vector> {
     pub fn vector(&mut self, name: &str, len: usize) -> Result<Vector> {
-        (self.load_vector)(self.checkpoint.tensor(name, 1, len)?)
+        let values = self.values(name, len)?;
+        (self.load_vector)(&values)
+    }
+
+    /// A vector that stays on the host.
+    pub fn values(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
+        let Tensor { file, offset, ty, .. } = self.checkpoint.tensor(name, 1, len)?;
+        self.vector_bytes += Region::footprint(4 * len);
+        let Some(files) = self.files else { return Ok(Vec::new()) };
+        let (extent, mut values) =
+            (Extent { file, offset, len: ty.row_bytes(len) }, vec![0.0; len]);
+        files.read_now(extent, |bytes| blocks::dequantize(ty, bytes, &mut values))?;
+        Ok(values)
     }
 
     pub fn matrix(&mut self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
@@ -33,8 +49,13 @@ impl<Vector> Loader<'_, Vector> {
 
     /// A matrix of which a pass looks up a few rows.
     pub fn table(&mut self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        let matrix = self.plan.add_table(self.checkpoint.tensor(name, rows, cols)?);
-        Ok(self.hold(matrix))
+        Ok(self.on_demand(self.checkpoint.tensor(name, rows, cols)?))
+    }
+
+    /// A matrix that is outside the cycle of reads, since a pass may not need it.
+    pub fn on_demand(&mut self, tensor: Tensor) -> Matrix {
+        let matrix = self.plan.add_table(tensor);
+        self.hold(matrix)
     }
 
     fn hold(&mut self, stored: Matrix) -> Matrix {
@@ -78,14 +99,10 @@ impl<B: Backend> Blueprint<B> {
         kv_type: KvType,
         quantize: bool,
     ) -> Result<Self> {
-        let mut vector_bytes = 0;
-        let mut measure = |vector: Tensor| {
-            vector_bytes += Region::footprint(4 * vector.cols);
-            Ok(())
-        };
-        let mut loader = Self::loader(&checkpoint, quantize, &mut measure);
-        Llama::load(&checkpoint.config, &mut loader)?;
-        let Loader { plan, matrices, .. } = loader;
+        let mut discard = |_: &[f32]| Ok(());
+        let mut loader = Self::loader(&checkpoint, quantize, None, &mut discard);
+        Network::load(&checkpoint.config, &mut loader)?;
+        let Loader { plan, matrices, vector_bytes, .. } = loader;
         let config = &checkpoint.config;
         let shape = AttentionShape { kv_type, ..attention_shape(config) };
         let kv = KvLayout::new(&*backend, shape, config.layers);
@@ -96,15 +113,24 @@ impl<B: Backend> Blueprint<B> {
     fn loader<'a, Vector>(
         checkpoint: &'a Checkpoint,
         quantize: bool,
-        load_vector: &'a mut dyn FnMut(Tensor) -> Result<Vector>,
+        files: Option<&'a WeightFiles>,
+        load_vector: &'a mut dyn FnMut(&[f32]) -> Result<Vector>,
     ) -> Loader<'a, Vector> {
         let plan = ReadPlan::new(B::BAND_BYTES);
-        Loader { checkpoint, plan, matrices: Vec::new(), quantize, load_vector }
+        Loader {
+            checkpoint,
+            plan,
+            matrices: Vec::new(),
+            quantize,
+            load_vector,
+            files,
+            vector_bytes: 0,
+        }
     }
 
     /// The memory of the model without its matrices, its activations and its KV.
     pub fn fixed_bytes(&self) -> u64 {
-        self.vector_bytes + self.backend.overhead_bytes(self.kv.shape, self.widths.wide)
+        self.vector_bytes + self.backend.overhead_bytes(self.kv.shape, self.widths.operand)
     }
 
     pub fn workspace_bytes(&self, capacity: Capacity) -> u64 {
@@ -159,16 +185,13 @@ impl<B: Backend> Blueprint<B> {
         weights: impl BandSource<B::Buffer> + 'static,
     ) -> Result<Model<B>> {
         let Self { ref checkpoint, kv, widths, ref backend, quantize, .. } = *self;
-        let mut upload = |Tensor { file, offset, ty, cols, .. }| {
-            let mut values = vec![0.0; cols];
-            let extent = Extent { file, offset, len: ty.row_bytes(cols) };
-            files.read_now(extent, |bytes| blocks::dequantize(ty, bytes, &mut values))?;
-            let mut vector = backend.new_rows(cols)?;
-            backend.upload(&values, cols, &mut vector);
+        let mut upload = |values: &[f32]| {
+            let mut vector = backend.new_rows(values.len())?;
+            backend.upload(values, values.len(), &mut vector);
             Ok(vector)
         };
-        let mut loader = Self::loader(checkpoint, quantize, &mut upload);
-        let network = Llama::load(&checkpoint.config, &mut loader)?;
+        let mut loader = Self::loader(checkpoint, quantize, Some(files), &mut upload);
+        let network = Network::load(&checkpoint.config, &mut loader)?;
         let device = Device { backend: Rc::clone(backend), weights: Box::new(weights) };
         Ok(Model { config: checkpoint.config.clone(), kv, widths, device, network })
     }

@@ -1,8 +1,13 @@
 //! Models, written once for every backend. The engine drives a pass through them a layer at a time.
 
+mod attention;
 mod batch;
-mod llama;
+mod experts;
+mod feed_forward;
+mod latent;
 mod load;
+mod network;
+mod routing;
 mod workspace;
 
 use std::rc::Rc;
@@ -11,19 +16,19 @@ pub use batch::Batch;
 pub use load::Blueprint;
 pub use workspace::{Capacity, Widths, Workspace};
 
-use crate::backend::{Backend, Band, blocks};
+use crate::backend::{Backend, Band, HeadProduct, blocks};
 use crate::checkpoint::ModelConfig;
 use crate::error::Result;
 use crate::kv::{Attending, KvLayout};
 use crate::stream::{BandSource, Matrix};
-use llama::Llama;
+use network::Network;
 
 pub struct Model<B: Backend> {
     pub config: ModelConfig,
     pub kv: KvLayout,
     pub widths: Widths,
     device: Device<B>,
-    network: Llama<B::Rows>,
+    network: Network<B::Rows>,
 }
 
 impl<B: Backend> Model<B> {
@@ -77,15 +82,16 @@ impl<B: Backend> Model<B> {
     }
 
     fn set_angles(&self, positions: &[usize], work: &mut Workspace<B>) {
+        let ModelConfig { ref rope_frequencies, rope_magnitude, .. } = self.config;
         work.staging.clear();
         for &position in positions {
             // The product is rounded to f32, as it was in training.
-            let frequencies = self.config.rope_frequencies.iter();
+            let frequencies = rope_frequencies.iter();
             let angles = frequencies.map(|frequency| f64::from(position as f32 * frequency));
-            work.staging.extend(angles.clone().map(|angle| angle.cos() as f32));
-            work.staging.extend(angles.map(|angle| angle.sin() as f32));
+            work.staging.extend(angles.clone().map(|angle| angle.cos() as f32 * rope_magnitude));
+            work.staging.extend(angles.map(|angle| angle.sin() as f32 * rope_magnitude));
         }
-        self.backend().upload(&work.staging, self.config.head_dim, &mut work.angles);
+        self.backend().upload(&work.staging, 2 * rope_frequencies.len(), &mut work.angles);
     }
 }
 
@@ -109,15 +115,29 @@ impl<B: Backend> Device<B> {
             if prepared_for.replace(ty) != Some(ty) {
                 self.backend.prepare(x, ty, operand);
             }
-            for (band, rows) in matrix.bands() {
-                self.weights.visit(band, &mut |buffer, start| {
-                    let band = Band::of(matrix, rows.clone(), buffer, start);
-                    self.backend.product(operand, band, matrix.rows, out);
-                    self.backend.fence(buffer)
-                })?;
-            }
+            self.each_band(matrix, |band| self.backend.product(operand, band, matrix.rows, out))?;
         }
         Ok(())
+    }
+
+    /// Multiplies each head of `x` by its own part of the matrix.
+    fn project_heads(
+        &self,
+        x: &B::Rows,
+        matrix: Matrix,
+        map: HeadProduct,
+        out: &mut B::Rows,
+    ) -> Result<()> {
+        self.each_band(matrix, |band| self.backend.head_product(x, band, map, out))
+    }
+
+    fn each_band(&self, matrix: Matrix, mut work: impl FnMut(Band<'_, B::Buffer>)) -> Result<()> {
+        matrix.bands().try_for_each(|(band, rows)| {
+            self.weights.visit(band, &mut |buffer, start| {
+                work(Band::of(matrix, rows.clone(), buffer, start));
+                self.backend.fence(buffer)
+            })
+        })
     }
 }
 

@@ -40,6 +40,11 @@ fn logits_of<B: Backend>(blueprint: Blueprint<B>, tokens: &[u32], chunk: usize) 
 
 /// `tolerance` bounds each position's error, relative to the size of its logits.
 fn check(name: &str, tolerance: f32) {
+    check_forms(name, &[], tolerance);
+}
+
+/// `others` are more files that hold the same weights.
+fn check_forms(name: &str, others: &[&str], tolerance: f32) {
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("integration/fixtures");
     let read = |suffix| std::fs::read(fixtures.join(format!("reference/{name}.{suffix}"))).unwrap();
     let case: serde_json::Value = serde_json::from_slice(&read("json")).unwrap();
@@ -48,11 +53,12 @@ fn check(name: &str, tolerance: f32) {
         read("logits").as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
     let vocab = expected.len() / tokens.len();
 
-    for isa in [Isa::Portable, Isa::Avx2, Isa::Avx512] {
-        let Ok(cpu) = Cpu::new(1, Some(isa)).map(Rc::new) else { continue };
+    let others = others.iter().map(|other| (format!("models/{other}"), None));
+    let own = Isa::ALL.map(|isa| (case["model"].as_str().unwrap().to_owned(), Some(isa)));
+    for (name, isa) in own.into_iter().chain(others) {
+        let Ok(cpu) = Cpu::new(1, isa).map(Rc::new) else { continue };
         let open = || {
-            let (checkpoint, _) =
-                Checkpoint::open(&fixtures.join(case["model"].as_str().unwrap())).unwrap();
+            let (checkpoint, _) = Checkpoint::open(&fixtures.join(&name)).unwrap();
             Blueprint::exact(Rc::clone(&cpu), checkpoint, KvType::F16).unwrap()
         };
         let actual = logits_of(open(), &tokens, tokens.len());
@@ -112,4 +118,34 @@ fn fp8_with_partial_blocks_and_scales_in_another_shard() {
 #[test]
 fn mlx_with_every_width_and_a_quantised_embedding() {
     check("llama-mlx", QUANTIZED);
+}
+
+#[test]
+fn qwen2_with_biases_and_yarn() {
+    check_forms("qwen2", &["qwen2.gguf"], FLOAT);
+}
+
+#[test]
+fn qwen3_with_normalised_heads() {
+    check_forms("qwen3", &["qwen3.gguf"], FLOAT);
+}
+
+#[test]
+fn qwen3_with_experts() {
+    check_forms("qwen3_moe", &["qwen3_moe.gguf"], FLOAT);
+}
+
+#[test]
+fn deepseek_v2_with_no_query_rank() {
+    check_forms("deepseek_v2", &["deepseek_v2.gguf"], FLOAT);
+}
+
+#[test]
+fn deepseek_v3_in_both_layouts() {
+    check_forms("deepseek_v3", &["deepseek_v3.gguf", "deepseek_v3_older.gguf"], FLOAT);
+}
+
+#[test]
+fn deepseek_with_quantized_heads_and_experts() {
+    check("deepseek_q8.gguf", QUANTIZED);
 }

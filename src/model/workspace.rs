@@ -1,7 +1,7 @@
 //! The activations of a pass, and what they cost.
 
 use crate::backend::{Backend, CARRY};
-use crate::checkpoint::ModelConfig;
+use crate::checkpoint::{LatentConfig, ModelConfig};
 use crate::error::Result;
 use crate::memory::Region;
 
@@ -28,22 +28,53 @@ impl Capacity {
 #[derive(Debug, Clone, Copy)]
 pub struct Widths {
     hidden: usize,
+    wide: usize,
     /// The widest input to any product.
-    pub wide: usize,
-    kv: usize,
+    pub operand: usize,
+    keys: usize,
+    values: usize,
     carry: usize,
-    head: usize,
+    angles: usize,
+    picked: usize,
+    /// On the host: a router's choices.
+    routes: usize,
     pub vocab: usize,
 }
 
 impl Widths {
     pub fn of(config: &ModelConfig) -> Self {
+        /// An expert's id and weight, in lists that grow by doubling.
+        const ROUTE_VALUES: usize = 8;
+        let ModelConfig { hidden, heads, head_dim, .. } = *config;
+        let (queries, kv) = (heads * head_dim, config.kv_heads * head_dim);
+        let (keys, values, attention_operand, attention_wide) = match config.latent {
+            None => (kv, kv, queries, queries),
+            Some(LatentConfig { query_rank, rank, rotary, value, .. }) => {
+                let operand = (heads * value).max(query_rank.unwrap_or(0));
+                (
+                    rank + rotary,
+                    rank.max(heads * rotary),
+                    operand,
+                    queries.max(heads * (rank + rotary)),
+                )
+            }
+        };
+        let feed_forward = |layer| match config.experts_in(layer) {
+            Some(experts) => experts.width.max(experts.shared_width).max(experts.count),
+            None => config.feed_forward,
+        };
+        let operand =
+            (0..config.layers).map(feed_forward).fold(hidden.max(attention_operand), usize::max);
         Self {
-            hidden: config.hidden,
-            wide: config.feed_forward.max(config.heads * config.head_dim).max(config.hidden),
-            kv: config.kv_heads * config.head_dim,
-            carry: config.heads * CARRY,
-            head: config.head_dim,
+            hidden,
+            wide: operand.max(attention_wide),
+            operand,
+            keys,
+            values,
+            carry: heads * CARRY,
+            angles: 2 * config.rope_frequencies.len(),
+            picked: config.experts.as_ref().map_or(0, |_| hidden),
+            routes: config.experts.as_ref().map_or(0, |experts| experts.used * ROUTE_VALUES),
             vocab: config.vocab,
         }
     }
@@ -51,13 +82,15 @@ impl Widths {
     /// The memory of a [`Workspace`], with the batch that describes its rows.
     pub fn workspace_bytes(self, backend: &impl Backend, capacity: Capacity) -> u64 {
         const BATCH_ROW_BYTES: usize = 128;
-        let Self { hidden, wide, kv, carry, head, vocab } = self;
+        let Self { hidden, wide, operand, keys, values, carry, angles, picked, routes, vocab } =
+            self;
         let Capacity { rows, logit_rows } = capacity;
-        let values =
-            [hidden, hidden, wide, wide, kv, kv, carry, head, hidden.max(head)].map(|w| w * rows);
-        let matrices = values.into_iter().chain([vocab * logit_rows]);
+        let staging = hidden.max(angles);
+        let widths =
+            [hidden, hidden, wide, wide, keys, values, carry, angles, picked, routes, staging];
+        let matrices = widths.into_iter().map(|width| width * rows).chain([vocab * logit_rows]);
         matrices.map(|values| Region::footprint(4 * values)).sum::<u64>()
-            + backend.operand_bytes(rows, wide)
+            + backend.operand_bytes(rows, operand)
             + (rows * BATCH_ROW_BYTES) as u64
     }
 }
@@ -70,10 +103,13 @@ pub struct Workspace<B: Backend> {
     /// Queries and what they attend to; then the feed-forward's gate and its other half.
     pub(super) wide: [B::Rows; 2],
     pub(super) keys: B::Rows,
+    /// For latent attention, which has no values, the part of each head that is being worked on.
     pub(super) values: B::Rows,
     /// Attention's softmax between the spans of a context.
     pub(super) carry: B::Rows,
     pub(super) angles: B::Rows,
+    /// The rows that go into one expert, and what comes out of it.
+    pub(super) picked: B::Rows,
     pub(super) logits: B::Rows,
     pub(super) operand: B::Operand,
     /// Host values on their way to the device.
@@ -87,13 +123,14 @@ impl<B: Backend> Workspace<B> {
             hidden: rows(widths.hidden)?,
             narrow: rows(widths.hidden)?,
             wide: [rows(widths.wide)?, rows(widths.wide)?],
-            keys: rows(widths.kv)?,
-            values: rows(widths.kv)?,
+            keys: rows(widths.keys)?,
+            values: rows(widths.values)?,
             carry: rows(widths.carry)?,
-            angles: rows(widths.head)?,
+            angles: rows(widths.angles)?,
+            picked: rows(widths.picked)?,
             logits: backend.new_rows(widths.vocab * capacity.logit_rows)?,
-            operand: backend.new_operand(capacity.rows, widths.wide)?,
-            staging: Vec::with_capacity(widths.hidden.max(widths.head) * capacity.rows),
+            operand: backend.new_operand(capacity.rows, widths.operand)?,
+            staging: Vec::with_capacity(widths.hidden.max(widths.angles) * capacity.rows),
         })
     }
 }

@@ -38,6 +38,8 @@ pub struct Streamer<Buffer> {
 
 struct State<Buffer> {
     shelf: Shelf<Buffer>,
+    /// What routed experts are read into.
+    on_demand: Option<Buffer>,
     supply: Supply,
     meter: RateMeter,
     closed: bool,
@@ -47,7 +49,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     /// The memory to reserve for a streamer. Anything more, it borrows from what is spare.
     pub fn firm_bytes(plan: &ReadPlan) -> u64 {
         let bookkeeping = 240 * plan.bands.len() + READERS * READER_STACK;
-        FIRM_RING as u64 * Region::footprint(plan.buffer_len()) + bookkeeping as u64
+        (FIRM_RING as u64 + 1) * Region::footprint(plan.buffer_len()) + bookkeeping as u64
     }
 
     /// Starts reading at once. The readers run until [`Streamer::close`].
@@ -62,6 +64,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         });
         let state = State {
             shelf: Shelf::new(&plan, ring),
+            on_demand: None,
             supply: Supply::default(),
             meter: RateMeter::default(),
             closed: false,
@@ -172,6 +175,33 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         }
     }
 
+    /// Serves a band outside the cycle: from its pin if it has one, and otherwise by reading it now.
+    fn visit_on_demand(
+        &self,
+        band: usize,
+        visit: &mut dyn FnMut(&Buffer, usize) -> Result<()>,
+    ) -> Result<()> {
+        let extents = self.plan.bands[band];
+        let mut state = self.state.lock();
+        let State { shelf, supply, on_demand, .. } = &mut *state;
+        if let Slot::Ready { buffer, fresh } = &mut shelf.slots[band] {
+            supply.count(extents.bytes(), fresh.take());
+            return visit(buffer, extents.start());
+        }
+        let mut buffer =
+            on_demand.take().map_or_else(|| (self.allocator)(self.plan.buffer_len()), Ok)?;
+        drop(state);
+        let started = Instant::now();
+        self.files.read_band(extents, &mut buffer, true)?;
+        let reading = started..Instant::now();
+        let outcome = visit(&buffer, extents.start());
+        let mut state = self.state.lock();
+        state.supply.stall += reading.end - started;
+        state.supply.count(extents.bytes(), Some(reading));
+        state.on_demand = Some(buffer);
+        outcome
+    }
+
     fn release(&self, band: usize) {
         let mut state = self.state.lock();
         state.shelf.in_use = false;
@@ -191,6 +221,9 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
         band: usize,
         visit: &mut dyn FnMut(&Buffer, usize) -> Result<()>,
     ) -> Result<()> {
+        if band >= self.plan.cycle {
+            return self.visit_on_demand(band, visit);
+        }
         let buffer = self.acquire(band)?;
         let outcome = visit(&buffer, self.plan.bands[band].start());
         drop(buffer);

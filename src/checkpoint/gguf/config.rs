@@ -2,20 +2,41 @@
 
 use std::path::Path;
 
+use super::deepseek;
 use crate::checkpoint::config::{
-    MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_VOCAB, MAX_WIDTH,
+    MAX_CONTEXT, MAX_EXPERTS, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_VOCAB, MAX_WIDTH,
 };
 use crate::checkpoint::fields::{Fields, Object};
 use crate::checkpoint::file::{ModelFile, excerpt, problem, shown};
-use crate::checkpoint::llama::{EMBEDDING, HEAD};
+use crate::checkpoint::layout::{EMBEDDING, HEAD};
 use crate::checkpoint::metadata::{Metadata, Value};
-use crate::checkpoint::rope::{self, Scaling};
+use crate::checkpoint::rope::{self, Scaling, Yarn};
 use crate::checkpoint::stored::Inventory;
-use crate::checkpoint::{ModelConfig, RopePairing, SamplingDefaults, WeightType};
+use crate::checkpoint::{
+    ExpertsConfig, ModelConfig, RopePairing, SamplingDefaults, Scoring, WeightType,
+};
 use crate::error::Result;
 
-/// Every `llama.*` key that is applied, or that changes nothing. Any other that is set is refused.
-const KNOWN_KEYS: [&str; 21] = [
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Architecture {
+    Llama,
+    Qwen2,
+    Qwen3,
+    Qwen3Moe,
+    Deepseek,
+}
+
+const ARCHITECTURES: [(&str, Architecture); 5] = [
+    ("llama", Architecture::Llama),
+    ("qwen2", Architecture::Qwen2),
+    ("qwen3", Architecture::Qwen3),
+    ("qwen3moe", Architecture::Qwen3Moe),
+    ("deepseek2", Architecture::Deepseek),
+];
+
+/// The keys that every architecture applies, or that change nothing. Any other that is set is
+/// refused, unless it is the architecture's own.
+const KNOWN_KEYS: [&str; 25] = [
     "attention.causal",
     "attention.head_count",
     "attention.head_count_kv",
@@ -35,9 +56,14 @@ const KNOWN_KEYS: [&str; 21] = [
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
     "rope.scaling.type",
+    "rope.scaling.yarn_attn_factor",
+    "rope.scaling.yarn_beta_fast",
+    "rope.scaling.yarn_beta_slow",
+    "rope.scaling.yarn_truncate",
     "tensor_data_layout",
     "vocab_size",
 ];
+const EXPERT_KEYS: [&str; 3] = ["expert_count", "expert_used_count", "expert_feed_forward_length"];
 
 /// Llama-3 RoPE scaling, as a divisor for each frequency.
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
@@ -58,19 +84,21 @@ pub fn section(metadata: &Metadata, prefix: &str) -> Object {
 }
 
 pub fn check_architecture(path: &Path, metadata: &Metadata) -> Result<()> {
+    architecture(path, metadata).map(drop)
+}
+
+fn architecture(path: &Path, metadata: &Metadata) -> Result<(&'static str, Architecture)> {
     let general = section(metadata, "general.");
     let fields = Fields::new(path, "general.", &general);
     if fields.text("type")? == Some("adapter") {
         return Err(fields.refuse("type", "which is not supported; merge it into its base model"));
     }
-    match fields.text("architecture")? {
-        Some("llama") => Ok(()),
-        Some(_) => Err(fields.refuse(
-            "architecture",
-            "which is not supported; the supported one is llama, which includes Mistral",
-        )),
-        None => Err(fields.missing("architecture")),
-    }
+    let name = fields.text("architecture")?.ok_or_else(|| fields.missing("architecture"))?;
+    ARCHITECTURES.into_iter().find(|&(known, _)| known == name).ok_or_else(|| {
+        let why = "which is not supported; the supported ones are llama (with Mistral), qwen2, \
+                   qwen3, qwen3moe and deepseek2 (V2, V3 and R1)";
+        fields.refuse("architecture", why)
+    })
 }
 
 /// Takes from the inventory the one tensor that is really a setting.
@@ -79,63 +107,125 @@ pub fn read_model(
     metadata: &Metadata,
     inventory: &mut Inventory,
 ) -> Result<ModelConfig> {
-    let llama = section(metadata, "llama.");
-    let fields = Fields::new(path, "llama.", &llama);
-    let scaling = rope_scaling(&fields)?;
-    refuse_other_features(&fields)?;
+    let (name, architecture) = architecture(path, metadata)?;
+    let prefix = format!("{name}.");
+    let own = section(metadata, &prefix);
+    let fields = Fields::new(path, &prefix, &own);
+    let context = fields.required_count("context_length", MAX_CONTEXT)?;
+    let scaling = rope_scaling(&fields, context)?;
+    let context = scaling.context(context);
+    refuse_other_features(&fields, architecture)?;
 
     let hidden = fields.required_count("embedding_length", MAX_WIDTH)?;
     let heads = fields.required_count("attention.head_count", MAX_HEADS)?;
-    let head_dim = fields.count("attention.key_length", MAX_HEAD_DIM)?.unwrap_or(hidden / heads);
-    for key in ["attention.value_length", "rope.dimension_count"] {
-        if fields.count(key, MAX_HEAD_DIM)?.is_some_and(|size| size != head_dim) {
-            let why = format!("but only the head size, {head_dim}, is supported");
-            return Err(fields.refuse(key, &why));
+    let blocks = fields.required_count("block_count", MAX_LAYERS)?;
+    let layers = blocks - fields.whole("nextn_predict_layers", blocks - 1)?.unwrap_or(0);
+    let (latent, experts) = match architecture {
+        Architecture::Deepseek => {
+            (Some(deepseek::latent(&fields)?), Some(deepseek::experts(&fields, layers, inventory)?))
         }
-    }
-    let context = fields.required_count("context_length", MAX_CONTEXT)?;
+        Architecture::Qwen3Moe => (None, Some(plain_experts(&fields, layers)?)),
+        _ => (None, None),
+    };
+    let (head_dim, rotary, kv_heads) = match latent {
+        Some(latent) => (latent.plain + latent.rotary, latent.rotary, 1),
+        None => {
+            let head_dim = head_dim(&fields, hidden / heads)?;
+            (
+                head_dim,
+                head_dim,
+                fields.count("attention.head_count_kv", MAX_HEADS)?.unwrap_or(heads),
+            )
+        }
+    };
     let sliding_window = match fields.enabled().find(|&key| key == "attention.sliding_window") {
         Some(key) => fields.count(key, u32::MAX as usize)?.filter(|&window| window < context),
         None => None,
     };
     let theta = fields.positive("rope.freq_base")?.unwrap_or(rope::DEFAULT_THETA);
-    let mut rope_frequencies = rope::frequencies(head_dim, theta, &scaling);
+    let mut rope_frequencies = rope::frequencies(rotary, theta, &scaling);
     divide_frequencies(&mut rope_frequencies, inventory)?;
+    let is_qwen3 = matches!(architecture, Architecture::Qwen3 | Architecture::Qwen3Moe);
+    let has_bias = |name| is_qwen3 && inventory.tensors.contains_key(name);
 
     ModelConfig {
-        layers: fields.required_count("block_count", MAX_LAYERS)?,
+        layers,
         hidden,
         feed_forward: fields.required_count("feed_forward_length", MAX_WIDTH)?,
         heads,
-        kv_heads: fields.count("attention.head_count_kv", MAX_HEADS)?.unwrap_or(heads),
+        kv_heads,
         head_dim,
         vocab: vocab(path, inventory)?,
         context,
         norm_eps: fields.required_positive("attention.layer_norm_rms_epsilon")?,
         sliding_window,
         rope_frequencies,
-        rope_pairing: RopePairing::Adjacent,
+        rope_pairing: match architecture {
+            Architecture::Llama | Architecture::Deepseek => RopePairing::Adjacent,
+            _ => RopePairing::Halves,
+        },
+        rope_magnitude: scaling.magnitude(),
+        attention_scale: scaling.attention_scale(head_dim, latent.is_some()),
+        qkv_bias: architecture == Architecture::Qwen2 || has_bias("blk.0.attn_q.bias"),
+        output_bias: has_bias("blk.0.attn_output.bias"),
+        head_norms: is_qwen3,
+        latent,
+        experts,
         tied_head: !inventory.tensors.contains_key(HEAD.gguf),
     }
     .checked(path)
 }
 
-fn refuse_other_features(fields: &Fields) -> Result<()> {
+fn head_dim(fields: &Fields, default: usize) -> Result<usize> {
+    let head_dim = fields.count("attention.key_length", MAX_HEAD_DIM)?.unwrap_or(default);
+    for key in ["attention.value_length", "rope.dimension_count"] {
+        if fields.count(key, MAX_HEAD_DIM)?.is_some_and(|size| size != head_dim) {
+            let why = format!("but only the head size, {head_dim}, is supported");
+            return Err(fields.refuse(key, &why));
+        }
+    }
+    Ok(head_dim)
+}
+
+/// Qwen3's experts. GGUF has no key for its normalising, which every published model does.
+pub fn plain_experts(fields: &Fields, layers: usize) -> Result<ExpertsConfig> {
+    Ok(ExpertsConfig {
+        layers: vec![true; layers],
+        count: fields.required_count("expert_count", MAX_EXPERTS)?,
+        used: fields.required_count("expert_used_count", MAX_EXPERTS)?,
+        width: fields.required_count("expert_feed_forward_length", MAX_WIDTH)?,
+        shared_width: 0,
+        scoring: Scoring::Softmax,
+        groups: 1,
+        groups_used: 1,
+        normalise: true,
+        scale: 1.0,
+    })
+}
+
+fn refuse_other_features(fields: &Fields, architecture: Architecture) -> Result<()> {
     if fields.flag("attention.causal")? == Some(false) {
         return Err(fields.refuse("attention.causal", "but only causal attention is supported"));
     }
-    match fields.enabled().find(|key| !KNOWN_KEYS.contains(key)) {
-        Some(key) if key.starts_with("expert") => {
-            Err(fields.refuse(key, "but mixtures of experts are not supported"))
+    let own: [&[&str]; 2] = match architecture {
+        Architecture::Deepseek => [&EXPERT_KEYS, &deepseek::KEYS],
+        Architecture::Qwen3Moe => [&EXPERT_KEYS, &[]],
+        _ => [&[], &[]],
+    };
+    let is_known = |key| KNOWN_KEYS.contains(&key) || own.iter().any(|keys| keys.contains(&key));
+    match fields.enabled().find(|&key| !is_known(key)) {
+        Some(key) if EXPERT_KEYS.contains(&key) => {
+            Err(fields.refuse(key, "but experts are not supported in this architecture"))
         }
         Some(key) => Err(fields.refuse(key, "a setting that is not supported")),
         None => Ok(()),
     }
 }
 
-fn rope_scaling(fields: &Fields) -> Result<Scaling> {
+fn rope_scaling(fields: &Fields, context: usize) -> Result<Scaling> {
     match fields.text("rope.scaling.type")? {
         Some("none") => Ok(Scaling::None),
+        Some("yarn") => yarn(fields, context).map(Scaling::Yarn),
         None | Some("linear") => {
             let is_factor =
                 |key: &&str| matches!(*key, "rope.scaling.factor" | "rope.scale_linear");
@@ -146,9 +236,31 @@ fn rope_scaling(fields: &Fields) -> Result<Scaling> {
         }
         Some(_) => Err(fields.refuse(
             "rope.scaling.type",
-            "but the supported RoPE scalings are none, linear and Llama 3's",
+            "but the supported RoPE scalings are none, linear, yarn and Llama 3's",
         )),
     }
+}
+
+fn yarn(fields: &Fields, context: usize) -> Result<Yarn> {
+    let factor = fields.required_positive("rope.scaling.factor")?;
+    // A tenth of DeepSeek's `mscale_all_dim`. Its `mscale` is not kept, and has always been equal.
+    let tenth = fields.number("rope.scaling.yarn_log_multiplier", "0 or more", |x| x >= 0.0)?;
+    let everywhere = tenth.filter(|&x| x > 0.0).map(|tenth| Yarn::magnitude(factor, 10.0 * tenth));
+    let usual = if everywhere.is_some() { 1.0 } else { Yarn::magnitude(factor, 1.0) };
+    let original_context = fields.positive("rope.scaling.original_context_length")?;
+    Ok(Yarn {
+        factor,
+        original_context: original_context.unwrap_or(context as f32),
+        fast: fields.positive("rope.scaling.yarn_beta_fast")?.unwrap_or(Yarn::FAST),
+        slow: fields.positive("rope.scaling.yarn_beta_slow")?.unwrap_or(Yarn::SLOW),
+        truncate: fields.flag("rope.scaling.yarn_truncate")?.unwrap_or(true),
+        // One key holds either the magnitude itself, or a factor that is there to cancel it.
+        magnitude: match fields.positive("rope.scaling.yarn_attn_factor")? {
+            Some(stated) if (stated * usual - 1.0).abs() < 1e-5 => 1.0,
+            stated => stated.unwrap_or(usual),
+        },
+        latent_magnitude: everywhere.unwrap_or(1.0),
+    })
 }
 
 fn divide_frequencies(frequencies: &mut [f32], inventory: &mut Inventory) -> Result<()> {

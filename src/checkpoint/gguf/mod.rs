@@ -1,6 +1,7 @@
 //! A GGUF model, in one file or split into shards.
 
 pub mod config;
+mod deepseek;
 mod header;
 
 use std::path::Path;
@@ -9,10 +10,11 @@ use self::header::Header;
 use super::fields::Fields;
 use super::file::{ModelFile, problem};
 use super::fingerprint::Fingerprint;
+use super::layout::{self, Format};
 use super::metadata::Metadata;
 use super::shards::ShardName;
 use super::stored::Inventory;
-use super::{Checkpoint, TextSource, llama};
+use super::{Checkpoint, TextSource};
 use crate::error::Result;
 
 pub const MAGIC: &[u8; 4] = b"GGUF";
@@ -40,9 +42,9 @@ pub fn open(path: &Path) -> Result<(Checkpoint, TextSource)> {
         shard.add_to(&mut inventory, &mut fingerprint)?;
     }
 
-    let config = config::read_model(&path, &metadata, &mut inventory)?;
+    let mut config = config::read_model(&path, &metadata, &mut inventory)?;
     let sampling = config::read_sampling(&path, &metadata)?;
-    let tensors = llama::index(&path, &config, &mut inventory, |names| &names.gguf)?;
+    let tensors = layout::index(&path, &mut config, &mut inventory, Format::Gguf)?;
     let fingerprint = fingerprint.finish();
     let checkpoint = Checkpoint { files: inventory.files, config, sampling, fingerprint, tensors };
     Ok((checkpoint, TextSource::Gguf(metadata)))

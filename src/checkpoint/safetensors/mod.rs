@@ -1,8 +1,10 @@
 //! A transformers folder: `config.json` beside one safetensors file or several.
 
 pub mod config;
+mod family;
 mod header;
 mod quantised;
+mod rope;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
@@ -12,7 +14,7 @@ use serde::Deserialize;
 use super::fields::read_json;
 use super::file::{ModelFile, excerpt, problem};
 use super::fingerprint::Fingerprint;
-use super::llama::{self, EMBEDDING, HEAD};
+use super::layout::{self, EMBEDDING, Format, HEAD};
 use super::locate::{distinct_models, only_model, visible_names};
 use super::shards::{ShardName, require_all};
 use super::stored::Inventory;
@@ -70,7 +72,7 @@ pub fn open(folder: &Path, chosen: Option<&Path>) -> Result<(Checkpoint, TextSou
     if config.tied_head {
         config.tied_head = tie_head(&mut inventory);
     }
-    let tensors = llama::index(folder, &config, &mut inventory, |names| &names.transformers)?;
+    let tensors = layout::index(folder, &mut config, &mut inventory, Format::Transformers)?;
 
     for name in [CONFIG, GENERATION_CONFIG].into_iter().chain(TOKENIZER_FILES) {
         fingerprint.add_text(folder, name)?;
@@ -133,7 +135,7 @@ impl Index {
     }
 }
 
-/// Renames the language model's tensors to those of a plain `LlamaForCausalLM`, whatever wraps it.
+/// Renames the language model's tensors to those of a plain causal model, whatever wraps it.
 fn keep_language_model(inventory: &mut Inventory) -> Result<()> {
     let mut tensors = std::mem::take(&mut inventory.tensors);
     // Old checkpoints store `inv_freq`, which transformers too recomputes from the config.

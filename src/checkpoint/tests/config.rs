@@ -6,7 +6,7 @@ use tempfile::NamedTempFile;
 use super::{copy, fixture, open, refusal, with_json};
 use crate::checkpoint::{ModelConfig, RopePairing, SamplingDefaults};
 
-fn config(name: &str, changes: Value) -> ModelConfig {
+pub fn config(name: &str, changes: Value) -> ModelConfig {
     open(with_json(name, "config.json", changes).path()).config
 }
 
@@ -28,7 +28,7 @@ fn gguf_with(key: &str, kind: u32, value: &[u8]) -> NamedTempFile {
     file
 }
 
-fn assert_close(found: &[f32], expected: &[f32]) {
+pub fn assert_close(found: &[f32], expected: &[f32]) {
     assert_eq!(found.len(), expected.len());
     for (found, expected) in found.iter().zip(expected) {
         assert!((found / expected - 1.0).abs() < 5e-7, "{found} is not {expected}");
@@ -51,6 +51,13 @@ fn reads_a_transformers_5_config() {
         sliding_window: Some(19),
         rope_frequencies: config.rope_frequencies.clone(),
         rope_pairing: RopePairing::Halves,
+        rope_magnitude: 1.0,
+        attention_scale: 24f32.sqrt().recip(),
+        qkv_bias: false,
+        output_bias: false,
+        head_norms: false,
+        latent: None,
+        experts: None,
         tied_head: false,
     };
     assert_eq!(config, expected);

@@ -65,7 +65,7 @@ fn the_fingerprint_follows_content_and_not_place() {
     let tuned = copy("llama");
     let weights = tuned.path().join("model.safetensors");
     let mut bytes = fs::read(&weights).unwrap();
-    for tensor in original.tensors.values() {
+    for tensor in original.tensors.single.values() {
         let middle = tensor.offset as usize + tensor.rows * tensor.ty.row_bytes(tensor.cols) / 2;
         bytes[middle] ^= 1;
         fs::write(&weights, &bytes).unwrap();

@@ -14,7 +14,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::Error;
 
 fn first_tensor(model: &Path) -> usize {
-    open(model).tensors.values().map(|tensor| tensor.offset as usize).min().unwrap()
+    open(model).tensors.single.values().map(|tensor| tensor.offset as usize).min().unwrap()
 }
 
 /// Overwrites a few places in the first `span` bytes of `file`, many times over.
@@ -38,7 +38,8 @@ fn survives_mutation(model: &Path, file: &Path, span: usize) {
         }
         match Checkpoint::open(model) {
             Ok((checkpoint, _)) => {
-                for tensor in checkpoint.tensors.values() {
+                let index = &checkpoint.tensors;
+                for tensor in index.single.values().chain(index.experts.values().flatten()) {
                     let size = tensor.rows * tensor.ty.row_bytes(tensor.cols);
                     let len = fs::metadata(&checkpoint.files[tensor.file]).unwrap().len();
                     prop_assert!(tensor.offset + size as u64 <= len);
@@ -75,6 +76,18 @@ fn a_mutated_safetensors_header_or_config_never_panics() {
     let folder = copy("llama3");
     let config = folder.path().join("config.json");
     survives_mutation(folder.path(), &config, fs::read(&config).unwrap().len());
+}
+
+#[test]
+fn mutated_settings_of_experts_and_latent_attention_never_panic() {
+    let folder = copy("deepseek_v3");
+    let config = folder.path().join("config.json");
+    survives_mutation(folder.path(), &config, fs::read(&config).unwrap().len());
+
+    let gguf = NamedTempFile::new().unwrap();
+    fs::copy(fixture("deepseek_v3.gguf"), &gguf).unwrap();
+    // The model's settings come before the tokenizer.
+    survives_mutation(gguf.path(), gguf.path(), 1800);
 }
 
 #[test]
