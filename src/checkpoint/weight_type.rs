@@ -77,7 +77,6 @@ impl WeightType {
     ];
 
     /// Types with scales apart, among which is every width, group and type of scale.
-    #[cfg(any(test, feature = "bench"))]
     pub const SCALED: [Self; 10] = [
         Self::FP8(Float::F32),
         Self::FP8(Float::BF16),
