@@ -6,11 +6,13 @@ mod support;
 
 mod answers;
 mod bad_input;
+mod batch;
 mod budget;
 mod config;
 mod families;
 mod grammar_check;
 mod grpc;
+mod http;
 mod layouts;
 mod run;
 mod same_answer;

@@ -1,6 +1,7 @@
 //! What the tests share: the binary, the fixtures, scratch folders and a large random model.
 
 pub mod collector;
+pub mod http;
 pub mod server;
 
 use std::fs::{self, File};
@@ -50,6 +51,15 @@ pub fn copy_model(name: &str) -> TempDir {
     copy
 }
 
+/// `llama` with room for requests that run until they are ended from outside.
+pub fn long_model() -> TempDir {
+    let folder = copy_model("llama");
+    edit_json(&folder.path().join("config.json"), |config| {
+        config["max_position_embeddings"] = json!(1 << 20);
+    });
+    folder
+}
+
 pub fn read_json(path: &Path) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
@@ -97,6 +107,13 @@ pub fn refusal(command: &mut Command) -> String {
     assert_eq!(output.status.code(), Some(2), "{message}");
     assert_eq!(output.stdout, b"");
     message
+}
+
+/// Runs a tool in the checkout.
+pub fn succeeds(command: &mut Command) {
+    let output = command.current_dir(env!("CARGO_MANIFEST_DIR")).output().expect("it is on PATH");
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success(), "{stdout}{}", stderr_of(&output));
 }
 
 pub fn stderr_of(output: &Output) -> String {

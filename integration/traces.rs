@@ -10,7 +10,7 @@ use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 
 use crate::support::collector::{Collector, Received, attribute};
 use crate::support::server::{Server, chat, eventually, generate, request};
-use crate::support::{fixture, json_of, model, read_json, refusal, run_command, stderr_of};
+use crate::support::{fixture, http, json_of, model, read_json, refusal, run_command, stderr_of};
 
 const ENDPOINT: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 const GENERATE: &str = "queuellm.v1.InferenceService/Generate";
@@ -38,6 +38,27 @@ fn children<'a>(received: &'a Received, parent: &Span, name: &str) -> Vec<&'a Sp
 
 fn links_to(pass: &Span, request: &Span) -> bool {
     pass.links.iter().any(|link| link.span_id == request.span_id)
+}
+
+#[tokio::test]
+async fn an_http_request_is_one_tree_under_the_callers_traceparent() {
+    let collector = Collector::grpc();
+    let mut server = traced_server(&collector, &["--http=127.0.0.1:0"]);
+    let body = br#"{"prompt": [1, 2, 3], "n": 2, "max_tokens": 4, "ignore_eos": true}"#;
+    let (start, parent) = ("POST /v1/completions", format!("traceparent: {TRACEPARENT}"));
+    http::request(&server.http_address(), start, &[&parent], body).json(200);
+    server.stop().await;
+
+    let received = collector.received();
+    let [call] = received.named(start)[..] else { panic!("not one call in {received:#?}") };
+    assert_eq!((&call.trace_id[..], &call.parent_span_id[..]), (&TRACE_ID[..], &PARENT_ID[..]));
+    let keys =
+        ["http.response.status_code", "gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens"];
+    assert_eq!(
+        keys.map(|key| attribute(&call.attributes, key)),
+        [200, 3, 8].map(IntValue).map(Some)
+    );
+    assert!(!children(&received, call, "pass").is_empty());
 }
 
 #[tokio::test]

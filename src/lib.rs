@@ -1,6 +1,6 @@
 //! QueueLLM runs language models far larger than memory by streaming their weights off an SSD.
 //!
-//! The supported interfaces are the command line and gRPC. `docs/architecture.md` maps the modules.
+//! The supported interfaces are the command line, gRPC and HTTP. `docs/architecture.md` maps the modules.
 
 mod backend;
 mod checkpoint;
@@ -12,6 +12,7 @@ mod grammar;
 mod kv;
 mod memory;
 mod model;
+mod openai;
 mod server;
 mod stream;
 mod telemetry;

@@ -18,7 +18,7 @@ use tonic::{Code, Status, Streaming};
 use crate::support::server::proto::generate_response::Event;
 use crate::support::server::proto::load_grammar_request::Source;
 use crate::support::server::{Client, Server, eventually, health, next_event, proto, request};
-use crate::support::{copy_model, edit_json, model};
+use crate::support::{long_model, model};
 
 const MIB: u64 = 1 << 20;
 
@@ -26,15 +26,6 @@ type Stream = Streaming<proto::GenerateResponse>;
 
 fn llama_server(args: &[&str]) -> Server {
     Server::start(&model("llama"), &[&["--threads", "1"], args].concat())
-}
-
-/// `llama` with room for [`endless`] requests.
-fn long_model() -> TempDir {
-    let folder = copy_model("llama");
-    edit_json(&folder.path().join("config.json"), |config| {
-        config["max_position_embeddings"] = json!(1 << 20);
-    });
-    folder
 }
 
 /// Far more work than a test waits for: it runs until it is ended from outside.

@@ -7,7 +7,7 @@ use serde_json::Value;
 use tonic_reflection::pb::{v1, v1alpha};
 
 use super::*;
-use crate::support::{json_of, run_json, stderr_of, temp_dir};
+use crate::support::{json_of, run_json, stderr_of, succeeds, temp_dir};
 
 const SERVICE: &str = "queuellm.v1.InferenceService";
 
@@ -99,12 +99,6 @@ fn grpcurl_drives_every_call_by_reflection() {
 
     let refusal = stderr_of(&call("Generate", json!({"prompt": "a", "sampling": {"top_p": 7}})));
     assert!(refusal.contains("InvalidArgument") && refusal.contains("sampling.top_p"), "{refusal}");
-}
-
-fn succeeds(command: &mut Command) {
-    let output = command.current_dir(env!("CARGO_MANIFEST_DIR")).output().expect("it is on PATH");
-    let stdout = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success(), "{stdout}{}", stderr_of(&output));
 }
 
 #[test]

@@ -101,6 +101,10 @@ impl Server {
         }
     }
 
+    pub fn http_address(&mut self) -> String {
+        self.wait_for_log("listening for HTTP on ")
+    }
+
     pub fn endpoint(&self) -> Endpoint {
         let scheme = if self.address.starts_with("unix:") { "" } else { "http://" };
         Endpoint::from_shared(format!("{scheme}{}", self.address)).unwrap()

@@ -1,13 +1,17 @@
-//! `queuellm grammar`: tools for writing a grammar, none of which needs a model.
+//! `queuellm grammar`: tools for writing a grammar; and the `--grammar` of other commands.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use super::{input, output};
+use crate::engine::Engine;
 use crate::error::{Result, bad_input, failed};
-use crate::grammar::{self, Format, GrammarError, Verdict};
+use crate::grammar::{self, Format, Grammar, GrammarError, Verdict};
 
 const MAX_TEXT_BYTES: usize = 16 << 20;
+/// A larger grammar is compiled only by the engine, whose ledger counts the memory.
+const EARLY_CHECK_BYTES: usize = 64 << 10;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -52,4 +56,21 @@ pub fn run(Command::Check(args): Command) -> Result<ExitCode> {
         })?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Finds a mistake in a small grammar before a model is downloaded.
+pub fn check_before_download(model: &str, path: &Path, format: Format, source: &str) -> Result<()> {
+    if !Path::new(model).exists() && source.len() <= EARLY_CHECK_BYTES {
+        grammar::check(format, source, None).map_err(|error| bad_input!("{path:?}: {error}"))?;
+    }
+    Ok(())
+}
+
+pub fn compile(engine: &Engine, path: &Path, format: Format, source: &str) -> Result<Arc<Grammar>> {
+    let grammar =
+        engine.compile_grammar(format, source).map_err(|error| bad_input!("{path:?}: {error}"))?;
+    for warning in grammar.warnings() {
+        output::note(format_args!("warning: {path:?}: {warning}"));
+    }
+    Ok(grammar)
 }

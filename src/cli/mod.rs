@@ -1,11 +1,15 @@
 //! The command line: one file for each command.
 
+mod batch;
 mod grammar;
 mod input;
+mod interrupt;
 mod output;
 mod pull;
 mod run;
+mod screen;
 mod serve;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -19,10 +23,12 @@ use crate::memory;
 enum Command {
     /// Answer one prompt
     Run(Box<run::Args>),
+    /// Answer a file of requests in OpenAI's batch format
+    Batch(Box<batch::Args>),
     /// Check a grammar, with no model
     #[command(subcommand)]
     Grammar(grammar::Command),
-    /// Serve the gRPC API
+    /// Serve the gRPC API, and OpenAI's over HTTP
     Serve(Box<serve::Args>),
     /// Download a model from Hugging Face
     Pull(pull::Args),
@@ -35,6 +41,7 @@ pub fn main() -> ExitCode {
     memory::system::configure_allocator();
     let outcome = match Command::parse() {
         Command::Run(args) => run::run(*args),
+        Command::Batch(args) => batch::run(&args),
         Command::Grammar(command) => grammar::run(command),
         Command::Serve(args) => serve::run(&args),
         Command::Pull(args) => pull::run(args),

@@ -1,4 +1,4 @@
-//! `queuellm serve`: the gRPC stage.
+//! `queuellm serve`: the gRPC stage, and the HTTP door beside it.
 
 use std::process::ExitCode;
 

@@ -45,16 +45,34 @@ pub fn grammar_format(path: &Path, source: &str) -> Format {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Encoding {
+    Utf8,
+    /// With the function that puts a unit's bytes together.
+    Utf16(fn([u8; 2]) -> u16),
+}
+
+impl Encoding {
+    /// Tells it from a file's first four bytes, and gives the length of its byte order mark.
+    pub fn of(start: &[u8]) -> Result<(Self, usize), &'static str> {
+        let (little, big) = (Self::Utf16(u16::from_le_bytes), Self::Utf16(u16::from_be_bytes));
+        Ok(match start {
+            [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] => return Err("is UTF-32"),
+            [0xFF, 0xFE, ..] => (little, 2),
+            [0xFE, 0xFF, ..] => (big, 2),
+            // With no mark, UTF-16 shows in the zero halves of its first two characters.
+            [1..=0x7F, 0, 1..=0xFF, 0, ..] => (little, 0),
+            [0, 1..=0x7F, 0, 1..=0xFF, ..] => (big, 0),
+            [0xEF, 0xBB, 0xBF, ..] => (Self::Utf8, 3),
+            _ => (Self::Utf8, 0),
+        })
+    }
+}
+
 fn decode(mut bytes: Vec<u8>) -> Result<String, String> {
-    match bytes[..] {
-        [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] => return Err("is UTF-32".into()),
-        [0xFF, 0xFE, ..] => return decode_utf16(&bytes[2..], u16::from_le_bytes),
-        [0xFE, 0xFF, ..] => return decode_utf16(&bytes[2..], u16::from_be_bytes),
-        // With no mark, UTF-16 shows in the zero halves of its first two characters.
-        [1..=0x7F, 0, 1..=0xFF, 0, ..] => return decode_utf16(&bytes, u16::from_le_bytes),
-        [0, 1..=0x7F, 0, 1..=0xFF, ..] => return decode_utf16(&bytes, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, ..] => drop(bytes.drain(..3)),
-        _ => {}
+    match Encoding::of(&bytes)? {
+        (Encoding::Utf16(unit), mark) => return decode_utf16(&bytes[mark..], unit),
+        (Encoding::Utf8, mark) => drop(bytes.drain(..mark)),
     }
     String::from_utf8(bytes).map_err(|error| {
         let (good, bad) = error.as_bytes().split_at(error.utf8_error().valid_up_to());

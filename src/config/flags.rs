@@ -83,7 +83,7 @@ pub struct EngineFlags {
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ADVANCED)]
     max_batch: Option<String>,
 
-    /// The least severe lines to log [default: warn for run, info for serve]
+    /// The least severe lines to log [default: info for serve, otherwise warn]
     #[arg(long, value_name = "LEVEL", ignore_case = true, help_heading = LOGS)]
     log_level: Option<LogLevel>,
 

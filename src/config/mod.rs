@@ -171,6 +171,10 @@ impl Settings {
         })
     }
 
+    pub fn memory_budget(&self) -> u64 {
+        self.memory.unwrap_or_else(crate::memory::system::default_budget)
+    }
+
     pub fn limits(&self) -> Limits {
         Limits {
             queue_depth: self.queue_depth,

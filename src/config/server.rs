@@ -10,6 +10,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::values::{count_u32, nonzero, parsed, switch, text};
+use crate::memory::MIB;
 
 const DEFAULT_PORT: u16 = 50051;
 const AN_ADDRESS: &str = "an address such as 127.0.0.1:50051, [::1]:50051 or unix:PATH";
@@ -19,6 +20,12 @@ const AN_ADDRESS: &str = "an address such as 127.0.0.1:50051, [::1]:50051 or uni
 pub struct ServerSettings {
     #[serde(deserialize_with = "address")]
     pub listen: Address,
+    /// Where to serve OpenAI's API, if at all.
+    #[serde(deserialize_with = "address")]
+    pub http: Option<Address>,
+    /// What that API calls the model.
+    #[serde(deserialize_with = "text")]
+    pub model_name: Option<String>,
     /// Callers must send it as a bearer token.
     #[serde(deserialize_with = "text")]
     pub token: Option<Token>,
@@ -31,7 +38,7 @@ pub struct ServerSettings {
     /// How long accepted requests may go on after SIGTERM.
     #[serde(deserialize_with = "count_u32::<_, 2_592_000>")]
     pub drain_seconds: u32,
-    /// Refuses Generate, so that all text comes from Constrain.
+    /// Refuses every request that names no loaded grammar.
     #[serde(deserialize_with = "switch")]
     pub require_grammar: bool,
     /// Grammars to load at start, by name. Each file is GBNF or a JSON Schema.
@@ -48,6 +55,8 @@ impl Default for ServerSettings {
     fn default() -> Self {
         Self {
             listen: Address::Tcp((Ipv4Addr::LOCALHOST, DEFAULT_PORT).into()),
+            http: None,
+            model_name: None,
             token: None,
             token_file: None,
             allow_unauthenticated_remote: false,
@@ -61,14 +70,35 @@ impl Default for ServerSettings {
     }
 }
 
+impl ServerSettings {
+    /// Those of both doors.
+    pub fn addresses(&self) -> impl Iterator<Item = &Address> {
+        [&self.listen].into_iter().chain(&self.http)
+    }
+
+    pub fn max_message_bytes(&self) -> u64 {
+        u64::from(self.max_message_mib.get()) * MIB
+    }
+}
+
 /// Serializes to the keys of [`ServerSettings`] that were given, and no others.
 #[derive(Debug, Clone, Default, Serialize, clap::Args)]
 #[command(next_help_heading = "Server")]
 pub struct ServerFlags {
-    /// Where to listen: IP:PORT (port 0 picks a free one) or unix:PATH [default: 127.0.0.1:50051]
+    /// Where to serve gRPC: IP:PORT (port 0 picks a free one) or unix:PATH [default: 127.0.0.1:50051]
     #[arg(long, value_name = "ADDRESS")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub listen: Option<Address>,
+
+    /// Also serve OpenAI's API there, over HTTP [default: off]
+    #[arg(long, value_name = "ADDRESS")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub http: Option<Address>,
+
+    /// What OpenAI's API calls the model [default: as --model]
+    #[arg(long, value_name = "NAME")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model_name: Option<String>,
 
     /// A file that holds the bearer token that callers must send
     #[arg(long, value_name = "FILE")]
@@ -85,7 +115,7 @@ pub struct ServerFlags {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub drain_seconds: Option<u32>,
 
-    /// Refuse Generate, so that all text comes from Constrain
+    /// Refuse every request that names no loaded grammar
     #[arg(long)]
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub require_grammar: bool,
@@ -105,7 +135,7 @@ fn as_table<S: serde::Serializer>(pairs: &[(String, PathBuf)], to: S) -> Result<
     to.collect_map(pairs.iter().map(|(name, file)| (name, file)))
 }
 
-fn address<'de, D: Deserializer<'de>>(input: D) -> Result<Address, D::Error> {
+fn address<'de, D: Deserializer<'de>, Field: From<Address>>(input: D) -> Result<Field, D::Error> {
     parsed(input, |text| text.parse::<Address>().map_err(|_| AN_ADDRESS.into()))
 }
 

@@ -32,6 +32,15 @@ pub enum FinishReason {
     Length,
 }
 
+impl FinishReason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+        }
+    }
+}
+
 /// The work of the passes that a request rode, shared or not. `decode_` is all after the first token.
 #[derive(Debug, Clone, Copy, Default, PartialEq, serde::Serialize)]
 pub struct Stats {

@@ -123,6 +123,17 @@ impl Ticket {
         self.max_tokens
     }
 
+    /// After the last event, gives back what was reserved for output beyond the `bytes` that the
+    /// caller still holds of it.
+    pub fn keep_output(&self, bytes: u64) {
+        const MAILBOX_BYTES: usize = 1024;
+        let mut contents = self.mailbox.contents.lock();
+        contents.events.shrink_to_fit();
+        if let Some(memory) = &mut contents.memory {
+            memory.shrink(bytes + (MAILBOX_BYTES + size_of_val(&self.prompt[..])) as u64);
+        }
+    }
+
     pub fn progress(&self) -> Progress {
         let phase = self.mailbox.contents.lock().phase;
         let place = || self.shared.queue.lock().place(self.id).unwrap_or(0);

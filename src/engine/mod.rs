@@ -33,6 +33,7 @@ pub use event::*;
 pub use mailbox::Ticket;
 pub use request::*;
 pub use settings::*;
+pub use validate::{MAX_MESSAGES, MAX_STOPS};
 
 use crate::error::Result;
 use crate::grammar::{Format, Grammar, GrammarError, Vocabulary};
@@ -87,6 +88,11 @@ impl Engine {
             read_rate: gauges.read_rate,
             since_last_layer: gauges.last_layer.map(|finished| finished.elapsed()),
         }
+    }
+
+    /// Requests that wait for a place in a pass.
+    pub fn queued(&self) -> usize {
+        self.shared.queue.lock().len()
     }
 
     pub fn ledger(&self) -> &Arc<Ledger> {

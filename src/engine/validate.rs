@@ -11,9 +11,9 @@ use super::{Constraint, Limits, Prompt, Refusal, Request, SamplingOptions};
 use crate::checkpoint::SamplingDefaults;
 use crate::text::{TokenId, Tokenizer};
 
-const MAX_STOPS: usize = 32;
+pub const MAX_STOPS: usize = 32;
 const MAX_STOP_BYTES: usize = 256;
-const MAX_MESSAGES: usize = 4096;
+pub const MAX_MESSAGES: usize = 4096;
 const MAX_TOP_LOGPROBS: u32 = 64;
 /// Room for a template's own text, such as a default system prompt, and for what it adds to a turn.
 const TEMPLATE_BYTES: usize = 2048;

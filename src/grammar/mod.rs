@@ -149,7 +149,8 @@ fn prepare(format: Format, source: &str) -> Result<&str, GrammarError> {
     Ok(source.trim_start_matches('\u{feff}'))
 }
 
-fn content_id(format: Format, source: &str) -> String {
+/// What [`Grammar::id`] will be.
+pub fn content_id(format: Format, source: &str) -> String {
     let tag = match format {
         Format::Gbnf => "gbnf\n",
         Format::JsonSchema => "json_schema\n",

@@ -30,16 +30,15 @@ impl Access {
                     text.map_err(|error| bad_input!("server.token_file: {error}"))?,
                 )
             }
-            (None, None)
-                if settings.listen.is_remote() && !settings.allow_unauthenticated_remote =>
-            {
-                return Err(bad_input!(
-                    "{} is beyond loopback, and no token is set: give --token-file, or \
-                     --allow-unauthenticated-remote to let anyone in",
-                    settings.listen
-                ));
+            (None, None) => {
+                return match settings.addresses().find(|address| address.is_remote()) {
+                    Some(remote) if !settings.allow_unauthenticated_remote => Err(bad_input!(
+                        "{remote} is beyond loopback, and no token is set: give --token-file, or \
+                         --allow-unauthenticated-remote to let anyone in"
+                    )),
+                    _ => Ok(Self { token_digest: None }),
+                };
             }
-            (None, None) => return Ok(Self { token_digest: None }),
         };
         let token = token.trim();
         if !(1..=MAX_TOKEN_BYTES).contains(&token.len())
@@ -50,6 +49,10 @@ impl Access {
             ));
         }
         Ok(Self { token_digest: Some(Sha256::digest(token).into()) })
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.token_digest.is_none()
     }
 
     pub fn check(&self, headers: &HeaderMap) -> Result<(), Status> {
@@ -79,6 +82,8 @@ mod tests {
         let remote = ServerSettings { listen: "0.0.0.0:1".parse().unwrap(), ..Default::default() };
         let refusal = Access::new(&remote).err().unwrap().to_string();
         assert!(refusal.contains("--allow-unauthenticated-remote"), "{refusal}");
+        let http = ServerSettings { http: Some(remote.listen.clone()), ..Default::default() };
+        assert_eq!(Access::new(&http).err().unwrap().to_string(), refusal);
         let with_token =
             |token: &str| ServerSettings { token: Some(Token(token.into())), ..remote.clone() };
         assert!(Access::new(&with_token("secret")).is_ok());

@@ -1,4 +1,4 @@
-//! One call of InferenceService, from its headers to its last byte: deadline, span and outcome.
+//! One call at either door, from its headers to its last byte: deadline, span and outcome.
 
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 use super::connections::Peer;
 use super::proto::inference_service_server::SERVICE_NAME;
 use super::{requests, status};
+use crate::engine::Request;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Method {
@@ -50,10 +51,16 @@ impl Method {
     }
 }
 
+#[derive(Debug, Clone, Copy)]
+pub enum Route {
+    Rpc(Method),
+    Http { method: &'static str, path: &'static str },
+}
+
 /// The span gets its status when the last holder lets go.
 pub struct Call {
-    pub method: Method,
-    pub peer: Peer,
+    route: Route,
+    peer: Peer,
     pub span: Span,
     pub arrived: Instant,
     deadline: Option<Instant>,
@@ -61,14 +68,22 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn begin(method: Method, headers: &HeaderMap, peer: Peer) -> Self {
-        let name = format!("{SERVICE_NAME}/{method:?}");
+    pub fn begin(route: Route, headers: &HeaderMap, peer: Peer) -> Self {
+        let name = match route {
+            Route::Rpc(method) => format!("{SERVICE_NAME}/{method:?}"),
+            Route::Http { method, path } => format!("{method} {path}"),
+        };
         let span = tracing::info_span!(parent: None, "rpc", otel.name = name, otel.kind = "server");
         if !span.is_disabled() {
             // It fails only where there is no exporter to care.
             let _ = span.set_parent(TraceContextPropagator::new().extract(&Headers(headers)));
-            span.set_attribute("rpc.system.name", "grpc");
-            span.set_attribute("rpc.method", name);
+            if let Route::Http { method, path } = route {
+                span.set_attribute("http.request.method", method);
+                span.set_attribute("http.route", path);
+            } else {
+                span.set_attribute("rpc.system.name", "grpc");
+                span.set_attribute("rpc.method", name);
+            }
             if let Some(address) = peer.address {
                 span.set_attribute("network.peer.address", address.ip().to_string());
                 span.set_attribute("network.peer.port", i64::from(address.port()));
@@ -76,8 +91,21 @@ impl Call {
         }
         let arrived = Instant::now();
         let timeout = Headers(headers).get("grpc-timeout").and_then(parse_timeout);
+        let timeout = timeout.filter(|_| matches!(route, Route::Rpc(_)));
         let deadline = timeout.and_then(|timeout| arrived.checked_add(timeout));
-        Self { method, peer, span, arrived, deadline, outcome: Mutex::new(None) }
+        Self { route, peer, span, arrived, deadline, outcome: Mutex::new(None) }
+    }
+
+    /// Puts a request under this call's span. One that names no caller is its connection's.
+    pub fn adopt(&self, request: &mut Request) {
+        request.span = self.span.clone();
+        if request.caller.is_empty() {
+            request.caller = format!("connection {}", self.peer.number);
+        }
+    }
+
+    pub fn note_http_status(&self, status: u16) {
+        self.span.set_attribute("http.response.status_code", i64::from(status));
     }
 
     /// Drops `work` when the caller's deadline passes.
@@ -110,13 +138,19 @@ impl Drop for Call {
     fn drop(&mut self) {
         let code = self.outcome();
         let name = status::name(code);
-        self.span.set_attribute("rpc.response.status_code", name);
+        let method = match self.route {
+            Route::Rpc(method) => {
+                self.span.set_attribute("rpc.response.status_code", name);
+                format!("{method:?}")
+            }
+            Route::Http { method, path } => format!("{method} {path}"),
+        };
         // The message stays out of the trace, since it can quote the caller's text.
         if status::is_server_error(code) {
             self.span.set_attribute("error.type", name);
             self.span.set_status(SpanStatus::error(name));
         }
-        tracing::debug!(method = ?self.method, connection = self.peer.number, status = name, "call ended");
+        tracing::debug!(%method, connection = self.peer.number, status = name, "call ended");
     }
 }
 

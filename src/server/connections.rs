@@ -1,16 +1,19 @@
-//! Accepts connections and speaks HTTP/2 on them, within fixed buffers.
+//! Accepts connections at both doors, and speaks HTTP/2 or HTTP/1.1 on them within fixed buffers.
 //!
 //! This drives hyper itself because tonic's server cannot bound a stream's send buffer, close a
 //! connection that never speaks, or report a missed deadline as anything but CANCELLED.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
+use std::io;
 use std::net::SocketAddr;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::Poll;
 use std::time::Duration;
 
-use hyper::server::conn::http2;
+use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::sync::watch;
@@ -18,7 +21,8 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::gate::Gate;
-use super::listener::{Listener, Socket};
+use super::http;
+use super::listener::{Accepted, Listener, Socket};
 use super::state::State;
 use crate::memory::KIB;
 
@@ -45,15 +49,20 @@ pub struct Peer {
     pub address: Option<SocketAddr>,
 }
 
+#[derive(Clone)]
+pub enum Door {
+    Grpc(Arc<Gate>),
+    Http(Arc<http::Door>),
+}
+
 /// Serves until `until` ends, and then closes every connection.
 pub async fn serve<T>(
-    listener: Listener,
+    doors: Vec<(Listener, Door)>,
     state: &Arc<State>,
-    gate: Gate,
     until: impl Future<Output = T>,
 ) -> T {
     let limit = state.settings.max_connections.get() as usize;
-    let (gate, closing) = (Arc::new(gate), watch::Sender::new(()));
+    let closing = watch::Sender::new(());
     let mut until = pin!(until);
     let mut open = JoinSet::new();
     let mut accepted = 0;
@@ -63,15 +72,14 @@ pub async fn serve<T>(
             biased;
             outcome = &mut until => break outcome,
             Some(ended) = open.join_next() => ended.ok().and_then(Result::err),
-            next = listener.accept() => match next {
+            (next, door) = accept(&doors, accepted as usize) => match next {
                 Ok(_) if open.len() >= limit => {
                     Some(format!("server.max_connections is {limit}, and that many are open"))
                 }
                 Ok((socket, address)) => {
                     accepted += 1;
                     let peer = Peer { number: accepted, address };
-                    let (state, gate) = (Arc::clone(state), Arc::clone(&gate));
-                    open.spawn(converse(socket, peer, state, gate, closing.subscribe()));
+                    open.spawn(converse(socket, peer, Arc::clone(state), door, closing.subscribe()));
                     None
                 }
                 Err(error) => {
@@ -86,9 +94,22 @@ pub async fn serve<T>(
             quiet_until = Instant::now() + WARN_EVERY;
         }
     };
-    drop((listener, closing));
+    drop((doors, closing));
     let _ = timeout(FAREWELL, open.join_all()).await;
     outcome
+}
+
+/// The doors take turns at being asked first, so that a flood at one does not shut the other.
+async fn accept(doors: &[(Listener, Door)], turn: usize) -> (io::Result<Accepted>, Door) {
+    poll_fn(|context| {
+        for (listener, door) in doors.iter().cycle().skip(turn % doors.len()).take(doors.len()) {
+            if let Poll::Ready(accepted) = listener.poll_accept(context) {
+                return Poll::Ready((accepted, door.clone()));
+            }
+        }
+        Poll::Pending
+    })
+    .await
 }
 
 /// Serves one connection to its end. The error says why it was refused.
@@ -96,18 +117,48 @@ async fn converse(
     socket: Box<dyn Socket>,
     peer: Peer,
     state: Arc<State>,
-    gate: Arc<Gate>,
-    mut closing: watch::Receiver<()>,
+    door: Door,
+    closing: watch::Receiver<()>,
 ) -> Result<(), String> {
     let memory = state.allowance.reserve(CONNECTION_BYTES, "its buffers").await;
     let _memory = memory.map_err(|refusal| refusal.message().to_owned())?;
-    let called = AtomicBool::new(false);
-    let service = service_fn(|request| {
-        called.store(true, Relaxed);
-        let answer = Arc::clone(&gate).answer(request, peer);
-        async { Ok::<_, Infallible>(answer.await) }
-    });
-    let connection = http2::Builder::new(TokioExecutor::new())
+    let (socket, called) = (TokioIo::new(socket), AtomicBool::new(false));
+    match door {
+        Door::Grpc(gate) => {
+            let service = service_fn(|request| {
+                called.store(true, Relaxed);
+                let answer = Arc::clone(&gate).answer(request, peer);
+                async { Ok::<_, Infallible>(answer.await) }
+            });
+            let connection = http2_builder().serve_connection(socket, service);
+            attend(connection, |open| open.graceful_shutdown(), &called, closing).await;
+        }
+        Door::Http(door) => {
+            let service = service_fn(|request| {
+                called.store(true, Relaxed);
+                let answer = Arc::clone(&door).answer(request, peer);
+                async { Ok::<_, Infallible>(answer.await) }
+            });
+            let connection = http1_builder().serve_connection(socket, service);
+            attend(connection, |open| open.graceful_shutdown(), &called, closing).await;
+        }
+    }
+    Ok(())
+}
+
+fn http1_builder() -> http1::Builder {
+    let mut builder = http1::Builder::new();
+    // The time for a request's headers also ends a connection that is idle between requests.
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(FIRST_CALL_WITHIN)
+        .max_buf_size(MAX_HEADER_BYTES as usize);
+    builder
+}
+
+fn http2_builder() -> http2::Builder<TokioExecutor> {
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    builder
         .timer(TokioTimer::new())
         .initial_connection_window_size(WINDOW_BYTES)
         .initial_stream_window_size(WINDOW_BYTES)
@@ -117,8 +168,17 @@ async fn converse(
         // A client that cancels all its calls at once is not an attack.
         .max_pending_accept_reset_streams(MAX_STREAMS as usize)
         .keep_alive_interval(KEEPALIVE)
-        .keep_alive_timeout(KEEPALIVE)
-        .serve_connection(TokioIo::new(socket), service);
+        .keep_alive_timeout(KEEPALIVE);
+    builder
+}
+
+/// Drives a connection until it ends, and asks it to if the server closes or it makes no call.
+async fn attend<C: Future>(
+    connection: C,
+    shut_down: impl FnOnce(Pin<&mut C>),
+    called: &AtomicBool,
+    mut closing: watch::Receiver<()>,
+) {
     let mut connection = pin!(connection);
     let unused_for = async |time| {
         sleep(time).await;
@@ -126,16 +186,14 @@ async fn converse(
             std::future::pending().await
         }
     };
-
     tokio::select! {
-        _ = &mut connection => return Ok(()),
+        _ = &mut connection => return,
         _ = closing.changed() => {}
         () = unused_for(FIRST_CALL_WITHIN) => {}
     }
-    connection.as_mut().graceful_shutdown();
+    shut_down(connection.as_mut());
     tokio::select! {
         _ = connection => {}
         () = unused_for(FAREWELL) => {}
     }
-    Ok(())
 }

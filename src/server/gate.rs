@@ -1,4 +1,4 @@
-//! What every call passes through before its handler: access, limits, memory and the deadline.
+//! What every gRPC call passes through before its handler: access, limits, memory and the deadline.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -8,28 +8,24 @@ use hyper::body::{Body as HttpBody, Bytes, Frame, Incoming};
 use hyper::service::Service;
 use hyper::{HeaderMap, Request, Response};
 use hyper_util::service::TowerToHyperService;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::watch;
 use tonic::body::Body;
 use tonic::service::Routes;
 use tonic::{Code, Status};
 use tonic_health::pb::health_server::HealthServer;
 
-use super::access::Access;
-use super::call::{Call, Method};
+use super::call::{Call, Method, Route};
 use super::connections::Peer;
 use super::health::StandardHealth;
 use super::proto::inference_service_server::InferenceServiceServer;
 use super::service::Inference;
-use super::state::State;
+use super::state::{CALL_BYTES, Place, State};
 use super::{message, proto};
 use crate::error::{Result, failed};
-use crate::memory::{KIB, Reservation};
+use crate::memory::KIB;
 
 /// Open to all, so that a probe needs no secret.
 const OPEN_PATHS: &str = "/grpc.health.v1.Health/";
-const MAX_CALLS: usize = 2048;
-/// A call's tasks, headers and codec buffers, and the few events that are on their way out.
-const CALL_BYTES: u64 = 32 * KIB;
 /// Reflection's replies are whole files, and it stops reading while its client does.
 const REFLECTION_BYTES: u64 = 256 * KIB;
 /// For health checks and reflection, whose messages hold one name.
@@ -37,13 +33,11 @@ const SMALL_MESSAGE_BYTES: usize = 4096;
 
 pub struct Gate {
     state: Arc<State>,
-    access: Access,
     routes: TowerToHyperService<Routes>,
-    calls: Arc<Semaphore>,
 }
 
 impl Gate {
-    pub fn new(state: &Arc<State>, access: Access) -> Result<Self> {
+    pub fn new(state: &Arc<State>) -> Result<Self> {
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
@@ -58,12 +52,7 @@ impl Gate {
             .add_service(health.max_decoding_message_size(SMALL_MESSAGE_BYTES))
             .add_service(v1.map_err(broken)?.max_decoding_message_size(SMALL_MESSAGE_BYTES))
             .add_service(v1alpha.map_err(broken)?.max_decoding_message_size(SMALL_MESSAGE_BYTES));
-        Ok(Self {
-            state: Arc::clone(state),
-            access,
-            routes: TowerToHyperService::new(routes.prepare()),
-            calls: Arc::new(Semaphore::new(MAX_CALLS)),
-        })
+        Ok(Self { state: Arc::clone(state), routes: TowerToHyperService::new(routes.prepare()) })
     }
 
     pub async fn answer(
@@ -72,11 +61,12 @@ impl Gate {
         peer: Peer,
     ) -> Response<Reply> {
         let method = Method::of_path(request.uri().path());
-        let call = method.map(|method| Arc::new(Call::begin(method, request.headers(), peer)));
+        let call =
+            method.map(|method| Arc::new(Call::begin(Route::Rpc(method), request.headers(), peer)));
         let work =
             method.filter(|&method| method != Method::Health).map(|_| self.state.work_guard());
         // Boxed, or each future that wraps it would hold a copy.
-        let handling = Box::pin(self.handle(request, call.as_ref()));
+        let handling = Box::pin(self.handle(request, method.zip(call.as_ref())));
         let handled = match &call {
             Some(call) => call.before_deadline(handling).await,
             None => handling.await,
@@ -92,18 +82,18 @@ impl Gate {
     async fn handle(
         &self,
         request: Request<Incoming>,
-        call: Option<&Arc<Call>>,
+        call: Option<(Method, &Arc<Call>)>,
     ) -> Result<(Response<Body>, Place), Status> {
         let is_probe = request.uri().path().starts_with(OPEN_PATHS);
         if !is_probe {
-            self.access.check(request.headers())?;
+            self.state.access.check(request.headers())?;
         }
         let bytes = if is_probe || call.is_some() { CALL_BYTES } else { REFLECTION_BYTES };
-        let place = self.find_place(bytes).await?;
+        let place = self.state.find_place(bytes).await?;
         let (mut head, body) = request.into_parts();
         let body = match call {
-            Some(call) => {
-                let (body, memory) = message::receive(body, call.method, &self.state).await?;
+            Some((method, call)) => {
+                let (body, memory) = message::receive(body, method, &self.state).await?;
                 head.extensions.insert(Arc::clone(call));
                 head.extensions.insert(memory);
                 body
@@ -113,19 +103,6 @@ impl Gate {
         let Ok(response) = self.routes.call(Request::from_parts(head, body)).await;
         Ok((response, place))
     }
-
-    async fn find_place(&self, bytes: u64) -> Result<Place, Status> {
-        let slot = Arc::clone(&self.calls).try_acquire_owned().map_err(|_| {
-            Status::resource_exhausted(format!("{MAX_CALLS} calls are open, which is the limit"))
-        })?;
-        Ok(Place { _slot: slot, _memory: self.state.allowance.reserve(bytes, "the call").await? })
-    }
-}
-
-/// A call's share of the server.
-struct Place {
-    _slot: OwnedSemaphorePermit,
-    _memory: Reservation,
 }
 
 /// A response body that keeps its call's holdings until it has been sent, or its client has gone.

@@ -16,11 +16,11 @@ use super::record::Record;
 use super::state::Loaded;
 use super::workers::Workers;
 use super::{proto, replies, status};
-use crate::engine::{Event, Request, Ticket};
+use crate::engine::{Event, Failure, Request, Ticket};
 
 /// The first comes soon, so that a caller who must wait learns why.
 const FIRST_PROGRESS_AFTER: Duration = Duration::from_secs(1);
-const PROGRESS_EVERY: Duration = Duration::from_secs(5);
+pub const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
 pub type Events<R> = ReceiverStream<Result<R, Status>>;
 type Outlet<R> = mpsc::Sender<Result<R, Status>>;
@@ -41,10 +41,7 @@ pub async fn start<R: From<WireEvent> + Send + 'static>(
     tokenizing: &Workers,
 ) -> Result<Events<R>, Status> {
     let Order { id, mut request, prefix, memory } = order;
-    request.span = call.span.clone();
-    if request.caller.is_empty() {
-        request.caller = format!("connection {}", call.peer.number);
-    }
+    call.adopt(&mut request);
     let mut record = Record::begin(&id, &request, &call, &loaded);
     let grammar_id =
         request.constraint.as_ref().map(|constraint| constraint.grammar.id().to_owned());
@@ -119,7 +116,9 @@ async fn relay<R: From<WireEvent>>(
                 return send(outlet, [replies::finished(&finished)]).await;
             }
             Ok(Event::Failed(failure)) => {
-                record.failed(&failure);
+                if let Failure::Engine(cause) = &failure {
+                    record.failed(cause);
+                }
                 return Err(status::of_failure(&failure));
             }
         }

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixSocket, UnixStream};
@@ -16,6 +17,9 @@ const BACKLOG: u32 = 1024;
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+/// A connection, with the peer's address if it has one.
+pub type Accepted = (Box<dyn Socket>, Option<SocketAddr>);
 
 pub enum Listener {
     Tcp(TcpListener),
@@ -54,17 +58,16 @@ impl Listener {
         }
     }
 
-    /// A connection, with the peer's address if it has one.
-    pub async fn accept(&self) -> io::Result<(Box<dyn Socket>, Option<SocketAddr>)> {
-        match self {
+    pub fn poll_accept(&self, context: &mut Context<'_>) -> Poll<io::Result<Accepted>> {
+        Poll::Ready(Ok(match self {
             Self::Tcp(listener) => {
-                let (socket, peer) = listener.accept().await?;
+                let (socket, peer) = ready!(listener.poll_accept(context))?;
                 // It fails only if the peer has already gone, which the first read will show.
                 let _ = socket.set_nodelay(true);
-                Ok((Box::new(socket), Some(peer)))
+                (Box::new(socket), Some(peer))
             }
-            Self::Unix(listener, _) => Ok((Box::new(listener.accept().await?.0), None)),
-        }
+            Self::Unix(listener, _) => (Box::new(ready!(listener.poll_accept(context))?.0), None),
+        }))
     }
 }
 

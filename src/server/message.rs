@@ -42,7 +42,7 @@ pub async fn receive(
             None => return Err(not_one_message()),
         }
     };
-    let limit = u64::from(state.settings.max_message_mib.get()) * MIB;
+    let limit = state.settings.max_message_bytes();
     if length > limit {
         return Err(Status::resource_exhausted(format!(
             "the message is {length} bytes, and the limit is {} (server.max_message_mib)",
@@ -57,7 +57,7 @@ pub async fn receive(
     let copies = state.allowance.reserve(2 * length, "the message").await?;
     let total = PREFIX_BYTES + length as usize;
     buffer.reserve_exact(total.saturating_sub(buffer.len()));
-    in_time(UPLOAD_TIME + Duration::from_secs(length / MIB), async {
+    in_time(upload_time(length), async {
         while let Some(data) = next_data(&mut body).await? {
             if buffer.len() + data.len() > total {
                 return Err(not_one_message());
@@ -76,13 +76,17 @@ pub async fn receive(
     ))
 }
 
-async fn next_data(body: &mut Incoming) -> Result<Option<hyper::body::Bytes>, Status> {
+pub fn upload_time(bytes: u64) -> Duration {
+    UPLOAD_TIME + Duration::from_secs(bytes / MIB)
+}
+
+pub async fn next_data(body: &mut Incoming) -> Result<Option<hyper::body::Bytes>, Status> {
     let frame = body.frame().await.transpose();
     let frame = frame.map_err(|error| Status::cancelled(error.to_string()))?;
     Ok(frame.and_then(|frame| frame.into_data().ok()))
 }
 
-async fn in_time<T>(
+pub async fn in_time<T>(
     time: Duration,
     upload: impl Future<Output = Result<T, Status>>,
 ) -> Result<T, Status> {

@@ -1,7 +1,8 @@
-//! The gRPC door to the engine.
+//! The server's two doors to the engine: gRPC, and OpenAI's API over HTTP.
 //!
-//! A call goes from `connections` through the `gate` to its handler in `service`. This file has the
-//! server's life: listen, start the engine, serve, drain. Its settings are in `crate::config`.
+//! A gRPC call goes from `connections` through the `gate` to its handler in `service`, and an HTTP
+//! request from `connections` to `http`. What they share is in `state`. This file has the server's
+//! life: listen, start the engine, serve, drain. Its settings are in `crate::config`.
 
 mod access;
 mod allowance;
@@ -10,6 +11,7 @@ mod connections;
 mod gate;
 mod generation;
 mod health;
+mod http;
 mod listener;
 mod message;
 mod proto;
@@ -32,11 +34,12 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use self::access::Access;
+use self::connections::Door;
 use self::gate::Gate;
 use self::listener::Listener;
 use self::registry::Registry;
 use self::state::{Loaded, State};
-use crate::config::Settings;
+use crate::config::{Address, Settings};
 use crate::engine::Engine;
 use crate::error::{Result, bad_input, failed};
 use crate::telemetry::metrics::{self, EngineReading, RequestMetrics};
@@ -53,7 +56,7 @@ pub fn serve(settings: Settings, caller_bytes: u64) -> Result<()> {
     settings.model()?;
     let access = Access::new(&settings.server)?;
     let state_dir = settings.state_dir()?;
-    let state = Arc::new(State::new(settings.server.clone()));
+    let state = Arc::new(State::new(settings.server.clone(), access));
 
     let cannot_start = |error| failed!("cannot start the server's threads: {error}");
     let signalled = signals::watch().map_err(cannot_start)?;
@@ -64,11 +67,12 @@ pub fn serve(settings: Settings, caller_bytes: u64) -> Result<()> {
         .build()
         .map_err(cannot_start)?;
     let outcome = runtime.block_on(async {
-        let gate = Gate::new(&state, access)?;
-        let address = &state.settings.listen;
-        let cannot_listen = |error| bad_input!("cannot listen on {address}: {error}");
-        let listener = Listener::bind(address).await.map_err(cannot_listen)?;
-        tracing::info!("listening on {}", listener.address().map_err(cannot_listen)?);
+        let gate = Door::Grpc(Arc::new(Gate::new(&state)?));
+        let mut doors = vec![(listen(&state.settings.listen, "listening").await?, gate)];
+        if let Some(address) = &state.settings.http {
+            let door = Door::Http(Arc::new(http::Door::new(&state)));
+            doors.push((listen(address, "listening for HTTP").await?, door));
+        }
 
         // A plain thread, which a signal during a long download need not wait for.
         let (done, loading) = oneshot::channel();
@@ -76,10 +80,17 @@ pub fn serve(settings: Settings, caller_bytes: u64) -> Result<()> {
             .name("start".into())
             .spawn(move || done.send(load(&settings, &state_dir, caller_bytes)).is_ok())
             .map_err(cannot_start)?;
-        connections::serve(listener, &state, gate, live(&state, loading, signalled)).await
+        connections::serve(doors, &state, live(&state, loading, signalled)).await
     });
     runtime.shutdown_timeout(LAST_WAIT);
     outcome
+}
+
+async fn listen(address: &Address, announcement: &str) -> Result<Listener> {
+    let cannot_listen = |error| bad_input!("cannot listen on {address}: {error}");
+    let listener = Listener::bind(address).await.map_err(cannot_listen)?;
+    tracing::info!("{announcement} on {}", listener.address().map_err(cannot_listen)?);
+    Ok(listener)
 }
 
 fn load(settings: &Settings, state_dir: &Path, caller_bytes: u64) -> Result<Arc<Loaded>> {
@@ -88,7 +99,8 @@ fn load(settings: &Settings, state_dir: &Path, caller_bytes: u64) -> Result<Arc<
     let engine = Engine::start(&engine_settings)?;
     let grammars = Registry::open(&engine, &settings.server, state_dir)?;
     let metrics = RequestMetrics::new(&engine.info().name);
-    let loaded = Arc::new(Loaded { engine, grammars, metrics });
+    let queue_depth = settings.limits().queue_depth;
+    let loaded = Arc::new(Loaded { engine, grammars, metrics, queue_depth });
     let observed = Arc::downgrade(&loaded);
     metrics::observe_engine(move || Some(reading(&observed.upgrade()?.engine)));
     Ok(loaded)

@@ -10,7 +10,7 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 use super::call::Call;
 use super::state::Loaded;
 use super::status;
-use crate::engine::{Failure, FinishReason, Finished, Prompt, Request, Ticket};
+use crate::engine::{Finished, Prompt, Request, Ticket};
 use crate::telemetry::metrics::{RequestMetrics, RequestRecord};
 
 /// Reports to the metrics when it is dropped, however the request ended.
@@ -57,11 +57,14 @@ impl Record {
         Self { id: id.to_owned(), call: Arc::clone(call), metrics: loaded.metrics.clone(), figures }
     }
 
+    /// Once for each prompt of the call.
     pub fn accepted(&mut self, ticket: &Ticket) {
-        self.figures.input_tokens = ticket.prompt_tokens().len();
-        // Attributes have no unsigned type, so the seed keeps its bits.
-        self.call.span.set_attribute("gen_ai.request.seed", ticket.seed().cast_signed());
-        self.call.span.set_attribute("gen_ai.request.max_tokens", ticket.max_tokens() as i64);
+        if self.figures.input_tokens == 0 {
+            // Attributes have no unsigned type, so the seed keeps its bits.
+            self.call.span.set_attribute("gen_ai.request.seed", ticket.seed().cast_signed());
+            self.call.span.set_attribute("gen_ai.request.max_tokens", ticket.max_tokens() as i64);
+        }
+        self.figures.input_tokens += ticket.prompt_tokens().len();
     }
 
     pub fn output(&mut self, tokens: usize) {
@@ -72,11 +75,7 @@ impl Record {
     }
 
     pub fn finished(&self, finished: &Finished) {
-        let reason = match finished.reason {
-            FinishReason::Stop => "stop",
-            FinishReason::Length => "length",
-        };
-        let reasons = Value::Array(Array::String(vec![reason.into()]));
+        let reasons = Value::Array(Array::String(vec![finished.reason.name().into()]));
         self.call.span.set_attribute("gen_ai.response.finish_reasons", reasons);
         self.call.span.set_attribute("queuellm.queue_seconds", finished.stats.queue_seconds);
         if let Some(grammar) = finished.grammar {
@@ -84,10 +83,9 @@ impl Record {
         }
     }
 
-    pub fn failed(&self, failure: &Failure) {
-        if let Failure::Engine(cause) = failure {
-            tracing::warn!(request_id = ?self.id, ?cause, "a request failed");
-        }
+    /// For a failure that is the engine's own.
+    pub fn failed(&self, cause: &str) {
+        tracing::warn!(request_id = ?self.id, ?cause, "a request failed");
     }
 }
 

@@ -93,7 +93,7 @@ fn only_prompt(
     }
 }
 
-fn random_id() -> String {
+pub fn random_id() -> String {
     let keys = RandomState::new();
     format!("{:016x}{:016x}", keys.hash_one(0), keys.hash_one(1))
 }

@@ -10,28 +10,17 @@ use super::message::MessageMemory;
 use super::proto::inference_service_server::InferenceService;
 use super::proto::load_grammar_request::Source;
 use super::state::State;
-use super::workers::Workers;
 use super::{proto, replies, requests, status};
 use crate::engine::Constraint;
 use crate::grammar::Format;
 
-/// More than one, so that a long prompt does not hold up short ones.
-const TOKENIZING_THREADS: usize = 4;
-
 pub struct Inference {
     state: Arc<State>,
-    tokenizing: Workers,
-    /// One at a time, so that changes reach the disk and the registry in the same order.
-    grammar_changes: Workers,
 }
 
 impl Inference {
     pub fn new(state: Arc<State>) -> Self {
-        Self {
-            state,
-            tokenizing: Workers::new(TOKENIZING_THREADS),
-            grammar_changes: Workers::new(1),
-        }
+        Self { state }
     }
 }
 
@@ -53,16 +42,12 @@ impl InferenceService for Inference {
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<Self::GenerateStream>, Status> {
         let (message, call, memory) = open(request)?;
-        if self.state.settings.require_grammar {
-            return Err(Status::failed_precondition(
-                "this server answers only under a grammar (server.require_grammar): call Constrain",
-            ));
-        }
+        self.state.allow_free_text("call Constrain")?;
         let loaded = self.state.accepting()?;
         let prefix = "";
         let (id, request) = requests::convert(message, prefix)?;
         let order = Order { id, request, prefix, memory };
-        generation::start(order, call, loaded, &self.tokenizing).await.map(Response::new)
+        generation::start(order, call, loaded, &self.state.tokenizing).await.map(Response::new)
     }
 
     async fn constrain(
@@ -72,25 +57,12 @@ impl InferenceService for Inference {
         let (message, call, memory) = open(request)?;
         let loaded = self.state.accepting()?;
         let name = requests::grammar_name("grammar", message.grammar)?;
-        requests::check_name("grammar_id", &message.grammar_id)
-            .map_err(|refusal| status::of_refusal(&refusal, ""))?;
-        let grammar = loaded.grammars.get(&name).ok_or_else(|| {
-            Status::failed_precondition(format!(
-                "no grammar named {name:?} is loaded: call LoadGrammar first"
-            ))
-        })?;
-        if !message.grammar_id.is_empty() && message.grammar_id != grammar.id() {
-            return Err(Status::failed_precondition(format!(
-                "grammar_id is {:?}, but the grammar named {name:?} has the id {:?}",
-                message.grammar_id,
-                grammar.id()
-            )));
-        }
+        let grammar = loaded.grammar(&name, &message.grammar_id)?;
         let prefix = "request.";
         let (id, mut request) = requests::convert(message.request.unwrap_or_default(), prefix)?;
         request.constraint = Some(Constraint { grammar, thinking_budget: message.thinking_budget });
         let order = Order { id, request, prefix, memory };
-        generation::start(order, call, loaded, &self.tokenizing).await.map(Response::new)
+        generation::start(order, call, loaded, &self.state.tokenizing).await.map(Response::new)
     }
 
     async fn load_grammar(
@@ -114,7 +86,7 @@ impl InferenceService for Inference {
             drop((source, memory));
             entry.map(|entry| replies::loaded_grammar(name, &entry))
         };
-        let reply = self.grammar_changes.run(load).await?;
+        let reply = self.state.compiling.run(load).await?;
         reply.map(Response::new).map_err(|error| status::of_registry(&error))
     }
 
@@ -136,7 +108,7 @@ impl InferenceService for Inference {
     ) -> Result<Response<proto::RemoveGrammarResponse>, Status> {
         let loaded = self.state.accepting()?;
         let name = requests::grammar_name("name", request.into_inner().name)?;
-        let removed = self.grammar_changes.run(move || loaded.grammars.remove(&name)).await?;
+        let removed = self.state.compiling.run(move || loaded.grammars.remove(&name)).await?;
         removed.map_err(|error| status::of_registry(&error))?;
         Ok(Response::new(proto::RemoveGrammarResponse {}))
     }

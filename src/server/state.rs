@@ -1,28 +1,71 @@
-//! What all calls share, and where the server is in its life.
+//! What all calls share, at either door, and where the server is in its life.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use tokio::sync::watch;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tonic::Status;
 
+use super::access::Access;
 use super::allowance::Allowance;
 use super::proto;
 use super::registry::Registry;
+use super::requests::check_name;
+use super::status;
+use super::workers::Workers;
 use crate::config::ServerSettings;
 use crate::engine::Engine;
+use crate::grammar::Grammar;
+use crate::memory::{KIB, Reservation};
 use crate::telemetry::metrics::RequestMetrics;
+
+const MAX_CALLS: usize = 2048;
+/// A call's tasks, headers and codec buffers, and the few events that are on their way out.
+pub const CALL_BYTES: u64 = 32 * KIB;
+/// More than one, so that a long prompt does not hold up short ones.
+const TOKENIZING_THREADS: usize = 4;
 
 /// The parts that take time to start.
 pub struct Loaded {
     pub engine: Engine,
     pub grammars: Registry,
     pub metrics: RequestMetrics,
+    pub queue_depth: usize,
+}
+
+impl Loaded {
+    /// An `id` that is not empty insists on the grammar's content.
+    pub fn grammar(&self, name: &str, id: &str) -> Result<Arc<Grammar>, Status> {
+        check_name("grammar_id", id).map_err(|refusal| status::of_refusal(&refusal, ""))?;
+        let grammar = self.grammars.get(name).ok_or_else(|| {
+            Status::failed_precondition(format!(
+                "no grammar named {name:?} is loaded: call LoadGrammar first, or preload it"
+            ))
+        })?;
+        if !id.is_empty() && id != grammar.id() {
+            return Err(Status::failed_precondition(format!(
+                "grammar_id is {id:?}, but the grammar named {name:?} has the id {:?}",
+                grammar.id()
+            )));
+        }
+        Ok(grammar)
+    }
+}
+
+/// A call's share of the server.
+pub struct Place {
+    _slot: OwnedSemaphorePermit,
+    _memory: Reservation,
 }
 
 pub struct State {
     pub settings: ServerSettings,
+    pub access: Access,
     pub allowance: Allowance,
+    pub tokenizing: Workers,
+    /// One at a time, so that changes reach the disk and the registry in the same order.
+    pub compiling: Workers,
+    calls: Arc<Semaphore>,
     loaded: OnceLock<Arc<Loaded>>,
     draining: AtomicBool,
     /// Has a receiver for each call that a drain waits for.
@@ -30,10 +73,14 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(settings: ServerSettings) -> Self {
+    pub fn new(settings: ServerSettings, access: Access) -> Self {
         Self {
             settings,
+            access,
             allowance: Allowance::new(),
+            tokenizing: Workers::new(TOKENIZING_THREADS),
+            compiling: Workers::new(1),
+            calls: Arc::new(Semaphore::new(MAX_CALLS)),
             loaded: OnceLock::new(),
             draining: AtomicBool::new(false),
             work: watch::Sender::new(()),
@@ -59,6 +106,23 @@ impl State {
             return Err(Status::unavailable("the server is shutting down"));
         }
         self.loaded.get().cloned().ok_or_else(starting)
+    }
+
+    pub async fn find_place(&self, bytes: u64) -> Result<Place, Status> {
+        let slot = Arc::clone(&self.calls).try_acquire_owned().map_err(|_| {
+            Status::resource_exhausted(format!("{MAX_CALLS} calls are open, which is the limit"))
+        })?;
+        Ok(Place { _slot: slot, _memory: self.allowance.reserve(bytes, "the call").await? })
+    }
+
+    /// Whether a request may go without a loaded grammar. `remedy` says how to name one.
+    pub fn allow_free_text(&self, remedy: &str) -> Result<(), Status> {
+        if self.settings.require_grammar {
+            return Err(Status::failed_precondition(format!(
+                "this server answers only under a loaded grammar (server.require_grammar): {remedy}"
+            )));
+        }
+        Ok(())
     }
 
     pub fn health(&self) -> proto::State {

@@ -1,32 +1,25 @@
 //! `queuellm run`: answers one prompt.
 
-mod interrupt;
 mod options;
 mod report;
-mod screen;
-mod trace;
 
-use std::path::Path;
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use options::Args;
 use report::Transcript;
-use screen::Screen;
-use trace::Trace;
 
-use super::{input, output};
+use super::screen::Screen;
+use super::trace::Trace;
+use super::{grammar, input, interrupt, output};
 use crate::config::Settings;
 use crate::engine::{Constraint, Engine, Event, Finished, Ticket};
-use crate::error::{Result, bad_input, failed};
-use crate::grammar::{self, Format, Grammar};
+use crate::error::{Result, failed};
+use crate::grammar::Grammar;
 use crate::memory::system;
 use crate::telemetry::{LogLevel, Telemetry};
 
 const REDRAW: Duration = Duration::from_millis(100);
-/// A larger grammar is compiled only by the engine, whose ledger counts the memory.
-const EARLY_CHECK_BYTES: usize = 64 << 10;
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let settings = Settings::load(&args.engine)?;
@@ -40,33 +33,33 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()> {
     // Whatever can be refused without a model is refused before a download.
-    let may_download = !Path::new(settings.model()?).exists();
+    let model = settings.model()?;
     let mut request = args.request(settings.limits().max_prompt_bytes)?;
     request.check_options().map_err(options::explain)?;
     let source = args.grammar.as_deref().map(input::read_grammar).transpose()?;
-    if let (Some(path), Some((format, source))) = (&args.grammar, &source)
-        && may_download
-        && source.len() <= EARLY_CHECK_BYTES
-    {
-        grammar::check(*format, source, None).map_err(|error| bad_input!("{path:?}: {error}"))?;
+    if let (Some(path), Some((format, source))) = (&args.grammar, &source) {
+        grammar::check_before_download(model, path, *format, source)?;
     }
 
     let mut engine_settings = settings.engine()?;
     engine_settings.caller_bytes = telemetry.memory_bytes();
     let engine = Engine::start_for(&engine_settings, &request)?;
     let grammar = (args.grammar.as_deref().zip(source))
-        .map(|(path, (format, source))| compile(&engine, path, format, &source))
+        .map(|(path, (format, source))| grammar::compile(&engine, path, format, &source))
         .transpose()?;
     let thinking_budget = args.thinking_budget.unwrap_or(0);
     request.constraint = grammar.clone().map(|grammar| Constraint { grammar, thinking_budget });
 
     let mut transcript = Transcript::new(&request, args.json);
-    let mut trace = Trace::begin(engine.info(), &mut request);
+    let mut trace = Trace::begin("run", engine.info(), &mut request);
     let ticket = engine.submit(request).map_err(options::explain)?;
 
     interrupt::defer();
     let outcome = follow(args, &engine, &ticket, &mut transcript, &mut trace);
-    trace.end(&outcome);
+    trace.end(match &outcome {
+        Ok(finished) => finished.as_ref().ok_or("cancelled"),
+        Err(_) => Err("failed"),
+    });
     let Some(finished) = outcome? else { return Ok(()) };
 
     let has_reader = output::write_results(|stdout| {
@@ -85,15 +78,6 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
         }
     }
     Ok(())
-}
-
-fn compile(engine: &Engine, path: &Path, format: Format, source: &str) -> Result<Arc<Grammar>> {
-    let grammar =
-        engine.compile_grammar(format, source).map_err(|error| bad_input!("{path:?}: {error}"))?;
-    for warning in grammar.warnings() {
-        output::note(format_args!("warning: {path:?}: {warning}"));
-    }
-    Ok(grammar)
 }
 
 /// Shows the request's events as they come. `None` if the user or the reader of stdout gave up.

@@ -79,7 +79,7 @@ impl Transcript {
             prompt_logprobs: self.wants_prompt.then_some(Each(&self.prompt, logprob)),
             prompt_top_logprobs: (self.wants_prompt && self.wants_top)
                 .then_some(Each(&self.prompt, top)),
-            finish_reason: reason_name(finished.reason),
+            finish_reason: finished.reason.name(),
             seed: ticket.seed(),
             fingerprint: &engine.info().fingerprint,
             numerics_id: &engine.info().numerics_id,
@@ -155,13 +155,6 @@ fn logprob(scored: &Scored) -> f64 {
 fn top(scored: &Scored) -> Vec<Alternative> {
     let widen = |&(token_id, logprob): &(_, f32)| Alternative { token_id, logprob: logprob.into() };
     scored.top.iter().map(widen).collect()
-}
-
-pub fn reason_name(reason: FinishReason) -> &'static str {
-    match reason {
-        FinishReason::Stop => "stop",
-        FinishReason::Length => "length",
-    }
 }
 
 pub fn progress(

@@ -1,4 +1,4 @@
-//! The root span and the metrics of a run. Neither holds any text.
+//! The root span and the metrics of a run, or of a line of a batch. Neither holds any text.
 
 use std::time::{Duration, Instant};
 
@@ -7,9 +7,7 @@ use tracing::Span;
 use tracing::field::Empty;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use super::report::reason_name;
 use crate::engine::{Finished, ModelInfo, Prompt, Request};
-use crate::error::Result;
 use crate::telemetry;
 use crate::telemetry::metrics::{RequestMetrics, RequestRecord};
 
@@ -23,14 +21,15 @@ pub struct Trace {
 
 impl Trace {
     /// Gives the request the span that its passes go under.
-    pub fn begin(model: &ModelInfo, request: &mut Request) -> Self {
+    pub fn begin(name: &str, model: &ModelInfo, request: &mut Request) -> Self {
         let operation = match request.prompt {
             Prompt::Chat(_) => "chat",
             Prompt::Raw(_) | Prompt::Tokens(_) => "text_completion",
         };
         let span = tracing::info_span!(
             target: telemetry::TRACE_TARGET,
-            "run",
+            "request",
+            otel.name = name,
             gen_ai.operation.name = operation,
             gen_ai.provider.name = "queuellm",
             gen_ai.request.model = model.name,
@@ -51,19 +50,17 @@ impl Trace {
         self.time_to_first_token.get_or_insert_with(|| self.started.elapsed());
     }
 
-    /// `Ok(None)` is a run that was given up.
-    pub fn end(self, outcome: &Result<Option<Finished>>) {
+    /// The error is the type of the failure.
+    pub fn end(self, outcome: Result<&Finished, &'static str>) {
         let (input_tokens, output_tokens, error) = match outcome {
-            Ok(Some(finished)) => {
+            Ok(finished) => {
                 self.span.record("gen_ai.usage.input_tokens", finished.prompt_tokens as i64);
                 self.span.record("gen_ai.usage.output_tokens", finished.output_tokens as i64);
-                let reasons =
-                    Value::Array(Array::String(vec![reason_name(finished.reason).into()]));
+                let reasons = Value::Array(Array::String(vec![finished.reason.name().into()]));
                 self.span.set_attribute("gen_ai.response.finish_reasons", reasons);
                 (finished.prompt_tokens, finished.output_tokens, None)
             }
-            Ok(None) => (0, 0, Some("cancelled")),
-            Err(_) => (0, 0, Some("failed")),
+            Err(error) => (0, 0, Some(error)),
         };
         if let Some(error) = error {
             self.span.record("error.type", error).record("otel.status_code", "error");

@@ -77,6 +77,12 @@ impl Screen {
         write_stderr(&if self.animated { format!("{DIM}{safe}{PLAIN}") } else { safe.into() });
     }
 
+    /// Writes a line to stderr, in place of the progress line.
+    pub fn note(&mut self, line: &str) {
+        self.end_line();
+        note(line);
+    }
+
     /// True if nothing has come for a while.
     pub fn wants_progress(&self) -> bool {
         self.last_news.elapsed() >= if self.animated { TERMINAL_PATIENCE } else { LOG_PATIENCE }

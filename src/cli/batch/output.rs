@@ -1,0 +1,172 @@
+//! The output file: locked, mended, and then only appended to.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::job::Job;
+use super::record;
+use super::resume::{self, Held};
+use super::storage::Part;
+use crate::engine::ModelInfo;
+use crate::error::{Error, Result, bad_input, failed};
+use crate::openai::Json;
+
+const SYNC_EVERY: Duration = Duration::from_secs(1);
+
+/// An output that nothing has been written to yet.
+pub struct Destination {
+    name: String,
+    target: Target,
+}
+
+enum Target {
+    /// A pipe or a terminal, which cannot be resumed.
+    Stream(File),
+    Absent(PathBuf),
+    Present(PathBuf, File),
+}
+
+impl Destination {
+    pub fn open(path: &Path, input: &Path) -> Result<Self> {
+        let is_stdout = path == Path::new("-") || path == Path::new("/dev/stdout");
+        let name = if is_stdout { "standard output".to_owned() } else { format!("{path:?}") };
+        let open = || match fs::metadata(path) {
+            _ if is_stdout => Ok(Target::Stream(io::stdout().as_fd().try_clone_to_owned()?.into())),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Ok(Target::Absent(std::path::absolute(path)?))
+            }
+            Ok(found) if !found.is_file() => Ok(Target::Stream(File::create(path)?)),
+            Ok(found) if fs::metadata(input).is_ok_and(|input| is_same_file(&input, &found)) => {
+                Err(io::Error::other("it is the input"))
+            }
+            _ => Ok(Target::Present(path.canonicalize()?, open_locked(path, false)?)),
+        };
+        let target = open().map_err(|error| bad_input!("cannot write to {name}: {error}"))?;
+        Ok(Self { name, target })
+    }
+
+    /// Where scratch files go. The system's own folder for them is often memory.
+    pub fn folder(&self) -> PathBuf {
+        match &self.target {
+            Target::Absent(path) | Target::Present(path, _) => folder_of(path).to_owned(),
+            Target::Stream(_) => std::env::temp_dir(),
+        }
+    }
+
+    pub fn examine(&self, job: &Job) -> Result<Held> {
+        match &self.target {
+            Target::Present(_, file) => Held::examine(file, &self.name, job),
+            Target::Absent(_) | Target::Stream(_) => Ok(Held::default()),
+        }
+    }
+
+    pub fn check_model(&self, held: &Held, model: &ModelInfo, mix_numerics: bool) -> Result<()> {
+        held.check_model(&self.name, model, mix_numerics)
+    }
+
+    /// Leaves the file with just the records that stay, and ready for more.
+    pub fn begin(self, job: &Job, held: &Held) -> Result<Output> {
+        let is_durable = !matches!(self.target, Target::Stream(_));
+        let prepare = || match self.target {
+            Target::Stream(file) => Ok(file),
+            Target::Absent(path) => {
+                let file = open_locked(&path, true)?;
+                if file.metadata()?.len() > 0 {
+                    return Err(io::Error::other("another program has just written it"));
+                }
+                File::open(folder_of(&path))?.sync_all().map(|()| file)
+            }
+            Target::Present(path, old) if held.stale_errors > 0 => rewrite(&path, &old, job, held),
+            Target::Present(_, mut file) => {
+                if file.metadata()?.len() > held.whole_bytes {
+                    file.set_len(held.whole_bytes)?;
+                }
+                file.write_all(if held.lacks_newline { b"\n" } else { b"" }).map(|()| file)
+            }
+        };
+        let file = BufWriter::with_capacity(64 << 10, prepare().map_err(unwritable(&self.name))?);
+        Ok(Output { name: self.name, file, is_durable, unsynced_since: None })
+    }
+}
+
+fn unwritable(name: &str) -> impl Fn(io::Error) -> Error {
+    move |error| failed!("cannot write to {name}: {error}")
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
+    (a.dev(), a.ino()) == (b.dev(), b.ino())
+}
+
+fn open_locked(path: &Path, create: bool) -> io::Result<File> {
+    let file = File::options().read(true).append(true).create(create).open(path)?;
+    // Some network file systems have no locks, which is no reason to refuse.
+    let is_taken = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+    if is_taken || !is_same_file(&file.metadata()?, &fs::metadata(path)?) {
+        return Err(io::Error::other("another `queuellm batch` is writing it"));
+    }
+    Ok(file)
+}
+
+/// Replaces the file in one step, so that a crash leaves either the old one or the new.
+fn rewrite(path: &Path, old: &File, job: &Job, held: &Held) -> io::Result<File> {
+    let draft = path.with_added_extension("queuellm-tmp");
+    let _ = fs::remove_file(&draft);
+    let write = || {
+        let file = open_locked(&draft, true)?;
+        file.set_permissions(old.metadata()?.permissions())?;
+        let mut copy = BufWriter::new(file);
+        for line in record::read_all(old, held.whole_bytes) {
+            let line = line?;
+            if resume::stays(&line, job).map_err(io::Error::other)? {
+                io::copy(&mut Part(old, line.bytes), &mut copy)?;
+                copy.write_all(if line.is_ended { b"" } else { b"\n" })?;
+            }
+        }
+        let file = copy.into_inner()?;
+        file.sync_all()?;
+        fs::rename(&draft, path)?;
+        File::open(folder_of(path))?.sync_all().map(|()| file)
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&draft)))
+}
+
+pub struct Output {
+    name: String,
+    file: BufWriter<File>,
+    is_durable: bool,
+    unsynced_since: Option<Instant>,
+}
+
+impl Output {
+    /// False if the reader of a pipe has gone, as `head` does, which is no failure.
+    pub fn append(&mut self, record: Json<'_>) -> Result<bool> {
+        let written = record.blocks().try_for_each(|block| self.file.write_all(block.as_bytes()));
+        match written.and_then(|()| self.file.flush()) {
+            Ok(()) => self.unsynced_since.get_or_insert_with(Instant::now),
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(false),
+            Err(error) => return Err(unwritable(&self.name)(error)),
+        };
+        Ok(true)
+    }
+
+    /// Keeps a power cut from taking more than the last second's records.
+    pub fn sync_if_due(&mut self) -> Result<()> {
+        let is_due = self.unsynced_since.is_some_and(|since| since.elapsed() >= SYNC_EVERY);
+        if is_due { self.sync() } else { Ok(()) }
+    }
+
+    pub fn sync(&mut self) -> Result<()> {
+        if self.unsynced_since.take().is_some() && self.is_durable {
+            self.file.get_ref().sync_data().map_err(unwritable(&self.name))?;
+        }
+        Ok(())
+    }
+}

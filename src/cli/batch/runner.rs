@@ -1,0 +1,258 @@
+//! Keeps the engine's queue full, and writes each line's record as it finishes.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use super::entry::{Entry, Origin};
+use super::output::Output;
+use super::record;
+use super::report::Tally;
+use super::window::Window;
+use crate::cli::trace::Trace;
+use crate::engine::{Engine, Limits};
+use crate::error::{Result, failed};
+use crate::grammar::Grammar;
+use crate::memory::{KIB, Reservation};
+use crate::openai::{Answer, ApiError, Compiled, GrammarChoice, Kind, Order};
+
+/// Admission makes room in the queue and sends no event, so the queue is looked at this often.
+const TICK: Duration = Duration::from_millis(50);
+/// The share of the free memory that waiting lines may hold. More could shut out the first of them.
+const WAITING_SHARE: u64 = 16;
+/// A flight's own structures and its span; and about what the engine holds for a waiting request.
+const FLIGHT_BYTES: u64 = 4 * KIB;
+const REQUEST_BYTES: u64 = 8 * KIB;
+
+/// A line that is being answered.
+struct Flight {
+    origin: Origin,
+    answer: Answer,
+    trace: Trace,
+    /// It found no memory beside the others, so its choices now run with nothing beside them.
+    is_alone: bool,
+    memory: Reservation,
+}
+
+pub struct Runner<'a> {
+    pub tally: Tally,
+    engine: &'a Engine,
+    window: Window<'a>,
+    file_grammar: Option<Arc<Grammar>>,
+    grammars: Compiled,
+    output: Output,
+    /// In the order in which they began.
+    flights: Vec<Flight>,
+    /// What each request that may still be in the queue holds, oldest first.
+    waiting: VecDeque<u64>,
+    most_waiting: usize,
+    most_waiting_bytes: u64,
+    /// Memory ran out with this many choices under way. Nothing is submitted until there are fewer.
+    crowded_at: Option<usize>,
+    is_input_over: bool,
+    has_reader: bool,
+    waker: Waker,
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+impl<'a> Runner<'a> {
+    pub fn new(
+        engine: &'a Engine,
+        limits: Limits,
+        window: Window<'a>,
+        file_grammar: Option<Arc<Grammar>>,
+        output: Output,
+        tally: Tally,
+    ) -> Self {
+        Self {
+            tally,
+            engine,
+            window,
+            file_grammar,
+            grammars: Compiled::default(),
+            output,
+            flights: Vec::new(),
+            waiting: VecDeque::new(),
+            // A whole pass may finish at once, and the next be admitted before this thread wakes.
+            most_waiting: limits.queue_depth.min(2 * limits.max_batch),
+            most_waiting_bytes: engine.ledger().available() / WAITING_SHARE,
+            crowded_at: None,
+            is_input_over: false,
+            has_reader: true,
+            waker: Arc::new(Unpark(thread::current())).into(),
+        }
+    }
+
+    /// Does what can be done now, and waits a moment for more. False once nothing is left.
+    pub fn step(&mut self) -> Result<bool> {
+        self.collect()?;
+        let mut turns = 0;
+        while turns < self.most_waiting && self.has_room() && self.feed()? {
+            turns += 1;
+        }
+        self.output.sync_if_due()?;
+        let goes_on = self.has_reader && !(self.is_input_over && self.flights.is_empty());
+        if goes_on && turns == 0 {
+            thread::park_timeout(TICK);
+        }
+        Ok(goes_on)
+    }
+
+    pub fn progress(&self) -> String {
+        self.tally.progress(self.flights.iter().map(|flight| &flight.answer), self.engine)
+    }
+
+    /// Gives up the lines that are under way.
+    pub fn end(mut self) -> Result<Tally> {
+        self.flights.into_iter().for_each(|flight| flight.trace.end(Err("cancelled")));
+        self.output.sync().map(|()| self.tally)
+    }
+
+    fn collect(&mut self) -> Result<()> {
+        let mut index = 0;
+        while let Some(flight) = self.flights.get_mut(index) {
+            match flight.answer.poll(&mut Context::from_waker(&self.waker)) {
+                Poll::Pending => index += 1,
+                Poll::Ready(Ok(Some(_))) => flight.trace.note_output(),
+                Poll::Ready(Ok(None)) => {
+                    let Flight { origin, answer, trace, .. } = self.flights.remove(index);
+                    let record = record::of_answer(&origin, &answer, self.engine);
+                    self.has_reader &= self.output.append(record)?;
+                    trace.end(answer.total().as_ref().ok_or("failed"));
+                    self.tally.add_answer(&answer);
+                }
+                Poll::Ready(Err(error)) => self.fail(index, &error)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn under_way(&self) -> usize {
+        self.flights.iter().map(|flight| flight.answer.under_way().count()).sum()
+    }
+
+    fn has_room(&mut self) -> bool {
+        if self.crowded_at.is_some_and(|crowd| self.under_way() >= crowd) {
+            return false;
+        }
+        self.crowded_at = None;
+        let queued = self.engine.queued();
+        self.waiting.drain(..self.waiting.len().saturating_sub(queued));
+        let bytes: u64 = self.waiting.iter().sum();
+        queued == 0 || queued < self.most_waiting && bytes < self.most_waiting_bytes
+    }
+
+    /// Submits a choice, or begins a line. False if there is nothing to do for now.
+    fn feed(&mut self) -> Result<bool> {
+        let last = self.flights.len().checked_sub(1);
+        let index = match self.flights.iter().position(|flight| flight.is_alone) {
+            Some(alone) if self.under_way() > 0 || self.flights[alone].answer.is_submitted() => {
+                return Ok(false);
+            }
+            Some(alone) => alone,
+            None => match last.filter(|&last| !self.flights[last].answer.is_submitted()) {
+                Some(last) => last,
+                None => return self.begin_line(),
+            },
+        };
+        match self.submit(index) {
+            Ok(bytes) => self.waiting.push_back(bytes),
+            Err(error) if self.can_wait_out(&error) => return Ok(false),
+            Err(error) => self.fail(index, &error)?,
+        }
+        Ok(true)
+    }
+
+    /// True if the error is a lack of memory that the choices under way will relieve.
+    fn can_wait_out(&mut self, error: &ApiError) -> bool {
+        self.crowded_at =
+            Some(self.under_way()).filter(|&crowd| crowd > 0 && error.kind == Kind::Busy);
+        self.crowded_at.is_some()
+    }
+
+    fn begin_line(&mut self) -> Result<bool> {
+        let Some(Entry { origin, order }) = self.window.take()? else {
+            self.is_input_over = true;
+            return Ok(false);
+        };
+        let mut order = match order {
+            Ok(order) => order,
+            Err(error) => {
+                self.tally.errors += 1;
+                let record = record::of_error(&origin, None, &error, self.engine.info());
+                self.has_reader &= self.output.append(record)?;
+                return Ok(true);
+            }
+        };
+        match self.engine.ledger().reserve(FLIGHT_BYTES + order.memory_bytes()) {
+            Ok(memory) => {
+                let trace = Trace::begin("batch.line", self.engine.info(), &mut order.request);
+                let answer = Answer::new(order, &record::id_of(&origin), &self.engine.info().name);
+                self.flights.push(Flight { origin, answer, trace, is_alone: false, memory });
+            }
+            Err(shortfall) => {
+                let error =
+                    ApiError::new(Kind::Busy, format!("no memory for the line: {shortfall}"));
+                if self.can_wait_out(&error) {
+                    self.window.put_back(Entry { origin, order: Ok(order) });
+                    return Ok(false);
+                }
+                self.write_error(&origin, &order, &error)?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Returns the memory that waits with the choice.
+    fn submit(&mut self, index: usize) -> Result<u64, ApiError> {
+        let Flight { answer, memory, .. } = &mut self.flights[index];
+        let mut bytes = REQUEST_BYTES + memory.bytes() / answer.order.choices() as u64;
+        if answer.order.request.constraint.is_none() {
+            let grammar = match &answer.order.grammar {
+                Some(GrammarChoice::Source(format, source)) => {
+                    Some(self.grammars.get(self.engine, *format, source)?)
+                }
+                _ => self.file_grammar.clone(),
+            };
+            let own = grammar.as_ref().filter(|grammar| Arc::strong_count(grammar) == 1);
+            bytes += own.map_or(0, |grammar| grammar.memory_bytes());
+            answer.constrain(grammar);
+        }
+        Ok(bytes + size_of_val(answer.submit_next(self.engine)?.prompt_tokens()) as u64)
+    }
+
+    fn fail(&mut self, index: usize, error: &ApiError) -> Result<()> {
+        if matches!(error.kind, Kind::Internal | Kind::Unavailable)
+            && let Some(fault) = self.engine.status().fault
+        {
+            // Every line would fail in the same way, and none is to blame.
+            return Err(failed!("{fault}; a rerun goes on from here"));
+        }
+        let flight = &mut self.flights[index];
+        if error.kind == Kind::Busy && !flight.is_alone {
+            flight.is_alone = true;
+            flight.answer.restart();
+            return Ok(());
+        }
+        let Flight { origin, answer, trace, .. } = self.flights.remove(index);
+        trace.end(Err("failed"));
+        self.write_error(&origin, &answer.order, error)
+    }
+
+    fn write_error(&mut self, origin: &Origin, order: &Order, error: &ApiError) -> Result<()> {
+        self.tally.add_failure(origin, order, error);
+        let record =
+            record::of_error(origin, order.request.sampling.seed, error, self.engine.info());
+        self.has_reader &= self.output.append(record)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+//! An order under way: submits its choices, gathers their events, and writes the response.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::SystemTime;
+
+use serde_json::json;
+
+use super::choice::{Choice, Place};
+use super::{ApiError, Endpoint, Json, Order};
+use crate::engine::{Constraint, Engine, Finished, Ticket};
+use crate::grammar::Grammar;
+
+pub fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
+}
+
+/// Dropping it cancels its requests.
+pub struct Answer {
+    pub order: Order,
+    id: String,
+    /// What the response calls the model.
+    model: String,
+    created: u64,
+    /// Those that have been submitted.
+    choices: Vec<Choice>,
+    /// The choice whose events are looked for first, so that each gets its turn.
+    turn: usize,
+}
+
+impl Answer {
+    pub fn new(order: Order, id: &str, model: &str) -> Self {
+        let prefix = if order.endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
+        let (id, choices) = (format!("{prefix}-{id}"), Vec::with_capacity(order.choices()));
+        Self { order, id, model: model.to_owned(), created: unix_time(), choices, turn: 0 }
+    }
+
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// Gives the choices that are still to be submitted their grammar, or none.
+    pub fn constrain(&mut self, grammar: Option<Arc<Grammar>>) {
+        let thinking_budget = self.order.thinking_budget.unwrap_or(0);
+        self.order.request.constraint =
+            grammar.map(|grammar| Constraint { grammar, thinking_budget });
+    }
+
+    pub fn is_submitted(&self) -> bool {
+        self.choices.len() == self.order.choices()
+    }
+
+    /// Tokenizes and queues the next choice, on the calling thread.
+    pub fn submit_next(&mut self, engine: &Engine) -> Result<&Ticket, ApiError> {
+        if self.order.request.constraint.is_none() && self.order.thinking_budget > Some(0) {
+            return Err(ApiError::invalid(
+                "thinking_budget",
+                "needs a grammar or a response_format",
+            ));
+        }
+        let index = self.choices.len();
+        let submitted = engine.submit(self.order.request_for(index));
+        let ticket = submitted.map_err(|refusal| self.order.explain(refusal))?;
+        self.order.request.sampling.seed.get_or_insert(ticket.seed());
+        self.choices.push(Choice::new(ticket));
+        Ok(&self.choices[index].ticket)
+    }
+
+    /// Cancels every choice, so that they can be submitted again.
+    pub fn restart(&mut self) {
+        self.choices.clear();
+        self.constrain(None);
+    }
+
+    /// The choices that are in the engine, each with the tokens that it has given.
+    pub fn under_way(&self) -> impl Iterator<Item = (&Ticket, usize)> {
+        let live = self.choices.iter().filter(|choice| choice.finished.is_none());
+        live.map(|choice| (&choice.ticket, choice.output_tokens))
+    }
+
+    pub fn finished(&self) -> impl Iterator<Item = &Finished> {
+        self.choices.iter().filter_map(|choice| choice.finished.as_ref())
+    }
+
+    pub fn output_tokens(&self) -> usize {
+        self.choices.iter().map(|choice| choice.output_tokens).sum()
+    }
+
+    /// The index of a choice that has news, or `None` once all have been submitted and finished.
+    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<usize>, ApiError>> {
+        let count = self.choices.len();
+        for index in (0..count).map(|step| (self.turn + step) % count) {
+            let choice = &mut self.choices[index];
+            while choice.finished.is_none()
+                && let Poll::Ready(event) = choice.ticket.poll(context)
+            {
+                if choice.absorb(event)? {
+                    self.turn = index + 1;
+                    return Poll::Ready(Ok(Some(index)));
+                }
+            }
+        }
+        let is_over = self.finished().count() == self.order.choices();
+        if is_over { Poll::Ready(Ok(None)) } else { Poll::Pending }
+    }
+
+    /// The first choice's ending, with the counts of all. A prompt counts once for its `n` choices.
+    pub fn total(&self) -> Option<Finished> {
+        let firsts = || self.finished().step_by(self.order.n);
+        Some(Finished {
+            prompt_tokens: firsts().map(|end| end.prompt_tokens).sum(),
+            output_tokens: self.output_tokens(),
+            reasoning_tokens: self.finished().map(|end| end.reasoning_tokens).sum(),
+            ..self.finished().next()?.clone()
+        })
+    }
+
+    /// The response, once all choices have finished.
+    pub fn whole<'a>(&'a self, engine: &'a Engine) -> Json<'a> {
+        self.envelope(engine, 0..self.choices.len(), true)
+    }
+
+    /// A choice's news, as a chunk of a stream. [`Answer::mark_written`] must follow.
+    pub fn chunk<'a>(&'a self, engine: &'a Engine, index: usize) -> Json<'a> {
+        self.envelope(engine, index..index + 1, false)
+    }
+
+    pub fn mark_written(&mut self, engine: &Engine, index: usize) {
+        self.choices[index].mark_written(engine.tokenizer());
+    }
+
+    /// The last chunk of a stream that asked for it.
+    pub fn usage_chunk<'a>(&'a self, engine: &'a Engine) -> Json<'a> {
+        self.envelope(engine, 0..0, true)
+    }
+
+    fn envelope<'a>(
+        &'a self,
+        engine: &'a Engine,
+        choices: std::ops::Range<usize>,
+        with_usage: bool,
+    ) -> Json<'a> {
+        let (order, info, tokenizer) = (&self.order, engine.info(), engine.tokenizer());
+        let object = match order.endpoint {
+            Endpoint::Chat if order.stream => "chat.completion.chunk",
+            Endpoint::Chat => "chat.completion",
+            Endpoint::Completion => "text_completion",
+        };
+        let choice =
+            move |index: usize| self.choices[index].json(Place { index, order, tokenizer });
+        let mut members = vec![
+            ("id", Json::of(&self.id)),
+            ("object", Json::of(object)),
+            ("created", Json::of(self.created)),
+            ("model", Json::of(&self.model)),
+            ("system_fingerprint", Json::of(format!("{}:{}", info.fingerprint, info.numerics_id))),
+            ("seed", Json::of(order.request.sampling.seed)),
+        ];
+        let constraint = order.request.constraint.as_ref();
+        members.extend(constraint.map(|lock| ("grammar_id", Json::of(lock.grammar.id()))));
+        members.push(("choices", Json::list(choices.map(choice))));
+        let total = with_usage.then(|| self.total()).flatten();
+        members.extend(total.map(|total| ("usage", usage(&total))));
+        Json::object(members)
+    }
+}
+
+fn usage<'a>(total: &Finished) -> Json<'a> {
+    Json::of(json!({
+        "prompt_tokens": total.prompt_tokens,
+        "completion_tokens": total.output_tokens,
+        "total_tokens": total.prompt_tokens + total.output_tokens,
+        "completion_tokens_details": {"reasoning_tokens": total.reasoning_tokens},
+    }))
+}

@@ -1,0 +1,31 @@
+//! OpenAI's formats, mapped onto the engine once, for `batch` and for the HTTP door.
+//!
+//! A body becomes an [`Order`], which is one request of the engine's for each choice. An [`Answer`]
+//! gathers their events, and writes them whole or as chunks.
+
+mod answer;
+mod choice;
+mod error;
+mod fields;
+mod grammars;
+mod json;
+mod logprobs;
+mod order;
+mod parameters;
+mod prompts;
+#[cfg(test)]
+mod tests;
+
+pub use answer::{Answer, unix_time};
+pub use error::{ApiError, Kind};
+pub use fields::{Object, excerpt};
+pub use grammars::{Compiled, GrammarChoice};
+pub use json::Json;
+pub use order::{Endpoint, Order, hex};
+
+/// Whether a request's `model` means the model called `name`: all of that, or its last part.
+pub fn names_model(given: &str, name: &str) -> bool {
+    let last = name.trim_end_matches('/').rsplit('/').next().unwrap_or(name);
+    let spellings = [name, name.trim_end_matches('/'), last, last.trim_end_matches(".gguf")];
+    spellings.iter().any(|spelling| spelling.eq_ignore_ascii_case(given))
+}

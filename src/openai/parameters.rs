@@ -1,0 +1,147 @@
+//! Every parameter of a request's body: honoured, accepted where it asks for nothing, or refused.
+
+use super::fields::{Field, Object};
+use super::order::{MAX_CHOICES, Order};
+use super::{ApiError, Endpoint, GrammarChoice, prompts};
+use crate::engine::{MAX_STOPS, Prompt, Request, SamplingOptions};
+
+type Result<T> = std::result::Result<T, ApiError>;
+
+impl Order {
+    /// The most memory that [`Order::parse`] takes beside a body of this size. Token ids take most.
+    pub fn parsing_bytes(body_bytes: u64) -> u64 {
+        8 * body_bytes + 4096
+    }
+
+    /// Makes every check that needs no model.
+    pub fn parse(endpoint: Endpoint, body: &str) -> Result<Self> {
+        let mut body = Object::parse(body, "the body")?;
+        let mut order = Self {
+            endpoint,
+            prompts: Vec::new(),
+            n: body.get("n", |n| n.integer(1, MAX_CHOICES as i128))?.unwrap_or(1) as usize,
+            request: shared_request(endpoint, &mut body)?,
+            model: body.get("model", Field::string)?.filter(|name| !name.is_empty()),
+            grammar: GrammarChoice::read(&mut body)?,
+            thinking_budget: body.get("thinking_budget", Field::count)?,
+            echo: false,
+            token_ids: body.flag("return_token_ids")?,
+            stream: body.flag("stream")?,
+            stream_usage: body.get("stream_options", wants_usage)?.unwrap_or(false),
+        };
+        body.only("logit_bias", &["{}"])?;
+        match endpoint {
+            Endpoint::Chat => order.read_chat(&mut body)?,
+            Endpoint::Completion => order.read_completion(&mut body)?,
+        }
+        body.finish()?;
+        order.request.check_options().map_err(|refusal| order.explain(refusal))?;
+        Ok(order)
+    }
+
+    fn read_chat(&mut self, body: &mut Object<'_>) -> Result<()> {
+        self.prompts = vec![prompts::conversation(&body.require("messages")?)?];
+        let request = &mut self.request;
+        let newer = body.get("max_completion_tokens", Field::count)?;
+        if request.max_tokens.zip(newer).is_some_and(|(older, newer)| older != newer) {
+            return Err(ApiError::invalid("max_tokens", "differs from max_completion_tokens"));
+        }
+        request.max_tokens = newer.or(request.max_tokens);
+        request.logprobs = body.flag("logprobs")?;
+        request.top_logprobs = body.get("top_logprobs", Field::count)?.unwrap_or(0);
+        if request.top_logprobs > 0 && !request.logprobs {
+            return Err(ApiError::invalid("top_logprobs", "needs logprobs to be true"));
+        }
+        request.thinking = body.get("chat_template_kwargs", thinking_switch)?.flatten();
+        if let Some(effort) = body.take("reasoning_effort") {
+            if effort.text() != r#""none""# {
+                return Err(effort.unsupported(r#""none""#));
+            }
+            if request.thinking.replace(false) == Some(true) {
+                return Err(ApiError::invalid(
+                    "reasoning_effort",
+                    "contradicts chat_template_kwargs",
+                ));
+            }
+        }
+        body.only("tools", &["[]"])?;
+        body.only("tool_choice", &[r#""none""#, r#""auto""#])?;
+        body.flag("parallel_tool_calls")?;
+        body.only("modalities", &[r#"["text"]"#])?;
+        body.only("service_tier", &[r#""auto""#, r#""default""#])?;
+        body.only("store", &["false"])?;
+        body.only("metadata", &["{}"])
+    }
+
+    fn read_completion(&mut self, body: &mut Object<'_>) -> Result<()> {
+        self.prompts = prompts::plain(&body.require("prompt")?)?;
+        if self.choices() > MAX_CHOICES {
+            let asked = self.choices();
+            let problem =
+                format!("times the prompts must be at most {MAX_CHOICES}, but is {asked}");
+            return Err(ApiError::invalid("n", problem));
+        }
+        self.echo = body.flag("echo")?;
+        if let Some(top) = body.get("logprobs", Field::count)? {
+            let request = &mut self.request;
+            (request.logprobs, request.top_logprobs) = (true, top);
+            request.prompt_logprobs = self.echo;
+        }
+        body.only("best_of", &[&self.n.to_string()])?;
+        body.only("suffix", &[r#""""#])
+    }
+}
+
+/// What both endpoints have in common. The prompt is filled in for each choice.
+fn shared_request(endpoint: Endpoint, body: &mut Object<'_>) -> Result<Request> {
+    let seed = |seed: &Field<'_>| seed.integer(i64::MIN.into(), u64::MAX.into());
+    let top_k = |top_k: &Field<'_>| top_k.integer(-1, u32::MAX.into());
+    let priority = |priority: &Field<'_>| priority.integer(i32::MIN.into(), i32::MAX.into());
+    let stop = |stop: &Field<'_>| match stop.is_list() {
+        true => stop.list(MAX_STOPS, Field::string),
+        false => stop.string().map(|only| vec![only]),
+    };
+    Ok(Request {
+        max_tokens: body.get("max_tokens", Field::count)?,
+        sampling: SamplingOptions {
+            temperature: body.get("temperature", Field::number)?,
+            // Some servers turn it off with -1.
+            top_k: body.get("top_k", top_k)?.map(|top_k| top_k.max(0) as u32),
+            top_p: body.get("top_p", Field::number)?,
+            min_p: body.get("min_p", Field::number)?,
+            repetition_penalty: body.get("repetition_penalty", Field::number)?,
+            presence_penalty: body.get("presence_penalty", Field::number)?,
+            frequency_penalty: body.get("frequency_penalty", Field::number)?,
+            seed: body.get("seed", seed)?.map(|seed| seed as u64),
+        },
+        stop: body.get("stop", stop)?.unwrap_or_default(),
+        ignore_eos: body.flag("ignore_eos")?,
+        priority: body.get("priority", priority)?.unwrap_or(0) as i32,
+        caller: body.get("user", Field::string)?.unwrap_or_default(),
+        ..Request::new(match endpoint {
+            Endpoint::Chat => Prompt::Chat(Vec::new()),
+            Endpoint::Completion => Prompt::Tokens(Vec::new()),
+        })
+    })
+}
+
+/// Families of templates have two names for it.
+fn thinking_switch(variables: &Field<'_>) -> Result<Option<bool>> {
+    let mut variables = variables.object()?;
+    let switch = match variables.get("enable_thinking", Field::boolean)? {
+        None => variables.get("thinking", Field::boolean)?,
+        Some(switch) => {
+            variables.only("thinking", &[&switch.to_string()]).map(|()| Some(switch))?
+        }
+    };
+    variables.finish()?;
+    Ok(switch)
+}
+
+fn wants_usage(options: &Field<'_>) -> Result<bool> {
+    let mut options = options.object()?;
+    let wanted = options.flag("include_usage")?;
+    options.only("include_obfuscation", &["false"])?;
+    options.finish()?;
+    Ok(wanted)
+}

@@ -1,0 +1,133 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::engine::Prompt;
+use crate::grammar::Format;
+
+fn parse(endpoint: Endpoint, more: Value) -> Result<Order, ApiError> {
+    let mut body = match endpoint {
+        Endpoint::Chat => json!({"messages": [{"role": "user", "content": "hi"}]}),
+        Endpoint::Completion => json!({"prompt": "hi"}),
+    };
+    body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    Order::parse(endpoint, &body.to_string())
+}
+
+#[test]
+fn what_is_not_honoured_is_refused_by_name() {
+    use Endpoint::{Chat, Completion};
+    let said = |message: Value| json!({"messages": [message]});
+    let image = json!({"role": "user", "content": [{"type": "image_url", "image_url": {}}]});
+    for (endpoint, more, param, words) in [
+        (Chat, json!({"temprature": 1}), "temprature", "did you mean temperature?"),
+        (Chat, json!({"tools": [{}]}), "tools", "supported only as []"),
+        (Chat, json!({"logit_bias": {"5": 1}}), "logit_bias", "supported only as {}"),
+        (Chat, json!({"echo": true}), "echo", "not a supported parameter"),
+        (Chat, json!({"top_p": 7}), "top_p", "from 0 to 1, but is 7"),
+        (Chat, json!({"top_p": "1"}), "top_p", "a number"),
+        (Chat, json!({"temperature": 1e300}), "temperature", "from 0 to 100"),
+        (Chat, json!({"n": 0}), "n", "from 1 to 128"),
+        (Chat, json!({"max_tokens": 1.5}), "max_tokens", "a whole number"),
+        (Chat, json!({"max_tokens": 1, "max_completion_tokens": 2}), "max_tokens", "differs"),
+        (Chat, json!({"top_logprobs": 2}), "top_logprobs", "needs logprobs"),
+        (Chat, json!({"stop": ["a", 1]}), "stop[1]", "a string"),
+        (Chat, json!({"messages": []}), "messages", "at least 1"),
+        (Chat, json!({"messages": null}), "messages", "is missing"),
+        (Chat, said(json!({"role": "tool", "content": ""})), "messages[0].role", "only as"),
+        (Chat, said(json!({"role": "user", "content": "", "name": "a"})), "messages[0].name", ""),
+        (Chat, said(image), "messages[0].content[0].type", "image_url"),
+        (Chat, json!({"response_format": {"type": "xml"}}), "response_format.type", "xml"),
+        (Chat, json!({"chat_template_kwargs": {"a": 1}}), "chat_template_kwargs.a", "supported"),
+        (Chat, json!({"reasoning_effort": "low"}), "reasoning_effort", "only as"),
+        (Chat, json!({"grammar_id": "ab"}), "grammar_id", "needs grammar_name"),
+        (Completion, json!({"logprobs": 65}), "logprobs", "from 0 to 64"),
+        (Completion, json!({"best_of": 3}), "best_of", "only as 1"),
+        (Completion, json!({"suffix": "."}), "suffix", "only as"),
+        (Completion, json!({"prompt": [1, -2]}), "prompt", "token ids"),
+        (Completion, json!({"prompt": ["a", "b"], "n": 65}), "n", "but is 130"),
+    ] {
+        let error = parse(endpoint, more).err().expect(param);
+        assert_eq!((error.kind, error.param.as_deref()), (Kind::Invalid, Some(param)));
+        assert!(error.message.contains(words), "{error}");
+    }
+}
+
+#[test]
+fn broken_json_is_refused_with_its_place() {
+    let deep = format!(r#"{{"prompt": {}{}}}"#, "[".repeat(100_000), "]".repeat(100_000));
+    for (body, words) in [
+        (r#"{"prompt": "a",}"#, "trailing comma at byte 16"),
+        (r#"{"prompt": "a", "prompt": "b"}"#, r#""prompt" is repeated"#),
+        (r#"{"prompt": "a"} {}"#, "trailing characters"),
+        (r#"{"prompt": "\ud800"}"#, "surrogate"),
+        ("[]", "must be a JSON object"),
+        (&deep, "token ids"),
+    ] {
+        let error = Order::parse(Endpoint::Completion, body).err().unwrap();
+        assert!(error.message.contains(words) && error.message.len() < 200, "{error}");
+    }
+}
+
+#[test]
+fn choices_go_prompt_by_prompt_with_consecutive_seeds() {
+    let order = parse(Endpoint::Completion, json!({"prompt": ["a", [7]], "n": 2, "seed": -1}));
+    let order = order.unwrap();
+    let seeds = [0, 1, 2, 3].map(|choice| order.request_for(choice).sampling.seed.unwrap());
+    assert_eq!(seeds, [u64::MAX, 0, u64::MAX, 0]);
+    assert!(matches!(order.request_for(1).prompt, Prompt::Raw(text) if text == "a"));
+    assert!(matches!(order.request_for(2).prompt, Prompt::Tokens(tokens) if tokens == [7]));
+}
+
+#[test]
+fn a_schema_keeps_its_order_and_its_strings() {
+    let body = r#"{"prompt": "a", "response_format": {"type": "json_schema", "json_schema":
+        {"name": "x", "schema": {"properties": {"z \" \\": { }, "a": true}}}}}"#;
+    let source = r#"{"properties":{"z \" \\":{},"a":true}}"#;
+    let grammar = Order::parse(Endpoint::Completion, body).unwrap().grammar;
+    assert_eq!(grammar, Some(GrammarChoice::Source(Format::JsonSchema, source.into())));
+}
+
+/// Outputs on users' disks hold this hash, so its value may never change.
+#[test]
+fn the_hash_follows_the_meaning_and_not_the_spelling() {
+    let hash = |more| hex(&parse(Endpoint::Chat, more).unwrap().hash(None));
+    let plain = hash(json!({"max_tokens": 16, "temperature": 1}));
+    assert_eq!(plain, "7f7dbf45261bec8082ee7e84efe01c8d32c1e7482cbba2ef1dabdac598722d53");
+    let parts = json!([{"content": [{"type": "text", "text": "hi"}], "role": "user"}]);
+    let respelled = json!({
+        "temperature": 1.0, "max_completion_tokens": 16.0, "n": 1, "stop": null, "tools": [],
+        "model": "any", "user": "me", "messages": parts,
+    });
+    assert_eq!(hash(respelled), plain);
+
+    let changes = json!({
+        "n": 2, "max_tokens": 2, "temperature": 1, "top_k": 1, "top_p": 1, "min_p": 1, "seed": 1,
+        "repetition_penalty": 1, "presence_penalty": 1, "frequency_penalty": 1, "stop": "a",
+        "ignore_eos": true, "logprobs": true, "return_token_ids": true, "thinking_budget": 1,
+        "messages": [{"role": "system", "content": "hi"}], "reasoning_effort": "none",
+        "chat_template_kwargs": {"enable_thinking": true},
+    });
+    let changes = changes.as_object().unwrap();
+    let mut hashes: Vec<_> = changes.iter().map(|(key, value)| hash(json!({key: value}))).collect();
+    hashes.push(hash(json!({})));
+    assert_eq!(std::collections::BTreeSet::from_iter(hashes).len(), changes.len() + 1);
+}
+
+#[test]
+fn json_comes_in_small_blocks_that_add_up() {
+    let text = "é\"\n\u{1}🦀".repeat(5000);
+    let numbers = Json::list((0..3000).map(Json::of));
+    let json =
+        Json::object(vec![("a\"", Json::string(&text)), ("b", numbers), ("c", Json::string(""))]);
+    let blocks: Vec<_> = json.blocks().collect();
+    assert!(blocks.iter().all(|block| block.len() < 8192));
+    let expected = json!({"a\"": text, "b": Vec::from_iter(0..3000), "c": ""});
+    assert_eq!(blocks.concat(), expected.to_string());
+}
+
+#[test]
+fn a_model_answers_to_its_whole_name_and_to_the_last_part() {
+    assert!(names_model("owner/Name", "owner/Name") && names_model("name", "owner/Name"));
+    assert!(names_model("tiny", "/models/tiny.gguf") && names_model("tiny", "models/tiny/"));
+    assert!(!names_model("other/Name", "owner/Name") && !names_model("gpt-4o", "tiny"));
+}

@@ -1,0 +1,85 @@
+//! Receives a request's body, reserving its memory before it arrives.
+
+use std::time::Duration;
+
+use hyper::HeaderMap;
+use hyper::body::{Body, Incoming};
+use hyper::header::{CONNECTION, CONTENT_ENCODING, EXPECT, HeaderValue};
+
+use super::reply::Response;
+use crate::memory::{Bytes, Reservation};
+use crate::openai::{ApiError, Kind};
+use crate::server::message::{in_time, next_data, upload_time};
+use crate::server::state::State;
+
+/// How long the rest of a refused body may take to arrive.
+const LINGER: Duration = Duration::from_secs(2);
+
+pub struct Upload {
+    body: Incoming,
+    is_compressed: bool,
+    /// The client sends the body only when we ask for it, which reading does.
+    waits_to_send: bool,
+    is_over: bool,
+}
+
+impl Upload {
+    pub fn new(body: Incoming, headers: &HeaderMap) -> Self {
+        Self {
+            is_compressed: headers.get(CONTENT_ENCODING).is_some_and(|name| name != "identity"),
+            waits_to_send: headers.contains_key(EXPECT),
+            is_over: body.is_end_stream(),
+            body,
+        }
+    }
+
+    pub async fn receive(&mut self, state: &State) -> Result<(Vec<u8>, Reservation), ApiError> {
+        if self.is_compressed {
+            return Err(ApiError::new(Kind::Invalid, "the body must not be compressed"));
+        }
+        let limit = state.settings.max_message_bytes();
+        let too_large = || {
+            let limit = Bytes(limit);
+            let message =
+                format!("the body is beyond the limit of {limit} (server.max_message_mib)");
+            ApiError::new(Kind::TooLarge, message)
+        };
+        let announced = self.body.size_hint().exact();
+        let length = announced.unwrap_or(0);
+        if length > limit {
+            return Err(too_large());
+        }
+        let mut memory = state.allowance.reserve(length, "the body").await?;
+        let mut buffer = Vec::with_capacity(length as usize);
+        self.waits_to_send = false;
+        let arrived = in_time(upload_time(announced.unwrap_or(limit)), async {
+            while let Some(data) = next_data(&mut self.body).await? {
+                let total = (buffer.len() + data.len()) as u64;
+                if total > limit {
+                    return Ok(false);
+                }
+                if total > memory.bytes() {
+                    let capacity = limit.min(2 * total);
+                    let larger = state.allowance.reserve(capacity, "the body").await?;
+                    buffer.reserve_exact(capacity as usize - buffer.len());
+                    memory = larger;
+                }
+                buffer.extend_from_slice(&data);
+            }
+            Ok(true)
+        });
+        self.is_over = arrived.await?;
+        if self.is_over { Ok((buffer, memory)) } else { Err(too_large()) }
+    }
+
+    /// Closing on a client that is still sending resets its connection, and loses it the response.
+    pub async fn discard_rest(mut self, response: &mut Response) {
+        let discard = async {
+            while next_data(&mut self.body).await?.is_some() {}
+            Ok(())
+        };
+        if !self.is_over && (self.waits_to_send || in_time(LINGER, discard).await.is_err()) {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! A request for completions: from its body to the queue, and from its events to the response.
+
+use std::future::poll_fn;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use tonic::Code;
+
+use super::body::Upload;
+use super::reply::{self, Holdings, Outlet, Response};
+use super::{Door, check_model};
+use crate::engine::{Phase, Progress};
+use crate::grammar::Grammar;
+use crate::memory::Reservation;
+use crate::openai::{Answer, ApiError, Endpoint, GrammarChoice, Json, Kind, Order};
+use crate::server::call::Call;
+use crate::server::generation::PROGRESS_EVERY;
+use crate::server::record::Record;
+use crate::server::requests::{check_name, grammar_name, random_id};
+use crate::server::state::{Loaded, State};
+
+/// Lets an error's text leave before its connection is broken off.
+const LAST_WORDS: Duration = Duration::from_millis(100);
+
+pub async fn answer(
+    door: &Arc<Door>,
+    endpoint: Endpoint,
+    upload: &mut Upload,
+    loaded: Arc<Loaded>,
+    model: String,
+    holdings: Holdings,
+) -> Result<Response, ApiError> {
+    let (mut order, memory) = receive(&door.state, endpoint, upload).await?;
+    order.model.as_deref().map_or(Ok(()), |asked| check_model(asked, &model))?;
+    check_name("user", &order.request.caller).map_err(|refusal| order.explain(refusal))?;
+    let (choices, depth) = (order.choices(), loaded.queue_depth);
+    if choices > depth {
+        let problem =
+            format!("times the prompts must be at most {depth} (queue_depth), but is {choices}");
+        return Err(ApiError::invalid("n", problem));
+    }
+    let call = Arc::clone(&holdings.call);
+    call.adopt(&mut order.request);
+    let (order, grammar, memory) = find_grammar(door, order, memory, &loaded).await?;
+    let mut answer = Answer::new(order, &random_id(), &model);
+    answer.constrain(grammar);
+    let record = Record::begin(answer.id(), &answer.order.request, &call, &loaded);
+    let mut relay = Relay { answer, _memory: memory, record, call, loaded };
+    // A turn for each choice, so that many long prompts do not hold up other callers.
+    while !relay.answer.is_submitted() {
+        relay = door.state.tokenizing.run(move || relay.submit_next()).await??;
+    }
+
+    // An error has a status of its own only for as long as nothing has been sent.
+    let is_stream = relay.answer.order.stream;
+    if !is_stream && let Ok(gathered) = timeout(PROGRESS_EVERY, relay.gather()).await {
+        gathered?;
+    }
+    let content_type = if is_stream { reply::EVENTS } else { reply::JSON };
+    let (outlet, response) = reply::flowing(content_type, relay.answer.id(), holdings);
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = relay.send(&outlet) => {}
+            () = outlet.closed() => {}
+        }
+    });
+    Ok(response)
+}
+
+async fn receive(
+    state: &State,
+    endpoint: Endpoint,
+    upload: &mut Upload,
+) -> Result<(Order, Reservation), ApiError> {
+    let (body, body_memory) = upload.receive(state).await?;
+    let parsing = Order::parsing_bytes(body.len() as u64);
+    let parsing = state.allowance.reserve(parsing, "reading the body").await?;
+    let parse = move || {
+        let text = str::from_utf8(&body).map_err(|error| {
+            let message = format!("the body is not UTF-8 at byte {}", error.valid_up_to() + 1);
+            ApiError::new(Kind::Invalid, message).coded("invalid_encoding")
+        })?;
+        let order = Order::parse(endpoint, text.trim_start_matches('\u{feff}'))?;
+        drop((body, body_memory));
+        Ok::<_, ApiError>((order, parsing))
+    };
+    let (order, mut parsing) = state.tokenizing.run(parse).await??;
+    // Each choice takes a copy of its prompt to the tokenizer.
+    parsing.shrink(2 * order.memory_bytes());
+    if parsing.bytes() < 2 * order.memory_bytes() {
+        parsing = state.allowance.reserve(2 * order.memory_bytes(), "the request").await?;
+    }
+    Ok((order, parsing))
+}
+
+/// The order and its memory go along to the compiler, which goes on even if the caller leaves.
+async fn find_grammar(
+    door: &Arc<Door>,
+    order: Order,
+    memory: Reservation,
+    loaded: &Arc<Loaded>,
+) -> Result<(Order, Option<Arc<Grammar>>, Reservation), ApiError> {
+    if let Some(GrammarChoice::Loaded { name, id }) = &order.grammar {
+        let name = grammar_name("grammar_name", name.clone())?;
+        let grammar = loaded.grammar(&name, id).map_err(ApiError::from);
+        let grammar = grammar.map_err(|e| e.coded("grammar_not_found").about("grammar_name"))?;
+        return Ok((order, Some(grammar), memory));
+    }
+    let allowed = door.state.allow_free_text("give grammar_name").map_err(ApiError::from);
+    allowed.map_err(|error| error.coded("grammar_required").about("grammar_name"))?;
+    if order.grammar.is_none() {
+        return Ok((order, None, memory));
+    }
+    let (owner, loaded) = (Arc::clone(door), Arc::clone(loaded));
+    let compile = move || {
+        let grammar = match &order.grammar {
+            Some(GrammarChoice::Source(format, source)) => {
+                Some(owner.grammars.get(&loaded.engine, *format, source)?)
+            }
+            _ => None,
+        };
+        Ok((order, grammar, memory))
+    };
+    door.state.compiling.run(compile).await?
+}
+
+/// Dropping it cancels the request.
+struct Relay {
+    answer: Answer,
+    _memory: Reservation,
+    record: Record,
+    call: Arc<Call>,
+    loaded: Arc<Loaded>,
+}
+
+/// The client has gone.
+struct Gone;
+
+impl Relay {
+    fn submit_next(mut self) -> Result<Self, ApiError> {
+        let (index, n) = (self.answer.under_way().count(), self.answer.order.n);
+        let submitted = self.answer.submit_next(&self.loaded.engine);
+        let ticket = submitted.inspect_err(|error| self.call.end_with(reply::code_of(error)))?;
+        if index.is_multiple_of(n) {
+            self.record.accepted(ticket);
+        }
+        Ok(self)
+    }
+
+    /// The index of a choice that has news, or `None` at the end.
+    async fn next(&mut self) -> Result<Option<usize>, ApiError> {
+        let before = self.answer.output_tokens();
+        let news = poll_fn(|context| self.answer.poll(context)).await;
+        self.record.output(self.answer.output_tokens() - before);
+        news.inspect_err(|error| {
+            self.call.end_with(reply::code_of(error));
+            if error.kind == Kind::Internal {
+                self.record.failed(&error.message);
+            }
+        })
+    }
+
+    async fn gather(&mut self) -> Result<(), ApiError> {
+        while self.next().await?.is_some() {}
+        Ok(())
+    }
+
+    async fn send(mut self, outlet: &Outlet) -> Result<(), Gone> {
+        let is_stream = self.answer.order.stream;
+        let outcome = match is_stream {
+            true => self.send_chunks(outlet).await?,
+            false => self.send_whole(outlet).await?,
+        };
+        let Err(error) = outcome else {
+            self.answer.total().inspect(|total| self.record.finished(total));
+            self.call.end_with(Code::Ok);
+            return Ok(());
+        };
+        drop(self);
+        let body = Json::of(reply::error_body(&error));
+        if is_stream {
+            return write(outlet, event(body)).await;
+        }
+        // The status has said that all is well, so only a broken transfer tells a client otherwise.
+        write(outlet, body.between("", "\n")).await?;
+        sleep(LAST_WORDS).await;
+        outlet.send(Err(io::Error::other(error))).await.map_err(|_| Gone)
+    }
+
+    /// JSON may begin with white space, which keeps the connection alive.
+    async fn send_whole(&mut self, outlet: &Outlet) -> Result<Result<(), ApiError>, Gone> {
+        let mut patience = Duration::ZERO;
+        let outcome = loop {
+            match timeout(patience, self.gather()).await {
+                Ok(outcome) => break outcome,
+                Err(_) => send_text(outlet, "\n".into()).await?,
+            }
+            patience = PROGRESS_EVERY;
+        };
+        if outcome.is_ok() {
+            write(outlet, self.answer.whole(&self.loaded.engine).between("", "\n")).await?;
+        }
+        Ok(outcome)
+    }
+
+    /// Takes an event only when the last one has gone out, so a backlog stays with the engine.
+    async fn send_chunks(&mut self, outlet: &Outlet) -> Result<Result<(), ApiError>, Gone> {
+        loop {
+            match timeout(PROGRESS_EVERY, self.next()).await {
+                Ok(Ok(Some(index))) => {
+                    write(outlet, event(self.answer.chunk(&self.loaded.engine, index))).await?;
+                    self.answer.mark_written(&self.loaded.engine, index);
+                }
+                Ok(Ok(None)) => break,
+                Ok(Err(error)) => return Ok(Err(error)),
+                Err(_) => {
+                    let progress =
+                        self.answer.under_way().next().map(|(ticket, _)| ticket.progress());
+                    send_text(
+                        outlet,
+                        format!(": {}\n\n", progress.map(describe).unwrap_or_default()),
+                    )
+                    .await?;
+                }
+            }
+        }
+        if self.answer.order.stream_usage {
+            write(outlet, event(self.answer.usage_chunk(&self.loaded.engine))).await?;
+        }
+        send_text(outlet, "data: [DONE]\n\n".into()).await.map(Ok)
+    }
+}
+
+fn event(data: Json<'_>) -> Json<'_> {
+    data.between("data: ", "\n\n")
+}
+
+fn describe(Progress { phase, layer, layers }: Progress) -> String {
+    match phase {
+        Phase::Queued { place } => format!("queued, in place {}", place + 1),
+        Phase::Prefill { done } => format!("prompt, {done} tokens done, layer {layer} of {layers}"),
+        Phase::Decode => format!("decoding, layer {layer} of {layers}"),
+    }
+}
+
+async fn write(outlet: &Outlet, json: Json<'_>) -> Result<(), Gone> {
+    for block in json.blocks() {
+        send_text(outlet, block).await?;
+    }
+    Ok(())
+}
+
+async fn send_text(outlet: &Outlet, text: String) -> Result<(), Gone> {
+    outlet.send(Ok(text)).await.map_err(|_| Gone)
+}

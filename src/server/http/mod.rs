@@ -1,0 +1,168 @@
+//! The HTTP door: OpenAI's API, through the same access, limits and queue as gRPC.
+
+mod body;
+mod completion;
+mod reply;
+
+use std::sync::Arc;
+
+use hyper::body::Incoming;
+use hyper::header::ORIGIN;
+use hyper::{HeaderMap, Method, Request};
+use serde_json::{Value, json};
+
+use self::body::Upload;
+use self::reply::{Holdings, Response};
+use super::call::{Call, Route};
+use super::connections::Peer;
+use super::proto;
+use super::state::{CALL_BYTES, State};
+use crate::openai::{ApiError, Compiled, Endpoint, Kind, excerpt, names_model, unix_time};
+
+const MODELS: &str = "/v1/models";
+
+#[derive(Clone, Copy)]
+enum Resource {
+    /// Open to all, so that a probe needs no secret.
+    Health,
+    Models,
+    Model,
+    Completions(Endpoint),
+}
+
+impl Resource {
+    fn of_path(path: &str) -> Option<Self> {
+        match path.strip_prefix(MODELS) {
+            Some("") => Some(Self::Models),
+            Some(rest) if rest.starts_with('/') => Some(Self::Model),
+            _ if path == "/health" => Some(Self::Health),
+            _ => Endpoint::of_path(path).map(Self::Completions),
+        }
+    }
+
+    fn route(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Health => ("GET", "/health"),
+            Self::Models => ("GET", MODELS),
+            Self::Model => ("GET", "/v1/models/{model}"),
+            Self::Completions(endpoint) => ("POST", endpoint.path()),
+        }
+    }
+}
+
+pub struct Door {
+    state: Arc<State>,
+    grammars: Compiled,
+    opened: u64,
+}
+
+impl Door {
+    pub fn new(state: &Arc<State>) -> Self {
+        Self { state: Arc::clone(state), grammars: Compiled::default(), opened: unix_time() }
+    }
+
+    pub async fn answer(self: Arc<Self>, request: Request<Incoming>, peer: Peer) -> Response {
+        let (head, body) = request.into_parts();
+        let mut upload = Upload::new(body, &head.headers);
+        let path = head.uri.path();
+        let mut response = match Resource::of_path(path.strip_suffix('/').unwrap_or(path)) {
+            None => {
+                let known = "/v1/chat/completions, /v1/completions, /v1/models and /health";
+                let message = format!("there is no {:?} here, only {known}", excerpt(path));
+                reply::error(&ApiError::new(Kind::NotFound, message).coded("unknown_url"))
+            }
+            Some(resource) if !allows(resource, &head.method) => {
+                reply::wrong_method(resource.route())
+            }
+            Some(Resource::Health) => self.health(),
+            Some(resource) => {
+                let (method, path) = resource.route();
+                let call = Arc::new(Call::begin(Route::Http { method, path }, &head.headers, peer));
+                // Boxed, or each future that wraps it would hold a copy.
+                let handling = Box::pin(self.handle(resource, &head, &mut upload, &call));
+                handling.await.unwrap_or_else(|error| {
+                    reply::note_failure(&call, &error);
+                    reply::error(&error)
+                })
+            }
+        };
+        upload.discard_rest(&mut response).await;
+        response
+    }
+
+    async fn handle(
+        self: &Arc<Self>,
+        resource: Resource,
+        head: &hyper::http::request::Parts,
+        upload: &mut Upload,
+        call: &Arc<Call>,
+    ) -> Result<Response, ApiError> {
+        let work = self.state.work_guard();
+        self.check_access(&head.headers)?;
+        let place = self.state.find_place(CALL_BYTES).await?;
+        let loaded = self.state.accepting()?;
+        let name = self.state.settings.model_name.as_ref().unwrap_or(&loaded.engine.info().name);
+        let card = json!({
+            "id": name,
+            "object": "model",
+            "created": self.opened,
+            "owned_by": "queuellm",
+            "max_model_len": loaded.engine.info().context,
+        });
+        let found: Value = match resource {
+            Resource::Completions(endpoint) => {
+                let holdings = Holdings { _place: place, _work: work, call: Arc::clone(call) };
+                let name = name.clone();
+                return completion::answer(self, endpoint, upload, loaded, name, holdings).await;
+            }
+            Resource::Model => {
+                let asked = percent_decoded(&head.uri.path()[MODELS.len() + 1..]);
+                check_model(&asked, name)?;
+                card
+            }
+            Resource::Models | Resource::Health => json!({"object": "list", "data": [card]}),
+        };
+        call.end_with(tonic::Code::Ok);
+        call.note_http_status(200);
+        Ok(reply::json(200, &found))
+    }
+
+    fn check_access(&self, headers: &HeaderMap) -> Result<(), ApiError> {
+        // Any page that a browser shows may post to loopback, and only a browser says where from.
+        if self.state.access.is_open() && headers.contains_key(ORIGIN) {
+            let message = "a request from a web page needs a server with a token (--token-file)";
+            return Err(ApiError::new(Kind::Forbidden, message));
+        }
+        Ok(self.state.access.check(headers)?)
+    }
+
+    fn health(&self) -> Response {
+        let state = self.state.health();
+        let status = if state == proto::State::Ready { 200 } else { 503 };
+        reply::json(status, &json!({"state": state.as_str_name()}))
+    }
+}
+
+fn allows(resource: Resource, method: &Method) -> bool {
+    resource.route().0 == if method == Method::HEAD { "GET" } else { method.as_str() }
+}
+
+fn check_model(asked: &str, name: &str) -> Result<(), ApiError> {
+    if names_model(asked, name) {
+        return Ok(());
+    }
+    let message = format!("there is no model {:?} here, only {name:?}", excerpt(asked));
+    Err(ApiError::new(Kind::NotFound, message).coded("model_not_found").about("model"))
+}
+
+fn percent_decoded(text: &str) -> String {
+    let mut parts = text.split('%');
+    let mut bytes = Vec::from(parts.next().unwrap_or_default());
+    for part in parts {
+        match part.get(..2).and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
+            Some(byte) => bytes.extend([byte].into_iter().chain(part[2..].bytes())),
+            None => bytes.extend("%".bytes().chain(part.bytes())),
+        }
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}

@@ -1,0 +1,117 @@
+//! Responses: small ones whole, and others through a channel.
+
+use std::io;
+use std::sync::Arc;
+
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::StatusCode;
+use hyper::body::{Bytes, Frame};
+use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
+use serde_json::{Value, json};
+use tokio::sync::{mpsc, watch};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status};
+
+use crate::openai::{ApiError, Kind};
+use crate::server::call::Call;
+use crate::server::state::Place;
+
+pub const JSON: &str = "application/json";
+pub const EVENTS: &str = "text/event-stream";
+
+pub type Response = hyper::Response<UnsyncBoxBody<Bytes, io::Error>>;
+/// An error breaks the connection off.
+pub type Outlet = mpsc::Sender<io::Result<String>>;
+
+/// What a call keeps until its last byte has been sent, or its client has gone.
+pub struct Holdings {
+    pub call: Arc<Call>,
+    pub _place: Place,
+    pub _work: watch::Receiver<()>,
+}
+
+pub fn json(status: u16, value: &Value) -> Response {
+    let body = Full::new(Bytes::from(format!("{value}\n"))).map_err(|never| match never {});
+    let mut response = Response::new(body.boxed_unsync());
+    *response.status_mut() = StatusCode::from_u16(status).unwrap_or_default();
+    set(&mut response, CONTENT_TYPE, JSON);
+    response
+}
+
+pub fn error(error: &ApiError) -> Response {
+    let mut response = json(error.kind.status(), &error_body(error));
+    if error.kind == Kind::Unauthenticated {
+        set(&mut response, WWW_AUTHENTICATE, "Bearer");
+    }
+    response
+}
+
+pub fn error_body(error: &ApiError) -> Value {
+    json!({"error": error.object()})
+}
+
+pub fn wrong_method((method, path): (&'static str, &str)) -> Response {
+    let mut response = error(&ApiError::new(Kind::WrongMethod, format!("{path} takes {method}")));
+    set(&mut response, ALLOW, method);
+    response
+}
+
+/// A response whose body is whatever goes into the outlet.
+pub fn flowing(content_type: &'static str, id: &str, holdings: Holdings) -> (Outlet, Response) {
+    holdings.call.note_http_status(200);
+    let (outlet, blocks) = mpsc::channel(1);
+    let frames = ReceiverStream::new(blocks).map(move |block: io::Result<String>| {
+        let _held = &holdings;
+        block.map(|text| Frame::data(text.into()))
+    });
+    let mut response = Response::new(StreamBody::new(frames).boxed_unsync());
+    set(&mut response, CONTENT_TYPE, content_type);
+    set(&mut response, CACHE_CONTROL, "no-store");
+    // A proxy that buffered would hold back the tokens, and the signs of life.
+    set(&mut response, "x-accel-buffering", "no");
+    if let Ok(id) = id.parse() {
+        response.headers_mut().insert("x-request-id", id);
+    }
+    (outlet, response)
+}
+
+fn set(response: &mut Response, name: impl hyper::header::IntoHeaderName, value: &'static str) {
+    response.headers_mut().insert(name, HeaderValue::from_static(value));
+}
+
+/// For a refusal that is sent in place of a response.
+pub fn note_failure(call: &Call, error: &ApiError) {
+    call.end_with(code_of(error));
+    call.note_http_status(error.kind.status());
+}
+
+/// Logs and metrics name outcomes as gRPC does, for either door.
+pub fn code_of(error: &ApiError) -> Code {
+    match error.kind {
+        Kind::Invalid | Kind::WrongMethod => Code::InvalidArgument,
+        Kind::Unauthenticated => Code::Unauthenticated,
+        Kind::Forbidden => Code::PermissionDenied,
+        Kind::NotFound => Code::NotFound,
+        Kind::TimedOut => Code::DeadlineExceeded,
+        Kind::TooLarge | Kind::Busy => Code::ResourceExhausted,
+        Kind::Internal => Code::Internal,
+        Kind::Unavailable => Code::Unavailable,
+    }
+}
+
+/// What the parts that both doors share have refused.
+impl From<Status> for ApiError {
+    fn from(status: Status) -> Self {
+        let kind = match status.code() {
+            Code::InvalidArgument | Code::FailedPrecondition | Code::Cancelled => Kind::Invalid,
+            Code::Unauthenticated => Kind::Unauthenticated,
+            Code::DeadlineExceeded => Kind::TimedOut,
+            Code::ResourceExhausted => Kind::Busy,
+            Code::Unavailable => Kind::Unavailable,
+            _ => Kind::Internal,
+        };
+        Self::new(kind, status.message())
+    }
+}
