@@ -8,7 +8,7 @@ use crate::support::{
 const MIB: u64 = 1 << 20;
 
 /// The budget, in MiB, that a refusal recommends.
-fn smallest_budget(model: &str, args: &[&str]) -> u64 {
+pub fn smallest_budget(model: &str, args: &[&str]) -> u64 {
     let output = run_command(model, args).arg("--memory=1MiB").output().unwrap();
     let message = stderr_of(&output);
     assert_eq!(output.status.code(), Some(2), "{message}");

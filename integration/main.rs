@@ -13,6 +13,7 @@ mod families;
 mod grammar_check;
 mod grpc;
 mod http;
+mod kv_cache;
 mod layouts;
 mod run;
 mod same_answer;

@@ -162,41 +162,62 @@ pub fn peak_rss(pid: u32) -> Option<u64> {
     Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }
 
-/// A random BF16 Llama of at least `bytes`, in layers of 10.5 MiB, with `llama`'s tokenizer.
+/// The sizes of a Llama.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub layers: usize,
+    pub hidden: usize,
+    pub feed_forward: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+}
+
+/// A random BF16 Llama of at least `bytes`, in layers of 10.5 MiB.
 pub fn random_model(bytes: u64) -> TempDir {
-    const HIDDEN: usize = 512;
-    const FEED_FORWARD: usize = 3072;
-    const KV_WIDTH: usize = 256;
+    let layers = bytes.div_ceil(21 << 19) as usize;
+    random_model_of(Shape {
+        layers,
+        hidden: 512,
+        feed_forward: 3072,
+        heads: 8,
+        kv_heads: 4,
+        head_dim: 64,
+    })
+}
+
+/// A random BF16 Llama, with `llama`'s tokenizer.
+pub fn random_model_of(shape: Shape) -> TempDir {
+    let Shape { layers, hidden, feed_forward, heads, kv_heads, head_dim } = shape;
     let layer: [(&str, &[usize]); 9] = [
-        ("input_layernorm", &[HIDDEN]),
-        ("self_attn.q_proj", &[HIDDEN, HIDDEN]),
-        ("self_attn.k_proj", &[KV_WIDTH, HIDDEN]),
-        ("self_attn.v_proj", &[KV_WIDTH, HIDDEN]),
-        ("self_attn.o_proj", &[HIDDEN, HIDDEN]),
-        ("post_attention_layernorm", &[HIDDEN]),
-        ("mlp.gate_proj", &[FEED_FORWARD, HIDDEN]),
-        ("mlp.up_proj", &[FEED_FORWARD, HIDDEN]),
-        ("mlp.down_proj", &[HIDDEN, FEED_FORWARD]),
+        ("input_layernorm", &[hidden]),
+        ("self_attn.q_proj", &[heads * head_dim, hidden]),
+        ("self_attn.k_proj", &[kv_heads * head_dim, hidden]),
+        ("self_attn.v_proj", &[kv_heads * head_dim, hidden]),
+        ("self_attn.o_proj", &[hidden, heads * head_dim]),
+        ("post_attention_layernorm", &[hidden]),
+        ("mlp.gate_proj", &[feed_forward, hidden]),
+        ("mlp.up_proj", &[feed_forward, hidden]),
+        ("mlp.down_proj", &[hidden, feed_forward]),
     ];
-    let layers = bytes.div_ceil(layer.iter().map(|(_, shape)| bf16_bytes(shape) as u64).sum());
 
     let folder = copy_model("llama");
     let config = folder.path().join("config.json");
     edit_json(&config, |config| {
         config["num_hidden_layers"] = json!(layers);
-        config["hidden_size"] = json!(HIDDEN);
-        config["intermediate_size"] = json!(FEED_FORWARD);
-        config["head_dim"] = json!(64);
-        config["num_attention_heads"] = json!(HIDDEN / 64);
-        config["num_key_value_heads"] = json!(KV_WIDTH / 64);
+        config["hidden_size"] = json!(hidden);
+        config["intermediate_size"] = json!(feed_forward);
+        config["head_dim"] = json!(head_dim);
+        config["num_attention_heads"] = json!(heads);
+        config["num_key_value_heads"] = json!(kv_heads);
     });
-    let table = [read_json(&config)["vocab_size"].as_u64().unwrap() as usize, HIDDEN];
+    let table = [read_json(&config)["vocab_size"].as_u64().unwrap() as usize, hidden];
 
     let mut tensors = vec![("model.embed_tokens".to_owned(), &table[..])];
     for index in 0..layers {
         tensors.extend(layer.map(|(name, shape)| (format!("model.layers.{index}.{name}"), shape)));
     }
-    tensors.extend([("model.norm".to_owned(), &[HIDDEN][..]), ("lm_head".to_owned(), &table)]);
+    tensors.extend([("model.norm".to_owned(), &table[1..]), ("lm_head".to_owned(), &table)]);
     let named = tensors.into_iter().map(|(name, shape)| (name + ".weight", shape.to_vec()));
     write_random_weights(folder.path(), &named.collect::<Vec<_>>());
     folder

@@ -6,6 +6,7 @@ mod backend;
 mod checkpoint;
 mod cli;
 mod config;
+mod disk;
 mod engine;
 mod error;
 mod grammar;

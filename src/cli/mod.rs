@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use crate::error::Error;
-use crate::memory;
+use crate::{disk, memory};
 
 #[derive(Parser)]
 #[command(name = "queuellm", version, about, max_term_width = 100)]
@@ -39,6 +39,7 @@ enum Command {
 /// The status is 0 for success, 1 for a failed run or a rejected text, and 2 for bad usage or input.
 pub fn main() -> ExitCode {
     memory::system::configure_allocator();
+    disk::survive_size_limit();
     let outcome = match Command::parse() {
         Command::Run(args) => run::run(*args),
         Command::Batch(args) => batch::run(&args),

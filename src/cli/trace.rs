@@ -36,6 +36,7 @@ impl Trace {
             gen_ai.request.max_tokens = request.max_tokens.map(i64::from),
             gen_ai.request.temperature = request.sampling.temperature,
             gen_ai.usage.input_tokens = Empty,
+            gen_ai.usage.cache_read.input_tokens = Empty,
             gen_ai.usage.output_tokens = Empty,
             "error.type" = Empty,
             otel.status_code = Empty,
@@ -55,6 +56,8 @@ impl Trace {
         let (input_tokens, output_tokens, error) = match outcome {
             Ok(finished) => {
                 self.span.record("gen_ai.usage.input_tokens", finished.prompt_tokens as i64);
+                self.span
+                    .record("gen_ai.usage.cache_read.input_tokens", finished.cached_tokens as i64);
                 self.span.record("gen_ai.usage.output_tokens", finished.output_tokens as i64);
                 let reasons = Value::Array(Array::String(vec![finished.reason.name().into()]));
                 self.span.set_attribute("gen_ai.response.finish_reasons", reasons);

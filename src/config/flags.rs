@@ -42,9 +42,21 @@ pub struct EngineFlags {
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ENGINE)]
     threads: Option<String>,
 
-    /// Where loaded grammars are kept [default: ~/.local/state/queuellm]
+    /// Where grammars, kept prefixes and spilled KV go [default: ~/.local/state/queuellm]
     #[arg(long, value_name = "DIR", help_heading = ENGINE)]
     state_dir: Option<String>,
+
+    /// The most KV to spill to the disk; 0 for none [default: half of the free space]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = ENGINE)]
+    spill_quota: Option<String>,
+
+    /// The most prompt state to keep on the disk for later runs; 0 for none [default: 32GiB]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = ENGINE)]
+    prefix_quota: Option<String>,
+
+    /// Share no prompt state between requests, in memory or on the disk
+    #[arg(long, help_heading = ENGINE)]
+    no_prefix_reuse: bool,
 
     /// A TOML file of settings. A flag beats a QUEUELLM_* variable, which beats the file
     #[arg(long, value_name = "FILE", help_heading = ENGINE)]

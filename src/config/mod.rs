@@ -18,10 +18,12 @@ pub use flags::EngineFlags;
 #[cfg(test)]
 pub use server::Token;
 pub use server::{Address, ServerFlags, ServerSettings};
-use values::{choice, count, rate, size, switch, text};
+use values::{choice, count, quota, rate, size, switch, text};
 
 use crate::checkpoint;
-use crate::engine::{BackendChoice, EngineSettings, IoChoice, KernelChoice, KvType, Limits};
+use crate::engine::{
+    BackendChoice, EngineSettings, IoChoice, KernelChoice, KvSettings, KvType, Limits,
+};
 use crate::error::{Result, bad_input};
 use crate::telemetry::{LogFormat, LogLevel};
 
@@ -45,6 +47,12 @@ pub struct Settings {
     threads: Option<usize>,
     #[serde(deserialize_with = "text")]
     state_dir: Option<PathBuf>,
+    #[serde(deserialize_with = "quota")]
+    spill_quota: Option<u64>,
+    #[serde(deserialize_with = "quota")]
+    prefix_quota: Option<u64>,
+    #[serde(deserialize_with = "switch")]
+    no_prefix_reuse: bool,
 
     #[serde(deserialize_with = "choice")]
     io: IoChoice,
@@ -91,6 +99,9 @@ impl Default for Settings {
             max_read_rate: None,
             threads: None,
             state_dir: None,
+            spill_quota: None,
+            prefix_quota: None,
+            no_prefix_reuse: false,
             io: IoChoice::default(),
             cpu_kernels: KernelChoice::default(),
             kv_type: KvType::default(),
@@ -205,6 +216,12 @@ impl Settings {
             read_ahead: self.read_ahead,
             threads: self.threads,
             prefill_chunk: self.prefill_chunk,
+            kv: KvSettings {
+                state_dir: self.state_dir().ok(),
+                spill_quota: self.spill_quota,
+                prefix_quota: self.prefix_quota,
+                no_prefix_reuse: self.no_prefix_reuse,
+            },
             limits: self.limits(),
             caller_bytes: 0,
             layer_span_every: self.layer_span_every as u64,

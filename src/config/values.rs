@@ -114,6 +114,17 @@ pub fn size<'de, D: Deserializer<'de>, Field: From<u64>>(input: D) -> Result<Fie
     })
 }
 
+/// A size that may be zero.
+pub fn quota<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    parsed(input, |text| {
+        let zeros = text.bytes().take_while(|&digit| digit == b'0').count();
+        let is_zero = zeros > 0 && !text[zeros..].contains(char::is_numeric);
+        let size =
+            if is_zero { parse_size(&text.replace('0', "1")).map(|_| 0) } else { parse_size(text) };
+        size.ok_or_else(|| "a size such as 20GB, or 0".into())
+    })
+}
+
 /// Bytes a second.
 pub fn rate<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
     parsed(input, |text| {

@@ -1,20 +1,23 @@
 //! What a request takes from the memory budget at each stage of its life.
 
 use super::Scored;
+use super::speculation::INDEXED_TOKENS;
 use super::validate::Job;
 use crate::kv::KvLayout;
-use crate::memory::MIB;
+use crate::memory::{Bytes, MIB};
 
 /// A request's own structures, its span and its stop-string matcher.
 const REQUEST_BYTES: usize = 8 << 10;
-/// A token in the history, the n-gram index and the penalty counts, with their tables' slack.
-const HISTORY_TOKEN_BYTES: usize = 96;
+/// A token in the history, and in a table of n-grams or penalties, with their slack.
+const HISTORY_TOKEN_BYTES: usize = 12;
+const TABLE_TOKEN_BYTES: usize = 48;
 
 #[derive(Clone, Copy)]
 pub struct RequestCosts {
     /// Reserved for as long as the engine runs.
     pub fixed: u64,
     pub kv: KvLayout,
+    pub spill_quota: u64,
     pub longest_token_bytes: usize,
 }
 
@@ -29,11 +32,29 @@ impl RequestCosts {
         job.prompt.len() + job.max_tokens.saturating_sub(1)
     }
 
+    /// The KV that must be in memory for the request to finish, if it has the spill quota to itself.
+    pub fn least_kv(&self, job: &Job) -> u64 {
+        self.kv.least_resident_bytes(Self::kv_slots(job), self.spill_quota)
+    }
+
+    /// Names a request's size, and the quota too if a larger one would save memory.
+    pub fn describe(&self, job: &Job) -> String {
+        if self.least_kv(job) == self.kv.stack_bytes() {
+            return job.describe();
+        }
+        let (kv, quota) = (Bytes(self.kv.bytes(Self::kv_slots(job))), Bytes(self.spill_quota));
+        format!("{} ({kv} of KV cache, with a spill quota of {quota})", job.describe())
+    }
+
     /// What a running request holds beside its KV.
     pub fn running(&self, job: &Job) -> u64 {
         let matcher =
             job.constraint.as_ref().map(|lock| lock.grammar.matcher_bytes(job.max_tokens));
-        (HISTORY_TOKEN_BYTES * (job.prompt.len() + job.max_tokens)) as u64 + matcher.unwrap_or(0)
+        let tokens = job.prompt.len() + job.max_tokens;
+        let tabled = tokens.min(INDEXED_TOKENS) + usize::from(job.sampler.penalizes()) * tokens;
+        (HISTORY_TOKEN_BYTES * tokens + TABLE_TOKEN_BYTES * tabled) as u64
+            + self.kv.bookkeeping_bytes(tokens)
+            + matcher.unwrap_or(0)
     }
 
     /// All of its events, should its caller read none of them. Buffers grow by doubling.
@@ -46,7 +67,7 @@ impl RequestCosts {
 
     /// What admitting a queued request takes.
     pub fn admission(&self, job: &Job) -> u64 {
-        self.kv.bytes(Self::kv_slots(job)) + self.running(job) + self.output(job)
+        self.least_kv(job) + self.running(job) + self.output(job)
     }
 
     pub fn total(&self, job: &Job) -> u64 {

@@ -56,6 +56,8 @@ pub struct Stats {
     pub draft_seconds: f64,
     pub drafted_tokens: u64,
     pub accepted_tokens: u64,
+    /// The part of `bytes_read` that was KV.
+    pub kv_bytes_read: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -72,6 +74,8 @@ pub struct GrammarOutcome {
 pub struct Finished {
     pub reason: FinishReason,
     pub prompt_tokens: usize,
+    /// Those of them that earlier requests had computed.
+    pub cached_tokens: usize,
     pub output_tokens: usize,
     pub reasoning_tokens: usize,
     pub grammar: Option<GrammarOutcome>,
@@ -87,7 +91,7 @@ pub enum Failure {
     /// It gave its place in a full queue to a caller with fewer requests.
     #[error("the queue is full, and this caller had the most requests in it")]
     Displaced,
-    /// What else holds memory, such as loaded grammars, leaves no room for it even alone.
+    /// There is no room for it even alone: loaded grammars hold the memory, or the disk is full.
     #[error("{0}")]
     Memory(String),
     #[error("the engine was stopped")]
@@ -156,6 +160,9 @@ pub struct Status {
     /// Promised in the ledger, without pins.
     pub memory_reserved: u64,
     pub pinned_bytes: u64,
+    /// KV in memory and in the spill file, with what is held for later requests.
+    pub kv_resident_bytes: u64,
+    pub kv_spilled_bytes: u64,
     pub passes: u64,
     pub bytes_read: u64,
     /// Bytes a second while reads were under way, recently. Zero before the first.

@@ -2,6 +2,7 @@
 //!
 //! Callers' threads validate and queue. One worker thread owns the backend, and runs passes.
 
+mod admission;
 mod costs;
 mod event;
 mod lock;
@@ -10,8 +11,10 @@ mod output;
 mod pace;
 mod pass;
 mod planner;
+mod prompt;
 mod queue;
 mod request;
+mod room;
 mod sampling;
 mod scheduler;
 mod scoring;
@@ -83,6 +86,8 @@ impl Engine {
             memory_resident: system::resident_bytes(),
             memory_reserved: ledger.promised(),
             pinned_bytes: gauges.pinned_bytes,
+            kv_resident_bytes: gauges.kv_resident_bytes,
+            kv_spilled_bytes: gauges.kv_spilled_bytes,
             passes: gauges.passes,
             bytes_read: files.bytes_read(),
             read_rate: gauges.read_rate,

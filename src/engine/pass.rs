@@ -11,7 +11,7 @@ use super::shared::Mode;
 use super::worker::Worker;
 use crate::backend::Backend;
 use crate::error::{Result, failed};
-use crate::kv::Attending;
+use crate::kv::Sweep;
 use crate::model::Batch;
 use crate::stream::Supply;
 use crate::telemetry::{self, TRACE_TARGET};
@@ -23,6 +23,7 @@ struct Tally {
     read_before: u64,
     effort: f64,
     bytes: u64,
+    kv_bytes: u64,
     stall: Duration,
     /// Rows left in mid-pass, so its time says little about its size.
     thinned: bool,
@@ -42,6 +43,7 @@ impl<B: Backend> Worker<B> {
             read_before: self.shared.files.bytes_read(),
             effort: self.model.backend().set_effort(effort),
             bytes: 0,
+            kv_bytes: 0,
             stall: Duration::ZERO,
             thinned: false,
         };
@@ -90,6 +92,7 @@ impl<B: Backend> Worker<B> {
         let every = self.settings.layer_span_every;
         let traced = every > 0 && self.shared.gauges.lock().passes.is_multiple_of(every);
         self.shared.gauges.lock().layer = 0;
+        let mut sweep = self.begin_sweep(batch, 0)?;
         self.model.begin(batch, self.scratch.workspace()?)?;
         for layer in 0..self.model.config.layers {
             let span = traced.then(|| {
@@ -102,12 +105,16 @@ impl<B: Backend> Worker<B> {
                 )
             });
             let began = Instant::now();
-            let pages = self.running.iter_mut().map(|sequence| sequence.kv.pages(layer));
-            let pages = batch.segments.iter().zip(pages);
-            let mut caches = Attending::new(&**self.model.backend(), self.model.kv, pages);
+            let caches = self.running.iter_mut().map(|sequence| &mut sequence.kv);
+            let backend = &**self.model.backend();
+            let mut caches = sweep.layer(backend, layer, batch.segments.iter().zip(caches));
             self.model.layer(layer, &mut caches, self.scratch.workspace()?)?;
 
-            let supply = tally.add(self.streamer.take_supply());
+            let (mut supply, kv) = (self.streamer.take_supply(), sweep.take_effort());
+            (supply.read_bytes, supply.stall) =
+                (supply.read_bytes + kv.bytes, supply.stall + kv.stall);
+            tally.kv_bytes += kv.bytes;
+            let supply = tally.add(supply);
             if let Some(span) = span {
                 span.record("stall_seconds", supply.stall.as_secs_f64());
                 trace_load(layer, &supply, began);
@@ -116,12 +123,21 @@ impl<B: Backend> Worker<B> {
             if self.shared.mode() == Mode::Stopped {
                 return Err(failed!("the engine was stopped"));
             }
-            tally.thinned |= self.drop_cancelled(batch)?;
+            if self.drop_cancelled(batch)? {
+                tally.thinned = true;
+                drop(sweep);
+                sweep = self.begin_sweep(batch, layer + 1)?;
+            }
             if self.running.is_empty() {
                 return Ok(false);
             }
         }
         Ok(true)
+    }
+
+    fn begin_sweep(&self, batch: &Batch, layer: usize) -> Result<Sweep<B>> {
+        let caches = self.running.iter().map(|sequence| &sequence.kv);
+        Sweep::begin(&self.pool, batch.segments.iter().zip(caches), layer)
     }
 
     fn publish_layer(&self, finished: usize) {
@@ -133,6 +149,7 @@ impl<B: Backend> Worker<B> {
 
     /// Frees the requests whose callers have gone, and takes their rows out of the pass.
     fn drop_cancelled(&mut self, batch: &mut Batch) -> Result<bool> {
+        self.parked.retain(|parked| !parked.sequence.outbox.is_abandoned());
         if !self.running.iter().any(|sequence| sequence.outbox.is_abandoned()) {
             return Ok(false);
         }
@@ -151,6 +168,7 @@ impl<B: Backend> Worker<B> {
 
     /// Computes the logits, and hands each request its own.
     fn conclude(&mut self, batch: &Batch, tally: &mut Tally) -> Result<Vec<Option<Ending>>> {
+        let mut rewound = self.rewind_losses().unwrap_or_default().into_iter();
         let logits = self.model.logits(batch, self.scratch.workspace()?)?;
         tally.add(self.streamer.take_supply());
         self.shared.files.check_unchanged()?;
@@ -171,6 +189,12 @@ impl<B: Backend> Worker<B> {
         let mut endings = Vec::new();
         for (sequence, segment) in self.running.iter_mut().zip(&batch.segments) {
             tally.charge(sequence);
+            if let Some(ending) = rewound.next().flatten() {
+                // Its rows attended to a damaged page, so nothing that they gave is used.
+                self.speculator.iter_mut().for_each(|speculator| speculator.learn(sequence));
+                endings.push(ending);
+                continue;
+            }
             let own = &logits[logits_before(segment.rows.start)..logits_before(segment.rows.end)];
             let span = sequence.tree.verify_span();
             let accepted_before = sequence.stats.accepted_tokens;
@@ -183,6 +207,7 @@ impl<B: Backend> Worker<B> {
             if let Some(speculator) = &mut self.speculator {
                 speculator.learn(sequence);
             }
+            sequence.kv.seal(&sequence.tokens);
             endings.push(outcome.transpose());
         }
         Ok(endings)
@@ -201,6 +226,7 @@ impl Tally {
         let stats = &mut sequence.stats;
         stats.passes += 1;
         stats.bytes_read += self.bytes;
+        stats.kv_bytes_read += self.kv_bytes;
         stats.stall_seconds += self.stall.as_secs_f64();
         if is_decoding {
             stats.decode_passes += 1;

@@ -53,6 +53,8 @@ pub struct Request {
     pub top_logprobs: u32,
     /// Score the prompt's tokens, from the second on.
     pub prompt_logprobs: bool,
+    /// Keep the prompt's state on the disk, for later requests that begin the same way.
+    pub keep_prefix: bool,
     pub constraint: Option<Constraint>,
     /// Higher goes first among one caller's requests, and weighs the turns between callers.
     pub priority: i32,
@@ -74,6 +76,7 @@ impl Request {
             logprobs: false,
             top_logprobs: 0,
             prompt_logprobs: false,
+            keep_prefix: false,
             constraint: None,
             priority: 0,
             caller: String::new(),

@@ -1,5 +1,6 @@
 //! Shares a pass's rows among the requests' own tokens. Draft tokens get what is left.
 
+use crate::kv::KvLayout;
 use crate::model::Capacity;
 
 /// Rows beyond which products gain no more efficiency, unless the disk hides them.
@@ -14,17 +15,20 @@ pub const MOST_ROWS: usize = 8192;
 #[derive(Debug, Clone, Copy)]
 pub struct Demand {
     pub pending: usize,
+    /// The slots of its last KV page that are taken.
+    pub filled: usize,
     pub decoding: bool,
     /// Every row wants logits, not just the last.
     pub scoring: bool,
 }
 
 /// How many rows each request gets. All get at least one, for which `fits` must leave room.
+/// That is asked about a workspace, and the KV pages that its rows fill.
 pub fn share_rows(
     demands: &[Demand],
     prefill_chunk: Option<usize>,
     seconds: impl Fn(usize) -> f64,
-    fits: impl Fn(Capacity) -> bool,
+    fits: impl Fn(Capacity, usize) -> bool,
 ) -> Vec<usize> {
     let decoding = demands.iter().filter(|demand| demand.decoding).count();
     let most = match prefill_chunk {
@@ -44,7 +48,8 @@ pub fn share_rows(
     let capped = |cap: usize| demands.iter().map(move |demand| demand.pending.min(cap));
     let cap = largest(1, MOST_ROWS, |cap| {
         let needed = capacity(demands, capped(cap));
-        needed.rows <= most && fits(needed)
+        let slots = demands.iter().zip(capped(cap)).map(|(demand, rows)| demand.filled + rows);
+        needed.rows <= most && fits(needed, slots.map(KvLayout::pages).sum())
     });
     capped(cap).collect()
 }
@@ -70,30 +75,36 @@ pub fn largest(mut low: usize, mut high: usize, passes: impl Fn(usize) -> bool) 
 mod tests {
     use super::*;
 
-    const DECODING: Demand = Demand { pending: 1, decoding: true, scoring: false };
+    const DECODING: Demand = Demand { pending: 1, filled: 5, decoding: true, scoring: false };
 
     fn prompt(pending: usize) -> Demand {
-        Demand { pending, decoding: false, scoring: false }
+        Demand { pending, filled: 5, decoding: false, scoring: false }
     }
 
     #[test]
     fn a_long_prompt_does_not_starve_those_decoding() {
         let compute_bound = |rows| 30.0 + rows as f64;
         let demands = [prompt(5000), DECODING, prompt(10)];
-        assert_eq!(share_rows(&demands, None, compute_bound, |_| true), [21, 1, 10]);
-        assert_eq!(share_rows(&demands[..1], None, compute_bound, |_| true), [EFFICIENT_ROWS]);
+        assert_eq!(share_rows(&demands, None, compute_bound, |_, _| true), [21, 1, 10]);
+        assert_eq!(share_rows(&demands[..1], None, compute_bound, |_, _| true), [EFFICIENT_ROWS]);
     }
 
     #[test]
     fn prompts_take_the_rows_that_the_disk_hides() {
         let disk_bound = |rows: usize| rows.max(1000) as f64;
-        assert_eq!(share_rows(&[prompt(5000), DECODING], None, disk_bound, |_| true), [1999, 1]);
-        assert_eq!(share_rows(&[prompt(5000), DECODING], Some(7), disk_bound, |_| true), [7, 1]);
+        assert_eq!(share_rows(&[prompt(5000), DECODING], None, disk_bound, |_, _| true), [1999, 1]);
+        assert_eq!(share_rows(&[prompt(5000), DECODING], Some(7), disk_bound, |_, _| true), [7, 1]);
     }
 
     #[test]
     fn scoring_is_limited_by_the_room_for_logits() {
         let demands = [Demand { scoring: true, ..prompt(300) }, DECODING];
-        assert_eq!(share_rows(&demands, None, |_| 1.0, |needed| needed.logit_rows <= 9), [8, 1]);
+        assert_eq!(share_rows(&demands, None, |_| 1.0, |needed, _| needed.logit_rows <= 9), [8, 1]);
+    }
+
+    #[test]
+    fn prefill_is_limited_by_the_room_for_pages() {
+        let rows = share_rows(&[prompt(300), DECODING], None, |_| 1.0, |_, pages| pages <= 4);
+        assert_eq!(rows, [3 * 32 - 5, 1]);
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::lock::Lock;
-use super::mailbox::{EVENT_TOKENS, Outbox};
+use super::mailbox::Outbox;
 use super::output::Output;
 use super::sampling::Occurrences;
 use super::scoring::{all_finite, log_sum_exp, score};
@@ -12,7 +12,7 @@ use super::validate::Job;
 use super::{Event, Failure, FinishReason, Finished, Phase, Stats};
 use crate::backend::Backend;
 use crate::grammar::GrammarError;
-use crate::kv::KvCache;
+use crate::kv::{KvCache, LEAST_SHARED_TOKENS};
 use crate::memory::Reservation;
 use crate::model::Batch;
 use crate::text::{TokenId, Tokenizer};
@@ -34,6 +34,11 @@ pub struct Sequence<B: Backend> {
     /// The draft tokens that ride after them.
     pub tree: Tree,
     pub stats: Stats,
+    /// The first token of its prompt whose score is yet to be reported, or else the prompt's length.
+    pub scored: usize,
+    pub cached_tokens: usize,
+    /// How often its KV has come back damaged.
+    pub rewinds: usize,
     output: Output,
     cut_by_stop_string: bool,
     /// When the current phase, prefill or decoding, began.
@@ -56,6 +61,9 @@ impl<B: Backend> Sequence<B> {
             tokens: job.prompt.to_vec(),
             seen: penalized.map(|&token| (token, 0)).collect(),
             output: Output::new(&job, tokenizer),
+            scored: if job.prompt_logprobs { 1 } else { job.prompt.len() },
+            cached_tokens: 0,
+            rewinds: 0,
             job,
             outbox,
             kv,
@@ -83,6 +91,15 @@ impl<B: Backend> Sequence<B> {
         self.generated() > 0
     }
 
+    /// It is decoding, and has no lost KV to compute again.
+    pub fn is_at_its_tip(&self) -> bool {
+        self.is_decoding() && self.pending() == 1
+    }
+
+    pub fn is_older_than(&self, other: &Self) -> bool {
+        self.kv.number() < other.kv.number()
+    }
+
     /// The KV slots that its ride fills.
     pub fn slots(&self) -> usize {
         self.kv.len() + self.rows + self.tree.riders()
@@ -91,7 +108,8 @@ impl<B: Backend> Sequence<B> {
     /// Whether the logits after the token at this position are needed.
     pub fn wants_logits(&self, position: usize) -> bool {
         let is_last = position + 1 == self.tokens.len();
-        if is_last { self.job.max_tokens > 0 } else { self.job.prompt_logprobs }
+        let is_scored = (self.scored..self.job.prompt.len()).contains(&(position + 1));
+        if is_last { self.job.max_tokens > 0 } else { is_scored }
     }
 
     pub fn board(&self, batch: &mut Batch) {
@@ -110,14 +128,14 @@ impl<B: Backend> Sequence<B> {
         tokenizer: &Tokenizer,
     ) -> Result<Option<FinishReason>, Failure> {
         let vocab = scratch.len();
-        let first = self.kv.len();
         self.kv.commit(self.rows);
-        let scored =
-            if self.job.prompt_logprobs { self.rows.min(self.tokens.len() - 1 - first) } else { 0 };
+        let scored = (self.kv.len() + 1).min(self.job.prompt.len()).saturating_sub(self.scored);
         let (prompt_logits, logits) = logits.split_at(scored * vocab);
-        self.score_prompt(first + 1, prompt_logits, vocab)?;
+        self.score_prompt(prompt_logits, vocab)?;
         if self.pending() > 0 {
-            self.outbox.set_phase(Phase::Prefill { done: self.kv.len() });
+            if !self.is_decoding() {
+                self.outbox.set_phase(Phase::Prefill { done: self.kv.len() });
+            }
             return Ok(None);
         }
         if self.job.max_tokens == 0 {
@@ -144,18 +162,6 @@ impl<B: Backend> Sequence<B> {
             self.post_output();
         }
         Ok(reason)
-    }
-
-    fn score_prompt(&self, first: usize, logits: &[f32], vocab: usize) -> Result<(), Failure> {
-        check_finite(logits)?;
-        for (offset, rows) in
-            (first..).step_by(EVENT_TOKENS).zip(logits.chunks(EVENT_TOKENS * vocab))
-        {
-            let rows = rows.chunks(vocab).zip(&self.tokens[offset..]);
-            let scores = rows.map(|(row, &token)| score(row, token, self.job.top_logprobs));
-            self.outbox.post(Event::PromptScores { offset, scores: scores.collect() });
-        }
-        Ok(())
     }
 
     fn draw(
@@ -222,6 +228,11 @@ impl<B: Backend> Sequence<B> {
     /// so that a caller who has seen it also sees its memory back.
     pub fn end(mut self, ending: Ending) -> (Outbox, Event) {
         self.close_phase();
+        let Job { ref prompt, is_reply, keep_prefix, .. } = self.job;
+        // An answer comes back as part of a later prompt in a chat, but hardly after a few raw words.
+        if ending.is_ok() && (is_reply || keep_prefix || prompt.len() >= LEAST_SHARED_TOKENS) {
+            self.kv.close(&self.tokens, keep_prefix.then_some(prompt.len()));
+        }
         let mut grammar = self.lock.as_mut().map(Lock::outcome);
         if let Some(outcome) = &mut grammar {
             outcome.complete &= !self.cut_by_stop_string;
@@ -234,6 +245,7 @@ impl<B: Backend> Sequence<B> {
             Event::Finished(Finished {
                 reason,
                 prompt_tokens: self.job.prompt.len(),
+                cached_tokens: self.cached_tokens,
                 output_tokens: self.generated(),
                 reasoning_tokens: self.output.reasoning_tokens,
                 grammar,
@@ -244,7 +256,7 @@ impl<B: Backend> Sequence<B> {
     }
 }
 
-fn check_finite(logits: &[f32]) -> Result<(), Failure> {
+pub fn check_finite(logits: &[f32]) -> Result<(), Failure> {
     let damaged = "the model produced a logit that is not a number; are its weights damaged?";
     if all_finite(logits) { Ok(()) } else { Err(Failure::Engine(damaged.into())) }
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub use crate::backend::KvType;
+pub use crate::kv::KvSettings;
 pub use crate::stream::IoChoice;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -50,6 +51,7 @@ pub struct EngineSettings {
     pub threads: Option<usize>,
     /// The most prompt tokens in one pass.
     pub prefill_chunk: Option<usize>,
+    pub kv: KvSettings,
     pub limits: Limits,
     /// Memory that the caller needs for itself, such as a server's connections.
     pub caller_bytes: u64,

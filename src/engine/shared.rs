@@ -32,6 +32,8 @@ pub struct Gauges {
     pub layer: usize,
     pub last_layer: Option<Instant>,
     pub pinned_bytes: u64,
+    pub kv_resident_bytes: u64,
+    pub kv_spilled_bytes: u64,
     pub read_rate: f64,
 }
 
@@ -73,7 +75,7 @@ impl Shared {
         let mut memory = self.reserve_for_intake(intake_bytes).map_err(busy)?;
         let job = self.intake.tokenize(checked)?;
 
-        self.check_fits(self.costs.total(&job), &job.describe())?;
+        self.check_fits(self.costs.total(&job), &self.costs.describe(&job))?;
         let queued = self.costs.queued(&job);
         memory.shrink(queued);
         memory.absorb(self.reserve_for_intake(queued - memory.bytes()).map_err(busy)?);
@@ -125,6 +127,13 @@ impl Shared {
 
     pub fn mode(&self) -> Mode {
         *self.mode.lock()
+    }
+
+    /// Has an idle worker look at the ledger.
+    pub fn wake_worker(&self) {
+        // With the lock, the worker is either waiting or has yet to look.
+        drop(self.queue.lock());
+        self.arrived.notify_one();
     }
 
     pub fn advance_to(&self, mode: Mode) {

@@ -21,6 +21,7 @@ use crate::backend::Backend;
 use crate::backend::cpu::{Cpu, Isa};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result, bad_input, failed};
+use crate::kv::Pool;
 use crate::memory::{Bytes, Ledger, MIB, Shortfall, system};
 use crate::model::Blueprint;
 use crate::stream::{Streamer, StreamerSettings, WeightFiles};
@@ -95,10 +96,12 @@ fn open_backend(settings: &EngineSettings) -> Result<Cpu> {
 
 fn build<B: Backend>(
     backend: B,
-    settings: EngineSettings,
+    mut settings: EngineSettings,
     request: Option<Request>,
 ) -> Result<Worker<B>> {
     let backend = Rc::new(backend);
+    // The free space is looked at once, so that admission and the spill file agree.
+    let spill_quota = *settings.kv.spill_quota.insert(settings.kv.spill_quota());
     let (checkpoint, text) = Checkpoint::open(&settings.model)?;
     let target = Blueprint::exact(Rc::clone(&backend), checkpoint, settings.kv_type)?;
     let Checkpoint { config, sampling, .. } = &target.checkpoint;
@@ -123,8 +126,9 @@ fn build<B: Backend>(
     let draft_bytes = draft.as_ref().map_or(0, DraftModel::bytes);
     let token_len = |token| intake.tokenizer.token_bytes(token as TokenId).len();
     let costs = RequestCosts {
-        fixed: fixed_bytes + scratch_bytes + draft_bytes,
+        fixed: fixed_bytes + scratch_bytes + draft_bytes + target.kv.buffer_bytes(),
         kv: target.kv,
+        spill_quota,
         // A stray byte becomes a three-byte replacement character.
         longest_token_bytes: 2
             + (0..intake.tokenizer.vocab_size()).map(token_len).max().unwrap_or(1),
@@ -136,7 +140,8 @@ fn build<B: Backend>(
     let scratch_memory = ledger.reserve(scratch_bytes).map_err(unplanned)?;
 
     let draft_memory = ledger.reserve(draft_bytes).map_err(unplanned)?;
-    let draft = draft.map(|draft| DraftModel::new(draft, &settings, draft_memory)).transpose()?;
+    let draft =
+        draft.map(|draft| DraftModel::new(draft, &settings, &ledger, draft_memory)).transpose()?;
     let info = ModelInfo {
         name: settings.model_name.clone(),
         fingerprint: target.checkpoint.fingerprint.clone(),
@@ -147,6 +152,9 @@ fn build<B: Backend>(
         context: config.context,
         weight_bytes: target.plan.total_bytes(),
     };
+    let identity = format!("{} {}", info.fingerprint, info.numerics_id);
+    let pool =
+        Pool::new(backend.clone(), target.kv, &settings.kv, &identity, files.clone(), &ledger)?;
     let cycle_bytes = target.plan.cycle_bytes();
     let streaming =
         StreamerSettings { allocator: backend.buffer_allocator(), read_ahead: settings.read_ahead };
@@ -155,7 +163,7 @@ fn build<B: Backend>(
     let speculator =
         (!settings.no_speculation).then(|| Speculator::new(draft, settings.draft_nodes, &ledger));
     let readers = Arc::clone(&streamer);
-    let shared = Shared {
+    let shared = Arc::new(Shared {
         info,
         intake,
         costs,
@@ -166,10 +174,14 @@ fn build<B: Backend>(
         mode: Mutex::new(Mode::Open),
         gauges: Mutex::default(),
         interrupt: Box::new(move || readers.close()),
-    };
+    });
+    let idler = Arc::downgrade(&shared);
+    shared.ledger.announce_waiters(move || idler.upgrade().iter().for_each(|it| it.wake_worker()));
     Ok(Worker {
-        shared: Arc::new(shared),
+        shared,
         running: Vec::new(),
+        parked: Vec::new(),
+        pool,
         streamer,
         cycle_bytes,
         scratch: Scratch::new(backend, model.widths, scratch_memory),
@@ -207,10 +219,13 @@ fn check_budget(
     let checked = request.and_then(|request| intake.check(request).ok());
     let tokenizing = checked.as_ref().map_or(0, |checked| intake.working_bytes(checked));
     let (running, work) = match checked.and_then(|checked| intake.tokenize(checked).ok()) {
-        Some(job) => (costs.total(&job), job.describe()),
+        Some(job) => (costs.total(&job), costs.describe(&job)),
         None => {
             let tokens = TOKENS_TO_START.min(intake.context);
-            (costs.kv.bytes(tokens) + MIB, format!("a request of {tokens} tokens"))
+            (
+                costs.kv.least_resident_bytes(tokens, costs.spill_quota) + MIB,
+                format!("a request of {tokens} tokens"),
+            )
         }
     };
     // Loading the tokenizer may have taken more than anything later will.

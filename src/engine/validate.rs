@@ -29,6 +29,7 @@ pub struct Job {
     pub logprobs: bool,
     pub top_logprobs: usize,
     pub prompt_logprobs: bool,
+    pub keep_prefix: bool,
     pub constraint: Option<Constraint>,
     /// The output starts a text of its own, rather than continuing the prompt's.
     pub is_reply: bool,
@@ -38,6 +39,11 @@ pub struct Job {
 }
 
 impl Job {
+    /// The entries in each of its prompt's scores: none, or the token's own and then the likeliest.
+    pub fn score_width(&self) -> usize {
+        usize::from(self.prompt_logprobs) * (1 + self.top_logprobs)
+    }
+
     pub fn describe(&self) -> String {
         format!("{} prompt tokens with up to {} to generate", self.prompt.len(), self.max_tokens)
     }
@@ -132,8 +138,9 @@ impl Intake {
             stop: request.stop,
             ignore_eos: request.ignore_eos,
             logprobs: request.logprobs || request.top_logprobs > 0,
-            top_logprobs: request.top_logprobs as usize,
+            top_logprobs: self.vocab.min(request.top_logprobs as usize),
             prompt_logprobs: request.prompt_logprobs,
+            keep_prefix: request.keep_prefix,
             constraint: request.constraint,
             is_reply,
             thinking,

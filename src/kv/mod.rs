@@ -1,132 +1,124 @@
-//! One sequence's keys and values: pages for each layer, allocated as they fill.
+//! Keys and values, in pages that are shared between sequences and that move between memory and disk.
+//!
+//! `docs/kv-cache.md` describes the policy and the stored format.
 
 mod attending;
+mod cache;
+mod catalog;
+mod file;
+mod kept;
+mod open;
+mod pool;
+mod reader;
+mod scores;
+mod spill;
+mod sweep;
+#[cfg(test)]
+mod tests;
 
-use std::rc::Rc;
-use std::sync::Arc;
+use std::path::PathBuf;
 
-use crate::backend::{AttentionShape, Backend, PAGE_SLOTS};
-use crate::error::Result;
-use crate::memory::{Ledger, Reservation, Shortfall};
 pub use attending::Attending;
+pub use cache::{Hold, KvCache, Scoring};
+pub use catalog::common_prefix;
+pub use open::OpenPages;
+pub use pool::{Pool, Prices};
+pub use scores::Score;
+pub use sweep::Sweep;
+
+use crate::backend::{AttentionShape, Backend, PAGE_SLOTS, SPAN_PAGES};
+use crate::disk::{self, ALIGNMENT};
+use crate::memory::GIB;
+
+/// A sequence shorter than this is not worth sharing.
+pub const LEAST_SHARED_TOKENS: usize = 2 * PAGE_SLOTS;
+/// The most pages, and about the most bytes, in one read.
+const SHARD_PAGES: usize = 32;
+const SHARD_BYTES: usize = 4 << 20;
+const DEFAULT_PREFIX_QUOTA: u64 = 32 * GIB;
+
+/// One page's slots in every layer.
+type Stack<B> = std::rc::Rc<[<B as Backend>::Page]>;
 
 /// The size of a model's cache.
 #[derive(Debug, Clone, Copy)]
 pub struct KvLayout {
     pub shape: AttentionShape,
     layers: usize,
-    /// One page in every layer.
-    page_bytes: u64,
+    /// One page of every layer, in memory.
+    stack_bytes: u64,
+    /// One page of one layer on disk, padded for direct I/O.
+    saved_bytes: usize,
 }
 
 impl KvLayout {
     pub fn new(backend: &impl Backend, shape: AttentionShape, layers: usize) -> Self {
-        Self { shape, layers, page_bytes: backend.page_bytes(shape) * layers as u64 }
+        let stack_bytes = backend.page_bytes(shape) * layers as u64;
+        let saved_bytes = backend.saved_page_bytes(shape).next_multiple_of(ALIGNMENT);
+        Self { shape, layers, stack_bytes, saved_bytes }
+    }
+
+    /// The pages of one layer that so many slots fill.
+    pub fn pages(slots: usize) -> usize {
+        slots.div_ceil(PAGE_SLOTS)
     }
 
     pub fn bytes(self, slots: usize) -> u64 {
-        slots.div_ceil(PAGE_SLOTS) as u64 * self.page_bytes
+        Self::pages(slots) as u64 * self.stack_bytes
+    }
+
+    pub fn stack_bytes(self) -> u64 {
+        self.stack_bytes
     }
 
     pub fn bytes_per_slot(self) -> u64 {
-        self.page_bytes / PAGE_SLOTS as u64
+        self.stack_bytes / PAGE_SLOTS as u64
+    }
+
+    /// What a sequence of so many slots must hold in memory, if it has the spill quota to itself.
+    pub fn least_resident_bytes(self, slots: usize, spill_quota: u64) -> u64 {
+        let spilled = (spill_quota / self.saved_stack_bytes()) as usize;
+        Self::pages(slots).saturating_sub(spilled).max(1) as u64 * self.stack_bytes
+    }
+
+    /// What it takes to know where so many slots are, apart from their prompt scores.
+    pub fn bookkeeping_bytes(self, slots: usize) -> u64 {
+        Self::pages(slots) as u64 * catalog::entry_bytes(self.layers)
+    }
+
+    /// The buffers through which pages go to the disk and come back.
+    pub fn buffer_bytes(self) -> u64 {
+        reader::memory_bytes(self) + self.saved_bytes as u64
+    }
+
+    fn saved_stack_bytes(self) -> u64 {
+        self.saved_bytes as u64 * self.layers as u64
+    }
+
+    /// A shard is what one read fetches: this many pages of one layer, from a multiple of it.
+    fn shard_pages(self) -> usize {
+        (SHARD_BYTES / self.saved_bytes).clamp(1, SHARD_PAGES).next_multiple_of(SPAN_PAGES)
     }
 }
 
-pub struct KvCache<B: Backend> {
-    backend: Rc<B>,
-    layout: KvLayout,
-    layers: Vec<Vec<B::Page>>,
-    /// Positions that are stored for good. Slots beyond them hold drafts.
-    len: usize,
-    /// Pages up to this size were promised, so they cannot be refused.
-    promised: Reservation,
-    beyond_promise: Reservation,
+#[derive(Debug, Clone, Default)]
+pub struct KvSettings {
+    /// Without one, nothing goes to the disk.
+    pub state_dir: Option<PathBuf>,
+    pub spill_quota: Option<u64>,
+    pub prefix_quota: Option<u64>,
+    pub no_prefix_reuse: bool,
 }
 
-impl<B: Backend> KvCache<B> {
-    /// An empty cache that is sure to be able to grow to `slots`.
-    pub fn new(
-        backend: Rc<B>,
-        layout: KvLayout,
-        ledger: &Arc<Ledger>,
-        slots: usize,
-    ) -> Result<Self, Shortfall> {
-        Ok(Self {
-            backend,
-            layout,
-            layers: (0..layout.layers).map(|_| Vec::new()).collect(),
-            len: 0,
-            promised: ledger.promise(layout.bytes(slots))?,
-            beyond_promise: ledger.empty(),
-        })
+impl KvSettings {
+    /// The most bytes of spill: by default, half of what the disk has free.
+    pub fn spill_quota(&self) -> u64 {
+        let Some(folder) = &self.state_dir else { return 0 };
+        let free = || folder.ancestors().chain([".".as_ref()]).find_map(disk::free_bytes);
+        self.spill_quota.unwrap_or_else(|| free().unwrap_or(0) / 2)
     }
 
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    pub fn slots(&self) -> usize {
-        self.layers[0].len() * PAGE_SLOTS
-    }
-
-    pub fn pages(&mut self, layer: usize) -> &mut [B::Page] {
-        &mut self.layers[layer]
-    }
-
-    /// Promised slots that no position fills yet, after the next.
-    pub fn unfilled_promise(&self) -> usize {
-        let promised = (self.promised.bytes() / self.layout.page_bytes) as usize * PAGE_SLOTS;
-        promised.saturating_sub(self.len + 1)
-    }
-
-    /// What holding `slots` takes from the budget, on top of the promise.
-    pub fn bytes_beyond_promise(&self, slots: usize) -> u64 {
-        self.layout.bytes(slots).saturating_sub(self.promised.bytes())
-    }
-
-    /// Makes room for `slots`. False if that is beyond the promise and the budget has no room.
-    pub fn grow(&mut self, slots: usize) -> Result<bool> {
-        if slots <= self.slots() {
-            return Ok(true);
-        }
-        if self.beyond_promise.resize(self.bytes_beyond_promise(slots)).is_err() {
-            return Ok(false);
-        }
-        self.promised.claim(self.layout.bytes(slots));
-        for pages in &mut self.layers {
-            while pages.len() * PAGE_SLOTS < slots {
-                pages.push(self.backend.new_page(self.layout.shape)?);
-            }
-        }
-        Ok(true)
-    }
-
-    /// Frees the pages that neither `slots` nor the stored positions need.
-    pub fn shrink(&mut self, slots: usize) {
-        let slots = slots.max(self.len);
-        if slots >= self.slots() {
-            return;
-        }
-        self.layers.iter_mut().for_each(|pages| pages.truncate(slots.div_ceil(PAGE_SLOTS)));
-        self.promised.claim(self.layout.bytes(slots));
-        self.beyond_promise.shrink(self.bytes_beyond_promise(slots));
-    }
-
-    /// Keeps the next `count` slots, which already lie where their positions belong.
-    pub fn commit(&mut self, count: usize) {
-        self.len += count;
-    }
-
-    /// Keeps a path through a draft tree, given as ascending slots, as the next positions.
-    pub fn commit_path(&mut self, slots: impl IntoIterator<Item = usize>) {
-        let mut moves: Vec<_> = slots.into_iter().zip(self.len..).collect();
-        self.len += moves.len();
-        moves.retain(|(from, to)| from != to);
-        if !moves.is_empty() {
-            for pages in &mut self.layers {
-                self.backend.move_slots(self.layout.shape, pages, &moves);
-            }
-        }
+    fn prefix_quota(&self) -> u64 {
+        if self.no_prefix_reuse { 0 } else { self.prefix_quota.unwrap_or(DEFAULT_PREFIX_QUOTA) }
     }
 }

@@ -4,10 +4,10 @@
 //! can always finish. *Claimed* bytes are the part of the promises that is in use now. The rest is
 //! spare: pinned weights borrow it, and give it back before a claim returns.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Bytes;
 
@@ -44,6 +44,7 @@ pub struct Ledger {
     sums: Mutex<Sums>,
     released: Condvar,
     spare_user: Mutex<Option<Weak<dyn SpareUser>>>,
+    waiter_alarm: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl Ledger {
@@ -53,6 +54,7 @@ impl Ledger {
             sums: Mutex::default(),
             released: Condvar::new(),
             spare_user: Mutex::new(None),
+            waiter_alarm: OnceLock::new(),
         })
     }
 
@@ -69,8 +71,8 @@ impl Ledger {
         self.available_beside(0)
     }
 
-    /// What a reservation that holds `held` bytes could be resized to, leaving room for waiters.
-    fn available_beside(&self, held: u64) -> u64 {
+    /// What reservations that hold `held` bytes could be resized to, leaving room for waiters.
+    pub fn available_beside(&self, held: u64) -> u64 {
         let sums = self.sums.lock();
         (self.limit - sums.promised + held).saturating_sub(sums.awaited)
     }
@@ -82,6 +84,17 @@ impl Ledger {
 
     pub fn lend_spare_to(&self, user: Weak<dyn SpareUser>) {
         *self.spare_user.lock() = Some(user);
+    }
+
+    /// Has `alarm` called whenever a caller begins to wait, to wake a holder that sleeps.
+    pub fn announce_waiters(&self, alarm: impl Fn() + Send + Sync + 'static) {
+        let _ = self.waiter_alarm.set(Box::new(alarm));
+    }
+
+    /// Whether callers wait for more than is free.
+    pub fn has_waiters(&self) -> bool {
+        let sums = self.sums.lock();
+        sums.awaited > self.limit - sums.promised
     }
 
     /// Says how much the engine will hand to waiters when its pass ends, however long that takes.
@@ -120,6 +133,11 @@ impl Ledger {
         let mut sums = self.sums.lock();
         if bytes <= self.limit {
             sums.awaited += bytes;
+            if let Some(alarm) = self.waiter_alarm.get()
+                && sums.awaited > self.limit - sums.promised
+            {
+                MutexGuard::unlocked(&mut sums, alarm);
+            }
             while bytes > self.limit - sums.promised
                 && !self.released.wait_until(&mut sums, deadline).timed_out()
             {}
@@ -194,7 +212,8 @@ impl Reservation {
         }
     }
 
-    fn repromise(&mut self, bytes: u64) -> Result<(), Shortfall> {
+    /// Changes the size, and claims no more than before. Shrinking never fails.
+    pub fn repromise(&mut self, bytes: u64) -> Result<(), Shortfall> {
         self.claim(self.claimed.min(bytes));
         let ledger = &self.ledger;
         let mut sums = ledger.sums.lock();

@@ -7,8 +7,7 @@ use super::*;
 use crate::backend::KvType;
 use crate::backend::cpu::{Cpu, Isa};
 use crate::checkpoint::Checkpoint;
-use crate::kv::KvCache;
-use crate::memory::Ledger;
+use crate::kv::OpenPages;
 use crate::stream::{IoChoice, WeightFiles};
 
 /// The logits after each token, with `chunk` tokens in a pass.
@@ -18,9 +17,8 @@ fn logits_of<B: Backend>(blueprint: Blueprint<B>, tokens: &[u32], chunk: usize) 
     let model = blueprint.build(&files, weights).unwrap();
     let capacity = Capacity::default().plus(chunk);
     let mut work = Workspace::new(&**model.backend(), model.widths, capacity).unwrap();
-    let ledger = Ledger::new(u64::MAX);
-    let mut kv = KvCache::new(Rc::clone(model.backend()), model.kv, &ledger, 0).unwrap();
-    assert!(kv.grow(tokens.len()).unwrap());
+    let mut kv = OpenPages::new(Rc::clone(model.backend()), model.kv);
+    kv.grow(tokens.len()).unwrap();
     let mut logits = Vec::new();
     for tokens in tokens.chunks(chunk) {
         let mut batch = Batch::default();
@@ -28,8 +26,8 @@ fn logits_of<B: Backend>(blueprint: Blueprint<B>, tokens: &[u32], chunk: usize) 
         tokens.iter().for_each(|&token| batch.push_token(token, true));
         model.begin(&batch, &mut work).unwrap();
         for layer in 0..model.config.layers {
-            let pages = [(&batch.segments[0], kv.pages(layer))];
-            let mut caches = Attending::new(&**model.backend(), model.kv, pages);
+            let pages = [(&batch.segments[0], &mut kv)];
+            let mut caches = Attending::new(&**model.backend(), model.kv, layer, pages);
             model.layer(layer, &mut caches, &mut work).unwrap();
         }
         kv.commit(tokens.len());

@@ -115,6 +115,8 @@ fn reading(engine: &Engine) -> EngineReading {
         memory_resident: status.memory_resident,
         memory_reserved: status.memory_reserved,
         pinned_bytes: status.pinned_bytes,
+        kv_resident_bytes: status.kv_resident_bytes,
+        kv_spilled_bytes: status.kv_spilled_bytes,
         read_rate: status.read_rate as u64,
         passes: status.passes,
         bytes_read: status.bytes_read,

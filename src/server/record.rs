@@ -78,6 +78,8 @@ impl Record {
         let reasons = Value::Array(Array::String(vec![finished.reason.name().into()]));
         self.call.span.set_attribute("gen_ai.response.finish_reasons", reasons);
         self.call.span.set_attribute("queuellm.queue_seconds", finished.stats.queue_seconds);
+        let cached = finished.cached_tokens as i64;
+        self.call.span.set_attribute("gen_ai.usage.cache_read.input_tokens", cached);
         if let Some(grammar) = finished.grammar {
             self.call.span.set_attribute("queuellm.grammar.complete", grammar.complete);
         }

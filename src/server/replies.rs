@@ -108,6 +108,7 @@ pub fn finished(finished: &Finished) -> Event {
     Event::Finished(proto::Finished {
         reason: reason.into(),
         prompt_tokens: count(finished.prompt_tokens),
+        cached_tokens: count(finished.cached_tokens),
         output_tokens: count(finished.output_tokens),
         reasoning_tokens: count(finished.reasoning_tokens),
         grammar_complete: finished.grammar.map(|grammar| grammar.complete),
@@ -128,6 +129,7 @@ fn stats(stats: &Stats) -> proto::Stats {
         stall_seconds: stats.stall_seconds,
         queue_seconds: stats.queue_seconds,
         draft_seconds: stats.draft_seconds,
+        kv_bytes_read: stats.kv_bytes_read,
         drafted_tokens: stats.drafted_tokens,
         accepted_tokens: stats.accepted_tokens,
     }
@@ -183,6 +185,8 @@ pub fn health(state: proto::State, engine: Option<&Engine>) -> proto::HealthResp
         memory_reserved_bytes: status.memory_reserved,
         weight_bytes: info.weight_bytes,
         pinned_bytes: status.pinned_bytes,
+        kv_resident_bytes: status.kv_resident_bytes,
+        kv_spilled_bytes: status.kv_spilled_bytes,
         passes: status.passes,
         bytes_read: status.bytes_read,
         read_bytes_per_second: status.read_rate,

@@ -60,6 +60,7 @@ pub fn convert(wire: proto::GenerateRequest, prefix: &str) -> Result<(String, Re
         logprobs: wire.logprobs,
         top_logprobs: wire.top_logprobs,
         prompt_logprobs: wire.prompt_logprobs,
+        keep_prefix: wire.keep_prefix,
         priority: wire.priority,
         caller: wire.caller,
         ..Request::new(prompt)

@@ -12,11 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Extents;
 use super::throttle::Throttle;
+use crate::disk::{self, ALIGNMENT};
 use crate::error::{Result, bad_input, failed};
 use crate::memory::Region;
-
-/// Direct reads need their offset, length and buffer aligned to this.
-const ALIGNMENT: usize = 4096;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -78,7 +76,11 @@ impl WeightFiles {
     }
 
     pub fn mode(&self) -> &'static str {
-        if self.files.iter().all(|file| file.direct) { "direct" } else { "buffered" }
+        if self.is_direct() { "direct" } else { "buffered" }
+    }
+
+    pub fn is_direct(&self) -> bool {
+        self.files.iter().all(|file| file.direct)
     }
 
     pub fn bytes_read(&self) -> u64 {
@@ -88,20 +90,25 @@ impl WeightFiles {
     /// Fills a page-aligned buffer so that the extent lies at [`Extent::start`].
     pub fn read(&self, extent: Extent, buffer: &mut [u8], urgent: bool) -> Result<()> {
         let buffer = &mut buffer[..extent.buffer_len()];
-        let end = self.throttle.as_ref().map(|cap| cap.book(Instant::now(), buffer.len(), urgent));
         let file = &self.files[extent.file];
-        let outcome = match *self.is_open.read() {
+        let outcome = self.metered(buffer.len(), urgent, || match *self.is_open.read() {
             true => file.read(extent, buffer),
             false => Err(io::Error::other("the engine was stopped")),
-        };
+        });
         outcome.map_err(|cause| {
             failed!("cannot read {} at offset {}: {cause}", file.path.display(), extent.offset)
-        })?;
+        })
+    }
+
+    /// Makes a read of any file count against the cap, and in the total.
+    pub fn metered<T>(&self, bytes: usize, urgent: bool, read: impl FnOnce() -> T) -> T {
+        let end = self.throttle.as_ref().map(|cap| cap.book(Instant::now(), bytes, urgent));
+        let outcome = read();
         if let Some(end) = end {
             std::thread::sleep(end.saturating_duration_since(Instant::now()));
         }
-        self.bytes_read.fetch_add(buffer.len() as u64, Relaxed);
-        Ok(())
+        self.bytes_read.fetch_add(bytes as u64, Relaxed);
+        outcome
     }
 
     /// Fills a page-aligned buffer with all of a band's parts.
@@ -140,7 +147,11 @@ impl WeightFiles {
 impl WeightFile {
     fn open(path: &Path, io: IoChoice) -> Result<Self> {
         let open = |direct: bool| -> io::Result<Self> {
-            let file = uncached::open(path, direct)?;
+            let file = File::open(path)?;
+            disk::read_exactly_as_asked(&file);
+            if direct {
+                disk::set_direct(&file, true)?;
+            }
             let opened = Self { path: path.to_owned(), stamp: stamp(&file)?, file, direct };
             // Some file systems accept the flag and then refuse the read.
             let mut page = Region::new(ALIGNMENT).map_err(io::Error::other)?;
@@ -174,7 +185,7 @@ impl WeightFile {
             }
         }
         if !self.direct {
-            uncached::forget(&self.file, origin, buffer.len());
+            disk::forget(&self.file, origin, buffer.len());
         }
         Ok(())
     }
@@ -182,53 +193,4 @@ impl WeightFile {
 
 fn stamp(file: &File) -> io::Result<(u64, Option<SystemTime>)> {
     file.metadata().map(|metadata| (metadata.len(), metadata.modified().ok()))
-}
-
-#[cfg(target_os = "linux")]
-#[allow(unsafe_code)]
-mod uncached {
-    use std::os::fd::AsRawFd;
-    use std::os::unix::fs::OpenOptionsExt;
-
-    use super::{File, Path, io};
-
-    pub fn open(path: &Path, direct: bool) -> io::Result<File> {
-        let flags = if direct { libc::O_DIRECT } else { 0 };
-        let file = File::options().read(true).custom_flags(flags).open(path)?;
-        // The kernel's own read-ahead would cache pages that we never drop.
-        advise(&file, 0, 0, libc::POSIX_FADV_RANDOM);
-        Ok(file)
-    }
-
-    pub fn forget(file: &File, offset: u64, len: usize) {
-        advise(file, offset, len, libc::POSIX_FADV_DONTNEED);
-    }
-
-    fn advise(file: &File, offset: u64, len: usize, advice: libc::c_int) {
-        // SAFETY: the descriptor is open, and advice touches none of our memory.
-        unsafe { libc::posix_fadvise(file.as_raw_fd(), offset as _, len as _, advice) };
-    }
-}
-
-#[cfg(target_os = "macos")]
-#[allow(unsafe_code)]
-mod uncached {
-    use std::os::fd::AsRawFd;
-
-    use super::{File, Path, io};
-
-    pub fn open(path: &Path, direct: bool) -> io::Result<File> {
-        let file = File::open(path)?;
-        for (command, value) in [(libc::F_NOCACHE, libc::c_int::from(direct)), (libc::F_RDAHEAD, 0)]
-        {
-            // SAFETY: the descriptor is open, and both commands take an integer.
-            if unsafe { libc::fcntl(file.as_raw_fd(), command, value) } == -1 && direct {
-                return Err(io::Error::last_os_error());
-            }
-        }
-        Ok(file)
-    }
-
-    /// macOS has no way to drop a range from its cache.
-    pub fn forget(_: &File, _: u64, _: usize) {}
 }

@@ -108,6 +108,8 @@ pub struct EngineReading {
     pub memory_resident: u64,
     pub memory_reserved: u64,
     pub pinned_bytes: u64,
+    pub kv_resident_bytes: u64,
+    pub kv_spilled_bytes: u64,
     pub read_rate: u64,
     pub passes: u64,
     pub bytes_read: u64,
@@ -116,13 +118,15 @@ pub struct EngineReading {
 /// Calls `read` at each export for the rest of the process, so it should hold its engine weakly.
 pub fn observe_engine(read: impl Fn() -> Option<EngineReading> + Send + Sync + 'static) {
     type Instrument = (&'static str, &'static str, fn(EngineReading) -> u64);
-    const GAUGES: [Instrument; 7] = [
+    const GAUGES: [Instrument; 9] = [
         ("queuellm.requests.queued", "{request}", |now| now.queued),
         ("queuellm.requests.running", "{request}", |now| now.running),
         ("queuellm.memory.budget", "By", |now| now.memory_budget),
         ("queuellm.memory.resident", "By", |now| now.memory_resident),
         ("queuellm.memory.reserved", "By", |now| now.memory_reserved),
         ("queuellm.memory.pinned", "By", |now| now.pinned_bytes),
+        ("queuellm.kv.resident", "By", |now| now.kv_resident_bytes),
+        ("queuellm.kv.spilled", "By", |now| now.kv_spilled_bytes),
         ("queuellm.disk.read_rate", "By/s", |now| now.read_rate),
     ];
     const COUNTERS: [Instrument; 2] = [

@@ -4,7 +4,6 @@ mod cache;
 #[cfg(feature = "hub")]
 mod client;
 #[cfg(feature = "hub")]
-mod disk;
 #[cfg(feature = "hub")]
 mod fetch;
 mod files;

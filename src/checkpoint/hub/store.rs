@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use super::cache::Repository;
 use super::client::{Client, RemoteFile};
-use super::disk::free_bytes;
 use super::progress::Progress;
 use super::transfer::{transfer, write_error};
+use crate::disk::free_bytes;
 use crate::error::{Result, failed};
 use crate::memory::Bytes;
 

@@ -7,8 +7,8 @@ use std::path::Path;
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::client::{Client, RemoteFile, Setback};
-use super::disk::settle;
 use super::progress::Progress;
+use crate::disk::settle;
 use crate::error::{Error, Result, failed};
 use crate::memory::{Bytes, MIB};
 

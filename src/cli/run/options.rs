@@ -99,6 +99,10 @@ pub struct Args {
     #[arg(long, help_heading = OUTPUT)]
     prompt_logprobs: bool,
 
+    /// Keep the prompt's state on the disk, for later prompts that begin the same way
+    #[arg(long, help_heading = OUTPUT)]
+    keep_prefix: bool,
+
     /// No progress and no summary on stderr
     #[arg(short, long, help_heading = OUTPUT)]
     pub quiet: bool,
@@ -129,6 +133,7 @@ impl Args {
             logprobs: self.logprobs || self.json || top_logprobs > 0,
             top_logprobs,
             prompt_logprobs: self.prompt_logprobs,
+            keep_prefix: self.keep_prefix,
             ..Request::new(self.prompt(max_prompt_bytes)?)
         })
     }

@@ -93,6 +93,7 @@ impl Transcript {
             }),
             stats: JsonStats {
                 work: finished.stats,
+                cached_tokens: finished.cached_tokens,
                 io_mode: engine.info().io_mode,
                 peak_memory_bytes: system::peak_resident_bytes(),
             },
@@ -128,6 +129,7 @@ struct JsonAnswer<'a> {
 struct JsonStats {
     #[serde(flatten)]
     work: Stats,
+    cached_tokens: usize,
     io_mode: &'static str,
     peak_memory_bytes: u64,
 }
@@ -177,9 +179,11 @@ pub fn progress(
 }
 
 pub fn summary(finished: &Finished, io_mode: &str, peak_memory: u64, budget: u64) -> String {
-    let Finished { prompt_tokens, output_tokens, stats, .. } = *finished;
+    let Finished { prompt_tokens, cached_tokens, output_tokens, stats, .. } = *finished;
+    let cached =
+        if cached_tokens > 0 { format!(" ({cached_tokens} cached)") } else { String::new() };
     let mut lines =
-        format!("prompt: {} in {:.2} s\n", tokens(prompt_tokens), stats.prefill_seconds);
+        format!("prompt: {}{cached} in {:.2} s\n", tokens(prompt_tokens), stats.prefill_seconds);
     lines += &format!("answer: {}", tokens(output_tokens));
     // The first token comes from the prompt's last pass.
     let decoded = output_tokens.saturating_sub(1) as f64;
@@ -241,6 +245,7 @@ mod tests {
         let finished = Finished {
             reason: FinishReason::Stop,
             prompt_tokens: 1,
+            cached_tokens: 0,
             output_tokens: 21,
             reasoning_tokens: 0,
             grammar: None,

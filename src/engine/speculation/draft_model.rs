@@ -1,17 +1,18 @@
 //! A small resident model that reads tree nodes in batched steps.
 
-use std::rc::Rc;
 use std::time::Instant;
 
+use super::DEEPEST;
+use super::draft_cache::DraftCache;
 use super::tree::{NodeId, ROOT};
-use crate::backend::Backend;
+use crate::backend::{Backend, PAGE_SLOTS};
 use crate::engine::EngineSettings;
 use crate::engine::pace::{Curve, memory_scan_seconds};
 use crate::engine::sequence::Sequence;
 use crate::engine::shared::{Mode, Shared};
 use crate::error::Result;
-use crate::kv::{Attending, KvCache};
-use crate::memory::Reservation;
+use crate::kv::Attending;
+use crate::memory::{Ledger, Reservation};
 use crate::model::{Batch, Blueprint, Capacity, Model, Workspace};
 use crate::stream::WeightFiles;
 use crate::text::TokenId;
@@ -20,13 +21,11 @@ use crate::text::TokenId;
 pub const STEP: Capacity = Capacity { rows: 96, logit_rows: 32 };
 /// Unread tokens that ride along with a root. More than that get steps of their own.
 const RIDE_ALONG: usize = STEP.rows / STEP.logit_rows;
-
-/// What the draft model has read of one request.
-pub struct DraftCache<B: Backend> {
-    pub kv: KvCache<B>,
-    /// The parents of the tree slots that it has read since the root.
-    pub parents: Vec<u32>,
-}
+/// The share of the budget that one request's window may fill, and the fewest tokens that it has.
+const WINDOW_SHARE: u64 = 16;
+const LEAST_WINDOW: usize = 256;
+/// The windows for whose sake the target's KV is spilled. More of them need memory that is free.
+const FAVOURED_WINDOWS: u64 = 2;
 
 pub struct DraftModel<B: Backend> {
     blueprint: Blueprint<B>,
@@ -35,6 +34,8 @@ pub struct DraftModel<B: Backend> {
     loaded: Option<Loaded<B>>,
     /// Promised for good, so that the model can always come back.
     memory: Reservation,
+    /// The most tokens of a request that it sees.
+    window: usize,
     pub cost: Curve,
     load_seconds: f64,
     /// What holding the model has cost in reads since it was last worth a step.
@@ -56,12 +57,17 @@ impl<B: Backend> DraftModel<B> {
     pub fn new(
         blueprint: Blueprint<B>,
         settings: &EngineSettings,
+        ledger: &Ledger,
         memory: Reservation,
     ) -> Result<Self> {
         let files =
             WeightFiles::open(&blueprint.checkpoint.files, settings.io, settings.max_read_rate)?;
         let cost = Curve::guess(memory_scan_seconds(blueprint.resident_bytes()));
+        let context = blueprint.checkpoint.config.context;
+        let affordable = (ledger.limit() / WINDOW_SHARE / blueprint.kv.bytes_per_slot()) as usize;
+        let window = affordable.max(LEAST_WINDOW).min(context - DEEPEST.min(context / 4));
         let mut draft = Self {
+            window,
             blueprint,
             files,
             loaded: None,
@@ -108,12 +114,30 @@ impl<B: Backend> DraftModel<B> {
     /// Whether a node lies within this model's context.
     pub fn reaches(&self, sequence: &Sequence<B>, node: NodeId) -> bool {
         let context = self.blueprint.checkpoint.config.context;
-        sequence.tokens.len() + sequence.tree.nodes[node].depth <= context
+        sequence.tokens.len().min(self.window) + sequence.tree.nodes[node].depth <= context
     }
 
-    /// Tokens of the request that this model has not read.
-    pub fn backlog(sequence: &Sequence<B>) -> usize {
-        sequence.tokens.len() - sequence.drafting.cache.as_ref().map_or(0, |cache| cache.kv.len())
+    /// The tokens to skip, if a request needs a new window. It starts with room to grow, since moving
+    /// it means reading it again.
+    fn new_window(&self, sequence: &Sequence<B>) -> Option<usize> {
+        let (cache, len) = (sequence.drafting.cache.as_ref(), sequence.tokens.len());
+        let serves = cache.is_some_and(|cache| cache.seen(&sequence.tokens) <= self.window);
+        (!serves).then(|| if len <= self.window { 0 } else { len - (3 * self.window).div_ceil(4) })
+    }
+
+    /// Tokens of the request that this model has yet to read.
+    pub fn backlog(&self, sequence: &Sequence<B>) -> usize {
+        let cache = sequence.drafting.cache.as_ref();
+        let passed = || cache.map_or(0, |cache| cache.skipped + cache.kv.len());
+        sequence.tokens.len() - self.new_window(sequence).unwrap_or_else(passed)
+    }
+
+    pub fn appetite(&self, running: &[Sequence<B>]) -> u64 {
+        let bytes = |tokens: usize| self.blueprint.kv.bytes(tokens.min(self.window) + PAGE_SLOTS);
+        let drafted = running.iter().filter(|sequence| sequence.job.max_tokens > 2);
+        let wanted: u64 = drafted.map(|sequence| bytes(sequence.tokens.len())).sum();
+        let held = running.iter().map(|sequence| sequence.drafting.cache_bytes()).sum();
+        wanted.min(FAVOURED_WINDOWS * bytes(self.window)).saturating_sub(held)
     }
 
     /// Reads up to [`STEP`] nodes, ordered by sequence, and calls `expand` with the logits after
@@ -126,6 +150,15 @@ impl<B: Backend> DraftModel<B> {
         mut expand: impl FnMut(&mut Sequence<B>, NodeId, &[f32]),
     ) -> Result<()> {
         self.load()?;
+        for &(sequence, _) in nodes {
+            if let (Some(skipped), Some(loaded)) =
+                (self.new_window(&running[sequence]), &self.loaded)
+            {
+                let Model { kv, .. } = loaded.model;
+                let cache = DraftCache::new(loaded.model.backend(), kv, &shared.ledger, skipped);
+                running[sequence].drafting.cache = Some(cache);
+            }
+        }
         let Some(loaded) = &mut self.loaded else { return Ok(()) };
         let (mut batch, mut aboard) = (Batch::default(), Vec::new());
         for group in nodes.chunk_by(|a, b| a.0 == b.0) {
@@ -164,22 +197,18 @@ impl<B: Backend> Loaded<B> {
         shared: &Shared,
     ) -> Result<bool> {
         let Sequence { drafting, tokens, outbox, .. } = sequence;
-        if drafting.cache.is_none() {
-            let kv =
-                KvCache::new(Rc::clone(self.model.backend()), self.model.kv, &shared.ledger, 0);
-            drafting.cache = kv.ok().map(|kv| DraftCache { kv, parents: Vec::new() });
-        }
         let Some(cache) = &mut drafting.cache else { return Ok(false) };
-        if !cache.kv.grow(tokens.len() + cache.parents.len() + nodes)? {
+        if !cache.grow(cache.seen(tokens) + cache.parents.len() + nodes)? {
             return Ok(false);
         }
-        while tokens.len() - cache.kv.len() > RIDE_ALONG {
+        while cache.seen(tokens) - cache.kv.len() > RIDE_ALONG {
             if outbox.is_abandoned() || shared.mode() == Mode::Stopped {
                 return Ok(false);
             }
             let mut batch = Batch::default();
             batch.begin_sequence(cache.kv.len());
-            for &token in tokens[cache.kv.len()..tokens.len() - 1].iter().take(STEP.rows) {
+            let before_root = cache.seen(tokens) - 1 - cache.kv.len();
+            for token in cache.unread(tokens).take(before_root.min(STEP.rows)) {
                 batch.push_token(self.known(token), false);
             }
             self.forward(&batch, &mut [&mut *cache])?;
@@ -198,10 +227,11 @@ impl<B: Backend> Loaded<B> {
         batch.resume_tree(cache.kv.len(), std::mem::take(&mut cache.parents));
         for node in nodes {
             let slot = if node == ROOT {
-                for (position, &token) in tokens.iter().enumerate().skip(cache.kv.len()) {
-                    batch.push_token(self.known(token), position + 1 == tokens.len());
+                let root = cache.seen(tokens) - 1;
+                for (position, token) in (cache.kv.len()..).zip(cache.unread(tokens)) {
+                    batch.push_token(self.known(token), position == root);
                 }
-                tokens.len() - 1
+                root
             } else {
                 let node = &tree.nodes[node];
                 let parent_slot =
@@ -221,13 +251,9 @@ impl<B: Backend> Loaded<B> {
         let Self { model, workspace } = self;
         model.begin(batch, workspace)?;
         for layer in 0..model.config.layers {
-            let pages = caches.iter_mut().map(|cache| cache.kv.pages(layer));
-            let pages = batch.segments.iter().zip(pages);
-            model.layer(
-                layer,
-                &mut Attending::new(&**model.backend(), model.kv, pages),
-                workspace,
-            )?;
+            let pages = batch.segments.iter().zip(caches.iter_mut().map(|cache| &mut cache.kv));
+            let mut caches = Attending::new(&**model.backend(), model.kv, layer, pages);
+            model.layer(layer, &mut caches, workspace)?;
         }
         for (cache, segment) in caches.iter_mut().zip(&batch.segments) {
             cache.kv.commit(segment.trunk - cache.kv.len());

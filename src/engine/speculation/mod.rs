@@ -5,6 +5,7 @@
 
 mod auction;
 mod calibration;
+mod draft_cache;
 mod draft_model;
 mod ngram;
 mod propose;
@@ -15,6 +16,7 @@ use std::time::Instant;
 
 pub use auction::Offer;
 pub use draft_model::DraftModel;
+pub use ngram::INDEXED_TOKENS;
 pub use tree::Tree;
 
 use super::lock::Lock;
@@ -26,7 +28,8 @@ use crate::memory::{Ledger, Reservation};
 use crate::telemetry::TRACE_TARGET;
 use auction::{Award, Bid};
 use calibration::Calibration;
-use draft_model::{DraftCache, STEP};
+use draft_cache::DraftCache;
+use draft_model::STEP;
 use ngram::NgramIndex;
 use tree::{Node, NodeId, ROOT};
 
@@ -56,7 +59,7 @@ impl<B: Backend> Default for Drafting<B> {
 
 impl<B: Backend> Drafting<B> {
     pub fn cache_bytes(&self) -> u64 {
-        self.cache.as_ref().map_or(0, |DraftCache { kv, .. }| kv.bytes_beyond_promise(kv.slots()))
+        self.cache.as_ref().map_or(0, DraftCache::bytes)
     }
 
     /// The draft model reads the request again if it is needed again.
@@ -115,6 +118,11 @@ impl<B: Backend> Speculator<B> {
     pub fn node_bytes(&self) -> u64 {
         NODE_BYTES * propose::MOST_NEW_NODES as u64
             + self.draft.as_ref().map_or(0, DraftModel::slot_bytes)
+    }
+
+    /// What the draft's caches have yet to take, and may take even if the target's KV must spill.
+    pub fn appetite(&self, running: &[Sequence<B>]) -> u64 {
+        self.draft.as_ref().map_or(0, |draft| draft.appetite(running))
     }
 
     /// Grows a tree for each request that is decoding, and seats the nodes that are worth a row.
@@ -187,9 +195,10 @@ impl<B: Backend> Speculator<B> {
         tree.verdicts().for_each(|verdicts| self.calibration.observe(verdicts));
         if let Some(cache) = &mut sequence.drafting.cache {
             // The last token is read again as the next root, since its logits were not kept.
-            let room = (sequence.tokens.len() - 1).saturating_sub(cache.kv.len());
+            let room = (cache.seen(&sequence.tokens) - 1).saturating_sub(cache.kv.len());
             cache.kv.commit_path(tree.confirmed().map_while(|node| node.draft_slot).take(room));
-            cache.kv.shrink(cache.kv.len() + std::mem::take(&mut cache.parents).len());
+            let nodes = std::mem::take(&mut cache.parents).len();
+            cache.shrink(cache.kv.len() + nodes);
         }
         if let Some(lock) = &mut sequence.lock {
             lock.discard_tentative();
@@ -229,7 +238,7 @@ impl<B: Backend> Speculator<B> {
         let is_affordable = |sequence: &Sequence<B>| {
             has_room_below(sequence, 0)
                 && draft.reaches(sequence, ROOT)
-                && draft.wake_seconds() + draft.cost.seconds(DraftModel::backlog(sequence))
+                && draft.wake_seconds() + draft.cost.seconds(draft.backlog(sequence))
                     <= self.retry_credit
         };
         if let Some(sequence) = running.iter().position(is_affordable) {
@@ -279,7 +288,7 @@ impl<B: Backend> Speculator<B> {
                 let to_come =
                     (sequence.job.max_tokens - generated).min(generated.max(EXPECTED_TOKENS));
                 let catching_up =
-                    draft.cost.seconds(DraftModel::backlog(sequence)) - draft.cost.seconds(1);
+                    draft.cost.seconds(draft.backlog(sequence)) - draft.cost.seconds(1);
                 investment += catching_up * 2.0 / to_come as f64;
             }
             let gain = tokens - round.price * (draft.cost.seconds(count) + investment);
@@ -333,7 +342,7 @@ fn open_nodes<B: Backend>(running: &[Sequence<B>], round: &Round<'_>) -> (Vec<Bi
 /// Whether a child of a node at this depth could yield a token within the request's limit.
 fn has_room_below<B: Backend>(sequence: &Sequence<B>, depth: usize) -> bool {
     let tokens_left = sequence.job.max_tokens - sequence.generated();
-    sequence.is_decoding() && depth + 1 < tokens_left.min(DEEPEST)
+    sequence.is_at_its_tip() && depth + 1 < tokens_left.min(DEEPEST)
 }
 
 /// The tokens to expect, net of their rows, from children whose chances add up to `chance`. A

@@ -7,6 +7,8 @@ use crate::text::TokenId;
 const OCCURRENCES_SEARCHED: usize = 48;
 const LONGEST_MATCH: usize = 16;
 const FOLLOWERS: usize = 3;
+/// At this many, the older half is forgotten.
+pub const INDEXED_TOKENS: usize = 1 << 15;
 
 #[derive(Default)]
 pub struct NgramIndex {
@@ -14,12 +16,17 @@ pub struct NgramIndex {
     latest: FxHashMap<[TokenId; 2], u32>,
     /// For each position, the one before it that follows the same pair, or zero.
     earlier: Vec<u32>,
+    /// The first position in `earlier`.
+    start: usize,
 }
 
 impl NgramIndex {
     /// Indexes the tokens that are new since the last call.
     pub fn extend(&mut self, history: &[TokenId]) {
-        for position in self.earlier.len()..history.len() {
+        if history.len() - self.start > INDEXED_TOKENS {
+            *self = Self { start: history.len() - INDEXED_TOKENS / 2, ..Self::default() };
+        }
+        for position in self.start + self.earlier.len()..history.len() {
             let pair = history[..position].last_chunk();
             let before = pair.and_then(|&pair| self.latest.insert(pair, position as u32));
             self.earlier.push(before.unwrap_or(0));
@@ -33,7 +40,9 @@ impl NgramIndex {
         let mut last = recent();
         let (Some(&second), Some(&first)) = (last.next(), last.next()) else { return Vec::new() };
         let latest = self.latest.get(&[first, second]).copied();
-        let earlier = |&position: &u32| Some(self.earlier[position as usize]).filter(|&at| at > 0);
+        let earlier = |&position: &u32| {
+            Some(self.earlier[position as usize - self.start]).filter(|&at| at > 0)
+        };
         let mut followers: Vec<(TokenId, usize)> = Vec::new();
         for position in std::iter::successors(latest, earlier).take(OCCURRENCES_SEARCHED) {
             let (before, token) = (&history[..position as usize], history[position as usize]);
@@ -62,5 +71,15 @@ mod tests {
         assert_eq!(index.followers(&history, &[]), []);
         assert_eq!(index.followers(&history, &[2]), [(3, 2)]);
         assert_eq!(index.followers(&history, &[2, 3]), [(4, 3), (5, 2)]);
+    }
+
+    #[test]
+    fn a_long_history_is_indexed_near_its_end() {
+        let history: Vec<_> = (0..3 * INDEXED_TOKENS as TokenId).collect();
+        let (mut index, last) = (NgramIndex::default(), history[history.len() - 1]);
+        index.extend(&history[..9]);
+        index.extend(&history);
+        assert_eq!(index.followers(&history, &[3, 4]), []);
+        assert_eq!(index.followers(&history, &[last - 9, last - 8]), [(last - 7, 2)]);
     }
 }

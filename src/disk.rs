@@ -1,0 +1,104 @@
+//! The system calls on files that std does not have.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+/// Direct I/O needs its offset, length and buffer aligned to this.
+pub const ALIGNMENT: usize = 4096;
+
+/// The room left on the disk that holds `folder`, if its file system says.
+#[allow(clippy::unnecessary_cast, reason = "the fields' widths differ between systems")]
+pub fn free_bytes(folder: &Path) -> Option<u64> {
+    let folder = File::open(folder).ok()?;
+    // SAFETY: statvfs is plain integers, for which zero is valid, and fstatvfs only fills it.
+    let (status, disk) = unsafe {
+        let mut disk: libc::statvfs = std::mem::zeroed();
+        (libc::fstatvfs(folder.as_raw_fd(), &mut disk), disk)
+    };
+    (status == 0 && disk.f_blocks > 0)
+        .then(|| (disk.f_bavail as u64).saturating_mul(disk.f_frsize as u64))
+}
+
+/// Writes the file out and keeps it from the page cache, which it would otherwise flood.
+pub fn settle(file: &File) -> io::Result<()> {
+    file.sync_data()?;
+    forget(file, 0, 0);
+    #[cfg(target_os = "macos")]
+    let _ = set_direct(file, true);
+    Ok(())
+}
+
+/// Makes a write beyond the process's limit on file sizes an error, where it would be fatal.
+pub fn survive_size_limit() {
+    // SAFETY: ignoring a signal runs no code.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}
+
+fn fcntl(file: &File, command: libc::c_int, value: libc::c_int) -> io::Result<libc::c_int> {
+    // SAFETY: the descriptor is open, and the commands used here take an integer.
+    match unsafe { libc::fcntl(file.as_raw_fd(), command, value) } {
+        -1 => Err(io::Error::last_os_error()),
+        result => Ok(result),
+    }
+}
+
+pub use system::{forget, punch_hole, read_exactly_as_asked, set_direct};
+
+#[cfg(target_os = "linux")]
+mod system {
+    use super::{AsRawFd, File, fcntl, io};
+
+    /// Turns transfers past the page cache on or off.
+    pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
+        let flags = fcntl(file, libc::F_GETFL, 0)? & !libc::O_DIRECT;
+        fcntl(file, libc::F_SETFL, flags | if direct { libc::O_DIRECT } else { 0 }).map(drop)
+    }
+
+    /// Turns off the kernel's own read-ahead, which would cache pages that we never drop.
+    pub fn read_exactly_as_asked(file: &File) {
+        advise(file, 0, 0, libc::POSIX_FADV_RANDOM);
+    }
+
+    /// Drops a range from the page cache. A length of zero reaches to the end.
+    pub fn forget(file: &File, offset: u64, len: usize) {
+        advise(file, offset, len, libc::POSIX_FADV_DONTNEED);
+    }
+
+    /// Frees a range's room on the disk, where the file system can.
+    pub fn punch_hole(file: &File, offset: u64, len: u64) {
+        let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+        // SAFETY: the descriptor is open, and the other arguments are integers.
+        unsafe { libc::fallocate(file.as_raw_fd(), mode, offset as _, len as _) };
+    }
+
+    fn advise(file: &File, offset: u64, len: usize, advice: libc::c_int) {
+        // SAFETY: the descriptor is open, and advice touches none of our memory.
+        unsafe { libc::posix_fadvise(file.as_raw_fd(), offset as _, len as _, advice) };
+    }
+}
+
+#[cfg(target_os = "macos")]
+mod system {
+    use super::{AsRawFd, File, fcntl, io};
+
+    pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
+        fcntl(file, libc::F_NOCACHE, direct.into()).map(drop)
+    }
+
+    pub fn read_exactly_as_asked(file: &File) {
+        let _ = fcntl(file, libc::F_RDAHEAD, 0);
+    }
+
+    /// macOS has no way to drop a range from its cache.
+    pub fn forget(_: &File, _: u64, _: usize) {}
+
+    pub fn punch_hole(file: &File, offset: u64, len: u64) {
+        let (fp_offset, fp_length) = (offset as _, len as _);
+        let range = libc::fpunchhole_t { fp_flags: 0, reserved: 0, fp_offset, fp_length };
+        // SAFETY: the descriptor is open, and the command only reads the range that it is given.
+        unsafe { libc::fcntl(file.as_raw_fd(), libc::F_PUNCHHOLE, &range) };
+    }
+}

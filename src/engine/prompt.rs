@@ -1,0 +1,73 @@
+//! A running request's prompt: the part that the cache has already, and its scores.
+
+use super::mailbox::EVENT_TOKENS;
+use super::scoring::score;
+use super::sequence::{Ending, Sequence, check_finite};
+use super::{Event, Failure, Phase, Scored};
+use crate::backend::Backend;
+use crate::error::Result;
+use crate::kv::{Score, Scoring};
+
+/// A disk that damages pages this often will not get better.
+const MOST_REWINDS: usize = 8;
+
+impl<B: Backend> Sequence<B> {
+    /// Whether some of its prompt's scores are yet to be reported.
+    pub fn is_scoring(&self) -> bool {
+        self.scored < self.job.prompt.len()
+    }
+
+    /// Starts from whatever earlier requests have left of its tokens.
+    pub fn adopt_prefix(&mut self, may_keep: bool) -> Result<()> {
+        let scoring = Scoring { width: self.job.score_width(), from: self.scored };
+        let scoring = self.is_scoring().then_some(scoring);
+        let mut known = Vec::new();
+        self.kv.adopt(&self.tokens, scoring, may_keep, |entries: &[Score]| {
+            let ((token, logprob), top) = (entries[0], entries[1..].to_vec());
+            known.push(Scored { token, logprob, top });
+        })?;
+        self.report_scores(known);
+        if self.stats.passes == 0 {
+            self.cached_tokens = self.kv.len();
+            self.outbox.set_phase(Phase::Prefill { done: self.kv.len() });
+        }
+        Ok(())
+    }
+
+    /// Goes back to before any page that was found damaged. `None` if there is none, and an error
+    /// inside if that has happened too often.
+    pub fn rewind_to_loss(&mut self) -> Option<Option<Ending>> {
+        self.kv.rewind_to_loss().then(|| {
+            self.cached_tokens = self.cached_tokens.min(self.kv.len());
+            self.drafting.drop_cache();
+            self.rewinds += 1;
+            let cause = "the KV cache keeps coming back damaged from the state directory's disk";
+            (self.rewinds > MOST_REWINDS).then(|| Err(Failure::Engine(cause.into())))
+        })
+    }
+
+    /// Scores the next tokens of the prompt, one for each row of `logits`.
+    pub fn score_prompt(&mut self, logits: &[f32], vocab: usize) -> Result<(), Failure> {
+        check_finite(logits)?;
+        let rows = logits.chunks(vocab).zip(self.scored..);
+        let scores = rows.map(|(row, position)| {
+            let scored = score(row, self.tokens[position], self.job.top_logprobs);
+            let entries = [&[(scored.token, scored.logprob)], &scored.top[..]].concat();
+            self.kv.note_score(position, &entries);
+            scored
+        });
+        let scores = scores.collect();
+        self.report_scores(scores);
+        Ok(())
+    }
+
+    fn report_scores(&mut self, scores: Vec<Scored>) {
+        let mut rest = scores.into_iter();
+        while rest.len() > 0 {
+            let scores: Vec<_> = rest.by_ref().take(EVENT_TOKENS).collect();
+            let offset = self.scored;
+            self.scored += scores.len();
+            self.outbox.post(Event::PromptScores { offset, scores });
+        }
+    }
+}

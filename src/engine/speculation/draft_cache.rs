@@ -1,0 +1,60 @@
+//! What the draft model has read of one request: its opening, and a window up to its end.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use crate::backend::Backend;
+use crate::error::Result;
+use crate::kv::{KvLayout, OpenPages};
+use crate::memory::{Ledger, Reservation};
+use crate::text::TokenId;
+
+/// Attention leans on a context's first tokens whatever they are, so these are never skipped.
+const OPENING_TOKENS: usize = 4;
+
+pub struct DraftCache<B: Backend> {
+    pub kv: OpenPages<B>,
+    /// The parents of the tree slots that it has read since the root.
+    pub parents: Vec<u32>,
+    /// The tokens between the opening and the window. The draft reads on as if they were not there.
+    pub skipped: usize,
+    stack_bytes: u64,
+    memory: Reservation,
+}
+
+impl<B: Backend> DraftCache<B> {
+    pub fn new(backend: &Rc<B>, layout: KvLayout, ledger: &Arc<Ledger>, skipped: usize) -> Self {
+        let (kv, stack_bytes) = (OpenPages::new(Rc::clone(backend), layout), layout.stack_bytes());
+        Self { kv, parents: Vec::new(), skipped, stack_bytes, memory: ledger.empty() }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.memory.bytes()
+    }
+
+    /// How many of a request's tokens it sees.
+    pub fn seen(&self, tokens: &[TokenId]) -> usize {
+        tokens.len() - self.skipped
+    }
+
+    /// The tokens that it sees and has not read.
+    pub fn unread<'a>(&self, tokens: &'a [TokenId]) -> impl Iterator<Item = TokenId> + use<'a, B> {
+        let skipped = self.skipped;
+        let token = move |at: usize| tokens[if at < OPENING_TOKENS { at } else { at + skipped }];
+        (self.kv.len()..self.seen(tokens)).map(token)
+    }
+
+    /// Makes room for `slots`. False if the budget has none.
+    pub fn grow(&mut self, slots: usize) -> Result<bool> {
+        let stacks = self.kv.pages_for(slots).max(self.kv.pages());
+        if self.memory.resize(stacks as u64 * self.stack_bytes).is_err() {
+            return Ok(false);
+        }
+        self.kv.grow(slots).map(|()| true)
+    }
+
+    pub fn shrink(&mut self, slots: usize) {
+        self.kv.shrink(slots);
+        self.memory.shrink(self.kv.pages() as u64 * self.stack_bytes);
+    }
+}

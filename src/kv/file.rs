@@ -1,0 +1,128 @@
+//! A file of saved pages, and where one page lies in it.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use crate::disk;
+
+/// The extension of a file that is still being made.
+const UNFINISHED: &str = "tmp";
+
+pub struct PageFile {
+    pub file: File,
+    /// Where it is kept. The spill file has no name.
+    pub path: Option<PathBuf>,
+    is_direct: AtomicBool,
+}
+
+impl PageFile {
+    pub fn new(file: File, path: Option<PathBuf>, direct: bool) -> Self {
+        disk::read_exactly_as_asked(&file);
+        let is_direct = AtomicBool::new(direct && disk::set_direct(&file, true).is_ok());
+        Self { file, path, is_direct }
+    }
+
+    pub fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        if !self.attempt(|| self.file.read_exact_at(buffer, offset))? {
+            disk::forget(&self.file, offset, buffer.len());
+        }
+        Ok(())
+    }
+
+    pub fn write(&self, offset: u64, buffer: &[u8]) -> io::Result<()> {
+        self.attempt(|| self.file.write_all_at(buffer, offset)).map(drop)
+    }
+
+    /// Takes what was written out of the page cache, where it went through that.
+    pub fn settle(&self) -> io::Result<()> {
+        if self.is_direct.load(Relaxed) { Ok(()) } else { disk::settle(&self.file) }
+    }
+
+    /// Returns whether the transfer was direct. Some file systems accept the flag and refuse the work.
+    fn attempt(&self, mut transfer: impl FnMut() -> io::Result<()>) -> io::Result<bool> {
+        let was_direct = self.is_direct.load(Relaxed);
+        match transfer() {
+            Err(cause) if was_direct && cause.kind() == ErrorKind::InvalidInput => {
+                disk::set_direct(&self.file, false)?;
+                self.is_direct.store(false, Relaxed);
+                transfer().map(|()| false)
+            }
+            outcome => outcome.map(|()| was_direct),
+        }
+    }
+}
+
+/// Where one page of every layer is saved.
+#[derive(Clone)]
+pub struct Place {
+    pub file: Arc<PageFile>,
+    /// Of the first layer's page.
+    pub offset: u64,
+    pub layer_stride: u64,
+    /// One for each layer.
+    pub checksums: Arc<[u64]>,
+}
+
+impl Place {
+    pub fn offset_of(&self, layer: usize) -> u64 {
+        self.offset + layer as u64 * self.layer_stride
+    }
+
+    pub fn is_spill(&self) -> bool {
+        self.file.path.is_none()
+    }
+
+    /// Whether `next` lies right after this page, of `bytes` bytes, in every layer.
+    pub fn adjoins(&self, next: &Self, bytes: usize) -> bool {
+        Arc::ptr_eq(&self.file, &next.file) && self.offset + bytes as u64 == next.offset
+    }
+
+    /// Reads one layer's page. False if that fails, or if it is not what was written.
+    pub fn read(&self, layer: usize, buffer: &mut [u8]) -> bool {
+        self.file.read(self.offset_of(layer), buffer).is_ok()
+            && checksum(buffer) == self.checksums[layer]
+    }
+}
+
+pub fn checksum(bytes: &[u8]) -> u64 {
+    twox_hash::XxHash3_64::oneshot(bytes)
+}
+
+/// A new file that only this user can read, locked for as long as it is open.
+pub fn create_unfinished(folder: &Path) -> io::Result<(File, PathBuf)> {
+    static MADE: AtomicU64 = AtomicU64::new(0);
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    loop {
+        let name = format!("{}-{}.{UNFINISHED}", std::process::id(), MADE.fetch_add(1, Relaxed));
+        let path = folder.join(name);
+        match File::options().read(true).write(true).create_new(true).mode(0o600).open(&path) {
+            // Processes in different containers can have one id.
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+            Err(cause) => return Err(cause),
+            Ok(file) => {
+                // Without the lock another process may sweep the name away, which loses only a copy.
+                let _ = file.try_lock();
+                return Ok((file, path));
+            }
+        }
+    }
+}
+
+/// Removes the unfinished files whose makers have died.
+pub fn sweep_unfinished(folder: &Path) {
+    for path in files_with_extension(folder, UNFINISHED) {
+        if File::open(&path).is_ok_and(|file| file.try_lock().is_ok()) {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+pub fn files_with_extension(folder: &Path, extension: &str) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let files = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file()));
+    files.map(|entry| entry.path()).filter(move |path| path.extension() == Some(extension.as_ref()))
+}

@@ -1,0 +1,142 @@
+//! Prefixes that outlive the process: a folder of files that never change, under a quota.
+//!
+//! A file holds a run of pages and is named by the key of the first. It appears whole, by a rename, and
+//! stays readable to whoever has it open, so processes can share the folder with no lock.
+
+pub mod format;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::KvLayout;
+use super::catalog::Key;
+use super::file::{PageFile, Place, checksum, create_unfinished, files_with_extension};
+use crate::disk;
+use crate::memory::GIB;
+use format::Record;
+
+const EXTENSION: &str = "prefix";
+/// A copy is a luxury, so it never takes the last of a disk.
+const FREE_BYTES_LEFT: u64 = GIB;
+
+pub struct Kept {
+    pub folder: PathBuf,
+    pub direct: bool,
+    pub layout: KvLayout,
+    pub quota: u64,
+}
+
+impl Kept {
+    /// The run of pages that follows `parent` and begins with the page `first`.
+    pub fn open(&self, parent: Key, first: Key) -> Option<Vec<(Record, Place)>> {
+        let path = self.path(first);
+        if self.quota == 0 || !path.is_file() {
+            return None;
+        }
+        let file = File::open(&path).ok()?;
+        let decoded = format::decode(&file, self.layout, parent)
+            .filter(|(records, _)| parent.then(&records[0].tokens) == first);
+        let file = Arc::new(PageFile::new(file, Some(path), self.direct));
+        let Some((records, offset)) = decoded else {
+            discard(&file);
+            return None;
+        };
+        Some(self.place(records, &file, offset))
+    }
+
+    /// Writes a run of pages, whose checksums it fills in. `save` fills `buffer` with a page's layer.
+    pub fn write(
+        &self,
+        parent: Key,
+        mut records: Vec<Record>,
+        buffer: &mut [u8],
+        mut save: impl FnMut(usize, usize, &mut [u8]) -> io::Result<()>,
+    ) -> io::Result<Vec<(Record, Place)>> {
+        let KvLayout { layers, saved_bytes, .. } = self.layout;
+        let offset = format::data_offset(format::encode(self.layout, parent, &records).len() - 8);
+        let size = offset + records.len() as u64 * self.layout.saved_stack_bytes();
+        let path = self.path(parent.then(&records[0].tokens));
+        let (file, unfinished) = create_unfinished(&self.folder)?;
+        let file = Arc::new(PageFile::new(file, Some(path.clone()), self.direct));
+
+        let mut fill = || {
+            self.trim(self.quota.saturating_sub(size));
+            if disk::free_bytes(&self.folder).is_some_and(|free| free < size + FREE_BYTES_LEFT) {
+                return Err(io::Error::other("the disk is nearly full"));
+            }
+            let pages = records.len();
+            for (layer, page) in (0..layers).flat_map(|l| (0..pages).map(move |page| (l, page))) {
+                save(page, layer, buffer)?;
+                Arc::make_mut(&mut records[page].checksums)[layer] = checksum(buffer);
+                file.write(offset + ((layer * pages + page) * saved_bytes) as u64, buffer)?;
+            }
+            let header = format::encode(self.layout, parent, &records);
+            for (at, part) in (0..).step_by(saved_bytes).zip(header.chunks(saved_bytes)) {
+                let padded = &mut buffer[..part.len().next_multiple_of(disk::ALIGNMENT)];
+                padded.fill(0);
+                padded[..part.len()].copy_from_slice(part);
+                file.write(at, padded)?;
+            }
+            disk::settle(&file.file)?;
+            fs::rename(&unfinished, &path)
+        };
+        fill().inspect_err(|_| drop(fs::remove_file(&unfinished)))?;
+        // Another process may have written one meanwhile.
+        self.trim(self.quota);
+        Ok(self.place(records, &file, offset))
+    }
+
+    /// Removes the files that were used longest ago, until the rest take at most `bytes`.
+    pub fn trim(&self, bytes: u64) {
+        let describe = |path: PathBuf| {
+            let metadata = path.metadata().ok()?;
+            Some((metadata.modified().ok()?, metadata.len(), path))
+        };
+        let files = files_with_extension(&self.folder, EXTENSION);
+        let mut files: Vec<_> = files.filter_map(describe).collect();
+        files.sort_unstable();
+        let mut total: u64 = files.iter().map(|(_, len, _)| len).sum();
+        for (_, len, path) in files {
+            if total > bytes && fs::remove_file(path).is_ok() {
+                total -= len;
+            }
+        }
+    }
+
+    fn path(&self, first: Key) -> PathBuf {
+        self.folder.join(format!("{:032x}.{EXTENSION}", u128::from_be_bytes(first.0)))
+    }
+
+    fn place(&self, records: Vec<Record>, file: &Arc<PageFile>, at: u64) -> Vec<(Record, Place)> {
+        let layer_stride = (records.len() * self.layout.saved_bytes) as u64;
+        let offsets = (at..).step_by(self.layout.saved_bytes);
+        let placed = records.into_iter().zip(offsets).map(|(record, offset)| {
+            let (file, checksums) = (Arc::clone(file), Arc::clone(&record.checksums));
+            (record, Place { file, offset, layer_stride, checksums })
+        });
+        placed.collect()
+    }
+}
+
+/// Marks a prefix's files as just used, the first one last, since the others need it.
+pub fn touch<'a>(places: impl DoubleEndedIterator<Item = &'a Place>) {
+    let mut files: Vec<_> = places.rev().map(|place| &place.file).collect();
+    files.dedup_by(|a, b| Arc::ptr_eq(a, b));
+    for file in files {
+        let _ = file.file.set_modified(SystemTime::now());
+    }
+}
+
+/// Removes a file that cannot be trusted, unless another has taken its name.
+pub fn discard(file: &PageFile) {
+    let Some(path) = &file.path else { return };
+    tracing::warn!("{} is damaged or foreign; its pages will be computed again", path.display());
+    let inode = |metadata: io::Result<fs::Metadata>| metadata.ok().map(|metadata| metadata.ino());
+    if inode(path.metadata()) == inode(file.file.metadata()) {
+        let _ = fs::remove_file(path);
+    }
+}
