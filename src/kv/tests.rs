@@ -123,6 +123,7 @@ impl Rig {
     /// Runs a sequence alone, and returns how many of its tokens were cached.
     fn run(&self, tokens: &[u32], keep: bool) -> usize {
         let (mut cache, expected) = (self.adopt(tokens), self.reference(tokens));
+        cache.rewind_to_loss();
         let mut cached = cache.len();
         while cache.len() < tokens.len() {
             let end = tokens.len().min(cache.len() + 50);

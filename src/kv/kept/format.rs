@@ -112,3 +112,35 @@ impl<'a> Cursor<'a> {
         Some(Record { tokens, scores, checksums: checksums.collect() })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::AttentionShape;
+
+    #[test]
+    fn version_1_is_laid_out_as_documented() {
+        let words = |words: &[u32]| words.iter().flat_map(|word| word.to_le_bytes()).collect();
+        let root = Key::root("model");
+        assert_eq!(u128::from_be_bytes(root.then(&[7, 8]).0), 0x27f5_ecce_34ae_7467_b625_c28a_3448_a2a7);
+        let parts: [Vec<u8>; 5] = [
+            b"QLLMKV\r\n".into(),
+            words(&[1, 80]),
+            root.0.into(),
+            words(&[1, 4096, 1]),
+            words(&[2, 1, 1, 7, 8, 7, (-0.5f32).to_bits(), 99, 0]),
+        ];
+        let mut bytes = parts.concat();
+        bytes.extend(checksum(&bytes).to_le_bytes());
+        assert_eq!(checksum(b""), 0x2d06_8005_38d3_94c2, "XXH3");
+
+        let file = tempfile::tempfile().unwrap();
+        file.write_all_at(&bytes, 0).and_then(|()| file.set_len(2 * 4096)).unwrap();
+        let shape = AttentionShape::new(1, 1, 16);
+        let layout = KvLayout { shape, layers: 1, stack_bytes: 4096, saved_bytes: 4096 };
+        let (records, offset) = decode(&file, layout, root).unwrap();
+        let Record { tokens, scores, checksums } = &records[0];
+        assert_eq!((&tokens[..], scores.at(0), checksums[0]), (&[7, 8][..], &[(7, -0.5)][..], 99));
+        assert_eq!((encode(layout, root, &records), offset), (bytes, 4096));
+    }
+}

@@ -1,0 +1,79 @@
+"""A fact planted early in a long prompt, asked for with the KV cache in memory and spilled.
+
+Every run must give the same bits. Spilled decoding is compared with the longer of its compute and its
+reads at the disk's best rate.
+"""
+
+import random
+import subprocess
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import harness
+from streaming import bare_rate
+
+FACT = "The access code for the north archive is 48213."
+QUESTION = "What is the access code for the north archive?"
+
+
+def document(sentences: int) -> str:
+    dice = random.Random(1)
+    who = ["The clerk", "A visitor", "The night guard", "An engineer", "The gardener", "A courier"]
+    did = ["inspected", "repainted", "measured", "walked past", "photographed", "cleaned"]
+    what = ["the east stairs", "a storage room", "the old boiler", "the main gate", "a skylight"]
+    when = ["on Monday", "before lunch", "after the storm", "in the spring", "at dusk"]
+    log = [" ".join(map(dice.choice, (who, did, what, when))) + "." for _ in range(sentences)]
+    log.insert(8, FACT)
+    return " ".join(log) + "\n\n" + QUESTION
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--model", default=harness.TARGET, help="a safetensors model's hub id")
+    parser.add_argument("--draft", default=harness.DRAFT)
+    parser.add_argument("--sentences", type=int, default=670, help="of about ten tokens each")
+    parser.add_argument("--state-dir", type=Path, default=Path.home(), help="on the disk to test")
+    args = parser.parse_args()
+    model = Path(subprocess.check_output([args.binary, "pull", args.model], text=True).strip())
+    weights = max(model.glob("*.safetensors"), key=lambda file: file.stat().st_size)
+    prompt, runs = document(args.sentences), list[harness.Run]()
+
+    def ask(name: str, state: str, *options: object) -> harness.Run:
+        common = ("--model", model, "--state-dir", state, "--temperature", 0, "--max-tokens", 16)
+        run = harness.run(args.binary, prompt, *common, *options)
+        runs.append(run)
+        for field in ("token_ids", "logprobs"):
+            assert run.answer[field] == runs[0].answer[field], f"{name}: {field}"
+        print(
+            f"{name}: {len(run.answer['prompt_token_ids'])} tokens, {run['cached_tokens']:.0f} "
+            f"cached, in {run['prefill_seconds']:.1f} s; {run.decoded} more in "
+            f"{run['decode_seconds']:.2f} s; {run['peak_memory_bytes'] / 2**20:.0f} MiB; "
+            f"{run.answer['text']!r}",
+            flush=True,
+        )
+        return run
+
+    def best_rate() -> float:
+        return max(bare_rate(weights, threads) for threads in (2, 4))
+
+    with tempfile.TemporaryDirectory(dir=args.state_dir) as state:
+        plain = ("--no-speculation", "--memory")
+        resident = ask("in memory", state, *plain, "8GiB", "--keep-prefix")
+        rates = [best_rate()]
+        spilled = [ask("spilled", state, *plain, "256MiB", "--no-prefix-reuse")]
+        for _ in range(2):
+            rates.append(best_rate())
+            spilled.append(ask("from a kept prefix", state, *plain, "256MiB"))
+        ask("with a draft", state, "--memory", "384MiB", "--draft", args.draft)
+
+    for run in spilled:
+        reads, compute = run["decode_bytes_read"] / median(rates), resident["decode_seconds"]
+        print(
+            f"decoding: {run['decode_seconds'] / max(reads, compute):.2f} times the longer of "
+            f"{reads:.2f} s of reads at {median(rates) / 1e9:.2f} GB/s and {compute:.2f} s of compute"
+        )
+
+
+if __name__ == "__main__":
+    main()
