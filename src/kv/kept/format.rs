@@ -122,7 +122,10 @@ mod tests {
     fn version_1_is_laid_out_as_documented() {
         let words = |words: &[u32]| words.iter().flat_map(|word| word.to_le_bytes()).collect();
         let root = Key::root("model");
-        assert_eq!(u128::from_be_bytes(root.then(&[7, 8]).0), 0x27f5_ecce_34ae_7467_b625_c28a_3448_a2a7);
+        assert_eq!(
+            u128::from_be_bytes(root.then(&[7, 8]).0),
+            0x27f5_ecce_34ae_7467_b625_c28a_3448_a2a7
+        );
         let parts: [Vec<u8>; 5] = [
             b"QLLMKV\r\n".into(),
             words(&[1, 80]),
