@@ -4,9 +4,11 @@ Every run must give the same bits. Spilled decoding is compared with the longer 
 reads at the disk's best rate.
 """
 
+import json
 import random
 import subprocess
 import tempfile
+from array import array
 from pathlib import Path
 from statistics import median
 
@@ -26,6 +28,25 @@ def document(sentences: int) -> str:
     log = [" ".join(map(dice.choice, (who, did, what, when))) + "." for _ in range(sentences)]
     log.insert(8, FACT)
     return " ".join(log) + "\n\n" + QUESTION
+
+
+def in_a_batch(binary: Path, prompt: str, expected: harness.Run, *options: object) -> None:
+    """Sends the prompt beside another question about the same text, and a short one."""
+    contents = [prompt, prompt.replace(QUESTION, "Who inspected the gate?"), "Why is the sky blue?"]
+    settings = {"max_tokens": 16, "temperature": 0, "logprobs": True, "return_token_ids": True}
+    bodies = [{"messages": [{"role": "user", "content": text}], **settings} for text in contents]
+    lines = (
+        json.dumps({"custom_id": str(index), "url": "/v1/chat/completions", "body": body})
+        for index, body in enumerate(bodies)
+    )
+    command = [str(binary), "batch", "--quiet", "-i", "-", "-o", "-", *map(str, options)]
+    output = subprocess.check_output(command, input="\n".join(lines), text=True)
+    records = {record["custom_id"]: record for record in map(json.loads, output.splitlines())}
+    choice = records["0"]["response"]["body"]["choices"][0]
+    assert choice["token_ids"] == expected.answer["token_ids"]
+    logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
+    assert array("f", logprobs) == array("f", expected.answer["logprobs"])
+    print(f"in a batch of {len(records)}: {choice['message']['content']!r}")
 
 
 def main() -> None:
@@ -66,6 +87,8 @@ def main() -> None:
             rates.append(best_rate())
             spilled.append(ask("from a kept prefix", state, *plain, "256MiB"))
         ask("with a draft", state, "--memory", "384MiB", "--draft", args.draft)
+        options = ("--model", model, "--state-dir", state, "--memory", "256MiB")
+        in_a_batch(args.binary, prompt, resident, *options)
 
     for run in spilled:
         reads, compute = run["decode_bytes_read"] / median(rates), resident["decode_seconds"]
