@@ -18,38 +18,53 @@ pub fn dequantize_parts(ty: WeightType, [codes, scales, biases]: [&[u8]; 3], out
             }
         }
         WeightType::Affine { bits, factors: float, .. } => {
-            let (bits, (values, bytes)) = (usize::from(bits), ty.block());
+            let (values, bytes) = ty.block();
             let groups = out.chunks_mut(values).zip(codes.chunks(bytes));
             let pairs = factors(float, scales).zip(factors(float, biases));
             for ((out, codes), (scale, bias)) in groups.zip(pairs) {
-                // Eight codes fill whole bytes.
-                for (out, codes) in out.as_chunks_mut::<8>().0.iter_mut().zip(codes.chunks(bits)) {
-                    let packed = codes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
-                    let code = |i| (packed >> (i * bits) & ((1 << bits) - 1)) as u8;
-                    *out = std::array::from_fn(|i| f32::from(code(i)) * scale + bias);
-                }
+                affine(bits.into(), codes, out, |code| f32::from(code) * scale + bias);
             }
         }
         _ => dequantize(ty, codes, out),
     }
 }
 
+/// Latent attention decodes its heads' weights here on every pass, so the usual widths have loops
+/// that the compiler vectorises.
+#[inline(always)]
+fn affine(bits: usize, codes: &[u8], out: &mut [f32], value: impl Fn(u8) -> f32) {
+    match bits {
+        8 => out.iter_mut().zip(codes).for_each(|(out, &code)| *out = value(code)),
+        4 => each(codes, out, |b: &[u8; 16]| {
+            let mut nibbles = [[0; 2]; 16];
+            nibbles.iter_mut().zip(b).for_each(|(pair, byte)| *pair = [byte & 15, byte >> 4]);
+            values::<32>(|i| value(nibbles.as_flattened()[i]))
+        }),
+        // Eight codes fill whole bytes.
+        _ => {
+            for (out, codes) in out.as_chunks_mut::<8>().0.iter_mut().zip(codes.chunks(bits)) {
+                let packed = codes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
+                *out = values(|i| value((packed >> (i * bits) & ((1 << bits) - 1)) as u8));
+            }
+        }
+    }
+}
+
 fn factors(float: Float, bytes: &[u8]) -> impl Iterator<Item = f32> {
-    bytes.chunks(float.bytes()).map(move |bytes| {
-        let mut value = [0.0];
-        dequantize(float.weight_type(), bytes, &mut value);
-        value[0]
+    bytes.chunks_exact(float.bytes()).map(move |b| match float {
+        Float::F32 => f32::from_le_bytes([b[0], b[1], b[2], b[3]]),
+        Float::F16 => half(b),
+        Float::BF16 => bf16::from_le_bytes([b[0], b[1]]).to_f32(),
     })
 }
 
 /// A sign, four bits of exponent with a bias of 7, and three of fraction. There is no infinity.
+#[inline(always)]
 fn e4m3(code: u8) -> f32 {
-    let magnitude = match code & 0x7f {
-        0x7f => f32::NAN,
-        subnormal @ 0..8 => f32::from(subnormal) / 512.0,
-        normal => f32::from_bits((u32::from(normal) << 20) + ((127 - 7) << 23)),
-    };
-    f32::from_bits(magnitude.to_bits() | u32::from(code & 0x80) << 24)
+    let (sign, rest) = (u32::from(code & 0x80) << 24, i32::from(code & 0x7f));
+    let normal = f32::from_bits(((rest << 20) + ((127 - 7) << 23)) as u32);
+    let finite = if rest < 8 { rest as f32 / 512.0 } else { normal };
+    f32::from_bits(if rest == 0x7f { f32::NAN } else { finite }.to_bits() | sign)
 }
 
 /// Fills `out` with the values of `bytes`, which holds exactly as many, in whole blocks.

@@ -28,7 +28,7 @@ use crate::memory::Region;
 /// Goes up whenever any output changes by a bit, so that stored state is not reused across it.
 const KERNEL_VERSION: u32 = 1;
 /// More than a thread touches of its stack, and of its scratch memory in a product.
-const THREAD_BYTES: usize = 192 << 10;
+const THREAD_BYTES: usize = 320 << 10;
 
 pub struct Cpu {
     isa: Detected,

@@ -1,85 +1,103 @@
-//! Readies a panel of MLX's weights for the kernels, which know only codes of 4 and 8 bits.
-
-use std::mem::MaybeUninit;
+//! Readies MLX's weights for the kernels, which know only codes of 4 and 8 bits.
 
 use super::Product;
 use super::scheme::{Factors, PANEL};
 use crate::backend::cpu::simd::{LINE, MAX_LANES, Simd, prefetch};
 use crate::checkpoint::{Float, WeightType};
 
-/// Groups of codes in a panel. One of MLX's groups is one, two or four of them.
-const GROUPS: usize = PANEL / 32;
-/// The most bytes that a row has of a panel's scales.
+/// Groups whose factors are transposed together. They last for one, two or four panels.
+const GROUPS: usize = 8;
+/// The most bytes that a row has of so many scales.
 const FACTOR_BYTES: usize = GROUPS * size_of::<f32>();
 
-pub type Room<S> = [MaybeUninit<Factors<S>>; GROUPS];
+/// The factors of some of MLX's groups, with a row in each lane. Lanes past the band's end, and
+/// groups past the row's, hold anything.
+#[derive(Clone, Copy)]
+pub struct Table<S: Simd>([Factors<S>; GROUPS]);
 
-/// The factors of each group in panel `index` of the rows from `first` on, if the type is MLX's.
-#[inline(always)]
-pub(super) fn factors<'a, S: Simd>(
-    s: S,
-    product: &Product,
-    first: usize,
-    index: usize,
-    room: &'a mut Room<S>,
-) -> &'a [Factors<S>] {
-    let WeightType::Affine { bits, group, factors: float } = product.ty else { return &[] };
-    s.enter(
-        #[inline(always)]
-        || {
-            let [scales, biases] = product.factors;
-            let panel = Panel::new(product, first, index, group, float);
-            let (scales, biases) = (panel.read(s, scales), panel.read(s, biases));
-            // Codes of any other width than four are widened to a byte, and count from its middle.
-            let (step, zero) =
-                if bits == 4 { (1.0, 0.0) } else { (STEPS[usize::from(bits)], 128.0) };
-            for (at, place) in room.iter_mut().enumerate() {
-                let stored = at >> (group / 64);
-                let scale = s.mul(scales[stored], s.splat(step));
-                place.write(Factors {
-                    scale,
-                    offset: s.mul_add(scale, s.splat(zero), biases[stored]),
-                });
-            }
-        },
-    );
-    let groups = GROUPS.min(product.x.cols / 32 - index * GROUPS);
-    // SAFETY: every place has just been written.
-    unsafe { std::slice::from_raw_parts(room.as_ptr().cast(), groups) }
+/// A panel's share of a [`Table`].
+#[derive(Clone, Copy)]
+pub struct PanelFactors<'a, S: Simd> {
+    table: &'a [Factors<S>; GROUPS],
+    /// The table's groups of 32 columns that come before the panel.
+    before: usize,
+    /// From such a group to one of MLX's.
+    shift: u8,
 }
 
-/// What a step of a byte is worth, in steps of a code of so many bits that lies at its top.
-const STEPS: [f32; 9] = [0.0, 0.0, 1.0 / 64.0, 1.0 / 32.0, 1.0 / 16.0, 0.125, 0.25, 0.5, 1.0];
+impl<S: Simd> PanelFactors<'_, S> {
+    /// For one of the panel's groups of 32 columns.
+    #[inline(always)]
+    pub fn of(self, group: usize) -> Factors<S> {
+        self.table[((self.before + group) >> self.shift) % GROUPS]
+    }
+}
 
-/// Where a panel's scales lie among all scales, and so its biases among all biases.
-struct Panel {
-    float: Float,
-    stride: usize,
+impl<S: Simd> Table<S> {
+    pub fn new(s: S) -> Self {
+        Self([Factors { scale: s.splat(0.0), offset: s.splat(0.0) }; GROUPS])
+    }
+
+    /// For panel `index` of the rows from `first` on. Their panels must be asked for in order.
+    /// Other types than MLX's have no use for the result.
+    #[inline(always)]
+    pub(super) fn panel(
+        &mut self,
+        s: S,
+        product: &Product,
+        first: usize,
+        index: usize,
+    ) -> PanelFactors<'_, S> {
+        let WeightType::Affine { bits, group, factors: float } = product.ty else {
+            return PanelFactors { table: &self.0, before: 0, shift: 0 };
+        };
+        let shift = group / 64;
+        let before = (index & ((1 << shift) - 1)) * (PANEL / 32);
+        if before == 0 {
+            let stride = (product.x.cols >> group.trailing_zeros()) * float.bytes();
+            let along = (index >> shift) * GROUPS * float.bytes();
+            // The rows of two vectors further on are fetched a share at a time.
+            let later = (first + 2 * S::LANES) * stride + along * S::LANES;
+            let place = Place { start: first * stride + along, stride, later };
+            s.enter(
+                #[inline(always)]
+                || self.fill(s, product.factors, place, float, bits),
+            );
+        }
+        PanelFactors { table: &self.0, before, shift }
+    }
+
+    #[inline(always)]
+    fn fill(&mut self, s: S, [scales, biases]: [&[u8]; 2], place: Place, float: Float, bits: u8) {
+        for (entry, scale) in self.0.iter_mut().zip(place.read(s, scales, float)) {
+            entry.scale = scale;
+        }
+        for (entry, bias) in self.0.iter_mut().zip(place.read(s, biases, float)) {
+            entry.offset = bias;
+        }
+        if bits != 4 {
+            // Such a code lies at the top of a byte, which counts from its middle.
+            let step = s.splat((1u16 << bits) as f32 / 256.0);
+            for Factors { scale, offset } in &mut self.0 {
+                *scale = s.mul(*scale, step);
+                *offset = s.mul_add(*scale, s.splat(128.0), *offset);
+            }
+        }
+    }
+}
+
+/// Where a table's scales lie among all scales, and so its biases among all biases.
+#[derive(Clone, Copy)]
+struct Place {
     start: usize,
-    bytes: usize,
-    /// The share of later rows' factors that this panel prefetches.
+    stride: usize,
     later: usize,
 }
 
-impl Panel {
+impl Place {
     #[inline(always)]
-    fn new(product: &Product, first: usize, index: usize, group: u8, float: Float) -> Self {
-        let of_cols = |cols: usize| (cols >> group.trailing_zeros()) * float.bytes();
-        let (stride, bytes) = (of_cols(product.x.cols), of_cols(PANEL));
-        let later = (first + 2 * MAX_LANES) * stride;
-        Self {
-            float,
-            stride,
-            start: first * stride + index * bytes,
-            bytes,
-            later: later + index * bytes * MAX_LANES,
-        }
-    }
-
-    /// A row in each lane. Those past the band's end, and groups past the row's, hold anything.
-    #[inline(always)]
-    fn read<S: Simd>(&self, s: S, all: &[u8]) -> [S::Floats; GROUPS] {
-        for line in 0..(self.bytes * MAX_LANES).div_ceil(LINE) {
+    fn read<S: Simd>(self, s: S, all: &[u8], float: Float) -> [S::Floats; GROUPS] {
+        for line in 0..S::LANES * FACTOR_BYTES / LINE {
             prefetch(all.as_ptr().wrapping_add(self.later + line * LINE));
         }
         let (padded, mut rows, mut stride);
@@ -89,7 +107,7 @@ impl Panel {
             (rows, stride) = (padded.as_flattened(), FACTOR_BYTES);
         }
         let mut values = [s.splat(0.0); GROUPS];
-        if self.float == Float::F32 {
+        if float == Float::F32 {
             // SAFETY: every lane has `FACTOR_BYTES`.
             let words = unsafe { s.transpose_32(rows.as_ptr(), stride) };
             for i in 0..GROUPS {
@@ -100,14 +118,12 @@ impl Panel {
         // SAFETY: every lane has `FACTOR_BYTES`.
         let words = unsafe { s.transpose_16(rows.as_ptr(), stride) };
         for i in 0..GROUPS / 2 {
-            if 4 * i < self.bytes {
-                [values[2 * i], values[2 * i + 1]] = if self.float == Float::F16 {
-                    s.split_f16(words[i])
-                } else {
-                    let high = s.and(words[i], s.splat_word(0xffff_0000));
-                    [s.with_bits(s.shift_left(words[i], 16)), s.with_bits(high)]
-                };
-            }
+            [values[2 * i], values[2 * i + 1]] = if float == Float::F16 {
+                s.split_f16(words[i])
+            } else {
+                let high = s.and(words[i], s.splat_word(0xffff_0000));
+                [s.with_bits(s.shift_left(words[i], 16)), s.with_bits(high)]
+            };
         }
         values
     }
@@ -141,9 +157,7 @@ pub fn widen(ty: WeightType, codes: &[u8], out: &mut [u8]) {
 
 fn widen_by<const BITS: usize>(codes: &[u8], out: &mut [u8]) {
     for (eight, out) in codes.as_chunks::<BITS>().0.iter().zip(out.as_chunks_mut().0) {
-        let mut bytes = [0; 8];
-        bytes[..BITS].copy_from_slice(eight);
-        let mut word = u64::from_le_bytes(bytes);
+        let mut word = eight.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
         // Halves move apart, then quarters, then eighths.
         for (count, places) in [(4, 1), (2, 0x1_0000_0001), (1, 0x1_0001_0001_0001)] {
             let low = ((1 << (count * BITS)) - 1) * places;

@@ -18,7 +18,12 @@ const BLOCK_WEIGHTS: usize = 32;
 const BLOCK_ROWS: usize = 192;
 /// Tiles of weights never cross a multiple of this many rows.
 pub const TILE_WEIGHTS: usize = 4;
+/// For more tiles of activations than this, FP8 is decoded once and stored.
+const FEW_TILES: usize = 2;
+/// A span of decoded weights, and a line more so that rows fall in different cache sets.
+const DECODED_STRIDE: usize = 4096 + LINE;
 
+type Decoded = [[u8; DECODED_STRIDE]; BLOCK_WEIGHTS];
 /// A block's outputs for one row of activations, as its spans add up.
 type Totals = [f32; BLOCK_WEIGHTS];
 
@@ -27,44 +32,52 @@ pub(super) fn run<F: Format>(format: F, pool: &Pool, product: &Product) {
     let share = product.weight_rows.div_ceil(BLOCKS_EACH * pool.threads());
     let most_weights = share.next_multiple_of(TILE_WEIGHTS).clamp(TILE_WEIGHTS, BLOCK_WEIGHTS);
     product.each_block(pool, BLOCK_ROWS, most_weights, |rows, weights, scratch| {
-        let totals = scratch.get_mut::<Totals>(0..rows.len());
+        let (decoded, totals) = scratch.split::<Decoded, Totals>(rows.len());
         totals.fill(Totals::default());
-        let tiles = Split::new(0..rows.len(), TILE_ROWS);
-        let mut sweep = |tile, cols, ahead| {
-            let tile = tiles.part(tile);
-            let (first_row, totals) = (rows.start + tile.start, &mut totals[tile]);
-            let sweep = Sweep { product, first_row, weights: weights.clone(), cols, ahead };
-            with_count!(
-                ROWS = totals.len(),
-                TILE_ROWS,
-                format.enter(
-                    #[inline(always)]
-                    // As many rows of weights as there are registers for.
-                    || if const { F::Simd::MANY_REGISTERS || ROWS <= 2 } {
-                        sweep.run::<F, ROWS, 4>(format, totals)
-                    } else {
-                        sweep.run::<F, ROWS, 2>(format, totals)
-                    }
-                )
-            );
+        let stored = Weights {
+            bytes: &product.weights[weights.start * row_bytes..weights.end * row_bytes],
+            stride: row_bytes,
+            rows: weights.clone(),
+            first_col: 0,
         };
+        let sweep = |weights, tile: &Range<usize>, cols, ahead| Sweep {
+            product,
+            first_row: rows.start + tile.start,
+            weights,
+            cols,
+            ahead,
+        };
+        let tiles = Split::new(0..rows.len(), TILE_ROWS);
         if tiles.parts == 1 {
             // No weight is used twice, so they are best read in the order that memory has them.
-            sweep(0, 0..cols, Ahead { bytes: 4 * row_bytes, pace: LINE });
-        } else {
+            let ahead = Ahead { bytes: 4 * row_bytes, pace: LINE };
+            sweep(&stored, &tiles.part(0), 0..cols, ahead).add_to(format, totals);
+        }
+        for start in (0..cols).step_by(F::SPAN).filter(|_| tiles.parts > 1) {
+            let end = cols.min(start + F::SPAN);
+            let (behind, span) = (start * F::WEIGHT_BYTES, (end - start) * F::WEIGHT_BYTES);
+            let next = if end < cols { span } else { weights.len() * row_bytes - behind };
+            let each_tile = (0..tiles.parts).map(|tile| (tile, tiles.part(tile)));
+            if const { F::SCALED } && tiles.parts > FEW_TILES {
+                let plain = decode(format, product, &stored, start..end, next, decoded);
+                for (_, tile) in each_tile {
+                    let ahead = Ahead { bytes: 0, pace: 0 };
+                    let sweep = Sweep {
+                        product,
+                        first_row: rows.start + tile.start,
+                        weights: &plain,
+                        cols: start..end,
+                        ahead,
+                    };
+                    sweep.add_to(format.plain(), &mut totals[tile]);
+                }
+                continue;
+            }
             // The tiles share the fetching of the next span, or of the next block's first.
             let pace = LINE.div_ceil(tiles.parts);
-            for start in (0..cols).step_by(F::SPAN) {
-                let end = cols.min(start + F::SPAN);
-                let (behind, span) = (start * F::WEIGHT_BYTES, (end - start) * F::WEIGHT_BYTES);
-                let next = if end < cols { span } else { weights.len() * row_bytes - behind };
-                for tile in 0..tiles.parts {
-                    sweep(
-                        tile,
-                        start..end,
-                        Ahead { bytes: next + span * tile / tiles.parts, pace },
-                    );
-                }
+            for (index, tile) in each_tile {
+                let ahead = Ahead { bytes: next + span * index / tiles.parts, pace };
+                sweep(&stored, &tile, start..end, ahead).add_to(format, &mut totals[tile]);
             }
         }
         for (row, totals) in rows.zip(totals) {
@@ -73,6 +86,58 @@ pub(super) fn run<F: Format>(format: F, pool: &Pool, product: &Product) {
             out.copy_from_slice(&totals[..weights.len()]);
         }
     });
+}
+
+/// A block's weights, from some column on.
+struct Weights<'a> {
+    bytes: &'a [u8],
+    stride: usize,
+    /// Which of the product's rows of weights these are.
+    rows: Range<usize>,
+    first_col: usize,
+}
+
+/// Stores a span of scaled weights as [`Format::Plain`], and prefetches `ahead` bytes further on.
+fn decode<'a, F: Format>(
+    format: F,
+    product: &Product,
+    stored: &Weights,
+    cols: Range<usize>,
+    ahead: usize,
+    decoded: &'a mut Decoded,
+) -> Weights<'a> {
+    let codes = stored.bytes.chunks(stored.stride).map(|row| &row[cols.clone()]);
+    let rows = stored.rows.clone().zip(codes).zip(decoded.iter_mut());
+    format.enter(
+        #[inline(always)]
+        || {
+            for ((row, codes), out) in rows {
+                let scales = &product.block_scales(row)[cols.start / FP8_BLOCK..];
+                let outs = out.chunks_exact_mut(FP8_BLOCK * F::Plain::WEIGHT_BYTES);
+                for ((codes, out), &scale) in codes.chunks(FP8_BLOCK).zip(outs).zip(scales) {
+                    prefetch(codes.as_ptr().wrapping_add(ahead));
+                    prefetch(codes.as_ptr().wrapping_add(ahead + LINE));
+                    let mut padded;
+                    let mut whole = codes;
+                    if codes.len() < FP8_BLOCK {
+                        padded = [0; FP8_BLOCK];
+                        padded[..codes.len()].copy_from_slice(codes);
+                        whole = &padded;
+                    }
+                    let (scale, out) = (format.scale(scale), out.as_mut_ptr().cast::<Floats<F>>());
+                    for step in 0..FP8_BLOCK / F::STEP {
+                        // SAFETY: both hold a whole block, and a step of it decodes to a vector.
+                        unsafe {
+                            let weights = format.read(whole.as_ptr().add(step * F::STEP), scale);
+                            out.add(step).write_unaligned(weights);
+                        }
+                    }
+                }
+            }
+        },
+    );
+    let (rows, first_col) = (stored.rows.clone(), cols.start);
+    Weights { bytes: decoded.as_flattened(), stride: DECODED_STRIDE, rows, first_col }
 }
 
 /// What to prefetch in each row of a tile of weights.
@@ -88,27 +153,44 @@ struct Ahead {
 struct Sweep<'a> {
     product: &'a Product<'a>,
     first_row: usize,
-    weights: Range<usize>,
+    weights: &'a Weights<'a>,
     cols: Range<usize>,
     ahead: Ahead,
 }
 
 impl Sweep<'_> {
+    fn add_to<F: Format>(&self, format: F, totals: &mut [Totals]) {
+        with_count!(
+            ROWS = totals.len(),
+            TILE_ROWS,
+            format.enter(
+                #[inline(always)]
+                // As many rows of weights as there are registers for.
+                || if const { F::Simd::MANY_REGISTERS || ROWS <= 2 } {
+                    self.run::<F, ROWS, 4>(format, totals)
+                } else {
+                    self.run::<F, ROWS, 2>(format, totals)
+                }
+            )
+        );
+    }
+
     #[inline(always)]
     fn run<F: Format, const ROWS: usize, const TILE: usize>(
         &self,
         format: F,
         totals: &mut [Totals],
     ) {
-        let Product { x, weights, row_bytes, .. } = *self.product;
+        let (x, &Weights { bytes: weights, stride, ref rows, first_col }) =
+            (self.product.x, self.weights);
         let (x, x_stride) = (x.floats(self.first_row..self.first_row + ROWS), x.stride());
-        let weights = &weights[self.weights.start * row_bytes..self.weights.end * row_bytes];
         let totals = &mut totals[..ROWS];
-        assert!(self.cols.end * F::WEIGHT_BYTES <= row_bytes);
-        for tile in 0..self.weights.len().div_ceil(TILE).min(BLOCK_WEIGHTS / TILE) {
+        assert!(first_col <= self.cols.start && rows.len() * stride <= weights.len());
+        assert!((self.cols.end - first_col) * F::WEIGHT_BYTES <= stride);
+        for tile in 0..rows.len().div_ceil(TILE).min(BLOCK_WEIGHTS / TILE) {
             let mut start = self.cols.start;
             let scales = match F::SCALED {
-                true => self.product.block_scales(self.weights.start + tile * TILE),
+                true => self.product.block_scales(rows.start + tile * TILE),
                 false => &[],
             };
             while start < self.cols.end {
@@ -116,8 +198,8 @@ impl Sweep<'_> {
                 let mut w = [weights.as_ptr(); TILE];
                 for i in 0..TILE {
                     // A short tile repeats its last row.
-                    let row = (tile * TILE + i).min(self.weights.len() - 1);
-                    w[i] = w[i].wrapping_add(row * row_bytes + start * F::WEIGHT_BYTES);
+                    let row = (tile * TILE + i).min(rows.len() - 1);
+                    w[i] = w[i].wrapping_add(row * stride + (start - first_col) * F::WEIGHT_BYTES);
                 }
                 let x = x[start / F::STEP * size_of::<Floats<F>>()..].as_ptr();
                 let scales = if F::SCALED { &scales[start / FP8_BLOCK..] } else { scales };
@@ -158,11 +240,25 @@ unsafe fn span<F: Format, const ROWS: usize, const TILE: usize>(
     let mut sums = [[format.simd().splat(0.0); TILE]; ROWS];
     let (whole, mut at, mut fetch) = (cols / F::STEP * w_step, 0, ahead.bytes);
     let mut scale = format.scale(0.0);
+    // Whole blocks go without a test at each step, since FP8's steps are short.
+    while F::SCALED && at + FP8_BLOCK <= whole {
+        scale = format.scale(scales[at / FP8_BLOCK]);
+        for row in w {
+            prefetch(row.wrapping_add(fetch));
+            prefetch(row.wrapping_add(fetch + ahead.pace));
+        }
+        fetch += 2 * ahead.pace;
+        for _ in 0..FP8_BLOCK / F::STEP {
+            // SAFETY: the step is within the columns.
+            unsafe { step(format, w, scale, at, x, x_stride, &mut sums) };
+            (at, x) = (at + w_step, x.wrapping_add(x_step));
+        }
+    }
+    if F::SCALED && at < cols {
+        scale = format.scale(scales[at / FP8_BLOCK]);
+    }
     while at < whole {
         if at % LINE == 0 {
-            if F::SCALED && at % FP8_BLOCK == 0 {
-                scale = format.scale(scales[at / FP8_BLOCK]);
-            }
             for row in w {
                 prefetch(row.wrapping_add(fetch));
             }
@@ -173,9 +269,6 @@ unsafe fn span<F: Format, const ROWS: usize, const TILE: usize>(
         (at, x) = (at + w_step, x.wrapping_add(x_step));
     }
     if !cols.is_multiple_of(F::STEP) {
-        if F::SCALED {
-            scale = format.scale(scales[at / FP8_BLOCK]);
-        }
         // SAFETY: the copies end with the columns, and zeros fill the rest of the step.
         unsafe {
             let last = &pad(w, whole..cols * F::WEIGHT_BYTES);

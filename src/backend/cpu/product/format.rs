@@ -11,6 +11,8 @@ pub trait Format: Copy + Sync {
     type Simd: Simd;
     /// A block's scale, ready to apply. Types that have no scales leave it empty.
     type Scale: Copy;
+    /// The format of what [`Format::read`] gives, if that has to be stored.
+    type Plain: Format;
     const SCALED: bool = size_of::<Self::Scale>() > 0;
     const WEIGHT_BYTES: usize;
     /// Columns in a step. Their activations fill a vector.
@@ -20,6 +22,7 @@ pub trait Format: Copy + Sync {
     const SPAN: usize = 1024;
 
     fn simd(self) -> Self::Simd;
+    fn plain(self) -> Self::Plain;
     fn scale(self, scale: f32) -> Self::Scale;
 
     /// # Safety
@@ -46,11 +49,16 @@ macro_rules! widened {
         impl<S: Simd> Format for $name<S> {
             type Simd = S;
             type Scale = ();
+            type Plain = F32<S>;
             const WEIGHT_BYTES: usize = $bytes;
 
             #[inline(always)]
             fn simd(self) -> S {
                 self.0
+            }
+
+            fn plain(self) -> F32<S> {
+                F32(self.0)
             }
 
             #[inline(always)]
@@ -72,6 +80,7 @@ widened!(Bf16, 2, read_bf16);
 impl Format for Bf16Pairs {
     type Simd = Avx512;
     type Scale = ();
+    type Plain = Self;
     const WEIGHT_BYTES: usize = 2;
     const STEP: usize = 2 * Avx512::LANES;
     const SPAN: usize = 2048;
@@ -79,6 +88,10 @@ impl Format for Bf16Pairs {
     #[inline(always)]
     fn simd(self) -> Avx512 {
         self.base()
+    }
+
+    fn plain(self) -> Self {
+        self
     }
 
     #[inline(always)]
@@ -108,11 +121,16 @@ pub struct Fp8<S>(pub S);
 impl<S: Simd> Format for Fp8<S> {
     type Simd = S;
     type Scale = S::Floats;
+    type Plain = F32<S>;
     const WEIGHT_BYTES: usize = 1;
 
     #[inline(always)]
     fn simd(self) -> S {
         self.0
+    }
+
+    fn plain(self) -> F32<S> {
+        F32(self.0)
     }
 
     #[inline(always)]
@@ -136,6 +154,7 @@ pub struct Fp8Pairs(pub Bf16Pairs);
 impl Format for Fp8Pairs {
     type Simd = Avx512;
     type Scale = [<Avx512 as Simd>::Words; 2];
+    type Plain = Bf16Pairs;
     const WEIGHT_BYTES: usize = 1;
     const STEP: usize = Bf16Pairs::STEP;
     const SPAN: usize = Bf16Pairs::SPAN;
@@ -143,6 +162,10 @@ impl Format for Fp8Pairs {
     #[inline(always)]
     fn simd(self) -> Avx512 {
         self.0.base()
+    }
+
+    fn plain(self) -> Bf16Pairs {
+        self.0
     }
 
     #[inline(always)]

@@ -4,13 +4,13 @@
 //! activations meet each group while it is still in registers. For more, a panel of weights is
 //! stored once and meets them all. Either way [`Scheme`] does the same arithmetic in the same order.
 
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use super::affine::{self, Table};
 use super::panel::{Kernels, Panel, WIDE, few_rows, tile_rows};
 use super::scheme::{PANEL, Scheme};
 use super::unpack::{Ahead, Source};
-use super::{Product, Split, affine};
+use super::{Product, Split};
 use crate::backend::cpu::pool::Pool;
 use crate::backend::cpu::simd::{MAX_LANES, Simd};
 use crate::backend::cpu::storage::Storage;
@@ -59,8 +59,9 @@ impl<S: Simd> Blocks<'_, S> {
         let totals = scratch.get_mut(0..rows.len());
         totals.fill([s.splat(0.0)]);
         let ahead = &mut self.ahead(&weights, self.unpack_steps);
+        let table = &mut Table::new(s);
         for index in 0..x.cols.div_ceil(PANEL) {
-            self.with_source(weights.start, index, |source| {
+            self.with_source(weights.start, index, table, |source| {
                 (self.kernels.few)(s, source, x.strips(index, rows.clone()), totals, ahead);
             });
         }
@@ -74,9 +75,11 @@ impl<S: Simd> Blocks<'_, S> {
         let tiles = Split::new(0..rows.len(), tile_rows::<S>());
         let steps = WIDE * self.unpack_steps + tiles.parts * self.tile_steps;
         let ahead = &mut self.ahead(&weights, steps);
+        let mut tables = [Table::new(s); WIDE];
         for index in 0..x.cols.div_ceil(PANEL) {
-            for (panel, first) in panels.iter_mut().zip(weights.clone().step_by(S::LANES)) {
-                self.with_source(first, index, |source| {
+            let vectors = panels.iter_mut().zip(&mut tables);
+            for ((panel, table), first) in vectors.zip(weights.clone().step_by(S::LANES)) {
+                self.with_source(first, index, table, |source| {
                     (self.kernels.store)(s, source, panel, ahead)
                 });
             }
@@ -103,12 +106,17 @@ impl<S: Simd> Blocks<'_, S> {
 
     /// Hands `read` a panel of the rows from `first` on, with zeros in lanes beyond the band's end.
     #[inline(always)]
-    fn with_source(&self, first: usize, index: usize, read: impl FnOnce(Source<S>)) {
+    fn with_source(
+        &self,
+        first: usize,
+        index: usize,
+        table: &mut Table<S>,
+        read: impl FnOnce(Source<S>),
+    ) {
         let Product { x, ty, weights, row_bytes, weight_rows, .. } = *self.product;
         let cols = PANEL.min(x.cols - index * PANEL);
         let rows = &weights[first * row_bytes + index * self.panel_bytes..];
-        let room = &mut [MaybeUninit::uninit(); _];
-        let factors = affine::factors(self.s, self.product, first, index, room);
+        let factors = table.panel(self.s, self.product, first, index);
         // Kernels read pairs of 4-bit groups, which may be one more than the last row has.
         let is_whole = first + S::LANES + usize::from(!cols.is_multiple_of(64)) <= weight_rows;
         if is_whole && !affine::is_odd(ty) {

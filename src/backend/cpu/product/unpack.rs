@@ -2,6 +2,7 @@
 //!
 //! [`blocks`](crate::backend::blocks) has the same layouts in scalar code.
 
+use super::affine::PanelFactors;
 use super::scheme::{Factors, PANEL, TYPES};
 use crate::backend::blocks::IQ4_LEVELS;
 use crate::backend::cpu::simd::{Simd, prefetch};
@@ -60,8 +61,7 @@ pub struct Source<'a, S: Simd> {
     pub rows: &'a [u8],
     pub stride: usize,
     pub cols: usize,
-    /// For each group, if the type keeps them apart from its codes.
-    pub factors: &'a [Factors<S>],
+    pub factors: PanelFactors<'a, S>,
 }
 
 /// `TYPE` is an index into [`TYPES`].
@@ -97,8 +97,8 @@ pub fn unpack<S: Simd, const TYPE: usize>(
             Q6_K => block.q6_k(),
             IQ4_NL => block.iq4_nl(index),
             IQ4_XS => block.iq4_xs(),
-            Affine { bits: 4, .. } => block.affine_4(2 * index, factors),
-            Affine { bits: 8, .. } => block.affine_8(index, factors[index]),
+            Affine { bits: 4, .. } => block.affine_4(2 * index, cols / 32, factors),
+            Affine { bits: 8, .. } => block.affine_8(index, factors.of(index)),
         }
         block.first = block.first.wrapping_add(bytes);
     }
@@ -277,10 +277,11 @@ impl<S: Simd, K: Sink<S>> Block<'_, S, K> {
 
     /// Two groups, unless the row ends after the first. Neighbouring columns share a byte.
     #[inline(always)]
-    fn affine_4(&mut self, first: usize, factors: &[Factors<S>]) {
+    fn affine_4(&mut self, first: usize, groups: usize, factors: PanelFactors<S>) {
         let (s, words) = (self.s, self.read_32(0));
         unrolled!(half in [0, 1] {
-            if let Some(&Factors { scale, offset }) = factors.get(first + half) {
+            if half == 0 || first + half < groups {
+                let Factors { scale, offset } = factors.of(first + half);
                 let mut codes = words;
                 for i in 0..8 {
                     codes[i] = bits(s, words[4 * half + i / 2], i % 2 * 4, 4, 0);
