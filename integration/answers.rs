@@ -115,6 +115,14 @@ fn a_gguf_of_mixed_quantised_types() {
 }
 
 #[test]
+fn fp8_and_mlx() {
+    for family in ["llama", "deepseek"] {
+        matches_transformers(&format!("{family}-fp8"), BF16_TOLERANCE);
+        matches_transformers(&format!("{family}-mlx"), QUANTISED_TOLERANCE);
+    }
+}
+
+#[test]
 fn qwen_and_deepseek_as_folders_and_as_gguf() {
     for name in ["qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3"] {
         for suffix in ["", ".gguf"] {

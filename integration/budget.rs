@@ -4,6 +4,7 @@ use crate::support::{
     arg, json_of, model, output_and_peak_rss, random_deepseek, random_model, run_command,
     stderr_of, temp_dir,
 };
+use crate::weights::random_quantised_models;
 
 const MIB: u64 = 1 << 20;
 
@@ -70,6 +71,23 @@ fn experts_and_latent_attention_stay_within_the_budget() {
     assert!(smallest < 80, "{smallest}");
     for spare in [0, 24] {
         run_within(smallest + spare, model, &args);
+    }
+}
+
+#[test]
+fn fp8_and_mlx_stay_within_the_budget_as_target_and_as_draft() {
+    let [fp8, mlx] = random_quantised_models(12 * MIB);
+    for (target, draft) in [(&fp8, &mlx), (&mlx, &fp8)] {
+        let args = [
+            "--max-tokens=3",
+            "--ignore-eos",
+            "--draft",
+            arg(draft.path()),
+            "--draft-nodes=16",
+            "hi",
+        ];
+        let smallest = smallest_budget(arg(target.path()), &args);
+        run_within(smallest + 4, arg(target.path()), &args);
     }
 }
 

@@ -10,6 +10,7 @@ mod batch;
 mod budget;
 mod config;
 mod families;
+mod formats;
 mod grammar_check;
 mod grpc;
 mod http;

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use crate::support::server::{Answer, Server, chat, generate, proto};
 use crate::support::{arg, model, random_deepseek, random_model, run_json, temp_dir};
+use crate::weights::random_quantised_models;
 
 /// Repeats itself, so that n-gram drafts have something to find.
 const PROMPT: &str = "the sky is blue and the sea is blue and the sky is wide and the sea is";
@@ -63,10 +64,26 @@ fn across_budgets_with_experts_and_latent_attention() {
 }
 
 #[test]
+fn across_budgets_with_scales_apart_from_their_codes() {
+    for folder in random_quantised_models(24 << 20) {
+        let (model, request) =
+            (arg(folder.path()), &["--max-tokens=3", "--raw", "--ignore-eos"][..]);
+        let (resident, _) = run(model, &[request, SEEDED, &["--memory=1GiB"]]);
+        let smallest = crate::budget::smallest_budget(model, &[request, &[PROMPT]].concat());
+        let memory = &format!("--memory={}MiB", smallest + 2);
+        let (streamed, stats) = run(model, &[request, SEEDED, &[memory, "--prefill-chunk=3"]]);
+        assert!(count(&stats, "decode_bytes_read") > 10 << 20, "{stats}");
+        assert_eq!(streamed, resident);
+    }
+}
+
+#[test]
 fn across_threads_and_prefill_chunks() {
     let request = &["--max-tokens=12", "--ignore-eos", "--prompt-logprobs"][..];
     let routed = ["qwen3_moe", "deepseek_v2.gguf", "deepseek_v3", "deepseek_q8.gguf"];
-    for name in ["llama", "llama3", "mistral.gguf", "quantised.gguf"].into_iter().chain(routed) {
+    let dense = ["llama", "llama3", "mistral.gguf", "quantised.gguf"];
+    let scaled = ["llama-fp8", "llama-mlx", "deepseek-fp8", "deepseek-mlx"];
+    for name in dense.into_iter().chain(routed).chain(scaled) {
         let (whole, _) = run(&model(name), &[request, SEEDED, &["--threads=1"]]);
         for schedule in [["--threads=2", "--prefill-chunk=1"], ["--threads=5", "--prefill-chunk=7"]]
         {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
-use crate::support::{model, temp_dir};
+use crate::support::{edit_json, model, random_model, temp_dir};
 
 pub struct Safetensors {
     path: PathBuf,
@@ -60,6 +60,49 @@ impl Safetensors {
         self.header =
             self.header.iter().map(|(name, entry)| (rename(name), entry.clone())).collect();
     }
+}
+
+/// A random FP8 model and a 4-bit MLX one, each with about `bytes` of weights. Their codes and
+/// factors are the first bytes of a larger BF16 model's tensors.
+pub fn random_quantised_models(bytes: u64) -> [TempDir; 2] {
+    let fp8 = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
+    let mlx = json!({"bits": 4, "group_size": 64});
+    [(fp8, 2), (mlx, 4)].map(|(settings, shrinks)| {
+        let (folder, is_mlx) = (random_model(bytes * shrinks), settings["bits"] == 4);
+        edit_json(&folder.path().join("config.json"), |config| {
+            config["quantization_config"] = settings
+        });
+        Safetensors::edit(folder.path(), |file| {
+            for (name, entry) in file.header.clone() {
+                let module = name.trim_end_matches(".weight");
+                if !(module.ends_with("_proj") || is_mlx && module.ends_with("embed_tokens")) {
+                    continue;
+                }
+                let [rows, cols]: [u64; 2] =
+                    serde_json::from_value(entry["shape"].clone()).unwrap();
+                let factors = |part| (part, "BF16", 2, [rows, cols / 64]);
+                let parts = match is_mlx {
+                    true => vec![
+                        ("weight", "U32", 4, [rows, cols / 8]),
+                        factors("scales"),
+                        factors("biases"),
+                    ],
+                    false => vec![
+                        ("weight", "F8_E4M3", 1, [rows, cols]),
+                        ("weight_scale_inv", "BF16", 2, [rows / 128, cols / 128]),
+                    ],
+                };
+                let mut start = entry["data_offsets"][0].as_u64().unwrap();
+                for (part, dtype, size, shape) in parts {
+                    let range = [start, start + size * shape[0] * shape[1]];
+                    let entry = json!({"dtype": dtype, "shape": shape, "data_offsets": range});
+                    file.header.insert(format!("{module}.{part}"), entry);
+                    start = range[1];
+                }
+            }
+        });
+        folder
+    })
 }
 
 /// A folder with a copy of `llama3.gguf` as `model.gguf`, in which `bytes` overwrite what lies

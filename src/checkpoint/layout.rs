@@ -276,7 +276,7 @@ fn check(path: &Path, tensor: &StoredTensor, shape: &[usize]) -> Result<WeightTy
         problem!(
             path,
             "tensor `{name}` has type {}, which is not supported; the supported types are F32, F16 \
-             and BF16, and in GGUF also {}",
+             and BF16; FP8 and MLX's affine, if config.json declares them; and in GGUF also {}",
             excerpt(ty),
             quantised_types()
         )

@@ -147,3 +147,9 @@ fn deepseek_v3_in_both_layouts() {
 fn deepseek_with_quantized_heads_and_experts() {
     check("deepseek_q8.gguf", QUANTIZED);
 }
+
+#[test]
+fn deepseek_in_fp8_and_in_mlx_layout() {
+    check("deepseek-fp8", BF16);
+    check("deepseek-mlx", QUANTIZED);
+}

@@ -40,9 +40,10 @@ fn survives_mutation(model: &Path, file: &Path, span: usize) {
             Ok((checkpoint, _)) => {
                 let index = &checkpoint.tensors;
                 for tensor in index.single.values().chain(index.experts.values().flatten()) {
-                    let size = tensor.rows * tensor.ty.row_bytes(tensor.cols);
-                    let len = fs::metadata(&checkpoint.files[tensor.file]).unwrap().len();
-                    prop_assert!(tensor.offset + size as u64 <= len);
+                    for (place, size) in tensor.parts() {
+                        let len = fs::metadata(&checkpoint.files[place.file]).unwrap().len();
+                        prop_assert!(size == 0 || place.offset + size as u64 <= len);
+                    }
                 }
             }
             Err(Error::Input(message)) => {
@@ -88,6 +89,16 @@ fn mutated_settings_of_experts_and_latent_attention_never_panic() {
     fs::copy(fixture("deepseek_v3.gguf"), &gguf).unwrap();
     // The model's settings come before the tokenizer.
     survives_mutation(gguf.path(), gguf.path(), 1800);
+}
+
+#[test]
+fn a_mutated_header_of_codes_and_factors_never_panics() {
+    for (name, file) in [("llama-mlx", "model"), ("llama-fp8", "model-00002-of-00002")] {
+        let folder = copy(name);
+        let path = folder.path().join(format!("{file}.safetensors"));
+        let length = u64::from_le_bytes(*fs::read(&path).unwrap().first_chunk().unwrap());
+        survives_mutation(folder.path(), &path, 8 + length as usize);
+    }
 }
 
 #[test]

@@ -1,0 +1,77 @@
+//! What is refused of quantised safetensors, and how it is named.
+
+use serde_json::{Value, json};
+
+use crate::support::{arg, copy_model, edit_json, refusal, run_command};
+use crate::weights::Safetensors;
+
+#[track_caller]
+fn assert_names(folder: &tempfile::TempDir, words: &[&str]) {
+    let message = refusal(&mut run_command(arg(folder.path()), &["Hello"]));
+    assert!(words.iter().all(|word| message.contains(word)), "{words:?}: {message}");
+}
+
+#[test]
+fn other_methods_and_modes_are_refused_by_name() {
+    let fp8 = |key: &str, value: Value| ("llama-fp8", "quantization_config", key.to_owned(), value);
+    let mlx = |key: &str, value: Value| ("llama-mlx", "quantization", key.to_owned(), value);
+    for ((name, section, key, value), named) in [
+        (fp8("quant_method", json!("awq")), "awq"),
+        (fp8("quant_method", json!("compressed-tensors")), "compressed-tensors"),
+        (fp8("weight_block_size", json!([32, 32])), "[32,32]"),
+        (fp8("weight_block_size", Value::Null), "128 by 128"),
+        (fp8("fmt", json!("e5m2")), "e5m2"),
+        (fp8("activation_scheme", json!("static")), "static"),
+        (mlx("mode", json!("mxfp4")), "mxfp4"),
+        (mlx("bits", json!(7)), "[2, 3, 4, 5, 6, 8]"),
+        (mlx("group_size", json!(16)), "[32, 64, 128]"),
+        (mlx("lm_head", json!({"mode": "nvfp4"})), "nvfp4"),
+    ] {
+        let folder = copy_model(name);
+        edit_json(&folder.path().join("config.json"), |config| config[section][&key] = value);
+        assert_names(&folder, &["config.json", &key, named]);
+    }
+}
+
+#[test]
+fn codes_need_a_config_that_fits_them() {
+    for (name, dtype) in [("llama-fp8", "F8_E4M3"), ("llama-mlx", "U32")] {
+        let folder = copy_model(name);
+        edit_json(&folder.path().join("config.json"), |config| {
+            (config["quantization"], config["quantization_config"]) = (Value::Null, Value::Null);
+        });
+        assert_names(&folder, &[dtype, "config.json declares"]);
+    }
+    // Eight bits in groups of 32 take as many bytes and scales as four in groups of 64.
+    let folder = copy_model("llama-mlx");
+    edit_json(&folder.path().join("config.json"), |config| {
+        config["quantization"]["group_size"] = json!(32);
+    });
+    assert_names(&folder, &["embed_tokens.weight", "[448, 64]", "[448, 128]"]);
+}
+
+#[test]
+fn missing_or_misshapen_factors_are_named() {
+    const MODULE: &str = "model.layers.0.mlp.down_proj";
+    type Damage = fn(&mut Safetensors, &str);
+    let cases: [(&str, Damage, &str); 5] = [
+        (
+            "scales",
+            |file, name| file.rename(|own| own.replace(name, "other")),
+            "scales` is missing",
+        ),
+        (
+            "biases",
+            |file, name| file.rename(|own| own.replace(name, "other")),
+            "biases` is missing",
+        ),
+        ("biases", |file, name| file.header[name]["shape"] = json!([5, 128]), "biases that differ"),
+        ("scales", |file, name| file.header[name]["dtype"] = json!("U8"), "has type U8"),
+        ("weight", |file, name| file.header[name]["shape"][1] = json!(41), "groups of 64"),
+    ];
+    for (part, damage, named) in cases {
+        let folder = copy_model("llama-mlx");
+        Safetensors::edit(folder.path(), |file| damage(file, &format!("{MODULE}.{part}")));
+        assert_names(&folder, &[MODULE, named]);
+    }
+}
