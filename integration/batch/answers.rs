@@ -76,6 +76,25 @@ fn lines_that_begin_alike_run_together() {
 }
 
 #[test]
+fn a_shared_prefix_is_computed_once_and_changes_no_result() {
+    let body = |n: u32| {
+        let prompt = [vec![n % 2 + 7; 96], vec![n + 20]].concat();
+        json!({"prompt": prompt, "max_tokens": 2, "n": 2, "echo": true, "logprobs": 1})
+    };
+    let input = String::from_iter((0..6).map(|n| line(&n.to_string(), body(n))));
+    let (sharing, apart) = (Batch::new(&input), Batch::new(&input));
+    assert_eq!(apart.run(&["--no-prefix-reuse"], 0)["cached_tokens"], 0);
+    let cached = sharing.run(&["--max-batch=1", "--prefix-quota=0"], 0)["cached_tokens"].clone();
+    let usages =
+        sharing.records().into_iter().map(|record| record["response"]["body"]["usage"].clone());
+    let each =
+        usages.map(|usage| usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap());
+    assert_eq!(cached, each.sum::<u64>());
+    assert!(cached.as_u64().unwrap() >= 4 * 64, "{cached}");
+    assert_eq!(sharing.results(), apart.results());
+}
+
+#[test]
 fn the_files_grammar_is_for_lines_that_have_none() {
     let own = line("own", json!({"prompt": "a", "grammar": "root ::= \"mine\""}));
     let batch = Batch::new(own + &line("plain", json!({"prompt": "a"})));

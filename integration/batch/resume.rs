@@ -103,6 +103,24 @@ fn a_rerun_that_would_mix_experiments_is_refused() {
 }
 
 #[test]
+fn a_full_disk_stops_the_run_and_loses_nothing() {
+    let (clean, batch) = (Batch::new(sample()), Batch::new(sample()));
+    clean.run(&[], 0);
+    let own = batch.command(&[]);
+    let mut limited = Command::new("/bin/sh");
+    // The limit counts blocks of 512 or 1024 bytes, and the output takes over 3000.
+    limited
+        .args(["-c", r#"ulimit -f 2; exec "$@""#, "sh"])
+        .arg(own.get_program())
+        .args(own.get_args());
+    let output = limited.env_clear().env("XDG_STATE_HOME", batch.folder.path()).output().unwrap();
+    assert!(stderr_of(&output).contains("cannot write to"), "{}", stderr_of(&output));
+    assert_eq!(output.status.code(), Some(1));
+    assert_ne!(batch.run(&[], 0)["answered"], 0);
+    assert_eq!(batch.results(), clean.results());
+}
+
+#[test]
 fn two_runs_never_write_one_output() {
     let folder = long_model();
     let endless = line("z", json!({"prompt": "z", "max_tokens": 200_000, "ignore_eos": true}));

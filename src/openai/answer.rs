@@ -109,6 +109,7 @@ impl Answer {
         let firsts = || self.finished().step_by(self.order.n);
         Some(Finished {
             prompt_tokens: firsts().map(|end| end.prompt_tokens).sum(),
+            cached_tokens: firsts().map(|end| end.cached_tokens).sum(),
             output_tokens: self.output_tokens(),
             reasoning_tokens: self.finished().map(|end| end.reasoning_tokens).sum(),
             ..self.finished().next()?.clone()
@@ -170,6 +171,7 @@ fn usage<'a>(total: &Finished) -> Json<'a> {
         "prompt_tokens": total.prompt_tokens,
         "completion_tokens": total.output_tokens,
         "total_tokens": total.prompt_tokens + total.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": total.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": total.reasoning_tokens},
     }))
 }

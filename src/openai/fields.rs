@@ -46,7 +46,13 @@ impl<'a> Object<'a> {
             let read = reader.deserialize_map(Members(&mut object.members));
             read.and_then(|()| reader.end()).map_err(|error| {
                 let cause = error.to_string().replace(" at line 1 column ", " at byte ");
-                format!("{what} is not valid JSON: {cause}")
+                let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+                match &line[line.floor_char_boundary(error.column().saturating_sub(1))..] {
+                    rest if error.is_syntax() && !rest.is_empty() => {
+                        format!("{what} is not valid JSON: {cause}, at {:?}", excerpt(rest))
+                    }
+                    _ => format!("{what} is not valid JSON: {cause}"),
+                }
             })
         } else {
             Err(format!("{what} must be a JSON object, but begins with {:?}", excerpt(text)))

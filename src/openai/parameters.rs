@@ -116,6 +116,7 @@ fn shared_request(endpoint: Endpoint, body: &mut Object<'_>) -> Result<Request> 
         },
         stop: body.get("stop", stop)?.unwrap_or_default(),
         ignore_eos: body.flag("ignore_eos")?,
+        keep_prefix: body.flag("keep_prefix")?,
         priority: body.get("priority", priority)?.unwrap_or(0) as i32,
         caller: body.get("user", Field::string)?.unwrap_or_default(),
         ..Request::new(match endpoint {

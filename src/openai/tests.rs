@@ -60,6 +60,7 @@ fn broken_json_is_refused_with_its_place() {
         (r#"{"prompt": "a", "prompt": "b"}"#, r#""prompt" is repeated"#),
         (r#"{"prompt": "a"} {}"#, "trailing characters"),
         (r#"{"prompt": "\ud800"}"#, "surrogate"),
+        (r#"{"prompt": "é", "top_p": NaN}"#, r#"at "NaN}""#),
         ("[]", "must be a JSON object"),
         (&deep, "token ids"),
     ] {
@@ -96,7 +97,7 @@ fn the_hash_follows_the_meaning_and_not_the_spelling() {
     let parts = json!([{"content": [{"type": "text", "text": "hi"}], "role": "user"}]);
     let respelled = json!({
         "temperature": 1.0, "max_completion_tokens": 16.0, "n": 1, "stop": null, "tools": [],
-        "model": "any", "user": "me", "messages": parts,
+        "model": "any", "user": "me", "keep_prefix": true, "messages": parts,
     });
     assert_eq!(hash(respelled), plain);
 

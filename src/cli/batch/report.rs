@@ -55,6 +55,7 @@ pub struct Tally {
     choices: u64,
     choices_done: u64,
     prompt_tokens: usize,
+    cached_tokens: usize,
     output_tokens: usize,
     /// Choices that ended at `max_tokens`.
     cut_short: usize,
@@ -72,6 +73,7 @@ impl Tally {
             choices: job.choices - held.choices,
             choices_done: 0,
             prompt_tokens: 0,
+            cached_tokens: 0,
             output_tokens: 0,
             cut_short: 0,
             failures: Problems::default(),
@@ -82,7 +84,10 @@ impl Tally {
     pub fn add_answer(&mut self, answer: &Answer) {
         self.answered += 1;
         self.choices_done += answer.order.choices() as u64;
-        self.prompt_tokens += answer.total().map_or(0, |total| total.prompt_tokens);
+        if let Some(total) = answer.total() {
+            self.prompt_tokens += total.prompt_tokens;
+            self.cached_tokens += total.cached_tokens;
+        }
         self.output_tokens += answer.output_tokens();
         let generated = answer.finished().filter(|end| end.output_tokens > 0);
         self.cut_short += generated.filter(|end| end.reason == FinishReason::Length).count();
@@ -140,9 +145,10 @@ impl Tally {
         let (status, elapsed) = (engine.status(), self.started.elapsed());
         let mut lines = format!(
             "lines:  {answered} answered now, {answered_before} before, {errors} with errors\n\
-             tokens: {prompt_tokens} of prompts, {output_tokens} generated in {}, {} a second\n\
+             tokens: {prompt_tokens} of prompts ({} cached), {output_tokens} generated in {}, {} a second\n\
              disk:   {} read in {} passes\n\
              memory: {} peak of {}",
+            self.cached_tokens,
             span(elapsed),
             rate(output_tokens, elapsed),
             Bytes(status.bytes_read),
@@ -167,6 +173,7 @@ impl Tally {
             "answered_before": self.answered_before,
             "errors": self.errors,
             "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.cached_tokens,
             "completion_tokens": self.output_tokens,
             "seconds": self.started.elapsed().as_secs_f64(),
             "passes": status.passes,

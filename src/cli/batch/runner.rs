@@ -20,6 +20,7 @@ use crate::openai::{Answer, ApiError, Compiled, GrammarChoice, Kind, Order};
 
 /// Admission makes room in the queue and sends no event, so the queue is looked at this often.
 const TICK: Duration = Duration::from_millis(50);
+const MEMORY_PATIENCE: Duration = Duration::from_secs(2);
 /// The share of the free memory that waiting lines may hold. More could shut out the first of them.
 const WAITING_SHARE: u64 = 16;
 /// A flight's own structures and its span; and about what the engine holds for a waiting request.
@@ -193,7 +194,9 @@ impl<'a> Runner<'a> {
                 return Ok(true);
             }
         };
-        match self.engine.ledger().reserve(FLIGHT_BYTES + order.memory_bytes()) {
+        let (ledger, bytes) = (self.engine.ledger(), FLIGHT_BYTES + order.memory_bytes());
+        // The engine gives up its caches only to one who waits.
+        match ledger.reserve(bytes).or_else(|_| ledger.reserve_within(bytes, MEMORY_PATIENCE)) {
             Ok(memory) => {
                 let trace = Trace::begin("batch.line", self.engine.info(), &mut order.request);
                 let answer = Answer::new(order, &record::id_of(&origin), &self.engine.info().name);
