@@ -6,5 +6,5 @@ mod size;
 pub mod system;
 
 pub use ledger::{Ledger, Reservation, Shortfall, SpareUser};
-pub use region::Region;
+pub use region::{Arena, Region};
 pub use size::{Bytes, GIB, KIB, MIB};

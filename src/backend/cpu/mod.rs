@@ -13,6 +13,8 @@ mod storage;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 use attention::Page;
 pub use isa::Isa;
 use isa::{Detected, with_simd};
@@ -23,7 +25,7 @@ use storage::Rows;
 use super::{AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, Segment, Span};
 use crate::checkpoint::{RopePairing, WeightType};
 use crate::error::Result;
-use crate::memory::Region;
+use crate::memory::{Arena, Region};
 
 /// Goes up whenever any output changes by a bit, so that stored state is not reused across it.
 const KERNEL_VERSION: u32 = 1;
@@ -33,12 +35,13 @@ const THREAD_BYTES: usize = 320 << 10;
 pub struct Cpu {
     isa: Detected,
     pool: Pool,
+    buffers: Arc<Arena>,
 }
 
 impl Cpu {
     /// Computes on `threads` threads, the caller's included, with `isa` or else the fastest one.
     pub fn new(threads: usize, isa: Option<Isa>) -> Result<Self> {
-        Ok(Self { isa: Detected::new(isa)?, pool: Pool::new(threads)? })
+        Ok(Self { isa: Detected::new(isa)?, pool: Pool::new(threads)?, buffers: Arc::default() })
     }
 }
 
@@ -63,7 +66,8 @@ impl Backend for Cpu {
     }
 
     fn buffer_allocator(&self) -> Box<dyn Fn(usize) -> Result<Region> + Send + Sync> {
-        Box::new(Region::new)
+        let buffers = Arc::clone(&self.buffers);
+        Box::new(move |len| buffers.region(len))
     }
 
     fn new_rows(&self, capacity: usize) -> Result<Rows> {
@@ -89,6 +93,7 @@ impl Backend for Cpu {
     fn overhead_bytes(&self, shape: AttentionShape, _max_cols: usize) -> u64 {
         self.pool.threads() as u64
             * Region::footprint(THREAD_BYTES + attention::scratch_bytes(shape))
+            + Arena::OVERHEAD_BYTES
     }
 
     fn upload(&self, values: &[f32], cols: usize, out: &mut Rows) {
