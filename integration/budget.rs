@@ -92,6 +92,23 @@ fn fp8_and_mlx_stay_within_the_budget_as_target_and_as_draft() {
 }
 
 #[test]
+fn spare_memory_pins_the_trunk_and_then_caches_experts() {
+    /// Three experts in each of two layers, a quarter of them all.
+    const ROUTED: u64 = 9 * MIB;
+    const TRUNK: u64 = 39 * MIB;
+    let folder = random_deepseek();
+    let model = arg(folder.path());
+    let sampled = ["--temperature=5", "--seed=1", "--max-tokens=12", "--ignore-eos"];
+    let prompt = "the quick brown fox jumps over the lazy dog";
+    let args = [&sampled[..], &["--no-speculation", "--read-ahead=1KiB", "--raw", prompt]].concat();
+    let smallest = smallest_budget(model, &args);
+    let reads = [0, 42, 58, 90].map(|spare| run_within(smallest + spare, model, &args));
+    assert!(reads[0] > TRUNK && reads[0] < TRUNK + ROUTED * 115 / 100, "{reads:?}");
+    assert!(reads[1] > ROUTED / 3 && reads[1] <= ROUTED, "{reads:?}");
+    assert!(reads[2] < reads[1] * 2 / 3 && reads[3] < ROUTED / 10, "{reads:?}");
+}
+
+#[test]
 fn a_large_grammar_stays_within_the_budget() {
     let folder = temp_dir();
     let grammar = folder.path().join("terms.gbnf");

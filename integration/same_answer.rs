@@ -55,12 +55,18 @@ fn across_budgets_io_modes_and_read_ahead() {
 #[test]
 fn across_budgets_with_experts_and_latent_attention() {
     let folder = random_deepseek();
-    let (model, request) = (arg(folder.path()), &["--max-tokens=3", "--raw", "--ignore-eos"][..]);
+    let (model, request) = (arg(folder.path()), &["--max-tokens=8", "--raw", "--ignore-eos"][..]);
     let (resident, _) = run(model, &[request, SEEDED, &["--memory=1GiB"]]);
-    let (streamed, stats) =
-        run(model, &[request, SEEDED, &["--memory=72MiB", "--prefill-chunk=9"]]);
-    assert!(count(&stats, "decode_bytes_read") > 1 << 20, "{stats}");
-    assert_eq!(streamed, resident);
+    // The last two have some experts cached, which are computed while earlier ones are read.
+    for schedule in [
+        &["--memory=72MiB", "--prefill-chunk=9"][..],
+        &["--memory=88MiB", "--read-ahead=1KiB", "--io=buffered", "--draft-nodes=3"],
+        &["--memory=96MiB", "--read-ahead=12MiB", "--max-read-rate=300MB/s", "--prefill-chunk=2"],
+    ] {
+        let (streamed, stats) = run(model, &[request, SEEDED, schedule]);
+        assert!(count(&stats, "decode_bytes_read") > 1 << 20, "{schedule:?}: {stats}");
+        assert_eq!(streamed, resident, "{schedule:?}");
+    }
 }
 
 #[test]

@@ -100,6 +100,31 @@ async fn a_call_is_one_tree_under_the_callers_traceparent() {
     }
 }
 
+#[test]
+fn a_layers_load_counts_each_routed_expert_once() {
+    // Three matrices of 8 by 32 values, at 16 bits.
+    const EXPERT: i64 = 1536;
+    let collector = Collector::grpc();
+    let args = ["--no-speculation", "--raw", "--max-tokens=1", "a"];
+    let mut command = run_command(&model("deepseek_v3"), &args);
+    let answer = json_of(&command.env(ENDPOINT, &collector.endpoint).output().unwrap());
+    assert_eq!(answer["prompt_token_ids"].as_array().unwrap().len(), 1);
+
+    let received = collector.received();
+    let mut routed = [0; 3];
+    for span in received.named("layer.load") {
+        let [layer, all, experts] = ["layer", "bytes_read", "expert_bytes_read"].map(|key| {
+            let Some(IntValue(value)) = attribute(&span.attributes, key) else {
+                panic!("no {key}")
+            };
+            value
+        });
+        assert!(experts < all);
+        routed[layer as usize] += experts;
+    }
+    assert_eq!(routed, [0, 3 * EXPERT, 3 * EXPERT]);
+}
+
 #[tokio::test]
 async fn a_shared_pass_links_to_each_request() {
     let collector = Collector::grpc();

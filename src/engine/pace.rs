@@ -1,5 +1,7 @@
 //! How long a pass will take, learnt from the passes so far.
 
+use crate::stream::ExpertTraffic;
+
 /// Rows that a pass costs even when it is empty, assumed where nothing was measured nearby.
 const OVERHEAD_ROWS: f64 = 3.0;
 /// A point that has not been measured for this many passes is forgotten, so that one slow pass does
@@ -85,10 +87,14 @@ pub struct Timing {
     /// Bytes that the disk delivered meanwhile, and their rate while it was busy.
     pub bytes: u64,
     pub busy_rate: f64,
+    /// The part of those bytes that was routed experts.
+    pub expert_bytes: u64,
 }
 
 pub struct Pace {
     pub compute: Curve,
+    /// What rows add to a pass's bytes. The methods' `bytes` are what it reads in any case.
+    pub experts: ExpertTraffic,
     /// Bytes a second when the disk is the limit.
     read_rate: Option<f64>,
     rate_cap: f64,
@@ -97,7 +103,8 @@ pub struct Pace {
 impl Pace {
     pub fn new(weight_bytes: u64, rate_cap: Option<u64>) -> Self {
         let rate_cap = rate_cap.map_or(f64::INFINITY, |rate| rate as f64);
-        Self { compute: Curve::guess(memory_scan_seconds(weight_bytes)), read_rate: None, rate_cap }
+        let compute = Curve::guess(memory_scan_seconds(weight_bytes));
+        Self { compute, experts: ExpertTraffic::default(), read_rate: None, rate_cap }
     }
 
     pub fn record(&mut self, timing: &Timing) {
@@ -106,10 +113,12 @@ impl Pace {
         if timing.bytes == 0 {
             return;
         }
+        let exposed = self.exposed(compute, timing.bytes.saturating_sub(timing.expert_bytes));
+        let (compute, seconds) = (compute - exposed, timing.seconds - exposed);
         // The read time that, overlapped with this much compute, gives the time that was taken.
         // A disk that is kept waiting looks slower than it is, so its busy rate is only a start.
-        let share = (1.0 - (compute / timing.seconds).powi(OVERLAP)).max(0.0);
-        let reading = timing.seconds * share.powf(1.0 / f64::from(OVERLAP)).max(0.7);
+        let share = (1.0 - (compute / seconds).powi(OVERLAP)).max(0.0);
+        let reading = seconds * share.powf(1.0 / f64::from(OVERLAP)).max(0.7);
         let implied = timing.bytes as f64 / reading;
         let known = self.read_rate.unwrap_or(timing.busy_rate);
         let was_the_limit = timing.stall_seconds > 0.04 * timing.seconds;
@@ -126,20 +135,50 @@ impl Pace {
     /// virtual machine, threads that have little to do slow the disk.
     pub fn effort(&self, rows: usize, bytes: u64) -> f64 {
         const MARGIN: f64 = 2.0;
-        if self.read_rate.is_none() || bytes == 0 {
+        let compute = MARGIN * self.compute.seconds(rows);
+        if self.read_rate.is_none() || bytes == 0 || self.exposed(compute, bytes) > 0.0 {
             return 1.0;
         }
-        (MARGIN * self.compute.seconds(rows) / self.read_seconds(bytes)).min(1.0)
+        (compute / self.read_seconds(bytes + self.experts.bytes(rows))).min(1.0)
     }
 
-    /// The time of a pass with this many rows that reads this many bytes.
+    /// The compute that no read hides. Experts cannot be read until their router has run, so the
+    /// work that leads up to it overlaps only with the other reads.
+    fn exposed(&self, compute: f64, bytes: u64) -> f64 {
+        if self.experts.absent_bytes == 0.0 {
+            return 0.0;
+        }
+        ((1.0 - self.experts.routed_share) * compute - self.read_seconds(bytes)).max(0.0)
+    }
+
+    /// What each pass would save if one more byte of memory went to weights.
+    pub fn byte_seconds(&self, rows: usize, trunk_is_pinned: bool) -> f64 {
+        let ExpertTraffic { absent_bytes, .. } = self.experts;
+        let read_share = if trunk_is_pinned {
+            self.experts.bytes(rows) as f64 / absent_bytes.max(1.0)
+        } else {
+            1.0
+        };
+        read_share * self.read_seconds(1)
+    }
+
+    /// The time of a pass with this many rows that reads this many bytes, and their experts.
     pub fn seconds(&self, rows: usize, bytes: u64) -> f64 {
-        let parts = [self.compute.seconds(rows), self.read_seconds(bytes)];
-        parts
-            .map(|seconds| seconds.powi(OVERLAP))
-            .iter()
-            .sum::<f64>()
-            .powf(1.0 / f64::from(OVERLAP))
+        self.seconds_with(rows, bytes, self.experts.bytes(rows))
+    }
+
+    /// As [`Pace::seconds`], if every expert is read. A few rows of a prompt already need most of
+    /// them, so a prompt that was cut small to spare those reads would repeat them many times.
+    pub fn prompt_seconds(&self, rows: usize, bytes: u64) -> f64 {
+        self.seconds_with(rows, bytes, self.experts.absent_bytes as u64)
+    }
+
+    fn seconds_with(&self, rows: usize, bytes: u64, expert_bytes: u64) -> f64 {
+        let compute = self.compute.seconds(rows);
+        let exposed = self.exposed(compute, bytes);
+        let parts = [compute - exposed, self.read_seconds(bytes + expert_bytes)];
+        let powers = parts.map(|seconds| seconds.powi(OVERLAP));
+        exposed + powers.iter().sum::<f64>().powf(1.0 / f64::from(OVERLAP))
     }
 }
 
@@ -175,6 +214,7 @@ mod tests {
             effort: 1.0,
             bytes,
             busy_rate,
+            expert_bytes: 0,
         });
         assert!((pace.effort(97, bytes) - 0.2).abs() < 1e-3);
         assert_eq!([pace.effort(997, bytes), pace.effort(1, 0)], [1.0; 2]);
@@ -182,5 +222,33 @@ mod tests {
         for (seconds, expected) in seconds.into_iter().zip([10.0, 10.0, 10.9, 30.0]) {
             assert!((seconds - expected).abs() < 0.05, "{seconds} for {expected}");
         }
+    }
+
+    #[test]
+    fn a_row_pays_for_the_experts_that_it_brings() {
+        let mut pace = Pace::new(0, None);
+        pace.experts = ExpertTraffic { absent_bytes: 16e8, row_bytes: 1e8, routed_share: 0.6 };
+        // A second of reading, and a tenth of compute of which the trunk's part is not hidden.
+        let (bytes, busy_rate, effort) = (100_000_000, 1e8, 1.0);
+        let (seconds, stall_seconds) = (1.04, 0.94);
+        let expert_bytes = bytes;
+        pace.record(&Timing {
+            rows: 1,
+            seconds,
+            stall_seconds,
+            effort,
+            bytes,
+            busy_rate,
+            expert_bytes,
+        });
+        let seconds = [1, 2, 97].map(|rows| pace.seconds(rows, 0));
+        for (seconds, expected) in seconds.into_iter().zip([1.04, 1.99, 16.97]) {
+            assert!((seconds - expected).abs() < 0.01, "{seconds} for {expected}");
+        }
+        assert!(pace.prompt_seconds(97, 0) < 1.1 * pace.prompt_seconds(1, 0));
+        assert_eq!(pace.effort(1, 1000), 1.0, "compute holds up the disk");
+        assert!(pace.effort(1, bytes) < 0.11);
+        let ratio = pace.byte_seconds(1, true) / pace.byte_seconds(1, false);
+        assert!((ratio - 1.0 / 16.0).abs() < 1e-6);
     }
 }

@@ -24,6 +24,7 @@ struct Tally {
     effort: f64,
     bytes: u64,
     kv_bytes: u64,
+    expert_bytes: u64,
     stall: Duration,
     /// Rows left in mid-pass, so its time says little about its size.
     thinned: bool,
@@ -44,6 +45,7 @@ impl<B: Backend> Worker<B> {
             effort: self.model.backend().set_effort(effort),
             bytes: 0,
             kv_bytes: 0,
+            expert_bytes: 0,
             stall: Duration::ZERO,
             thinned: false,
         };
@@ -181,6 +183,7 @@ impl<B: Backend> Worker<B> {
                 stall_seconds: tally.stall.as_secs_f64(),
                 bytes: self.shared.files.bytes_read() - tally.read_before,
                 busy_rate: self.streamer.read_rate(),
+                expert_bytes: tally.expert_bytes,
             });
         }
 
@@ -217,6 +220,7 @@ impl<B: Backend> Worker<B> {
 impl Tally {
     fn add(&mut self, supply: Supply) -> Supply {
         self.bytes += supply.read_bytes;
+        self.expert_bytes += supply.expert_bytes;
         self.stall += supply.stall;
         supply
     }
@@ -249,6 +253,8 @@ fn trace_load(layer: usize, supply: &Supply, compute_began: Instant) {
             ("source", source.into()),
             ("bytes", ((supply.read_bytes + supply.pinned_bytes) as i64).into()),
             ("bytes_read", (supply.read_bytes as i64).into()),
+            ("expert_bytes_read", (supply.expert_bytes as i64).into()),
+            ("wasted_bytes", (supply.wasted_bytes as i64).into()),
             ("stall_seconds", supply.stall.as_secs_f64().into()),
         ]
     });

@@ -23,11 +23,12 @@ impl<B: Backend> Worker<B> {
             scoring: sequence.is_scoring(),
         };
         let demands: Vec<_> = self.running.iter().map(demand).collect();
+        self.pace.experts = self.streamer.expert_traffic();
         let room = self.room();
         let rows = scheduler::share_rows(
             &demands,
             self.settings.prefill_chunk,
-            |rows| self.pass_seconds(rows),
+            |rows| self.pace.prompt_seconds(rows, self.unpinned_bytes()),
             |needed, stacks| self.scratch.bytes(needed) <= room.beside(stacks),
         );
         let base = scheduler::capacity(&demands, rows.iter().copied());
@@ -69,8 +70,7 @@ impl<B: Backend> Worker<B> {
         let bytes = |nodes: usize| self.scratch.bytes(base.plus(nodes)) + nodes as u64 * slot_bytes;
         let node_bytes = (bytes(64) - bytes(0)) / 64;
         let pinnable = self.pinnable_bytes().saturating_sub(bytes(0));
-        let byte_seconds =
-            if pinnable < self.cycle_bytes { self.pace.read_seconds(1) } else { 0.0 };
+        let byte_seconds = self.pace.byte_seconds(base.rows, pinnable >= self.cycle_bytes);
         let (pace, cycle_bytes) = (&self.pace, self.cycle_bytes);
         let kv_bytes = self.pool.borrow().streamed_bytes();
         let seconds = |nodes: usize| {

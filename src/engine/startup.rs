@@ -185,7 +185,7 @@ fn build<B: Backend>(
         streamer,
         cycle_bytes,
         scratch: Scratch::new(backend, model.widths, scratch_memory),
-        pace: Pace::new(cycle_bytes, settings.max_read_rate),
+        pace: Pace::new(target.plan.touched_bytes(1), settings.max_read_rate),
         speculator,
         sampling_row: vec![0.0; model.config.vocab],
         model,

@@ -72,7 +72,8 @@ impl Region {
     /// Splits off the first `len` bytes, with the rest of their last page.
     fn take_front(&mut self, len: usize) -> Self {
         let front = Self { start: self.start, len, mapped: len.next_multiple_of(BASE_PAGE) };
-        self.mapped = self.mapped.checked_sub(front.mapped).expect("the front is within the region");
+        self.mapped =
+            self.mapped.checked_sub(front.mapped).expect("the front is within the region");
         // SAFETY: that is within the mapping, or at its end.
         (self.start, self.len) = (unsafe { self.start.add(front.mapped) }, self.mapped);
         front

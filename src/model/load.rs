@@ -9,7 +9,7 @@ use crate::checkpoint::{Checkpoint, Tensor, WeightType};
 use crate::error::Result;
 use crate::kv::KvLayout;
 use crate::memory::Region;
-use crate::stream::{BandSource, Extent, Matrix, ReadPlan, Resident, WeightFiles};
+use crate::stream::{BandSource, Extent, Matrix, Mixture, ReadPlan, Resident, WeightFiles};
 
 /// What a family names its weights to.
 pub struct Loader<'a, Vector> {
@@ -56,6 +56,12 @@ impl<Vector> Loader<'_, Vector> {
     pub fn on_demand(&mut self, tensor: Tensor) -> Matrix {
         let matrix = self.plan.add_table(tensor);
         self.hold(matrix)
+    }
+
+    /// Says that the latest matrices are a layer's routed experts, and returns their mixture.
+    pub fn mixture(&mut self, mixture: Mixture) -> usize {
+        self.plan.mixtures.push(mixture);
+        self.plan.mixtures.len() - 1
     }
 
     fn hold(&mut self, stored: Matrix) -> Matrix {

@@ -4,6 +4,7 @@ mod attention;
 mod batch;
 mod experts;
 mod feed_forward;
+mod foresight;
 mod latent;
 mod load;
 mod network;
@@ -62,7 +63,8 @@ impl<B: Backend> Model<B> {
         caches: &mut Attending<'_, B>,
         work: &mut Workspace<B>,
     ) -> Result<()> {
-        self.network.layers[layer].forward(&self.config, &self.device, caches, work)
+        let layers = &self.network.layers;
+        layers[layer].forward(layers.get(layer + 1), &self.config, &self.device, caches, work)
     }
 
     /// Goes on with only these rows of the pass, which `batch` now describes.
@@ -118,6 +120,28 @@ impl<B: Backend> Device<B> {
             self.each_band(matrix, |band| self.backend.product(operand, band, matrix.rows, out))?;
         }
         Ok(())
+    }
+
+    /// Multiplies `x` by a matrix ahead of its turn. False if that would take a read.
+    fn project_if_at_hand(
+        &self,
+        x: &B::Rows,
+        operand: &mut B::Operand,
+        matrix: Matrix,
+        out: &mut B::Rows,
+    ) -> Result<bool> {
+        self.backend.prepare(x, matrix.ty, operand);
+        for (band, rows) in matrix.bands() {
+            let mut multiply = |buffer: &B::Buffer, start| {
+                let band = Band::of(matrix, rows.clone(), buffer, start);
+                self.backend.product(operand, band, matrix.rows, out);
+                self.backend.fence(buffer)
+            };
+            if !self.weights.glance(band, &mut multiply)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Multiplies each head of `x` by its own part of the matrix.

@@ -64,8 +64,8 @@ impl<Vector> Network<Vector> {
             loader.matrix(if tied_head { EMBEDDING } else { "lm_head.weight" }, vocab, hidden)?;
         let embedding = if tied_head { lm_head } else { loader.table(EMBEDDING, vocab, hidden)? };
         for (index, layer) in layers.iter_mut().enumerate() {
-            if let Mlp::Routed(experts) = &mut layer.mlp {
-                experts.load_routed(&format!("model.layers.{index}.mlp"), loader)?;
+            if let (Mlp::Routed(experts), Some(config)) = (&mut layer.mlp, &config.experts) {
+                experts.load_routed(config, &format!("model.layers.{index}.mlp"), loader)?;
             }
         }
         Ok(Self { embedding, layers, norm, lm_head })
@@ -108,6 +108,7 @@ impl<Vector> Layer<Vector> {
 
     pub fn forward<B: Backend<Rows = Vector>>(
         &self,
+        next: Option<&Self>,
         config: &ModelConfig,
         device: &Device<B>,
         caches: &mut Attending<'_, B>,
@@ -128,7 +129,13 @@ impl<Vector> Layer<Vector> {
                 backend.add(&mut work.hidden, &work.narrow);
                 Ok(())
             }
-            (Mlp::Routed(experts), Some(config)) => experts.add_to_hidden(config, device, work),
+            (Mlp::Routed(experts), Some(config)) => {
+                let next = next.and_then(|next| match &next.mlp {
+                    Mlp::Routed(experts) => Some((experts, &next.post_attention_layernorm, eps)),
+                    Mlp::Dense(_) => None,
+                });
+                experts.add_to_hidden(config, next, device, work)
+            }
             (Mlp::Routed(_), None) => unreachable!("experts are loaded from their config"),
         }
     }

@@ -1,5 +1,6 @@
 //! The activations of a pass, and what they cost.
 
+use super::experts::{EARLY_EXPERTS, EARLY_ROWS};
 use crate::backend::{Backend, CARRY};
 use crate::checkpoint::{LatentConfig, ModelConfig};
 use crate::error::Result;
@@ -89,7 +90,8 @@ impl Widths {
         let widths =
             [hidden, hidden, wide, wide, keys, values, carry, angles, picked, routes, staging];
         let matrices = widths.into_iter().map(|width| width * rows).chain([vocab * logit_rows]);
-        matrices.map(|values| Region::footprint(4 * values)).sum::<u64>()
+        let early = [picked * rows.min(EARLY_ROWS); EARLY_EXPERTS];
+        matrices.chain(early).map(|values| Region::footprint(4 * values)).sum::<u64>()
             + backend.operand_bytes(rows, operand)
             + (rows * BATCH_ROW_BYTES) as u64
     }
@@ -110,6 +112,8 @@ pub struct Workspace<B: Backend> {
     pub(super) angles: B::Rows,
     /// The rows that go into one expert, and what comes out of it.
     pub(super) picked: B::Rows,
+    /// The results of experts that were computed before their turn. A dense model has none.
+    pub(super) early: Vec<B::Rows>,
     pub(super) logits: B::Rows,
     pub(super) operand: B::Operand,
     /// Host values on their way to the device.
@@ -119,6 +123,8 @@ pub struct Workspace<B: Backend> {
 impl<B: Backend> Workspace<B> {
     pub fn new(backend: &B, widths: Widths, capacity: Capacity) -> Result<Self> {
         let rows = |width: usize| backend.new_rows(width * capacity.rows);
+        let early = (0..EARLY_EXPERTS).filter(|_| widths.picked > 0);
+        let early = early.map(|_| backend.new_rows(widths.picked * capacity.rows.min(EARLY_ROWS)));
         Ok(Self {
             hidden: rows(widths.hidden)?,
             narrow: rows(widths.hidden)?,
@@ -128,6 +134,7 @@ impl<B: Backend> Workspace<B> {
             carry: rows(widths.carry)?,
             angles: rows(widths.angles)?,
             picked: rows(widths.picked)?,
+            early: early.collect::<Result<_>>()?,
             logits: backend.new_rows(widths.vocab * capacity.logit_rows)?,
             operand: backend.new_operand(capacity.rows, widths.operand)?,
             staging: Vec::with_capacity(widths.hidden.max(widths.angles) * capacity.rows),

@@ -1,21 +1,27 @@
 //! Weights as bands of bytes: where they lie, how they are read, and which of them stay in memory.
 
+mod division;
+mod experts;
 mod extents;
 mod files;
 mod plan;
 mod resident;
 mod shelf;
 mod streamer;
+mod supply;
 mod throttle;
 
 use std::ops::Range;
-use std::time::{Duration, Instant};
 
+#[allow(unused_imports)]
+pub use division::Forecast;
+pub use experts::{Demand, ExpertTraffic};
 pub use extents::Extents;
 pub use files::{Extent, IoChoice, WeightFiles};
-pub use plan::{Matrix, ReadPlan};
+pub use plan::{Matrix, Mixture, ReadPlan};
 pub use resident::Resident;
 pub use streamer::{Streamer, StreamerSettings};
+pub use supply::Supply;
 
 use crate::error::Result;
 
@@ -31,18 +37,32 @@ pub trait BandSource<Buffer> {
     /// Calls `visit` with a few bytes of one part of a band, without loading the rest of it. They
     /// count from the band's start.
     fn peek(&self, band: usize, bytes: Range<usize>, visit: &mut dyn FnMut(&[u8])) -> Result<()>;
-}
 
-/// What it took to supply some bands.
-#[derive(Debug, Clone, Default)]
-pub struct Supply {
-    pub read_bytes: u64,
-    /// Bytes that were in memory from an earlier pass.
-    pub pinned_bytes: u64,
-    /// Time that compute waited.
-    pub stall: Duration,
-    /// From the start of the first read to the end of the last.
-    pub reading: Option<Range<Instant>>,
+    /// Visits a band ahead of its turn, if that takes no read. False if it would.
+    fn glance(
+        &self,
+        band: usize,
+        visit: &mut dyn FnMut(&Buffer, usize) -> Result<()>,
+    ) -> Result<bool> {
+        self.visit(band, visit).map(|()| true)
+    }
+
+    /// Starts reading the experts that `rows` rows have chosen, each of which will be visited once.
+    /// They are read in ascending order, so a visit out of that order should be to one that is in.
+    fn request_experts(&self, _mixture: usize, _rows: usize, _demands: &[Demand]) {}
+
+    /// Offers idle disk time to the experts that will probably be requested next, likeliest first.
+    fn expect_experts(&self, _mixture: usize, _experts: &[usize]) {}
+
+    /// Whether an expert can be visited without waiting.
+    fn has_expert(&self, _mixture: usize, _expert: usize) -> bool {
+        true
+    }
+
+    /// Whether any of a mixture's experts would have to be read.
+    fn lacks_experts(&self, _mixture: usize) -> bool {
+        false
+    }
 }
 
 #[cfg(test)]

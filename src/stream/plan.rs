@@ -22,6 +22,10 @@ pub struct Matrix {
 }
 
 impl Matrix {
+    pub fn band_ids(self) -> Range<usize> {
+        self.first_band..self.first_band + self.rows.div_ceil(self.band_rows)
+    }
+
     /// Each band, with the rows that it holds.
     pub fn bands(self) -> impl Iterator<Item = (usize, Range<usize>)> {
         let starts = (0..self.rows).step_by(self.band_rows);
@@ -51,17 +55,47 @@ impl Matrix {
     }
 }
 
-/// Every band of a model. The first `cycle` are read in turn by each pass; the rest are looked up.
+/// The routed experts of one layer.
+#[derive(Clone)]
+pub struct Mixture {
+    /// Each expert's bands, which follow those of the one before.
+    pub experts: Vec<Range<usize>>,
+    /// How many experts a row chooses.
+    pub used: usize,
+}
+
+impl Mixture {
+    pub fn bands(&self) -> Range<usize> {
+        self.experts[0].start..self.experts[self.experts.len() - 1].end
+    }
+
+    /// The share of rows that choose an expert, if routing is even.
+    pub fn even_share(&self) -> f64 {
+        self.used as f64 / self.experts.len() as f64
+    }
+}
+
+/// Every band of a model. The first `cycle` are read in turn by each pass. Then come the tables that
+/// are looked up, and last the routed experts.
 #[derive(Clone)]
 pub struct ReadPlan {
     band_bytes: usize,
     pub bands: Vec<Extents>,
     pub cycle: usize,
+    pub mixtures: Vec<Mixture>,
 }
 
 impl ReadPlan {
     pub fn new(band_bytes: usize) -> Self {
-        Self { band_bytes, bands: Vec::new(), cycle: 0 }
+        Self { band_bytes, bands: Vec::new(), cycle: 0, mixtures: Vec::new() }
+    }
+
+    pub fn band_bytes(&self) -> usize {
+        self.band_bytes
+    }
+
+    pub fn first_expert_band(&self) -> usize {
+        self.mixtures.first().map_or(self.bands.len(), |mixture| mixture.bands().start)
     }
 
     /// Adds the next matrix of the pass.
@@ -92,11 +126,24 @@ impl ReadPlan {
     }
 
     pub fn total_bytes(&self) -> u64 {
-        self.bands.iter().map(|band| band.bytes() as u64).sum()
+        self.bytes_of(0..self.bands.len())
     }
 
-    /// What a pass reads when nothing is pinned.
+    /// What a pass reads when nothing is pinned, apart from routed experts.
     pub fn cycle_bytes(&self) -> u64 {
-        self.bands[..self.cycle].iter().map(|band| band.bytes() as u64).sum()
+        self.bytes_of(0..self.cycle)
+    }
+
+    /// The weights that a pass of so many rows computes with, if routing is even.
+    pub fn touched_bytes(&self, rows: usize) -> u64 {
+        let routed = self.mixtures.iter().map(|mixture| {
+            let spared = (1.0 - mixture.even_share()).powf(rows as f64);
+            ((1.0 - spared) * self.bytes_of(mixture.bands()) as f64) as u64
+        });
+        self.cycle_bytes() + routed.sum::<u64>()
+    }
+
+    pub fn bytes_of(&self, bands: Range<usize>) -> u64 {
+        self.bands[bands].iter().map(|band| band.bytes() as u64).sum()
     }
 }

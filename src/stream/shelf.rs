@@ -1,4 +1,4 @@
-//! Which bands are in memory, and which to read next. No threads and no I/O: only the decisions.
+//! Which of the trunk's bands are in memory, and which to read next. No threads and no I/O.
 //!
 //! A band is held as a pin, in a buffer of its own, or in one of the ring's buffers. A cyclic scan
 //! defeats LRU, so pins are a fixed subset, and a ring buffer is taken from the band that is needed
@@ -15,6 +15,20 @@ use crate::memory::Region;
 
 /// Ring buffers that the budget always has: one being computed and two being read.
 pub const FIRM_RING: usize = 3;
+const DEFAULT_RING: usize = 12;
+const LARGEST_RING: usize = 1024;
+
+/// How many buffers the ring may have, given the most bytes to hold ahead of compute.
+pub fn ring_limit(plan: &ReadPlan, read_ahead: Option<u64>) -> usize {
+    read_ahead.map_or(DEFAULT_RING, |bytes| {
+        (bytes / plan.buffer_len() as u64).min(LARGEST_RING as u64) as usize + 1
+    })
+}
+
+/// The spare memory that a full ring takes.
+pub fn extra_ring_bytes(plan: &ReadPlan, ring_limit: usize) -> u64 {
+    ring_limit.saturating_sub(FIRM_RING) as u64 * Region::footprint(plan.buffer_len())
+}
 
 pub enum Slot<Buffer> {
     Absent,
@@ -40,6 +54,8 @@ pub struct Shelf<Buffer> {
     /// The band that compute is using, or will use next.
     pub cursor: usize,
     pub in_use: bool,
+    /// A band that compute is using ahead of its turn.
+    pub glanced: Option<usize>,
     cycle: usize,
     buffer_lens: Vec<usize>,
     absent: BTreeSet<usize>,
@@ -56,15 +72,15 @@ pub struct Shelf<Buffer> {
 
 impl<Buffer> Shelf<Buffer> {
     pub fn new(plan: &ReadPlan, ring_limit: usize) -> Self {
-        let buffer_lens: Vec<_> = plan.bands.iter().map(|band| band.buffer_len()).collect();
+        let trunk = &plan.bands[..plan.first_expert_band()];
+        let buffer_lens: Vec<_> = trunk.iter().map(|band| band.buffer_len()).collect();
         // Multiples of the golden ratio: every prefix of this order is spread evenly along the pass,
         // so the disk has work to do while pinned bands are computed.
         let mut order: Vec<_> = (0..buffer_lens.len()).collect();
         order[..plan.cycle].sort_by_key(|&band| (band as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15));
         let mut pin_thresholds = vec![0; order.len()];
         let ring_buffer_len = plan.buffer_len();
-        let mut total =
-            ring_limit.saturating_sub(FIRM_RING) as u64 * Region::footprint(ring_buffer_len);
+        let mut total = extra_ring_bytes(plan, ring_limit);
         for band in order {
             total += Region::footprint(buffer_lens[band]);
             pin_thresholds[band] = total;
@@ -73,6 +89,7 @@ impl<Buffer> Shelf<Buffer> {
             slots: buffer_lens.iter().map(|_| Slot::Absent).collect(),
             cursor: 0,
             in_use: false,
+            glanced: None,
             cycle: plan.cycle,
             absent: (0..buffer_lens.len()).collect(),
             buffer_lens,
@@ -172,7 +189,8 @@ impl<Buffer> Shelf<Buffer> {
     }
 
     fn is_idle(&self, band: usize) -> bool {
-        !(matches!(self.slots[band], Slot::Reading) || self.in_use && band == self.cursor)
+        let in_use = self.in_use && band == self.cursor || self.glanced == Some(band);
+        !(in_use || matches!(self.slots[band], Slot::Reading))
     }
 
     /// How many bands come before this one is needed.

@@ -1,22 +1,24 @@
 //! Reader threads that run ahead of compute, across layers and across passes.
+//!
+//! A free reader takes an expert that a router has asked for, or else the trunk's next band, or else
+//! an expert that is only expected.
 
 use std::ops::{DerefMut, Range};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::shelf::{FIRM_RING, Order, Shelf, Slot};
+use super::division::{Division, Shares};
+use super::experts::{Demand, ExpertCache, ExpertTraffic, Fetch, Layout};
+use super::shelf::{FIRM_RING, Order, Shelf, Slot, ring_limit};
+use super::supply::RateMeter;
 use super::{Allocator, BandSource, ReadPlan, Supply, WeightFiles};
 use crate::error::{Result, failed};
 use crate::memory::{Ledger, Region, SpareUser};
 
 const READERS: usize = 4;
 const READER_STACK: usize = 128 << 10;
-const DEFAULT_RING: usize = 12;
-const LARGEST_RING: usize = 1024;
-/// The read rate is averaged over about this much time spent reading.
-const RATE_WINDOW: Duration = Duration::from_secs(4);
 
 pub struct StreamerSettings<Buffer> {
     pub allocator: Allocator<Buffer>,
@@ -26,6 +28,7 @@ pub struct StreamerSettings<Buffer> {
 
 pub struct Streamer<Buffer> {
     plan: ReadPlan,
+    division: Division,
     files: Arc<WeightFiles>,
     ledger: Arc<Ledger>,
     allocator: Allocator<Buffer>,
@@ -36,10 +39,12 @@ pub struct Streamer<Buffer> {
     settled: Condvar,
 }
 
+type Guard<'a, Buffer> = MutexGuard<'a, State<Buffer>>;
+type Visit<'a, Buffer> = dyn FnMut(&Buffer, usize) -> Result<()> + 'a;
+
 struct State<Buffer> {
     shelf: Shelf<Buffer>,
-    /// What routed experts are read into.
-    on_demand: Option<Buffer>,
+    experts: ExpertCache<Buffer>,
     supply: Supply,
     meter: RateMeter,
     closed: bool,
@@ -49,7 +54,9 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     /// The memory to reserve for a streamer. Anything more, it borrows from what is spare.
     pub fn firm_bytes(plan: &ReadPlan) -> u64 {
         let bookkeeping = 240 * plan.bands.len() + READERS * READER_STACK;
-        (FIRM_RING as u64 + 1) * Region::footprint(plan.buffer_len()) + bookkeeping as u64
+        FIRM_RING as u64 * Region::footprint(plan.buffer_len())
+            + Layout::new(plan).firm_bytes()
+            + bookkeeping as u64
     }
 
     /// Starts reading at once. The readers run until [`Streamer::close`].
@@ -59,18 +66,18 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         ledger: Arc<Ledger>,
         settings: StreamerSettings<Buffer>,
     ) -> Result<Arc<Self>> {
-        let ring = settings.read_ahead.map_or(DEFAULT_RING, |bytes| {
-            (bytes / plan.buffer_len() as u64).min(LARGEST_RING as u64) as usize + 1
-        });
+        let (ring, layout) = (ring_limit(&plan, settings.read_ahead), Layout::new(&plan));
+        let division = Division::new(&plan, &layout, ring);
         let state = State {
             shelf: Shelf::new(&plan, ring),
-            on_demand: None,
+            experts: ExpertCache::new(&plan, layout, ring),
             supply: Supply::default(),
             meter: RateMeter::default(),
             closed: false,
         };
         let streamer = Arc::new(Self {
             plan,
+            division,
             files,
             ledger,
             allocator: settings.allocator,
@@ -98,17 +105,22 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
 
     /// Points read-ahead at the start of a pass, after one that ended early or skipped the head.
     pub fn rewind(&self) {
-        self.state.lock().shelf.cursor = 0;
+        let mut state = self.state.lock();
+        state.shelf.cursor = 0;
+        state.experts.cancel();
         self.wanted.notify_all();
     }
 
     /// What it took to supply the bands used since the last call.
     pub fn take_supply(&self) -> Supply {
-        std::mem::take(&mut self.state.lock().supply)
+        let mut state = self.state.lock();
+        std::mem::take(&mut state.supply).join(state.experts.take_supply())
     }
 
+    /// Pins, and the experts that are in memory.
     pub fn pinned_bytes(&self) -> u64 {
-        self.state.lock().shelf.pinned_bytes()
+        let state = self.state.lock();
+        state.shelf.pinned_bytes() + state.experts.held_bytes()
     }
 
     /// Bytes a second while reads were under way. Zero before the first has ended.
@@ -116,33 +128,109 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         self.state.lock().meter.rate()
     }
 
+    pub fn expert_traffic(&self) -> ExpertTraffic {
+        self.state.lock().experts.traffic()
+    }
+
+    fn shares(&self) -> Shares {
+        self.division.of(self.ledger.spare())
+    }
+
     fn read_until_closed(&self) {
         let mut state = self.state.lock();
         while !state.closed {
-            let Some(order) = state.shelf.next_order(self.ledger.spare()) else {
+            let shares = self.shares();
+            if let Some(fetch) = state.experts.next_demanded(shares.experts) {
+                self.fetch(&mut state, fetch);
+            } else if let Some(order) = state.shelf.next_order(shares.trunk) {
+                self.read_ahead(&mut state, order);
+            } else if let Some(fetch) = state.experts.next_guessed(shares.experts) {
+                self.fetch(&mut state, fetch);
+            } else {
                 self.wanted.wait(&mut state);
                 continue;
-            };
-            // There may be more to read than this thread can take.
-            self.wanted.notify_one();
-            let (band, started) = (order.band, Instant::now());
-            let outcome = MutexGuard::unlocked(&mut state, || self.read(order));
-            let reading = started..Instant::now();
-            state.shelf.slots[band] = match outcome {
-                Ok(buffer) => {
-                    state.meter.record(&reading, self.plan.bands[band].bytes());
-                    Slot::Ready { buffer: Arc::new(buffer), fresh: Some(reading) }
-                }
-                Err(error) => Slot::Failed(error),
-            };
+            }
             self.settled.notify_all();
         }
     }
 
-    fn read(&self, order: Order<Buffer>) -> Result<Buffer> {
-        let mut buffer = order.buffer.map_or_else(|| (self.allocator)(order.buffer_len), Ok)?;
-        self.files.read_band(self.plan.bands[order.band], &mut buffer, false)?;
-        Ok(buffer)
+    fn read_ahead(&self, state: &mut Guard<'_, Buffer>, order: Order<Buffer>) {
+        let Order { band, buffer, buffer_len } = order;
+        let (outcome, reading) = self.read(state, band..band + 1, buffer, buffer_len);
+        state.shelf.slots[band] = match outcome {
+            Ok(buffer) => Slot::Ready { buffer: Arc::new(buffer), fresh: Some(reading) },
+            Err(error) => Slot::Failed(error),
+        };
+    }
+
+    fn fetch(&self, state: &mut Guard<'_, Buffer>, fetch: Fetch<Buffer>) {
+        let (outcome, reading) = self.read(state, fetch.bands, fetch.buffer, fetch.buffer_len);
+        state.experts.finish(fetch.piece, outcome, reading);
+    }
+
+    /// Reads bands into one buffer, each after the one before, with the lock released.
+    fn read(
+        &self,
+        state: &mut Guard<'_, Buffer>,
+        bands: Range<usize>,
+        buffer: Option<Buffer>,
+        buffer_len: usize,
+    ) -> (Result<Buffer>, Range<Instant>) {
+        // There may be more to read than this thread can take.
+        self.wanted.notify_one();
+        let started = Instant::now();
+        let outcome = MutexGuard::unlocked(state, || {
+            let mut buffer = buffer.map_or_else(|| (self.allocator)(buffer_len), Ok)?;
+            for band in bands.clone() {
+                let place = &mut buffer[self.offset(bands.start, band)..];
+                self.files.read_band(self.plan.bands[band], place, false)?;
+            }
+            Ok(buffer)
+        });
+        let reading = started..Instant::now();
+        if outcome.is_ok() {
+            state.meter.record(&reading, self.plan.bytes_of(bands) as usize);
+        }
+        (outcome, reading)
+    }
+
+    /// Where a band's blocks begin in a buffer that starts with those of `first`.
+    fn offset(&self, first: usize, band: usize) -> usize {
+        self.plan.bands[first..band].iter().map(|before| before.buffer_len()).sum()
+    }
+
+    /// Waits for a read to end, and counts the time as a stall.
+    fn stall(&self, state: &mut Guard<'_, Buffer>) -> Result<()> {
+        if state.closed {
+            return Err(failed!("the engine was stopped"));
+        }
+        let since = Instant::now();
+        self.settled.wait(state);
+        state.supply.stall += since.elapsed();
+        Ok(())
+    }
+
+    fn visit_expert(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<()> {
+        let mut state = self.state.lock();
+        let (first, is_absent) = state.experts.begin_use(band);
+        if is_absent {
+            self.wanted.notify_one();
+        }
+        let buffer = loop {
+            if let Some(outcome) = state.experts.poll(band) {
+                break outcome;
+            }
+            if let Err(stopped) = self.stall(&mut state) {
+                break Err(stopped);
+            }
+        };
+        let start = self.offset(first, band) + self.plan.bands[band].start();
+        let outcome = MutexGuard::unlocked(&mut state, || visit(&*buffer?, start));
+        if state.experts.end_use(band) && state.experts.has_reads() {
+            self.wanted.notify_one();
+        }
+        self.settled.notify_all();
+        outcome
     }
 
     fn acquire(&self, band: usize) -> Result<Arc<Buffer>> {
@@ -151,7 +239,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         // A failure found waiting may be hours old, so the band gets one more try.
         let mut retried = false;
         loop {
-            let State { shelf, supply, closed, .. } = &mut *guard;
+            let State { shelf, supply, .. } = &mut *guard;
             match &mut shelf.slots[band] {
                 Slot::Ready { buffer, fresh } => {
                     supply.count(self.plan.bands[band].bytes(), fresh.take());
@@ -163,43 +251,13 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
                     retried = true;
                     shelf.evict(band);
                 }
-                _ if *closed => return Err(failed!("the engine was stopped")),
                 Slot::Absent | Slot::Reading => {}
             }
             if matches!(shelf.slots[band], Slot::Absent) {
                 self.wanted.notify_one();
             }
-            let since = Instant::now();
-            self.settled.wait(&mut guard);
-            guard.supply.stall += since.elapsed();
+            self.stall(&mut guard)?;
         }
-    }
-
-    /// Serves a band outside the cycle: from its pin if it has one, and otherwise by reading it now.
-    fn visit_on_demand(
-        &self,
-        band: usize,
-        visit: &mut dyn FnMut(&Buffer, usize) -> Result<()>,
-    ) -> Result<()> {
-        let extents = self.plan.bands[band];
-        let mut state = self.state.lock();
-        let State { shelf, supply, on_demand, .. } = &mut *state;
-        if let Slot::Ready { buffer, fresh } = &mut shelf.slots[band] {
-            supply.count(extents.bytes(), fresh.take());
-            return visit(buffer, extents.start());
-        }
-        let mut buffer =
-            on_demand.take().map_or_else(|| (self.allocator)(self.plan.buffer_len()), Ok)?;
-        drop(state);
-        let started = Instant::now();
-        self.files.read_band(extents, &mut buffer, true)?;
-        let reading = started..Instant::now();
-        let outcome = visit(&buffer, extents.start());
-        let mut state = self.state.lock();
-        state.supply.stall += reading.end - started;
-        state.supply.count(extents.bytes(), Some(reading));
-        state.on_demand = Some(buffer);
-        outcome
     }
 
     fn release(&self, band: usize) {
@@ -216,13 +274,9 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
 impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
     for Arc<Streamer<Buffer>>
 {
-    fn visit(
-        &self,
-        band: usize,
-        visit: &mut dyn FnMut(&Buffer, usize) -> Result<()>,
-    ) -> Result<()> {
-        if band >= self.plan.cycle {
-            return self.visit_on_demand(band, visit);
+    fn visit(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<()> {
+        if band >= self.plan.first_expert_band() {
+            return self.visit_expert(band, visit);
         }
         let buffer = self.acquire(band)?;
         let outcome = visit(&buffer, self.plan.bands[band].start());
@@ -245,54 +299,57 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
         supply.count(part.buffer_len(), Some(started..Instant::now()));
         Ok(())
     }
+
+    fn glance(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<bool> {
+        let mut state = self.state.lock();
+        let Slot::Ready { buffer, .. } = &state.shelf.slots[band] else { return Ok(false) };
+        let (buffer, start) = (Arc::clone(buffer), self.plan.bands[band].start());
+        state.shelf.glanced = Some(band);
+        let outcome = MutexGuard::unlocked(&mut state, || visit(&buffer, start));
+        drop(buffer);
+        state.shelf.glanced = None;
+        self.settled.notify_all();
+        outcome.map(|()| true)
+    }
+
+    fn request_experts(&self, mixture: usize, rows: usize, demands: &[Demand]) {
+        let mut state = self.state.lock();
+        state.experts.request(mixture, rows, demands);
+        if state.experts.has_reads() {
+            self.wanted.notify_one();
+        }
+    }
+
+    fn expect_experts(&self, mixture: usize, experts: &[usize]) {
+        let mut state = self.state.lock();
+        state.experts.expect(mixture, experts);
+        if state.experts.has_reads() {
+            self.wanted.notify_one();
+        }
+    }
+
+    fn has_expert(&self, mixture: usize, expert: usize) -> bool {
+        self.state.lock().experts.has(mixture, expert)
+    }
+
+    fn lacks_experts(&self, mixture: usize) -> bool {
+        self.state.lock().experts.lacks_any(mixture)
+    }
 }
 
 impl<Buffer: Send + Sync> SpareUser for Streamer<Buffer> {
     fn fit_spare(&self) {
         let mut state = self.state.lock();
-        while !state.shelf.shrink_to(self.ledger.spare()) && !state.closed {
+        loop {
+            let shares = self.division.of(self.ledger.spare());
+            let fit =
+                [state.experts.shrink_to(shares.experts), state.shelf.shrink_to(shares.trunk)];
+            if fit == [true; 2] || state.closed {
+                break;
+            }
             self.settled.wait(&mut state);
         }
         // Compute may be waiting for a band that was just evicted.
         self.wanted.notify_one();
-    }
-}
-
-impl Supply {
-    fn count(&mut self, bytes: usize, read: Option<Range<Instant>>) {
-        let Some(read) = read else {
-            self.pinned_bytes += bytes as u64;
-            return;
-        };
-        self.read_bytes += bytes as u64;
-        self.reading = Some(match self.reading.take() {
-            Some(so_far) => so_far.start.min(read.start)..so_far.end.max(read.end),
-            None => read,
-        });
-    }
-}
-
-/// Bytes over the time in which at least one read was under way.
-#[derive(Default)]
-struct RateMeter {
-    bytes: f64,
-    busy: Duration,
-    counted_until: Option<Instant>,
-}
-
-impl RateMeter {
-    fn record(&mut self, reading: &Range<Instant>, bytes: usize) {
-        let from = self.counted_until.map_or(reading.start, |until| until.max(reading.start));
-        self.busy += reading.end.saturating_duration_since(from);
-        self.counted_until = Some(reading.end);
-        self.bytes += bytes as f64;
-        if self.busy > RATE_WINDOW {
-            self.busy /= 2;
-            self.bytes /= 2.0;
-        }
-    }
-
-    fn rate(&self) -> f64 {
-        if self.busy.is_zero() { 0.0 } else { self.bytes / self.busy.as_secs_f64() }
     }
 }

@@ -9,6 +9,9 @@ const BAND: usize = 16 << 10;
 const BANDS: usize = 40;
 /// Tensors are not aligned in real files, and neither is a file's end.
 const HEADER: usize = 1234;
+/// Two mixtures follow the trunk's bands in the file. An expert is three matrices, in two pieces.
+const EXPERTS: usize = 8;
+const MATRIX: usize = BAND / 2;
 
 /// A buffer that keeps a count of the bytes that are allocated.
 struct Counted(Region, Arc<AtomicU64>);
@@ -42,8 +45,13 @@ struct Rig {
 
 impl Rig {
     fn new(spare: u64, io: IoChoice, read_ahead: Option<u64>) -> Self {
+        Self::with_mixtures(0, spare, io, read_ahead)
+    }
+
+    fn with_mixtures(mixtures: usize, spare: u64, io: IoChoice, read_ahead: Option<u64>) -> Self {
         let byte = |at: usize| (at.wrapping_mul(2_654_435_761) >> 13) as u8;
-        let content: Vec<_> = (0..HEADER + BANDS * BAND).map(byte).collect();
+        let content: Vec<_> =
+            (0..HEADER + BANDS * BAND + mixtures * EXPERTS * 3 * MATRIX).map(byte).collect();
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, &content).unwrap();
         let mut plan = ReadPlan::new(BAND);
@@ -56,6 +64,24 @@ impl Rig {
             cols: BAND / 256,
             factors: Factors::default(),
         });
+        for _ in 0..mixtures {
+            let experts = (0..EXPERTS).map(|_| {
+                for _ in 0..3 {
+                    let (offset, factors) = (offset + plan.total_bytes(), Factors::default());
+                    plan.add_table(Tensor {
+                        file: 0,
+                        offset,
+                        ty,
+                        rows: 8,
+                        cols: MATRIX / 32,
+                        factors,
+                    });
+                }
+                plan.bands.len() - 3..plan.bands.len()
+            });
+            let experts = experts.collect();
+            plan.mixtures.push(Mixture { experts, used: 2 });
+        }
         let files = Arc::new(WeightFiles::open(&[file.path().into()], io, None).unwrap());
         let (ledger, allocated) = (Ledger::new(spare), Arc::new(AtomicU64::new(0)));
         let count = Arc::clone(&allocated);
@@ -77,6 +103,33 @@ impl Rig {
             })?;
         }
         Ok(self.streamer.take_supply().read_bytes as usize / BAND)
+    }
+
+    /// Half of the trunk and then some experts, twice. Returns how many experts had to be read.
+    fn routed_pass(&self, chosen: &[usize], guessed: &[usize]) -> Result<usize> {
+        let mut read_bytes = 0;
+        for mixture in 0..2 {
+            self.pass(mixture * BANDS / 2..(mixture + 1) * BANDS / 2)?;
+            let demands: Vec<_> = chosen.iter().map(|&expert| Demand { expert, rows: 1 }).collect();
+            self.streamer.request_experts(mixture, chosen.len().div_ceil(2), &demands);
+            self.streamer.expect_experts(1 - mixture, guessed);
+            self.streamer.glance(BANDS / 2, &mut |buffer, start| {
+                assert!(
+                    buffer[start..][..BAND] == self.content[HEADER + BANDS / 2 * BAND..][..BAND]
+                );
+                Ok(())
+            })?;
+            let firsts = chosen.iter().map(|expert| 3 * (mixture * EXPERTS + expert));
+            for matrix in firsts.flat_map(|first| first..first + 3) {
+                let stored = &self.content[HEADER + BANDS * BAND + matrix * MATRIX..][..MATRIX];
+                self.streamer.visit(BANDS + matrix, &mut |buffer, start| {
+                    assert!(buffer[start..][..MATRIX] == *stored);
+                    Ok(())
+                })?;
+            }
+            read_bytes += self.streamer.take_supply().expert_bytes as usize;
+        }
+        Ok(read_bytes / (3 * MATRIX))
     }
 }
 
@@ -142,6 +195,51 @@ fn a_failed_read_names_the_file_and_is_tried_again() {
     assert!(message.contains(&place) && message.contains("truncated"), "{message}");
     std::fs::write(&rig.file, &rig.content).unwrap();
     rig.pass(0..BANDS).unwrap();
+}
+
+#[test]
+fn experts_are_cached_only_once_the_trunk_is_pinned() {
+    let (trunk, all) = (BANDS as u64 * Region::footprint(BAND + 4096), Vec::from_iter(0..EXPERTS));
+    let rig = Rig::with_mixtures(2, 10 * trunk, IoChoice::Auto, Some(0));
+    assert_eq!(rig.routed_pass(&[1, 6], &[]), Ok(4));
+    assert_eq!(rig.routed_pass(&all, &[]), Ok(2 * EXPERTS - 4));
+    assert_eq!(rig.routed_pass(&all, &[]), Ok(0));
+    assert!(!rig.streamer.lacks_experts(1) && rig.streamer.expert_traffic().bytes(9) == 0);
+
+    let _claim = rig.ledger.reserve(9 * trunk).unwrap();
+    assert_eq!(rig.pass(0..BANDS), Ok(0));
+    assert!(rig.routed_pass(&all, &[]).unwrap() >= 2 * EXPERTS - 2);
+}
+
+#[test]
+fn experts_arrive_and_give_way_while_another_thread_claims() {
+    let buffer = Region::footprint(BAND + 2 * 4096);
+    let rig = Rig::with_mixtures(2, 70 * buffer, IoChoice::Buffered, None);
+    std::thread::scope(|scope| {
+        let compute = scope.spawn(|| {
+            for pass in 0..40 {
+                rig.routed_pass(&[pass % 3, 3 + pass % 2, 5 + pass % 3], &[4, 7, 0]).unwrap();
+            }
+        });
+        for taken in (0..=70).cycle().step_by(14).take_while(|_| !compute.is_finished()) {
+            let _claim = rig.ledger.reserve(taken * buffer).unwrap();
+            assert!(rig.allocated.load(SeqCst) <= (77 - taken) * buffer);
+        }
+    });
+}
+
+#[test]
+fn a_failed_or_abandoned_request_leaves_nothing_stuck() {
+    let rig = Rig::with_mixtures(2, 0, IoChoice::Auto, None);
+    rig.file.as_file().set_len((rig.content.len() - 7 * MATRIX) as u64).unwrap();
+    let message = rig.routed_pass(&[0, 5, 6, 7], &[7]).unwrap_err().to_string();
+    assert!(message.contains("truncated"), "{message}");
+    rig.streamer.rewind();
+    rig.routed_pass(&[0, 1], &[7, 6]).expect("a guess that cannot be read fails nothing");
+    std::fs::write(&rig.file, &rig.content).unwrap();
+    rig.streamer.request_experts(1, 1, &[2, 3].map(|expert| Demand { expert, rows: 1 }));
+    rig.streamer.rewind();
+    rig.routed_pass(&[0, 5, 6, 7], &[]).unwrap();
 }
 
 #[test]

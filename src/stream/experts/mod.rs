@@ -1,0 +1,44 @@
+//! Routed experts, which are read when a router asks for them. `docs/experts.md` has the design.
+
+mod cache;
+mod layout;
+mod popularity;
+
+pub use cache::{ExpertCache, Fetch};
+pub use layout::Layout;
+
+/// An expert that a router has chosen.
+#[derive(Debug, Clone, Copy)]
+pub struct Demand {
+    pub expert: usize,
+    /// How many rows chose it.
+    pub rows: usize,
+}
+
+/// What a pass must read of the experts that are not in memory.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct ExpertTraffic {
+    /// All of those experts.
+    pub absent_bytes: f64,
+    /// What one row needs of them, on average.
+    pub row_bytes: f64,
+    /// The share of a row's weights that are routed experts, in memory or not.
+    pub routed_share: f64,
+}
+
+impl ExpertTraffic {
+    /// Rows share the experts that they have in common, so each adds less than the one before.
+    /// Uneven routing makes them share more, so this errs on the high side.
+    pub fn bytes(self, rows: usize) -> u64 {
+        let spared = 1.0 - self.row_share();
+        (self.absent_bytes * (1.0 - spared.powf(rows as f64))).round() as u64
+    }
+
+    /// The chance that a row needs a given byte of those experts.
+    pub fn row_share(self) -> f64 {
+        if self.absent_bytes > 0.0 { (self.row_bytes / self.absent_bytes).min(1.0) } else { 0.0 }
+    }
+}
+
+#[cfg(test)]
+mod tests;

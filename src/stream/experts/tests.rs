@@ -1,0 +1,231 @@
+//! The cache's decisions, with reads that end when the test says so.
+
+use std::time::Instant;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::checkpoint::{Factors, Tensor, WeightType};
+use crate::error::failed;
+use crate::stream::{Forecast, Mixture, ReadPlan};
+
+const MATRIX: usize = 16 << 10;
+const EXPERT: u64 = 3 * MATRIX as u64;
+const EXPERTS: usize = 16;
+const TRUNK_BANDS: usize = 10;
+const WINDOW: usize = 6;
+
+/// Two mixtures, in each of which a row chooses two experts. A band holds `matrices` matrices.
+fn plan(matrices: usize, experts: usize) -> ReadPlan {
+    let mut plan = ReadPlan::new(matrices * MATRIX);
+    let (ty, factors) = (WeightType::F32, Factors::default());
+    let tensor = Tensor { file: 0, offset: 0, ty, rows: 64, cols: MATRIX / 256, factors };
+    (0..TRUNK_BANDS).for_each(|_| _ = plan.add(tensor));
+    for _ in 0..2 {
+        let mut expert = |_| {
+            (0..3).for_each(|_| _ = plan.add_table(tensor));
+            plan.bands.len() - 3..plan.bands.len()
+        };
+        let experts = (0..experts).map(&mut expert).collect();
+        plan.mixtures.push(Mixture { experts, used: 2 });
+    }
+    plan
+}
+
+/// A buffer is the piece that it was last filled with.
+struct Rig {
+    plan: ReadPlan,
+    cache: ExpertCache<usize>,
+    spare: u64,
+    reading: Vec<usize>,
+    reads: Vec<usize>,
+    allocations: usize,
+}
+
+impl Rig {
+    fn new(matrices: usize, buffers: usize) -> Self {
+        let plan = plan(matrices, EXPERTS);
+        let layout = Layout::new(&plan);
+        let spare = layout.spare_for(buffers);
+        let cache = ExpertCache::new(&plan, layout, WINDOW);
+        Self { plan, cache, spare, reading: Vec::new(), reads: Vec::new(), allocations: 0 }
+    }
+
+    fn request(&mut self, mixture: usize, experts: &[usize]) {
+        let demands: Vec<_> = experts.iter().map(|&expert| Demand { expert, rows: 1 }).collect();
+        self.cache.request(mixture, experts.len().div_ceil(2), &demands);
+    }
+
+    /// Starts every read that may start.
+    fn start(&mut self) {
+        let (cache, spare) = (&mut self.cache, self.spare);
+        while let Some(fetch) = cache.next_demanded(spare).or_else(|| cache.next_guessed(spare)) {
+            self.allocations += usize::from(fetch.buffer.is_none());
+            self.reading.push(fetch.piece);
+            self.reads.push(fetch.piece);
+        }
+    }
+
+    fn finish(&mut self, piece: usize, outcome: crate::error::Result<usize>) {
+        self.reading.retain(|&other| other != piece);
+        self.cache.finish(piece, outcome, Instant::now()..Instant::now());
+    }
+
+    fn settle(&mut self) {
+        self.start();
+        self.reading.clone().into_iter().for_each(|piece| self.finish(piece, Ok(piece)));
+    }
+
+    /// Reads end in the worst order, the latest first.
+    fn compute(&mut self, mixture: usize, expert: usize) {
+        for band in self.plan.mixtures[mixture].experts[expert].clone() {
+            self.cache.begin_use(band);
+            let buffer = loop {
+                self.start();
+                if let Some(buffer) = self.cache.poll(band) {
+                    break buffer.unwrap();
+                }
+                let latest = *self.reading.last().expect("compute waits for no read");
+                self.finish(latest, Ok(latest));
+            };
+            assert_eq!(*buffer, Layout::new(&self.plan).of_band(band));
+            drop(buffer);
+            self.cache.end_use(band);
+        }
+    }
+
+    /// Returns the pieces that were read.
+    fn layer(&mut self, mixture: usize, experts: &[usize]) -> Vec<usize> {
+        self.request(mixture, experts);
+        experts.iter().for_each(|&expert| self.compute(mixture, expert));
+        std::mem::take(&mut self.reads)
+    }
+}
+
+#[test]
+fn a_small_expert_is_one_piece_and_the_floor_ignores_their_number() {
+    let pieces = [1, 2, 3, 9].map(|matrices| Layout::new(&plan(matrices, 4)).of_expert(1, 2));
+    assert_eq!(pieces, [18..21, 12..14, 6..7, 6..7]);
+    let floors = [4, 256].map(|experts| Layout::new(&plan(3, experts)).firm_buffer_bytes());
+    assert!(floors[0] == floors[1] && floors[0] < 4 * EXPERT);
+}
+
+#[test]
+fn each_chosen_expert_is_read_once_in_three_buffers() {
+    let mut rig = Rig::new(3, 0);
+    assert_eq!(rig.layer(0, &[1, 4, 5, 8, 9, 12, 15]), [1, 4, 5, 8, 9, 12, 15]);
+    assert_eq!(rig.allocations, 3);
+    assert_eq!(rig.cache.take_supply().read_bytes, 7 * EXPERT);
+}
+
+#[test]
+fn popular_experts_outlast_a_stream_of_rare_ones() {
+    let mut rig = Rig::new(3, 4);
+    for pass in 0..60 {
+        let rare = 1 + pass % 15;
+        let reads = [rig.layer(0, &[0, rare]), rig.layer(1, &[0, rare])].concat();
+        assert!(pass < 4 || reads.iter().all(|piece| piece % EXPERTS > 0), "{pass}: {reads:?}");
+    }
+    // Nearly all of a row's second expert in each layer, though even routing would miss twice that.
+    let traffic = rig.cache.traffic();
+    assert!((1.8..2.1).contains(&(traffic.bytes(1) as f64 / EXPERT as f64)), "{traffic:?}");
+    assert_eq!(traffic.bytes(1000), 28 * EXPERT);
+
+    (0..300).for_each(|pass| _ = [rig.layer(0, &[pass % 14, 15]), rig.layer(1, &[pass % 14, 15])]);
+    assert!(rig.cache.has(0, 15) && rig.cache.has(1, 15), "the topic has changed");
+}
+
+#[test]
+fn passes_that_need_every_expert_still_hit_the_cache() {
+    let (mut rig, all) = (Rig::new(3, 20), Vec::from_iter(0..EXPERTS));
+    for pass in 0..6 {
+        let reads = rig.layer(0, &all).len() + rig.layer(1, &all).len();
+        assert!(pass < 2 || reads <= 2 * EXPERTS - 20 + WINDOW, "{reads} in pass {pass}");
+    }
+}
+
+#[test]
+fn guesses_wait_for_demands_and_wrong_ones_are_counted() {
+    let mut rig = Rig::new(3, 32);
+    rig.request(0, &[2, 3]);
+    rig.cache.expect(1, &[9, 0, 4, 5]);
+    assert!(rig.cache.next_guessed(rig.spare).is_none());
+    rig.start();
+    assert_eq!(std::mem::take(&mut rig.reads), [2, 3, 25, 16, 20], "half a window of guesses");
+    [2, 3, 25, 16].into_iter().for_each(|piece| rig.finish(piece, Ok(piece)));
+    (2..4).for_each(|expert| rig.compute(0, expert));
+    assert_eq!(rig.cache.take_supply().read_bytes, 2 * EXPERT);
+
+    assert_eq!(rig.layer(1, &[5, 9]), [21]);
+    rig.settle();
+    let supply = rig.cache.take_supply();
+    assert_eq!([supply.read_bytes, supply.wasted_bytes], [4 * EXPERT, 2 * EXPERT]);
+}
+
+#[test]
+fn only_a_failure_that_compute_waits_for_is_reported() {
+    let mut rig = Rig::new(3, 0);
+    rig.request(0, &[0, 1]);
+    rig.start();
+    rig.cache.begin_use(TRUNK_BANDS);
+    (0..2).for_each(|piece| rig.finish(piece, Err(failed!("piece {piece}"))));
+    assert_eq!(rig.cache.poll(TRUNK_BANDS), Some(Err(failed!("piece 0"))));
+    rig.cache.end_use(TRUNK_BANDS);
+    assert!(rig.cache.held_bytes() == 0 && !rig.cache.has_reads());
+    rig.compute(0, 1);
+}
+
+#[test]
+fn a_forecast_pins_the_trunk_before_it_caches_experts() {
+    let (plan, trunk) = (plan(3, EXPERTS), (TRUNK_BANDS * MATRIX) as u64);
+    let forecast = |spare| Forecast::new(&plan, spare, Some(0));
+    let absent = 29.0 / 32.0 * (4 * EXPERT) as f64;
+    assert_eq!(forecast(0).pass_bytes(1), trunk + absent as u64);
+    assert_eq!(forecast(0).pass_bytes(500), trunk + 29 * EXPERT);
+    assert_eq!([forecast(trunk).pinned_bytes, forecast(trunk).expert_cache_bytes], [trunk, 0]);
+    assert_eq!(forecast(trunk + EXPERT).expert_cache_bytes, EXPERT);
+    assert_eq!(forecast(trunk + 30 * EXPERT).pass_bytes(9), 0);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 64,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    /// Each step is a layer's experts, a guess, where the pass is cancelled, and the buffers to have.
+    #[test]
+    fn nothing_sticks_and_every_read_is_counted(
+        matrices in 1..4usize,
+        steps in prop::collection::vec((any::<[u16; 2]>(), 0..24usize, 0..20usize), 1..12),
+    ) {
+        let mut rig = Rig::new(matrices, 0);
+        let layout = Layout::new(&rig.plan);
+        for (step, (masks, cancelled_at, buffers)) in steps.into_iter().enumerate() {
+            let [chosen, guessed] =
+                masks.map(|mask| (0..EXPERTS).filter(|e| mask >> e & 1 == 1).collect::<Vec<_>>());
+            rig.request(step % 2, &chosen);
+            rig.cache.expect(1 - step % 2, &guessed);
+            rig.start();
+            rig.spare = layout.spare_for(buffers);
+            while !rig.cache.shrink_to(rig.spare) {
+                rig.finish(rig.reading[0], Ok(rig.reading[0]));
+            }
+            for &expert in chosen.iter().take(cancelled_at) {
+                rig.compute(step % 2, expert);
+                prop_assert!(rig.cache.held_bytes() <= layout.firm_buffer_bytes() + rig.spare);
+            }
+            if cancelled_at < chosen.len() {
+                rig.cache.cancel();
+            }
+        }
+        rig.cache.cancel();
+        rig.settle();
+        let read: usize = rig.reads.iter().map(|&piece| layout.pieces[piece].bytes).sum();
+        prop_assert_eq!(rig.cache.take_supply().read_bytes, read as u64);
+        prop_assert!(rig.reading.is_empty() && rig.cache.shrink_to(0));
+    }
+}
