@@ -1,8 +1,10 @@
-"""Decoding and 64-row prefill with the model in memory, here and in llama.cpp, taking turns.
+"""Decoding and prefill with the model in memory, here and in llama.cpp, taking turns.
 
 Our side is a server, so that it is warm as llama-bench is. Needs grpcurl on the PATH.
+llama.cpp runs with each of the attention settings that are given, and its best counts.
 """
 
+import argparse
 import json
 import subprocess
 import tempfile
@@ -14,18 +16,25 @@ from typing import Any
 
 import harness
 
-ROWS = 64
 TOKENS = 16
-# Each is one token. A different one opens each round's prompt, so that no prefix can be reused.
+# Each is one token. A different one opens each prompt, so that no prefix can be reused.
 OPENINGS = [" a", " of", " to", " in", " is", " it", " on", " at", " by", " as", " or", " an"]
+FILLERS = {"decode": " and", "prefill": " the"}
 
 
-def theirs(llama_bench: Path, model: Path, threads: int) -> dict[str, float]:
+def theirs(args: argparse.Namespace, model: Path, work: str) -> float:
     """Tokens a second."""
-    options = ("-m", model, "-p", ROWS, "-n", TOKENS, "-t", threads, "-r", 1, "-o", "json")
-    command = [str(llama_bench), *map(str, options)]
-    tests = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
-    return {"prefill" if test["n_prompt"] else "decode": test["avg_ts"] for test in tests}
+    prompt, tokens, depth = (args.prompt, 0, 0) if work == "prefill" else (0, TOKENS, args.context)
+    options = ("-m", model, "-p", prompt, "-n", tokens, "-d", depth, "-t", args.threads)
+    command = [args.llama_bench, *options, "-fa", args.flash_attention, "-r", 1, "-o", "json"]
+    # Its warm-up repeats the whole prompt, which a long one does not need.
+    command += ["--no-warmup"] * (prompt > 512)
+    tests = json.loads(subprocess.check_output(list(map(str, command)), stderr=subprocess.DEVNULL))
+    best = max(tests, key=lambda test: test["avg_ts"])
+    print(
+        f"  llama.cpp {work}:", {test["flash_attn"]: test["avg_ts"] for test in tests}, flush=True
+    )
+    return float(best["avg_ts"])
 
 
 @contextmanager
@@ -58,15 +67,15 @@ def generate(address: str, prompt: str, tokens: int) -> Any:
     return json.loads(events[events.rindex(b"\n{") :])["finished"]
 
 
-def ours(address: str, opening: str) -> dict[str, float]:
+def ours(args: argparse.Namespace, address: str, work: str, opening: str) -> float:
     """Tokens a second."""
-    decode = generate(address, opening, TOKENS + 1)["stats"]
-    prefill = generate(address, opening + " the" * (ROWS - 1), 1)
-    assert "bytesRead" not in prefill["stats"], "the model must fit in memory"
-    return {
-        "decode": TOKENS / decode["decodeSeconds"],
-        "prefill": prefill["promptTokens"] / prefill["stats"]["prefillSeconds"],
-    }
+    prompt, tokens = (args.prompt, 1) if work == "prefill" else (args.context + 1, TOKENS + 1)
+    finished = generate(address, opening + FILLERS[work] * (prompt - 1), tokens)
+    stats = finished["stats"]
+    assert "bytesRead" not in stats, "the model must fit in memory"
+    if work == "prefill":
+        return float(finished["promptTokens"] / stats["prefillSeconds"])
+    return float(TOKENS / stats["decodeSeconds"])
 
 
 def main() -> None:
@@ -76,18 +85,25 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, len(OPENINGS) + 1))
     parser.add_argument("--cpu-kernels", default="auto")
+    parser.add_argument("--work", nargs="+", choices=FILLERS, default=list(FILLERS))
+    parser.add_argument("--prompt", type=int, default=64, help="tokens to prefill")
+    parser.add_argument("--context", type=int, default=0, help="tokens that decoding follows")
+    parser.add_argument("--flash-attention", default="on,off", help="llama-bench's -fa")
     args = parser.parse_args()
 
     options = ("--threads", args.threads, "--cpu-kernels", args.cpu_kernels, "--no-speculation")
     for model in args.gguf:
         with serve(args.binary, "--model", model, *options) as address:
-            generate(address, " the" * ROWS, 2)
-            rounds = [
-                (ours(address, opening), theirs(args.llama_bench, model, args.threads))
-                for opening in OPENINGS[: args.rounds]
-            ]
-        for work in ("decode", "prefill"):
-            here, peer = ([pair[side][work] for pair in rounds] for side in (0, 1))
+            generate(address, " the" * 64, 2)
+            rounds = {
+                work: [
+                    (ours(args, address, work, opening), theirs(args, model, work))
+                    for opening in OPENINGS[: args.rounds]
+                ]
+                for work in args.work
+            }
+        for work, pairs in rounds.items():
+            here, peer = zip(*pairs, strict=True)
             ratios = [a / b for a, b in zip(here, peer, strict=True)]
             print(
                 f"{model.name} {work}: {median(here):.1f} against {median(peer):.1f} tokens/s, "

@@ -40,7 +40,12 @@ pub struct Cache<'a, B: Backend> {
 
 impl<'a, B: Backend> Cache<'a, B> {
     pub fn new(backend: &'a B, shape: AttentionShape) -> Self {
-        let pages = (0..256 / PAGE_SLOTS).map(|_| backend.new_page(shape).unwrap()).collect();
+        Self::with_room(backend, shape, 256)
+    }
+
+    fn with_room(backend: &'a B, shape: AttentionShape, slots: usize) -> Self {
+        let pages =
+            (0..slots.div_ceil(PAGE_SLOTS)).map(|_| backend.new_page(shape).unwrap()).collect();
         Self { backend, shape, pages }
     }
 
@@ -315,6 +320,27 @@ pub fn attention_does_not_depend_on_spans_or_where_pages_lie<B: Backend>(backend
             let what = format!("{shape:?}, cut at {cuts:?}");
             assert_same_bits(&download(backend, pass.out), &expected, &what);
         }
+    }
+}
+
+/// A backend may share out a long context in ways that it does not a short one.
+pub fn a_long_context_attends_as_its_blocks_do<B: Backend>(backend: &B) {
+    const TRUNK: usize = 21 * SPAN_PAGES * PAGE_SLOTS + 3;
+    let parents = vec![TRUNK as u32 - 1; 2];
+    let segment = Segment { rows: 0..2, first_slot: TRUNK, trunk: TRUNK, parents };
+    for shape in [AttentionShape::new(3, 3, 8), AttentionShape::new(7, 7, 2)] {
+        let tokens = tokens(shape, TRUNK + 2, &mut Random::new(8));
+        let mut cache = Cache::with_room(backend, shape, tokens.len());
+        cache.fill(&tokens[..TRUNK]);
+        let whole = cache.grow(TRUNK, TRUNK, &segment.parents, &tokens[TRUNK..]);
+        assert_close(rows(shape, &whole, 0..1), &reference(shape, &tokens[..=TRUNK]), 1e-5, "long");
+
+        let (pages, mut pass) =
+            (held::<B>(&cache.pages), Pass::new(backend, shape, &tokens[TRUNK..]));
+        for first in (0..pages.len()).step_by(SPAN_PAGES) {
+            pass.attend(&[span(&segment, &pages, 0, first..pages.len().min(first + SPAN_PAGES))]);
+        }
+        assert_same_bits(&download(backend, pass.out), &whole, &format!("{shape:?}"));
     }
 }
 

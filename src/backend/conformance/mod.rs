@@ -39,6 +39,7 @@ macro_rules! with_every_check {
             attention::attention_does_not_depend_on_chunks_or_neighbours,
             attention::a_tree_node_attends_as_a_plain_position,
             attention::attention_does_not_depend_on_spans_or_where_pages_lie,
+            attention::a_long_context_attends_as_its_blocks_do,
             attention::sequences_may_share_pages,
             attention::unseen_slots_never_leak
         }

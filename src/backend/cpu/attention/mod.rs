@@ -3,21 +3,26 @@
 //! A *query* is one head of one row. Those of a sequence that share a KV head are cut into *units*,
 //! which threads take. A unit goes through the context a *block* at a time, in *tiles* of queries.
 
+mod kernels;
 mod page;
 mod reader;
+mod softmax;
 mod tile;
 mod unit;
 mod view;
 
+use std::ops::Range;
+
 pub use page::{Page, move_slots, store};
-use unit::Unit;
+use tile::QUERIES;
 pub use unit::scratch_bytes;
+use unit::{Unit, share};
 
 use super::Cpu;
 use super::pool::Pool;
 use super::simd::Simd;
 use super::storage::Rows;
-use crate::backend::{AttentionShape, CARRY, PAGE_SLOTS, Span};
+use crate::backend::{AttentionShape, CARRY, PAGE_SLOTS, SPAN_PAGES, Span};
 
 pub fn attend<S: Simd>(
     s: S,
@@ -45,14 +50,53 @@ pub fn attend<S: Simd>(
     for span in spans {
         let queries = span.segment.rows.len() * (shape.heads / shape.kv_heads);
         let units = unit_count(shape, queries, shape.kv_heads * spans.len(), pool.threads());
-        cuts.extend((0..units).map(|unit| (span, unit::share(queries, unit, units))));
+        // Whole tiles are the fastest, so units end with one unless that would make them unequal.
+        let grain = if queries >= 4 * QUERIES * units { QUERIES } else { 1 };
+        cuts.extend((0..units).map(|unit| {
+            let Range { start, end } = share(queries.div_ceil(grain), unit, units);
+            (span, start * grain..queries.min(end * grain))
+        }));
         pairs += span.segment.rows.len() * (span.pages.len() + 1) * PAGE_SLOTS;
     }
-    pool.run(shape.kv_heads * cuts.len(), pairs * q.cols / 4, &|unit, scratch| {
-        let (kv_head, (span, queries)) = (unit / cuts.len(), cuts[unit % cuts.len()].clone());
-        // SAFETY: `carry` and `out` are borrowed exclusively, and every query is in one unit.
-        unsafe { Unit { s, shape, span, kv_head, queries, q, carry, out }.attend(scratch) };
-    });
+    let (units, cycles) = (shape.kv_heads * cuts.len(), pairs * q.cols / 4);
+    let legs = leg_count(units, spans, pool.threads());
+    // No wave has more units than there are, so it never has two legs of one.
+    let wave = if legs == 1 { units.max(1) } else { pool.threads() };
+    for first in (0..units * legs).step_by(wave) {
+        pool.run(wave, cycles, &|index, scratch| {
+            let (leg, unit) = ((first + index) / units, (first + index) % units);
+            let (kv_head, (span, queries)) = (unit / cuts.len(), cuts[unit % cuts.len()].clone());
+            let span = &leg_of(span, leg, legs);
+            // SAFETY: `carry` and `out` are borrowed exclusively, and every query is in one unit.
+            unsafe { Unit { s, shape, span, kv_head, queries, q, carry, out }.attend(scratch) };
+        });
+    }
+}
+
+/// Three long units would leave one of two threads idle half the time. Cut into two legs each, they
+/// make three even waves, in which the threads relay the softmax as they would between spans.
+fn leg_count(units: usize, spans: &[Span<'_, Cpu>], threads: usize) -> usize {
+    const FEWEST_BLOCKS: usize = 4;
+    let legs = (1..threads).find(|legs| (units * legs).is_multiple_of(threads)).unwrap_or(threads);
+    let is_long = |span| trunk_blocks(span) >= legs * FEWEST_BLOCKS;
+    if (threads..4 * threads).contains(&units) && spans.iter().all(is_long) { legs } else { 1 }
+}
+
+/// The whole blocks of a span that come before the tree.
+fn trunk_blocks(span: &Span<'_, Cpu>) -> usize {
+    span.pages.len().min(span.segment.trunk / PAGE_SLOTS - span.first_page) / SPAN_PAGES
+}
+
+fn leg_of<'a>(span: &Span<'a, Cpu>, leg: usize, legs: usize) -> Span<'a, Cpu> {
+    let (blocks, is_last) = (share(trunk_blocks(span), leg, legs), leg + 1 == legs);
+    let end = if is_last { span.pages.len() } else { blocks.end * SPAN_PAGES };
+    Span {
+        segment: span.segment,
+        first_page: span.first_page + blocks.start * SPAN_PAGES,
+        pages: &span.pages[blocks.start * SPAN_PAGES..end],
+        opens: span.opens && leg == 0,
+        closes: span.closes && is_last,
+    }
 }
 
 /// How many units one KV head's queries make, if there are `alike` such heads in the job.

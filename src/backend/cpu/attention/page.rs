@@ -31,8 +31,13 @@ impl Page {
         shape.kv_heads * Layout::of(shape).head_bytes()
     }
 
+    #[inline(always)]
+    pub(super) fn get(&self, bytes: Range<usize>) -> &[u8] {
+        self.0.get(bytes)
+    }
+
     pub fn bytes(&self, shape: AttentionShape) -> &[u8] {
-        self.0.get(0..Self::size(shape))
+        self.get(0..Self::size(shape))
     }
 
     pub fn bytes_mut(&mut self, shape: AttentionShape) -> &mut [u8] {
@@ -149,7 +154,7 @@ impl Part {
                         scale.to_le_bytes();
                     let numbers = &mut head[self.numbers()];
                     for i in 0..values.len() {
-                        numbers[first + (group * Q8_GROUP + i) * step] = codes[i] as u8;
+                        numbers[first + (group * Q8_GROUP + i) * step] = codes[i];
                     }
                 }
             }
@@ -158,7 +163,7 @@ impl Part {
 }
 
 #[inline(always)]
-fn quantize(values: &[f32]) -> (f16, [i8; Q8_GROUP]) {
+fn quantize(values: &[f32]) -> (f16, [u8; Q8_GROUP]) {
     // Magnitudes are ordered as their bits are, and that way a NaN is the greatest and survives.
     let mut greatest = 0;
     for value in values {
@@ -167,7 +172,8 @@ fn quantize(values: &[f32]) -> (f16, [i8; Q8_GROUP]) {
     let scale = f16::from_f32(f32::from_bits(greatest) / 127.0);
     let (mut codes, divisor) = ([0; Q8_GROUP], scale.to_f32());
     for i in 0..values.len() {
-        codes[i] = (values[i] / divisor).round_ties_even().clamp(-127.0, 127.0) as i8;
+        // Adding 1.5 * 2^23 rounds to even, and leaves the integer in the low bits.
+        codes[i] = ((values[i] / divisor).clamp(-127.0, 127.0) + 12_582_912.0).to_bits() as u8;
     }
     (scale, codes)
 }

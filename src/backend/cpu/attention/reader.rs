@@ -3,6 +3,8 @@
 //! A plain f16 page is read where it lies. Any other is unpacked into scratch memory, where a
 //! block's pages stay while every tile of a unit uses them.
 
+use std::ops::Range;
+
 use super::page::{Layout, Part};
 use crate::backend::cpu::Cpu;
 use crate::backend::cpu::simd::Simd;
@@ -16,12 +18,12 @@ pub struct Reader<'a, S> {
     values: Unpacked<'a>,
 }
 
-#[derive(Clone, Copy)]
 struct Source<'a> {
-    shape: AttentionShape,
+    head_dim: usize,
     layout: Layout,
     span: &'a Span<'a, Cpu>,
-    head: usize,
+    /// The bytes of a page that belong to the head.
+    head: Range<usize>,
 }
 
 /// Room for the pages of one block.
@@ -47,7 +49,9 @@ impl<'a, S: Simd> Reader<'a, S> {
     ) -> Self {
         let (keys, values) = scratch.split_at_mut(scratch_halves(shape)[0]);
         let [keys, values] = [keys, values].map(|halves| Unpacked { pages: [None; _], halves });
-        Self { s, source: Source { shape, layout: Layout::of(shape), span, head }, keys, values }
+        let layout = Layout::of(shape);
+        let head = layout.head(head);
+        Self { s, source: Source { head_dim: shape.head_dim, layout, span, head }, keys, values }
     }
 
     /// The bytes of a page as it is stored, or none if it is past the span's end.
@@ -65,28 +69,28 @@ impl<'a, S: Simd> Reader<'a, S> {
     /// For each dimension, every slot's key.
     #[inline(always)]
     pub fn keys(&mut self, page: usize) -> &[[u8; 2 * PAGE_SLOTS]] {
-        let (s, source) = (self.s, self.source);
+        let (s, source) = (self.s, &self.source);
         let bytes = match source.layout.keys {
             Some(part) if part.kv_type == KvType::F16 => &source.stored(page)[part.numbers()],
             Some(part) => self.keys.get(page, |out| widen_keys(s, part, source.stored(page), out)),
             None => self.keys.get(page, |out| transpose(s, self.values.rows(s, source, page), out)),
         };
-        &bytes.as_chunks().0[..source.shape.head_dim]
+        &bytes.as_chunks().0[..source.head_dim]
     }
 
     /// A row for each slot.
     #[inline(always)]
     pub fn values(&mut self, page: usize) -> &[u8] {
-        self.values.rows(self.s, self.source, page)
+        self.values.rows(self.s, &self.source, page)
     }
 }
 
 impl<'a> Source<'a> {
     #[inline(always)]
-    fn stored(self, page: usize) -> &'a [u8] {
-        let head = self.layout.head(self.head);
+    fn stored(&self, page: usize) -> &'a [u8] {
+        let head = self.head.clone();
         match self.span.pages.get(page - self.span.first_page) {
-            Some(PageRef::Held(page)) => &page.bytes(self.shape)[head],
+            Some(PageRef::Held(page)) => page.get(head),
             Some(PageRef::Read { buffer, start }) => &buffer[*start..][head],
             None => &[],
         }
@@ -105,7 +109,7 @@ impl<'a> Unpacked<'a> {
     }
 
     #[inline(always)]
-    fn rows<S: Simd>(&mut self, s: S, source: Source<'a>, page: usize) -> &[u8] {
+    fn rows<S: Simd>(&mut self, s: S, source: &Source<'a>, page: usize) -> &[u8] {
         let (part, stored) = (source.layout.rows, source.stored(page));
         match part.kv_type {
             KvType::F16 => &stored[part.numbers()],
@@ -116,20 +120,15 @@ impl<'a> Unpacked<'a> {
 
 #[inline(never)]
 fn widen_keys<S: Simd>(s: S, part: Part, head: &[u8], out: &mut [u16]) {
-    let codes = head[part.numbers()].chunks(Q8_GROUP * PAGE_SLOTS);
+    let codes = head[part.numbers()].as_chunks::<PAGE_SLOTS>().0.chunks(Q8_GROUP);
     let scales = head[part.scales()].as_chunks::<{ 2 * PAGE_SLOTS }>().0;
-    let outs = out.chunks_mut(Q8_GROUP * PAGE_SLOTS);
+    let outs = out.as_chunks_mut::<PAGE_SLOTS>().0.chunks_mut(Q8_GROUP);
     s.enter(
         #[inline(always)]
-        || {
-            for ((codes, scales), out) in codes.zip(scales).zip(outs) {
-                let codes = codes.as_chunks::<PAGE_SLOTS>().0;
-                let out = out.as_chunks_mut::<PAGE_SLOTS>().0;
-                for slot in (0..PAGE_SLOTS).step_by(S::LANES) {
-                    let scales = s.load_f16(&scales[2 * slot..]);
-                    for (codes, out) in codes.iter().zip(&mut *out) {
-                        s.store_f16(s.mul(s.load_i8(&codes[slot..]), scales), &mut out[slot..]);
-                    }
+        move || {
+            for ((codes, &scales), out) in codes.zip(scales).zip(outs) {
+                for (codes, out) in codes.iter().zip(out) {
+                    widen(s, codes, &scales, out);
                 }
             }
         },
@@ -138,23 +137,36 @@ fn widen_keys<S: Simd>(s: S, part: Part, head: &[u8], out: &mut [u16]) {
 
 #[inline(never)]
 fn widen_rows<S: Simd>(s: S, part: Part, head: &[u8], out: &mut [u16]) {
+    const HALF: usize = Q8_GROUP / 2;
     let rows = head[part.numbers()].chunks_exact(part.width).zip(out.chunks_exact_mut(part.width));
-    let scales = head[part.scales()].chunks_exact(2 * part.groups());
+    let scales = head[part.scales()].as_chunks::<2>().0.chunks_exact(part.groups());
     s.enter(
         #[inline(always)]
-        || {
+        move || {
             for ((codes, out), scales) in rows.zip(scales) {
-                let groups = codes.chunks(Q8_GROUP).zip(out.chunks_mut(Q8_GROUP));
-                for ((codes, out), &scale) in groups.zip(scales.as_chunks().0) {
-                    let scale = s.load_f16(as_bytes(&[u16::from_le_bytes(scale); Q8_GROUP]));
-                    let vectors = codes.chunks_exact(S::LANES).zip(out.chunks_exact_mut(S::LANES));
-                    for (codes, out) in vectors {
-                        s.store_f16(s.mul(s.load_i8(codes), scale), out);
-                    }
+                let (codes, last_codes) = codes.as_chunks::<Q8_GROUP>();
+                let (out, last_out) = out.as_chunks_mut::<Q8_GROUP>();
+                for ((codes, out), &scale) in codes.iter().zip(out).zip(scales) {
+                    widen(s, codes, as_bytes(&[u16::from_le_bytes(scale); Q8_GROUP]), out);
+                }
+                if let (Some(codes), Some(out)) =
+                    (last_codes.first_chunk::<HALF>(), last_out.first_chunk_mut())
+                {
+                    let scale = u16::from_le_bytes(scales[scales.len() - 1]);
+                    widen(s, codes, as_bytes(&[scale; HALF]), out);
                 }
             }
         },
     );
+}
+
+/// Multiplies each code by its f16 of `scales`.
+#[inline(always)]
+fn widen<S: Simd, const N: usize>(s: S, codes: &[u8; N], scales: &[u8], out: &mut [u16; N]) {
+    for vector in 0..N / S::LANES {
+        let at = vector * S::LANES;
+        s.store_f16(s.mul(s.load_i8(&codes[at..]), s.load_f16(&scales[2 * at..])), &mut out[at..]);
+    }
 }
 
 /// Turns a row for each slot into a row for each dimension.

@@ -1,10 +1,13 @@
 //! Some queries of one KV head, through one span: where their state comes from, and where it goes.
 
+use std::array::from_fn;
 use std::ops::Range;
 
-use super::page::MAX_HEAD_DIM;
+use super::kernels::{BLOCK, Scores};
+use super::page::{Layout, MAX_HEAD_DIM};
 use super::reader::{Reader, scratch_halves};
-use super::tile::{BLOCK, QUERIES, Softmax, Tile};
+use super::softmax::Softmax;
+use super::tile::{Lookahead, QUERIES, Tile};
 use super::view::{Tree, View};
 use crate::backend::cpu::Cpu;
 use crate::backend::cpu::pool::SCRATCH_BYTES;
@@ -44,6 +47,9 @@ pub fn share(count: usize, part: usize, parts: usize) -> Range<usize> {
     count * part / parts..count * (part + 1) / parts
 }
 
+#[repr(align(64))]
+struct Aligned(Scores<QUERIES>);
+
 pub struct Unit<'a, S> {
     pub s: S,
     pub shape: AttentionShape,
@@ -66,10 +72,11 @@ impl<S: Simd> Unit<'_, S> {
         let (unpacked, floats) = scratch.split_at::<u16, f32>(halves, count * (width + head_dim));
         let (sums, scaled) = floats.split_at_mut(count * width);
         let (tree, tiles) = (Tree::new(span.segment), count.div_ceil(QUERIES));
+        let bounds: [_; MOST_QUERIES / QUERIES] = from_fn(|tile| share(count, tile, tiles));
         let mut views = [View::default(); MOST_QUERIES];
         let mut softmax = [Softmax::EMPTY; MOST_QUERIES];
 
-        for tile in (0..tiles).map(|tile| share(count, tile, tiles)) {
+        for tile in &bounds[..tiles] {
             let scaled = &mut scaled[tile.start * head_dim..tile.end * head_dim];
             for i in tile.clone() {
                 let (row, head) = self.locate(i);
@@ -89,15 +96,17 @@ impl<S: Simd> Unit<'_, S> {
         }
 
         let mut reader = Reader::new(s, shape, span, self.kv_head, unpacked);
+        let lookahead = Lookahead::new(Layout::of(shape).head_bytes(), tiles, [head_dim, width]);
+        let scores = &mut Aligned([[0.0; BLOCK]; QUERIES]).0;
         for base in self.positions(&views[..count]).step_by(BLOCK) {
-            for index in 0..tiles {
-                let Range { start, end } = share(count, index, tiles);
-                let mut tile = Tile { s, tree, reader: &mut reader, base, turn: (index, tiles) };
+            for (index, &Range { start, end }) in bounds[..tiles].iter().enumerate() {
+                let mut tile = Tile { s, tree, reader: &mut reader, lookahead, base, index };
                 with_count!(COUNT = end - start, QUERIES, {
                     tile.attend::<COUNT>(
                         scaled[start * head_dim..end * head_dim].as_chunks().0,
                         &views[start..end].as_chunks().0[0],
                         &mut softmax[start..end].as_chunks_mut().0[0],
+                        &mut scores.as_chunks_mut().0[0],
                         &mut sums[start * width..end * width],
                     );
                 });

@@ -193,20 +193,35 @@ pub trait Simd: Copy + Send + Sync {
     /// Within 2 ulp from -87 to 88. It is exactly zero from -88 down, and level from 88 up.
     #[inline(always)]
     fn exp(self, x: Self::Floats) -> Self::Floats {
+        self.exp_each([x])[0]
+    }
+
+    /// The same for several vectors, a step at a time, since each step waits for the one before.
+    #[inline(always)]
+    fn exp_each<const N: usize>(self, x: [Self::Floats; N]) -> [Self::Floats; N] {
         // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
         const ROUNDER: f32 = 12_582_912.0 + 127.0;
         // ln 2 in two parts, the first short enough that its multiples are exact.
         const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-        let x = self.min(self.splat(88.0), self.max(self.splat(-88.0), x));
-        let rounded = self.mul_add(x, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
-        let power = self.sub(rounded, self.splat(ROUNDER));
-        let rest = self.mul_add(power, self.splat(-LN_2[0]), x);
-        let rest = self.mul_add(power, self.splat(-LN_2[1]), rest);
-        let mut series = self.splat(1.0 / 5040.0);
-        for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
-            series = self.mul_add(series, rest, self.splat(1.0 / factorial));
+        let (mut rounded, mut rest) = (x, x);
+        for i in 0..N {
+            let x = self.min(self.splat(88.0), self.max(self.splat(-88.0), x[i]));
+            rounded[i] = self.mul_add(x, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
+            let power = self.sub(rounded[i], self.splat(ROUNDER));
+            rest[i] = self.mul_add(power, self.splat(-LN_2[0]), x);
+            rest[i] = self.mul_add(power, self.splat(-LN_2[1]), rest[i]);
         }
-        self.mul(series, self.with_bits(self.shift_left(self.to_bits(rounded), 23)))
+        let mut series = [self.splat(1.0 / 5040.0); N];
+        for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+            for i in 0..N {
+                series[i] = self.mul_add(series[i], rest[i], self.splat(1.0 / factorial));
+            }
+        }
+        for i in 0..N {
+            let power = self.with_bits(self.shift_left(self.to_bits(rounded[i]), 23));
+            series[i] = self.mul(series[i], power);
+        }
+        series
     }
 }
 
