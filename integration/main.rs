@@ -9,6 +9,7 @@ mod bad_input;
 mod batch;
 mod budget;
 mod config;
+mod doctor;
 mod families;
 mod formats;
 mod grammar_check;

@@ -155,6 +155,13 @@ pub fn output_and_peak_rss(command: &mut Command) -> (Output, u64) {
     (Output { status: ExitStatus::from_raw(status), stdout, stderr }, peak)
 }
 
+/// Sends SIGTERM to a child that has not been waited for.
+#[allow(unsafe_code, reason = "std can send only SIGKILL")]
+pub fn terminate(pid: u32) {
+    // SAFETY: kill takes two integers, and the child has not been reaped, so the id is its own.
+    assert_eq!(unsafe { libc::kill(pid as libc::pid_t, libc::SIGTERM) }, 0);
+}
+
 /// The peak resident set so far of a running process, in bytes. Linux only.
 pub fn peak_rss(pid: u32) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;

@@ -125,10 +125,8 @@ impl Server {
         Client::new(self.channel().await)
     }
 
-    #[allow(unsafe_code, reason = "std can send only SIGKILL")]
     pub fn terminate(&self) {
-        // SAFETY: kill takes two integers, and the child has not been reaped, so the id is its own.
-        assert_eq!(unsafe { libc::kill(self.pid() as libc::pid_t, libc::SIGTERM) }, 0);
+        super::terminate(self.pid());
     }
 
     /// Waits without blocking, so that the test's connections can answer the server's farewell.

@@ -6,7 +6,7 @@
 mod attention;
 mod band;
 pub mod blocks;
-#[allow(dead_code, unused_imports, reason = "the doctor and the choice of a backend will call it")]
+#[allow(dead_code, unused_imports, reason = "the choice of a GPU will call `quick`")]
 pub mod conformance;
 pub mod cpu;
 mod heads;

@@ -9,6 +9,7 @@ pub mod hub;
 mod layout;
 mod locate;
 pub mod metadata;
+pub mod random;
 mod resolve;
 mod rope;
 mod safetensors;

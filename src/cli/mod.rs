@@ -1,6 +1,7 @@
 //! The command line: one file for each command.
 
 mod batch;
+mod doctor;
 mod grammar;
 mod input;
 mod interrupt;
@@ -32,6 +33,8 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Download a model from Hugging Face
     Pull(pull::Args),
+    /// Check this machine's disk and backends, for a bug report
+    Doctor(doctor::Args),
 }
 
 /// Runs the command that the process was started with.
@@ -46,6 +49,7 @@ pub fn main() -> ExitCode {
         Command::Grammar(command) => grammar::run(command),
         Command::Serve(args) => serve::run(&args),
         Command::Pull(args) => pull::run(args),
+        Command::Doctor(args) => doctor::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         output::note(format_args!("error: {error}"));

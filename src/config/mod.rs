@@ -18,6 +18,7 @@ pub use flags::EngineFlags;
 #[cfg(test)]
 pub use server::Token;
 pub use server::{Address, ServerFlags, ServerSettings};
+pub use values::parse_size;
 use values::{choice, count, quota, rate, size, switch, text};
 
 use crate::checkpoint;

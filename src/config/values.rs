@@ -139,7 +139,7 @@ fn split_unit(text: &str) -> Option<(f64, String)> {
 }
 
 /// `GB` is decimal. `GiB` is binary, and so is a bare `G`, as it is to Docker and systemd.
-fn parse_size(text: &str) -> Option<u64> {
+pub fn parse_size(text: &str) -> Option<u64> {
     let (number, unit) = split_unit(text)?;
     let scale = match unit.as_bytes() {
         b"" | b"b" => 1.0,

@@ -38,6 +38,8 @@ pub fn quick<B: Backend>(backend: &B) -> Result<()> {
         rowwise::rope_matches_f64,
         rowwise::swiglu_matches_f64,
         rowwise::add_and_gather_are_exact,
+        rowwise::scatter_add_is_exact,
+        heads::copy_heads_is_exact,
         attention::usual_heads_match_f64
     );
     checks.iter().try_for_each(|check| check.run(backend))

@@ -1,0 +1,208 @@
+//! `queuellm doctor`: checks this machine's disk and backends, and prints a table for a bug report.
+
+mod runs;
+mod table;
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::{Instant, SystemTime};
+
+use runs::Runs;
+use table::Table;
+
+use super::{interrupt, output};
+use crate::backend::conformance::every_check;
+use crate::backend::cpu::Cpu;
+use crate::backend::{Backend, KvType};
+use crate::checkpoint::random;
+use crate::config::{EngineFlags, Settings, parse_size};
+use crate::disk;
+use crate::engine::{BackendChoice, IoChoice};
+use crate::error::{Result, bad_input, failed};
+use crate::memory::{Bytes, GIB, MIB, Region, system};
+use crate::stream::{Extent, WeightFiles};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A folder on the disk to measure, where a model is written and then removed [default: the state folder]
+    #[arg(long, value_name = "DIR")]
+    dir: Option<PathBuf>,
+
+    /// The size of that model, from 1MiB to 4GiB
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = model_size)]
+    size: u64,
+
+    /// Check only this backend, and fail if it is missing [default: all that are present]
+    #[arg(long, ignore_case = true, default_value = "auto", hide_default_value = true)]
+    backend: BackendChoice,
+}
+
+fn model_size(text: &str) -> Result<u64, &'static str> {
+    let size = parse_size(text).filter(|size| (MIB..=4 * GIB).contains(size));
+    size.ok_or("it must be from 1MiB to 4GiB, with its unit")
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    if args.backend == BackendChoice::Mlx {
+        return Err(bad_input!("this build has no MLX backend"));
+    }
+    let parent = match &args.dir {
+        Some(folder) => folder.clone(),
+        None => Settings::load(&EngineFlags::default())?.state_dir()?,
+    };
+    interrupt::defer();
+    let outcome = Scratch::new(&parent, args.size).and_then(|scratch| examine(args, &scratch.0));
+    interrupt::deliver();
+    let failures = outcome?;
+    if failures > 0 {
+        output::note(format_args!("error: {failures} of the checks failed"));
+    }
+    Ok(ExitCode::from(u8::from(failures > 0)))
+}
+
+/// Returns how many checks failed.
+fn examine(args: &Args, folder: &Path) -> Result<usize> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let mut doctor = Doctor { table: Table::begin()?, folder, model_bytes: args.size };
+    let (version, budget) = (env!("CARGO_PKG_VERSION"), Bytes(system::default_budget()));
+    let system = format!("{} {}", std::env::consts::OS, std::env::consts::ARCH);
+    let detail = format!("queuellm {version}, {system}, a default budget of {budget}");
+    doctor.table.note("system", "version", detail)?;
+
+    let written = random::write(folder, args.size);
+    let written = written.map_err(|cause| failed!("cannot write the model: {cause}"));
+    let has_model = written.is_ok();
+    doctor.add("disk", "read rate", || written.and_then(|()| measure_disk(folder)))?;
+    if has_model && matches!(args.backend, BackendChoice::Auto | BackendChoice::Cpu) {
+        let device = format!("{}, {cores} cores", processor().as_deref().unwrap_or("a CPU"));
+        doctor.backend(Cpu::new(cores, None)?, &device, &[])?;
+    }
+    if has_model && matches!(args.backend, BackendChoice::Auto | BackendChoice::Cuda) {
+        doctor.cuda(args.backend == BackendChoice::Cuda)?;
+    }
+    Ok(doctor.table.failures)
+}
+
+struct Doctor<'a> {
+    table: Table,
+    folder: &'a Path,
+    model_bytes: u64,
+}
+
+impl Doctor<'_> {
+    fn add(
+        &mut self,
+        part: &str,
+        name: &str,
+        check: impl FnOnce() -> Result<String>,
+    ) -> Result<()> {
+        let outcome = check();
+        // Ctrl-C reaches a run too, whose end is then no finding.
+        if interrupt::is_pending() {
+            return Err(failed!("interrupted"));
+        }
+        self.table.add(part, name, outcome)
+    }
+
+    /// `streaming` are the options that keep weights from staying on the device.
+    fn backend<B: Backend>(
+        &mut self,
+        backend: B,
+        device: &str,
+        streaming: &[OsString],
+    ) -> Result<()> {
+        let numerics_id = backend.numerics_id(KvType::default());
+        self.table.note(B::NAME, "device", format_args!("{device}, {numerics_id}"))?;
+        let mut checks = every_check::<B>();
+        checks.sort_by_key(|check| check.group);
+        for checks in checks.chunk_by(|a, b| a.group == b.group) {
+            self.add(B::NAME, checks[0].group, || {
+                checks.iter().try_for_each(|check| check.run(&backend))?;
+                Ok(format!("{} checks against the reference", checks.len()))
+            })?;
+        }
+        drop(backend);
+
+        let runs = Runs { folder: self.folder, model_bytes: self.model_bytes, backend: B::NAME };
+        let plain = runs.plain();
+        let plain = || plain.as_ref().map_err(Clone::clone);
+        self.add(B::NAME, "same answer", || runs.rescheduled(plain()?))?;
+        self.add(B::NAME, "streamed run", || runs.streamed(plain()?, streaming))
+    }
+
+    fn cuda(&mut self, required: bool) -> Result<()> {
+        let absent = bad_input!("this build has no CUDA backend");
+        if required {
+            self.table.add("cuda", "device", Err(absent))
+        } else {
+            self.table.note("cuda", "device", absent)
+        }
+    }
+}
+
+fn measure_disk(folder: &Path) -> Result<String> {
+    // As the engine reads on the CPU.
+    const READERS: usize = 4;
+    let path = folder.join(random::WEIGHTS);
+    let len = fs::metadata(&path).map_err(|cause| failed!("cannot read {path:?}: {cause}"))?.len();
+    let files = WeightFiles::open(&[path], IoChoice::Auto, None)?;
+    let read_share = |reader: usize, buffer: &mut [u8]| {
+        (0..len).step_by(buffer.len()).skip(reader).step_by(READERS).try_for_each(|offset| {
+            let len = buffer.len().min((len - offset) as usize);
+            files.read(Extent { file: 0, offset, len }, buffer, false)
+        })
+    };
+    let buffers = (0..READERS).map(|_| Region::new(Cpu::BAND_BYTES));
+    let mut buffers = buffers.collect::<Result<Vec<_>>>()?;
+    buffers.iter_mut().for_each(|buffer| buffer.fill(0));
+    let began = Instant::now();
+    std::thread::scope(|scope| {
+        let readers = buffers.iter_mut().enumerate();
+        let readers =
+            readers.map(|(reader, buffer)| scope.spawn(move || read_share(reader, buffer)));
+        let mut readers = readers.collect::<Vec<_>>().into_iter();
+        readers
+            .try_for_each(|reader| reader.join().unwrap_or_else(|_| Err(failed!("a reader died"))))
+    })?;
+    let rate = len as f64 / began.elapsed().as_secs_f64() / 1e9;
+    Ok(format!("{rate:.2} GB/s over {}, {} I/O", Bytes(len), files.mode()))
+}
+
+fn processor() -> Option<String> {
+    let facts = fs::read_to_string("/proc/cpuinfo").ok()?;
+    let line = facts.lines().find(|line| line.starts_with("model name"))?;
+    Some(line.split_once(':')?.1.trim().to_owned())
+}
+
+/// A new folder, which is removed with all that it holds.
+struct Scratch(PathBuf);
+
+impl Scratch {
+    fn new(parent: &Path, bytes: u64) -> Result<Self> {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
+        let unusable = |cause| bad_input!("cannot write in {parent:?}: {cause}; give --dir");
+        // A relative path might be taken for a hub id or for an option.
+        let parent = std::path::absolute(parent).map_err(unusable)?;
+        let folder = parent.join(format!("doctor-{}-{now}", std::process::id()));
+        fs::create_dir_all(&parent).and_then(|()| fs::create_dir(&folder)).map_err(unusable)?;
+        let scratch = Self(folder);
+        match disk::free_bytes(&parent) {
+            Some(free) if free < bytes => Err(bad_input!(
+                "{parent:?} has {} free, and the model takes {}; give --dir or a smaller --size",
+                Bytes(free),
+                Bytes(bytes)
+            )),
+            _ => Ok(scratch),
+        }
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if let Err(cause) = fs::remove_dir_all(&self.0) {
+            output::note(format_args!("warning: cannot remove {:?}: {cause}", self.0));
+        }
+    }
+}
