@@ -6,12 +6,12 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use queuellm::bench::{
-    AttentionShape, Backend, Band, CARRY, Cpu, Isa, KvType, PAGE_SLOTS, PageRef, Region, Segment,
-    Span, WeightType,
+    AttentionShape, Backend, Band, CARRY, Cpu, HeadPart, HeadProduct, Isa, KvType, PAGE_SLOTS,
+    PageRef, Region, Segment, Span, WeightType,
 };
 
 const DEFAULTS: [(&str, &str); 10] = [
-    ("op", "product,attention"),
+    ("op", "product,heads,attention"),
     ("isa", "Avx512,Avx2"),
     ("type", "BF16,Q8_0,Q4_0,Q4_K,Q6_K,FP8,MLX4g64,MLX8g64"),
     ("shape", "2048x2048"),
@@ -95,6 +95,28 @@ fn product(cpu: &Cpu, weights: &Region, ty: WeightType, [height, cols]: [usize; 
     print!(" | {rows:>3}: {:5.1} GB/s {:4.0} GFLOP/s", bytes / time / 1e9, flops / time / 1e9);
 }
 
+/// Times latent attention's product by heads, at DeepSeek's sizes.
+fn heads(cpu: &Cpu, weights: &Region, ty: WeightType, transposed: bool, rows: usize) {
+    const HEADS: usize = 16;
+    let (height, cols, mut matrices) = (128, 512, 0);
+    let [short, long] = [height, cols].map(HeadPart::whole);
+    let (from, to) = if transposed { (short, long) } else { (long, short) };
+    let map = HeadProduct { from, weights: short, to, transposed };
+    let [x, mut out] = [from, to].map(|part| activations(cpu, rows, HEADS * part.len));
+    let [codes, scale_bytes, bias_bytes] = ty.part_bytes(0, HEADS * height, cols);
+    let size = codes + scale_bytes + bias_bytes;
+    let time = seconds(|| {
+        let start = 32 + matrices % (weights.len() / size - 1) * size;
+        matrices += 1;
+        let (rows, scales, biases) =
+            (0..HEADS * height, start + codes, start + codes + scale_bytes);
+        let band = Band { buffer: weights, start, ty, rows, cols, scales, biases, skipped: 0 };
+        cpu.head_product(&x, band, map, &mut out);
+    });
+    let (bytes, flops) = (size as f64, (2 * rows * HEADS * height * cols) as f64);
+    print!(" | {rows:>3}: {:5.1} GB/s {:4.0} GFLOP/s", bytes / time / 1e9, flops / time / 1e9);
+}
+
 fn attention_shape(text: &str, kv_type: KvType) -> AttentionShape {
     let (plain, latent) = match text.rsplit_once('x') {
         Some((plain, latent)) if plain.matches('x').count() == 2 => {
@@ -164,6 +186,15 @@ fn main() {
                     print!("{:<8} {shape:>10}", ty.to_string());
                     for rows in numbers("rows") {
                         product(&cpu, &weights, ty, sizes(&shape), rows);
+                    }
+                    println!();
+                }
+            }
+            for ty in types.iter().copied().filter(|_| wants("heads")) {
+                for (name, transposed) in [("heads", false), ("transposed", true)] {
+                    print!("{:<8} {name:>10}", ty.to_string());
+                    for rows in numbers("rows") {
+                        heads(&cpu, &weights, ty, transposed, rows);
                     }
                     println!();
                 }

@@ -26,7 +26,8 @@ pub use cli::main;
 pub mod bench {
     pub use crate::backend::cpu::{Cpu, Isa};
     pub use crate::backend::{
-        AttentionShape, Backend, Band, CARRY, KvType, PAGE_SLOTS, PageRef, Segment, Span,
+        AttentionShape, Backend, Band, CARRY, HeadPart, HeadProduct, KvType, PAGE_SLOTS, PageRef,
+        Segment, Span,
     };
     pub use crate::checkpoint::{Checkpoint, TextSource, WeightType, resolve};
     pub use crate::grammar::{Format, Grammar, GrammarError, Matcher, Vocabulary};

@@ -59,7 +59,6 @@ impl<'a, Buffer> Band<'a, Buffer> {
 
 impl<Buffer: Deref<Target = [u8]>> Band<'_, Buffer> {
     /// Decodes a row on the host. It counts from the band's first.
-    #[allow(dead_code, reason = "for transposed products")]
     pub fn dequantize_row(&self, row: usize, out: &mut [f32]) {
         let parts = self.parts(row..row + 1).map(|part| &self.buffer[part]);
         blocks::dequantize_parts(self.ty, parts, out);

@@ -1,12 +1,21 @@
-//! The meaning of every weight type, a value at a time. The kernels are tested against this.
+//! The meaning of every weight type, in plain loops. The kernels are tested against this.
+#![allow(clippy::needless_range_loop, reason = "loops of fixed length become vectors")]
 
-use half::{bf16, f16};
+use std::hint::black_box;
+
+use half::f16;
 
 use super::IQ4_LEVELS;
 use crate::checkpoint::{FP8_BLOCK, Float, WeightType};
 
 /// Fills `out` with the values of one row of any type, given its codes, scales and biases.
-pub fn dequantize_parts(ty: WeightType, [codes, scales, biases]: [&[u8]; 3], out: &mut [f32]) {
+pub fn dequantize_parts(ty: WeightType, parts: [&[u8]; 3], out: &mut [f32]) {
+    dequantize_inline(ty, parts, out);
+}
+
+/// The same, compiled into its caller, so that its loops get the caller's vector instructions.
+#[inline(always)]
+pub fn dequantize_inline(ty: WeightType, [codes, scales, biases]: [&[u8]; 3], out: &mut [f32]) {
     assert!(
         codes.len() == ty.row_bytes(out.len()) && scales.len() == ty.factor_row_bytes(out.len())
     );
@@ -18,43 +27,54 @@ pub fn dequantize_parts(ty: WeightType, [codes, scales, biases]: [&[u8]; 3], out
             }
         }
         WeightType::Affine { bits, factors: float, .. } => {
-            let (values, bytes) = ty.block();
+            let (bits, (values, bytes)) = (usize::from(bits), ty.block());
             let groups = out.chunks_mut(values).zip(codes.chunks(bytes));
             let pairs = factors(float, scales).zip(factors(float, biases));
             for ((out, codes), (scale, bias)) in groups.zip(pairs) {
-                affine(bits.into(), codes, out, |code| f32::from(code) * scale + bias);
+                affine(bits, codes, scale, bias, out);
             }
         }
-        _ => dequantize(ty, codes, out),
+        _ => dequantize_blocks(ty, codes, out),
     }
 }
 
-/// Latent attention decodes its heads' weights here on every pass, so the usual widths have loops
-/// that the compiler vectorises.
+/// One group. Eight codes fill whole bytes, from the lowest bit up.
 #[inline(always)]
-fn affine(bits: usize, codes: &[u8], out: &mut [f32], value: impl Fn(u8) -> f32) {
+fn affine(bits: usize, codes: &[u8], scale: f32, bias: f32, out: &mut [f32]) {
     match bits {
-        8 => out.iter_mut().zip(codes).for_each(|(out, &code)| *out = value(code)),
-        4 => each(codes, out, |b: &[u8; 16]| {
-            let mut nibbles = [[0; 2]; 16];
-            nibbles.iter_mut().zip(b).for_each(|(pair, byte)| *pair = [byte & 15, byte >> 4]);
-            values::<32>(|i| value(nibbles.as_flattened()[i]))
-        }),
-        // Eight codes fill whole bytes.
+        4 => {
+            for (pairs, out) in codes.as_chunks::<16>().0.iter().zip(out.chunks_exact_mut(32)) {
+                let mut spread = [[0; 2]; 16];
+                for i in 0..16 {
+                    let pair = u16::from(pairs[i]);
+                    spread[i] = ((pair | pair << 4) & 0x0f0f).to_le_bytes();
+                }
+                scaled::<32>(black_box(spread).as_flattened(), 0, scale, bias, out);
+            }
+        }
+        8 => {
+            for (&codes, out) in codes.as_chunks::<32>().0.iter().zip(out.chunks_exact_mut(32)) {
+                for i in 0..32 {
+                    out[i] = f32::from(codes[i]) * scale + bias;
+                }
+            }
+        }
         _ => {
             for (out, codes) in out.as_chunks_mut::<8>().0.iter_mut().zip(codes.chunks(bits)) {
                 let packed = codes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
-                *out = values(|i| value((packed >> (i * bits) & ((1 << bits) - 1)) as u8));
+                let code = |i| (packed >> (i * bits) & ((1 << bits) - 1)) as u8;
+                *out = std::array::from_fn(|i| f32::from(code(i)) * scale + bias);
             }
         }
     }
 }
 
-fn factors(float: Float, bytes: &[u8]) -> impl Iterator<Item = f32> {
+/// The scales or the biases of a row.
+pub fn factors(float: Float, bytes: &[u8]) -> impl Iterator<Item = f32> {
     bytes.chunks_exact(float.bytes()).map(move |b| match float {
         Float::F32 => f32::from_le_bytes([b[0], b[1], b[2], b[3]]),
         Float::F16 => half(b),
-        Float::BF16 => bf16::from_le_bytes([b[0], b[1]]).to_f32(),
+        Float::BF16 => brain(b),
     })
 }
 
@@ -69,142 +89,210 @@ fn e4m3(code: u8) -> f32 {
 
 /// Fills `out` with the values of `bytes`, which holds exactly as many, in whole blocks.
 pub fn dequantize(ty: WeightType, bytes: &[u8], out: &mut [f32]) {
+    dequantize_parts(ty, [bytes, &[], &[]], out);
+}
+
+#[inline(always)]
+fn dequantize_blocks(ty: WeightType, bytes: &[u8], out: &mut [f32]) {
     use WeightType::*;
-    assert!(out.len().is_multiple_of(ty.block().0) && bytes.len() == ty.row_bytes(out.len()));
+    assert!(out.len().is_multiple_of(ty.block().0));
+    /// A loop of its own for each type: a closure might not be compiled into the caller.
+    macro_rules! each {
+        ($decode:expr) => {
+            for (block, out) in bytes.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
+                $decode(block, out);
+            }
+        };
+    }
     match ty {
-        F32 => each(bytes, out, |b: &[u8; 4]| [f32::from_le_bytes(*b)]),
-        F16 => each(bytes, out, |b: &[u8; 2]| [half(b)]),
-        BF16 => each(bytes, out, |b: &[u8; 2]| [bf16::from_le_bytes(*b).to_f32()]),
-        Q4_0 => each(bytes, out, q4_0),
-        Q4_1 => each(bytes, out, q4_1),
-        Q5_0 => each(bytes, out, q5_0),
-        Q5_1 => each(bytes, out, q5_1),
-        Q8_0 => each(bytes, out, q8_0),
-        Q2_K => each(bytes, out, q2_k),
-        Q3_K => each(bytes, out, q3_k),
-        Q4_K => each(bytes, out, q4_k),
-        Q5_K => each(bytes, out, q5_k),
-        Q6_K => each(bytes, out, q6_k),
-        IQ4_NL => each(bytes, out, iq4_nl),
-        IQ4_XS => each(bytes, out, iq4_xs),
+        F32 => each!(|b: &[u8; 4], out: &mut [f32; 1]| *out = [f32::from_le_bytes(*b)]),
+        F16 => each!(|b: &[u8; 2], out: &mut [f32; 1]| *out = [half(b)]),
+        BF16 => each!(|b: &[u8; 2], out: &mut [f32; 1]| *out = [brain(b)]),
+        Q4_0 => each!(q4_0),
+        Q4_1 => each!(q4_1),
+        Q5_0 => each!(q5_0),
+        Q5_1 => each!(q5_1),
+        Q8_0 => each!(q8_0),
+        Q2_K => each!(q2_k),
+        Q3_K => each!(q3_k),
+        Q4_K => each!(q4_k),
+        Q5_K => each!(q5_k),
+        Q6_K => each!(q6_k),
+        IQ4_NL => each!(iq4_nl),
+        IQ4_XS => each!(iq4_xs),
         FP8(_) | Affine { .. } => panic!("{ty:?} needs its scales"),
     }
 }
 
-fn each<const BYTES: usize, const VALUES: usize>(
-    bytes: &[u8],
-    out: &mut [f32],
-    decode: impl Fn(&[u8; BYTES]) -> [f32; VALUES],
-) {
-    for (block, values) in bytes.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
-        *values = decode(block);
+#[inline(always)]
+fn half(bytes: &[u8]) -> f32 {
+    f16::from_le_bytes([bytes[0], bytes[1]]).to_f32_const()
+}
+
+#[inline(always)]
+fn brain(bytes: &[u8]) -> f32 {
+    f32::from_le_bytes([0, 0, bytes[0], bytes[1]])
+}
+
+/// `N` fields of `BITS` bits, where each run of `RUN` bytes gives all of its lowest fields first.
+#[inline(always)]
+fn fields<const BITS: usize, const RUN: usize, const N: usize>(bytes: &[u8]) -> [u8; N] {
+    let (mut fields, per_byte) = ([0; N], 8 / BITS);
+    for layer in 0..N / RUN {
+        let run = &bytes[layer / per_byte * RUN..][..RUN];
+        for i in 0..RUN {
+            fields[layer * RUN + i] = run[i] >> (layer % per_byte * BITS) & ((1 << BITS) - 1);
+        }
+    }
+    fields
+}
+
+/// Puts `high` above the `BITS` of `low`.
+#[inline(always)]
+fn joined<const BITS: usize, const N: usize>(high: [u8; N], mut low: [u8; N]) -> [u8; N] {
+    for i in 0..N {
+        low[i] |= high[i] << BITS;
+    }
+    low
+}
+
+/// Adding this changes no bit, not even a zero's sign.
+const NO_OFFSET: f32 = -0.0;
+
+/// Each value is `scale * (code - zero) + offset`, where the difference is a signed byte.
+#[inline(always)]
+fn scaled<const N: usize>(codes: &[u8], zero: u8, scale: f32, offset: f32, out: &mut [f32]) {
+    // A copy cannot overlap `out`, which the compiler must know to use vectors.
+    let (codes, out): ([u8; N], _) = (codes[..N].try_into().expect("N codes"), &mut out[..N]);
+    for i in 0..N {
+        out[i] = scale * f32::from(codes[i].wrapping_sub(zero) as i8) + offset;
     }
 }
 
-fn half(bytes: &[u8]) -> f32 {
-    f16::from_le_bytes([bytes[0], bytes[1]]).to_f32()
+/// Passing a small block's codes through memory keeps the compiler from taking them one at a time.
+#[inline(always)]
+fn nibbles(bytes: &[u8]) -> [u8; 32] {
+    black_box(fields::<4, 16, 32>(bytes))
 }
 
-/// Field `i` of `BITS` bits, where each run of `RUN` bytes gives all of its lowest fields first.
-fn field<const BITS: usize, const RUN: usize>(bytes: &[u8], i: usize) -> u8 {
-    let (layer, per_byte) = (i / RUN, 8 / BITS);
-    (bytes[layer / per_byte * RUN + i % RUN] >> (layer % per_byte * BITS)) & ((1 << BITS) - 1)
+#[inline(always)]
+fn q4_0(b: &[u8; 18], out: &mut [f32; 32]) {
+    scaled::<32>(&nibbles(&b[2..]), 8, half(b), NO_OFFSET, out);
 }
 
-fn values<const N: usize>(value: impl Fn(usize) -> f32) -> [f32; N] {
-    std::array::from_fn(value)
-}
-
-fn q4_0(b: &[u8; 18]) -> [f32; 32] {
-    let d = half(b);
-    values(|i| d * (f32::from(field::<4, 16>(&b[2..], i)) - 8.0))
-}
-
-fn q4_1(b: &[u8; 20]) -> [f32; 32] {
-    let (d, min) = (half(b), half(&b[2..]));
-    values(|i| d * f32::from(field::<4, 16>(&b[4..], i)) + min)
+#[inline(always)]
+fn q4_1(b: &[u8; 20], out: &mut [f32; 32]) {
+    scaled::<32>(&nibbles(&b[4..]), 0, half(b), half(&b[2..]), out);
 }
 
 /// Four bytes of fifth bits, then the nibbles.
-fn five_bits(bytes: &[u8], i: usize) -> f32 {
-    f32::from(field::<1, 1>(bytes, i) << 4 | field::<4, 16>(&bytes[4..], i))
+#[inline(always)]
+fn five_bits(bytes: &[u8]) -> [u8; 32] {
+    const ONES: u64 = 0x0101_0101_0101_0101;
+    let mut fifths = [0; 32];
+    for i in 0..4 {
+        // Each of eight copies keeps its own bit, which the sum then carries to the top.
+        let kept = (u64::from(bytes[i]) * ONES) & 0x8040_2010_0804_0201;
+        fifths[8 * i..][..8].copy_from_slice(&((kept + 0x7f * ONES) >> 7 & ONES).to_le_bytes());
+    }
+    black_box(joined::<4, 32>(black_box(fifths), nibbles(&bytes[4..])))
 }
 
-fn q5_0(b: &[u8; 22]) -> [f32; 32] {
-    let d = half(b);
-    values(|i| d * (five_bits(&b[2..], i) - 16.0))
+#[inline(always)]
+fn q5_0(b: &[u8; 22], out: &mut [f32; 32]) {
+    scaled::<32>(&five_bits(&b[2..]), 16, half(b), NO_OFFSET, out);
 }
 
-fn q5_1(b: &[u8; 24]) -> [f32; 32] {
-    let (d, min) = (half(b), half(&b[2..]));
-    values(|i| d * five_bits(&b[4..], i) + min)
+#[inline(always)]
+fn q5_1(b: &[u8; 24], out: &mut [f32; 32]) {
+    scaled::<32>(&five_bits(&b[4..]), 0, half(b), half(&b[2..]), out);
 }
 
-fn q8_0(b: &[u8; 34]) -> [f32; 32] {
-    let d = half(b);
-    values(|i| d * f32::from(b[2 + i] as i8))
+#[inline(always)]
+fn q8_0(b: &[u8; 34], out: &mut [f32; 32]) {
+    scaled::<32>(&b[2..], 0, half(b), NO_OFFSET, out);
 }
 
-fn q2_k(b: &[u8; 84]) -> [f32; 256] {
-    let (d, d_min) = (half(&b[80..]), half(&b[82..]));
-    values(|i| {
-        let (scale, min) = (f32::from(b[i / 16] & 15), f32::from(b[i / 16] >> 4));
-        d * scale * f32::from(field::<2, 32>(&b[16..], i)) - d_min * min
-    })
+#[inline(always)]
+fn q2_k(b: &[u8; 84], out: &mut [f32; 256]) {
+    let (d, d_min, codes) = (half(&b[80..]), half(&b[82..]), fields::<2, 32, 256>(&b[16..]));
+    for group in 0..16 {
+        let (scale, min) = (d * f32::from(b[group] & 15), d_min * f32::from(b[group] >> 4));
+        scaled::<16>(&codes[16 * group..], 0, scale, -min, &mut out[16 * group..]);
+    }
 }
 
-fn q3_k(b: &[u8; 110]) -> [f32; 256] {
+#[inline(always)]
+fn q3_k(b: &[u8; 110], out: &mut [f32; 256]) {
     let d = half(&b[108..]);
-    values(|i| {
-        let scale = field::<2, 4>(&b[104..], i / 16) << 4 | field::<4, 8>(&b[96..], i / 16);
-        let code = field::<1, 32>(b, i) << 2 | field::<2, 32>(&b[32..], i);
-        d * (f32::from(scale) - 32.0) * (f32::from(code) - 4.0)
-    })
+    let scales = joined::<4, 16>(fields::<2, 4, 16>(&b[104..]), fields::<4, 8, 16>(&b[96..]));
+    let codes = joined::<2, 256>(fields::<1, 32, 256>(b), fields::<2, 32, 256>(&b[32..]));
+    for (group, scale) in scales.into_iter().enumerate() {
+        let scale = d * (f32::from(scale) - 32.0);
+        scaled::<16>(&codes[16 * group..], 4, scale, NO_OFFSET, &mut out[16 * group..]);
+    }
 }
 
 /// Q4_K and Q5_K open alike: two f16 factors, then eight 6-bit scales and minimums in 12 bytes.
-fn with_minimums(b: &[u8], code: impl Fn(usize) -> u8) -> [f32; 256] {
+#[inline(always)]
+fn with_minimums(b: &[u8], codes: [u8; 256], out: &mut [f32; 256]) {
     let (d, d_min) = (half(b), half(&b[2..]));
-    values(|i| {
-        let at = 4 + i / 32 % 4;
-        let (scale, min) = if i < 128 {
+    for group in 0..8 {
+        let at = 4 + group % 4;
+        let (scale, min) = if group < 4 {
             (b[at] & 63, b[at + 4] & 63)
         } else {
             (b[at] >> 6 << 4 | b[at + 8] & 15, b[at + 4] >> 6 << 4 | b[at + 8] >> 4)
         };
-        d * f32::from(scale) * f32::from(code(i)) - d_min * f32::from(min)
-    })
+        let (scale, min) = (d * f32::from(scale), d_min * f32::from(min));
+        scaled::<32>(&codes[32 * group..], 0, scale, -min, &mut out[32 * group..]);
+    }
 }
 
-fn q4_k(b: &[u8; 144]) -> [f32; 256] {
-    with_minimums(b, |i| field::<4, 32>(&b[16..], i))
+#[inline(always)]
+fn q4_k(b: &[u8; 144], out: &mut [f32; 256]) {
+    with_minimums(b, fields::<4, 32, 256>(&b[16..]), out);
 }
 
-fn q5_k(b: &[u8; 176]) -> [f32; 256] {
-    with_minimums(b, |i| field::<1, 32>(&b[16..], i) << 4 | field::<4, 32>(&b[48..], i))
+#[inline(always)]
+fn q5_k(b: &[u8; 176], out: &mut [f32; 256]) {
+    with_minimums(
+        b,
+        joined::<4, 256>(fields::<1, 32, 256>(&b[16..]), fields::<4, 32, 256>(&b[48..])),
+        out,
+    );
 }
 
-fn q6_k(b: &[u8; 210]) -> [f32; 256] {
+#[inline(always)]
+fn q6_k(b: &[u8; 210], out: &mut [f32; 256]) {
     let d = half(&b[208..]);
-    values(|i| {
-        let code = field::<2, 32>(&b[128..], i) << 4 | field::<4, 64>(b, i);
-        d * f32::from(b[192 + i / 16] as i8) * (f32::from(code) - 32.0)
-    })
+    let codes = joined::<4, 256>(fields::<2, 32, 256>(&b[128..]), fields::<4, 64, 256>(b));
+    for group in 0..16 {
+        let scale = d * f32::from(b[192 + group] as i8);
+        scaled::<16>(&codes[16 * group..], 32, scale, NO_OFFSET, &mut out[16 * group..]);
+    }
 }
 
-fn level(nibbles: &[u8], i: usize) -> f32 {
-    f32::from(IQ4_LEVELS[usize::from(field::<4, 16>(nibbles, i))])
+#[inline(always)]
+fn levels(bytes: &[u8]) -> [u8; 32] {
+    let mut codes = nibbles(bytes);
+    for code in &mut codes {
+        *code = IQ4_LEVELS[usize::from(*code & 15)] as u8;
+    }
+    codes
 }
 
-fn iq4_nl(b: &[u8; 18]) -> [f32; 32] {
+#[inline(always)]
+fn iq4_nl(b: &[u8; 18], out: &mut [f32; 32]) {
+    scaled::<32>(&levels(&b[2..]), 0, half(b), NO_OFFSET, out);
+}
+
+#[inline(always)]
+fn iq4_xs(b: &[u8; 136], out: &mut [f32; 256]) {
     let d = half(b);
-    values(|i| d * level(&b[2..], i))
-}
-
-fn iq4_xs(b: &[u8; 136]) -> [f32; 256] {
-    let d = half(b);
-    values(|i| {
-        let scale = field::<2, 1>(&b[2..], i / 32) << 4 | field::<4, 1>(&b[4..], i / 32);
-        d * (f32::from(scale) - 32.0) * level(&b[8..], i)
-    })
+    let scales = joined::<4, 8>(fields::<2, 1, 8>(&b[2..]), fields::<4, 1, 8>(&b[4..]));
+    for (group, scale) in scales.into_iter().enumerate() {
+        let scale = d * (f32::from(scale) - 32.0);
+        scaled::<32>(&levels(&b[8 + 16 * group..]), 0, scale, NO_OFFSET, &mut out[32 * group..]);
+    }
 }

@@ -5,7 +5,7 @@ mod encode;
 #[cfg(test)]
 pub mod tests;
 
-pub use decode::{dequantize, dequantize_parts};
+pub use decode::{dequantize, dequantize_inline, dequantize_parts, factors};
 pub use encode::quantize;
 
 /// What the 4-bit codes of IQ4_NL and IQ4_XS stand for.

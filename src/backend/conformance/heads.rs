@@ -17,8 +17,10 @@ pub struct Case {
 
 impl Case {
     pub fn random(ty: WeightType, transposed: bool, random: &mut Random) -> Self {
+        // Where the type allows it, one orientation has whole vectors and the other does not.
+        let cols = if transposed == (ty == WeightType::F32) { 70 } else { 144 };
         let weights = HeadPart { stride: 50, start: 6, len: 37 };
-        let matrix = Matrix::random(ty, HEADS * weights.stride, 70, random);
+        let matrix = Matrix::random(ty, HEADS * weights.stride, cols, random);
         let padded = |len| HeadPart { stride: len + 5, start: 2, len };
         let (short, long) = (padded(weights.len), padded(matrix.cols));
         let (from, to) = if transposed { (short, long) } else { (long, short) };
@@ -73,7 +75,7 @@ pub fn head_products_match_f64(backend: &impl Backend) {
 pub fn head_products_do_not_depend_on_rows_or_bands(backend: &impl Backend) {
     let random = &mut Random::new(22);
     for (index, (what, case)) in cases(random).into_iter().enumerate() {
-        let rows = if index < 2 { 67 } else { 3 };
+        let rows = if index < 2 { 101 } else { 3 };
         let mut x = case.input(rows, random);
         x[case.map.from.start] = f32::NAN;
         let together = case.multiply(backend, &x, 150);

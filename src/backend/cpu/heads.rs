@@ -1,19 +1,21 @@
 //! Products in which every head has a small matrix of its own.
 //!
-//! A few rows of weights are decoded at a time, so any type serves, in either orientation.
+//! A few rows of weights are decoded to f32 at a time, so any type serves, in either orientation.
 
 use std::ops::Range;
 
 use super::pool::Pool;
-use super::simd::Simd;
+use super::simd::{Simd, with_count};
 use super::storage::Rows;
-use crate::backend::{Band, HeadProduct};
+use crate::backend::{Band, HeadProduct, blocks};
+use crate::checkpoint::{FP8_BLOCK, WeightType};
 use crate::memory::Region;
 
-/// Rows of weights that are decoded together. At 512 columns they fit the first-level cache.
-const TILE: usize = 8;
-/// Rows of activations that share one decoding.
-const BLOCK_ROWS: usize = 64;
+/// Weights that are decoded together, and stay in the first-level cache.
+const TILE_VALUES: usize = 4096;
+/// Rows of activations that share one decoding, and those that share each load.
+const BLOCK_ROWS: usize = 96;
+const TILE_ROWS: usize = 3;
 
 pub fn multiply<S: Simd>(
     s: S,
@@ -30,72 +32,202 @@ pub fn multiply<S: Simd>(
     out.reshape(x.rows, heads * to.stride);
     let (out, band) = (&*out, &band);
     let in_band = band.rows.start / weights.stride..band.rows.end.div_ceil(weights.stride);
-    let blocks = x.rows.div_ceil(BLOCK_ROWS);
+    let (blocks, tile_weights) = (x.rows.div_ceil(BLOCK_ROWS), (TILE_VALUES / cols / 4).max(1) * 4);
     let cycles = in_band.len() * weights.len * cols * (x.rows + 8) / 16;
     pool.run(in_band.len() * blocks, cycles, &|unit, scratch| {
         let (head, first_row) = (in_band.start + unit / blocks, unit % blocks * BLOCK_ROWS);
-        let own = weights.of(head);
+        let (own, end_row) = (weights.of(head), x.rows.min(first_row + BLOCK_ROWS));
         let present = own.start.max(band.rows.start)..own.end.min(band.rows.end);
-        for first in present.clone().step_by(TILE) {
-            let count = TILE.min(present.end - first);
+        for first in present.clone().step_by(tile_weights) {
+            let count = tile_weights.min(present.end - first);
+            let [in_band, within] =
+                [band.rows.start, own.start].map(|base| first - base..first - base + count);
             let tile = scratch.get_mut::<f32>(0..count * cols);
-            for (row, values) in (first - band.rows.start..).zip(tile.chunks_mut(cols)) {
-                band.dequantize_row(row, values);
+            decode(s, band, in_band, tile);
+            let (x_cols, out_cols) = match transposed {
+                true => (part_of(from.of(head), &within), to.of(head)),
+                false => (from.of(head), part_of(to.of(head), &within)),
+            };
+            for row in (first_row..end_row).step_by(TILE_ROWS) {
+                with_count!(ROWS = TILE_ROWS.min(end_row - row), TILE_ROWS, {
+                    let x: [_; ROWS] = std::array::from_fn(|i| &x.row(row + i)[x_cols.clone()]);
+                    // SAFETY: `out` is borrowed exclusively, and no other unit has this head of
+                    // these rows.
+                    let out =
+                        std::array::from_fn(|i| unsafe { out.part(row + i, out_cols.clone()) });
+                    s.enter(
+                        #[inline(always)]
+                        || match transposed {
+                            true => accumulate(s, x, tile, within.start == 0, out),
+                            false => dots(s, x, tile, out),
+                        },
+                    )
+                });
             }
-            let within = first - own.start..first - own.start + count;
-            s.enter(
-                #[inline(always)]
-                || {
-                    for row in first_row..x.rows.min(first_row + BLOCK_ROWS) {
-                        let x = &x.row(row)[from.of(head)];
-                        // SAFETY: `out` is borrowed exclusively, and no other unit has this head
-                        // of this row.
-                        let out = unsafe { out.part(row, to.of(head)) };
-                        if transposed {
-                            accumulate(s, x, within.clone(), tile, out);
-                        } else {
-                            dots(s, x, tile, &mut out[within.clone()]);
-                        }
-                    }
-                },
-            );
         }
     });
 }
 
-/// `out[i]` is the dot product of `x` with row `i` of the tile.
-#[inline(always)]
-fn dots<S: Simd>(s: S, x: &[f32], tile: &[f32], out: &mut [f32]) {
-    let cols = x.len();
-    for (out, rows) in out.chunks_mut(4).zip(tile.chunks(4 * cols)) {
-        let mut sums = [s.splat(0.0); 4];
-        for start in (0..cols).step_by(S::LANES) {
-            let end = cols.min(start + S::LANES);
-            let x = s.load_some(&x[start..end]);
-            for i in 0..4 {
-                // A short tile repeats its last row.
-                let row = i.min(out.len() - 1) * cols;
-                sums[i] = s.mul_add(s.load_some(&rows[row + start..row + end]), x, sums[i]);
+fn part_of(whole: Range<usize>, part: &Range<usize>) -> Range<usize> {
+    whole.start + part.start..whole.start + part.end
+}
+
+/// Fills the tile with some rows, which count from the band's first.
+fn decode<S: Simd>(s: S, band: &Band<'_, Region>, rows: Range<usize>, tile: &mut [f32]) {
+    let Band { ty, cols, .. } = *band;
+    let parts = |rows| band.parts(rows).map(|part| &band.buffer[part]);
+    match ty {
+        WeightType::F16 if cols.is_multiple_of(S::LANES) => {
+            let [codes, ..] = parts(rows);
+            s.enter(
+                #[inline(always)]
+                || {
+                    for (out, codes) in
+                        tile.chunks_exact_mut(S::LANES).zip(codes.chunks_exact(2 * S::LANES))
+                    {
+                        s.store(s.load_f16(codes), out);
+                    }
+                },
+            );
+        }
+        WeightType::FP8(float) if cols.is_multiple_of(S::LANES) => {
+            for (row, out) in rows.zip(tile.chunks_mut(cols)) {
+                let [codes, scales, _] = parts(row..row + 1);
+                let scales = blocks::factors(float, scales);
+                s.enter(
+                    #[inline(always)]
+                    || {
+                        for ((out, codes), scale) in
+                            out.chunks_mut(FP8_BLOCK).zip(codes.chunks(FP8_BLOCK)).zip(scales)
+                        {
+                            for (out, codes) in
+                                out.chunks_exact_mut(S::LANES).zip(codes.chunks_exact(S::LANES))
+                            {
+                                // SAFETY: the chunk is as long as the read.
+                                let small = unsafe { s.read_e4m3(codes.as_ptr()) };
+                                s.store(s.mul(small, s.splat(256.0 * scale)), out);
+                            }
+                        }
+                    },
+                );
             }
         }
-        out.copy_from_slice(&s.sums(sums)[..out.len()]);
+        WeightType::FP8(_) => {
+            rows.zip(tile.chunks_mut(cols)).for_each(|(row, out)| band.dequantize_row(row, out));
+        }
+        // In every other type, rows side by side are stored as one long row would be.
+        _ => {
+            let parts = parts(rows);
+            s.enter(
+                #[inline(always)]
+                || blocks::dequantize_inline(ty, parts, tile),
+            );
+        }
     }
+}
+
+/// `out[r][i]` is the dot product of `x[r]` with row `i` of the tile.
+#[inline(always)]
+fn dots<S: Simd, const ROWS: usize>(
+    s: S,
+    x: [&[f32]; ROWS],
+    tile: &[f32],
+    out: [&mut [f32]; ROWS],
+) {
+    let (cols, count) = (x[0].len(), out[0].len());
+    let whole = cols - cols % S::LANES;
+    assert!(x.iter().all(|x| x.len() == cols));
+    for first in (0..count).step_by(4) {
+        let mut w = [tile; 4];
+        for i in 0..4 {
+            // A short tile repeats its last row.
+            w[i] = &tile[(first + i).min(count - 1) * cols..][..cols];
+        }
+        let mut sums = [[s.splat(0.0); 4]; ROWS];
+        let mut at = 0;
+        while at < whole {
+            for i in 0..4 {
+                for row in 0..ROWS {
+                    // SAFETY: all these rows have `cols` values.
+                    let (w, x) = unsafe { (vector(s, w[i], at), vector(s, x[row], at)) };
+                    sums[row][i] = s.mul_add(w, x, sums[row][i]);
+                }
+            }
+            at += S::LANES;
+        }
+        for row in 0..ROWS {
+            let mut sums = sums[row];
+            if whole < cols {
+                sums = add_tails(s, sums, w.map(|w| &w[whole..]), &x[row][whole..]);
+            }
+            match out[row][first..].first_chunk_mut() {
+                Some(four) => *four = s.sums(sums),
+                None => out[row][first..].copy_from_slice(&s.sums(sums)[..count - first]),
+            }
+        }
+    }
+}
+
+#[cold]
+fn add_tails<S: Simd>(s: S, sums: [S::Floats; 4], w: [&[f32]; 4], x: &[f32]) -> [S::Floats; 4] {
+    std::array::from_fn(|i| s.mul_add(s.load_some(w[i]), s.load_some(x), sums[i]))
 }
 
 /// Adds the tile's rows to `out` one after another, each times its value of `x`. So where a head's
 /// rows are cut into tiles and bands changes no bit.
 #[inline(always)]
-fn accumulate<S: Simd>(s: S, x: &[f32], within: Range<usize>, tile: &[f32], out: &mut [f32]) {
-    let cols = out.len();
-    if within.start == 0 {
-        out.fill(0.0);
+fn accumulate<S: Simd, const ROWS: usize>(
+    s: S,
+    x: [&[f32]; ROWS],
+    tile: &[f32],
+    opens: bool,
+    mut out: [&mut [f32]; ROWS],
+) {
+    let (count, cols) = (x[0].len(), out[0].len());
+    let whole = cols - cols % (4 * S::LANES);
+    assert!(tile.len() == count * cols && x.iter().all(|x| x.len() == count));
+    if opens {
+        out.iter_mut().for_each(|out| out.fill(0.0));
     }
-    for (start, out) in (0..).step_by(S::LANES).zip(out.chunks_mut(S::LANES)) {
-        let mut sum = s.load_some(out);
-        for (row, &x) in x[within.clone()].iter().enumerate() {
-            let weights = s.load_some(&tile[row * cols + start..][..out.len()]);
-            sum = s.mul_add(weights, s.splat(x), sum);
+    for start in (0..whole).step_by(4 * S::LANES) {
+        let mut sums = [[s.splat(0.0); 4]; ROWS];
+        for row in 0..ROWS {
+            let out = &out[row][start..][..4 * S::LANES];
+            for i in 0..4 {
+                sums[row][i] = s.load(&out[i * S::LANES..]);
+            }
         }
-        s.store_some(sum, out);
+        for index in 0..count {
+            for i in 0..4 {
+                // SAFETY: the tile has `count` rows, and the vector ends within `whole`.
+                let w = unsafe { vector(s, tile, index * cols + start + i * S::LANES) };
+                for row in 0..ROWS {
+                    sums[row][i] = s.mul_add(w, s.splat(x[row][index]), sums[row][i]);
+                }
+            }
+        }
+        for row in 0..ROWS {
+            let out = &mut out[row][start..][..4 * S::LANES];
+            for i in 0..4 {
+                s.store(sums[row][i], &mut out[i * S::LANES..]);
+            }
+        }
     }
+    for start in (whole..cols).step_by(S::LANES) {
+        for row in 0..ROWS {
+            let mut sum = s.load_some(&out[row][start..]);
+            for (weights, &x) in tile.chunks(cols).zip(x[row]) {
+                sum = s.mul_add(s.load_some(&weights[start..]), s.splat(x), sum);
+            }
+            s.store_some(sum, &mut out[row][start..]);
+        }
+    }
+}
+
+/// # Safety
+/// `values` has a whole vector from `at` on.
+#[inline(always)]
+unsafe fn vector<S: Simd>(s: S, values: &[f32], at: usize) -> S::Floats {
+    // SAFETY: the caller vouches for the length.
+    unsafe { s.read(values.as_ptr().add(at).cast()) }
 }

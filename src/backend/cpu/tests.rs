@@ -4,7 +4,9 @@ use crate::backend::blocks::dequantize;
 use crate::backend::blocks::tests::fixture;
 use crate::backend::conformance::attention::{Cache, rounded, shapes, tokens, usual_shapes};
 use crate::backend::conformance::products::Matrix;
-use crate::backend::conformance::{Random, assert_same_bits, conformance_tests, quick, rowwise};
+use crate::backend::conformance::{
+    Random, assert_same_bits, conformance_tests, heads, quick, rowwise,
+};
 use crate::backend::{AttentionShape, Backend, KvType};
 use crate::checkpoint::{RopePairing, WeightType};
 
@@ -79,6 +81,30 @@ fn a_numerics_id_names_one_set_of_bits() {
         hashes.iter().all(|(id, hash)| GOLDEN.contains(&(id, *hash))),
         "the arithmetic changed: raise KERNEL_VERSION and record {hashes:#x?}"
     );
+}
+
+/// The AVX-512 ids have no hash here yet: record them on a machine that has the instructions.
+#[test]
+fn products_by_heads_keep_their_bits_on_any_threads() {
+    const GOLDEN: [(&str, u64); 2] =
+        [("cpu-avx2-", 0xb86f_a355_f16f_42f2), ("cpu-portable-", 0x0a47_8b32_0cfe_4ba0)];
+    let hash = |cpu: &Cpu| {
+        let (random, mut hash) = (&mut Random::new(12), 0);
+        for ty in [WeightType::F16, WeightType::Q4_K, WeightType::SCALED[0]] {
+            for transposed in [false, true] {
+                let case = heads::Case::random(ty, transposed, random);
+                let out = case.multiply(cpu, &case.input(8, random), 150);
+                hash = out.into_iter().map(f32::to_bits).fold(hash, mix);
+            }
+        }
+        (cpu.numerics_id(KvType::F16), hash)
+    };
+    let [one, five] = [1, 5].map(|threads| backends(threads).iter().map(hash).collect::<Vec<_>>());
+    assert_eq!(one, five);
+    for (name, golden) in GOLDEN {
+        let kept = one.iter().all(|(id, hash)| !id.starts_with(name) || *hash == golden);
+        assert!(kept, "the arithmetic changed: raise KERNEL_VERSION and record {one:#x?}");
+    }
 }
 
 /// So the hashes above hold the ids of 8-bit pages, and latent attention, to their bits too.
