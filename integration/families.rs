@@ -73,6 +73,13 @@ fn any_missing_or_misshapen_tensor_is_named_at_start() {
 
 #[test]
 fn only_a_prediction_layer_is_passed_over() {
+    // DeepSeek's has copies of these, under names that resemble the model's own.
+    let whole = edited("deepseek_v3", |file| {
+        file.add("model.layers.3.embed_tokens.weight", 8);
+        file.add("model.layers.3.shared_head.head.weight", 8);
+    });
+    assert_eq!(answer(arg(whole.path())), answer(&model("deepseek_v3")));
+
     let folder = copy_model("deepseek_v3");
     edit_json(&folder.path().join("config.json"), |config| config["num_hidden_layers"] = json!(2));
     let message = refusal(&mut run_command(arg(folder.path()), &["Hello"]));

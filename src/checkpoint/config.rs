@@ -104,6 +104,22 @@ pub struct ExpertsConfig {
 }
 
 impl ExpertsConfig {
+    /// Softmax routing in every layer, with no groups and no shared expert.
+    pub(super) fn plain(layers: usize, count: usize, used: usize, width: usize) -> Self {
+        Self {
+            layers: vec![true; layers],
+            count,
+            used,
+            width,
+            shared_width: 0,
+            scoring: Scoring::Softmax,
+            groups: 1,
+            groups_used: 1,
+            normalise: true,
+            scale: 1.0,
+        }
+    }
+
     fn check(&self, source: &Path) -> Result<()> {
         let Self { count, used, groups, groups_used, .. } = *self;
         if !count.is_multiple_of(groups) || groups_used > groups {

@@ -12,9 +12,7 @@ use crate::checkpoint::layout::{EMBEDDING, HEAD};
 use crate::checkpoint::metadata::{Metadata, Value};
 use crate::checkpoint::rope::{self, Scaling, Yarn};
 use crate::checkpoint::stored::Inventory;
-use crate::checkpoint::{
-    ExpertsConfig, ModelConfig, RopePairing, SamplingDefaults, Scoring, WeightType,
-};
+use crate::checkpoint::{ExpertsConfig, ModelConfig, RopePairing, SamplingDefaults, WeightType};
 use crate::error::Result;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -189,18 +187,10 @@ fn head_dim(fields: &Fields, default: usize) -> Result<usize> {
 
 /// Qwen3's experts. GGUF has no key for its normalising, which every published model does.
 pub fn plain_experts(fields: &Fields, layers: usize) -> Result<ExpertsConfig> {
-    Ok(ExpertsConfig {
-        layers: vec![true; layers],
-        count: fields.required_count("expert_count", MAX_EXPERTS)?,
-        used: fields.required_count("expert_used_count", MAX_EXPERTS)?,
-        width: fields.required_count("expert_feed_forward_length", MAX_WIDTH)?,
-        shared_width: 0,
-        scoring: Scoring::Softmax,
-        groups: 1,
-        groups_used: 1,
-        normalise: true,
-        scale: 1.0,
-    })
+    let count = fields.required_count("expert_count", MAX_EXPERTS)?;
+    let used = fields.required_count("expert_used_count", MAX_EXPERTS)?;
+    let width = fields.required_count("expert_feed_forward_length", MAX_WIDTH)?;
+    Ok(ExpertsConfig::plain(layers, count, used, width))
 }
 
 fn refuse_other_features(fields: &Fields, architecture: Architecture) -> Result<()> {
@@ -210,6 +200,8 @@ fn refuse_other_features(fields: &Fields, architecture: Architecture) -> Result<
     let own: [&[&str]; 2] = match architecture {
         Architecture::Deepseek => [&EXPERT_KEYS, &deepseek::KEYS],
         Architecture::Qwen3Moe => [&EXPERT_KEYS, &[]],
+        // Some Qwen files set this, though the model has no such thing.
+        Architecture::Qwen2 => [&["use_parallel_residual"], &[]],
         _ => [&[], &[]],
     };
     let is_known = |key| KNOWN_KEYS.contains(&key) || own.iter().any(|keys| keys.contains(&key));

@@ -78,3 +78,18 @@ pub fn experts(fields: &Fields, layers: usize, inventory: &Inventory) -> Result<
         ..plain
     })
 }
+
+#[test]
+fn an_older_file_of_a_published_shape_gets_its_groups() {
+    let groups = |layers, count: usize, stated: Option<usize>| {
+        let keys = serde_json::json!({
+            "expert_count": count, "expert_used_count": 6, "expert_feed_forward_length": 8,
+            "expert_group_count": stated,
+        });
+        let fields = Fields::new("model.gguf".as_ref(), "", keys.as_object().unwrap());
+        let config = experts(&fields, layers, &Inventory::default()).unwrap();
+        [config.groups, config.groups_used]
+    };
+    assert_eq!([groups(61, 256, None), groups(60, 160, None)], [[8, 4], [8, 3]]);
+    assert_eq!([groups(27, 64, None), groups(61, 256, Some(1))], [[1, 1]; 2]);
+}

@@ -127,18 +127,11 @@ impl Family {
         }
         let count_key = EXPERT_COUNTS.into_iter().find(|key| fields.get(key).is_some());
         let usual_key = EXPERT_COUNTS[usize::from(self == Self::Qwen3Moe)];
-        let plain = ExpertsConfig {
-            layers: Vec::new(),
-            count: fields.required_count(count_key.unwrap_or(usual_key), MAX_EXPERTS)?,
-            used: fields.required_count("num_experts_per_tok", MAX_EXPERTS)?,
-            width: fields.required_count("moe_intermediate_size", MAX_WIDTH)?,
-            shared_width: 0,
-            scoring: Scoring::Softmax,
-            groups: 1,
-            groups_used: 1,
-            normalise: fields.flag("norm_topk_prob")?.unwrap_or(self == Self::DeepseekV3),
-            scale: 1.0,
-        };
+        let count = fields.required_count(count_key.unwrap_or(usual_key), MAX_EXPERTS)?;
+        let used = fields.required_count("num_experts_per_tok", MAX_EXPERTS)?;
+        let width = fields.required_count("moe_intermediate_size", MAX_WIDTH)?;
+        let normalise = fields.flag("norm_topk_prob")?.unwrap_or(self == Self::DeepseekV3);
+        let plain = ExpertsConfig { normalise, ..ExpertsConfig::plain(layers, count, used, width) };
         let scoring = if self == Self::DeepseekV3 { "sigmoid" } else { "softmax" };
         require_text(fields, "scoring_func", &[scoring])?;
         Ok(Some(match self {
