@@ -9,9 +9,12 @@ mod bad_input;
 mod batch;
 mod budget;
 mod config;
+mod cuda;
 mod doctor;
 mod families;
 mod formats;
+#[cfg(target_os = "linux")]
+mod gpu;
 mod grammar_check;
 mod grpc;
 mod http;

@@ -79,6 +79,8 @@ pub fn queuellm() -> Command {
             command.env_remove(name);
         }
     }
+    // Tests are of the CPU unless they say otherwise.
+    command.env("CUDA_VISIBLE_DEVICES", "");
     command.env("XDG_STATE_HOME", Path::new(env!("CARGO_TARGET_TMPDIR")).join("state"));
     command
 }

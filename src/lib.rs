@@ -25,12 +25,17 @@ pub use cli::main;
 #[doc(hidden)]
 pub mod bench {
     pub use crate::backend::cpu::{Cpu, Isa};
+    pub use crate::backend::cuda::Cuda;
     pub use crate::backend::{
         AttentionShape, Backend, Band, CARRY, HeadPart, HeadProduct, KvType, PAGE_SLOTS, PageRef,
         Segment, Span,
     };
-    pub use crate::checkpoint::{Checkpoint, TextSource, WeightType, resolve};
+    pub use crate::checkpoint::{Checkpoint, Factors, Tensor, TextSource, WeightType, resolve};
     pub use crate::grammar::{Format, Grammar, GrammarError, Matcher, Vocabulary};
     pub use crate::memory::{Ledger, Region, system};
+    pub use crate::stream::{
+        BandSource, DeviceMemory, IoChoice, Matrix, Placing, ReadPlan, Streamer, StreamerSettings,
+        WeightFiles,
+    };
     pub use crate::text::{Message, Tokenizer};
 }

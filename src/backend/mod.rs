@@ -6,15 +6,18 @@
 mod attention;
 mod band;
 pub mod blocks;
-#[allow(dead_code, unused_imports, reason = "the choice of a GPU will call `quick`")]
 pub mod conformance;
 pub mod cpu;
+pub mod cuda;
 mod heads;
 
 use std::ops::DerefMut;
+use std::time::Duration;
 
 use crate::checkpoint::{RopePairing, WeightType};
 use crate::error::Result;
+use crate::memory::Region;
+use crate::stream::DeviceMemory;
 pub use attention::{
     AttentionShape, CARRY, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SPAN_PAGES, Segment, Span,
 };
@@ -36,6 +39,8 @@ pub trait Backend: Sized + Send + 'static {
     const NAME: &str;
     /// The most bytes of weights in one band.
     const BAND_BYTES: usize;
+    /// How far a product may round each weight, relative to its neighbours' size.
+    const WEIGHT_ROUNDING: f64 = 0.0;
 
     /// Names everything that decides the bits: backend, instruction set, KV type, kernel version.
     fn numerics_id(&self, kv_type: KvType) -> String;
@@ -46,21 +51,34 @@ pub trait Backend: Sized + Send + 'static {
         1.0
     }
 
+    /// The memory in which a device holds activations, pages and pins, if that is not the host's.
+    fn device_memory(&self) -> Option<DeviceMemory<Self::Buffer>> {
+        None
+    }
+
+    /// Waits for queued work. Returns how long the device has worked on streamed bytes since the last
+    /// call, which it may have done while its caller waited for the disk.
+    fn finish(&self) -> Result<Duration> {
+        Ok(Duration::ZERO)
+    }
+
     /// Makes buffers for the streamer's threads.
     fn buffer_allocator(&self) -> Box<dyn Fn(usize) -> Result<Self::Buffer> + Send + Sync>;
-    /// Takes `4 * capacity` bytes, rounded up to pages.
     fn new_rows(&self, capacity: usize) -> Result<Self::Rows>;
     fn new_operand(&self, max_rows: usize, max_cols: usize) -> Result<Self::Operand>;
     fn new_page(&self, shape: AttentionShape) -> Result<Self::Page>;
+    fn rows_bytes(&self, capacity: usize) -> u64 {
+        Region::footprint(4 * capacity)
+    }
     fn operand_bytes(&self, max_rows: usize, max_cols: usize) -> u64;
     fn page_bytes(&self, shape: AttentionShape) -> u64;
-    /// An upper bound on the backend's own memory (stacks, scratch) for such a model.
+    /// An upper bound on the backend's own host memory (stacks, scratch) for such a model.
     fn overhead_bytes(&self, shape: AttentionShape, max_cols: usize) -> u64;
 
     fn upload(&self, values: &[f32], cols: usize, out: &mut Self::Rows);
     /// The values in row-major order, once all queued work is done.
     fn download<'a>(&self, rows: &'a mut Self::Rows) -> Result<&'a [f32]>;
-    /// Returns once the device has finished with the buffer, so that it may be refilled.
+    /// Makes it safe to refill a buffer that queued work reads, and reports any failure so far.
     fn fence(&self, buffer: &Self::Buffer) -> Result<()>;
 
     /// `out[r] = x[r] / rms(x[r]) * weight`, for each head as wide as `weight`, which has one row.

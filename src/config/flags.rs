@@ -34,6 +34,10 @@ pub struct EngineFlags {
     #[arg(long, ignore_case = true, help_heading = ENGINE)]
     backend: Option<BackendChoice>,
 
+    /// The most GPU memory to use, beside its driver's own [default: nearly all that is free]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = ENGINE)]
+    gpu_memory: Option<String>,
+
     /// A cap on disk reads, as in 300MB/s [default: none]
     #[arg(long, value_name = "RATE", allow_hyphen_values = true, help_heading = ENGINE)]
     max_read_rate: Option<String>,

@@ -42,6 +42,8 @@ pub struct Settings {
     memory: Option<u64>,
     #[serde(deserialize_with = "choice")]
     backend: BackendChoice,
+    #[serde(deserialize_with = "size")]
+    gpu_memory: Option<u64>,
     #[serde(deserialize_with = "rate")]
     max_read_rate: Option<u64>,
     #[serde(deserialize_with = "count::<_, _, 1, 1024>")]
@@ -97,6 +99,7 @@ impl Default for Settings {
             no_speculation: false,
             memory: None,
             backend: BackendChoice::default(),
+            gpu_memory: None,
             max_read_rate: None,
             threads: None,
             state_dir: None,
@@ -210,6 +213,7 @@ impl Settings {
             draft_nodes: self.draft_nodes,
             memory: self.memory,
             backend: self.backend,
+            gpu_memory: self.gpu_memory,
             cpu_kernels: self.cpu_kernels,
             kv_type: self.kv_type,
             io: self.io,

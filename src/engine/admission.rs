@@ -199,7 +199,17 @@ impl<B: Backend> Worker<B> {
     /// `bytes` beside that if it can.
     fn make_seat(&mut self, bytes: u64, floor: u64) -> bool {
         let (seats, riders) = (self.crowd_seats(), self.running.len());
-        let headroom = self.shared.ledger.limit() / CROWD_HEADROOM_SHARE;
+        let (mut bytes, mut headroom) = (bytes, self.shared.ledger.limit() / CROWD_HEADROOM_SHARE);
+        // Neither of those is a device's concern.
+        if self.shared.device.is_some() {
+            let on_host = std::mem::take(&mut bytes) + std::mem::take(&mut headroom);
+            if riders > 0 && !self.scratch.suits_host(seats, on_host) {
+                return false;
+            }
+            if on_host > self.shared.ledger.available() {
+                self.scratch.fit(seats, 0);
+            }
+        }
         let (usage, held) = (self.pool.borrow().usage(), self.pool.borrow().held_bytes());
         let floor = floor.max(self.pool.borrow().floor_bytes());
         let staying = (usage.resident - usage.spillable + riders + 1) as u64;

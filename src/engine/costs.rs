@@ -18,6 +18,8 @@ pub struct RequestCosts {
     pub fixed: u64,
     pub kv: KvLayout,
     pub spill_quota: u64,
+    /// The room for KV on a device. Without one, KV is part of the budget.
+    pub device_kv: Option<u64>,
     pub longest_token_bytes: usize,
 }
 
@@ -67,7 +69,15 @@ impl RequestCosts {
 
     /// What admitting a queued request takes.
     pub fn admission(&self, job: &Job) -> u64 {
-        self.least_kv(job) + self.running(job) + self.output(job)
+        let kv = if self.device_kv.is_some() { 0 } else { self.least_kv(job) };
+        kv + self.running(job) + self.output(job)
+    }
+
+    /// Why a device could not finish the request, even alone.
+    pub fn device_shortfall(&self, job: &Job) -> Option<String> {
+        let lacking = self.least_kv(job).checked_sub(self.device_kv?).filter(|&bytes| bytes > 0)?;
+        let (work, lacking) = (self.describe(job), Mebibytes::holding(lacking));
+        Some(format!("{work} needs {lacking} more of --gpu-memory"))
     }
 
     pub fn total(&self, job: &Job) -> u64 {
@@ -82,6 +92,12 @@ impl RequestCosts {
 
 /// A budget to recommend. It is shown whole, so that it is never rounded down.
 pub struct Mebibytes(u64);
+
+impl Mebibytes {
+    pub fn holding(bytes: u64) -> Self {
+        Self(bytes.div_ceil(MIB))
+    }
+}
 
 impl std::fmt::Display for Mebibytes {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

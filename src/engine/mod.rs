@@ -3,7 +3,9 @@
 //! Callers' threads validate and queue. One worker thread owns the backend, and runs passes.
 
 mod admission;
+mod choice;
 mod costs;
+mod device;
 mod event;
 mod lock;
 mod mailbox;

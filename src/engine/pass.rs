@@ -39,6 +39,7 @@ impl<B: Backend> Worker<B> {
         span.record("rows", batch.tokens.len() as i64);
 
         let effort = self.pace.effort(batch.tokens.len(), self.unpinned_bytes());
+        self.model.backend().finish()?;
         let mut tally = Tally {
             began: Instant::now(),
             read_before: self.shared.files.bytes_read(),
@@ -173,14 +174,17 @@ impl<B: Backend> Worker<B> {
         let mut rewound = self.rewind_losses().unwrap_or_default().into_iter();
         let logits = self.model.logits(batch, self.scratch.workspace()?)?;
         tally.add(self.streamer.take_supply());
+        let device_time = self.model.backend().finish()?;
         self.shared.files.check_unchanged()?;
         self.shared.gauges.lock().fault = None;
         if !tally.thinned {
+            // A wait for the disk is no stall while a device is at work.
+            let stall = tally.stall.min(tally.began.elapsed().saturating_sub(device_time));
             self.pace.record(&Timing {
                 rows: batch.tokens.len(),
                 seconds: tally.began.elapsed().as_secs_f64(),
                 effort: tally.effort,
-                stall_seconds: tally.stall.as_secs_f64(),
+                stall_seconds: stall.as_secs_f64(),
                 bytes: self.shared.files.bytes_read() - tally.read_before,
                 busy_rate: self.streamer.read_rate(),
                 expert_bytes: tally.expert_bytes,

@@ -29,7 +29,7 @@ impl<B: Backend> Worker<B> {
             &demands,
             self.settings.prefill_chunk,
             |rows| self.pace.prompt_seconds(rows, self.unpinned_bytes()),
-            |needed, stacks| self.scratch.bytes(needed) <= room.beside(stacks),
+            |needed, stacks| self.has_room(room, needed, stacks, 0),
         );
         let base = scheduler::capacity(&demands, rows.iter().copied());
         self.running.iter_mut().zip(rows).for_each(|(sequence, rows)| sequence.rows = rows);
@@ -59,7 +59,7 @@ impl<B: Backend> Worker<B> {
         let own_bytes = speculator.node_bytes();
         let fits = |nodes: usize| {
             let stacks = open + KvLayout::pages(nodes.saturating_sub(unfilled));
-            self.scratch.bytes(base.plus(nodes)) + nodes as u64 * own_bytes <= room.beside(stacks)
+            self.has_room(room, base.plus(nodes), stacks, nodes as u64 * own_bytes)
         };
         let most_nodes = scheduler::largest(0, scheduler::MOST_ROWS, fits);
         let drafting = most_nodes.min(EXPECTED_NODES) as u64 * own_bytes + self.headroom();

@@ -41,7 +41,7 @@ impl<B: Backend> Worker<B> {
     /// What the workspace and KV could hold together.
     pub fn flexible_bytes(&self) -> u64 {
         let held = self.scratch.held_bytes() + self.pool.borrow().held_bytes();
-        self.shared.ledger.available_beside(held)
+        self.shared.working().available_beside(held)
     }
 
     /// The stacks that the running requests have open or will add, until each holds its `slots`.
@@ -49,7 +49,18 @@ impl<B: Backend> Worker<B> {
         self.running.iter().map(|sequence| sequence.kv.stacks_for(slots(sequence))).sum()
     }
 
+    /// What the workspace and KV leave for arrivals, which need none of a device's memory.
     pub fn intake_bytes(&self) -> u64 {
+        if self.shared.device.is_some() { 0 } else { self.host_intake_bytes() }
+    }
+
+    /// Whether a workspace fits beside so many open stacks.
+    pub fn has_room(&self, room: Room, needed: Capacity, stacks: usize, others: u64) -> bool {
+        self.scratch.bytes(needed) + others <= room.beside(stacks)
+            && self.scratch.suits_host(needed, self.host_intake_bytes())
+    }
+
+    fn host_intake_bytes(&self) -> u64 {
         let serves_others = self.settings.limits.max_batch > 1;
         if serves_others { self.shared.ledger.limit() / INTAKE_SHARE } else { 0 }
     }
@@ -120,7 +131,7 @@ impl<B: Backend> Worker<B> {
                 let cause = self.pool.borrow().fault().map(|fault| format!(": {fault}"));
                 self.retire([Some(Err(Failure::Memory(format!(
                     "the request's KV cache has outgrown the {} memory budget{}",
-                    Bytes(self.shared.ledger.limit()),
+                    Bytes(self.shared.working().limit()),
                     cause.unwrap_or_else(|| " and the spill quota".into()),
                 ))))]);
             }
@@ -170,11 +181,16 @@ impl<B: Backend> Worker<B> {
             row_seconds,
         });
         // A little at a time, since nobody rides meanwhile.
-        pool.reload(unwanted.min(ledger.available()).saturating_sub(2 * headroom).min(GIB))
+        pool.reload(
+            unwanted.min(self.shared.working().available()).saturating_sub(2 * headroom).min(GIB),
+        )
     }
 
     /// What the engine could hand to callers that wait for memory, once this pass ends.
     pub fn yieldable_bytes(&self) -> u64 {
+        if let Some(bytes) = self.scratch.optional_host_bytes() {
+            return bytes;
+        }
         let (pool, stack_bytes) = (self.pool.borrow(), self.model.kv.stack_bytes());
         let usage = pool.usage();
         let rides = self.stacks_to_come(|sequence| sequence.slots() + 1).max(self.running.len());

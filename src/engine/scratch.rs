@@ -20,12 +20,19 @@ pub struct Scratch<B: Backend> {
     floor: Capacity,
     workspace: Option<Workspace<B>>,
     memory: Reservation,
+    /// What the host holds, if `memory` is a device's.
+    host: Option<Reservation>,
 }
 
 impl<B: Backend> Scratch<B> {
-    /// `memory` must already cover [`SMALLEST`].
-    pub fn new(backend: Rc<B>, widths: Widths, memory: Reservation) -> Self {
-        Self { backend, widths, capacity: SMALLEST, floor: SMALLEST, workspace: None, memory }
+    /// The reservations must already cover [`SMALLEST`].
+    pub fn new(
+        backend: Rc<B>,
+        widths: Widths,
+        memory: Reservation,
+        host: Option<Reservation>,
+    ) -> Self {
+        Self { backend, widths, capacity: SMALLEST, floor: SMALLEST, workspace: None, memory, host }
     }
 
     /// From now on keeps a row with logits for each of so many requests. It must hold them already.
@@ -45,6 +52,18 @@ impl<B: Backend> Scratch<B> {
         self.memory.bytes()
     }
 
+    /// Whether the host has room for its part of a workspace on a device, and for `others` beside it.
+    pub fn suits_host(&self, capacity: Capacity, others: u64) -> bool {
+        let [bytes, seats] =
+            [capacity.union(self.floor), self.floor].map(|it| self.widths.host_bytes(it));
+        self.host.as_ref().is_none_or(|host| bytes == seats || bytes + others <= host.ceiling())
+    }
+
+    /// What the host could have back of a workspace on a device.
+    pub fn optional_host_bytes(&self) -> Option<u64> {
+        Some(self.host.as_ref()?.bytes().saturating_sub(self.widths.host_bytes(self.floor)))
+    }
+
     /// The most that it could hold.
     pub fn ceiling(&self) -> u64 {
         self.memory.ceiling()
@@ -55,14 +74,23 @@ impl<B: Backend> Scratch<B> {
     pub fn fit(&mut self, needed: Capacity, limit: u64) -> bool {
         let (needed, roomy) = (needed.union(self.floor), needed.union(self.capacity));
         let tolerated = limit.min(self.bytes(needed) / 8 * 9 + SLACK_BYTES);
-        let capacity = if self.bytes(roomy) <= tolerated { roomy } else { needed };
+        let is_tolerated = self.bytes(roomy) <= tolerated && self.suits_host(roomy, 0);
+        let capacity = if is_tolerated { roomy } else { needed };
         if capacity != self.capacity {
-            let bytes = self.bytes(capacity);
-            if self.memory.resize(bytes.max(self.held_bytes())).is_err() {
+            let (bytes, held) = (self.bytes(capacity), self.held_bytes());
+            let host_bytes = self.widths.host_bytes(capacity);
+            let grow = |memory: &mut Reservation, bytes: u64| {
+                memory.resize(bytes.max(memory.bytes())).is_ok()
+            };
+            if !(grow(&mut self.memory, bytes)
+                && self.host.as_mut().is_none_or(|host| grow(host, host_bytes)))
+            {
+                self.memory.shrink(held);
                 return false;
             }
             (self.capacity, self.workspace) = (capacity, None);
             self.memory.shrink(bytes);
+            self.host.iter_mut().for_each(|host| host.shrink(host_bytes));
         }
         true
     }

@@ -41,6 +41,7 @@ pub struct EngineSettings {
     pub draft_nodes: Option<usize>,
     pub memory: Option<u64>,
     pub backend: BackendChoice,
+    pub gpu_memory: Option<u64>,
     pub cpu_kernels: KernelChoice,
     pub kv_type: KvType,
     pub io: IoChoice,

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::costs::RequestCosts;
+use super::device::DevicePlan;
 use super::mailbox::{Outbox, Ticket};
 use super::queue::{Claim, Queue};
 use super::validate::{Intake, Job};
@@ -50,6 +51,8 @@ pub struct Shared {
     pub intake: Intake,
     pub costs: RequestCosts,
     pub ledger: Arc<Ledger>,
+    /// The division of a device's own memory, if it has that.
+    pub device: Option<DevicePlan>,
     pub files: Arc<WeightFiles>,
     pub queue: Mutex<Queue<Waiting>>,
     /// Wakes the worker, which waits on the queue's lock.
@@ -76,6 +79,9 @@ impl Shared {
         let job = self.intake.tokenize(checked)?;
 
         self.check_fits(self.costs.total(&job), &self.costs.describe(&job))?;
+        if let Some(shortfall) = self.costs.device_shortfall(&job) {
+            return Err(Refusal::TooLarge(shortfall));
+        }
         let queued = self.costs.queued(&job);
         memory.shrink(queued);
         memory.absorb(self.reserve_for_intake(queued - memory.bytes()).map_err(busy)?);
@@ -127,6 +133,11 @@ impl Shared {
 
     pub fn mode(&self) -> Mode {
         *self.mode.lock()
+    }
+
+    /// The account of the workspace and of KV.
+    pub fn working(&self) -> &Arc<Ledger> {
+        self.device.as_ref().map_or(&self.ledger, |device| &device.working)
     }
 
     /// Has an idle worker look at the ledger.

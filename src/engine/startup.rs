@@ -8,7 +8,9 @@ use std::thread::JoinHandle;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::choice::{Chosen, open_backend};
 use super::costs::RequestCosts;
+use super::device::DevicePlan;
 use super::pace::Pace;
 use super::queue::Queue;
 use super::scratch::{SMALLEST, Scratch};
@@ -16,9 +18,8 @@ use super::shared::{Mode, Shared};
 use super::speculation::{DraftModel, Speculator};
 use super::validate::Intake;
 use super::worker::Worker;
-use super::{BackendChoice, EngineSettings, Failure, KernelChoice, ModelInfo, Request};
+use super::{EngineSettings, Failure, ModelInfo, Request};
 use crate::backend::Backend;
-use crate::backend::cpu::{Cpu, Isa};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result, bad_input, failed};
 use crate::kv::Pool;
@@ -42,14 +43,10 @@ pub fn spawn(
     let (report, started) = mpsc::sync_channel(1);
     let thread = std::thread::Builder::new()
         .name("engine".into())
-        .spawn(move || {
-            match open_backend(&settings).and_then(|cpu| build(cpu, settings, request)) {
-                Ok(worker) => {
-                    let _ = report.send(Ok(Arc::clone(&worker.shared)));
-                    serve(worker);
-                }
-                Err(error) => drop(report.send(Err(error))),
-            }
+        .spawn(move || match open_backend(&settings) {
+            Ok(Chosen::Cpu(cpu)) => serve(build(cpu, settings, request), &report),
+            Ok(Chosen::Cuda(cuda)) => serve(build(*cuda, settings, request), &report),
+            Err(error) => drop(report.send(Err(error))),
         })
         .map_err(|cause| failed!("cannot start the engine's thread: {cause}"))?;
     let shared =
@@ -58,8 +55,13 @@ pub fn spawn(
 }
 
 /// Runs the worker, and however that ends, leaves no request waiting and no healthy look.
-fn serve<B: Backend>(mut worker: Worker<B>) {
+fn serve<B: Backend>(built: Result<Worker<B>>, report: &mpsc::SyncSender<Result<Arc<Shared>>>) {
+    let mut worker = match built {
+        Ok(worker) => worker,
+        Err(error) => return drop(report.send(Err(error))),
+    };
     let shared = Arc::clone(&worker.shared);
+    let _ = report.send(Ok(Arc::clone(&shared)));
     let failure = match catch_unwind(AssertUnwindSafe(|| worker.run())) {
         Ok(()) => Failure::Stopped,
         Err(_) => {
@@ -75,23 +77,6 @@ fn serve<B: Backend>(mut worker: Worker<B>) {
     shared.files.close();
     shared.ledger.set_yielding(0);
     shared.gauges.lock().running = 0;
-}
-
-fn open_backend(settings: &EngineSettings) -> Result<Cpu> {
-    let missing = |name| bad_input!("this build has no {name} backend; use --backend cpu");
-    match settings.backend {
-        BackendChoice::Auto | BackendChoice::Cpu => {}
-        BackendChoice::Cuda => return Err(missing("CUDA")),
-        BackendChoice::Mlx => return Err(missing("MLX")),
-    }
-    let isa = match settings.cpu_kernels {
-        KernelChoice::Auto => None,
-        KernelChoice::Avx512 => Some(Isa::Avx512),
-        KernelChoice::Avx2 => Some(Isa::Avx2),
-        KernelChoice::Portable => Some(Isa::Portable),
-    };
-    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-    Cpu::new(settings.threads.unwrap_or_else(cores), isa)
 }
 
 fn build<B: Backend>(
@@ -116,7 +101,12 @@ fn build<B: Backend>(
     let files = WeightFiles::open(&target.checkpoint.files, settings.io, settings.max_read_rate)?;
     let files = Arc::new(files);
 
-    let scratch_bytes = target.workspace_bytes(SMALLEST);
+    let least_kv = target.kv.least_resident_bytes(TOKENS_TO_START.min(config.context), spill_quota);
+    let device = DevicePlan::new(&*backend, &target, draft.as_ref(), least_kv)?;
+    let scratch_bytes = match device {
+        Some(_) => target.widths.host_bytes(SMALLEST),
+        None => target.workspace_bytes(SMALLEST),
+    };
     let fixed_bytes = system::baseline_bytes()
         + UNTRACKED_BYTES
         + settings.caller_bytes
@@ -129,6 +119,7 @@ fn build<B: Backend>(
         fixed: fixed_bytes + scratch_bytes + draft_bytes + target.kv.buffer_bytes(),
         kv: target.kv,
         spill_quota,
+        device_kv: device.as_ref().map(|device| device.kv_bytes),
         // A stray byte becomes a three-byte replacement character.
         longest_token_bytes: 2
             + (0..intake.tokenizer.vocab_size()).map(token_len).max().unwrap_or(1),
@@ -137,11 +128,16 @@ fn build<B: Backend>(
     check_budget(&costs, &intake, ledger.limit(), request, draft.is_some())?;
     let unplanned = |shortfall: Shortfall| failed!("cannot start: {shortfall}");
     let fixed_memory = ledger.reserve(fixed_bytes).map_err(unplanned)?;
-    let scratch_memory = ledger.reserve(scratch_bytes).map_err(unplanned)?;
+    let working = device.as_ref().map_or(&ledger, |device| &device.working);
+    let scratch_memory = working.reserve(target.workspace_bytes(SMALLEST)).map_err(unplanned)?;
+    let scratch_on_host = device.as_ref().map(|_| ledger.reserve(scratch_bytes));
+    let scratch_on_host = scratch_on_host.transpose().map_err(unplanned)?;
 
     let draft_memory = ledger.reserve(draft_bytes).map_err(unplanned)?;
+    let is_on_device = device.as_ref().is_some_and(|device| device.holds_draft);
     let draft =
-        draft.map(|draft| DraftModel::new(draft, &settings, &ledger, draft_memory)).transpose()?;
+        draft.map(|draft| DraftModel::new(draft, &settings, working, is_on_device, draft_memory));
+    let draft = draft.transpose()?;
     let info = ModelInfo {
         name: settings.model_name.clone(),
         fingerprint: target.checkpoint.fingerprint.clone(),
@@ -155,9 +151,13 @@ fn build<B: Backend>(
     let identity = format!("{} {}", info.fingerprint, info.numerics_id);
     let pool =
         Pool::new(backend.clone(), target.kv, &settings.kv, &identity, files.clone(), &ledger)?;
+    pool.borrow_mut().hold_stacks_in(working);
     let cycle_bytes = target.plan.cycle_bytes();
-    let streaming =
-        StreamerSettings { allocator: backend.buffer_allocator(), read_ahead: settings.read_ahead };
+    let streaming = StreamerSettings {
+        allocator: backend.buffer_allocator(),
+        read_ahead: settings.read_ahead,
+        device: backend.device_memory(),
+    };
     let streamer = Streamer::start(target.plan.clone(), files.clone(), ledger.clone(), streaming)?;
     let model = target.build(&files, Arc::clone(&streamer)).inspect_err(|_| streamer.close())?;
     let speculator =
@@ -168,6 +168,7 @@ fn build<B: Backend>(
         intake,
         costs,
         ledger,
+        device,
         files,
         queue: Mutex::new(Queue::new(settings.limits.queue_depth)),
         arrived: Condvar::new(),
@@ -184,7 +185,7 @@ fn build<B: Backend>(
         pool,
         streamer,
         cycle_bytes,
-        scratch: Scratch::new(backend, model.widths, scratch_memory),
+        scratch: Scratch::new(backend, model.widths, scratch_memory, scratch_on_host),
         pace: Pace::new(target.plan.touched_bytes(1), settings.max_read_rate),
         speculator,
         sampling_row: vec![0.0; model.config.vocab],

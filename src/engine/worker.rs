@@ -32,7 +32,7 @@ pub struct Worker<B: Backend> {
     pub pool: Rc<RefCell<Pool<B>>>,
     pub model: Model<B>,
     pub streamer: Arc<Streamer<B::Buffer>>,
-    /// What a pass would read with no spare memory.
+    /// What a pass would read with no spare host memory.
     pub cycle_bytes: u64,
     pub scratch: Scratch<B>,
     pub pace: Pace,
@@ -68,6 +68,7 @@ impl<B: Backend> Worker<B> {
     }
 
     fn step(&mut self) -> Result<()> {
+        self.cycle_bytes = self.streamer.host_cycle_bytes();
         self.tend_pages()?;
         if let Some(endings) = self.rewind_losses() {
             self.retire(endings.into_iter().map(Option::flatten));
@@ -90,7 +91,7 @@ impl<B: Backend> Worker<B> {
             let gathering = Duration::from_secs_f64((self.pass_seconds(1) / 50.0).min(1.0));
             let Shared { queue, arrived, ledger, .. } = &*self.shared;
             let live = || self.shared.mode() != Mode::Stopped;
-            let owes_memory = || self.pool.borrow().held_bytes() > 0 && ledger.has_waiters();
+            let owes_memory = || self.idle_kv_bytes() > 0 && ledger.has_waiters();
             let mut queue = queue.lock();
             arrived.wait_while(&mut queue, |queue| queue.is_empty() && live() && !owes_memory());
             if !queue.is_empty() || !live() {
@@ -100,6 +101,11 @@ impl<B: Backend> Worker<B> {
             }
         }
         self.shared.mode() != Mode::Stopped
+    }
+
+    /// What an idle engine's pages hold of the budget.
+    fn idle_kv_bytes(&self) -> u64 {
+        if self.shared.device.is_some() { 0 } else { self.pool.borrow().held_bytes() }
     }
 
     /// Gives back what passes took.
@@ -112,8 +118,8 @@ impl<B: Backend> Worker<B> {
         pool.clear_fault();
         pool.make_room(0, self.intake_bytes());
         pool.tidy();
-        self.shared.ledger.set_yielding(pool.held_bytes());
         drop(pool);
+        self.shared.ledger.set_yielding(self.idle_kv_bytes());
         self.publish_running();
         system::release_free_pages();
     }

@@ -4,12 +4,14 @@ use std::rc::Rc;
 
 use super::network::{Network, attention_shape};
 use super::{Capacity, Device, Model, Widths};
-use crate::backend::{AttentionShape, Backend, KvType, blocks};
+use crate::backend::{AttentionShape, Backend, Band, KvType, blocks};
 use crate::checkpoint::{Checkpoint, Tensor, WeightType};
 use crate::error::Result;
 use crate::kv::KvLayout;
 use crate::memory::Region;
-use crate::stream::{BandSource, Extent, Matrix, Mixture, ReadPlan, Resident, WeightFiles};
+use crate::stream::{
+    BandSource, Extent, Matrix, Mixture, Placing, ReadPlan, Resident, WeightFiles,
+};
 
 /// What a family names its weights to.
 pub struct Loader<'a, Vector> {
@@ -139,6 +141,11 @@ impl<B: Backend> Blueprint<B> {
         self.vector_bytes + self.backend.overhead_bytes(self.kv.shape, self.widths.operand)
     }
 
+    /// At least what the norms and biases take of a device, which rounds its allocations up.
+    pub fn vector_bytes(&self) -> u64 {
+        self.vector_bytes / 8 * 9
+    }
+
     pub fn workspace_bytes(&self, capacity: Capacity) -> u64 {
         self.widths.workspace_bytes(&*self.backend, capacity)
     }
@@ -181,7 +188,32 @@ impl<B: Backend> Blueprint<B> {
                 }
             }
         }
-        Ok(Resident { buffer, starts })
+        Ok(Resident { buffer, starts, on_device: None })
+    }
+
+    /// At least what [`Blueprint::copy_to_device`] takes there.
+    pub fn device_bytes(&self) -> u64 {
+        /// What aligns a band's parts.
+        const BAND_PADDING: usize = 1 << 10;
+        self.backend.rows_bytes((self.resident_len() + BAND_PADDING * self.plan.bands.len()) / 4)
+    }
+
+    /// Gives resident matrices a copy in the device's own memory, if there is room.
+    pub fn copy_to_device(&self, resident: &mut Resident<B::Buffer>) -> Result<()> {
+        let Some(device) = self.backend.device_memory() else { return Ok(()) };
+        let mut parts = Vec::new();
+        for &(mut matrix, ty) in &self.matrices {
+            matrix.ty = ty;
+            for (band, rows) in matrix.bands() {
+                let whole = 0..rows.len();
+                parts.extend(Band::of(matrix, rows, &(), resident.starts[band]).parts(whole));
+            }
+        }
+        if let Ok(memory) = device.ledger.reserve((device.footprint)(&parts)) {
+            let copy = (device.copy)(&resident.buffer, &parts, Placing::Alone)?;
+            resident.on_device = copy.map(|(copy, _)| (copy, memory));
+        }
+        Ok(())
     }
 
     /// Reads the norms, and joins them to a source of the bands in [`Blueprint::plan`].

@@ -1,6 +1,6 @@
 //! Every position's logits against transformers, for each fixture and each instruction set.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::*;
@@ -41,37 +41,66 @@ fn check(name: &str, tolerance: f32) {
     check_forms(name, &[], tolerance);
 }
 
+fn fixtures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("integration/fixtures")
+}
+
 /// `others` are more files that hold the same weights.
 fn check_forms(name: &str, others: &[&str], tolerance: f32) {
-    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("integration/fixtures");
-    let read = |suffix| std::fs::read(fixtures.join(format!("reference/{name}.{suffix}"))).unwrap();
+    let others = others.iter().map(|&other| (Some(other), None));
+    for (form, isa) in Isa::ALL.map(|isa| (None, Some(isa))).into_iter().chain(others) {
+        if let Ok(cpu) = Cpu::new(1, isa) {
+            check_on(&Rc::new(cpu), name, form, tolerance);
+        }
+    }
+}
+
+/// Compares the model that a reference was made from, or another `form` of it.
+fn check_on<B: Backend>(backend: &Rc<B>, name: &str, form: Option<&str>, tolerance: f32) {
+    let read =
+        |suffix| std::fs::read(fixtures().join(format!("reference/{name}.{suffix}"))).unwrap();
     let case: serde_json::Value = serde_json::from_slice(&read("json")).unwrap();
     let tokens: Vec<u32> = serde_json::from_value(case["tokens"].clone()).unwrap();
     let expected: Vec<_> =
         read("logits").as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
     let vocab = expected.len() / tokens.len();
 
-    let others = others.iter().map(|other| (format!("models/{other}"), None));
-    let own = Isa::ALL.map(|isa| (case["model"].as_str().unwrap().to_owned(), Some(isa)));
-    for (name, isa) in own.into_iter().chain(others) {
-        let Ok(cpu) = Cpu::new(1, isa).map(Rc::new) else { continue };
-        let open = || {
-            let (checkpoint, _) = Checkpoint::open(&fixtures.join(&name)).unwrap();
-            Blueprint::exact(Rc::clone(&cpu), checkpoint, KvType::F16).unwrap()
-        };
-        let actual = logits_of(open(), &tokens, tokens.len());
-        assert_eq!(actual.len(), expected.len());
-        for (position, (actual, expected)) in
-            actual.chunks(vocab).zip(expected.chunks(vocab)).enumerate()
-        {
-            let squares =
-                |values: &mut dyn Iterator<Item = f32>| values.map(|x| x * x).sum::<f32>();
-            let error = squares(&mut actual.iter().zip(expected).map(|(a, b)| a - b));
-            let relative = (error / squares(&mut expected.iter().copied())).sqrt();
-            assert!(relative < tolerance, "{name} on {isa:?} at position {position}: {relative}");
-        }
-        assert!(actual == logits_of(open(), &tokens, 1), "{name} on {isa:?}: one row at a time");
+    let model =
+        form.map_or(case["model"].as_str().unwrap().into(), |form| format!("models/{form}"));
+    let what = format!("{model} on {}", backend.numerics_id(KvType::F16));
+    let open = || {
+        let (checkpoint, _) = Checkpoint::open(&fixtures().join(&model)).unwrap();
+        Blueprint::exact(Rc::clone(backend), checkpoint, KvType::F16).unwrap()
+    };
+    let actual = logits_of(open(), &tokens, tokens.len());
+    assert_eq!(actual.len(), expected.len());
+    for (position, (actual, expected)) in
+        actual.chunks(vocab).zip(expected.chunks(vocab)).enumerate()
+    {
+        let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|x| x * x).sum::<f32>();
+        let error = squares(&mut actual.iter().zip(expected).map(|(a, b)| a - b));
+        let relative = (error / squares(&mut expected.iter().copied())).sqrt();
+        assert!(relative < tolerance, "{what} at position {position}: {relative}");
     }
+    assert!(actual == logits_of(open(), &tokens, 1), "{what}: one row at a time");
+}
+
+#[test]
+#[ignore = "needs g++ or a GPU"]
+fn every_fixture_on_cuda() {
+    /// Weights and activations are rounded to f16, whatever their type.
+    const HALVES: f32 = 0.008;
+    let cuda = Rc::new(crate::backend::cuda::tests::open());
+    let files = std::fs::read_dir(fixtures().join("reference")).unwrap();
+    let files = files.map(|file| file.unwrap().file_name().into_string().unwrap());
+    let names: Vec<_> =
+        files.filter_map(|file| Some(file.strip_suffix(".logits")?.to_owned())).collect();
+    assert!(names.len() > 10);
+    for name in &names {
+        // That reference was made before its weights were quantised.
+        check_on(&cuda, name, None, if name == "deepseek_q8.gguf" { QUANTIZED } else { HALVES });
+    }
+    check_on(&cuda, "deepseek_v3", Some("deepseek_v3.gguf"), HALVES);
 }
 
 /// Keys and values are rounded to 16 bits.

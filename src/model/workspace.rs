@@ -6,6 +6,8 @@ use crate::checkpoint::{LatentConfig, ModelConfig};
 use crate::error::Result;
 use crate::memory::Region;
 
+const BATCH_ROW_BYTES: usize = 128;
+
 /// How many rows a pass may have, and how many of them may want logits.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Capacity {
@@ -39,6 +41,8 @@ pub struct Widths {
     picked: usize,
     /// On the host: a router's choices.
     routes: usize,
+    /// A router's scores.
+    scores: usize,
     pub vocab: usize,
 }
 
@@ -76,23 +80,34 @@ impl Widths {
             angles: 2 * config.rope_frequencies.len(),
             picked: config.experts.as_ref().map_or(0, |_| hidden),
             routes: config.experts.as_ref().map_or(0, |experts| experts.used * ROUTE_VALUES),
+            scores: config.experts.as_ref().map_or(0, |experts| experts.count),
             vocab: config.vocab,
         }
     }
 
     /// The memory of a [`Workspace`], with the batch that describes its rows.
     pub fn workspace_bytes(self, backend: &impl Backend, capacity: Capacity) -> u64 {
-        const BATCH_ROW_BYTES: usize = 128;
-        let Self { hidden, wide, operand, keys, values, carry, angles, picked, routes, vocab } =
-            self;
+        let Self {
+            hidden, wide, operand, keys, values, carry, angles, picked, routes, vocab, ..
+        } = self;
         let Capacity { rows, logit_rows } = capacity;
         let staging = hidden.max(angles);
         let widths =
             [hidden, hidden, wide, wide, keys, values, carry, angles, picked, routes, staging];
         let matrices = widths.into_iter().map(|width| width * rows).chain([vocab * logit_rows]);
         let early = [picked * rows.min(EARLY_ROWS); EARLY_EXPERTS];
-        matrices.chain(early).map(|values| Region::footprint(4 * values)).sum::<u64>()
+        matrices.chain(early).map(|values| backend.rows_bytes(values)).sum::<u64>()
             + backend.operand_bytes(rows, operand)
+            + (rows * BATCH_ROW_BYTES) as u64
+    }
+
+    /// What the host needs beside a workspace on a device: embeddings on their way there, and logits
+    /// and routers' scores on their way back, in buffers that grow by doubling.
+    pub fn host_bytes(self, Capacity { rows, logit_rows }: Capacity) -> u64 {
+        let Self { hidden, angles, routes, scores, vocab, .. } = self;
+        let values = [hidden.max(angles), routes, 2 * scores, 2 * scores].map(|width| width * rows);
+        let buffers = values.into_iter().chain([vocab * logit_rows]);
+        buffers.map(|values| Region::footprint(4 * values)).sum::<u64>()
             + (rows * BATCH_ROW_BYTES) as u64
     }
 }

@@ -34,6 +34,11 @@ impl Division {
         }
     }
 
+    /// With so much of the trunk held by a device.
+    pub fn relieved(self, bytes: u64) -> Self {
+        Self { pins: self.pins.saturating_sub(bytes), ..self }
+    }
+
     /// What is left when the experts all fit goes to the trunk, for its lookup tables.
     pub fn of(self, spare: u64) -> Shares {
         let window = self.expert_window.min(spare / 2);

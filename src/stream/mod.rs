@@ -1,5 +1,6 @@
 //! Weights as bands of bytes: where they lie, how they are read, and which of them stay in memory.
 
+mod device;
 mod division;
 mod experts;
 mod extents;
@@ -13,6 +14,7 @@ mod throttle;
 
 use std::ops::Range;
 
+pub use device::{DeviceMemory, Placing};
 #[allow(unused_imports)]
 pub use division::Forecast;
 pub use experts::{Demand, ExpertTraffic};

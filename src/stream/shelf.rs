@@ -30,6 +30,14 @@ pub fn extra_ring_bytes(plan: &ReadPlan, ring_limit: usize) -> u64 {
     ring_limit.saturating_sub(FIRM_RING) as u64 * Region::footprint(plan.buffer_len())
 }
 
+/// The bands of a cycle, by multiples of the golden ratio. Every stretch of this order is spread evenly
+/// along the pass, so the disk has work to do while pinned bands are computed.
+pub fn pin_order(cycle: usize) -> Vec<usize> {
+    let mut order: Vec<_> = (0..cycle).collect();
+    order.sort_by_key(|&band| (band as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15));
+    order
+}
+
 pub enum Slot<Buffer> {
     Absent,
     Reading,
@@ -56,6 +64,12 @@ pub struct Shelf<Buffer> {
     pub in_use: bool,
     /// A band that compute is using ahead of its turn.
     pub glanced: Option<usize>,
+    /// What the end of the pins' order would take, where a device holds that or is going to.
+    pub relief_bytes: u64,
+    /// Bands that a device holds, which are not read.
+    elsewhere: BTreeSet<usize>,
+    /// The spare memory at which the whole cycle is pinned.
+    cycle_threshold: u64,
     cycle: usize,
     buffer_lens: Vec<usize>,
     absent: BTreeSet<usize>,
@@ -74,10 +88,7 @@ impl<Buffer> Shelf<Buffer> {
     pub fn new(plan: &ReadPlan, ring_limit: usize) -> Self {
         let trunk = &plan.bands[..plan.first_expert_band()];
         let buffer_lens: Vec<_> = trunk.iter().map(|band| band.buffer_len()).collect();
-        // Multiples of the golden ratio: every prefix of this order is spread evenly along the pass,
-        // so the disk has work to do while pinned bands are computed.
-        let mut order: Vec<_> = (0..buffer_lens.len()).collect();
-        order[..plan.cycle].sort_by_key(|&band| (band as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15));
+        let order = [pin_order(plan.cycle), (plan.cycle..buffer_lens.len()).collect()].concat();
         let mut pin_thresholds = vec![0; order.len()];
         let ring_buffer_len = plan.buffer_len();
         let mut total = extra_ring_bytes(plan, ring_limit);
@@ -90,6 +101,9 @@ impl<Buffer> Shelf<Buffer> {
             cursor: 0,
             in_use: false,
             glanced: None,
+            relief_bytes: 0,
+            elsewhere: BTreeSet::new(),
+            cycle_threshold: pin_thresholds[..plan.cycle].iter().copied().max().unwrap_or(0),
             cycle: plan.cycle,
             absent: (0..buffer_lens.len()).collect(),
             buffer_lens,
@@ -134,7 +148,11 @@ impl<Buffer> Shelf<Buffer> {
     fn pin(&mut self, band: usize, spare: u64) -> Option<Order<Buffer>> {
         let (threshold, buffer_len) = (self.pin_thresholds[band], self.buffer_lens[band]);
         let bytes = Region::footprint(buffer_len);
-        (threshold <= spare && self.borrowed_bytes() + bytes <= spare).then(|| {
+        let is_due = match band < self.cycle {
+            true => threshold <= spare.min(self.cycle_threshold - self.relief_bytes),
+            false => threshold - self.relief_bytes <= spare,
+        };
+        (is_due && self.borrowed_bytes() + bytes <= spare).then(|| {
             self.pins.insert((threshold, band));
             self.pinned_bytes += bytes;
             Order { band, buffer: None, buffer_len }
@@ -176,10 +194,27 @@ impl<Buffer> Shelf<Buffer> {
         if self.pins.remove(&(self.pin_thresholds[band], band)) {
             self.pinned_bytes -= Region::footprint(self.buffer_lens[band]);
         }
-        self.absent.insert(band);
+        if !self.elsewhere.contains(&band) {
+            self.absent.insert(band);
+        }
         match std::mem::replace(&mut self.slots[band], Slot::Absent) {
             Slot::Ready { buffer, .. } => Arc::into_inner(buffer),
             _ => None,
+        }
+    }
+
+    /// Stops reading an idle band that a device has taken. A ring buffer stays, to be refilled.
+    pub fn send_away(&mut self, band: usize) {
+        self.elsewhere.insert(band);
+        self.absent.remove(&band);
+        if !self.ring.contains(&band) {
+            self.evict(band);
+        }
+    }
+
+    pub fn take_back(&mut self, band: usize) {
+        if self.elsewhere.remove(&band) && matches!(self.slots[band], Slot::Absent) {
+            self.absent.insert(band);
         }
     }
 
@@ -195,6 +230,9 @@ impl<Buffer> Shelf<Buffer> {
 
     /// How many bands come before this one is needed.
     fn distance(&self, band: usize) -> usize {
-        (band + self.cycle - self.cursor) % self.cycle
+        match self.elsewhere.contains(&band) {
+            true => self.cycle,
+            false => (band + self.cycle - self.cursor) % self.cycle,
+        }
     }
 }

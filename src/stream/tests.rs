@@ -89,7 +89,7 @@ impl Rig {
             count.fetch_add(len as u64, SeqCst);
             Ok(Counted(Region::new(len)?, Arc::clone(&count)))
         });
-        let settings = StreamerSettings { allocator, read_ahead };
+        let settings = StreamerSettings { device: None, allocator, read_ahead };
         let streamer = Streamer::start(plan, files, ledger.clone(), settings).unwrap();
         Self { streamer, ledger, content, file, allocated }
     }

@@ -47,7 +47,7 @@ fn cases(random: &mut Random) -> Vec<(String, Case)> {
     kinds.map(|kind| (format!("{kind:?}"), Case::random(kind.0, kind.1, random))).collect()
 }
 
-pub fn head_products_match_f64(backend: &impl Backend) {
+pub fn head_products_match_f64<B: Backend>(backend: &B) {
     let random = &mut Random::new(21);
     for (what, case) in cases(random) {
         let (HeadProduct { from, weights, to, transposed }, cols) = (case.map, case.matrix.cols);
@@ -67,7 +67,11 @@ pub fn head_products_match_f64(backend: &impl Backend) {
             };
             let x = &x[from.of(head)];
             let error = (f64::from(actual) - dot(x, &w)).abs();
-            assert!(error <= 2e-6 * (dot(x, x) * dot(&w, &w)).sqrt(), "{what}: [{at}] {error}");
+            let tolerance = 2e-6 + B::WEIGHT_ROUNDING;
+            assert!(
+                error <= tolerance * (dot(x, x) * dot(&w, &w)).sqrt(),
+                "{what}: [{at}] {error}"
+            );
         }
     }
 }

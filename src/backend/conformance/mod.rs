@@ -1,6 +1,6 @@
 //! What every backend must do, as checks that panic when it does not.
 //!
-//! A backend's tests run them with `conformance_tests!`, and the program with [`Check::run`].
+//! A backend's tests run them with `conformance_tests!`, and the program with [`runner::Check::run`].
 
 pub mod attention;
 pub mod heads;
@@ -8,7 +8,7 @@ pub mod products;
 pub mod rowwise;
 mod runner;
 
-pub use runner::{Check, every_check, quick};
+pub use runner::{every_check, quick};
 
 use super::Backend;
 
@@ -47,21 +47,28 @@ macro_rules! with_every_check {
 }
 pub(crate) use with_every_check;
 
-/// Defines a test for each check, which runs it on every backend that `$backends` yields.
+/// Defines a test for each check, which runs it on every backend that a call yields.
 #[cfg(test)]
 macro_rules! conformance_tests {
-    ($backends:expr) => {
-        $crate::backend::conformance::with_every_check!(conformance_tests, $backends);
+    ($(#[$attribute:meta])* $backends:ident $arguments:tt) => {
+        $crate::backend::conformance::with_every_check!(
+            conformance_tests,
+            { $(#[$attribute])* $backends $arguments }
+        );
     };
-    ($backends:expr, $($module:ident::$check:ident),+) => {$(
+    ($how:tt, $($module:ident::$check:ident),+) => {
+        $(conformance_tests!($how $module::$check);)+
+    };
+    ({ $(#[$attribute:meta])* $backends:ident $arguments:tt } $module:ident::$check:ident) => {
         #[test]
+        $(#[$attribute])*
         fn $check() {
-            for backend in $backends {
+            for backend in $backends $arguments {
                 println!("{}", $crate::backend::Backend::numerics_id(&backend, Default::default()));
                 $crate::backend::conformance::$module::$check(&backend);
             }
         }
-    )+};
+    };
 }
 #[cfg(test)]
 pub(crate) use conformance_tests;

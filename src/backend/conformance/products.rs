@@ -144,7 +144,8 @@ impl Matrix {
     }
 
     /// The tolerance is relative to the product of the two rows' lengths.
-    fn check(&self, backend: &impl Backend, x: &[f32], tolerance: f64) {
+    pub fn check<B: Backend>(&self, backend: &B, x: &[f32], tolerance: f64) {
+        let tolerance = tolerance + B::WEIGHT_ROUNDING;
         let Self { ty, rows, cols, .. } = *self;
         let weights = self.values();
         for (x, out) in x.chunks(cols).zip(self.multiply(backend, x, rows).chunks(rows)) {
@@ -220,7 +221,7 @@ pub fn products_do_not_overflow_at_the_extremes(backend: &impl Backend) {
 }
 
 /// A weight is its code times its scale, or the nearest bf16 to that, subnormal codes included.
-pub fn every_fp8_code_takes_its_scale(backend: &impl Backend) {
+pub fn every_fp8_code_takes_its_scale<B: Backend>(backend: &B) {
     let (ty, cols) = (WeightType::FP8(Float::F32), 254);
     let codes: Vec<u8> = (0..=255).filter(|code| code & 0x7f != 0x7f).collect();
     let scales = random_factors(Float::F32, 16, false, &mut Random::new(5));
@@ -231,7 +232,11 @@ pub fn every_fp8_code_takes_its_scale(backend: &impl Backend) {
         dequantize_parts(ty, matrix.parts_of(row..row + 1), &mut weights);
         let rounded: Vec<_> = weights.iter().map(|&w| half::bf16::from_f32(w).to_f32()).collect();
         let actual: Vec<_> = transposed[row..].iter().step_by(4).copied().collect();
-        assert!(actual == weights || actual == rounded, "{actual:?} is not {weights:?}");
+        let is_near = |(&a, &w): (&f32, &f32)| {
+            f64::from(a - w).abs() <= B::WEIGHT_ROUNDING * f64::from(w).abs()
+        };
+        let are_near = actual.iter().zip(&weights).all(is_near);
+        assert!(are_near || actual == rounded, "{actual:?} is not {weights:?}");
     }
 }
 

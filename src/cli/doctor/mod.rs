@@ -15,12 +15,13 @@ use table::Table;
 use super::{interrupt, output};
 use crate::backend::conformance::every_check;
 use crate::backend::cpu::Cpu;
+use crate::backend::cuda::Cuda;
 use crate::backend::{Backend, KvType};
 use crate::checkpoint::random;
 use crate::config::{EngineFlags, Settings, parse_size};
 use crate::disk;
 use crate::engine::{BackendChoice, IoChoice};
-use crate::error::{Result, bad_input, failed};
+use crate::error::{Error, Result, bad_input, failed};
 use crate::memory::{Bytes, GIB, MIB, Region, system};
 use crate::stream::{Extent, WeightFiles};
 
@@ -133,11 +134,14 @@ impl Doctor<'_> {
     }
 
     fn cuda(&mut self, required: bool) -> Result<()> {
-        let absent = bad_input!("this build has no CUDA backend");
-        if required {
-            self.table.add("cuda", "device", Err(absent))
-        } else {
-            self.table.note("cuda", "device", absent)
+        match Cuda::open(None) {
+            Ok(cuda) => {
+                let gpu_memory = Cuda::SCRATCH_BYTES + 2 * MIB + self.model_bytes / 64;
+                let device = cuda.describe();
+                self.backend(cuda, &device, &[format!("--gpu-memory={gpu_memory}").into()])
+            }
+            Err(Error::Input(absent)) if !required => self.table.note("cuda", "device", absent),
+            Err(error) => self.table.add("cuda", "device", Err(error)),
         }
     }
 }

@@ -36,6 +36,7 @@ pub struct DraftModel<B: Backend> {
     memory: Reservation,
     /// The most tokens of a request that it sees.
     window: usize,
+    is_on_device: bool,
     pub cost: Curve,
     load_seconds: f64,
     /// What holding the model has cost in reads since it was last worth a step.
@@ -58,6 +59,7 @@ impl<B: Backend> DraftModel<B> {
         blueprint: Blueprint<B>,
         settings: &EngineSettings,
         ledger: &Ledger,
+        is_on_device: bool,
         memory: Reservation,
     ) -> Result<Self> {
         let files =
@@ -68,6 +70,7 @@ impl<B: Backend> DraftModel<B> {
         let window = affordable.max(LEAST_WINDOW).min(context - DEEPEST.min(context / 4));
         let mut draft = Self {
             window,
+            is_on_device,
             blueprint,
             files,
             loaded: None,
@@ -84,8 +87,11 @@ impl<B: Backend> DraftModel<B> {
         if self.loaded.is_none() {
             let began = Instant::now();
             self.memory.claim(self.memory.bytes());
-            let model =
-                self.blueprint.build(&self.files, self.blueprint.load_resident(&self.files)?)?;
+            let mut weights = self.blueprint.load_resident(&self.files)?;
+            if self.is_on_device {
+                self.blueprint.copy_to_device(&mut weights)?;
+            }
+            let model = self.blueprint.build(&self.files, weights)?;
             let workspace = Workspace::new(&**model.backend(), model.widths, STEP)?;
             self.loaded = Some(Loaded { model, workspace });
             (self.load_seconds, self.wasted_seconds) = (began.elapsed().as_secs_f64(), 0.0);
@@ -155,7 +161,7 @@ impl<B: Backend> DraftModel<B> {
                 (self.new_window(&running[sequence]), &self.loaded)
             {
                 let Model { kv, .. } = loaded.model;
-                let cache = DraftCache::new(loaded.model.backend(), kv, &shared.ledger, skipped);
+                let cache = DraftCache::new(loaded.model.backend(), kv, shared.working(), skipped);
                 running[sequence].drafting.cache = Some(cache);
             }
         }

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub use auction::Offer;
-pub use draft_model::DraftModel;
+pub use draft_model::{DraftModel, STEP};
 pub use ngram::INDEXED_TOKENS;
 pub use tree::Tree;
 
@@ -29,7 +29,6 @@ use crate::telemetry::TRACE_TARGET;
 use auction::{Award, Bid};
 use calibration::Calibration;
 use draft_cache::DraftCache;
-use draft_model::STEP;
 use ngram::NgramIndex;
 use tree::{Node, NodeId, ROOT};
 

@@ -104,6 +104,11 @@ impl<B: Backend> Pool<B> {
         })))
     }
 
+    /// Counts stacks in another ledger, before there are any.
+    pub fn hold_stacks_in(&mut self, ledger: &Arc<Ledger>) {
+        (self.outlook, self.stack_memory) = (Outlook::new(ledger.limit()), ledger.empty());
+    }
+
     pub fn usage(&self) -> Usage {
         let census = self.catalog.census();
         let reclaimable = if self.spill.fault.is_some() { 0 } else { census.idle_spilled };

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::layout::{Layout, footprint};
 use super::popularity::Popularity;
@@ -53,6 +53,8 @@ pub struct ExpertCache<Buffer> {
     layout: Layout,
     popularity: Popularity,
     entries: FxHashMap<usize, Entry<Buffer>>,
+    /// Pieces that a device holds, which are not read.
+    elsewhere: FxHashSet<usize>,
     /// The memory of the entries.
     held_bytes: u64,
     /// Pieces in memory that nothing is waiting for, by worth.
@@ -78,6 +80,7 @@ impl<Buffer> ExpertCache<Buffer> {
             layout,
             popularity: Popularity::new(plan),
             entries: FxHashMap::default(),
+            elsewhere: FxHashSet::default(),
             held_bytes: 0,
             idle: BTreeSet::new(),
             requested: BTreeSet::new(),
@@ -109,7 +112,9 @@ impl<Buffer> ExpertCache<Buffer> {
     }
 
     pub fn has(&self, mixture: usize, expert: usize) -> bool {
-        self.layout.of_expert(mixture, expert).all(|piece| self.is_ready(piece))
+        self.layout
+            .of_expert(mixture, expert)
+            .all(|piece| self.is_ready(piece) || self.elsewhere.contains(&piece))
     }
 
     pub fn has_reads(&self) -> bool {
@@ -122,6 +127,9 @@ impl<Buffer> ExpertCache<Buffer> {
         let mut missed = 0;
         for demand in demands {
             for piece in self.layout.of_expert(mixture, demand.expert) {
+                if self.elsewhere.contains(&piece) {
+                    continue;
+                }
                 if !self.is_ready(piece) || self.entries[&piece].fresh.is_some() {
                     missed += demand.rows * self.layout.pieces[piece].bytes;
                 }
@@ -148,7 +156,8 @@ impl<Buffer> ExpertCache<Buffer> {
     pub fn expect(&mut self, mixture: usize, experts: &[usize]) {
         let pieces = experts.iter().flat_map(|&expert| self.layout.of_expert(mixture, expert));
         // The other half of the window is for what was not foreseen, which may be needed sooner.
-        let absent = pieces.filter(|piece| !self.entries.contains_key(piece));
+        let absent = pieces
+            .filter(|piece| !self.entries.contains_key(piece) && !self.elsewhere.contains(piece));
         let expected = absent.take(self.window / 2).collect();
         self.guessed = 0;
         for piece in std::mem::replace(&mut self.expected, expected) {
@@ -214,6 +223,29 @@ impl<Buffer> ExpertCache<Buffer> {
             self.let_go(piece);
         }
         is_done
+    }
+
+    /// The bands of the piece that holds a band.
+    pub fn piece_bands(&self, band: usize) -> Range<usize> {
+        self.layout.pieces[self.layout.of_band(band)].bands.clone()
+    }
+
+    /// Forgets a piece that is not in use, now that a device has taken it.
+    pub fn send_away(&mut self, band: usize) {
+        let piece = self.layout.of_band(band);
+        self.requested.remove(&piece);
+        self.expected.retain(|&other| other != piece);
+        self.evict(piece);
+        self.elsewhere.insert(piece);
+        let sent = &self.layout.pieces[piece];
+        self.popularity.note_arrival(sent.mixture, sent.bytes);
+    }
+
+    pub fn take_back(&mut self, band: usize) {
+        let piece = self.layout.of_band(band);
+        self.elsewhere.remove(&piece);
+        let returned = &self.layout.pieces[piece];
+        self.popularity.note_departure(returned.mixture, returned.bytes);
     }
 
     /// Offers a piece for eviction, unless it is still being read or waited for.

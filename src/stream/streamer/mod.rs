@@ -3,8 +3,10 @@
 //! A free reader takes an expert that a router has asked for, or else the trunk's next band, or else
 //! an expert that is only expected.
 
+mod tier;
+
 use std::ops::{DerefMut, Range};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -13,9 +15,10 @@ use super::division::{Division, Shares};
 use super::experts::{Demand, ExpertCache, ExpertTraffic, Fetch, Layout};
 use super::shelf::{FIRM_RING, Order, Shelf, Slot, ring_limit};
 use super::supply::RateMeter;
-use super::{Allocator, BandSource, ReadPlan, Supply, WeightFiles};
+use super::{Allocator, BandSource, DeviceMemory, ReadPlan, Supply, WeightFiles};
 use crate::error::{Result, failed};
 use crate::memory::{Ledger, Region, SpareUser};
+use tier::Tier;
 
 const READERS: usize = 4;
 const READER_STACK: usize = 128 << 10;
@@ -24,6 +27,7 @@ pub struct StreamerSettings<Buffer> {
     pub allocator: Allocator<Buffer>,
     /// The most bytes to hold ahead of compute.
     pub read_ahead: Option<u64>,
+    pub device: Option<DeviceMemory<Buffer>>,
 }
 
 pub struct Streamer<Buffer> {
@@ -33,6 +37,8 @@ pub struct Streamer<Buffer> {
     ledger: Arc<Ledger>,
     allocator: Allocator<Buffer>,
     state: Mutex<State<Buffer>>,
+    /// Set if a device has memory of its own.
+    tier: OnceLock<Arc<Tier<Buffer>>>,
     /// Readers wait here for something to read.
     wanted: Condvar,
     /// Others wait here for a read to end, or for compute to let go of a band.
@@ -82,10 +88,14 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
             ledger,
             allocator: settings.allocator,
             state: Mutex::new(state),
+            tier: OnceLock::new(),
             wanted: Condvar::new(),
             settled: Condvar::new(),
         });
         streamer.ledger.lend_spare_to(Arc::downgrade(&streamer) as _);
+        if let Some(device) = settings.device {
+            streamer.add_tier(device);
+        }
         for _ in 0..READERS {
             let reader = Arc::clone(&streamer);
             let thread = std::thread::Builder::new().name("reader".into()).stack_size(READER_STACK);
@@ -119,8 +129,9 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
 
     /// Pins, and the experts that are in memory.
     pub fn pinned_bytes(&self) -> u64 {
+        let on_device = self.device_bytes();
         let state = self.state.lock();
-        state.shelf.pinned_bytes() + state.experts.held_bytes()
+        state.shelf.pinned_bytes() + state.experts.held_bytes() + on_device
     }
 
     /// Bytes a second while reads were under way. Zero before the first has ended.
@@ -132,14 +143,10 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         self.state.lock().experts.traffic()
     }
 
-    fn shares(&self) -> Shares {
-        self.division.of(self.ledger.spare())
-    }
-
     fn read_until_closed(&self) {
         let mut state = self.state.lock();
         while !state.closed {
-            let shares = self.shares();
+            let shares = self.shares(&state);
             if let Some(fetch) = state.experts.next_demanded(shares.experts) {
                 self.fetch(&mut state, fetch);
             } else if let Some(order) = state.shelf.next_order(shares.trunk) {
@@ -210,6 +217,17 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         Ok(())
     }
 
+    fn visit_on_host(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<()> {
+        if band >= self.plan.first_expert_band() {
+            return self.visit_expert(band, visit);
+        }
+        let buffer = self.acquire(band)?;
+        let outcome = visit(&buffer, self.plan.bands[band].start());
+        drop(buffer);
+        self.release(band);
+        outcome
+    }
+
     fn visit_expert(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<()> {
         let mut state = self.state.lock();
         let (first, is_absent) = state.experts.begin_use(band);
@@ -275,14 +293,10 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
     for Arc<Streamer<Buffer>>
 {
     fn visit(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<()> {
-        if band >= self.plan.first_expert_band() {
-            return self.visit_expert(band, visit);
+        match self.tier.get() {
+            Some(tier) => self.visit_through(tier, band, visit),
+            None => self.visit_on_host(band, visit),
         }
-        let buffer = self.acquire(band)?;
-        let outcome = visit(&buffer, self.plan.bands[band].start());
-        drop(buffer);
-        self.release(band);
-        outcome
     }
 
     fn peek(&self, band: usize, bytes: Range<usize>, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
@@ -301,6 +315,9 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
     }
 
     fn glance(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<bool> {
+        if let Some((buffer, start)) = self.on_device(band) {
+            return visit(&buffer, start).map(|()| true);
+        }
         let mut state = self.state.lock();
         let Slot::Ready { buffer, .. } = &state.shelf.slots[band] else { return Ok(false) };
         let (buffer, start) = (Arc::clone(buffer), self.plan.bands[band].start());
@@ -337,11 +354,17 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
     }
 }
 
+impl<Buffer> Streamer<Buffer> {
+    fn shares(&self, state: &State<Buffer>) -> Shares {
+        self.division.relieved(state.shelf.relief_bytes).of(self.ledger.spare())
+    }
+}
+
 impl<Buffer: Send + Sync> SpareUser for Streamer<Buffer> {
     fn fit_spare(&self) {
         let mut state = self.state.lock();
         loop {
-            let shares = self.division.of(self.ledger.spare());
+            let shares = self.shares(&state);
             let fit =
                 [state.experts.shrink_to(shares.experts), state.shelf.shrink_to(shares.trunk)];
             if fit == [true; 2] || state.closed {

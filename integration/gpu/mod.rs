@@ -1,0 +1,53 @@
+//! Builds the test driver, for the library's tests and for those of the binary.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use sha2::{Digest, Sha256};
+
+const FLAGS: &str = "-std=c++20 -O2 -shared -fPIC -fvisibility=hidden -Wl,-soname,libcuda.so \
+    -mavx2 -mfma -mf16c -ffp-contract=off -fno-strict-aliasing \
+    -fsanitize=alignment -fsanitize-undefined-trap-on-error";
+
+/// Whether the tests are to run on the machine's own GPU.
+pub fn is_real() -> bool {
+    std::env::var_os("TEST_REAL_GPU").is_some_and(|value| !value.is_empty())
+}
+
+/// A folder with a `libcuda.so` that runs the kernels on the CPU. It is built once for each source.
+pub fn test_driver() -> &'static Path {
+    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+    FOLDER.get_or_init(|| {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let (own, kernels) = (root.join("integration/gpu"), root.join("src/backend/cuda/kernels"));
+        let mut hash = Sha256::new();
+        for path in [&own, &kernels].into_iter().flat_map(|folder| files_in(folder)) {
+            hash.update(std::fs::read(path).unwrap());
+        }
+        let name: String = hash.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        let folder = std::env::current_exe().unwrap().with_file_name(format!("test-driver-{name}"));
+        if !folder.join("libcuda.so").exists() {
+            std::fs::create_dir_all(&folder).unwrap();
+            // Another process may be building it too.
+            let partial = folder.join(std::process::id().to_string());
+            let mut compiler = Command::new("g++");
+            compiler
+                .args(FLAGS.split_whitespace())
+                .arg("-I")
+                .arg(kernels)
+                .arg(own.join("driver.cpp"));
+            assert!(compiler.arg("-o").arg(&partial).status().expect("g++ is needed").success());
+            std::fs::rename(partial, folder.join("libcuda.so")).unwrap();
+        }
+        folder
+    })
+}
+
+/// In the order of their names.
+pub fn files_in(folder: &Path) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let mut files: Vec<_> = entries.filter(|path| path.is_file()).collect();
+    files.sort();
+    files
+}

@@ -1,0 +1,351 @@
+//! NVIDIA's driver API, loaded at run time, as owned handles and errors that never panic.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys::{self, CUdevice_attribute, CUevent_flags, CUresult, CUstream_flags};
+
+use crate::error::{Error, failed};
+
+/// CUDA 11.0, which reads the embedded PTX and has every function that is called here.
+const OLDEST_DRIVER: i32 = 11_000;
+
+/// An address on the device.
+pub type Address = u64;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Refusal {
+    call: &'static str,
+    code: CUresult,
+}
+
+type Result<T> = std::result::Result<T, Refusal>;
+
+impl Refusal {
+    pub fn is_out_of_memory(self) -> bool {
+        self.code == CUresult::CUDA_ERROR_OUT_OF_MEMORY
+    }
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut text = std::ptr::null();
+        // SAFETY: the driver gives a static string, or null for a code that it does not know.
+        let text = unsafe {
+            let _ = sys::cuGetErrorString(self.code, &mut text);
+            if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+        };
+        write!(
+            f,
+            "{} (CUDA error {}, from {})",
+            text.to_string_lossy(),
+            self.code as u32,
+            self.call
+        )
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        failed!("the GPU failed: {refusal}")
+    }
+}
+
+/// Calls the driver, with a context made current on this thread if one is given.
+macro_rules! call {
+    ($name:ident($($argument:expr),*)) => {
+        match sys::$name($($argument),*) {
+            CUresult::CUDA_SUCCESS => Ok(()),
+            code => Err(Refusal { call: stringify!($name), code }),
+        }
+    };
+    ($context:expr, $name:ident($($argument:expr),*)) => {
+        call!(cuCtxSetCurrent($context.handle.0)).and_then(|()| call!($name($($argument),*)))
+    };
+}
+
+struct Handle<T>(*mut T);
+// SAFETY: the driver's handles are opaque, and any thread may pass them to it.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+/// The first GPU that `CUDA_VISIBLE_DEVICES` leaves.
+pub struct Context {
+    handle: Handle<sys::CUctx_st>,
+    device: sys::CUdevice,
+    pub name: String,
+    /// Such as 86, for compute capability 8.6.
+    pub capability: u32,
+    pub multiprocessors: usize,
+    pub driver_version: i32,
+}
+
+impl Context {
+    /// Why there is plainly no GPU, which it finds out without starting one.
+    pub fn absence() -> Option<&'static str> {
+        if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|devices| devices.is_empty()) {
+            return Some("CUDA_VISIBLE_DEVICES is empty");
+        }
+        // SAFETY: it loads the system's own driver library.
+        let is_installed = unsafe { sys::is_culib_present() };
+        (!is_installed).then_some("NVIDIA's driver (libcuda.so.1) is not installed")
+    }
+
+    /// The error says why there is no GPU to use.
+    pub fn open() -> std::result::Result<Arc<Self>, String> {
+        // Without the library, any call would panic.
+        if let Some(absence) = Self::absence() {
+            return Err(absence.into());
+        }
+        let mut version = 0;
+        // SAFETY: the pointer is to a live local.
+        unsafe { call!(cuInit(0)).and_then(|()| call!(cuDriverGetVersion(&mut version))) }
+            .map_err(|refusal| refusal.to_string())?;
+        if version < OLDEST_DRIVER {
+            let (major, minor) = (version / 1000, version % 1000 / 10);
+            return Err(format!("NVIDIA's driver is for CUDA {major}.{minor}, and 11.0 is needed"));
+        }
+        Self::retain(version).map(Arc::new).map_err(|refusal| refusal.to_string())
+    }
+
+    fn retain(driver_version: i32) -> Result<Self> {
+        use CUdevice_attribute::*;
+        let (mut device, mut handle, mut name) = (0, null_mut(), [0u8; 256]);
+        // SAFETY: every pointer is to a live local, and the name's length leaves its last zero.
+        unsafe {
+            call!(cuDeviceGet(&mut device, 0))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast::<c_char>(), 255, device))?;
+            let attribute = |which| {
+                let mut value = 0;
+                call!(cuDeviceGetAttribute(&mut value, which, device)).map(|()| value as u32)
+            };
+            let capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+            let multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+            call!(cuDevicePrimaryCtxRetain(&mut handle, device))?;
+            let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+            let (handle, name) = (Handle(handle), name.to_string_lossy().into_owned());
+            Ok(Self { handle, device, name, capability, multiprocessors, driver_version })
+        }
+    }
+
+    pub fn free_bytes(&self) -> Result<u64> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to live locals.
+        unsafe { call!(self, cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| free as u64)
+    }
+
+    pub fn allocate(&self, len: usize) -> Result<Address> {
+        let mut address = 0;
+        // SAFETY: the pointer is to a live local.
+        unsafe { call!(self, cuMemAlloc_v2(&mut address, len)) }.map(|()| address)
+    }
+
+    /// No queued work may still use the memory.
+    pub fn free(&self, address: Address) {
+        // SAFETY: the host never follows a device address.
+        let _ = unsafe { call!(self, cuMemFree_v2(address)) };
+    }
+
+    /// Locks pages in memory, so that the device can copy them while the host goes on.
+    ///
+    /// # Safety
+    /// They must stay mapped until [`Context::unlock`].
+    pub unsafe fn lock(&self, bytes: &mut [u8]) -> Result<()> {
+        let (start, flags) = (bytes.as_mut_ptr().cast(), sys::CU_MEMHOSTREGISTER_DEVICEMAP);
+        // SAFETY: the caller's promise.
+        unsafe { call!(self, cuMemHostRegister_v2(start, bytes.len(), flags)) }
+    }
+
+    pub fn unlock(&self, bytes: &mut [u8]) {
+        // SAFETY: the driver only looks the address up.
+        let _ = unsafe { call!(self, cuMemHostUnregister(bytes.as_mut_ptr().cast())) };
+    }
+
+    /// Where a kernel finds locked host memory.
+    pub fn address_of(&self, locked: &[u8]) -> Result<Address> {
+        let (mut address, start) = (0, locked.as_ptr().cast_mut().cast());
+        // SAFETY: the driver only looks the address up.
+        unsafe { call!(self, cuMemHostGetDevicePointer_v2(&mut address, start, 0)) }?;
+        Ok(address)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: every handle of the context holds it alive.
+        let _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.device)) };
+    }
+}
+
+pub struct Module {
+    context: Arc<Context>,
+    handle: Handle<sys::CUmod_st>,
+}
+
+/// It must not outlive its [`Module`].
+pub struct Function(Handle<sys::CUfunc_st>);
+
+impl Module {
+    /// The driver compiles the PTX for its GPU, and keeps the result on disk for the next time.
+    pub fn load(context: &Arc<Context>, ptx: &str) -> Result<Self> {
+        let (mut handle, ptx) = (null_mut(), CString::new(ptx).unwrap_or_default());
+        // SAFETY: the text ends in a zero, and is not used after the call.
+        unsafe { call!(context, cuModuleLoadData(&mut handle, ptx.as_ptr().cast())) }?;
+        Ok(Self { context: Arc::clone(context), handle: Handle(handle) })
+    }
+
+    pub fn function(&self, name: &str) -> Result<Function> {
+        let (mut handle, name) = (null_mut(), CString::new(name).unwrap_or_default());
+        // SAFETY: the name ends in a zero, and the module is loaded.
+        unsafe {
+            call!(self.context, cuModuleGetFunction(&mut handle, self.handle.0, name.as_ptr()))
+        }?;
+        Ok(Function(Handle(handle)))
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again.
+        let _ = unsafe { call!(self.context, cuModuleUnload(self.handle.0)) };
+    }
+}
+
+/// The shape of a launch.
+#[derive(Debug, Clone, Copy)]
+pub struct Grid {
+    pub blocks: [usize; 3],
+    pub threads: usize,
+    pub shared_bytes: usize,
+}
+
+/// Work that the device does in order.
+pub struct Stream {
+    context: Arc<Context>,
+    handle: Handle<sys::CUstream_st>,
+}
+
+impl Stream {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let (mut handle, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: the pointer is to a live local.
+        unsafe { call!(context, cuStreamCreate(&mut handle, flags)) }?;
+        Ok(Self { context: Arc::clone(context), handle: Handle(handle) })
+    }
+
+    /// # Safety
+    /// `A` must be the struct that the kernel takes, and the function's module must be loaded.
+    pub unsafe fn launch<A>(&self, function: &Function, grid: Grid, arguments: &A) -> Result<()> {
+        // A size that does not fit becomes one that the driver refuses.
+        let size = |size: usize| u32::try_from(size).unwrap_or(u32::MAX);
+        let ([x, y, z], threads) = (grid.blocks.map(size), size(grid.threads));
+        let (shared, stream) = (size(grid.shared_bytes), self.handle.0);
+        let mut all = [std::ptr::from_ref(arguments).cast_mut().cast::<c_void>()];
+        let (function, all) = (function.0.0, all.as_mut_ptr());
+        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
+        unsafe {
+            call!(
+                self.context,
+                cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, stream, all, null_mut())
+            )
+        }
+    }
+
+    /// # Safety
+    /// The bytes must live, unchanged, until the stream has passed this point.
+    pub unsafe fn copy_in(&self, from: &[u8], to: Address) -> Result<()> {
+        let (start, stream) = (from.as_ptr().cast(), self.handle.0);
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.context, cuMemcpyHtoDAsync_v2(to, start, from.len(), stream)) }
+    }
+
+    /// Copies to the device after all queued work, and waits for that.
+    pub fn write(&self, from: &[u8], to: Address) -> Result<()> {
+        // SAFETY: the bytes are borrowed until the stream is empty.
+        unsafe { self.copy_in(from, to) }.and(self.finish())
+    }
+
+    /// Copies from the device after all queued work, and waits for that.
+    pub fn read(&self, from: Address, to: &mut [u8]) -> Result<()> {
+        let (start, stream) = (to.as_mut_ptr().cast(), self.handle.0);
+        // SAFETY: the bytes are borrowed until the stream is empty.
+        unsafe { call!(self.context, cuMemcpyDtoHAsync_v2(start, from, to.len(), stream)) }
+            .and(self.finish())
+    }
+
+    /// Makes the event stand for all that is queued so far.
+    pub fn record(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are alive.
+        unsafe { call!(self.context, cuEventRecord(event.handle.0, self.handle.0)) }
+    }
+
+    /// Holds later work back until what the event stands for now is done.
+    pub fn follow(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are alive.
+        unsafe { call!(self.context, cuStreamWaitEvent(self.handle.0, event.handle.0, 0)) }
+    }
+
+    pub fn finish(&self) -> Result<()> {
+        // SAFETY: the handle is alive.
+        unsafe { call!(self.context, cuStreamSynchronize(self.handle.0)) }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again.
+        let _ = unsafe { call!(self.context, cuStreamDestroy_v2(self.handle.0)) };
+    }
+}
+
+/// A point in a stream. A thread that waits for one sleeps, since a run may wait for days in all.
+pub struct Event {
+    context: Arc<Context>,
+    handle: Handle<sys::CUevent_st>,
+}
+
+impl Event {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        Self::with_flags(context, CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    pub fn timed(context: &Arc<Context>) -> Result<Self> {
+        Self::with_flags(context, CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    fn with_flags(context: &Arc<Context>, flags: CUevent_flags) -> Result<Self> {
+        let mut handle = null_mut();
+        let flags = flags as u32 | CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
+        // SAFETY: the pointer is to a live local.
+        unsafe { call!(context, cuEventCreate(&mut handle, flags)) }?;
+        Ok(Self { context: Arc::clone(context), handle: Handle(handle) })
+    }
+
+    /// Returns at once if the event was never recorded.
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the handle is alive.
+        unsafe { call!(self.context, cuEventSynchronize(self.handle.0)) }
+    }
+
+    /// Both events must be timed, and passed.
+    pub fn since(&self, start: &Self) -> Result<Duration> {
+        let mut millis = 0.0;
+        // SAFETY: both handles are alive, and the pointer is to a live local.
+        unsafe {
+            call!(self.context, cuEventElapsedTime(&mut millis, start.handle.0, self.handle.0))
+        }?;
+        Ok(Duration::try_from_secs_f32(millis / 1000.0).unwrap_or_default())
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again. The driver lets queued work keep what it needs.
+        let _ = unsafe { call!(self.context, cuEventDestroy_v2(self.handle.0)) };
+    }
+}

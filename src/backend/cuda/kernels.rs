@@ -1,0 +1,280 @@
+//! The embedded kernels, and the struct that each takes. `kernels/*.cuh` explain the fields.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::device::Device;
+use super::driver::{Address, Context, Function, Grid, Module};
+use crate::error::Result;
+
+/// PTX for each generation of instructions, newest first, with the compute capability that it needs.
+pub const PTX: [(u32, &str); 2] =
+    [(80, include_str!("ptx/sm_80.ptx")), (75, include_str!("ptx/sm_75.ptx"))];
+
+pub const WARP: usize = 32;
+/// The size of a block, unless a kernel has reason for another.
+pub const THREADS: usize = 256;
+
+pub struct Kernel<Arguments>(Function, PhantomData<Arguments>);
+
+impl<Arguments> Kernel<Arguments> {
+    pub fn launch(&self, device: &Device, grid: Grid, arguments: Arguments) -> Result<()> {
+        if grid.blocks.contains(&0) {
+            return Ok(());
+        }
+        // SAFETY: `Kernels` pairs each function with its struct, and owns the module.
+        Ok(unsafe { device.compute.launch(&self.0, grid, &arguments) }?)
+    }
+}
+
+impl Grid {
+    /// A thread for each column of each row.
+    pub fn each_value(rows: usize, cols: usize) -> Self {
+        let threads = cols.next_multiple_of(WARP).clamp(WARP, THREADS);
+        Self { blocks: [rows, cols.div_ceil(threads), 1], threads, shared_bytes: 0 }
+    }
+
+    /// A thread for each of so many items.
+    pub fn each_item(items: usize) -> Self {
+        let Self { blocks: [_, blocks, _], threads, .. } = Self::each_value(1, items);
+        Self { blocks: [blocks, 1, 1], threads, shared_bytes: 0 }
+    }
+
+    /// A block for each row, which reduces it. Its size depends on the width alone.
+    pub fn each_row(rows: usize, cols: usize) -> Self {
+        let warps = cols.div_ceil(4 * WARP).clamp(1, 32);
+        Self { blocks: [rows, 1, 1], threads: warps * WARP, shared_bytes: 4 * warps }
+    }
+}
+
+macro_rules! kernels {
+    ($($name:ident($arguments:ty)),+ $(,)?) => {
+        pub struct Kernels {
+            $(pub $name: Kernel<$arguments>,)+
+            _module: Module,
+        }
+
+        impl Kernels {
+            pub fn load(context: &Arc<Context>, ptx: &str) -> Result<Self> {
+                let module = Module::load(context, ptx)?;
+                $(let $name = Kernel(module.function(stringify!($name))?, PhantomData);)+
+                Ok(Self { $($name,)+ _module: module })
+            }
+        }
+    };
+}
+
+kernels!(
+    rms_norm(Norm),
+    rope(Rotation),
+    swiglu(Update),
+    add(Update),
+    gather(Picking),
+    scatter_add(Picking),
+    copy_words(Words),
+    expand_runs(Expansion),
+    pad_floats(Expansion),
+    prepare(Preparation),
+    product_32(Product),
+    product_64(Product),
+    product_128(Product),
+    add_slices(Slices),
+    head_product(HeadProduct),
+    head_product_transposed(HeadProduct),
+    copy_heads(HeadCopy),
+    store(Store),
+    move_slots(Moves),
+    attend_1(Attention),
+    attend_4(Attention),
+    attend_8(Attention),
+);
+
+#[repr(C)]
+pub struct Norm {
+    pub x: Address,
+    pub weight: Address,
+    pub out: Address,
+    pub cols: u32,
+    pub eps: f32,
+}
+
+#[repr(C)]
+pub struct Rotation {
+    pub x: Address,
+    pub angles: Address,
+    pub cols: u32,
+    pub head_dim: u32,
+    pub pair_stride: u32,
+    pub partner: u32,
+}
+
+#[repr(C)]
+pub struct Update {
+    pub x: Address,
+    pub y: Address,
+    pub cols: u32,
+    pub y_stride: u32,
+}
+
+#[repr(C)]
+pub struct Picking {
+    pub all: Address,
+    pub picked: Address,
+    pub picks: Address,
+    pub cols: u32,
+}
+
+#[repr(C)]
+pub struct Words {
+    pub from: Address,
+    pub to: Address,
+    pub count: u32,
+}
+
+#[repr(u32)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(non_camel_case_types, reason = "named as the formats name them")]
+pub enum Format {
+    F32,
+    F16,
+    BF16,
+    FP8,
+    Affine4,
+    Affine8,
+    Q4_K,
+    Q5_K,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q8_0,
+    Q2_K,
+    Q3_K,
+    Q6_K,
+    IQ4_NL,
+    IQ4_XS,
+    Affine,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Weights {
+    /// Codes, scales and biases.
+    pub parts: [Address; 3],
+    pub format: Format,
+    pub rows: u32,
+    pub cols: u32,
+    pub row_bytes: u32,
+    pub factors: Format,
+    pub row_factors: u32,
+    pub factor_shift: u32,
+    pub bits: u32,
+    pub skipped: u32,
+}
+
+#[repr(C)]
+pub struct Expansion {
+    pub weights: Weights,
+    pub out: Address,
+    pub out_cols: u32,
+}
+
+#[repr(C)]
+pub struct Preparation {
+    pub x: Address,
+    pub values: Address,
+    pub scales: Address,
+    pub cols: u32,
+    pub padded_cols: u32,
+}
+
+#[repr(C)]
+pub struct Product {
+    pub weights: Weights,
+    pub x: Address,
+    pub scales: Address,
+    pub out: Address,
+    pub tokens: u32,
+    pub padded_cols: u32,
+    pub slice_cols: u32,
+    pub out_cols: u32,
+    pub x_tile_bytes: u32,
+}
+
+#[repr(C)]
+pub struct Slices {
+    pub parts: Address,
+    pub out: Address,
+    pub slices: u32,
+    pub cols: u32,
+    pub out_cols: u32,
+}
+
+/// A stride, a start and a length.
+pub type HeadPart = [u32; 3];
+
+#[repr(C)]
+pub struct HeadProduct {
+    pub x: Address,
+    pub weights: Address,
+    pub out: Address,
+    pub from: HeadPart,
+    pub weight_rows: HeadPart,
+    pub to: HeadPart,
+    pub tokens: u32,
+    pub x_cols: u32,
+    pub weight_cols: u32,
+    pub out_cols: u32,
+    pub first_row: u32,
+    pub end_row: u32,
+}
+
+#[repr(C)]
+pub struct HeadCopy {
+    pub x: Address,
+    pub out: Address,
+    pub from: HeadPart,
+    pub to: HeadPart,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct PageLayout {
+    pub head_dim: u32,
+    pub units: u32,
+    pub parts: u32,
+    pub part_bytes: u32,
+    pub number_bytes: u32,
+}
+
+#[repr(C)]
+pub struct Store {
+    pub keys: Address,
+    pub values: Address,
+    pub slots: Address,
+    pub layout: PageLayout,
+}
+
+#[repr(C)]
+pub struct Moves {
+    pub slots: Address,
+    pub layout: PageLayout,
+    pub count: u32,
+}
+
+#[repr(C)]
+pub struct Attention {
+    pub q: Address,
+    pub carry: Address,
+    pub out: Address,
+    pub queries: Address,
+    pub pages: Address,
+    pub parents: Address,
+    pub layout: PageLayout,
+    pub heads: u32,
+    pub kv_heads: u32,
+    pub value_dim: u32,
+    pub carry_cols: u32,
+    pub scale: f32,
+}

@@ -1,0 +1,66 @@
+//! Small things on their way to the device, such as embeddings and page tables. They go in the order of
+//! the compute stream, and the host does not wait for them.
+
+use std::sync::Arc;
+
+use super::buffer::HostMemory;
+use super::device::{Device, Scratch};
+use super::driver::{Address, Grid};
+use super::kernels::{Kernels, Words};
+use crate::error::Result;
+use crate::memory::Region;
+
+/// The host can be this many messages ahead.
+const BOXES: usize = 16;
+const BOX_WORDS: usize = 32 << 10;
+/// The host memory that the boxes take.
+pub const MAIL_BYTES: u64 = (4 * BOXES * BOX_WORDS) as u64;
+
+pub struct Mail {
+    device: Arc<Device>,
+    boxes: Vec<(HostMemory, Address)>,
+    next: usize,
+    table: Scratch,
+}
+
+impl Mail {
+    pub fn new(device: &Arc<Device>) -> Result<Self> {
+        let new_box = |_| {
+            let memory = HostMemory::new(device, Region::new(4 * BOX_WORDS)?)?;
+            memory.address().map(|address| (memory, address))
+        };
+        let boxes = (0..BOXES).map(new_box).collect::<Result<_>>()?;
+        Ok(Self { device: Arc::clone(device), boxes, next: 0, table: Scratch::default() })
+    }
+
+    pub fn send<Word: Copy>(
+        &mut self,
+        kernels: &Kernels,
+        words: &[Word],
+        to_bytes: impl Fn(Word) -> [u8; 4],
+        to: Address,
+    ) -> Result<()> {
+        for (words, to) in words.chunks(BOX_WORDS).zip((to..).step_by(4 * BOX_WORDS)) {
+            let (memory, from) = &mut self.boxes[self.next];
+            self.next = (self.next + 1) % BOXES;
+            for (bytes, &word) in memory.as_chunks_mut().0.iter_mut().zip(words) {
+                *bytes = to_bytes(word);
+            }
+            let arguments = Words { from: *from, to, count: words.len() as u32 };
+            kernels.copy_words.launch(&self.device, Grid::each_item(words.len()), arguments)?;
+            memory.hold_for_compute()?;
+        }
+        Ok(())
+    }
+
+    /// Puts words where the kernels that are queued before the next table can read them.
+    pub fn table(&mut self, kernels: &Kernels, words: &[u32]) -> Result<Address> {
+        let address = self.table.at_least(&self.device, size_of_val(words))?;
+        self.send(kernels, words, u32::to_ne_bytes, address).map(|()| address)
+    }
+}
+
+/// An address as two words of a table.
+pub fn address_words(address: Address) -> [u32; 2] {
+    [address as u32, (address >> 32) as u32]
+}

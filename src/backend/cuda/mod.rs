@@ -1,0 +1,276 @@
+//! The CUDA backend. `docs/cuda.md` explains its path for weights, its memory and its arithmetic.
+
+mod attention;
+mod buffer;
+mod device;
+mod driver;
+mod kernels;
+mod landing;
+mod mail;
+mod product;
+mod rows;
+#[cfg(test)]
+pub mod tests;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use buffer::{Buffer, HostMemory, Pin};
+use device::{Device, Memory, Scratch};
+use driver::{Address, Context};
+use kernels::{Kernels, PTX};
+use landing::Landing;
+use mail::Mail;
+use product::Operand;
+use rows::Rows;
+
+use super::{AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, Segment, Span};
+use crate::checkpoint::{RopePairing, WeightType};
+use crate::error::{Result, bad_input};
+use crate::memory::{Arena, Bytes, MIB};
+use crate::stream::DeviceMemory;
+
+/// Goes up whenever any output changes by a bit, so that stored state is not reused across it.
+const KERNEL_VERSION: u32 = 1;
+/// Large enough that a copy and a launch cost nothing beside it, and that it fills a large GPU.
+const BAND_BYTES: usize = 32 << 20;
+/// What the default budget leaves to the driver and to a desktop.
+const LEFT_FREE: u64 = 384 * MIB;
+/// How much the driver's heap may grow after the start, when it was measured.
+const DRIVER_GROWTH: u64 = 32 * MIB;
+
+pub struct Cuda {
+    kernels: Kernels,
+    landing: RefCell<Landing>,
+    mail: RefCell<Mail>,
+    sums: RefCell<Scratch>,
+    expanded: RefCell<Scratch>,
+    device: Arc<Device>,
+}
+
+impl Cuda {
+    /// The device memory that it needs for itself: the ring, products' scratch, tables, and what it recycles.
+    pub const SCRATCH_BYTES: u64 =
+        (landing::RING_BYTES + product::SCRATCH_BYTES) as u64 + 2 * MIB + device::RECYCLED_BYTES;
+
+    /// Why this machine plainly has no GPU, if so.
+    pub fn absence() -> Option<&'static str> {
+        Context::absence()
+    }
+
+    /// Takes up to `budget` of the GPU's memory, and by default nearly all that is free. An
+    /// [`Error::Input`](crate::error::Error) says why this machine has no GPU to use.
+    pub fn open(budget: Option<u64>) -> Result<Self> {
+        let context = Context::open().map_err(|cause| bad_input!("{cause}"))?;
+        let Context { ref name, capability, .. } = *context;
+        let Some((_, ptx)) = PTX.iter().find(|&&(needed, _)| needed <= capability) else {
+            let (major, minor) = (capability / 10, capability % 10);
+            return Err(bad_input!(
+                "{name} has compute capability {major}.{minor}, and 7.5 is needed"
+            ));
+        };
+        let kernels = Kernels::load(&context, ptx)?;
+        let free = context.free_bytes()?;
+        if let Some(budget) = budget.filter(|&budget| budget > free) {
+            let (budget, free) = (Bytes(budget), Bytes(free));
+            return Err(bad_input!("--gpu-memory is {budget}, but {name} has only {free} free"));
+        }
+        let device = Device::new(context, budget.unwrap_or(free - LEFT_FREE.min(free / 4)))?;
+        Ok(Self {
+            kernels,
+            landing: Landing::new(&device).into(),
+            mail: Mail::new(&device)?.into(),
+            sums: RefCell::default(),
+            expanded: RefCell::default(),
+            device,
+        })
+    }
+
+    /// The GPU, as a bug report should name it.
+    pub fn describe(&self) -> String {
+        let Context { ref name, capability, driver_version: version, .. } = *self.device.context;
+        let (major, minor) = (version / 1000, version % 1000 / 10);
+        format!("{name} (sm_{capability}, CUDA {major}.{minor})")
+    }
+
+    /// A failure shows at the next fence or download.
+    fn queue(&self, work: impl FnOnce() -> Result<()>) {
+        let _ = self.device.attempt(work);
+    }
+
+    fn table(&self, words: &[u32]) -> Result<Address> {
+        self.mail.borrow_mut().table(&self.kernels, words)
+    }
+}
+
+impl Drop for Cuda {
+    /// Queued kernels need their module.
+    fn drop(&mut self) {
+        self.device.settle();
+    }
+}
+
+impl Backend for Cuda {
+    type Buffer = Buffer;
+    type Rows = Rows;
+    type Operand = Operand;
+    type Page = Memory;
+
+    const NAME: &str = "cuda";
+    const BAND_BYTES: usize = BAND_BYTES;
+    const WEIGHT_ROUNDING: f64 = 1.0 / 1024.0;
+
+    fn numerics_id(&self, kv_type: KvType) -> String {
+        let capability = self.device.context.capability;
+        format!("cuda-sm{capability}-kv{}-v{KERNEL_VERSION}", kv_type.name())
+    }
+
+    fn device_memory(&self) -> Option<DeviceMemory<Buffer>> {
+        Some(DeviceMemory {
+            ledger: Arc::clone(&self.device.ledger),
+            scratch_bytes: Self::SCRATCH_BYTES,
+            footprint: Pin::footprint,
+            copy: Pin::copy,
+        })
+    }
+
+    fn finish(&self) -> Result<Duration> {
+        self.device.settle();
+        self.device.attempt(|| self.landing.borrow_mut().take_busy())
+    }
+
+    fn buffer_allocator(&self) -> Box<dyn Fn(usize) -> Result<Buffer> + Send + Sync> {
+        let (device, arena) = (Arc::clone(&self.device), Arena::default());
+        Box::new(move |len| HostMemory::new(&device, arena.region(len)?).map(Buffer::Host))
+    }
+
+    fn new_rows(&self, capacity: usize) -> Result<Rows> {
+        Rows::new(&self.device, capacity)
+    }
+
+    fn new_operand(&self, max_rows: usize, max_cols: usize) -> Result<Operand> {
+        Operand::new(&self.device, max_rows, max_cols)
+    }
+
+    fn new_page(&self, shape: AttentionShape) -> Result<Memory> {
+        let (head_dim, most) = (shape.head_dim, attention::MAX_HEAD_DIM);
+        if head_dim > most {
+            return Err(bad_input!("head_dim is {head_dim}; the most is {most}"));
+        }
+        Memory::new(&self.device, attention::page_len(shape))
+    }
+
+    fn rows_bytes(&self, capacity: usize) -> u64 {
+        Memory::footprint(4 * capacity)
+    }
+
+    fn operand_bytes(&self, max_rows: usize, max_cols: usize) -> u64 {
+        Memory::footprint(Operand::len(max_rows, max_cols))
+    }
+
+    fn page_bytes(&self, shape: AttentionShape) -> u64 {
+        Memory::footprint(attention::page_len(shape))
+    }
+
+    fn overhead_bytes(&self, _shape: AttentionShape, _max_cols: usize) -> u64 {
+        mail::MAIL_BYTES + DRIVER_GROWTH + 3 * Arena::OVERHEAD_BYTES
+    }
+
+    fn upload(&self, values: &[f32], cols: usize, out: &mut Rows) {
+        let to = out.reshape(values.len() / cols, cols);
+        self.queue(|| self.mail.borrow_mut().send(&self.kernels, values, f32::to_ne_bytes, to));
+    }
+
+    fn download<'a>(&self, rows: &'a mut Rows) -> Result<&'a [f32]> {
+        rows.download(&self.device)
+    }
+
+    /// It need not wait: whoever changes or drops a buffer does.
+    fn fence(&self, _buffer: &Buffer) -> Result<()> {
+        self.device.health()
+    }
+
+    fn rms_norm(&self, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
+        self.queue(|| self.normalize(x, weight, eps, out));
+    }
+
+    fn prepare(&self, x: &Rows, _ty: WeightType, out: &mut Operand) {
+        self.queue(|| self.prepare_operand(x, out));
+    }
+
+    fn product(&self, x: &Operand, band: Band<'_, Buffer>, out_cols: usize, out: &mut Rows) {
+        self.queue(|| self.multiply(x, &band, out_cols, out));
+    }
+
+    fn head_product(&self, x: &Rows, band: Band<'_, Buffer>, map: HeadProduct, out: &mut Rows) {
+        self.queue(|| self.multiply_heads(x, &band, map, out));
+    }
+
+    fn copy_heads(&self, x: &Rows, from: HeadPart, to: HeadPart, out: &mut Rows) {
+        self.queue(|| self.copy_head_parts(x, from, to, out));
+    }
+
+    fn rope(&self, x: &mut Rows, angles: &Rows, pairing: RopePairing) {
+        self.queue(|| self.rotate(x, angles, pairing));
+    }
+
+    fn store(
+        &self,
+        shape: AttentionShape,
+        kv: [&Rows; 2],
+        sequences: &mut [(&Segment, usize, &mut [Memory])],
+    ) {
+        self.queue(|| self.store_slots(shape, kv, sequences));
+    }
+
+    fn attend(
+        &self,
+        shape: AttentionShape,
+        q: &Rows,
+        spans: &[Span<'_, Self>],
+        carry: &mut Rows,
+        out: &mut Rows,
+    ) {
+        self.queue(|| self.attend_spans(shape, q, spans, [carry, out]));
+    }
+
+    fn move_slots(&self, shape: AttentionShape, pages: &mut [Memory], moves: &[(usize, usize)]) {
+        self.queue(|| self.copy_slots(shape, pages, moves));
+    }
+
+    fn saved_page_bytes(&self, shape: AttentionShape) -> usize {
+        attention::page_len(shape)
+    }
+
+    fn save_page(&self, _shape: AttentionShape, page: &Memory, out: &mut [u8]) -> Result<()> {
+        assert_eq!(out.len(), page.len);
+        self.device.attempt(|| Ok(self.device.compute.read(page.address, out)?))
+    }
+
+    fn load_page(&self, _shape: AttentionShape, saved: &[u8], page: &mut Memory) -> Result<()> {
+        assert_eq!(saved.len(), page.len);
+        self.device.attempt(|| Ok(self.device.compute.write(saved, page.address)?))
+    }
+
+    fn swiglu(&self, gate: &mut Rows, up: &Rows) {
+        self.queue(|| self.update(&self.kernels.swiglu, gate, up));
+    }
+
+    fn add(&self, x: &mut Rows, y: &Rows) {
+        self.queue(|| self.update(&self.kernels.add, x, y));
+    }
+
+    fn scatter_add(&self, x: &mut Rows, y: &Rows, rows: &[usize], weights: &[f32]) {
+        assert!(rows.is_sorted_by(|a, b| a < b));
+        let picks = rows.iter().copied().zip(weights.iter().copied());
+        self.queue(|| self.pick(&self.kernels.scatter_add, [x, y], picks));
+    }
+
+    fn gather(&self, x: &Rows, rows: &[usize], out: &mut Rows) {
+        self.queue(|| {
+            out.reshape(rows.len(), x.cols);
+            self.pick(&self.kernels.gather, [x, out], rows.iter().map(|&row| (row, 1.0)))
+        });
+    }
+}

@@ -1,0 +1,180 @@
+//! These run on the test driver, or with `TEST_REAL_GPU=1` on the machine's GPU.
+#![allow(unsafe_code)]
+
+#[path = "../../../integration/gpu/mod.rs"]
+mod gpu;
+
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use sha2::{Digest, Sha256};
+
+use super::*;
+use crate::backend::conformance::attention::{Cache, shapes, tokens};
+use crate::backend::conformance::products::{Matrix, every_type};
+use crate::backend::conformance::{self, Random, assert_same_bits, conformance_tests, rowwise};
+use crate::checkpoint::{Factors, Tensor};
+
+fn open_with(budget: Option<u64>) -> Cuda {
+    if !gpu::is_real() {
+        let path =
+            CString::new(gpu::test_driver().join("libcuda.so").as_os_str().as_bytes()).unwrap();
+        // SAFETY: it is our own library. Once it is loaded, its name stands for it.
+        assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null());
+    }
+    Cuda::open(budget).unwrap()
+}
+
+pub fn open() -> Cuda {
+    open_with(None)
+}
+
+fn backends() -> [Cuda; 1] {
+    [open()]
+}
+
+conformance_tests!(
+    #[ignore = "needs g++ or a GPU"]
+    backends()
+);
+
+#[test]
+fn the_ptx_was_made_from_these_kernels() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/backend/cuda/kernels");
+    let mut hash = Sha256::new();
+    for path in gpu::files_in(&folder) {
+        if path.extension().is_some_and(|ending| ending.as_bytes().starts_with(b"cu")) {
+            hash.update(std::fs::read(path).unwrap());
+        }
+    }
+    let hash: String = hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+    for (_, ptx) in PTX {
+        assert!(ptx.lines().next().unwrap().ends_with(&hash), "run kernels/compile.py");
+    }
+}
+
+/// A sum could hide one wrong weight within the tolerance.
+#[test]
+#[ignore = "needs g++ or a GPU"]
+fn every_weight_is_decoded_in_its_place() {
+    let (cuda, random) = (open(), &mut Random::new(1));
+    for (ty, cols) in every_type().flat_map(|ty| [(ty, 77), (ty, 512)]) {
+        let matrix = Matrix::random(ty, 5, cols, random);
+        let cols = matrix.cols;
+        let identity: Vec<_> = (0..cols * cols).map(|i| f32::from(i / cols == i % cols)).collect();
+        let (transposed, weights) = (matrix.multiply(&cuda, &identity, 5), matrix.values());
+        for (row, weights) in weights.chunks(cols).enumerate() {
+            for (col, &expected) in weights.iter().enumerate() {
+                let run = weights[col / 32 * 32..].iter().take(32);
+                let largest = run.fold(0.0, |largest, weight| weight.abs().max(largest));
+                let actual = transposed[5 * col + row];
+                let is_close = (actual - expected).abs() <= largest / 512.0;
+                assert!(is_close, "{ty:?}, row {row}, column {col}: {actual} is not {expected}");
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs g++ or a GPU"]
+fn tiles_slices_and_pieces_change_no_bit() {
+    let (cuda, random) = (open(), &mut Random::new(2));
+    let fp8 = WeightType::SCALED[0];
+    for (ty, rows, cols) in
+        [(WeightType::Q6_K, 133, 3328), (WeightType::F32, 70, 1300), (fp8, 300, 333)]
+    {
+        let matrix = Matrix::random(ty, rows, cols, random);
+        let x = random.floats(150 * cols);
+        matrix.check(&cuda, &x[..2 * cols], 1e-3);
+        let narrow: Vec<_> =
+            x.chunks(31 * cols).flat_map(|x| matrix.multiply(&cuda, x, 32)).collect();
+        for tokens in [1, 50, 150] {
+            let together = matrix.multiply(&cuda, &x[..tokens * cols], rows);
+            assert_same_bits(
+                &together,
+                &narrow[..tokens * rows],
+                &format!("{ty:?}, {tokens} rows"),
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs g++ or a GPU"]
+fn activations_beyond_the_range_of_f16_are_scaled() {
+    let (cuda, random) = (open(), &mut Random::new(3));
+    let matrix = Matrix::random(WeightType::Q8_0, 3, 96, random);
+    let rows = [1e-30, 1e-6, 7e4, 1e30]
+        .map(|size| random.floats(96).iter().map(|x| x * size).collect::<Vec<_>>());
+    matrix.check(&cuda, &rows.concat(), 1e-3);
+}
+
+/// Multiplies 1 by a weight of 2, and has `refill` make the weight 3 before the result is fetched.
+fn product_across(refill: impl FnOnce(&mut HostMemory, &[u8])) -> f32 {
+    let cuda = open();
+    let mut buffer = cuda.buffer_allocator()(4).unwrap();
+    buffer.copy_from_slice(&2f32.to_le_bytes());
+    let (mut operand, mut out) = (cuda.new_operand(1, 1).unwrap(), cuda.new_rows(1).unwrap());
+    cuda.prepare(&conformance::upload(&cuda, &[1.0], 1), WeightType::F32, &mut operand);
+    let (ty, factors) = (WeightType::F32, Factors::default());
+    let tensor = Tensor { file: 0, offset: 0, ty, rows: 1, cols: 1, factors };
+    cuda.product(&operand, Band::new(&buffer, 0, tensor, 0..1), 1, &mut out);
+    let Buffer::Host(host) = &mut buffer else { unreachable!() };
+    refill(host, &3f32.to_le_bytes());
+    conformance::download(&cuda, out)[0]
+}
+
+#[test]
+#[ignore = "needs g++ or a GPU"]
+fn a_buffer_is_refilled_only_after_its_copy() {
+    assert_eq!(product_across(|buffer, bytes| buffer.copy_from_slice(bytes)), 2.0);
+    if !gpu::is_real() {
+        let hasty = product_across(|buffer, bytes| buffer.without_waiting().copy_from_slice(bytes));
+        assert_eq!(hasty, 3.0, "the test driver must expose the race");
+    }
+}
+
+#[test]
+#[ignore = "needs g++ or a GPU"]
+fn an_upload_may_be_larger_than_the_mail() {
+    let cuda = open();
+    let values = Random::new(4).floats(mail::MAIL_BYTES as usize / 4 + 1001);
+    let rows = conformance::upload(&cuda, &values, 1);
+    assert_same_bits(&conformance::download(&cuda, rows), &values, "a large upload");
+}
+
+#[test]
+#[ignore = "needs g++ or a GPU"]
+fn a_full_budget_refuses_an_allocation_and_spoils_nothing() {
+    let cuda = open_with(Some(4 * MIB));
+    drop([(); 3].map(|()| cuda.new_rows(1 << 18).unwrap()));
+    let most = cuda.new_rows(1 << 20).unwrap();
+    let refusal = cuda.new_rows(1).err().unwrap().to_string();
+    assert!(refusal.contains("out of memory") && refusal.contains("--gpu-memory 4"), "{refusal}");
+    drop(most);
+    assert_eq!(conformance::download(&cuda, conformance::upload(&cuda, &[5.0], 1)), [5.0]);
+}
+
+/// A real GPU rounds its sums in its own way, so only the test driver's bits are recorded.
+#[test]
+#[ignore = "needs g++ or a GPU"]
+fn a_kernel_version_names_one_set_of_bits() {
+    let (cuda, random, mut hash) = (open(), &mut Random::new(5), Sha256::new());
+    let mut add =
+        |values: Vec<f32>| values.iter().for_each(|value| hash.update(value.to_le_bytes()));
+    for ty in every_type() {
+        let matrix = Matrix::random(ty, 3, 5000, random);
+        add(matrix.multiply(&cuda, &random.floats(matrix.cols), 3));
+    }
+    for shape in shapes() {
+        add(Cache::new(&cuda, shape).extend(0, &tokens(shape, 40, random)));
+    }
+    let (x, y) = (random.floats(4 * 258), random.floats(4 * 258));
+    add(rowwise::rms_norm(&cuda, &x, &y[..258]));
+    add(rowwise::swiglu(&cuda, &x, &y, 258));
+    add(rowwise::rope(&cuda, &x, &y[..4 * 86], 86, RopePairing::Halves));
+    let hash = u64::from_be_bytes(*hash.finalize().first_chunk().unwrap());
+    let is_recorded = (KERNEL_VERSION, hash) == (1, 0x0c97_6c00_0cce_31dc);
+    assert!(is_recorded || gpu::is_real(), "raise KERNEL_VERSION and record {hash:#x}");
+}

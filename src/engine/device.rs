@@ -1,0 +1,55 @@
+//! Divides the memory of a device that has its own.
+
+use std::sync::Arc;
+
+use super::costs::Mebibytes;
+use super::scratch::SMALLEST;
+use super::speculation::STEP;
+use crate::backend::Backend;
+use crate::error::{Result, bad_input, failed};
+use crate::memory::{Bytes, Ledger, Reservation};
+use crate::model::Blueprint;
+
+pub struct DevicePlan {
+    /// The account in which the workspace and KV are planned. Pins borrow what they do not fill.
+    pub working: Arc<Ledger>,
+    /// What that leaves for KV beside the smallest workspace.
+    pub kv_bytes: u64,
+    /// Whether the draft's weights are on the device. Otherwise they cross the bus in each step.
+    pub holds_draft: bool,
+    _scratch: Reservation,
+}
+
+impl DevicePlan {
+    /// None if the backend computes in the host's memory. A budget that does not hold `least_kv` is
+    /// refused, with the smallest one that does.
+    pub fn new<B: Backend>(
+        backend: &B,
+        target: &Blueprint<B>,
+        draft: Option<&Blueprint<B>>,
+        least_kv: u64,
+    ) -> Result<Option<Self>> {
+        let Some(memory) = backend.device_memory() else { return Ok(None) };
+        let drafting = draft.map_or(0, |draft| draft.vector_bytes() + draft.workspace_bytes(STEP));
+        let fixed = memory.scratch_bytes + target.vector_bytes() + drafting;
+        let (limit, seats) = (memory.ledger.limit(), target.workspace_bytes(SMALLEST));
+        let Some(flexible) = limit.checked_sub(fixed + seats + least_kv) else {
+            return Err(bad_input!(
+                "{} of GPU memory is too small for this model; the smallest --gpu-memory that works is {}",
+                Bytes(limit),
+                Mebibytes::holding(fixed + seats + least_kv),
+            ));
+        };
+        let draft_bytes =
+            draft.map(Blueprint::device_bytes).filter(|&bytes| bytes <= flexible / 3 * 2);
+        let working = limit - fixed - draft_bytes.unwrap_or(0);
+        let scratch = memory.ledger.reserve(memory.scratch_bytes);
+        Ok(Some(Self {
+            working: Ledger::new(working),
+            kv_bytes: working - seats,
+            holds_draft: draft_bytes.is_some(),
+            _scratch: scratch
+                .map_err(|shortfall| failed!("cannot start on the GPU: {shortfall}"))?,
+        }))
+    }
+}
