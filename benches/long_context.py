@@ -53,7 +53,7 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--model", default=harness.TARGET, help="a safetensors model's hub id")
     parser.add_argument("--draft", default=harness.DRAFT)
-    parser.add_argument("--sentences", type=int, default=670, help="of about ten tokens each")
+    parser.add_argument("--sentences", type=int, default=690, help="of about ten tokens each")
     parser.add_argument("--state-dir", type=Path, default=Path.home(), help="on the disk to test")
     args = parser.parse_args()
     model = Path(subprocess.check_output([args.binary, "pull", args.model], text=True).strip())
