@@ -113,6 +113,10 @@ fn products(cuda: &Cuda, device: &DeviceMemory<Buffer>) {
                 let len = rows.len() * ty.row_bytes(cols);
                 let mut host = cuda.buffer_allocator()(len).unwrap();
                 host.copy_from_slice(&noise(len));
+                if ty == WeightType::BF16 {
+                    // As they are, they would round to zero.
+                    host.iter_mut().skip(1).step_by(2).for_each(|high| *high |= 0x28);
+                }
                 let copy = (device.copy)(&host, &[0..len, 0..0], Placing::Alone).unwrap();
                 (copy.expect("the GPU is too small").0, rows)
             };
