@@ -14,10 +14,12 @@ BLOCK = 4 << 20
 PLAIN = ("--no-speculation", "--temperature", 0, "--ignore-eos")
 
 
-def bare_rate(path: Path, threads: int) -> float:
+def bare_rate(path: Path, threads: int, most_bytes: int | None = None) -> float:
     """Bytes a second that a loop of direct reads into huge pages gets from the file."""
     file = os.open(path, os.O_RDONLY | os.O_DIRECT)
-    offsets = iter(range(0, path.stat().st_size - BLOCK, BLOCK))
+    size = path.stat().st_size
+    stride = BLOCK * max(1, size // (most_bytes or size))
+    offsets = iter(range(0, size - BLOCK, stride))
     buffers = []
     for _ in range(threads):
         # A length of whole huge pages makes Linux align the mapping to one.
