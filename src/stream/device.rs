@@ -40,9 +40,8 @@ pub enum Placing<'a, Buffer> {
     },
 }
 
-/// Neighbouring bands in one copy.
 struct Pin<Buffer> {
-    bands: Range<usize>,
+    band: usize,
     bytes: u64,
     buffer: Arc<Buffer>,
 }
@@ -111,15 +110,15 @@ impl<Buffer> DevicePins<Buffer> {
         self.spare().saturating_sub(self.relief.last().map_or(0, |&(all, _)| all))
     }
 
-    /// Copies bands, which lie at `starts` in `buffer`, if they belong on the device.
+    /// Copies a band, which lies at `start` in `buffer`, if it belongs on the device.
     pub fn offer(
         &mut self,
         plan: &ReadPlan,
-        bands: Range<usize>,
+        band: usize,
         buffer: &Buffer,
-        starts: impl Fn(usize) -> usize,
+        start: usize,
     ) -> Result<bool> {
-        let threshold = self.thresholds.get(bands.start).copied();
+        let threshold = self.thresholds.get(band).copied();
         let placing = match threshold {
             Some(threshold) if threshold > self.spare() => return Ok(false),
             Some(_) => Placing::Alone,
@@ -128,7 +127,7 @@ impl<Buffer> DevicePins<Buffer> {
                 room: self.expert_share().saturating_sub(self.expert_bytes),
             },
         };
-        let all: Vec<_> = bands.clone().flat_map(|band| parts(plan, band, starts(band))).collect();
+        let all: Vec<_> = parts(plan, band, start).collect();
         let Some((copy, bytes)) = (self.memory.copy)(buffer, &all, placing)? else {
             // So the host pins instead what the device cannot.
             if threshold.is_some() {
@@ -140,30 +139,30 @@ impl<Buffer> DevicePins<Buffer> {
             return Ok(false);
         };
         let buffer = Arc::new(copy);
-        self.bands.extend(bands.clone().map(|band| (band, (Arc::clone(&buffer), starts(band)))));
-        self.weight_bytes += plan.bytes_of(bands.clone());
+        self.bands.insert(band, (Arc::clone(&buffer), start));
+        self.weight_bytes += plan.bands[band].bytes() as u64;
         match threshold {
-            Some(threshold) => drop(self.trunk.insert((threshold, bands.start))),
+            Some(threshold) => drop(self.trunk.insert((threshold, band))),
             None => {
                 self.expert_bytes += bytes;
-                self.experts.push(Pin { bands, bytes, buffer });
+                self.experts.push(Pin { band, bytes, buffer });
             }
         }
         Ok(true)
     }
 
-    /// Drops a pin that the spare memory no longer covers, and says which bands it held.
-    pub fn evict_one(&mut self, plan: &ReadPlan) -> Option<Range<usize>> {
-        let bands = if self.expert_bytes > self.expert_share() {
-            let Pin { bands, bytes, .. } = self.experts.pop()?;
+    /// Drops a pin that the spare memory no longer covers, and says which band it held.
+    pub fn evict_one(&mut self, plan: &ReadPlan) -> Option<usize> {
+        let band = if self.expert_bytes > self.expert_share() {
+            let Pin { band, bytes, .. } = self.experts.pop()?;
             self.expert_bytes -= bytes;
-            bands
+            band
         } else {
             self.trunk.last().filter(|&&(threshold, _)| threshold > self.spare())?;
-            self.trunk.pop_last().map(|(_, band)| band..band + 1)?
+            self.trunk.pop_last()?.1
         };
-        bands.clone().for_each(|band| drop(self.bands.remove(&band)));
-        self.weight_bytes -= plan.bytes_of(bands.clone());
-        Some(bands)
+        self.bands.remove(&band);
+        self.weight_bytes -= plan.bands[band].bytes() as u64;
+        Some(band)
     }
 }

@@ -4,7 +4,7 @@
 //! them, so it is pinned first. Before that, the experts get enough buffers to keep the disk busy.
 
 use super::ReadPlan;
-use super::experts::Layout;
+use super::experts::Footprints;
 use super::shelf::{extra_ring_bytes, ring_limit};
 use crate::memory::Region;
 
@@ -24,13 +24,14 @@ pub struct Shares {
 }
 
 impl Division {
-    pub fn new(plan: &ReadPlan, layout: &Layout, ring_limit: usize) -> Self {
+    pub fn new(plan: &ReadPlan, ring_limit: usize) -> Self {
+        let experts = Footprints::of(plan);
         let cycle = plan.bands[..plan.cycle].iter();
         Self {
-            expert_window: layout.spare_for(ring_limit),
+            expert_window: experts.spare_for(experts.window(plan, ring_limit)),
             ring: extra_ring_bytes(plan, ring_limit),
             pins: cycle.map(|band| Region::footprint(band.buffer_len())).sum(),
-            experts: layout.total_footprint().saturating_sub(layout.firm_buffer_bytes()),
+            experts: experts.total.saturating_sub(experts.firm),
         }
     }
 
@@ -62,17 +63,14 @@ pub struct Forecast<'a> {
 #[allow(dead_code)]
 impl<'a> Forecast<'a> {
     pub fn new(plan: &'a ReadPlan, spare: u64, read_ahead: Option<u64>) -> Self {
-        let layout = Layout::new(plan);
-        let division = Division::new(plan, &layout, ring_limit(plan, read_ahead));
+        let Footprints { firm, total, .. } = Footprints::of(plan);
+        let division = Division::new(plan, ring_limit(plan, read_ahead));
         let Shares { trunk, experts } = division.of(spare);
         let read_ahead_bytes = trunk.min(division.ring);
         let tables = plan.bytes_of(plan.cycle..plan.first_expert_band());
         let pinned_bytes = (trunk - read_ahead_bytes).min(division.pins + tables);
         let absent = |held: u64, all: u64| all.saturating_sub(held) as f64 / all.max(1) as f64;
-        let absent = [
-            absent(pinned_bytes, division.pins),
-            absent(experts + layout.firm_buffer_bytes(), layout.total_footprint()),
-        ];
+        let absent = [absent(pinned_bytes, division.pins), absent(experts + firm, total)];
         Self { plan, read_ahead_bytes, pinned_bytes, expert_cache_bytes: experts, absent }
     }
 

@@ -9,7 +9,7 @@ const BAND: usize = 16 << 10;
 const BANDS: usize = 40;
 /// Tensors are not aligned in real files, and neither is a file's end.
 const HEADER: usize = 1234;
-/// Two mixtures follow the trunk's bands in the file. An expert is three matrices, in two pieces.
+/// Two mixtures follow the trunk's bands in the file. An expert is three matrices.
 const EXPERTS: usize = 8;
 const MATRIX: usize = BAND / 2;
 

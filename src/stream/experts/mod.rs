@@ -1,11 +1,11 @@
 //! Routed experts, which are read when a router asks for them. `docs/experts.md` has the design.
 
 mod cache;
-mod layout;
+mod footprints;
 mod popularity;
 
-pub use cache::{ExpertCache, Fetch};
-pub use layout::Layout;
+pub use cache::ExpertCache;
+pub use footprints::Footprints;
 
 /// An expert that a router has chosen.
 #[derive(Debug, Clone, Copy)]

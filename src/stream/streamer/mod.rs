@@ -12,7 +12,7 @@ use std::time::Instant;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::division::{Division, Shares};
-use super::experts::{Demand, ExpertCache, ExpertTraffic, Fetch, Layout};
+use super::experts::{Demand, ExpertCache, ExpertTraffic, Footprints};
 use super::shelf::{FIRM_RING, Order, Shelf, Slot, ring_limit};
 use super::supply::RateMeter;
 use super::{Allocator, BandSource, DeviceMemory, ReadPlan, Supply, WeightFiles};
@@ -21,7 +21,15 @@ use crate::memory::{Ledger, Region, SpareUser};
 use tier::Tier;
 
 const READERS: usize = 4;
+/// The bands of experts are often small, and it takes more of them to keep a disk busy.
+const READERS_WITH_EXPERTS: usize = 12;
+/// Past two reads, they keep only this much under way. More would delay what is needed first.
+const QUEUE_BYTES: usize = 8_000_000;
 const READER_STACK: usize = 128 << 10;
+
+fn readers(plan: &ReadPlan) -> usize {
+    if plan.mixtures.is_empty() { READERS } else { READERS_WITH_EXPERTS }
+}
 
 pub struct StreamerSettings<Buffer> {
     pub allocator: Allocator<Buffer>,
@@ -31,7 +39,7 @@ pub struct StreamerSettings<Buffer> {
 }
 
 pub struct Streamer<Buffer> {
-    plan: ReadPlan,
+    plan: Arc<ReadPlan>,
     division: Division,
     files: Arc<WeightFiles>,
     ledger: Arc<Ledger>,
@@ -53,15 +61,18 @@ struct State<Buffer> {
     experts: ExpertCache<Buffer>,
     supply: Supply,
     meter: RateMeter,
+    /// The reads under way, and their bytes.
+    reads: usize,
+    reading_bytes: usize,
     closed: bool,
 }
 
 impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     /// The memory to reserve for a streamer. Anything more, it borrows from what is spare.
     pub fn firm_bytes(plan: &ReadPlan) -> u64 {
-        let bookkeeping = 240 * plan.bands.len() + READERS * READER_STACK;
+        let bookkeeping = 240 * plan.bands.len() + readers(plan) * READER_STACK;
         FIRM_RING as u64 * Region::footprint(plan.buffer_len())
-            + Layout::new(plan).firm_bytes()
+            + Footprints::of(plan).firm
             + bookkeeping as u64
     }
 
@@ -72,13 +83,16 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         ledger: Arc<Ledger>,
         settings: StreamerSettings<Buffer>,
     ) -> Result<Arc<Self>> {
-        let (ring, layout) = (ring_limit(&plan, settings.read_ahead), Layout::new(&plan));
-        let division = Division::new(&plan, &layout, ring);
+        let (ring, plan) = (ring_limit(&plan, settings.read_ahead), Arc::new(plan));
+        let window = Footprints::of(&plan).window(&plan, ring);
+        let division = Division::new(&plan, ring);
         let state = State {
             shelf: Shelf::new(&plan, ring),
-            experts: ExpertCache::new(&plan, layout, ring),
+            experts: ExpertCache::new(Arc::clone(&plan), window),
             supply: Supply::default(),
             meter: RateMeter::default(),
+            reads: 0,
+            reading_bytes: 0,
             closed: false,
         };
         let streamer = Arc::new(Self {
@@ -96,7 +110,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         if let Some(device) = settings.device {
             streamer.add_tier(device);
         }
-        for _ in 0..READERS {
+        for _ in 0..readers(&streamer.plan) {
             let reader = Arc::clone(&streamer);
             let thread = std::thread::Builder::new().name("reader".into()).stack_size(READER_STACK);
             if let Err(cause) = thread.spawn(move || reader.read_until_closed()) {
@@ -146,64 +160,48 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     fn read_until_closed(&self) {
         let mut state = self.state.lock();
         while !state.closed {
-            let shares = self.shares(&state);
-            if let Some(fetch) = state.experts.next_demanded(shares.experts) {
-                self.fetch(&mut state, fetch);
-            } else if let Some(order) = state.shelf.next_order(shares.trunk) {
-                self.read_ahead(&mut state, order);
-            } else if let Some(fetch) = state.experts.next_guessed(shares.experts) {
-                self.fetch(&mut state, fetch);
-            } else {
+            let Some(order) = self.next_order(&mut state) else {
                 self.wanted.wait(&mut state);
                 continue;
+            };
+            // There may be more to read than this thread can take.
+            self.wanted.notify_one();
+            let (band, started) = (order.band, Instant::now());
+            let bytes = self.plan.bands[band].bytes();
+            (state.reads, state.reading_bytes) = (state.reads + 1, state.reading_bytes + bytes);
+            let outcome = MutexGuard::unlocked(&mut state, || self.read(order));
+            (state.reads, state.reading_bytes) = (state.reads - 1, state.reading_bytes - bytes);
+            let reading = started..Instant::now();
+            if outcome.is_ok() {
+                state.meter.record(&reading, bytes);
+            }
+            if band >= self.plan.first_expert_band() {
+                state.experts.finish(band, outcome, reading);
+            } else {
+                state.shelf.slots[band] = match outcome {
+                    Ok(buffer) => Slot::Ready { buffer: Arc::new(buffer), fresh: Some(reading) },
+                    Err(error) => Slot::Failed(error),
+                };
             }
             self.settled.notify_all();
         }
     }
 
-    fn read_ahead(&self, state: &mut Guard<'_, Buffer>, order: Order<Buffer>) {
-        let Order { band, buffer, buffer_len } = order;
-        let (outcome, reading) = self.read(state, band..band + 1, buffer, buffer_len);
-        state.shelf.slots[band] = match outcome {
-            Ok(buffer) => Slot::Ready { buffer: Arc::new(buffer), fresh: Some(reading) },
-            Err(error) => Slot::Failed(error),
-        };
-    }
-
-    fn fetch(&self, state: &mut Guard<'_, Buffer>, fetch: Fetch<Buffer>) {
-        let (outcome, reading) = self.read(state, fetch.bands, fetch.buffer, fetch.buffer_len);
-        state.experts.finish(fetch.piece, outcome, reading);
-    }
-
-    /// Reads bands into one buffer, each after the one before, with the lock released.
-    fn read(
-        &self,
-        state: &mut Guard<'_, Buffer>,
-        bands: Range<usize>,
-        buffer: Option<Buffer>,
-        buffer_len: usize,
-    ) -> (Result<Buffer>, Range<Instant>) {
-        // There may be more to read than this thread can take.
-        self.wanted.notify_one();
-        let started = Instant::now();
-        let outcome = MutexGuard::unlocked(state, || {
-            let mut buffer = buffer.map_or_else(|| (self.allocator)(buffer_len), Ok)?;
-            for band in bands.clone() {
-                let place = &mut buffer[self.offset(bands.start, band)..];
-                self.files.read_band(self.plan.bands[band], place, false)?;
-            }
-            Ok(buffer)
-        });
-        let reading = started..Instant::now();
-        if outcome.is_ok() {
-            state.meter.record(&reading, self.plan.bytes_of(bands) as usize);
+    fn next_order(&self, state: &mut State<Buffer>) -> Option<Order<Buffer>> {
+        let is_full = state.reads >= 2 && state.reading_bytes >= QUEUE_BYTES;
+        if is_full && !self.plan.mixtures.is_empty() {
+            return None;
         }
-        (outcome, reading)
+        let Shares { trunk, experts } = self.shares(state);
+        let demanded = state.experts.next_demanded(experts);
+        let needed = demanded.or_else(|| state.shelf.next_order(trunk));
+        needed.or_else(|| state.experts.next_guessed(experts))
     }
 
-    /// Where a band's blocks begin in a buffer that starts with those of `first`.
-    fn offset(&self, first: usize, band: usize) -> usize {
-        self.plan.bands[first..band].iter().map(|before| before.buffer_len()).sum()
+    fn read(&self, order: Order<Buffer>) -> Result<Buffer> {
+        let mut buffer = order.buffer.map_or_else(|| (self.allocator)(order.buffer_len), Ok)?;
+        self.files.read_band(self.plan.bands[order.band], &mut buffer, false)?;
+        Ok(buffer)
     }
 
     /// Waits for a read to end, and counts the time as a stall.
@@ -230,21 +228,21 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
 
     fn visit_expert(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<()> {
         let mut state = self.state.lock();
-        let (first, is_absent) = state.experts.begin_use(band);
-        if is_absent {
+        if state.experts.begin_use(band) {
             self.wanted.notify_one();
         }
         let buffer = loop {
-            if let Some(outcome) = state.experts.poll(band) {
+            if let Some(outcome) = state.experts.poll() {
                 break outcome;
             }
             if let Err(stopped) = self.stall(&mut state) {
                 break Err(stopped);
             }
         };
-        let start = self.offset(first, band) + self.plan.bands[band].start();
+        let start = self.plan.bands[band].start();
         let outcome = MutexGuard::unlocked(&mut state, || visit(&*buffer?, start));
-        if state.experts.end_use(band) && state.experts.has_reads() {
+        state.experts.end_use();
+        if state.experts.has_reads() {
             self.wanted.notify_one();
         }
         self.settled.notify_all();

@@ -55,14 +55,10 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
             self.state.lock().supply.count(self.plan.bands[band].bytes(), None);
             return visit(&buffer, start);
         }
-        let is_expert = band >= self.plan.first_expert_band();
-        let bands =
-            if is_expert { self.state.lock().experts.piece_bands(band) } else { band..band + 1 };
-        let starts = |band| self.offset(bands.start, band) + self.plan.bands[band].start();
         let mut pinned = None;
         self.visit_on_host(band, &mut |buffer, start| {
             let mut pins = tier.pins.lock();
-            if pins.offer(&self.plan, bands.clone(), buffer, starts)? {
+            if pins.offer(&self.plan, band, buffer, start)? {
                 pinned = pins.get(band);
                 return Ok(());
             }
@@ -72,7 +68,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         let Some((buffer, start)) = pinned else { return Ok(()) };
         // Before the visit, whose allocations may evict the pin again.
         let mut state = self.state.lock();
-        if is_expert {
+        if band >= self.plan.first_expert_band() {
             state.experts.send_away(band)
         } else {
             state.shelf.send_away(band)
@@ -87,11 +83,11 @@ impl<Buffer: Send + Sync> SpareUser for Tier<Buffer> {
     fn fit_spare(&self) {
         let Some(streamer) = self.streamer.upgrade() else { return };
         let mut pins = self.pins.lock();
-        while let Some(bands) = pins.evict_one(&streamer.plan) {
+        while let Some(band) = pins.evict_one(&streamer.plan) {
             let mut state = streamer.state.lock();
-            match bands.start < streamer.plan.cycle {
-                true => state.shelf.take_back(bands.start),
-                false => state.experts.take_back(bands.start),
+            match band < streamer.plan.cycle {
+                true => state.shelf.take_back(band),
+                false => state.experts.take_back(band),
             }
             streamer.wanted.notify_one();
         }
