@@ -60,21 +60,24 @@ def decoding(binary: Path, model: Path, tokens: int, rounds: int) -> None:
         for _ in range(rounds):
             for threads, measured in rates.items():
                 measured.append(bare_rate(model, threads, most_bytes=1 << 30))
-            plan = json.loads(subprocess.check_output([binary, "plan", "--json", *map(str, engine)]))
-            predicted.append(1 / plan["tokens_per_second"])
+            command = [str(binary), "plan", "--json", *map(str, engine)]
+            plan = json.loads(subprocess.check_output(command))["alone"]
+            predicted.append(1 / plan["output_tokens_per_second"])
             before = blocks_read()
             run = harness.run(binary, words(24), *engine, "--max-tokens", tokens, *SAMPLED, *COMMON)
             assert run["bytes_read"] > 0.95 * 512 * (blocks_read() - before), "reads go uncounted"
             seconds.append(run["decode_seconds"] / run.decoded)
             read.append(run["decode_bytes_read"] / run.decoded)
         best = max(median(measured) for measured in rates.values())
-        needed = routed + max(0, trunk - plan["pinned_bytes"])
-        # Neither a wasted read nor one that the cache saved earns any time.
-        limit = max(min(needed, median(read)) / best, compute)
+        needed = routed + max(0, trunk - plan["memory"]["pinned_weights"])
+        took, got = median(seconds), median(read)
+        limit, overlapped = (max(size / best, compute) for size in (needed, got))
         print(
-            f"{budget}: {median(read) / 1e6:.0f} MB, {median(read) / needed:.2f} times the need; "
-            f"{median(seconds) * 1e3:.1f} ms, {median(seconds) / limit:.2f} times the limit "
-            f"at {best / 1e9:.2f} GB/s; plan is off by {median(seconds) / median(predicted) - 1:+.0%}"
+            f"{budget}: {got / 1e6:.0f} MB, {got / needed:.2f} times the need; "
+            f"{took * 1e3:.1f} ms, {took / limit:.2f} times the need's limit "
+            f"({took / overlapped:.2f} times that of the bytes read) at {best / 1e9:.2f} GB/s; "
+            f"plan's speed is off by {took / median(predicted) - 1:+.0%}",
+            flush=True,
         )
 
 
