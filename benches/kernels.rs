@@ -11,7 +11,7 @@ use queuellm::bench::{
 };
 
 const DEFAULTS: [(&str, &str); 10] = [
-    ("op", "product,heads,attention"),
+    ("op", "memory,product,heads,attention"),
     ("isa", "Avx512,Avx2"),
     ("type", "BF16,Q8_0,Q4_0,Q4_K,Q6_K,FP8,MLX4g64,MLX8g64"),
     ("shape", "2048x2048"),
@@ -117,6 +117,19 @@ fn heads(cpu: &Cpu, weights: &Region, ty: WeightType, transposed: bool, rows: us
     print!(" | {rows:>3}: {:5.1} GB/s {:4.0} GFLOP/s", bytes / time / 1e9, flops / time / 1e9);
 }
 
+/// Times a plain read of every cache line: the most that one row can hope for.
+fn memory(bytes: &[u8], threads: usize) {
+    let read = |part: &[u8]| black_box(part.iter().step_by(64).fold(0, |all, byte| all ^ byte));
+    let time = seconds(|| {
+        std::thread::scope(|scope| {
+            bytes
+                .chunks(bytes.len() / threads)
+                .for_each(|part| _ = scope.spawn(move || read(part)));
+        });
+    });
+    println!("memory {:5.1} GB/s", bytes.len() as f64 / time / 1e9);
+}
+
 fn attention_shape(text: &str, kv_type: KvType) -> AttentionShape {
     let (plain, latent) = match text.rsplit_once('x') {
         Some((plain, latent)) if plain.matches('x').count() == 2 => {
@@ -181,6 +194,9 @@ fn main() {
         for threads in numbers("threads") {
             let Ok(cpu) = Cpu::new(threads, Some(isa)) else { continue };
             println!("{}, {threads} threads, by rows of activations", cpu.numerics_id(KvType::F16));
+            if wants("memory") {
+                memory(&weights, threads);
+            }
             for ty in types.iter().copied().filter(|_| wants("product")) {
                 for shape in option("shape") {
                     print!("{:<8} {shape:>10}", ty.to_string());
