@@ -44,6 +44,17 @@ fn spilled_kv_gives_the_same_bits_within_the_budget() {
 }
 
 #[test]
+fn kv_at_eight_bits_spills_to_the_same_bits_within_the_budget() {
+    let (folder, prompt) = (kv_heavy_model(), text(1, 900));
+    let model = arg(folder.path());
+    let request = ["--kv-type=q8", "--seed=3", "--max-tokens=8", "--ignore-eos", &prompt];
+    let budget = smallest_budget(model, &request);
+    let (answer, stats, peak) = run(model, &[&request, &[&format!("--memory={budget}MiB")]]);
+    assert_eq!(answer, run(model, &[&request]).0);
+    assert!(peak <= budget * MIB && stats["kv_bytes_read"] != 0, "{peak} bytes, {stats}");
+}
+
+#[test]
 fn peak_memory_is_flat_in_the_context() {
     let shape =
         Shape { layers: 1, hidden: 32, feed_forward: 32, heads: 2, kv_heads: 2, head_dim: 256 };
