@@ -24,7 +24,7 @@ def batch(binary: Path, prompts: list[str], options: list[str]) -> tuple[Any, di
         lines += json.dumps(line) + "\n"
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "out.jsonl"
-        command = [str(binary), "batch", "--json", "-i", "-", "-o", str(output), *options]
+        command = [str(binary), "batch", "--json", "-q", "-i", "-", "-o", str(output), *options]
         summary = json.loads(subprocess.check_output(command, input=lines, text=True))
         records = [json.loads(record) for record in output.read_text().split("\n")[:-1]]
     return summary, {r["custom_id"]: r["response"]["body"]["choices"][0] for r in records}

@@ -21,6 +21,10 @@ pub struct Problems {
 }
 
 impl Problems {
+    pub fn take(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.to_show)
+    }
+
     pub fn add(&mut self, origin: &Origin, error: &ApiError) {
         self.count += 1;
         if self.count <= MOST_SHOWN {
@@ -101,7 +105,7 @@ impl Tally {
     }
 
     pub fn take_problems(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.failures.to_show)
+        self.failures.take()
     }
 
     fn recorded(&self) -> u64 {
@@ -126,7 +130,12 @@ impl Tally {
             (prompt + output as f64) / (1.0 + expected.max(output as f64 + 0.1))
         };
         let (mut done, mut tokens) = (self.choices_done as f64, self.output_tokens);
+        let mut layer = String::new();
         for answer in flights {
+            if let Some((ticket, _)) = answer.under_way().next().filter(|_| layer.is_empty()) {
+                let pass = ticket.progress();
+                layer = format!(", layer {}/{}", pass.layer, pass.layers);
+            }
             done += answer.finished().count() as f64 + answer.under_way().map(part).sum::<f64>();
             tokens += answer.output_tokens();
         }
@@ -137,7 +146,7 @@ impl Tally {
         };
         let (recorded, lines, running) = (self.recorded(), self.lines, status.running);
         let speed = rate(tokens, elapsed);
-        format!("{recorded}/{lines} lines, {running} running, {speed} tokens/s, {left}")
+        format!("{recorded}/{lines} lines, {running} running{layer}, {speed} tokens/s, {left}")
     }
 
     pub fn summary(&self, engine: &Engine) -> String {
