@@ -309,3 +309,45 @@ fn the_cache_follows_the_standard_variables() {
         assert!(snapshot.starts_with(folder.join(inside).join("models--owner--model")));
     }
 }
+
+#[test]
+fn a_plan_needs_only_the_headers() {
+    let plan = |home: &Home, hub: &MockHub, model: &str| {
+        let mut command = home.command(hub);
+        support::json_of(
+            &command.args(["plan", "--json", "--memory=1GiB", "-m", model]).output().unwrap(),
+        )
+    };
+    // This header is longer than the first range that is asked for.
+    let padded = support::copy_model("llama");
+    crate::weights::Safetensors::edit(padded.path(), |file| {
+        file.header.insert("__metadata__".into(), json!({"note": " ".repeat(300_000)}));
+    });
+    let hub = hub_with("llama");
+    hub.put(WEIGHTS, fs::read(padded.path().join(WEIGHTS)).unwrap());
+    hub.inject(WEIGHTS, &[Fault::Status(503), Fault::CutAfter(9)]);
+    let ignoring = hub_with("llama");
+    ignoring.put(WEIGHTS, fs::read(padded.path().join(WEIGHTS)).unwrap());
+    ignoring.inject(WEIGHTS, &[Fault::IgnoreRange, Fault::IgnoreRange]);
+    let split = support::model("split/llama3-00001-of-00003.gguf");
+    for (hub, id, local) in [
+        (&hub, ID, support::arg(padded.path())),
+        (&ignoring, ID, support::arg(padded.path())),
+        (&gguf_hub(), "owner/model:Q8_0", &split),
+    ] {
+        let home = Home::new();
+        let (remote, local) = (plan(&home, hub, id), plan(&home, hub, local));
+        for key in ["/weight_bytes", "/kv_bytes_per_token", "/alone/memory/pinned_weights"] {
+            assert_eq!(remote.pointer(key).unwrap(), local.pointer(key).unwrap(), "{key}");
+        }
+        assert_eq!(remote["download"]["lacking_bytes"], local["weight_bytes"]);
+        assert!(local["download"].is_null());
+        // The cache must not take the outline for the model.
+        assert!(!plan(&home, hub, id)["download"].is_null());
+    }
+    let ranges = hub.ranges(WEIGHTS).len();
+    assert!(hub.bytes_asked(WEIGHTS) <= ranges << 18, "a range goes past the header");
+    let home = Home::new();
+    plan(&home, &hub, ID);
+    assert_has_weights(&home.pull(&hub, ID));
+}

@@ -20,6 +20,7 @@ mod grpc;
 mod http;
 mod kv_cache;
 mod layouts;
+mod plan;
 mod run;
 mod same_answer;
 mod traces;

@@ -29,6 +29,7 @@ pub enum Fault {
 pub struct Request {
     target: String,
     from: usize,
+    last: Option<usize>,
     pub token: Option<String>,
 }
 
@@ -110,10 +111,23 @@ impl MockHub {
         self.state.lock().requests.clone()
     }
 
+    /// The bytes of a file that requests have asked for.
+    pub fn bytes_asked(&self, path: &str) -> usize {
+        let size = self.state.lock().files[path].content.len();
+        let asked = |request: Request| request.last.map_or(size, |last| last + 1) - request.from;
+        self.requests_for(path).map(asked).sum()
+    }
+
+    fn requests_for(&self, path: &str) -> impl Iterator<Item = Request> {
+        let ending = format!("/{path}");
+        self.requests()
+            .into_iter()
+            .filter(move |request| decode(&request.target).ends_with(&ending))
+    }
+
     /// The offset of each request for a file.
     pub fn ranges(&self, path: &str) -> Vec<usize> {
-        let for_file = |request: &Request| decode(&request.target).ends_with(&format!("/{path}"));
-        self.requests().into_iter().filter(for_file).map(|request| request.from).collect()
+        self.requests_for(path).map(|request| request.from).collect()
     }
 }
 
@@ -158,12 +172,13 @@ impl State {
 impl File {
     fn answer(&mut self, request: &Request) -> Vec<u8> {
         let (from, size) = (request.from, self.content.len());
-        let mut bytes = match from {
-            0 => reply(200, "", &self.content),
+        let end = request.last.map_or(size, |last| size.min(last + 1));
+        let mut bytes = match (from, request.last) {
+            (0, None) => reply(200, "", &self.content),
             _ => reply(
                 206,
-                &format!("content-range: bytes {from}-{}/{size}\r\n", size - 1),
-                &self.content[from..],
+                &format!("content-range: bytes {from}-{}/{size}\r\n", end - 1),
+                &self.content[from..end],
             ),
         };
         match self.faults.pop_front() {
@@ -174,7 +189,7 @@ impl File {
                 return reply(302, &format!("location: {origin}{}\r\n", request.target), b"");
             }
             Some(Fault::CutAfter(count) | Fault::StallAfter(count)) => {
-                bytes.truncate(bytes.len() - (size - from) + count)
+                bytes.truncate(bytes.len() - (end - from) + count)
             }
             Some(Fault::FlipBit) => *bytes.last_mut().unwrap() ^= 1,
         }
@@ -185,12 +200,17 @@ impl File {
 fn read_request(stream: &TcpStream) -> io::Result<Request> {
     let mut lines = BufReader::new(stream).lines();
     let first = lines.next().ok_or(io::ErrorKind::UnexpectedEof)??;
-    let mut request =
-        Request { target: first.split(' ').nth(1).unwrap().into(), from: 0, token: None };
+    let mut request = Request {
+        target: first.split(' ').nth(1).unwrap().into(),
+        from: 0,
+        last: None,
+        token: None,
+    };
     for line in lines {
         let line = line?;
         if let Some(range) = line.strip_prefix("range: bytes=") {
-            request.from = range.trim_end_matches('-').parse().unwrap();
+            let (from, last) = range.split_once('-').unwrap();
+            (request.from, request.last) = (from.parse().unwrap(), last.parse().ok());
         } else if let Some(token) = line.strip_prefix("authorization: Bearer ") {
             request.token = Some(token.into());
         } else if line.is_empty() {

@@ -34,7 +34,7 @@ impl HeadPart {
 
 /// For each head, `out[to] = x[from]` times the transpose of that head's `weights` rows; or, if
 /// `transposed`, times the rows as they are, summed in their order.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct HeadProduct {
     pub from: HeadPart,
     pub weights: HeadPart,

@@ -3,11 +3,21 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::hub::{Hub, ModelId};
+use super::hub::{Hub, ModelId, Outline};
 use crate::error::{Result, bad_input};
 
 /// The local path of a `--model` value. A hub id is downloaded unless it is cached.
 pub fn resolve(model: &str) -> Result<PathBuf> {
+    find(model, Hub::download)
+}
+
+/// The same, but a model that would be downloaded is only outlined. Its path lasts as long as
+/// `outline`, which receives it.
+pub fn resolve_or_outline(model: &str, outline: &mut Option<Outline>) -> Result<PathBuf> {
+    find(model, |hub, id| Ok(outline.insert(hub.outline(id)?).path.clone()))
+}
+
+fn find(model: &str, fetch: impl FnOnce(&Hub, &ModelId) -> Result<PathBuf>) -> Result<PathBuf> {
     let path = Path::new(model);
     match path.symlink_metadata() {
         Ok(_) => return Ok(path.into()),
@@ -27,5 +37,5 @@ pub fn resolve(model: &str) -> Result<PathBuf> {
     if id.quant.is_none() && (names_a_file || path.parent().is_some_and(Path::is_dir)) {
         return Err(bad_input!("{missing}; if it is a Hugging Face id, run `queuellm pull {id}`"));
     }
-    hub.download(&id)
+    fetch(&hub, &id)
 }

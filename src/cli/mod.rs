@@ -6,6 +6,7 @@ mod grammar;
 mod input;
 mod interrupt;
 mod output;
+mod plan;
 mod pull;
 mod run;
 mod screen;
@@ -31,6 +32,8 @@ enum Command {
     Grammar(grammar::Command),
     /// Serve the gRPC API, and OpenAI's over HTTP
     Serve(Box<serve::Args>),
+    /// Say what a model needs and how fast it will go here, without running it
+    Plan(Box<plan::Args>),
     /// Download a model from Hugging Face
     Pull(pull::Args),
     /// Check this machine's disk and backends, for a bug report
@@ -48,6 +51,7 @@ pub fn main() -> ExitCode {
         Command::Batch(args) => batch::run(&args),
         Command::Grammar(command) => grammar::run(command),
         Command::Serve(args) => serve::run(&args),
+        Command::Plan(args) => plan::run(&args),
         Command::Pull(args) => pull::run(args),
         Command::Doctor(args) => doctor::run(&args),
     };

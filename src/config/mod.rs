@@ -201,13 +201,22 @@ impl Settings {
 
     /// Finds the models, which downloads any that is not cached. The caller sets `caller_bytes`.
     pub fn engine(&self) -> Result<EngineSettings> {
+        self.engine_with(checkpoint::resolve, checkpoint::resolve)
+    }
+
+    /// The same, with other ways to find the model and the draft.
+    pub fn engine_with(
+        &self,
+        find_model: impl FnOnce(&str) -> Result<PathBuf>,
+        find_draft: impl FnOnce(&str) -> Result<PathBuf>,
+    ) -> Result<EngineSettings> {
         let model = self.model()?;
         let draft = self.draft.as_deref().filter(|_| !self.no_speculation);
         // The draft is the smaller download, so a mistake in its name shows before the long one.
-        let draft = draft.map(checkpoint::resolve).transpose()?;
+        let draft = draft.map(find_draft).transpose()?;
         Ok(EngineSettings {
             model_name: model.to_owned(),
-            model: checkpoint::resolve(model)?,
+            model: find_model(model)?,
             draft,
             no_speculation: self.no_speculation,
             draft_nodes: self.draft_nodes,

@@ -18,9 +18,19 @@ use crate::text::TokenId;
 /// Rows that admission leaves room for, so that a crowd does not squeeze prefill to a crawl.
 const CROWD_ROWS: usize = 32;
 /// The share of the budget that a crowd leaves for the queue and for loading grammars.
-const CROWD_HEADROOM_SHARE: u64 = 16;
+pub const CROWD_HEADROOM_SHARE: u64 = 16;
 /// So long a prefix is waited for even when computing it twice would seem free.
 const ALWAYS_AWAITED_TOKENS: usize = 256;
+
+/// The workspace with one more request than `riders` in it.
+pub fn seats_beside(riders: usize) -> Capacity {
+    Capacity { rows: if riders == 0 { 0 } else { CROWD_ROWS }, logit_rows: 0 }.plus(riders + 1)
+}
+
+/// Whether reading a newcomer's KV in each pass costs clearly less than its share of that pass saves.
+pub fn is_worth_spilling(riders: usize, kv_bytes: u64, pass_bytes: u64) -> bool {
+    2 * riders as u64 * kv_bytes <= pass_bytes
+}
 
 /// A request that was admitted, and does not ride for now.
 pub struct Parked<B: Backend> {
@@ -165,7 +175,7 @@ impl<B: Backend> Worker<B> {
     }
 
     /// Yes if everyone's KV will fit in memory. Otherwise only if there is room for its prompt, and
-    /// reading its KV in each pass costs clearly less than its share of that pass saves.
+    /// its KV is worth spilling.
     fn is_worth_starting(&self, outline: Outline<'_>) -> bool {
         if self.running.is_empty() {
             return true;
@@ -175,7 +185,7 @@ impl<B: Backend> Worker<B> {
         let shared = self.running.iter().map(|other| outline.shared_with(other)).max();
         let shared = shared.filter(|_| pool.shares_prefixes()).unwrap_or(0);
         let own = |slots: usize| KvLayout::pages(slots) - shared;
-        let free = self.flexible_bytes().saturating_sub(self.scratch.bytes(self.crowd_seats()));
+        let free = self.flexible_bytes().saturating_sub(self.scratch.bytes(seats_beside(riders)));
         let memory = (free / stack_bytes) as usize;
 
         let at_the_end = self.stacks_to_come(|sequence| RequestCosts::kv_slots(&sequence.job));
@@ -186,19 +196,13 @@ impl<B: Backend> Worker<B> {
             + own(outline.tokens.len() + PAGE_SLOTS);
         let has_room = usage.resident + soon <= memory + usage.spill_room && 2 * riders < memory;
         let pass_bytes = self.cycle_bytes + pool.streamed_bytes();
-        has_room && (2 * riders * own(outline.slots)) as u64 * stack_bytes <= pass_bytes
-    }
-
-    /// The workspace with one more request in it.
-    fn crowd_seats(&self) -> Capacity {
-        let rows = if self.running.is_empty() { 0 } else { CROWD_ROWS };
-        Capacity { rows, logit_rows: 0 }.plus(self.running.len() + 1)
+        has_room && is_worth_spilling(riders, own(outline.slots) as u64 * stack_bytes, pass_bytes)
     }
 
     /// Secures a row of the workspace for one more request, has `floor` promised to KV, and frees
     /// `bytes` beside that if it can.
     fn make_seat(&mut self, bytes: u64, floor: u64) -> bool {
-        let (seats, riders) = (self.crowd_seats(), self.running.len());
+        let (seats, riders) = (seats_beside(self.running.len()), self.running.len());
         let (mut bytes, mut headroom) = (bytes, self.shared.ledger.limit() / CROWD_HEADROOM_SHARE);
         // Neither of those is a device's concern.
         if self.shared.device.is_some() {

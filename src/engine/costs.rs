@@ -97,6 +97,10 @@ impl Mebibytes {
     pub fn holding(bytes: u64) -> Self {
         Self(bytes.div_ceil(MIB))
     }
+
+    pub fn bytes(self) -> u64 {
+        self.0 * MIB
+    }
 }
 
 impl std::fmt::Display for Mebibytes {

@@ -6,6 +6,7 @@ mod admission;
 mod choice;
 mod costs;
 mod device;
+pub mod estimate;
 mod event;
 mod lock;
 mod mailbox;
@@ -26,6 +27,7 @@ mod settings;
 mod shared;
 mod speculation;
 mod startup;
+mod survey;
 mod validate;
 mod worker;
 

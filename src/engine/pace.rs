@@ -31,6 +31,12 @@ impl Curve {
         Self { points: vec![Point { rows: 1.0, seconds, measured: 0 }], passes: 0 }
     }
 
+    /// Joins pairs of rows and seconds, which ascend by rows.
+    pub fn through(points: impl IntoIterator<Item = (usize, f64)>) -> Self {
+        let point = |(rows, seconds)| Point { rows: rows as f64, seconds, measured: 1 };
+        Self { points: points.into_iter().map(point).collect(), passes: 1 }
+    }
+
     pub fn record(&mut self, rows: usize, seconds: f64) {
         let (rows, mut seconds) = (rows as f64, seconds);
         self.passes += 1;
@@ -62,7 +68,7 @@ impl Curve {
         self.at(rows as f64)
     }
 
-    fn at(&self, rows: f64) -> f64 {
+    pub fn at(&self, rows: f64) -> f64 {
         let above = self.points.partition_point(|point| point.rows < rows);
         let scaled =
             |point: &Point| point.seconds * (rows + OVERHEAD_ROWS) / (point.rows + OVERHEAD_ROWS);
@@ -105,6 +111,11 @@ impl Pace {
         let rate_cap = rate_cap.map_or(f64::INFINITY, |rate| rate as f64);
         let compute = Curve::guess(memory_scan_seconds(weight_bytes));
         Self { compute, experts: ExpertTraffic::default(), read_rate: None, rate_cap }
+    }
+
+    /// For a disk that was measured beforehand.
+    pub fn reading_at(read_rate: f64, experts: ExpertTraffic) -> Self {
+        Self { read_rate: Some(read_rate), experts, ..Self::new(0, None) }
     }
 
     pub fn record(&mut self, timing: &Timing) {
@@ -174,7 +185,11 @@ impl Pace {
     }
 
     fn seconds_with(&self, rows: usize, bytes: u64, expert_bytes: u64) -> f64 {
-        let compute = self.compute.seconds(rows);
+        self.overlap(self.compute.seconds(rows), bytes, expert_bytes)
+    }
+
+    /// The time of a pass with so many seconds of compute beside its reads.
+    pub fn overlap(&self, compute: f64, bytes: u64, expert_bytes: u64) -> f64 {
         let exposed = self.exposed(compute, bytes);
         let parts = [compute - exposed, self.read_seconds(bytes + expert_bytes)];
         let powers = parts.map(|seconds| seconds.powi(OVERLAP));

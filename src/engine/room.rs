@@ -21,6 +21,21 @@ const PASS_SHARES: [f64; 2] = [2.0 / 3.0, 0.25];
 /// Memory that no pin wants is still worth this share of its price, so that idle pages go in the end.
 const UNWANTED_PRICE: f64 = 1.0 / 16.0;
 
+/// What the workspace and KV leave for requests that arrive in mid-pass.
+pub fn intake_bytes(budget: u64, max_batch: usize) -> u64 {
+    if max_batch > 1 { budget / INTAKE_SHARE } else { 0 }
+}
+
+/// What KV that overflows anyway leaves of so much memory, for reading weights ahead.
+pub fn read_ahead_bytes(flexible: u64) -> u64 {
+    READ_AHEAD_BYTES.min(flexible / READ_AHEAD_SHARE)
+}
+
+/// What a pass's rows may take of so much memory by spilling KV.
+pub fn pass_share(flexible: u64, overflows: bool) -> u64 {
+    (flexible as f64 * PASS_SHARES[usize::from(!overflows)]) as u64
+}
+
 /// What the next pass may take.
 #[derive(Clone, Copy)]
 pub struct Room {
@@ -61,8 +76,7 @@ impl<B: Backend> Worker<B> {
     }
 
     fn host_intake_bytes(&self) -> u64 {
-        let serves_others = self.settings.limits.max_batch > 1;
-        if serves_others { self.shared.ledger.limit() / INTAKE_SHARE } else { 0 }
+        intake_bytes(self.shared.ledger.limit(), self.settings.limits.max_batch)
     }
 
     /// Whether the tokens that are known already outgrow memory.
@@ -74,7 +88,7 @@ impl<B: Backend> Worker<B> {
 
     /// What the workspace and KV leave alone if they can.
     pub fn headroom(&self) -> u64 {
-        let read_ahead = READ_AHEAD_BYTES.min(self.flexible_bytes() / READ_AHEAD_SHARE);
+        let read_ahead = read_ahead_bytes(self.flexible_bytes());
         let draft = self.speculator.as_ref().map(|speculator| speculator.appetite(&self.running));
         self.intake_bytes() + draft.unwrap_or(0) + u64::from(self.overflows()) * read_ahead
     }
@@ -84,7 +98,7 @@ impl<B: Backend> Worker<B> {
         let (usage, flexible) =
             (pool.usage(), self.flexible_bytes().saturating_sub(self.headroom()));
         let beside = |stacks: usize| flexible.saturating_sub(stacks as u64 * stack_bytes);
-        let share = (flexible as f64 * PASS_SHARES[usize::from(!self.overflows())]) as u64;
+        let share = pass_share(flexible, self.overflows());
         let total = beside(usage.resident).max(share.min(beside(usage.resident - usage.spillable)));
         let seats = self.scratch.floor_bytes();
         Room {

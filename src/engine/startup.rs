@@ -1,5 +1,5 @@
-//! Starts the worker: opens the models, divides the budget, and refuses what cannot work before
-//! any long work begins.
+//! Starts the worker: reserves what the survey found, and refuses what cannot work before any long
+//! work begins.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
@@ -9,31 +9,19 @@ use std::thread::JoinHandle;
 use parking_lot::{Condvar, Mutex};
 
 use super::choice::{Chosen, open_backend};
-use super::costs::RequestCosts;
-use super::device::DevicePlan;
 use super::pace::Pace;
 use super::queue::Queue;
 use super::scratch::{SMALLEST, Scratch};
 use super::shared::{Mode, Shared};
 use super::speculation::{DraftModel, Speculator};
-use super::validate::Intake;
+use super::survey::Survey;
 use super::worker::Worker;
 use super::{EngineSettings, Failure, ModelInfo, Request};
 use crate::backend::Backend;
-use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Result, bad_input, failed};
+use crate::error::{Result, failed};
 use crate::kv::Pool;
-use crate::memory::{Bytes, Ledger, MIB, Shortfall, system};
-use crate::model::Blueprint;
+use crate::memory::{Ledger, Shortfall};
 use crate::stream::{Streamer, StreamerSettings, WeightFiles};
-use crate::text::{TokenId, Tokenizer};
-
-/// Stacks, and what the allocator holds back, beyond what is measured at the start.
-const UNTRACKED_BYTES: u64 = 4 * MIB;
-/// Sampling's copies of one row of logits, for each token of the vocabulary.
-const SAMPLING_BYTES: u64 = 48;
-/// With no request known, the budget must hold one of this many tokens.
-const TOKENS_TO_START: usize = 128;
 
 /// The backend lives on the worker's thread from first to last, as some devices require.
 pub fn spawn(
@@ -85,55 +73,25 @@ fn build<B: Backend>(
     request: Option<Request>,
 ) -> Result<Worker<B>> {
     let backend = Rc::new(backend);
-    // The free space is looked at once, so that admission and the spill file agree.
-    let spill_quota = *settings.kv.spill_quota.insert(settings.kv.spill_quota());
-    let (checkpoint, text) = Checkpoint::open(&settings.model)?;
-    let target = Blueprint::exact(Rc::clone(&backend), checkpoint, settings.kv_type)?;
-    let Checkpoint { config, sampling, .. } = &target.checkpoint;
-    let intake = Intake {
-        tokenizer: Tokenizer::load(text)?,
-        limits: settings.limits,
-        defaults: sampling.clone(),
-        context: config.context,
-        vocab: config.vocab,
-    };
-    let draft = open_draft(&backend, &settings, &intake.tokenizer)?;
+    let survey = Survey::new(&backend, &mut settings)?;
+    // What is wrong with the request itself is reported when it is submitted.
+    let checked = request.and_then(|request| survey.intake.check(request).ok());
+    let tokenizing = checked.as_ref().map_or(0, |checked| survey.intake.working_bytes(checked));
+    let job = checked.and_then(|checked| survey.intake.tokenize(checked).ok());
+    survey.check_budget(job.as_ref(), tokenizing)?;
+    let Survey { target, draft, intake, device, costs, budget, fixed } = survey;
+    let config = &target.checkpoint.config;
     let files = WeightFiles::open(&target.checkpoint.files, settings.io, settings.max_read_rate)?;
-    let files = Arc::new(files);
+    let (files, ledger) = (Arc::new(files), Ledger::new(budget));
 
-    let least_kv = target.kv.least_resident_bytes(TOKENS_TO_START.min(config.context), spill_quota);
-    let device = DevicePlan::new(&*backend, &target, draft.as_ref(), least_kv)?;
-    let scratch_bytes = match device {
-        Some(_) => target.widths.host_bytes(SMALLEST),
-        None => target.workspace_bytes(SMALLEST),
-    };
-    let fixed_bytes = system::baseline_bytes()
-        + UNTRACKED_BYTES
-        + settings.caller_bytes
-        + SAMPLING_BYTES * config.vocab as u64
-        + target.fixed_bytes()
-        + Streamer::<B::Buffer>::firm_bytes(&target.plan);
-    let draft_bytes = draft.as_ref().map_or(0, DraftModel::bytes);
-    let token_len = |token| intake.tokenizer.token_bytes(token as TokenId).len();
-    let costs = RequestCosts {
-        fixed: fixed_bytes + scratch_bytes + draft_bytes + target.kv.buffer_bytes(),
-        kv: target.kv,
-        spill_quota,
-        device_kv: device.as_ref().map(|device| device.kv_bytes),
-        // A stray byte becomes a three-byte replacement character.
-        longest_token_bytes: 2
-            + (0..intake.tokenizer.vocab_size()).map(token_len).max().unwrap_or(1),
-    };
-    let ledger = Ledger::new(settings.memory.unwrap_or_else(system::default_budget));
-    check_budget(&costs, &intake, ledger.limit(), request, draft.is_some())?;
     let unplanned = |shortfall: Shortfall| failed!("cannot start: {shortfall}");
-    let fixed_memory = ledger.reserve(fixed_bytes).map_err(unplanned)?;
+    let fixed_memory = ledger.reserve(fixed.process + fixed.weight_buffers).map_err(unplanned)?;
     let working = device.as_ref().map_or(&ledger, |device| &device.working);
     let scratch_memory = working.reserve(target.workspace_bytes(SMALLEST)).map_err(unplanned)?;
-    let scratch_on_host = device.as_ref().map(|_| ledger.reserve(scratch_bytes));
+    let scratch_on_host = device.as_ref().map(|_| ledger.reserve(fixed.scratch));
     let scratch_on_host = scratch_on_host.transpose().map_err(unplanned)?;
 
-    let draft_memory = ledger.reserve(draft_bytes).map_err(unplanned)?;
+    let draft_memory = ledger.reserve(fixed.draft).map_err(unplanned)?;
     let is_on_device = device.as_ref().is_some_and(|device| device.holds_draft);
     let draft =
         draft.map(|draft| DraftModel::new(draft, &settings, working, is_on_device, draft_memory));
@@ -193,52 +151,4 @@ fn build<B: Backend>(
         settings,
         _fixed_memory: fixed_memory,
     })
-}
-
-fn open_draft<B: Backend>(
-    backend: &Rc<B>,
-    settings: &EngineSettings,
-    tokenizer: &Tokenizer,
-) -> Result<Option<Blueprint<B>>> {
-    let Some(path) = settings.draft.as_ref().filter(|_| !settings.no_speculation) else {
-        return Ok(None);
-    };
-    let (checkpoint, text) = Checkpoint::open(path)?;
-    tokenizer.check_draft(text)?;
-    Blueprint::approximate(Rc::clone(backend), checkpoint, settings.kv_type).map(Some)
-}
-
-/// Refuses a budget that is too small, with the smallest one that works.
-fn check_budget(
-    costs: &RequestCosts,
-    intake: &Intake,
-    budget: u64,
-    request: Option<Request>,
-    has_draft: bool,
-) -> Result<(), Error> {
-    // What is wrong with the request itself is reported when it is submitted.
-    let checked = request.and_then(|request| intake.check(request).ok());
-    let tokenizing = checked.as_ref().map_or(0, |checked| intake.working_bytes(checked));
-    let (running, work) = match checked.and_then(|checked| intake.tokenize(checked).ok()) {
-        Some(job) => (costs.total(&job), costs.describe(&job)),
-        None => {
-            let tokens = TOKENS_TO_START.min(intake.context);
-            (
-                costs.kv.least_resident_bytes(tokens, costs.spill_quota) + MIB,
-                format!("a request of {tokens} tokens"),
-            )
-        }
-    };
-    // Loading the tokenizer may have taken more than anything later will.
-    let loading = system::peak_resident_bytes().saturating_sub(costs.fixed);
-    let needed = running.max(tokenizing).max(loading);
-    if costs.fixed + needed <= budget {
-        return Ok(());
-    }
-    Err(bad_input!(
-        "the memory budget of {} is too small for this model{} and {work}; the smallest that works is {}",
-        Bytes(budget),
-        if has_draft { ", its draft" } else { "" },
-        costs.smallest_budget(needed),
-    ))
 }

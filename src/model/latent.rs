@@ -30,6 +30,20 @@ pub struct LatentAttention<Vector> {
     o_proj: Matrix,
 }
 
+/// What takes each head's query to the latent, and what takes its result back from there.
+fn head_products(sizes: LatentConfig) -> [HeadProduct; 2] {
+    let LatentConfig { rank, plain, rotary, value, split, .. } = sizes;
+    let ([q_plain, _], [k_latent, _]) =
+        (HeadPart::split(plain, rotary), HeadPart::split(rank, rotary));
+    let (latent, output) = (HeadPart::whole(rank), HeadPart::whole(value));
+    let [key_rows, value_rows] =
+        if split { [latent, output] } else { HeadPart::split(plain, value) };
+    [
+        HeadProduct { from: q_plain, weights: key_rows, to: k_latent, transposed: !split },
+        HeadProduct { from: latent, weights: value_rows, to: output, transposed: false },
+    ]
+}
+
 impl<Vector> LatentAttention<Vector> {
     pub fn load(
         config: &ModelConfig,
@@ -60,6 +74,7 @@ impl<Vector> LatentAttention<Vector> {
         let [keys, values] = if split { halves } else { [whole; 2] }
             .map(|(part, rows, cols)| loader.matrix(&name(part), heads * rows, cols));
         let (keys, values) = (keys?, values?);
+        loader.by_heads.extend([keys, values].into_iter().zip(head_products(sizes)));
         let o_proj = loader.matrix(&name("o_proj"), hidden, heads * value)?;
         Ok(Self { sizes, q_first, kv_a_proj, kv_a_layernorm, q_second, keys, values, o_proj })
     }
@@ -75,14 +90,11 @@ impl<Vector> LatentAttention<Vector> {
         let backend = &*device.backend;
         let Workspace { narrow: x, wide, keys: k, values: part, carry, angles, operand, .. } = work;
         let [q, spare] = wide;
-        let LatentConfig { rank, plain, rotary, value, split, .. } = self.sizes;
-        let [q_plain, q_rotary] = HeadPart::split(plain, rotary);
+        let LatentConfig { rank, plain, rotary, .. } = self.sizes;
+        let [_, q_rotary] = HeadPart::split(plain, rotary);
         let [k_latent, k_rotary] = HeadPart::split(rank, rotary);
         let (latent, rotated) = (HeadPart::whole(rank), HeadPart::whole(rotary));
-        let [key_rows, value_rows] = match split {
-            true => [latent, HeadPart::whole(value)],
-            false => HeadPart::split(plain, value),
-        };
+        let [absorb, expand] = head_products(self.sizes);
 
         device.project(x, operand, [(self.q_first, q), (self.kv_a_proj, k)])?;
         backend.copy_heads(k, k_latent, latent, part);
@@ -100,14 +112,11 @@ impl<Vector> LatentAttention<Vector> {
         backend.copy_heads(q, q_rotary, rotated, part);
         backend.rope(part, angles, config.rope_pairing);
         backend.copy_heads(part, rotated, k_rotary, absorbed);
-        let absorb =
-            HeadProduct { from: q_plain, weights: key_rows, to: k_latent, transposed: !split };
         device.project_heads(q, self.keys, absorb, absorbed)?;
 
         let gathered = q;
         caches.attend([absorbed, k, k], carry, gathered)?;
-        let (attended, to) = (absorbed, HeadPart::whole(value));
-        let expand = HeadProduct { from: latent, weights: value_rows, to, transposed: false };
+        let attended = absorbed;
         device.project_heads(gathered, self.values, expand, attended)?;
         device.project(attended, operand, [(self.o_proj, x)])
     }

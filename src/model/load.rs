@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::network::{Network, attention_shape};
 use super::{Capacity, Device, Model, Widths};
-use crate::backend::{AttentionShape, Backend, Band, KvType, blocks};
+use crate::backend::{AttentionShape, Backend, Band, HeadProduct, KvType, blocks};
 use crate::checkpoint::{Checkpoint, Tensor, WeightType};
 use crate::error::Result;
 use crate::kv::KvLayout;
@@ -16,6 +16,8 @@ use crate::stream::{
 /// What a family names its weights to.
 pub struct Loader<'a, Vector> {
     pub checkpoint: &'a Checkpoint,
+    /// The matrices that are multiplied a head at a time.
+    pub by_heads: Vec<(Matrix, HeadProduct)>,
     plan: ReadPlan,
     /// Each matrix as the file has it, and the type that the model holds it in.
     matrices: Vec<(Matrix, WeightType)>,
@@ -78,6 +80,16 @@ impl<Vector> Loader<'_, Vector> {
     }
 }
 
+/// Which of a pass's rows a matrix multiplies, and how.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Role {
+    EveryRow,
+    ByHeads(HeadProduct),
+    /// Those that chose its expert.
+    Routed,
+    Logits,
+}
+
 /// A model whose every tensor has been found and checked, with nothing read yet.
 pub struct Blueprint<B: Backend> {
     pub checkpoint: Checkpoint,
@@ -85,6 +97,7 @@ pub struct Blueprint<B: Backend> {
     pub kv: KvLayout,
     pub widths: Widths,
     backend: Rc<B>,
+    by_heads: Vec<(Matrix, HeadProduct)>,
     matrices: Vec<(Matrix, WeightType)>,
     quantize: bool,
     vector_bytes: u64,
@@ -110,12 +123,22 @@ impl<B: Backend> Blueprint<B> {
         let mut discard = |_: &[f32]| Ok(());
         let mut loader = Self::loader(&checkpoint, quantize, None, &mut discard);
         Network::load(&checkpoint.config, &mut loader)?;
-        let Loader { plan, matrices, vector_bytes, .. } = loader;
+        let Loader { by_heads, plan, matrices, vector_bytes, .. } = loader;
         let config = &checkpoint.config;
         let shape = AttentionShape { kv_type, ..attention_shape(config) };
         let kv = KvLayout::new(&*backend, shape, config.layers);
         let widths = Widths::of(config);
-        Ok(Self { checkpoint, plan, kv, widths, backend, matrices, quantize, vector_bytes })
+        Ok(Self {
+            checkpoint,
+            plan,
+            kv,
+            widths,
+            backend,
+            by_heads,
+            matrices,
+            quantize,
+            vector_bytes,
+        })
     }
 
     fn loader<'a, Vector>(
@@ -127,6 +150,7 @@ impl<B: Backend> Blueprint<B> {
         let plan = ReadPlan::new(B::BAND_BYTES);
         Loader {
             checkpoint,
+            by_heads: Vec::new(),
             plan,
             matrices: Vec::new(),
             quantize,
@@ -148,6 +172,24 @@ impl<B: Backend> Blueprint<B> {
 
     pub fn workspace_bytes(&self, capacity: Capacity) -> u64 {
         self.widths.workspace_bytes(&*self.backend, capacity)
+    }
+
+    /// Every matrix that a pass may multiply by.
+    pub fn products(&self) -> impl Iterator<Item = (Matrix, Role)> {
+        let (cycle, first_expert) = (self.plan.cycle, self.plan.first_expert_band());
+        let last_band = |matrix: Matrix| matrix.bands().last().map_or(0, |(band, _)| band);
+        let mut by_heads = self.by_heads.iter().peekable();
+        self.matrices.iter().filter_map(move |&(matrix, _)| {
+            let band = last_band(matrix);
+            let role = match by_heads.next_if(|(own, _)| last_band(*own) == band) {
+                Some(&(_, map)) => Role::ByHeads(map),
+                None if band + 1 < cycle => Role::EveryRow,
+                None if band + 1 == cycle => Role::Logits,
+                None if band >= first_expert => Role::Routed,
+                None => return None,
+            };
+            Some((matrix, role))
+        })
     }
 
     /// The memory that [`Blueprint::load_resident`] keeps.

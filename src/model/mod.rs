@@ -14,7 +14,7 @@ mod workspace;
 use std::rc::Rc;
 
 pub use batch::Batch;
-pub use load::Blueprint;
+pub use load::{Blueprint, Role};
 pub use workspace::{Capacity, Widths, Workspace};
 
 use crate::backend::{Backend, Band, HeadProduct, blocks};

@@ -50,7 +50,6 @@ impl Division {
 
 /// What a streamer would do with some spare memory, once it is warm. Routing is taken to be even,
 /// which is the worst case for a cache.
-#[allow(dead_code)]
 pub struct Forecast<'a> {
     plan: &'a ReadPlan,
     pub read_ahead_bytes: u64,
@@ -60,7 +59,6 @@ pub struct Forecast<'a> {
     absent: [f64; 2],
 }
 
-#[allow(dead_code)]
 impl<'a> Forecast<'a> {
     pub fn new(plan: &'a ReadPlan, spare: u64, read_ahead: Option<u64>) -> Self {
         let Footprints { firm, total, .. } = Footprints::of(plan);

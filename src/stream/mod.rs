@@ -5,6 +5,7 @@ mod division;
 mod experts;
 mod extents;
 mod files;
+pub mod gauge;
 mod plan;
 mod resident;
 mod shelf;
@@ -15,7 +16,6 @@ mod throttle;
 use std::ops::Range;
 
 pub use device::{DeviceMemory, Placing};
-#[allow(unused_imports)]
 pub use division::Forecast;
 pub use experts::{Demand, ExpertTraffic};
 pub use extents::Extents;

@@ -64,7 +64,7 @@ const KNOWN_KEYS: [&str; 25] = [
 const EXPERT_KEYS: [&str; 3] = ["expert_count", "expert_used_count", "expert_feed_forward_length"];
 
 /// Llama-3 RoPE scaling, as a divisor for each frequency.
-const ROPE_DIVISORS: &str = "rope_freqs.weight";
+pub(super) const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 /// The keys under `prefix`, without it, in the form that [`Fields`] reads.
 pub fn section(metadata: &Metadata, prefix: &str) -> Object {

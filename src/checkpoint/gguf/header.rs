@@ -11,7 +11,7 @@ use crate::checkpoint::stored::{MAX_TENSORS, StoredTensor, byte_size, check_exte
 use crate::error::{Error, Result};
 
 // Nearly all of a header is the tokenizer. These leave room for half a million tokens.
-const MAX_HEADER_BYTES: u64 = 64 << 20;
+pub const MAX_HEADER_BYTES: u64 = 64 << 20;
 const MAX_ARRAY_ITEMS: u64 = 1 << 21;
 const MAX_KEYS: u64 = 1 << 14;
 const MAX_RANK: u64 = 4;

@@ -7,6 +7,8 @@ mod header;
 use std::path::Path;
 
 use self::header::Header;
+#[cfg(feature = "hub")]
+pub use self::header::MAX_HEADER_BYTES;
 use super::fields::Fields;
 use super::file::{ModelFile, problem};
 use super::fingerprint::Fingerprint;
@@ -48,6 +50,16 @@ pub fn open(path: &Path) -> Result<(Checkpoint, TextSource)> {
     let fingerprint = fingerprint.finish();
     let checkpoint = Checkpoint { files: inventory.files, config, sampling, fingerprint, tensors };
     Ok((checkpoint, TextSource::Gguf(metadata)))
+}
+
+/// The few bytes of values that opening a file reads, if its header ends within `present` bytes.
+#[cfg(feature = "hub")]
+pub fn needed_to_open(path: &Path, present: u64) -> Option<std::ops::Range<u64>> {
+    const MOST_BYTES: u64 = 1 << 20;
+    let header = header::read(&ModelFile::open(path).ok()?).ok()?;
+    let divisors = header.tensors.into_iter().find(|tensor| tensor.name == config::ROPE_DIVISORS);
+    let bytes = divisors.map_or(0..0, |tensor| tensor.bytes);
+    (header.bytes <= present).then(|| bytes.start..bytes.end.min(bytes.start + MOST_BYTES))
 }
 
 /// A file's place among its model's shards, by its own header. Both count from 1.

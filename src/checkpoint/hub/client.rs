@@ -152,7 +152,7 @@ impl Client {
     /// A reply, and the address of its next page.
     fn json<T: DeserializeOwned>(&self, url: &str) -> Result<(T, Option<String>)> {
         let attempt = || {
-            let response = self.get(url.into(), 0)?;
+            let response = self.get(url.into(), None)?;
             let next = header(&response, "link").and_then(next_page);
             let mut bytes = Vec::new();
             let mut body = response.into_body().into_reader().take(MAX_REPLY_BYTES);
@@ -175,11 +175,13 @@ impl Client {
     }
 
     /// A file's content, and the offset at which it starts: `from`, or zero if the server cannot.
+    /// Only what comes before `until` is asked for.
     pub fn open(
         &self,
         commit: &str,
         file: &RemoteFile,
         from: u64,
+        until: Option<u64>,
     ) -> Result<(impl Read + use<>, u64), Setback> {
         let url = format!(
             "{}/{}/resolve/{commit}/{}",
@@ -187,7 +189,10 @@ impl Client {
             self.repository,
             encode(&file.path)
         );
-        let response = self.get(url, from)?;
+        let last = until.map(|end| (end - 1).to_string());
+        let range = (from > 0 || last.is_some())
+            .then(|| format!("bytes={from}-{}", last.unwrap_or_default()));
+        let response = self.get(url, range.as_deref())?;
         let start = if response.status() == 206 { from } else { 0 };
         let range = header(&response, "content-range").filter(|_| response.status() == 206);
         if range.is_some_and(|range| !range.starts_with(&format!("bytes {from}-"))) {
@@ -197,7 +202,7 @@ impl Client {
     }
 
     /// Follows redirects here, so that only the endpoint's own scheme, host and port see the token.
-    fn get(&self, mut url: String, from: u64) -> Result<Response<Body>, Setback> {
+    fn get(&self, mut url: String, range: Option<&str>) -> Result<Response<Body>, Setback> {
         for _ in 0..MAX_REDIRECTS {
             let mut request = self.agent.get(&url).header("accept-encoding", "identity");
             if let Some(token) =
@@ -205,8 +210,8 @@ impl Client {
             {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
-            if from > 0 {
-                request = request.header("range", format!("bytes={from}-"));
+            if let Some(range) = range {
+                request = request.header("range", range);
             }
             let response = request.call().map_err(|error| self.transport_setback(error))?;
             match (response.status().as_u16(), header(&response, "location")) {

@@ -23,22 +23,13 @@ const OPTIONAL: [&str; 5] = [
     "chat_template.json",
 ];
 /// The config and the index are fetched before the size is announced.
-const MAX_DESCRIPTION_BYTES: u64 = 64 * MIB;
+pub const MAX_DESCRIPTION_BYTES: u64 = 64 * MIB;
 
 pub fn fetch(id: &ModelId, repository: &Repository) -> Result<PathBuf> {
     let client = Client::new(id)?;
     let Listing { commit, files } = client.listing()?;
     let store = Store { repository, client: &client, commit: &commit };
-    let paths: Vec<_> = files.iter().map(|file| file.path.as_str()).collect();
-    let source = Source { id, files: &files, paths: &paths, store: &store };
-    let (needed, model) = if id.quant.is_none() && files::is_safetensors_model(&paths) {
-        (source.safetensors_files()?, store.snapshot())
-    } else {
-        let shards = source.gguf_files()?;
-        let first = store.snapshot().join(&shards[0].path);
-        (shards, first)
-    };
-
+    let Needed { files: needed, model } = needed(id, &files, &store)?;
     let total = sum(needed.iter().map(|file| file.size));
     let lacking = sum(needed.iter().map(|file| store.lacks(file)));
     say(format_args!(
@@ -50,26 +41,45 @@ pub fn fetch(id: &ModelId, repository: &Repository) -> Result<PathBuf> {
     store.check_room(lacking)?;
     let mut progress = Progress::new(total);
     needed.iter().try_for_each(|file| store.add(file, &mut progress))?;
+    let paths: Vec<_> = files.iter().map(|file| file.path.as_str()).collect();
     let quants = files::quants(&paths).len();
     if quants > 1 || quants == 1 && files::is_safetensors_model(&paths) {
         store.note_no_default_quant()?;
     }
     store.publish(&files)?;
-    Ok(model)
+    Ok(if model.is_empty() { store.snapshot() } else { store.snapshot().join(model) })
 }
 
-fn sum(sizes: impl Iterator<Item = u64>) -> u64 {
+/// The files that make up a model.
+pub struct Needed<'a> {
+    pub files: Vec<&'a RemoteFile>,
+    /// The file to open, or nothing if it is the folder.
+    pub model: &'a str,
+}
+
+/// Refuses what it can of a model that would not run.
+pub fn needed<'a>(id: &ModelId, files: &'a [RemoteFile], store: &Store) -> Result<Needed<'a>> {
+    let paths: Vec<_> = files.iter().map(|file| file.path.as_str()).collect();
+    let source = Source { id, files, paths: &paths, store };
+    if id.quant.is_none() && files::is_safetensors_model(&paths) {
+        return Ok(Needed { files: source.safetensors_files()?, model: "" });
+    }
+    let shards = source.gguf_files()?;
+    Ok(Needed { model: &shards[0].path, files: shards })
+}
+
+pub fn sum(sizes: impl Iterator<Item = u64>) -> u64 {
     sizes.fold(0, u64::saturating_add)
 }
 
-struct Source<'a> {
-    id: &'a ModelId,
+struct Source<'a, 'b> {
+    id: &'b ModelId,
     files: &'a [RemoteFile],
-    paths: &'a [&'a str],
-    store: &'a Store<'a>,
+    paths: &'b [&'a str],
+    store: &'b Store<'b>,
 }
 
-impl<'a> Source<'a> {
+impl<'a> Source<'a, '_> {
     fn find(&self, path: &str) -> Option<&'a RemoteFile> {
         self.files.iter().find(|file| file.path == path)
     }
@@ -129,7 +139,8 @@ impl<'a> Source<'a> {
         const KEY_AND_TYPE: &[u8] = b"general.architecture\x08\0\0\0";
         const KEY_OFFSET: usize = 32;
         let mut start = [0; 128];
-        self.store.client.open(self.store.commit, file, 0).ok()?.0.read_exact(&mut start).ok()?;
+        let (mut body, _) = self.store.client.open(self.store.commit, file, 0, Some(128)).ok()?;
+        body.read_exact(&mut start).ok()?;
         let (length, rest) = start[KEY_OFFSET..].strip_prefix(KEY_AND_TYPE)?.split_first_chunk()?;
         let name = rest.get(..usize::try_from(u64::from_le_bytes(*length)).ok()?)?;
         String::from_utf8(name.to_vec()).ok()

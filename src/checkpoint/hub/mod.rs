@@ -9,6 +9,8 @@ mod fetch;
 mod files;
 mod id;
 #[cfg(feature = "hub")]
+mod outline;
+#[cfg(feature = "hub")]
 mod progress;
 #[cfg(feature = "hub")]
 mod store;
@@ -22,10 +24,29 @@ pub use cache::Cached;
 use cache::Repository;
 pub use id::ModelId;
 
-use crate::error::{Result, bad_input};
+use crate::error::{Error, Result, bad_input};
 
 pub struct Hub {
     cache: PathBuf,
+}
+
+/// A stand-in for a model that is not downloaded. It opens as the model would, but has no weights.
+pub struct Outline {
+    pub path: PathBuf,
+    pub download: Download,
+    /// Removed when this is dropped.
+    _folder: tempfile::TempDir,
+}
+
+/// What downloading a model would take.
+#[derive(serde::Serialize)]
+pub struct Download {
+    pub bytes: u64,
+    /// What the cache does not have yet.
+    pub lacking_bytes: u64,
+    pub free_bytes: Option<u64>,
+    #[serde(skip)]
+    pub folder: PathBuf,
 }
 
 impl Hub {
@@ -46,23 +67,39 @@ impl Hub {
 
     /// Downloads what the cache lacks of the model's newest revision, reporting on stderr.
     pub fn download(&self, id: &ModelId) -> Result<PathBuf> {
-        let repository = Repository::new(&self.cache, id);
-        let is_on = |value: String| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase());
-        let offline = variable("HF_HUB_OFFLINE").is_some_and(is_on);
         #[cfg(feature = "hub")]
-        if !offline {
-            return fetch::fetch(id, &repository);
+        if !is_offline() {
+            return fetch::fetch(id, &Repository::new(&self.cache, id));
         }
+        Err(self.out_of_reach(id))
+    }
+
+    /// Fetches all of a model but the values of its weights.
+    pub fn outline(&self, id: &ModelId) -> Result<Outline> {
+        #[cfg(feature = "hub")]
+        if !is_offline() {
+            return outline::outline(id, &Repository::new(&self.cache, id));
+        }
+        Err(self.out_of_reach(id))
+    }
+
+    fn out_of_reach(&self, id: &ModelId) -> Error {
+        let repository = Repository::new(&self.cache, id);
         let reason =
-            if offline { "HF_HUB_OFFLINE is set" } else { "this build lacks the hub feature" };
+            if is_offline() { "HF_HUB_OFFLINE is set" } else { "this build lacks the hub feature" };
         let others = repository.cached_quants();
         let hint = if others.is_empty() { "" } else { "; the cache has these quantisations: " };
-        Err(bad_input!(
+        bad_input!(
             "cannot download {id} into the cache at {:?}, because {reason}{hint}{}",
             self.cache,
             others.join(", ").escape_debug()
-        ))
+        )
     }
+}
+
+fn is_offline() -> bool {
+    let is_on = |value: String| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase());
+    variable("HF_HUB_OFFLINE").is_some_and(is_on)
 }
 
 fn home() -> Option<PathBuf> {

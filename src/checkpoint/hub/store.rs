@@ -47,9 +47,13 @@ impl Store<'_> {
         file.size.saturating_sub(size_of(&self.partial(file)).unwrap_or(0))
     }
 
+    pub fn free_bytes(&self) -> Option<u64> {
+        self.repository.folder.ancestors().find_map(free_bytes)
+    }
+
     pub fn check_room(&self, needed: u64) -> Result<()> {
         let folder = &self.repository.folder;
-        match folder.ancestors().find_map(free_bytes) {
+        match self.free_bytes() {
             Some(free) if free < needed => Err(failed!(
                 "not enough disk space: the download needs {} and {folder:?} has {} free; \
                  HF_HOME moves the cache",

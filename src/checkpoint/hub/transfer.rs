@@ -122,7 +122,7 @@ impl Part<'_> {
 
     fn receive(&mut self, client: &Client, commit: &str) -> Result<(), Setback> {
         let path = self.path;
-        let (body, start) = client.open(commit, self.remote, self.length)?;
+        let (body, start) = client.open(commit, self.remote, self.length, None)?;
         if start != self.length {
             self.clear().map_err(|error| write_error(path, error))?;
         }

@@ -17,6 +17,13 @@ pub struct Header {
     pub tensors: Vec<StoredTensor>,
 }
 
+/// The size that the start of a file declares for its header, or zero if that is not valid.
+#[cfg(feature = "hub")]
+pub fn header_bytes(start: &[u8]) -> u64 {
+    let length = start.first_chunk().copied().map(u64::from_le_bytes);
+    length.filter(|&length| length <= MAX_HEADER_BYTES).map_or(0, |length| 8 + length)
+}
+
 pub fn read(file: &ModelFile) -> Result<Header> {
     let path = &file.path;
     let signature = file.signature()?;

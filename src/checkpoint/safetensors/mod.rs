@@ -11,6 +11,8 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 
+#[cfg(feature = "hub")]
+pub use self::header::header_bytes;
 use super::fields::read_json;
 use super::file::{ModelFile, excerpt, problem};
 use super::fingerprint::Fingerprint;

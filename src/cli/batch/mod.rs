@@ -21,6 +21,7 @@ use std::process::ExitCode;
 use self::entry::Defaults;
 use self::job::Job;
 use self::output::Destination;
+pub use self::report::span;
 use self::runner::Runner;
 use self::window::Window;
 use super::output::{note, print_line};

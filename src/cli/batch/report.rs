@@ -201,7 +201,7 @@ fn rate(tokens: usize, time: Duration) -> String {
     format!("{rate:.*}", if rate < 1.0 { 3 } else { 1 })
 }
 
-fn span(time: Duration) -> String {
+pub fn span(time: Duration) -> String {
     match time.as_secs() {
         0..60 => format!("{:.1} s", time.as_secs_f64()),
         seconds @ ..3600 => format!("{} min {} s", seconds / 60, seconds % 60),

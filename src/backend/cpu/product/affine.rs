@@ -157,7 +157,9 @@ pub fn widen(ty: WeightType, codes: &[u8], out: &mut [u8]) {
 
 fn widen_by<const BITS: usize>(codes: &[u8], out: &mut [u8]) {
     for (eight, out) in codes.as_chunks::<BITS>().0.iter().zip(out.as_chunks_mut().0) {
-        let mut word = eight.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
+        let mut bytes = [0; 8];
+        bytes[..BITS].copy_from_slice(eight);
+        let mut word = u64::from_le_bytes(bytes);
         // Halves move apart, then quarters, then eighths.
         for (count, places) in [(4, 1), (2, 0x1_0000_0001), (1, 0x1_0001_0001_0001)] {
             let low = ((1 << (count * BITS)) - 1) * places;

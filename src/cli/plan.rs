@@ -1,0 +1,206 @@
+//! `queuellm plan`: what a model needs, and how long a job will take here.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::value_parser;
+use serde::Serialize;
+
+use super::batch::span;
+use super::output::{self, printable};
+use crate::checkpoint::hub::Download;
+use crate::checkpoint::resolve_or_outline;
+use crate::config::{EngineFlags, Settings};
+use crate::engine::estimate::{
+    Counter, DeviceDivision, Estimate, JobEstimate, Speed, Workload, estimate,
+};
+use crate::error::{Result, bad_input};
+use crate::memory::Bytes;
+use crate::telemetry::{LogLevel, Telemetry};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Requests in the job [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), requires = "prompt_tokens")]
+    requests: Option<u32>,
+
+    /// Tokens in a request's prompt, on average
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), requires = "output_tokens")]
+    prompt_tokens: Option<u32>,
+
+    /// Tokens in a request's answer, on average
+    #[arg(long, alias = "max-tokens", value_name = "N", requires = "prompt_tokens")]
+    output_tokens: Option<u32>,
+
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+impl Args {
+    fn workload(&self, counter: &Counter) -> Result<Option<Workload>> {
+        let Some((prompt, output)) = self.prompt_tokens.zip(self.output_tokens) else {
+            return Ok(None);
+        };
+        let (longest, context) = (prompt as usize + output as usize, counter.context());
+        if longest > context {
+            return Err(bad_input!(
+                "--prompt-tokens and --output-tokens come to {longest}, but the model's context is {context}"
+            ));
+        }
+        let requests = u64::from(self.requests.unwrap_or(1));
+        let [prompt_tokens, output_tokens] =
+            [prompt, output].map(|each| requests * u64::from(each));
+        Ok(Some(Workload { requests, prompt_tokens, output_tokens, longest }))
+    }
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    model: &'a str,
+    download: Option<&'a Download>,
+    draft_download: Option<&'a Download>,
+    #[serde(flatten)]
+    estimate: Estimate,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let settings = Settings::load(&args.engine)?;
+    let telemetry =
+        Telemetry::start(settings.log_level.unwrap_or(LogLevel::Warn), settings.log_format)?;
+    let (mut outline, mut draft_outline) = (None, None);
+    let mut engine = settings.engine_with(
+        |model| resolve_or_outline(model, &mut outline),
+        |draft| resolve_or_outline(draft, &mut draft_outline),
+    )?;
+    engine.caller_bytes = telemetry.memory_bytes();
+    let [download, draft_download] =
+        [&outline, &draft_outline].map(|it| it.as_ref().map(|it| &it.download));
+    let folder = download.map(|download| download.folder.as_path());
+    let estimate = estimate(&engine, folder, |counter| args.workload(counter))?;
+    let report = Report { model: settings.model()?, download, draft_download, estimate };
+    output::write_results(|out| {
+        if args.json {
+            serde_json::to_writer(&mut *out, &report)?;
+            return writeln!(out);
+        }
+        report.write(out)
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Report<'_> {
+    fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        let Estimate { layers, context, numerics_id, io_mode, read_rate, job, .. } = &self.estimate;
+        writeln!(
+            out,
+            "model    {}: {layers} layers, a context of {context}",
+            printable(self.model)
+        )?;
+        match self.download {
+            Some(download) => writeln!(out, "disk     {}", describe(download))?,
+            None => writeln!(
+                out,
+                "disk     {} of weights, already here",
+                Bytes(self.estimate.weight_bytes)
+            )?,
+        }
+        if let Some(download) = self.draft_download {
+            writeln!(out, "draft    {}", describe(download))?;
+        }
+        let Estimate { budget_bytes, smallest_budget_bytes, kv_bytes_per_token, .. } =
+            self.estimate;
+        let smallest = smallest_budget_bytes >> 20;
+        writeln!(
+            out,
+            "memory   {}; the smallest budget that works is {smallest}MiB",
+            Bytes(budget_bytes)
+        )?;
+        writeln!(out, "KV       {} a token", Bytes(kv_bytes_per_token))?;
+        writeln!(
+            out,
+            "machine  {numerics_id}; {io_mode} reads at {} GB/s\n",
+            figure(read_rate / 1e9)
+        )?;
+        self.write_speeds(out)?;
+        if let Some(JobEstimate { workload, seconds, prompt_seconds, passes, read_bytes }) = *job {
+            let time =
+                |seconds| span(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+            let Workload { requests, prompt_tokens, output_tokens, .. } = workload;
+            writeln!(
+                out,
+                "\njob      requests: {requests}; prompt tokens: {prompt_tokens}; output tokens: {output_tokens}"
+            )?;
+            writeln!(
+                out,
+                "time     about {} ({} for prompts): {passes} passes, which read {} GB",
+                time(seconds),
+                time(prompt_seconds),
+                figure(read_bytes as f64 / 1e9)
+            )?;
+        }
+        writeln!(out, "\nSpeculation and shared prefixes are not counted. They usually save time.")
+    }
+
+    fn write_speeds(&self, out: &mut dyn Write) -> io::Result<()> {
+        let Estimate { alone, together, .. } = self.estimate;
+        let columns = if together.requests > 1 { &[alone, together][..] } else { &[alone] };
+        let mut row = |label: &str, cell: &dyn Fn(&Speed) -> String| {
+            let cells: String =
+                columns.iter().map(|speed| format!("{:>14}", cell(speed))).collect();
+            writeln!(out, "{}", format!("{label:<32}{cells}").trim_end())
+        };
+        let heading =
+            format!("requests of {} + {} tokens", alone.prompt_tokens, alone.output_tokens);
+        row(&heading, &|speed| format!("{} at a time", speed.requests))?;
+        row("  prompt tokens a second", &|speed| figure(speed.prompt_tokens_per_second))?;
+        row("  output tokens a second", &|speed| figure(speed.output_tokens_per_second))?;
+        row("  read for each output token", &|speed| {
+            Bytes(speed.read_bytes_per_token).to_string()
+        })?;
+        row("  limited by", &|speed| {
+            if speed.read_seconds > speed.compute_seconds { "the disk" } else { "compute" }.into()
+        })?;
+        if columns.iter().any(|speed| speed.spilled_bytes > 0) {
+            row("  KV spilled to the disk", &|speed| Bytes(speed.spilled_bytes).to_string())?;
+        }
+        row("the budget while decoding", &|_| String::new())?;
+        for (index, (label, _)) in alone.memory.parts().into_iter().enumerate() {
+            let bytes = |speed: &Speed| speed.memory.parts()[index].1;
+            if columns.iter().any(|speed| bytes(speed) > 0) {
+                row(&format!("  {label}"), &|speed| Bytes(bytes(speed)).to_string())?;
+            }
+        }
+        if alone.gpu_memory.is_some() {
+            row("GPU memory", &|_| String::new())?;
+            for (index, label) in ["activations", "KV cache", "weights"].into_iter().enumerate() {
+                let part = |gpu: DeviceDivision| [gpu.activations, gpu.kv, gpu.weights][index];
+                row(&format!("  {label}"), &|speed| {
+                    Bytes(speed.gpu_memory.map_or(0, part)).to_string()
+                })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn describe(download: &Download) -> String {
+    let Download { bytes, lacking_bytes, free_bytes, ref folder } = *download;
+    let room = match free_bytes {
+        Some(free) if free < lacking_bytes => {
+            format!(", which has only {} free: NOT ENOUGH", Bytes(free))
+        }
+        Some(free) => format!(", which has {} free", Bytes(free)),
+        None => String::new(),
+    };
+    format!("{}, with {} to download to {folder:?}{room}", Bytes(bytes), Bytes(lacking_bytes))
+}
+
+/// Two significant digits, or all of the whole ones.
+fn figure(value: f64) -> String {
+    format!("{value:.*}", (1.0 - value.log10().floor()).clamp(0.0, 9.0) as usize)
+}

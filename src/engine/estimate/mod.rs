@@ -1,0 +1,209 @@
+//! What a model needs, and how fast it will go here, without running it.
+//!
+//! Memory follows the engine's own survey and rules. Time comes from short trials of the disk and of
+//! the kernels on the model's own shapes.
+
+mod contention;
+mod trial;
+mod wave;
+
+use std::path::Path;
+use std::rc::Rc;
+
+use serde::Serialize;
+
+use super::choice::{Chosen, open_backend};
+use super::survey::{Survey, TOKENS_TO_START};
+use super::validate::{Intake, Job};
+use super::{EngineSettings, Prompt, Refusal, Request};
+use crate::backend::Backend;
+use crate::error::{Result, bad_input};
+use crate::stream::gauge::Gauge;
+use contention::Contention;
+use trial::{Bench, Trial};
+use wave::Simulator;
+
+/// A job's counts. The tokens are its totals.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Workload {
+    pub requests: u64,
+    pub prompt_tokens: u64,
+    pub output_tokens: u64,
+    /// The prompt and output of the largest request.
+    #[serde(skip)]
+    pub longest: usize,
+}
+
+/// Counts tokens as the engine would.
+pub struct Counter<'a>(&'a Intake);
+
+impl Counter<'_> {
+    pub fn context(&self) -> usize {
+        self.0.context
+    }
+
+    fn job(&self, request: Request) -> Result<Job, Refusal> {
+        self.0.tokenize(self.0.check(request)?)
+    }
+
+    fn job_of(&self, prompt_tokens: usize, max_tokens: usize) -> Result<Job> {
+        let mut request = Request::new(Prompt::Tokens(vec![0; prompt_tokens.max(1)]));
+        request.max_tokens = Some(max_tokens as u32);
+        self.job(request).map_err(|refusal| bad_input!("{refusal}"))
+    }
+}
+
+#[derive(Serialize)]
+pub struct Estimate {
+    pub layers: usize,
+    pub context: usize,
+    /// The files of weights.
+    pub weight_bytes: u64,
+    pub budget_bytes: u64,
+    pub smallest_budget_bytes: u64,
+    pub kv_bytes_per_token: u64,
+    pub numerics_id: String,
+    pub io_mode: &'static str,
+    /// Bytes a second.
+    pub read_rate: f64,
+    /// A request of the job's average size, on its own.
+    pub alone: Speed,
+    /// As many of them as share a pass.
+    pub together: Speed,
+    pub job: Option<JobEstimate>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Speed {
+    pub requests: usize,
+    /// Of each request.
+    pub prompt_tokens: usize,
+    pub output_tokens: usize,
+    pub prompt_tokens_per_second: f64,
+    /// The rest describes a decoding pass, halfway through the output.
+    pub output_tokens_per_second: f64,
+    pub read_bytes_per_token: u64,
+    pub compute_seconds: f64,
+    pub read_seconds: f64,
+    pub memory: Division,
+    /// KV that is on the disk, and is read in every pass.
+    pub spilled_bytes: u64,
+    pub gpu_memory: Option<DeviceDivision>,
+}
+
+/// What a device holds beside its fixed costs.
+#[derive(Clone, Copy, Serialize)]
+pub struct DeviceDivision {
+    pub activations: u64,
+    pub kv: u64,
+    pub weights: u64,
+}
+
+/// The parts add up to the budget.
+#[derive(Clone, Copy, Serialize)]
+pub struct Division {
+    pub process: u64,
+    pub draft: u64,
+    pub activations: u64,
+    pub requests: u64,
+    pub kv: u64,
+    pub read_buffers: u64,
+    pub pinned_weights: u64,
+    pub cached_experts: u64,
+    pub unused: u64,
+}
+
+impl Division {
+    pub fn parts(self) -> [(&'static str, u64); 9] {
+        [
+            ("program, tokenizer, norms", self.process),
+            ("draft model", self.draft),
+            ("activations", self.activations),
+            ("requests", self.requests),
+            ("KV cache", self.kv),
+            ("read buffers", self.read_buffers),
+            ("pinned weights", self.pinned_weights),
+            ("cached experts", self.cached_experts),
+            ("unused", self.unused),
+        ]
+    }
+}
+
+#[derive(Serialize)]
+pub struct JobEstimate {
+    #[serde(flatten)]
+    pub workload: Workload,
+    pub seconds: f64,
+    /// The part of them that goes to prompts.
+    pub prompt_seconds: f64,
+    pub passes: u64,
+    pub read_bytes: u64,
+}
+
+/// `download_folder` is where the weights will be, if the model is only an outline. `workload` counts
+/// the job, if there is one.
+pub fn estimate(
+    settings: &EngineSettings,
+    download_folder: Option<&Path>,
+    workload: impl FnOnce(&Counter) -> Result<Option<Workload>>,
+) -> Result<Estimate> {
+    match open_backend(settings)? {
+        Chosen::Cpu(cpu) => on(cpu, settings.clone(), download_folder, workload),
+        Chosen::Cuda(cuda) => on(*cuda, settings.clone(), download_folder, workload),
+    }
+}
+
+fn on<B: Backend>(
+    backend: B,
+    mut settings: EngineSettings,
+    download_folder: Option<&Path>,
+    workload: impl FnOnce(&Counter) -> Result<Option<Workload>>,
+) -> Result<Estimate> {
+    let backend = Rc::new(backend);
+    let survey = Survey::new(&backend, &mut settings)?;
+    let (target, counter) = (&survey.target, Counter(&survey.intake));
+    let workload = workload(&counter)?;
+    let (typical, longest) = match workload {
+        Some(Workload { requests, prompt_tokens, output_tokens, longest }) => {
+            let [prompt, output] =
+                [prompt_tokens, output_tokens].map(|all| (all / requests.max(1)) as usize);
+            let longest = counter.job_of(longest.saturating_sub(output), output)?;
+            (counter.job_of(prompt, output)?, Some(longest))
+        }
+        None => {
+            let half = TOKENS_TO_START.min(counter.context()) / 2;
+            (counter.job_of(half, half)?, None)
+        }
+    };
+    let smallest = survey.check_budget(longest.as_ref(), 0)?;
+    if let Some(shortfall) = longest.and_then(|job| survey.costs.device_shortfall(&job)) {
+        return Err(bad_input!("{shortfall}"));
+    }
+
+    let gauge = match download_folder {
+        Some(folder) => Gauge::beside(folder, &target.plan, settings.io)?,
+        None => Gauge::of(&target.checkpoint.files, &target.plan, settings.io)?,
+    };
+    let mut bench =
+        Bench::new(&*backend, target, survey.budget.saturating_sub(survey.costs.fixed))?;
+    let contention = Contention::measure(&*backend, &settings, &gauge, &mut bench)?;
+    let trial = Trial::run(bench, target)?;
+    let simulator =
+        Simulator { survey: &survey, settings: &settings, trial, contention, job: typical };
+    let crowd = simulator.crowd(workload.map_or(u64::MAX, |workload| workload.requests));
+    let file_bytes = |path| std::fs::metadata(path).map_or(0, |file| file.len());
+    Ok(Estimate {
+        layers: target.checkpoint.config.layers,
+        context: counter.context(),
+        weight_bytes: target.checkpoint.files.iter().map(file_bytes).sum(),
+        budget_bytes: survey.budget,
+        smallest_budget_bytes: smallest.bytes(),
+        kv_bytes_per_token: target.kv.bytes_per_slot(),
+        numerics_id: backend.numerics_id(settings.kv_type),
+        io_mode: gauge.mode,
+        read_rate: simulator.contention.read_rate,
+        alone: simulator.speed(1),
+        together: simulator.speed(crowd),
+        job: workload.map(|workload| simulator.job(workload, crowd)),
+    })
+}

@@ -1,0 +1,139 @@
+//! The models, opened, and what they take from the budget before any request. The engine starts from
+//! this, and so does an estimate of it.
+
+use std::rc::Rc;
+
+use super::EngineSettings;
+use super::costs::{Mebibytes, RequestCosts};
+use super::device::DevicePlan;
+use super::scratch::SMALLEST;
+use super::speculation::DraftModel;
+use super::validate::{Intake, Job};
+use crate::backend::Backend;
+use crate::checkpoint::Checkpoint;
+use crate::error::{Result, bad_input};
+use crate::memory::{Bytes, MIB, system};
+use crate::model::Blueprint;
+use crate::stream::Streamer;
+use crate::text::{TokenId, Tokenizer};
+
+/// Stacks, and what the allocator holds back, beyond what is measured at the start.
+const UNTRACKED_BYTES: u64 = 4 * MIB;
+/// Sampling's copies of one row of logits, for each token of the vocabulary.
+const SAMPLING_BYTES: u64 = 48;
+/// With no request known, the budget must hold one of this many tokens.
+pub const TOKENS_TO_START: usize = 128;
+
+pub struct Survey<B: Backend> {
+    pub target: Blueprint<B>,
+    pub draft: Option<Blueprint<B>>,
+    pub intake: Intake,
+    pub device: Option<DevicePlan>,
+    pub costs: RequestCosts,
+    pub budget: u64,
+    pub fixed: FixedBytes,
+}
+
+/// The parts of [`RequestCosts::fixed`].
+#[derive(Clone, Copy)]
+pub struct FixedBytes {
+    /// Code, stacks, the tokenizer, the norms, and whatever the caller asked for.
+    pub process: u64,
+    pub weight_buffers: u64,
+    pub kv_buffers: u64,
+    pub scratch: u64,
+    pub draft: u64,
+}
+
+impl<B: Backend> Survey<B> {
+    pub fn new(backend: &Rc<B>, settings: &mut EngineSettings) -> Result<Self> {
+        // The free space is looked at once, so that admission and the spill file agree.
+        let spill_quota = *settings.kv.spill_quota.insert(settings.kv.spill_quota());
+        let (checkpoint, text) = Checkpoint::open(&settings.model)?;
+        let target = Blueprint::exact(Rc::clone(backend), checkpoint, settings.kv_type)?;
+        let Checkpoint { config, sampling, .. } = &target.checkpoint;
+        let intake = Intake {
+            tokenizer: Tokenizer::load(text)?,
+            limits: settings.limits,
+            defaults: sampling.clone(),
+            context: config.context,
+            vocab: config.vocab,
+        };
+        let draft = open_draft(backend, settings, &intake.tokenizer)?;
+        let least_kv =
+            target.kv.least_resident_bytes(TOKENS_TO_START.min(config.context), spill_quota);
+        let device = DevicePlan::new(&**backend, &target, draft.as_ref(), least_kv)?;
+
+        let fixed = FixedBytes {
+            process: system::baseline_bytes()
+                + UNTRACKED_BYTES
+                + settings.caller_bytes
+                + SAMPLING_BYTES * config.vocab as u64
+                + target.fixed_bytes(),
+            weight_buffers: Streamer::<B::Buffer>::firm_bytes(&target.plan),
+            kv_buffers: target.kv.buffer_bytes(),
+            scratch: match device {
+                Some(_) => target.widths.host_bytes(SMALLEST),
+                None => target.workspace_bytes(SMALLEST),
+            },
+            draft: draft.as_ref().map_or(0, DraftModel::bytes),
+        };
+        let token_len = |token| intake.tokenizer.token_bytes(token as TokenId).len();
+        let costs = RequestCosts {
+            fixed: fixed.process
+                + fixed.weight_buffers
+                + fixed.kv_buffers
+                + fixed.scratch
+                + fixed.draft,
+            kv: target.kv,
+            spill_quota,
+            device_kv: device.as_ref().map(|device| device.kv_bytes),
+            // A stray byte becomes a three-byte replacement character.
+            longest_token_bytes: 2
+                + (0..intake.tokenizer.vocab_size()).map(token_len).max().unwrap_or(1),
+        };
+        let budget = settings.memory.unwrap_or_else(system::default_budget);
+        Ok(Self { target, draft, intake, device, costs, budget, fixed })
+    }
+
+    /// The smallest budget that works for a request, which takes `tokenizing` bytes to read. A
+    /// budget that is too small is refused with it.
+    pub fn check_budget(&self, job: Option<&Job>, tokenizing: u64) -> Result<Mebibytes> {
+        let Self { costs, budget, .. } = *self;
+        let (running, work) = match job {
+            Some(job) => (costs.total(job), costs.describe(job)),
+            None => {
+                let tokens = TOKENS_TO_START.min(self.intake.context);
+                (
+                    costs.kv.least_resident_bytes(tokens, costs.spill_quota) + MIB,
+                    format!("a request of {tokens} tokens"),
+                )
+            }
+        };
+        // Loading the tokenizer may have taken more than anything later will.
+        let loading = system::peak_resident_bytes().saturating_sub(costs.fixed);
+        let needed = running.max(tokenizing).max(loading);
+        let smallest = costs.smallest_budget(needed);
+        if costs.fixed + needed <= budget {
+            return Ok(smallest);
+        }
+        Err(bad_input!(
+            "the memory budget of {} is too small for this model{} and {work}; the smallest that works is {smallest}",
+            Bytes(budget),
+            if self.draft.is_some() { ", its draft" } else { "" },
+        ))
+    }
+}
+
+fn open_draft<B: Backend>(
+    backend: &Rc<B>,
+    settings: &EngineSettings,
+    tokenizer: &Tokenizer,
+) -> Result<Option<Blueprint<B>>> {
+    let Some(path) = settings.draft.as_ref().filter(|_| !settings.no_speculation) else {
+        return Ok(None);
+    };
+    let (checkpoint, text) = Checkpoint::open(path)?;
+    tokenizer.check_draft(text)?;
+    Blueprint::approximate(Rc::clone(backend), checkpoint, settings.kv_type).map(Some)
+}
