@@ -3,7 +3,7 @@
 use std::process::Stdio;
 
 use super::*;
-use crate::support::{random_model, refusal, run_json};
+use crate::support::{json_of, random_model, refusal, run_json};
 
 #[test]
 fn a_record_has_what_run_needs_to_repeat_it() {
@@ -164,6 +164,28 @@ fn files_as_people_save_them_give_the_same_results() {
         batch.run(&[], 0);
         assert_eq!(batch.results(), clean.results());
     }
+}
+
+#[test]
+fn plan_counts_what_the_batch_then_does() {
+    let chat = json!({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, "ignore_eos": true});
+    let plain = json!({"prompt": ["a b", [1, 2, 3]], "max_tokens": 3, "ignore_eos": true});
+    let too_long = line("long", json!({"prompt": "a", "max_tokens": 9999}));
+    let twice = line("twice", json!({"prompt": [1, 2], "max_tokens": 0, "n": 2}));
+    let batch = Batch::new([line("chat", chat), line("plain", plain), too_long, twice].concat());
+    let mut command = queuellm();
+    command.args(["plan", "--json", "--model", &batch.model, "--input", arg(&batch.input)]);
+    let output = command.output().unwrap();
+    assert!(stderr_of(&output).contains("line 3 (\"long\"): max_tokens"), "{}", stderr_of(&output));
+    let (job, summary) = (&json_of(&output)["job"], batch.run(&[], 1));
+    assert_eq!(
+        [&job["requests"], &job["output_tokens"], &summary["completion_tokens"]],
+        [5, 11, 11]
+    );
+    // A second choice is a request with a prompt of its own, which usage does not count.
+    assert_eq!(job["prompt_tokens"], summary["prompt_tokens"].as_u64().unwrap() + 2);
+    fs::write(&batch.input, "\n").unwrap();
+    assert!(refusal(&mut command).contains("no line that could be answered"));
 }
 
 #[test]

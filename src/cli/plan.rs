@@ -1,13 +1,14 @@
 //! `queuellm plan`: what a model needs, and how long a job will take here.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::value_parser;
 use serde::Serialize;
 
-use super::batch::span;
+use super::batch::{self, span};
 use super::output::{self, printable};
 use crate::checkpoint::hub::Download;
 use crate::checkpoint::resolve_or_outline;
@@ -21,6 +22,10 @@ use crate::telemetry::{LogLevel, Telemetry};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The job is this input of `batch`, with every answer as long as its max_tokens
+    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["requests", "prompt_tokens", "output_tokens"])]
+    input: Option<PathBuf>,
+
     /// Requests in the job [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), requires = "prompt_tokens")]
     requests: Option<u32>,
@@ -42,7 +47,10 @@ pub struct Args {
 }
 
 impl Args {
-    fn workload(&self, counter: &Counter) -> Result<Option<Workload>> {
+    fn workload(&self, settings: &Settings, counter: &Counter) -> Result<Option<Workload>> {
+        if let Some(path) = &self.input {
+            return batch::workload(path, settings, counter).map(Some);
+        }
         let Some((prompt, output)) = self.prompt_tokens.zip(self.output_tokens) else {
             return Ok(None);
         };
@@ -81,7 +89,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let [download, draft_download] =
         [&outline, &draft_outline].map(|it| it.as_ref().map(|it| &it.download));
     let folder = download.map(|download| download.folder.as_path());
-    let estimate = estimate(&engine, folder, |counter| args.workload(counter))?;
+    let estimate = estimate(&engine, folder, |counter| args.workload(&settings, counter))?;
     let report = Report { model: settings.model()?, download, draft_download, estimate };
     output::write_results(|out| {
         if args.json {

@@ -14,6 +14,7 @@ mod resume;
 mod runner;
 mod storage;
 mod window;
+mod workload;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -24,6 +25,7 @@ use self::output::Destination;
 pub use self::report::span;
 use self::runner::Runner;
 use self::window::Window;
+pub use self::workload::workload;
 use super::output::{note, print_line};
 use super::screen::Screen;
 use super::{grammar, input as files, interrupt};

@@ -42,6 +42,11 @@ impl Counter<'_> {
         self.0.context
     }
 
+    /// The length of a request's prompt, and its `max_tokens`.
+    pub fn tokens(&self, request: Request) -> Result<(usize, usize), Refusal> {
+        self.job(request).map(|job| (job.prompt.len(), job.max_tokens))
+    }
+
     fn job(&self, request: Request) -> Result<Job, Refusal> {
         self.0.tokenize(self.0.check(request)?)
     }

@@ -1,0 +1,44 @@
+//! An input's size in tokens, for `plan --input`.
+
+use std::path::Path;
+
+use super::entry::{Defaults, Entry};
+use super::job::Job;
+use super::report::Problems;
+use crate::cli::output::note;
+use crate::config::Settings;
+use crate::engine::estimate::{Counter, Workload};
+use crate::error::{Result, bad_input};
+use crate::openai::{ApiError, Order};
+
+/// Each choice is a request that runs to its `max_tokens`. Bad lines are shown, and left out.
+pub fn workload(path: &Path, settings: &Settings, counter: &Counter) -> Result<Workload> {
+    let (defaults, scratch) = (Defaults::of(settings)?, std::env::temp_dir());
+    let job = Job::survey(path, defaults, settings.memory_budget(), &scratch)?;
+    let mut total = Workload { requests: 0, prompt_tokens: 0, output_tokens: 0, longest: 0 };
+    let mut problems = Problems::default();
+    for entry in job.unanswered() {
+        let Entry { origin, order } = entry?;
+        match order.and_then(|order| with_order(total, &order, counter)) {
+            Ok(more) => total = more,
+            Err(error) => problems.add(&origin, &error),
+        }
+    }
+    problems.take().into_iter().for_each(note);
+    if total.requests == 0 {
+        return Err(bad_input!("{} has no line that could be answered", job.input.name));
+    }
+    Ok(total)
+}
+
+fn with_order(mut total: Workload, order: &Order, counter: &Counter) -> Result<Workload, ApiError> {
+    for first_choice in (0..order.choices()).step_by(order.n) {
+        let counted = counter.tokens(order.request_for(first_choice));
+        let (prompt, output) = counted.map_err(|refusal| order.explain(refusal))?;
+        total.requests += order.n as u64;
+        total.prompt_tokens += (order.n * prompt) as u64;
+        total.output_tokens += (order.n * output) as u64;
+        total.longest = total.longest.max(prompt + output);
+    }
+    Ok(total)
+}
