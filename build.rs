@@ -1,4 +1,4 @@
-//! Generates the gRPC code. protox compiles the `.proto`, so no `protoc` is needed.
+//! Generates the gRPC code, and sets `cfg(mlx)`. protox compiles the `.proto`, so no `protoc` is needed.
 
 use std::error::Error;
 use std::path::PathBuf;
@@ -6,6 +6,10 @@ use std::{env, fs};
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
+    println!("cargo::rustc-check-cfg=cfg(mlx)");
+    if has_mlx()? {
+        println!("cargo::rustc-cfg=mlx");
+    }
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("cargo did not set OUT_DIR")?);
 
     let mut compiler = protox::Compiler::new(["proto"])?;
@@ -24,4 +28,13 @@ fn main() -> Result<(), Box<dyn Error>> {
         .out_dir(client)
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())
+}
+
+/// Follows the manifest, in which a feature cannot be the default for one target alone.
+fn has_mlx() -> Result<bool, env::VarError> {
+    Ok(match env::var("CARGO_CFG_TARGET_OS")?.as_str() {
+        "macos" => env::var("CARGO_CFG_TARGET_ARCH")? == "aarch64",
+        "linux" => env::var_os("CARGO_FEATURE_MLX").is_some(),
+        _ => false,
+    })
 }
