@@ -2,53 +2,54 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::disk;
+use crate::disk::{self, DiskFile};
 
 /// The extension of a file that is still being made.
 const UNFINISHED: &str = "tmp";
 
 pub struct PageFile {
-    pub file: File,
+    pub file: DiskFile,
     /// Where it is kept. The spill file has no name.
     pub path: Option<PathBuf>,
-    is_direct: AtomicBool,
 }
 
 impl PageFile {
-    pub fn new(file: File, path: Option<PathBuf>, direct: bool) -> Self {
-        disk::read_exactly_as_asked(&file);
-        let is_direct = AtomicBool::new(direct && disk::set_direct(&file, true).is_ok());
-        Self { file, path, is_direct }
+    pub fn new(file: DiskFile, path: Option<PathBuf>, direct: bool) -> Self {
+        disk::read_exactly_as_asked(file.handle());
+        if direct {
+            // Where it is refused, transfers stay buffered.
+            let _ = file.set_direct(true);
+        }
+        Self { file, path }
     }
 
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        if !self.attempt(|| self.file.read_exact_at(buffer, offset))? {
-            disk::forget(&self.file, offset, buffer.len());
+        if !self.attempt(|| self.file.read(offset, buffer))? {
+            disk::forget(self.file.handle(), offset, buffer.len());
         }
         Ok(())
     }
 
     pub fn write(&self, offset: u64, buffer: &[u8]) -> io::Result<()> {
-        self.attempt(|| self.file.write_all_at(buffer, offset)).map(drop)
+        self.attempt(|| self.file.write(offset, buffer)).map(drop)
     }
 
     /// Takes what was written out of the page cache, where it went through that.
     pub fn settle(&self) -> io::Result<()> {
-        if self.is_direct.load(Relaxed) { Ok(()) } else { disk::settle(&self.file) }
+        if self.file.is_direct() { Ok(()) } else { self.file.settle() }
     }
 
     /// Returns whether the transfer was direct. Some file systems accept the flag and refuse the work.
     fn attempt(&self, mut transfer: impl FnMut() -> io::Result<()>) -> io::Result<bool> {
-        let was_direct = self.is_direct.load(Relaxed);
+        let was_direct = self.file.is_direct();
         match transfer() {
             Err(cause) if was_direct && cause.kind() == ErrorKind::InvalidInput => {
-                disk::set_direct(&self.file, false)?;
-                self.is_direct.store(false, Relaxed);
+                self.file.set_direct(false)?;
                 transfer().map(|()| false)
             }
             outcome => outcome.map(|()| was_direct),
@@ -93,19 +94,21 @@ pub fn checksum(bytes: &[u8]) -> u64 {
 }
 
 /// A new file that only this user can read, locked for as long as it is open.
-pub fn create_unfinished(folder: &Path) -> io::Result<(File, PathBuf)> {
+pub fn create_unfinished(folder: &Path) -> io::Result<(DiskFile, PathBuf)> {
     static MADE: AtomicU64 = AtomicU64::new(0);
     fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let mut options = File::options();
+    options.read(true).write(true).create_new(true).mode(0o600);
     loop {
         let name = format!("{}-{}.{UNFINISHED}", std::process::id(), MADE.fetch_add(1, Relaxed));
         let path = folder.join(name);
-        match File::options().read(true).write(true).create_new(true).mode(0o600).open(&path) {
+        match DiskFile::open_with(&path, &options) {
             // Processes in different containers can have one id.
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
             Err(cause) => return Err(cause),
             Ok(file) => {
                 // Without the lock another process may sweep the name away, which loses only a copy.
-                let _ = file.try_lock();
+                let _ = file.handle().try_lock();
                 return Ok((file, path));
             }
         }

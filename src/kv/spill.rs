@@ -108,7 +108,7 @@ impl Spill {
             let Shelf { live, written } = self.shelves[index];
             let mut dead = written & !live;
             if live == 0 && dead != 0 {
-                disk::punch_hole(&file.file, self.offset(index, 0), shard_bytes * layers);
+                disk::punch_hole(file.file.handle(), self.offset(index, 0), shard_bytes * layers);
             }
             while live != 0 && dead != 0 {
                 let slot = dead.trailing_zeros();
@@ -117,7 +117,7 @@ impl Spill {
                 let len = u64::from(count) * self.layout.saved_bytes as u64;
                 for layer in 0..layers {
                     let offset = self.offset(index, slot as usize) + layer * shard_bytes;
-                    disk::punch_hole(&file.file, offset, len);
+                    disk::punch_hole(file.file.handle(), offset, len);
                 }
             }
             self.shelves[index].written = live;

@@ -4,12 +4,13 @@
 //! follows that line, the format, and the name. It is named by a hash, so a name is never a path.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+use crate::disk::{self, DiskFile, sync_folder};
 use crate::grammar::Format;
 use crate::memory::{Ledger, Reservation, Shortfall};
 
@@ -89,11 +90,11 @@ impl Store {
     }
 
     pub fn read(&self, path: &Path, ledger: &Arc<Ledger>) -> Result<Stored, StoreError> {
-        let file = at(path, File::open(path))?;
-        let size = at(path, file.metadata())?.len();
+        let file = at(path, DiskFile::open(path))?;
+        let size = at(path, file.size())?;
         let memory = at(path, ledger.reserve(size))?;
-        let mut bytes = Vec::with_capacity(size as usize);
-        at(path, file.take(size).read_to_end(&mut bytes))?;
+        let mut bytes = vec![0; size as usize];
+        at(path, file.read(0, &mut bytes))?;
         let stored = at(path, parse(bytes, memory))?;
         if self.path_of(&stored.name) != path {
             return at(path, Err(Cause::Damaged("it was renamed")));
@@ -112,7 +113,7 @@ impl Store {
         // One name serves under the lock, so crashes leave at most one such file.
         let draft = self.folder.join("incoming.tmp");
         let written =
-            write_file(&draft, name, format, source).and_then(|()| fs::rename(&draft, &path));
+            write_file(&draft, name, format, source).and_then(|()| disk::rename(&draft, &path));
         if written.is_err() {
             let _ = fs::remove_file(&draft);
         }
@@ -135,11 +136,12 @@ impl Store {
         let lock_path = self.folder.join("lock");
         let lock = at(&lock_path, File::create(&lock_path))?;
         at(&lock_path, lock.lock())?;
-        let mut start = Vec::new();
-        match File::open(path) {
+        let file = match DiskFile::open(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(lock),
-            file => at(path, file.and_then(|file| file.take(64).read_to_end(&mut start)))?,
+            file => at(path, file)?,
         };
+        let mut start = vec![0; at(path, file.size())?.min(64) as usize];
+        at(path, file.read(0, &mut start))?;
         match after_version(&start) {
             Err(newer @ Cause::Newer(_)) => at(path, Err(newer)),
             _ => Ok(lock),
@@ -150,14 +152,13 @@ impl Store {
 fn write_file(path: &Path, name: &str, format: Format, source: &str) -> io::Result<()> {
     let fields = format!("{}\n{name}\n", label(format));
     let sum = checksum(&[fields.as_bytes(), source.as_bytes()]);
-    let mut file = File::create(path)?;
-    file.write_all(format!("{MAGIC}{VERSION}\n{sum}\n{fields}").as_bytes())?;
-    file.write_all(source.as_bytes())?;
-    file.sync_all()
-}
-
-fn sync_folder(folder: &Path) -> io::Result<()> {
-    File::open(folder)?.sync_all()
+    let header = format!("{MAGIC}{VERSION}\n{sum}\n{fields}");
+    let file = DiskFile::open_with(path, File::options().write(true).create(true).truncate(false))?;
+    // A crash may have left a longer one.
+    file.set_size(0)?;
+    file.write(0, header.as_bytes())?;
+    file.write(header.len() as u64, source.as_bytes())?;
+    file.sync()
 }
 
 fn parse(mut bytes: Vec<u8>, memory: Reservation) -> Result<Stored, Cause> {

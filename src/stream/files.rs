@@ -1,8 +1,7 @@
 //! Reads from a checkpoint's files that leave nothing in the page cache.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::FileExt;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
@@ -12,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Extents;
 use super::throttle::Throttle;
-use crate::disk::{self, ALIGNMENT};
+use crate::disk::{self, ALIGNMENT, DiskFile};
 use crate::error::{Result, bad_input, failed};
 use crate::memory::Region;
 
@@ -48,9 +47,7 @@ impl Extent {
 }
 
 struct WeightFile {
-    path: PathBuf,
-    file: File,
-    direct: bool,
+    file: DiskFile,
     stamp: (u64, Option<SystemTime>),
 }
 
@@ -80,7 +77,7 @@ impl WeightFiles {
     }
 
     pub fn is_direct(&self) -> bool {
-        self.files.iter().all(|file| file.direct)
+        self.files.iter().all(|file| file.file.is_direct())
     }
 
     pub fn bytes_read(&self) -> u64 {
@@ -96,7 +93,8 @@ impl WeightFiles {
             false => Err(io::Error::other("the engine was stopped")),
         });
         outcome.map_err(|cause| {
-            failed!("cannot read {} at offset {}: {cause}", file.path.display(), extent.offset)
+            let path = file.file.path().display();
+            failed!("cannot read {path} at offset {}: {cause}", extent.offset)
         })
     }
 
@@ -133,11 +131,11 @@ impl WeightFiles {
     /// Fails if anything was read since a file was written to: memory may now mix two models.
     pub fn check_unchanged(&self) -> Result<()> {
         let read = self.bytes_read();
-        let has_changed = |file: &&WeightFile| stamp(&file.file).ok() != Some(file.stamp);
+        let has_changed = |file: &&WeightFile| stamp(file.file.handle()).ok() != Some(file.stamp);
         if read != self.bytes_checked.load(Relaxed)
             && let Some(file) = self.files.iter().find(has_changed)
         {
-            return Err(failed!("{} changed while it was in use", file.path.display()));
+            return Err(failed!("{} changed while it was in use", file.file.path().display()));
         }
         self.bytes_checked.store(read, Relaxed);
         Ok(())
@@ -147,12 +145,12 @@ impl WeightFiles {
 impl WeightFile {
     fn open(path: &Path, io: IoChoice) -> Result<Self> {
         let open = |direct: bool| -> io::Result<Self> {
-            let file = File::open(path)?;
-            disk::read_exactly_as_asked(&file);
+            let file = DiskFile::open(path)?;
+            disk::read_exactly_as_asked(file.handle());
             if direct {
-                disk::set_direct(&file, true)?;
+                file.set_direct(true)?;
             }
-            let opened = Self { path: path.to_owned(), stamp: stamp(&file)?, file, direct };
+            let opened = Self { stamp: stamp(file.handle())?, file };
             // Some file systems accept the flag and then refuse the read.
             let mut page = Region::new(ALIGNMENT).map_err(io::Error::other)?;
             opened.read(Extent { file: 0, offset: 0, len: 1 }, &mut page)?;
@@ -173,19 +171,9 @@ impl WeightFile {
 
     fn read(&self, extent: Extent, buffer: &mut [u8]) -> io::Result<()> {
         let origin = extent.offset - extent.start() as u64;
-        let mut filled = 0;
-        while filled < extent.start() + extent.len {
-            // After a short read, the next must still begin on a boundary.
-            let from = filled - filled % ALIGNMENT;
-            match self.file.read_at(&mut buffer[from..], origin + from as u64) {
-                Ok(count) if from + count > filled => filled = from + count,
-                Ok(_) => return Err(io::Error::other("the file ends early; was it truncated?")),
-                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
-                Err(cause) => return Err(cause),
-            }
-        }
-        if !self.direct {
-            disk::forget(&self.file, origin, buffer.len());
+        self.file.read_at_least(origin, extent.start() + extent.len, buffer)?;
+        if !self.file.is_direct() {
+            disk::forget(self.file.handle(), origin, buffer.len());
         }
         Ok(())
     }

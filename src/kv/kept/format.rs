@@ -1,12 +1,10 @@
 //! The header of a kept prefix. `docs/kv-cache.md` gives the layout.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::backend::PAGE_SLOTS;
-use crate::disk::ALIGNMENT;
+use crate::disk::{ALIGNMENT, DiskFile};
 use crate::kv::KvLayout;
 use crate::kv::catalog::Key;
 use crate::kv::file::checksum;
@@ -61,9 +59,9 @@ pub fn encode(layout: KvLayout, parent: Key, records: &[Record]) -> Vec<u8> {
 }
 
 /// The records and where their pages begin, if this is a whole file of pages that follow `parent`.
-pub fn decode(file: &File, layout: KvLayout, parent: Key) -> Option<(Vec<Record>, u64)> {
+pub fn decode(file: &DiskFile, layout: KvLayout, parent: Key) -> Option<(Vec<Record>, u64)> {
     let mut preamble = [0; PREAMBLE_BYTES];
-    file.read_exact_at(&mut preamble, 0).ok()?;
+    file.read(0, &mut preamble).ok()?;
     let mut rest = Cursor(&preamble);
     let is_known = rest.take(MAGIC.len())? == MAGIC && rest.count()? == VERSION as usize;
     let len = rest.count().filter(|len| (PREAMBLE_BYTES..=MOST_HEADER_BYTES).contains(len))?;
@@ -71,12 +69,12 @@ pub fn decode(file: &File, layout: KvLayout, parent: Key) -> Option<(Vec<Record>
         && [rest.count()?, rest.count()?] == [layout.layers, layout.saved_bytes];
     let pages = rest.count().filter(|pages| (1..=MOST_PAGES).contains(pages))?;
     let size = data_offset(len) + pages as u64 * layout.saved_stack_bytes();
-    if !is_known || !is_ours || file.metadata().ok()?.len() != size {
+    if !is_known || !is_ours || file.size().ok()? != size {
         return None;
     }
 
     let mut header = vec![0; len + 8];
-    file.read_exact_at(&mut header, 0).ok()?;
+    file.read(0, &mut header).ok()?;
     if checksum(&header[..len]).to_le_bytes() != header[len..] {
         return None;
     }
@@ -137,8 +135,9 @@ mod tests {
         bytes.extend(checksum(&bytes).to_le_bytes());
         assert_eq!(checksum(b""), 0x2d06_8005_38d3_94c2, "XXH3");
 
-        let file = tempfile::tempfile().unwrap();
-        file.write_all_at(&bytes, 0).and_then(|()| file.set_len(2 * 4096)).unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let (file, _) = crate::kv::file::create_unfinished(folder.path()).unwrap();
+        file.write(0, &bytes).and_then(|()| file.set_size(2 * 4096)).unwrap();
         let shape = AttentionShape::new(1, 1, 16);
         let layout = KvLayout { shape, layers: 1, stack_bytes: 4096, saved_bytes: 4096 };
         let (records, offset) = decode(&file, layout, root).unwrap();

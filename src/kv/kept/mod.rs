@@ -5,7 +5,7 @@
 
 pub mod format;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -15,7 +15,7 @@ use std::time::SystemTime;
 use super::KvLayout;
 use super::catalog::Key;
 use super::file::{PageFile, Place, checksum, create_unfinished, files_with_extension};
-use crate::disk;
+use crate::disk::{self, DiskFile};
 use crate::memory::GIB;
 use format::Record;
 
@@ -37,7 +37,7 @@ impl Kept {
         if self.quota == 0 || !path.is_file() {
             return None;
         }
-        let file = File::open(&path).ok()?;
+        let file = DiskFile::open(&path).ok()?;
         let decoded = format::decode(&file, self.layout, parent)
             .filter(|(records, _)| parent.then(&records[0].tokens) == first);
         let file = Arc::new(PageFile::new(file, Some(path), self.direct));
@@ -81,8 +81,8 @@ impl Kept {
                 padded[..part.len()].copy_from_slice(part);
                 file.write(at, padded)?;
             }
-            disk::settle(&file.file)?;
-            fs::rename(&unfinished, &path)
+            file.file.settle()?;
+            disk::rename(&unfinished, &path)
         };
         fill().inspect_err(|_| drop(fs::remove_file(&unfinished)))?;
         // Another process may have written one meanwhile.
@@ -127,7 +127,7 @@ pub fn touch<'a>(places: impl DoubleEndedIterator<Item = &'a Place>) {
     let mut files: Vec<_> = places.rev().map(|place| &place.file).collect();
     files.dedup_by(|a, b| Arc::ptr_eq(a, b));
     for file in files {
-        let _ = file.file.set_modified(SystemTime::now());
+        let _ = file.file.handle().set_modified(SystemTime::now());
     }
 }
 
@@ -136,7 +136,7 @@ pub fn discard(file: &PageFile) {
     let Some(path) = &file.path else { return };
     tracing::warn!("{} is damaged or foreign; its pages will be computed again", path.display());
     let inode = |metadata: io::Result<fs::Metadata>| metadata.ok().map(|metadata| metadata.ino());
-    if inode(path.metadata()) == inode(file.file.metadata()) {
+    if inode(path.metadata()) == inode(file.file.handle().metadata()) {
         let _ = fs::remove_file(path);
     }
 }

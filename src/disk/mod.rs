@@ -1,10 +1,18 @@
-//! The system calls on files that std does not have.
+//! Storage: the interface that stored bytes pass through, and the system calls that std lacks.
 #![allow(unsafe_code)]
+
+#[cfg(test)]
+pub mod faults;
+mod file;
+#[cfg(test)]
+mod tests;
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
+
+pub use file::{DiskFile, rename, sync_folder};
 
 /// Direct I/O needs its offset, length and buffer aligned to this.
 pub const ALIGNMENT: usize = 4096;
