@@ -12,7 +12,7 @@ use queuellm::bench::{
 
 const DEFAULTS: [(&str, &str); 10] = [
     ("op", "memory,product,heads,attention"),
-    ("isa", "Avx512,Avx2"),
+    ("isa", "Avx512,Avx2,Neon"),
     ("type", "BF16,Q8_0,Q4_0,Q4_K,Q6_K,FP8,MLX4g64,MLX8g64"),
     ("shape", "2048x2048"),
     ("rows", "1,4,16,64,256"),

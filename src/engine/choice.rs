@@ -38,6 +38,7 @@ pub fn open_cpu(settings: &EngineSettings) -> Result<Cpu> {
         KernelChoice::Auto => None,
         KernelChoice::Avx512 => Some(Isa::Avx512),
         KernelChoice::Avx2 => Some(Isa::Avx2),
+        KernelChoice::Neon => Some(Isa::Neon),
         KernelChoice::Portable => Some(Isa::Portable),
     };
     let cores = || std::thread::available_parallelism().map_or(1, usize::from);

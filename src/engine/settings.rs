@@ -26,6 +26,7 @@ pub enum KernelChoice {
     Auto,
     Avx512,
     Avx2,
+    Neon,
     /// Plain Rust: the reference.
     Portable,
 }

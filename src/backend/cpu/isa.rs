@@ -1,5 +1,7 @@
 //! Which instructions the kernels run on, decided at run time.
 
+#[cfg(target_arch = "aarch64")]
+use super::simd::Neon;
 use super::simd::Portable;
 #[cfg(target_arch = "x86_64")]
 use super::simd::{Avx2, Avx512, Bf16Pairs};
@@ -10,12 +12,13 @@ use crate::error::{Result, bad_input};
 pub enum Isa {
     Avx512,
     Avx2,
+    Neon,
     Portable,
 }
 
 impl Isa {
     /// The fastest first.
-    pub const ALL: [Self; 3] = [Self::Avx512, Self::Avx2, Self::Portable];
+    pub const ALL: [Self; 4] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
 }
 
 /// An instruction set that this CPU has, with the proof.
@@ -25,6 +28,9 @@ pub enum Detected {
     Avx512(Avx512, Option<Bf16Pairs>),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
+    /// Only quantised products have a use for the second, and it changes none of their bits.
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon<false>, Option<Neon<true>>),
     Portable(Portable),
 }
 
@@ -48,6 +54,10 @@ impl Detected {
             Isa::Avx2 => Avx2::detect().map(Self::Avx2),
             #[cfg(not(target_arch = "x86_64"))]
             Isa::Avx512 | Isa::Avx2 => None,
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => Neon::detect().map(|simd| Self::Neon(simd, Neon::detect())),
+            #[cfg(not(target_arch = "aarch64"))]
+            Isa::Neon => None,
             Isa::Portable => Some(Self::Portable(Portable)),
         }
     }
@@ -60,6 +70,8 @@ impl Detected {
             Self::Avx512(_, None) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(..) => "neon",
             Self::Portable(_) => "portable",
         }
     }
@@ -82,6 +94,8 @@ macro_rules! with_simd {
             $crate::backend::cpu::isa::Detected::Avx512($simd, _) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::backend::cpu::isa::Detected::Avx2($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::backend::cpu::isa::Detected::Neon($simd, _) => $body,
             $crate::backend::cpu::isa::Detected::Portable($simd) => $body,
         }
     };

@@ -18,6 +18,10 @@ fn backends(threads: usize) -> Vec<Cpu> {
         Detected::Avx512(simd, Some(_)) => {
             all.push(Cpu { isa: Detected::Avx512(simd, None), ..Cpu::new(threads, None).unwrap() });
         }
+        #[cfg(target_arch = "aarch64")]
+        Detected::Neon(simd, Some(_)) => {
+            all.push(Cpu { isa: Detected::Neon(simd, None), ..Cpu::new(threads, None).unwrap() });
+        }
         _ => assert!(matches!(all[all.len() - 1].isa, Detected::Portable(_))),
     }
     all
@@ -67,10 +71,11 @@ fn threads_change_no_bit() {
 
 #[test]
 fn a_numerics_id_names_one_set_of_bits() {
-    const GOLDEN: [(&str, u64); 4] = [
+    const GOLDEN: [(&str, u64); 5] = [
         ("cpu-avx512bf16-kvf16-v1", 0xd701_e915_d0b8_7a8e),
         ("cpu-avx512-kvf16-v1", 0x15d7_d384_6f2d_f2e2),
         ("cpu-avx2-kvf16-v1", 0xa845_5cd7_cfcb_5ba8),
+        ("cpu-neon-kvf16-v1", 0xd348_b8ea_b35f_39d4),
         ("cpu-portable-kvf16-v1", 0xf429_37dc_2708_2196),
     ];
     let hash = |cpu: &Cpu| {
@@ -83,11 +88,42 @@ fn a_numerics_id_names_one_set_of_bits() {
     );
 }
 
+/// Nothing in them is summed across lanes, so x86 is a reference for Arm.
+#[test]
+fn quantised_products_have_the_same_bits_wherever_multiplies_and_adds_are_fused() {
+    let is_float = |ty| {
+        matches!(ty, WeightType::F32 | WeightType::F16 | WeightType::BF16 | WeightType::FP8(_))
+    };
+    for cpu in backends(1).iter().filter(|cpu| !matches!(cpu.isa, Detected::Portable(_))) {
+        let (random, mut hash) = (&mut Random::new(13), 0);
+        for ty in WeightType::ALL.into_iter().filter(|&ty| !is_float(ty)) {
+            let matrix = Matrix::of_blocks(ty, 19, 800, &fixture_blocks(ty), random);
+            for rows in [1, 7] {
+                let out = matrix.multiply(cpu, &random.floats(rows * matrix.cols), 19);
+                hash = out.into_iter().map(f32::to_bits).fold(hash, mix);
+            }
+        }
+        assert_eq!(hash, 0x587e_2f45_b978_565e, "{:?} gives {hash:#x}", cpu.isa);
+    }
+}
+
+/// Otherwise every test here would pass on the portable kernels alone.
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn arm_gets_neon_with_dot_products_where_it_has_them() {
+    let has_them = std::arch::is_aarch64_feature_detected!("dotprod");
+    let isa = Detected::new(None).unwrap();
+    assert!(matches!(isa, Detected::Neon(_, sdot) if sdot.is_some() == has_them), "{isa:?}");
+}
+
 /// The AVX-512 ids have no hash here yet: record them on a machine that has the instructions.
 #[test]
 fn products_by_heads_keep_their_bits_on_any_threads() {
-    const GOLDEN: [(&str, u64); 2] =
-        [("cpu-avx2-", 0xb86f_a355_f16f_42f2), ("cpu-portable-", 0x0a47_8b32_0cfe_4ba0)];
+    const GOLDEN: [(&str, u64); 3] = [
+        ("cpu-avx2-", 0xb86f_a355_f16f_42f2),
+        ("cpu-neon-", 0x3f0a_ef71_ed4e_6111),
+        ("cpu-portable-", 0x0a47_8b32_0cfe_4ba0),
+    ];
     let hash = |cpu: &Cpu| {
         let (random, mut hash) = (&mut Random::new(12), 0);
         for ty in [WeightType::F16, WeightType::Q4_K, WeightType::SCALED[0]] {

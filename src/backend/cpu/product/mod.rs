@@ -102,6 +102,8 @@ impl<'a> Product<'a> {
             (WeightType::BF16, _) => with_simd!(s = isa, float::run(Bf16(s), pool, self)),
             (WeightType::F16, _) => with_simd!(s = isa, float::run(F16(s), pool, self)),
             (WeightType::F32, _) => with_simd!(s = isa, float::run(F32(s), pool, self)),
+            #[cfg(target_arch = "aarch64")]
+            (_, Detected::Neon(_, Some(sdot))) => quantized::run(sdot, pool, self),
             _ => with_simd!(s = isa, quantized::run(s, pool, self)),
         }
     }

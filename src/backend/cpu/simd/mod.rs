@@ -8,8 +8,12 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {
@@ -78,7 +82,8 @@ pub trait Simd: Copy + Send + Sync {
     fn to_bits(self, a: Self::Floats) -> Self::Words;
     fn with_bits(self, a: Self::Words) -> Self::Floats;
 
-    /// Adds to each lane's running dot product its four weight bytes times its four i8 of `x`.
+    /// Adds to each lane's running dot product its four weight bytes times the four i8 that `x` has
+    /// in every lane.
     ///
     /// Weights are below 128, or if `signed`, an i8 plus [`Simd::SIGNED_ZERO`]. A run begins with
     /// [`Simd::dot_start`] and ends with [`Simd::dot_end`]; between them its form is private. It is
@@ -233,12 +238,18 @@ pub fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: every 64-bit Arm has the instruction, and it never faults.
+    unsafe {
+        let address = address.addr();
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 
 /// Defines methods of [`Simd`] whose bodies are intrinsics that touch no memory.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($arg:ident: $ty:ty),*) -> $out:ty $body:block)*) => {$(
         #[inline(always)]
@@ -248,7 +259,7 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
 
 /// Evaluates `$body` with the constant `$name` equal to `$count`, which is from 1 to `$most`.
