@@ -3,7 +3,7 @@
 //! `cargo bench --bench queue -- [MODEL [MEMORY [READ_RATE [TOKENS]]]]`. It fails unless every
 //! request, greedy or seeded, gets bit for bit what it gets alone.
 
-#[allow(dead_code)]
+#[allow(dead_code, unused_imports)]
 #[path = "../integration"]
 mod integration {
     pub mod support;

@@ -54,7 +54,7 @@ fn baseline(file: &Path) {
 
 fn measure<T>(name: &str, bound: Option<u64>, work: impl FnOnce() -> T) -> T {
     system::release_free_pages();
-    std::fs::write("/proc/self/clear_refs", "5").expect("the peak can be reset");
+    std::fs::write("/proc/self/clear_refs", "5").expect("this is Linux, which can reset the peak");
     let (before, start) = (system::resident_bytes(), Instant::now());
     let result = work();
     let milliseconds = start.elapsed().as_secs_f64() * 1e3;

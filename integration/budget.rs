@@ -120,27 +120,37 @@ fn a_large_grammar_stays_within_the_budget() {
     run_within(96, &model("llama"), &args);
 }
 
-#[cfg(target_os = "linux")]
 #[test]
 #[allow(unsafe_code, reason = "std cannot see the page cache")]
 fn streaming_leaves_the_weights_out_of_the_page_cache() {
-    use std::os::fd::AsRawFd;
-
     let folder = random_model(60 * MIB);
     let file = std::fs::File::open(folder.path().join("model.safetensors")).unwrap();
     // SAFETY: the mapping is never read, and the file is this test's own.
     let map = unsafe { memmap2::Mmap::map(&file) }.unwrap();
+    // SAFETY: sysconf takes an integer and has no effects.
+    let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let cached_share = || {
-        let mut pages = vec![0u8; map.len().div_ceil(4096)];
+        let mut pages = vec![0u8; map.len().div_ceil(page_bytes)];
+        let (start, out) = (map.as_ptr() as _, pages.as_mut_ptr().cast());
         // SAFETY: the range is mapped, and `pages` has a byte for each of its pages.
-        assert_eq!(unsafe { libc::mincore(map.as_ptr() as _, map.len(), pages.as_mut_ptr()) }, 0);
+        let status = unsafe { libc::mincore(start, map.len(), out) };
+        assert_eq!(status, 0);
         pages.iter().filter(|page| *page & 1 == 1).count() as f64 / pages.len() as f64
     };
     assert!(cached_share() > 0.5, "a file that was just written is cached");
+    #[cfg(target_os = "macos")]
+    // SAFETY: the range is mapped, and its pages are as the file has them.
+    unsafe {
+        libc::msync(map.as_ptr() as _, map.len(), libc::MS_INVALIDATE)
+    };
+    #[cfg(target_os = "linux")]
     // SAFETY: the descriptor is open, and advice touches no memory.
-    unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) };
+    unsafe {
+        libc::posix_fadvise(std::os::fd::AsRawFd::as_raw_fd(&file), 0, 0, libc::POSIX_FADV_DONTNEED)
+    };
     for io in ["--io=auto", "--io=buffered"] {
-        run_within(64, arg(folder.path()), &[io, "--max-tokens=2", "--raw", "hi"]);
+        let (model, args) = (arg(folder.path()), [io, "--max-tokens=2", "--raw", "hi"]);
+        run_within(smallest_budget(model, &args) + 16, model, &args);
         assert!(cached_share() < 0.02, "{io} left {} cached", cached_share());
     }
 }

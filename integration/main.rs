@@ -20,6 +20,7 @@ mod grpc;
 mod http;
 mod kv_cache;
 mod layouts;
+mod machine;
 mod plan;
 mod run;
 mod same_answer;

@@ -2,15 +2,15 @@
 
 pub mod collector;
 pub mod http;
+pub mod process;
 pub mod server;
 
 use std::fs::{self, File};
-use std::io::{BufWriter, Read, Seek, Write};
-use std::os::unix::process::ExitStatusExt;
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus, Output};
-use std::time::Duration;
+use std::process::{Command, Output};
 
+pub use process::{output_and_peak_rss, peak_rss, terminate};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -120,55 +120,6 @@ pub fn succeeds(command: &mut Command) {
 
 pub fn stderr_of(output: &Output) -> String {
     String::from_utf8_lossy(&output.stderr).into_owned()
-}
-
-/// Runs a command to its end, and also gives its peak resident set in bytes.
-#[allow(unsafe_code, reason = "std does not report a child's resource usage")]
-#[allow(clippy::zombie_processes, reason = "wait4 reaps it")]
-pub fn output_and_peak_rss(command: &mut Command) -> (Output, u64) {
-    let [stdout, stderr] = [(); 2].map(|()| tempfile::tempfile().unwrap());
-    command.stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
-    let pid = command.spawn().unwrap().id();
-
-    let mut status = 0;
-    // SAFETY: `rusage` is plain integers, for which zero is valid.
-    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
-    let mut sampled = 0;
-    loop {
-        sampled = sampled.max(peak_rss(pid).unwrap_or(0));
-        // SAFETY: both pointers are to live locals, and nothing else waits for this child.
-        match unsafe { libc::wait4(pid as libc::pid_t, &mut status, libc::WNOHANG, &mut usage) } {
-            0 => std::thread::sleep(Duration::from_millis(2)),
-            -1 => panic!("wait4: {}", std::io::Error::last_os_error()),
-            _ => break,
-        }
-    }
-    let reported = usage.ru_maxrss as u64 * if cfg!(target_os = "macos") { 1 } else { 1024 };
-    // Linux starts a child's figure at its parent's peak, so only a larger one is the child's own.
-    let inherited = peak_rss(std::process::id()).unwrap_or(0);
-    let peak = if reported > inherited { reported } else { sampled };
-
-    let [stdout, stderr] = [stdout, stderr].map(|mut file| {
-        let mut bytes = Vec::new();
-        file.rewind().unwrap();
-        file.read_to_end(&mut bytes).unwrap();
-        bytes
-    });
-    (Output { status: ExitStatus::from_raw(status), stdout, stderr }, peak)
-}
-
-/// Sends SIGTERM to a child that has not been waited for.
-#[allow(unsafe_code, reason = "std can send only SIGKILL")]
-pub fn terminate(pid: u32) {
-    // SAFETY: kill takes two integers, and the child has not been reaped, so the id is its own.
-    assert_eq!(unsafe { libc::kill(pid as libc::pid_t, libc::SIGTERM) }, 0);
-}
-
-/// The peak resident set so far of a running process, in bytes. Linux only.
-pub fn peak_rss(pid: u32) -> Option<u64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
-    Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }
 
 /// The sizes of a Llama.

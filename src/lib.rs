@@ -11,6 +11,7 @@ mod engine;
 mod error;
 mod grammar;
 mod kv;
+mod machine;
 mod memory;
 mod model;
 mod openai;

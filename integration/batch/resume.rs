@@ -4,6 +4,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use super::*;
+use crate::support::process::limit_file_size;
 use crate::support::server::PATIENCE;
 use crate::support::{copy_model, long_model, refusal};
 
@@ -106,14 +107,10 @@ fn a_rerun_that_would_mix_experiments_is_refused() {
 fn a_full_disk_stops_the_run_and_loses_nothing() {
     let (clean, batch) = (Batch::new(sample()), Batch::new(sample()));
     clean.run(&[], 0);
-    let own = batch.command(&[]);
-    let mut limited = Command::new("/bin/sh");
-    // The limit counts blocks of 512 or 1024 bytes, and the output takes over 3000.
-    limited
-        .args(["-c", r#"ulimit -f 2; exec "$@""#, "sh"])
-        .arg(own.get_program())
-        .args(own.get_args());
-    let output = limited.env_clear().env("XDG_STATE_HOME", batch.folder.path()).output().unwrap();
+    let mut limited = batch.command(&[]);
+    // The output takes over 3000 bytes.
+    limit_file_size(&mut limited, 1024);
+    let output = limited.output().unwrap();
     assert!(stderr_of(&output).contains("cannot write to"), "{}", stderr_of(&output));
     assert_eq!(output.status.code(), Some(1));
     assert_ne!(batch.run(&[], 0)["answered"], 0);

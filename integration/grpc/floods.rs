@@ -17,9 +17,8 @@ fn small_server() -> Server {
 }
 
 fn assert_peak_within_budget(server: &Server) {
-    if let Some(peak) = peak_rss(server.pid()) {
-        assert!(peak <= BUDGET, "the peak was {} MiB", peak / MIB);
-    }
+    let peak = peak_rss(server.pid()).unwrap();
+    assert!(peak <= BUDGET, "the peak was {} MiB", peak / MIB);
 }
 
 #[tokio::test]

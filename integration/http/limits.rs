@@ -189,7 +189,7 @@ async fn large_bodies_and_large_answers_stay_within_the_budget() {
         }
     });
     assert!(stalled.into_iter().all(|reply| reply.text().len() > 1 << 20));
-    assert!(peak_rss(server.pid()).unwrap_or(0) <= 96 << 20);
+    assert!(peak_rss(server.pid()).unwrap() <= 96 << 20);
     let client = server.client().await;
     let is_back = async || (health(&client).await.memory_reserved_bytes <= reserved).then_some(());
     eventually("all memory is given back", is_back).await;

@@ -4,6 +4,7 @@ use tonic::Code;
 
 use super::*;
 use crate::budget::smallest_budget;
+use crate::support::process::limit_file_size;
 use crate::support::server::{eventually, next_event};
 use crate::support::{json_of, output_and_peak_rss, peak_rss, refusal, run_command, stderr_of};
 
@@ -119,7 +120,7 @@ async fn requests_that_outgrow_memory_and_quota_take_turns() {
     }
     assert!(answers.iter().flatten().any(|one| one.finished.stats.unwrap().kv_bytes_read > 0));
     assert!(server.log().contains("is set aside"));
-    assert!(peak_rss(server.pid()).unwrap_or(0) <= budget);
+    assert!(peak_rss(server.pid()).unwrap() <= budget);
 }
 
 #[tokio::test]
@@ -151,7 +152,7 @@ async fn a_batch_shares_spilled_pages_and_a_cancelled_request_leaves_them() {
         assert_same(answer.as_ref().unwrap(), &expected);
     }
     assert!(answers[1].as_ref().unwrap().finished.cached_tokens >= 1376);
-    assert!(peak_rss(server.pid()).unwrap_or(0) <= budget);
+    assert!(peak_rss(server.pid()).unwrap() <= budget);
 
     // What is held for later requests gives way to a grammar, with no pass under way.
     let (before, mut terms) = (health(&client).await.kv_resident_bytes, Vec::new());
@@ -171,11 +172,8 @@ async fn a_full_disk_fails_only_the_request_that_needed_it() {
     let small =
         |first| proto::GenerateRequest { max_tokens: Some(150), ..after(first..first + 40) };
     let requests = [small(1), after(0..3500), small(2), small(3)];
-    let (unlimited, _) = tight_server(model, 8, &[]);
-    // A limit on the size of a file refuses writes as a full disk does.
-    let mut command = Command::new("sh");
-    command.args(["-c", "ulimit -f 4096 && exec \"$@\"", "sh"]);
-    command.arg(unlimited.get_program()).args(unlimited.get_args());
+    let (mut command, _) = tight_server(model, 8, &[]);
+    limit_file_size(&mut command, 2 << 20);
     let server = Server::start_command(command);
 
     let mut answers = together(&server, &requests).await;

@@ -1,7 +1,7 @@
 //! A running `queuellm serve`, and a client for it.
 
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -140,10 +140,9 @@ impl Server {
         assert_eq!(self.exit_status().await.code(), Some(0));
     }
 
-    /// Open files and sockets. Linux only.
-    pub fn descriptors(&self) -> Option<usize> {
-        let folder = Path::new("/proc").join(self.pid().to_string()).join("fd");
-        fs::read_dir(folder).ok().map(Iterator::count)
+    /// Open files and sockets.
+    pub fn descriptors(&self) -> usize {
+        super::process::descriptors(self.pid())
     }
 }
 

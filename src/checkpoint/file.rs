@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use crate::disk;
 use crate::error::{Error, Result, failed};
 
 /// Formats an [`Error::Input`] that begins with the file at fault.
@@ -70,7 +71,7 @@ impl ModelFile {
         if !metadata.is_file() {
             return Err(problem!(path, "is not a regular file"));
         }
-        page_cache::no_read_ahead(&file);
+        disk::keep_uncached(&file);
         Ok(Self { path: path.to_owned(), len: metadata.len(), file })
     }
 
@@ -95,18 +96,20 @@ impl ModelFile {
     /// The caller bounds `range`, and has checked it against [`Self::len`].
     pub fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
         let bytes = self.read_cached(&range)?;
-        page_cache::release(&self.file, &range);
+        release(&self.file, &range);
         Ok(bytes)
     }
 
     /// Reads many small ranges, asking for all of them first so that the disk overlaps them.
     pub fn read_scattered(&self, ranges: &[Range<u64>], mut each: impl FnMut(&[u8])) -> Result<()> {
         for batch in ranges.chunks(1024) {
-            batch.iter().for_each(|range| page_cache::prefetch(&self.file, range));
+            for range in batch.iter().filter(|range| !range.is_empty()) {
+                disk::prefetch(&self.file, range.start, (range.end - range.start) as usize);
+            }
             for range in batch {
                 each(&self.read_cached(range)?);
             }
-            batch.iter().for_each(|range| page_cache::release(&self.file, range));
+            batch.iter().for_each(|range| release(&self.file, range));
         }
         Ok(())
     }
@@ -149,54 +152,17 @@ impl Read for Reader<'_> {
         let count = self.file.read_at(buffer, self.position)?;
         let start = self.position;
         self.position += count as u64;
-        page_cache::release(self.file, &(start..self.position));
+        release(self.file, &(start..self.position));
         Ok(count)
     }
 }
 
-/// Hints only: when one fails, reads are still right.
-#[cfg(target_os = "linux")]
-#[allow(unsafe_code, reason = "std has no posix_fadvise")]
-mod page_cache {
-    use std::fs::File;
-    use std::ops::Range;
-    use std::os::fd::AsRawFd;
-
-    /// Only whole pages are released, and no Linux has larger ones.
+/// Drops what a read of the range left in the page cache.
+fn release(file: &File, range: &Range<u64>) {
+    // Only whole pages are dropped, and no Linux has larger ones.
     const PAGE: u64 = 64 << 10;
-
-    pub fn no_read_ahead(file: &File) {
-        advise(file, &(0..0), libc::POSIX_FADV_RANDOM);
+    if !range.is_empty() {
+        let start = range.start / PAGE * PAGE;
+        disk::forget(file, start, (range.end.next_multiple_of(PAGE) - start) as usize);
     }
-
-    pub fn prefetch(file: &File, range: &Range<u64>) {
-        if !range.is_empty() {
-            advise(file, range, libc::POSIX_FADV_WILLNEED);
-        }
-    }
-
-    pub fn release(file: &File, range: &Range<u64>) {
-        if !range.is_empty() {
-            let pages = range.start / PAGE * PAGE..range.end.next_multiple_of(PAGE);
-            advise(file, &pages, libc::POSIX_FADV_DONTNEED);
-        }
-    }
-
-    /// An empty range reaches to the end of the file.
-    fn advise(file: &File, range: &Range<u64>, advice: libc::c_int) {
-        let (offset, len) = (range.start as libc::off_t, (range.end - range.start) as libc::off_t);
-        // SAFETY: the call takes no pointers, and `file` keeps the descriptor open.
-        unsafe { libc::posix_fadvise(file.as_raw_fd(), offset, len, advice) };
-    }
-}
-
-/// Elsewhere the few pages that opening a model touches are left to the system.
-#[cfg(not(target_os = "linux"))]
-mod page_cache {
-    use std::fs::File;
-    use std::ops::Range;
-
-    pub fn no_read_ahead(_: &File) {}
-    pub fn prefetch(_: &File, _: &Range<u64>) {}
-    pub fn release(_: &File, _: &Range<u64>) {}
 }

@@ -80,6 +80,7 @@ fn write_weights(file: &File, tensors: &[(String, &[usize])]) -> io::Result<()> 
         header.insert(format!("{name}.weight"), entry);
     }
     let header = serde_json::to_vec(&header)?;
+    disk::keep_uncached(file);
     let mut out = BufWriter::with_capacity(1 << 20, file);
     out.write_all(&(header.len() as u64).to_le_bytes())?;
     out.write_all(&header)?;

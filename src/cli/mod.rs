@@ -46,6 +46,7 @@ enum Command {
 pub fn main() -> ExitCode {
     memory::system::configure_allocator();
     disk::survive_size_limit();
+    disk::allow_many_files();
     let outcome = match Command::parse() {
         Command::Run(args) => run::run(*args),
         Command::Batch(args) => batch::run(&args),

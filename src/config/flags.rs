@@ -42,7 +42,7 @@ pub struct EngineFlags {
     #[arg(long, value_name = "RATE", allow_hyphen_values = true, help_heading = ENGINE)]
     max_read_rate: Option<String>,
 
-    /// Compute threads [default: one for each core]
+    /// Compute threads [default: one for each core, less a Mac's efficiency cores]
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ENGINE)]
     threads: Option<String>,
 

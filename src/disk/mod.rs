@@ -21,21 +21,25 @@ pub const ALIGNMENT: usize = 4096;
 #[allow(clippy::unnecessary_cast, reason = "the fields' widths differ between systems")]
 pub fn free_bytes(folder: &Path) -> Option<u64> {
     let folder = File::open(folder).ok()?;
-    // SAFETY: statvfs is plain integers, for which zero is valid, and fstatvfs only fills it.
+    // Not statvfs, whose counts have only 32 bits on macOS.
+    // SAFETY: statfs is plain integers, for which zero is valid, and fstatfs only fills it.
     let (status, disk) = unsafe {
-        let mut disk: libc::statvfs = std::mem::zeroed();
-        (libc::fstatvfs(folder.as_raw_fd(), &mut disk), disk)
+        let mut disk: libc::statfs = std::mem::zeroed();
+        (libc::fstatfs(folder.as_raw_fd(), &mut disk), disk)
     };
+    #[cfg(target_os = "linux")]
+    let block_bytes = disk.f_frsize;
+    #[cfg(target_os = "macos")]
+    let block_bytes = disk.f_bsize;
     (status == 0 && disk.f_blocks > 0)
-        .then(|| (disk.f_bavail as u64).saturating_mul(disk.f_frsize as u64))
+        .then(|| (disk.f_bavail as u64).saturating_mul(block_bytes as u64))
 }
 
-/// Writes the file out and keeps it from the page cache, which it would otherwise flood.
+/// Writes the file out and keeps it from the page cache, which it would otherwise flood. It must
+/// have been through [`keep_uncached`] before it was written.
 pub fn settle(file: &File) -> io::Result<()> {
     file.sync_data()?;
     forget(file, 0, 0);
-    #[cfg(target_os = "macos")]
-    let _ = set_direct(file, true);
     Ok(())
 }
 
@@ -43,6 +47,20 @@ pub fn settle(file: &File) -> io::Result<()> {
 pub fn survive_size_limit() {
     // SAFETY: ignoring a signal runs no code.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}
+
+/// Raises the limit on open files, which macOS starts at 256: fewer than shards and connections.
+pub fn allow_many_files() {
+    // The most that every macOS accepts.
+    const WANTED: libc::rlim_t = 10_240;
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the calls only fill and read the limit.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 && limit.rlim_cur < WANTED {
+            limit.rlim_cur = WANTED.min(limit.rlim_max);
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
 }
 
 fn fcntl(file: &File, command: libc::c_int, value: libc::c_int) -> io::Result<libc::c_int> {
@@ -53,7 +71,7 @@ fn fcntl(file: &File, command: libc::c_int, value: libc::c_int) -> io::Result<li
     }
 }
 
-pub use system::{forget, punch_hole, read_exactly_as_asked, set_direct};
+pub use system::{forget, keep_uncached, prefetch, punch_hole, set_direct};
 
 #[cfg(target_os = "linux")]
 mod system {
@@ -65,9 +83,15 @@ mod system {
         fcntl(file, libc::F_SETFL, flags | if direct { libc::O_DIRECT } else { 0 }).map(drop)
     }
 
-    /// Turns off the kernel's own read-ahead, which would cache pages that we never drop.
-    pub fn read_exactly_as_asked(file: &File) {
+    /// Readies a file to leave nothing in the page cache. The kernel's own read-ahead would put
+    /// pages there that we never drop.
+    pub fn keep_uncached(file: &File) {
         advise(file, 0, 0, libc::POSIX_FADV_RANDOM);
+    }
+
+    /// Begins to read a range into the page cache.
+    pub fn prefetch(file: &File, offset: u64, len: usize) {
+        advise(file, offset, len, libc::POSIX_FADV_WILLNEED);
     }
 
     /// Drops a range from the page cache. A length of zero reaches to the end.
@@ -92,15 +116,24 @@ mod system {
 mod system {
     use super::{AsRawFd, File, fcntl, io};
 
-    pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
-        fcntl(file, libc::F_NOCACHE, direct.into()).map(drop)
+    /// There is nothing to turn off: a transfer that cannot be direct is copied through the cache,
+    /// and its pages are then dropped. Reads need only the disk's alignment, not a page's.
+    pub fn set_direct(file: &File, _direct: bool) -> io::Result<()> {
+        fcntl(file, libc::F_NOCACHE, 1).map(drop)
     }
 
-    pub fn read_exactly_as_asked(file: &File) {
+    /// Pages cannot be dropped afterwards, so they are kept out.
+    pub fn keep_uncached(file: &File) {
         let _ = fcntl(file, libc::F_RDAHEAD, 0);
+        let _ = set_direct(file, true);
     }
 
-    /// macOS has no way to drop a range from its cache.
+    pub fn prefetch(file: &File, offset: u64, len: usize) {
+        let range = libc::radvisory { ra_offset: offset as _, ra_count: len as _ };
+        // SAFETY: the descriptor is open, and the command only reads the range that it is given.
+        unsafe { libc::fcntl(file.as_raw_fd(), libc::F_RDADVISE, &range) };
+    }
+
     pub fn forget(_: &File, _: u64, _: usize) {}
 
     pub fn punch_hole(file: &File, offset: u64, len: u64) {

@@ -5,6 +5,7 @@ use crate::backend::conformance;
 use crate::backend::cpu::{Cpu, Isa};
 use crate::backend::cuda::Cuda;
 use crate::error::{Error, Result, bad_input, failed};
+use crate::machine::compute_cores;
 use crate::memory::GIB;
 
 /// In a smaller budget, a GPU's driver and its large bands would leave little or nothing.
@@ -41,8 +42,7 @@ pub fn open_cpu(settings: &EngineSettings) -> Result<Cpu> {
         KernelChoice::Neon => Some(Isa::Neon),
         KernelChoice::Portable => Some(Isa::Portable),
     };
-    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-    Cpu::new(settings.threads.unwrap_or_else(cores), isa)
+    Cpu::new(settings.threads.unwrap_or_else(compute_cores), isa)
 }
 
 /// A machine with no GPU is ordinary. One whose GPU goes unused gets a warning.

@@ -16,6 +16,7 @@ use super::{EngineSettings, Failure};
 use crate::backend::Backend;
 use crate::error::Result;
 use crate::kv::Pool;
+use crate::machine::Awake;
 use crate::memory::{Bytes, Reservation, system};
 use crate::model::{Capacity, Model};
 use crate::stream::Streamer;
@@ -44,8 +45,8 @@ pub struct Worker<B: Backend> {
 
 impl<B: Backend> Worker<B> {
     pub fn run(&mut self) {
-        let mut starved_since = None;
-        while self.await_work() {
+        let (mut starved_since, mut awake) = (None, None);
+        while self.await_work(&mut awake) {
             self.running.retain(|sequence| !sequence.outbox.is_abandoned());
             self.parked.retain(|parked| !parked.sequence.outbox.is_abandoned());
             self.admit();
@@ -83,8 +84,9 @@ impl<B: Backend> Worker<B> {
         has_losses.then(|| self.running.iter_mut().map(Sequence::rewind_to_loss).collect())
     }
 
-    /// Waits until there is a request. False once the engine is stopped.
-    fn await_work(&mut self) -> bool {
+    /// Waits until there is a request, and lets the machine sleep only meanwhile. False once the
+    /// engine is stopped.
+    fn await_work(&mut self, awake: &mut Option<Awake>) -> bool {
         while self.admitted() == 0 {
             self.rest();
             // A request that just misses a pass waits for all of it, so a burst gets a moment to land.
@@ -92,6 +94,9 @@ impl<B: Backend> Worker<B> {
             let Shared { queue, arrived, ledger, .. } = &*self.shared;
             let live = || self.shared.mode() != Mode::Stopped;
             let owes_memory = || self.idle_kv_bytes() > 0 && ledger.has_waiters();
+            if queue.lock().is_empty() {
+                *awake = None;
+            }
             let mut queue = queue.lock();
             arrived.wait_while(&mut queue, |queue| queue.is_empty() && live() && !owes_memory());
             if !queue.is_empty() || !live() {
@@ -100,6 +105,7 @@ impl<B: Backend> Worker<B> {
                 break;
             }
         }
+        awake.get_or_insert_with(|| Awake::keep("QueueLLM is answering requests"));
         self.shared.mode() != Mode::Stopped
     }
 

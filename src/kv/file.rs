@@ -20,7 +20,7 @@ pub struct PageFile {
 
 impl PageFile {
     pub fn new(file: DiskFile, path: Option<PathBuf>, direct: bool) -> Self {
-        disk::read_exactly_as_asked(file.handle());
+        disk::keep_uncached(file.handle());
         if direct {
             // Where it is refused, transfers stay buffered.
             let _ = file.set_direct(true);

@@ -1,5 +1,7 @@
 //! The memory budget: one ledger, the allocations that it counts, and what the system reports.
 
+#[cfg(any(target_os = "macos", test))]
+mod allocator;
 mod ledger;
 mod region;
 mod size;
@@ -8,3 +10,6 @@ pub mod system;
 pub use ledger::{Ledger, Reservation, Shortfall, SpareUser};
 pub use region::{Arena, Region};
 pub use size::{Bytes, GIB, KIB, MIB};
+
+/// A block of the heap that is at least this large leaves the resident set as it is freed.
+const LARGE_BLOCK_BYTES: usize = 256 << 10;

@@ -7,11 +7,10 @@ use std::ptr::NonNull;
 use parking_lot::Mutex;
 
 use super::Bytes;
+use super::system::{PAGE_ENTRY_BYTES, page_bytes};
 use crate::error::{Result, failed};
 
 const HUGE_PAGE: usize = 2 << 20;
-/// The largest base page among supported systems (Apple Silicon's).
-const BASE_PAGE: usize = if cfg!(target_os = "macos") { 16 << 10 } else { 4 << 10 };
 /// An arena maps this much at a time.
 const ARENA_STEP: usize = 64 * HUGE_PAGE;
 
@@ -53,31 +52,33 @@ impl Region {
 
     /// What a region of `len` bytes adds to the resident set once it is filled.
     pub fn footprint(len: usize) -> u64 {
-        len.next_multiple_of(BASE_PAGE) as u64
+        (len.div_ceil(page_bytes()) * (page_bytes() + PAGE_ENTRY_BYTES)) as u64
     }
 
     fn map(len: usize) -> std::io::Result<Self> {
-        let mapped = len.checked_next_multiple_of(BASE_PAGE);
+        let mapped = len.checked_next_multiple_of(page_bytes());
         let mapped = mapped.ok_or(std::io::ErrorKind::OutOfMemory)?;
-        let (access, kind) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
-        // SAFETY: a new anonymous mapping, at an address of the system's choice, aliases nothing.
-        let start = unsafe { libc::mmap(std::ptr::null_mut(), mapped, access, kind, -1, 0) };
-        match NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED) {
-            Some(start) => Ok(Self { start, len: mapped, mapped }),
-            None => Err(std::io::Error::last_os_error()),
-        }
+        let start = map_pages(mapped).ok_or_else(std::io::Error::last_os_error)?;
+        Ok(Self { start, len: mapped, mapped })
     }
 
     /// Splits off the first `len` bytes, with the rest of their last page.
     fn take_front(&mut self, len: usize) -> Self {
-        let front = Self { start: self.start, len, mapped: len.next_multiple_of(BASE_PAGE) };
+        let front = Self { start: self.start, len, mapped: len.next_multiple_of(page_bytes()) };
         self.mapped =
             self.mapped.checked_sub(front.mapped).expect("the front is within the region");
         // SAFETY: that is within the mapping, or at its end.
         (self.start, self.len) = (unsafe { self.start.add(front.mapped) }, self.mapped);
         front
     }
+}
+
+/// New pages of zeros, for the caller to unmap.
+pub(super) fn map_pages(len: usize) -> Option<NonNull<u8>> {
+    let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
+    // SAFETY: a new anonymous mapping, at an address of the system's choice, aliases nothing.
+    let start = unsafe { libc::mmap(std::ptr::null_mut(), len, access, kind, -1, 0) };
+    NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED)
 }
 
 impl Drop for Region {
@@ -136,7 +137,7 @@ mod tests {
         let lens = [0, 1, 4097, 3_000_001, ARENA_STEP / 4, ARENA_STEP / 4 + 1];
         for (mark, len) in (1..=31).zip(lens.into_iter().cycle()) {
             let mut region = arena.region(len).unwrap();
-            assert!(region.len() == len && region.as_ptr().addr().is_multiple_of(4096));
+            assert!(region.len() == len && region.as_ptr().addr().is_multiple_of(page_bytes()));
             for end in [0, len.saturating_sub(1)].into_iter().take(len.min(2)) {
                 assert_eq!(std::mem::replace(&mut region[end], mark), 0);
             }

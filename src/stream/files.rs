@@ -146,7 +146,7 @@ impl WeightFile {
     fn open(path: &Path, io: IoChoice) -> Result<Self> {
         let open = |direct: bool| -> io::Result<Self> {
             let file = DiskFile::open(path)?;
-            disk::read_exactly_as_asked(file.handle());
+            disk::keep_uncached(file.handle());
             if direct {
                 file.set_direct(true)?;
             }

@@ -105,6 +105,7 @@ impl Gauge {
 /// Some disks would compress a pattern.
 fn write_noise(folder: &Path, mebibytes: usize) -> std::io::Result<NamedTempFile> {
     let (mut file, mut state) = (NamedTempFile::new_in(folder)?, 1u64);
+    disk::keep_uncached(file.as_file());
     let mut noise = vec![[0; 8]; MIB as usize / 8];
     for _ in 0..mebibytes {
         noise.fill_with(|| {

@@ -13,6 +13,7 @@ use crate::checkpoint::gguf;
 use crate::checkpoint::metadata::{Metadata, Value};
 use crate::checkpoint::safetensors::{self, CONFIG, INDEX};
 use crate::error::{Error, Result, bad_input};
+use crate::machine::Awake;
 use crate::memory::{Bytes, MIB};
 
 const OPTIONAL: [&str; 5] = [
@@ -39,6 +40,7 @@ pub fn fetch(id: &ModelId, repository: &Repository) -> Result<PathBuf> {
         repository.folder.display()
     ));
     store.check_room(lacking)?;
+    let _awake = Awake::keep("QueueLLM is downloading a model");
     let mut progress = Progress::new(total);
     needed.iter().try_for_each(|file| store.add(file, &mut progress))?;
     let paths: Vec<_> = files.iter().map(|file| file.path.as_str()).collect();

@@ -8,7 +8,7 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::client::{Client, RemoteFile, Setback};
 use super::progress::Progress;
-use crate::disk::settle;
+use crate::disk::{keep_uncached, settle};
 use crate::error::{Error, Result, failed};
 use crate::memory::{Bytes, MIB};
 
@@ -28,6 +28,7 @@ pub fn transfer(
 ) -> Result<()> {
     let file = File::options().read(true).append(true).create(true).open(path);
     let file = file.map_err(|error| write_error(path, error))?;
+    keep_uncached(&file);
     let mut part = Part { remote, path, file, length: 0, hash: new_hash(remote), progress };
     part.hash_existing().map_err(|error| write_error(path, error))?;
     // What an earlier run left may be damaged, by a power cut for one.

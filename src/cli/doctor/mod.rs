@@ -22,6 +22,7 @@ use crate::config::{EngineFlags, Settings, parse_size};
 use crate::disk;
 use crate::engine::{BackendChoice, IoChoice};
 use crate::error::{Error, Result, bad_input, failed};
+use crate::machine;
 use crate::memory::{Bytes, GIB, MIB, Region, system};
 use crate::stream::{Extent, WeightFiles};
 
@@ -65,7 +66,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
 /// Returns how many checks failed.
 fn examine(args: &Args, folder: &Path) -> Result<usize> {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let cores = machine::compute_cores();
     let mut doctor = Doctor { table: Table::begin()?, folder, model_bytes: args.size };
     let (version, budget) = (env!("CARGO_PKG_VERSION"), Bytes(system::default_budget()));
     let system = format!("{} {}", std::env::consts::OS, std::env::consts::ARCH);
@@ -77,7 +78,8 @@ fn examine(args: &Args, folder: &Path) -> Result<usize> {
     let has_model = written.is_ok();
     doctor.add("disk", "read rate", || written.and_then(|()| measure_disk(folder)))?;
     if has_model && matches!(args.backend, BackendChoice::Auto | BackendChoice::Cpu) {
-        let device = format!("{}, {cores} cores", processor().as_deref().unwrap_or("a CPU"));
+        let device =
+            format!("{}, {cores} cores", machine::processor().as_deref().unwrap_or("a CPU"));
         doctor.backend(Cpu::new(cores, None)?, &device, &[])?;
     }
     if has_model && matches!(args.backend, BackendChoice::Auto | BackendChoice::Cuda) {
@@ -172,12 +174,6 @@ fn measure_disk(folder: &Path) -> Result<String> {
     })?;
     let rate = len as f64 / began.elapsed().as_secs_f64() / 1e9;
     Ok(format!("{rate:.2} GB/s over {}, {} I/O", Bytes(len), files.mode()))
-}
-
-fn processor() -> Option<String> {
-    let facts = fs::read_to_string("/proc/cpuinfo").ok()?;
-    let line = facts.lines().find(|line| line.starts_with("model name"))?;
-    Some(line.split_once(':')?.1.trim().to_owned())
 }
 
 /// A new folder, which is removed with all that it holds.

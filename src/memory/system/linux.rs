@@ -1,14 +1,18 @@
-//! What the operating system says about memory, and the allocator settings that the budget needs.
-#![allow(unsafe_code)]
+//! Linux, by `/proc` and the control groups.
+
+use super::guess_available_bytes;
+
+/// What the mapping of one page adds to the resident set, beside the page.
+pub const PAGE_ENTRY_BYTES: usize = 0;
 
 /// Makes freed memory leave the resident set. Call it first in `main`.
 pub fn configure_allocator() {
     // glibc otherwise raises its mmap threshold to 32 MiB and keeps an arena for each thread, and
     // what is freed into those stays resident.
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    #[cfg(target_env = "gnu")]
     // SAFETY: mallopt takes two integers and only sets allocator parameters.
     unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, crate::memory::LARGE_BLOCK_BYTES as _);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
         libc::mallopt(libc::M_ARENA_MAX, 2);
     }
@@ -16,7 +20,7 @@ pub fn configure_allocator() {
 
 /// Returns the allocator's free pages to the system, after work that made many small allocations.
 pub fn release_free_pages() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    #[cfg(target_env = "gnu")]
     // SAFETY: malloc_trim takes an integer and touches only memory that is free.
     unsafe {
         libc::malloc_trim(0);
@@ -37,7 +41,7 @@ pub fn peak_resident_bytes() -> u64 {
             libc::getrusage(libc::RUSAGE_SELF, &mut usage);
             usage
         };
-        usage.ru_maxrss as u64 * if cfg!(target_os = "macos") { 1 } else { 1024 }
+        usage.ru_maxrss as u64 * 1024
     })
 }
 
@@ -63,15 +67,10 @@ fn mapped_file_bytes() -> Option<u64> {
     maps.lines().filter(|line| line.contains(" r") && line.contains('/')).map(size).sum()
 }
 
-/// The budget when none is given: three quarters of what this process could have without swapping.
-pub fn default_budget() -> u64 {
-    let machine = proc_field("/proc/meminfo", "MemAvailable:").unwrap_or_else(|| {
-        // SAFETY: sysconf takes an integer and has no effects.
-        let (pages, size) =
-            unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
-        pages.max(0) as u64 * size.max(0) as u64 / 3 * 2
-    });
-    machine.min(cgroup_limit().unwrap_or(u64::MAX)) / 4 * 3
+pub fn available_bytes() -> u64 {
+    let machine =
+        proc_field("/proc/meminfo", "MemAvailable:").unwrap_or_else(guess_available_bytes);
+    machine.min(cgroup_limit().unwrap_or(u64::MAX))
 }
 
 /// The tightest limit of this process's control group and those above it.
