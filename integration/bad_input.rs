@@ -145,6 +145,33 @@ fn files_that_are_no_model() {
 }
 
 #[test]
+fn a_pipe_or_an_endless_device_in_place_of_any_file() {
+    let names =
+        ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"];
+    for name in names.into_iter().chain(["chat_template.jinja", INDEX, SHARD]) {
+        let folder = with_file("llama3", name, "");
+        let path = folder.path().join(name);
+        fs::remove_file(&path).unwrap();
+        assert!(Command::new("mkfifo").arg(&path).status().unwrap().success());
+        assert_refused(&folder, &[name, "not a regular file"]);
+        fs::remove_file(&path).unwrap();
+        std::os::unix::fs::symlink("/dev/zero", &path).unwrap();
+        assert_refused(&folder, &[name, "not a regular file"]);
+    }
+}
+
+#[test]
+fn a_template_that_would_never_end() {
+    let twice = "{% set a, b = [a, a], [b, b] %}".repeat(99) + "{{ a == b }}";
+    assert_refused(
+        with_file("llama", "chat_template.jinja", twice),
+        &["template", "too much work"],
+    );
+    let chain = format!("{{{{ {}1 }}}}", "a+".repeat(100_000));
+    assert_refused(with_file("llama", "chat_template.jinja", chain), &["template", "1024 words"]);
+}
+
+#[test]
 fn malformed_json() {
     for file in ["config.json", "generation_config.json", INDEX, "tokenizer.json"] {
         assert_refused(with_file("llama3", file, r#"{"cut": "#), &[file]);

@@ -162,6 +162,10 @@ fn optional<T: DeserializeOwned + Default>(folder: &Path, name: &str) -> Result<
 }
 
 fn parse<T>(path: &Path, parser: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+    // Opening a named pipe would wait for a writer.
+    if !path.is_file() {
+        return Err(bad_input!("{path:?} is not a regular file"));
+    }
     let text = read_text(path, MAX_FILE_BYTES)?;
     refuse_lfs_pointer(path, text.as_bytes())?;
     parser(&text).map_err(|error| bad_input!("{path:?}: {error}"))

@@ -1,16 +1,20 @@
 //! A model's Jinja chat template, in the environment that transformers gives it.
 
+mod guard;
+mod weight;
+
 use std::ffi::CString;
 use std::io;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Kwargs;
-use minijinja::{Environment, ErrorKind, Value, context};
+use minijinja::{Environment, ErrorKind, State, Value, context};
 use serde::Serialize;
 use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 
+use self::weight::Weight;
 use super::Message;
-use crate::error::{Result, bad_input};
+use crate::error::{Error, Result, bad_input};
 
 const NAME: &str = "chat_template";
 const MAX_SOURCE_BYTES: usize = 256 << 10;
@@ -18,6 +22,7 @@ const MAX_SOURCE_BYTES: usize = 256 << 10;
 const BASE_FUEL: u64 = 20_000;
 const FUEL_PER_MESSAGE: u64 = 1_000;
 const BYTES_PER_FUEL: u64 = 2;
+const MAX_CAUSE_BYTES: usize = 300;
 
 pub struct Template {
     environment: Environment<'static>,
@@ -29,16 +34,13 @@ impl Template {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(bad_input!("the model's chat template is over {MAX_SOURCE_BYTES} bytes"));
         }
-        let broken = |error| {
-            bad_input!("the model's chat template is broken: {error}; {}", Self::RAW_MODE_HINT)
-        };
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         environment.set_syntax(syntax.map_err(broken)?);
+        weight::add_filters(&mut environment);
         environment.set_debug(false);
         environment.set_recursion_limit(100);
-        environment
-            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_unknown_method_callback(python_method);
         environment.add_function("raise_exception", |text: String| Err::<(), _>(invalid(text)));
         environment.add_function("strftime_now", strftime_now);
         environment.add_filter("tojson", to_json);
@@ -50,6 +52,7 @@ impl Template {
         }
         // Jinja reads every kind of line ending as a newline.
         let source = without_generation_blocks(&source.replace("\r\n", "\n"));
+        let source = guard::guarded(&source).map_err(broken)?;
         environment.add_template_owned(NAME, source).map_err(broken)?;
         Ok(Self { environment })
     }
@@ -89,9 +92,17 @@ impl Template {
             }
             // The cause may quote a message.
             let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
-            bad_input!("the model's chat template refused the messages: {cause:.300?}")
+            let cause = &cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)];
+            bad_input!("the model's chat template refused the messages: {cause:?}")
         })
     }
+}
+
+fn broken(cause: impl ToString) -> Error {
+    // The cause may quote the template.
+    let cause = cause.to_string().replace(char::is_control, " ");
+    let cause = &cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)];
+    bad_input!("the model's chat template is broken: {cause}; {}", Template::RAW_MODE_HINT)
 }
 
 fn invalid(cause: impl ToString) -> minijinja::Error {
@@ -113,6 +124,24 @@ fn without_generation_blocks(source: &str) -> String {
     result
 }
 
+/// Python's methods. Of those, only `format` makes its result before it has paid for it.
+fn python_method(
+    state: &mut State,
+    value: &Value,
+    method: &str,
+    args: &[Value],
+) -> Result<Value, minijinja::Error> {
+    if let Some(format) = value.as_str().filter(|_| method == "format") {
+        let numbers =
+            format.split(|letter: char| !letter.is_ascii_digit()).filter(|it| !it.is_empty());
+        let widest = numbers.map(|digits| digits.parse().unwrap_or(u32::MAX)).max().unwrap_or(0);
+        let Weight { items, bytes, .. } = Weight::of(state, &args.iter().cloned().collect())?;
+        let field = u64::from(widest) + bytes + items * size_of::<Value>() as u64;
+        weight::afford(state, field.saturating_mul(format.matches('{').count() as u64))?;
+    }
+    minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args)
+}
+
 /// The local time, as Python's `datetime.now().strftime` writes it.
 #[allow(unsafe_code)]
 fn strftime_now(format: String) -> Result<String, minijinja::Error> {
@@ -129,13 +158,19 @@ fn strftime_now(format: String) -> Result<String, minijinja::Error> {
 }
 
 /// Python's `json.dumps`. Jinja's own filter would escape HTML.
-fn to_json(value: Value, options: Kwargs) -> Result<String, minijinja::Error> {
+fn to_json(state: &State, value: Value, options: Kwargs) -> Result<String, minijinja::Error> {
+    let Weight { items, bytes, depth } = Weight::of(state, &value)?;
+    let afford = |gap: usize| {
+        weight::afford(state, bytes + items * (size_of::<serde_json::Value>() + gap) as u64)
+    };
+    afford(0)?;
     let mut json = serde_json::to_value(&value).map_err(invalid)?;
     if options.get::<Option<bool>>("sort_keys")? == Some(true) {
         json.sort_all_objects();
     }
     let mut bytes = Vec::new();
     if let Some(indent) = options.get::<Option<u8>>("indent")? {
+        afford(2 * depth * usize::from(indent))?;
         let indent = vec![b' '; indent.into()];
         let style = PrettyFormatter::with_indent(&indent);
         json.serialize(&mut Serializer::with_formatter(&mut bytes, style))
@@ -146,6 +181,7 @@ fn to_json(value: Value, options: Kwargs) -> Result<String, minijinja::Error> {
             }
             None => [", ", ": "].map(str::to_owned),
         };
+        afford(item.len().max(key.len()))?;
         json.serialize(&mut Serializer::with_formatter(&mut bytes, Separators { item, key }))
     }
     .map_err(invalid)?;
@@ -214,6 +250,20 @@ mod tests {
             ("a {%- generation -%} generation {% endgeneration %}b", "ageneration b"),
             ("{{ strftime_now('%Y') | length }}{{ strftime_now('%%') }}", "4%"),
             ("{{ tools is none }} {{ tools }} {{ tools is iterable }}", "True None False"),
+            ("{% raw %}{{ [1] }}{% endraw %}{# {{ #}{{ '}}[\\']' }}", "{{ [1] }}}}[']"),
+            (
+                "{% set a, b = 2, '-' -%} {{ a * b ~ b * -(1 - a) ** 2 | int }}{{ (a, [b]) }}",
+                "---(2, ['-'])",
+            ),
+            ("{% for (a, b) in {'x': {'y': 1}} | items %}{{ a }}{{ b.y }}{% endfor %}", "x1"),
+            (
+                "{% macro f(a=[1]) %}{{ a }}{{ caller() }}{% endmacro %}{% call f() %}!{% endcall %}",
+                "[1]!",
+            ),
+            (
+                "{% set n = namespace(a=[]) %}{% set n.a = n.a + [(1,)] %}{% set b | upper %}b{% endset %}{{ n.a }}{{ b }}",
+                "[(1,)]B",
+            ),
             ("{% for m in messages[::-1] %}{{ m.role }}{% break %}{% endfor %}", "user"),
         ] {
             assert_eq!(render(source).as_deref(), Ok(expected), "{source}");
@@ -235,5 +285,57 @@ mod tests {
             let error = render(source).unwrap_err().to_string();
             assert!(error.contains(cause), "{source}: {error}");
         }
+    }
+
+    #[test]
+    fn no_template_runs_for_ever_or_fills_the_memory_or_the_stack() {
+        let looped = |step: &str, end: &str| {
+            let start = "{% set n = namespace(a=[1], b=[1]) %}{% for _ in range(1500) %}";
+            format!("{start}{step}{{% endfor %}}{end}")
+        };
+        let unrolled =
+            |step: &str, end: &str| format!("{{% set a, b = [1], [1] %}}{}{end}", step.repeat(99));
+        let long = "{% set s = 'x' * 100000 %}{% set many = range(3000) | list %}";
+        let (work, deep) = ("too much work", "nested over 32");
+        for (source, cause) in [
+            (looped("{% set n.a = n.a + n.a %}", ""), work),
+            (looped("{% set n.a = n.a ~ n.a %}", ""), work),
+            (looped("{% set n.a = [n.a, n.a] %}", "{{ n.a | tojson }}"), work),
+            (looped("{% set n.a = [n.a] %}", "{{ n.a }}"), deep),
+            (looped("{% set n.a = n %}", "{{ n }}"), deep),
+            (looped("{% set n.a | default(n, true) %}{% endset %}", "{{ n }}"), deep),
+            (unrolled("{% set a = a, a %}{% set b = b, b %}", "{{ a == b }}"), work),
+            (unrolled("{% set a = dict(x=a, y=a) %}", "{{ {a: 1} }}"), work),
+            (unrolled("{% set a = a | zip %}", "{{ a }}"), deep),
+            ("{% macro f(a, b, n) %}{{ f([a,a,a,a,a,a], [b,b,b,b,b,b], n - 1) if n else a == b }}{% endmacro %}{{ f(1, 1, 14) }}".into(), work),
+            ("{{ [[[1] * 999] * 999] * 999 }}".into(), "multiplied"),
+            ("{{ 999 * 'abc' | list }}".into(), "multiplied"),
+            (format!("{long}{{{{ many | map('default', s) | batch(9999, s) ~ '' }}}}"), work),
+            (format!("{long}{{{{ many | tojson(separators=(s, s)) }}}}"), work),
+            (format!("{long}{{{{ many | join(s) }}}}"), work),
+            (format!("{long}{{{{ s.replace('x', s) }}}}"), work),
+            ("{{ '{:>999999999999}'.format(1) }}".into(), work),
+            ("{{ '{:>{}}'.format(1, 999999999999) }}".into(), ""),
+            (format!("{long}{{{{ ('{{0}}' * 99999).format(s) }}}}"), work),
+            ("{{ '%999999999999s' | format(1) }}".into(), ""),
+            ("{{ 'a\nb' | indent(999999999999) }}".into(), work),
+            (format!("{{{{ {}1 }}}}", "a+".repeat(100_000)), "over 1024 words"),
+            (format!("{{{{ {}1 }}}}", "not ".repeat(50_000)), "over 1024 words"),
+            (format!("{{% if a %}}{}{{% endif %}}", "{%elif a%}".repeat(20_000)), "256 `elif`s"),
+            ("{% if a %}".repeat(20_000), "recursion"),
+            ("{{ raise_exception('a\nb' * 9999) }}".into(), r"a\nb"),
+            ("{% include 'chat_template' %}".into(), ""),
+            ("{% include '../config.json' %}".into(), "config.json"),
+        ] {
+            let error = render(&source).expect_err(&source).to_string();
+            assert!(error.contains(cause), "{source:.200}: {error}");
+            assert!(error.len() < 1000 && !error.contains(char::is_control), "{error}");
+        }
+        // The longest chains that are allowed.
+        for link in ["not ", "- ", "1 + ", "1 if a else ", "a ~ "] {
+            let words = link.matches(' ').count();
+            render(&format!("{{{{ {}1 }}}}", link.repeat(1023 / words))).unwrap();
+        }
+        render(&format!("{{% if a %}}{}{{% endif %}}", "{%elif a%}".repeat(256))).unwrap();
     }
 }
