@@ -228,7 +228,7 @@ fn no_damage_to_a_kept_file_is_believed() {
     let path = kept_files(folder.path()).remove(0);
     let whole = fs::read(&path).unwrap();
     // Each field of the preamble and of a record, the checksum, and each layer's first and last page.
-    let header = [0, 8, 12, 16, 32, 36, 40, 44, 48, 52, 56, 184, 512];
+    let header = [0, 12, 16, 32, 36, 40, 44, 48, 52, 56, 184, 512];
     for offset in header.into_iter().chain([4096, 3 * 4096, 4 * 4096, 6 * 4096]) {
         fs::write(&path, &whole).unwrap();
         flip_a_bit(&path, offset);
@@ -241,4 +241,20 @@ fn no_damage_to_a_kept_file_is_believed() {
     }
     fs::write(&path, &whole).unwrap();
     assert_eq!(rig().run(&tokens, false), 95);
+}
+
+#[test]
+fn a_newer_file_is_never_read_replaced_or_removed() {
+    let folder = tempfile::tempdir().unwrap();
+    let (rig, tokens) = (|| Rig::new(folder.path(), "model", None, 4, 20), [5; 96]);
+    rig().run(&tokens, true);
+    let path = kept_files(folder.path()).remove(0);
+    let mut newer = fs::read(&path).unwrap();
+    newer[8] += 1;
+    fs::write(&path, &newer).unwrap();
+    assert_eq!(rig().run(&tokens, true), 0);
+    // These overflow the quota, and it is the oldest.
+    (6..30).for_each(|token| assert_eq!(rig().run(&[token; 96], true), 0));
+    assert!(kept_files(folder.path()).len() < 25);
+    assert!(fs::read(&path).unwrap() == newer);
 }

@@ -1,5 +1,6 @@
 //! The header of a kept prefix. `docs/kv-cache.md` gives the layout.
 
+use std::io::{self, ErrorKind};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -56,6 +57,17 @@ pub fn encode(layout: KvLayout, parent: Key, records: &[Record]) -> Vec<u8> {
     }
     header.extend(checksum(&header).to_le_bytes());
     header
+}
+
+/// Whether a later QueueLLM wrote the file. Every version begins with the magic and its number.
+pub fn is_newer(file: &DiskFile) -> io::Result<bool> {
+    let mut start = [0; MAGIC.len() + 4];
+    match file.read(0, &mut start) {
+        Err(cause) if cause.kind() == ErrorKind::UnexpectedEof => return Ok(false),
+        outcome => outcome?,
+    }
+    let version = start.strip_prefix(MAGIC).and_then(|rest| Cursor(rest).count());
+    Ok(version > Some(VERSION as usize))
 }
 
 /// The records and where their pages begin, if this is a whole file of pages that follow `parent`.

@@ -8,7 +8,7 @@ pub mod format;
 use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -38,6 +38,10 @@ impl Kept {
             return None;
         }
         let file = DiskFile::open(&path).ok()?;
+        if format::is_newer(&file).ok()? {
+            tracing::warn!("{} has a newer version, and is left as it is", path.display());
+            return None;
+        }
         let decoded = format::decode(&file, self.layout, parent)
             .filter(|(records, _)| parent.then(&records[0].tokens) == first);
         let file = Arc::new(PageFile::new(file, Some(path), self.direct));
@@ -60,6 +64,9 @@ impl Kept {
         let offset = format::data_offset(format::encode(self.layout, parent, &records).len() - 8);
         let size = offset + records.len() as u64 * self.layout.saved_stack_bytes();
         let path = self.path(parent.then(&records[0].tokens));
+        if is_newer(&path) {
+            return Err(io::Error::other(format!("{} has a newer version", path.display())));
+        }
         let (file, unfinished) = create_unfinished(&self.folder)?;
         let file = Arc::new(PageFile::new(file, Some(path.clone()), self.direct));
 
@@ -90,7 +97,8 @@ impl Kept {
         Ok(self.place(records, &file, offset))
     }
 
-    /// Removes the files that were used longest ago, until the rest take at most `bytes`.
+    /// Removes the files that were used longest ago, until the rest take at most `bytes`. Those of a
+    /// newer version are passed over.
     pub fn trim(&self, bytes: u64) {
         let describe = |path: PathBuf| {
             let metadata = path.metadata().ok()?;
@@ -101,7 +109,7 @@ impl Kept {
         files.sort_unstable();
         let mut total: u64 = files.iter().map(|(_, len, _)| len).sum();
         for (_, len, path) in files {
-            if total > bytes && fs::remove_file(path).is_ok() {
+            if total > bytes && (is_newer(&path) || fs::remove_file(path).is_ok()) {
                 total -= len;
             }
         }
@@ -122,6 +130,11 @@ impl Kept {
     }
 }
 
+/// A file that cannot be read might be, too.
+fn is_newer(path: &Path) -> bool {
+    path.is_file() && DiskFile::open(path).is_ok_and(|file| format::is_newer(&file).unwrap_or(true))
+}
+
 /// Marks a prefix's files as just used, the first one last, since the others need it.
 pub fn touch<'a>(places: impl DoubleEndedIterator<Item = &'a Place>) {
     let mut files: Vec<_> = places.rev().map(|place| &place.file).collect();
@@ -138,5 +151,40 @@ pub fn discard(file: &PageFile) {
     let inode = |metadata: io::Result<fs::Metadata>| metadata.ok().map(|metadata| metadata.ino());
     if inode(path.metadata()) == inode(file.file.handle().metadata()) {
         let _ = fs::remove_file(path);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::AttentionShape;
+
+    /// Written by another program, from the documented layout.
+    const VERSION_1: &[u8] = include_bytes!("../../../integration/fixtures/stored/v1.prefix");
+
+    #[test]
+    fn version_1_is_read_and_written() {
+        let folder = tempfile::tempdir().unwrap();
+        let shape = AttentionShape::new(1, 1, 16);
+        let layout = KvLayout { shape, layers: 2, stack_bytes: 8192, saved_bytes: 4096 };
+        let kept = Kept { folder: folder.path().into(), direct: false, layout, quota: GIB };
+        let (root, mut page) = (Key::root("model"), [0; 4096]);
+        let first = root.then(&Vec::from_iter(0..32));
+        fs::write(kept.path(first), VERSION_1).unwrap();
+
+        let (records, places): (Vec<_>, Vec<_>) =
+            kept.open(root, first).unwrap().into_iter().unzip();
+        assert_eq!(
+            (&records[1].tokens[..], records[0].scores.at(1)),
+            (&[7, 8][..], &[(1, -0.5)][..])
+        );
+        assert!(places[1].read(0, &mut page) && page == [b'c'; 4096]);
+        fs::remove_file(kept.path(first)).unwrap();
+        let copy = |index: usize, layer, buffer: &mut [u8]| {
+            assert!(places[index].read(layer, buffer));
+            Ok(())
+        };
+        kept.write(root, records, &mut page, copy).unwrap();
+        assert!(fs::read(kept.path(first)).unwrap() == VERSION_1);
     }
 }
