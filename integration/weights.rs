@@ -40,6 +40,14 @@ impl Safetensors {
         self.header.insert(name.to_owned(), entry);
     }
 
+    /// The bytes of one row of a matrix.
+    pub fn row(&mut self, name: &str, index: usize) -> &mut [u8] {
+        let number = |key: &str, at: usize| self.header[name][key][at].as_u64().unwrap() as usize;
+        let (start, end) = (number("data_offsets", 0), number("data_offsets", 1));
+        let len = (end - start) / number("shape", 0);
+        &mut self.data[start + index * len..][..len]
+    }
+
     /// Replaces tensors of one type by a tensor of their values, one after another.
     pub fn join(&mut self, parts: impl Iterator<Item = String>, name: &str, shape: &[usize]) {
         let (start, mut dtype) = (self.data.len(), Value::Null);

@@ -6,9 +6,12 @@ pub enum Error {
     /// A model, grammar, budget or setting is wrong. Trying again will not help.
     #[error("{0}")]
     Input(String),
-    /// Good input, but the work failed: a read, an allocation, a download.
+    /// Good input, but the work failed: an allocation, a device, a download.
     #[error("{0}")]
     Failed(String),
+    /// A model's file cannot be read, or is no longer what it was. That may pass.
+    #[error("{0}")]
+    Storage(String),
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

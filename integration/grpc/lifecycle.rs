@@ -131,7 +131,7 @@ async fn a_model_cut_short_fails_its_requests_and_turns_health_unhealthy() {
     weights.unwrap().set_len(MIB).unwrap();
 
     let status = failure_of(&mut running).await;
-    assert_refused(Err::<(), _>(status), Code::Internal, &["model.safetensors"]);
+    assert_refused(Err::<(), _>(status), Code::Unavailable, &["model.safetensors", "truncated"]);
     assert_eq!(states(&server).await, (proto::State::Unhealthy, ServingStatus::NotServing));
     assert!(health(&client).await.fault.contains("model.safetensors"));
     assert!(generate(&client, request("A", 1)).await.is_err());

@@ -2,6 +2,7 @@
 
 mod access;
 mod answers;
+mod faults;
 mod floods;
 mod grammars;
 mod invalid;

@@ -102,7 +102,7 @@ impl Server {
     }
 
     pub fn http_address(&mut self) -> String {
-        self.wait_for_log("listening for HTTP on ")
+        self.wait_for_log("listening for HTTP on ").split('"').next().unwrap().to_owned()
     }
 
     pub fn endpoint(&self) -> Endpoint {

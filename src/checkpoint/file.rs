@@ -1,13 +1,13 @@
 //! Small reads from a model's files, and the wording of what is wrong with one.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::disk;
-use crate::error::{Error, Result, failed};
+use crate::disk::{self, DiskFile, Stamp};
+use crate::error::{Error, Result};
 
 /// Formats an [`Error::Input`] that begins with the file at fault.
 macro_rules! problem {
@@ -59,20 +59,22 @@ pub fn cannot_open(path: &Path, error: &io::Error) -> Error {
 pub struct ModelFile {
     pub path: PathBuf,
     pub len: u64,
-    file: File,
+    pub stamp: Stamp,
+    file: DiskFile,
 }
 
 impl ModelFile {
     pub fn open(path: &Path) -> Result<Self> {
         // Without O_NONBLOCK, opening a named pipe waits for a writer.
-        let opened = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+        let opened =
+            DiskFile::open_with(path, File::options().read(true).custom_flags(libc::O_NONBLOCK));
         let file = opened.map_err(|error| cannot_open(path, &error))?;
-        let metadata = file.metadata().map_err(|error| cannot_open(path, &error))?;
+        let metadata = file.handle().metadata().map_err(|error| cannot_open(path, &error))?;
         if !metadata.is_file() {
             return Err(problem!(path, "is not a regular file"));
         }
-        disk::keep_uncached(&file);
-        Ok(Self { path: path.to_owned(), len: metadata.len(), file })
+        disk::keep_uncached(file.handle());
+        Ok(Self { path: path.to_owned(), len: metadata.len(), stamp: Stamp::of(&metadata), file })
     }
 
     /// The first few bytes. Refuses what a failed download or copy leaves in a file's place.
@@ -96,7 +98,7 @@ impl ModelFile {
     /// The caller bounds `range`, and has checked it against [`Self::len`].
     pub fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
         let bytes = self.read_cached(&range)?;
-        release(&self.file, &range);
+        release(self.file.handle(), &range);
         Ok(bytes)
     }
 
@@ -104,24 +106,24 @@ impl ModelFile {
     pub fn read_scattered(&self, ranges: &[Range<u64>], mut each: impl FnMut(&[u8])) -> Result<()> {
         for batch in ranges.chunks(1024) {
             for range in batch.iter().filter(|range| !range.is_empty()) {
-                disk::prefetch(&self.file, range.start, (range.end - range.start) as usize);
+                disk::prefetch(self.file.handle(), range.start, (range.end - range.start) as usize);
             }
             for range in batch {
                 each(&self.read_cached(range)?);
             }
-            batch.iter().for_each(|range| release(&self.file, range));
+            batch.iter().for_each(|range| release(self.file.handle(), range));
         }
         Ok(())
     }
 
     /// The file from its start, as a stream.
     pub fn reader(&self) -> impl Read + '_ {
-        Reader { file: &self.file, position: 0 }
+        Reader { file: &self.file, position: 0, len: self.len }
     }
 
     fn read_cached(&self, range: &Range<u64>) -> Result<Vec<u8>> {
         let mut bytes = vec![0; (range.end - range.start) as usize];
-        match self.file.read_exact_at(&mut bytes, range.start) {
+        match self.file.read(range.start, &mut bytes) {
             Ok(()) => Ok(bytes),
             Err(error) => Err(unreadable(&self.path, range.start, &error)),
         }
@@ -129,7 +131,7 @@ impl ModelFile {
 }
 
 pub fn unreadable(path: &Path, offset: u64, error: &io::Error) -> Error {
-    failed!("{}: cannot read at byte {offset}: {error}", shown(path))
+    Error::Storage(format!("{}: cannot read at byte {offset}: {error}", shown(path)))
 }
 
 pub fn truncated(path: &Path, len: u64, needed: u64) -> Error {
@@ -143,16 +145,18 @@ pub fn truncated(path: &Path, len: u64, needed: u64) -> Error {
 }
 
 struct Reader<'a> {
-    file: &'a File,
+    file: &'a DiskFile,
     position: u64,
+    len: u64,
 }
 
 impl Read for Reader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.file.read_at(buffer, self.position)?;
+        let count = (self.len - self.position).min(buffer.len() as u64) as usize;
+        self.file.read(self.position, &mut buffer[..count])?;
         let start = self.position;
         self.position += count as u64;
-        release(self.file, &(start..self.position));
+        release(self.file.handle(), &(start..self.position));
         Ok(count)
     }
 }

@@ -30,6 +30,7 @@ pub use tensor::{Factors, Tensor};
 pub use weight_type::{FP8_BLOCK, Float, WeightType};
 
 use self::locate::{Location, locate};
+use crate::disk::Stamp;
 use crate::error::{Result, bad_input};
 
 /// Where a checkpoint keeps its tokenizer and chat template.
@@ -40,6 +41,8 @@ pub enum TextSource {
 
 pub struct Checkpoint {
     pub files: Vec<PathBuf>,
+    /// Of each file, from before its header was read.
+    pub stamps: Vec<Stamp>,
     pub config: ModelConfig,
     pub sampling: SamplingDefaults,
     /// Hex digest of the config, the tokenizer, the headers and samples of every tensor.

@@ -5,8 +5,9 @@ use std::collections::btree_map::Entry;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::file::{excerpt, problem, shown, truncated};
+use super::file::{ModelFile, excerpt, problem, shown, truncated};
 use super::{Factors, WeightType};
+use crate::disk::Stamp;
 use crate::error::Result;
 
 /// In all of a model's files. DeepSeek-V3's safetensors hold 92,000.
@@ -50,17 +51,20 @@ pub fn check_extents(path: &Path, len: u64, tensors: &mut [StoredTensor]) -> Res
 #[derive(Default)]
 pub struct Inventory {
     pub files: Vec<PathBuf>,
+    pub stamps: Vec<Stamp>,
     /// Each with the index of its file.
     pub tensors: BTreeMap<String, (usize, StoredTensor)>,
 }
 
 impl Inventory {
-    pub fn add_file(&mut self, path: &Path, tensors: Vec<StoredTensor>) -> Result<()> {
+    pub fn add_file(&mut self, file: &ModelFile, tensors: Vec<StoredTensor>) -> Result<()> {
+        let ModelFile { path, stamp, .. } = file;
         if self.tensors.len() + tensors.len() > MAX_TENSORS {
             return Err(problem!(path, "takes the model past the limit of {MAX_TENSORS} tensors"));
         }
         let file = self.files.len();
         self.files.push(path.to_owned());
+        self.stamps.push(*stamp);
         tensors.into_iter().try_for_each(|tensor| self.insert(tensor.name.clone(), file, tensor))
     }
 

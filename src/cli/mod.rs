@@ -59,7 +59,7 @@ pub fn main() -> ExitCode {
     outcome.unwrap_or_else(|error| {
         output::note(format_args!("error: {error}"));
         ExitCode::from(match error {
-            Error::Failed(_) => 1,
+            Error::Failed(_) | Error::Storage(_) => 1,
             Error::Input(_) => 2,
         })
     })

@@ -1,6 +1,7 @@
 //! A disk that fails to order. It exists only in the tests' build.
 
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -31,6 +32,9 @@ pub struct Fault {
 }
 
 impl Fault {
+    pub const UNREADABLE: Self =
+        Self { operation: Operation::Read, symptom: Symptom::Io, after: 0, lasts: true };
+
     /// Whether the storage interface must hide it from its callers.
     pub fn is_harmless(self) -> bool {
         !self.lasts && (self.operation == Operation::Read || self.symptom == Symptom::Short)
@@ -59,6 +63,7 @@ pub fn sweep(mut trial: impl FnMut(Fault) -> bool) -> [usize; 3] {
         let faults = (0..).map(|after| Fault { operation, symptom, after, lasts });
         counts[operation as usize] += faults.take_while(|&fault| trial(fault)).count();
     }
+    println!("faulted [reads, writes, syncs]: {counts:?}");
     counts
 }
 
@@ -67,6 +72,7 @@ struct State {
     fault: Option<Fault>,
     /// Operations of the fault's kind since it was armed.
     seen: usize,
+    bad_bytes: Range<u64>,
 }
 
 /// Stands between the program and every file under one folder, until it is dropped.
@@ -85,20 +91,29 @@ impl FaultyDisk {
     }
 
     pub fn arm(&self, fault: Fault) {
-        *self.state.lock() = State { fault: Some(fault), seen: 0 };
+        *self.state.lock() = State { fault: Some(fault), ..State::default() };
+    }
+
+    /// Fails every read that touches these bytes of a file.
+    pub fn spoil(&self, bytes: Range<u64>) {
+        self.state.lock().bad_bytes = bytes;
+    }
+
+    /// Makes every operation wait until the result is dropped.
+    pub fn hang(&self) -> impl Sized {
+        self.state.lock()
     }
 
     /// Ends the fault, and says whether it struck.
     pub fn heal(&self) -> bool {
-        let State { fault, seen } = std::mem::take(&mut *self.state.lock());
+        let State { fault, seen, .. } = std::mem::take(&mut *self.state.lock());
         fault.is_some_and(|fault| seen > fault.after)
     }
 }
 
 impl Drop for FaultyDisk {
     fn drop(&mut self) {
-        let mut disks = DISKS.lock();
-        disks.retain(|(_, state)| !Arc::ptr_eq(state, &self.state));
+        DISKS.lock().retain(|(_, state)| !Arc::ptr_eq(state, &self.state));
         if let Some(fault) = self.state.lock().fault.filter(|_| std::thread::panicking()) {
             eprintln!("under {:?}: {fault:?}", self.folder);
         }
@@ -109,14 +124,16 @@ impl Drop for FaultyDisk {
 pub(super) fn intercept(
     path: &Path,
     operation: Operation,
-    _: u64,
+    offset: u64,
     len: usize,
 ) -> io::Result<usize> {
-    let disks = DISKS.lock();
-    let Some((_, state)) = disks.iter().find(|(folder, _)| path.starts_with(folder)) else {
-        return Ok(len);
-    };
+    let own = DISKS.lock().iter().find(|(folder, _)| path.starts_with(folder)).cloned();
+    let Some((_, state)) = own else { return Ok(len) };
     let mut state = state.lock();
+    let Range { start, end } = state.bad_bytes;
+    if operation == Operation::Read && offset < end && start < offset + len as u64 {
+        return Err(io::Error::from_raw_os_error(libc::EIO));
+    }
     let Some(fault) = state.fault.filter(|fault| fault.operation == operation) else {
         return Ok(len);
     };

@@ -1,14 +1,15 @@
 //! The one way to the bytes of weights and of the state directory.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::ALIGNMENT;
+use super::watch::UnderWay;
 
 /// The waits before a failed read is tried again. Together they outlast the reset of a link.
 const RETRY_PAUSES_MS: [u64; 4] = [1, 20, 400, 2000];
@@ -19,6 +20,19 @@ pub enum Operation {
     /// Also a rename or a change of length.
     Write,
     Sync,
+}
+
+/// What changes when a file is written to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Stamp {
+    pub size: u64,
+    modified: Option<SystemTime>,
+}
+
+impl Stamp {
+    pub fn of(metadata: &Metadata) -> Self {
+        Self { size: metadata.len(), modified: metadata.modified().ok() }
+    }
 }
 
 /// An open file whose transfers are positioned, and either whole or an error.
@@ -72,6 +86,7 @@ impl DiskFile {
     /// Fills the first `needed` bytes of `buffer`, whose rest may reach past the end of the file.
     pub fn read_at_least(&self, offset: u64, needed: usize, buffer: &mut [u8]) -> io::Result<()> {
         let (mut filled, mut pauses) = (0, RETRY_PAUSES_MS.into_iter());
+        let mut passing = None;
         while filled < needed {
             let from = self.resume_point(filled);
             let (at, len) = (offset + from as u64, buffer.len() - from);
@@ -86,10 +101,13 @@ impl DiskFile {
                     let Some(ms) = pauses.next().filter(|_| may_pass(&cause)) else {
                         return Err(cause);
                     };
-                    tracing::warn!("reading {:?} at offset {at} again: {cause}", self.path);
+                    passing = Some(cause);
                     pause(Duration::from_millis(ms));
                 }
             }
+        }
+        if let Some(cause) = passing {
+            tracing::warn!("a read of {:?} at offset {offset} was tried again: {cause}", self.path);
         }
         Ok(())
     }
@@ -156,7 +174,6 @@ fn pause(time: Duration) {
 }
 
 /// Every system call on stored bytes passes here. It is given how many of the `len` to transfer.
-#[cfg_attr(not(test), allow(unused_variables))]
 fn call<T>(
     path: &Arc<Path>,
     operation: Operation,
@@ -164,6 +181,7 @@ fn call<T>(
     len: usize,
     mut system_call: impl FnMut(usize) -> io::Result<T>,
 ) -> io::Result<T> {
+    let _listed = UnderWay::begin(path, operation, offset);
     #[cfg(test)]
     let len = super::faults::intercept(path, operation, offset, len)?;
     loop {

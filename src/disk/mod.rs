@@ -6,13 +6,15 @@ pub mod faults;
 mod file;
 #[cfg(test)]
 mod tests;
+mod watch;
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-pub use file::{DiskFile, rename, sync_folder};
+pub use file::{DiskFile, Stamp, rename, sync_folder};
+pub use watch::Watch;
 
 /// Direct I/O needs its offset, length and buffer aligned to this.
 pub const ALIGNMENT: usize = 4096;

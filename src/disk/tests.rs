@@ -2,8 +2,8 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use super::faults::{Fault, FaultyDisk, Operation, Symptom, sweep};
-use super::{ALIGNMENT, DiskFile, rename, sync_folder};
+use super::faults::{Fault, FaultyDisk, Symptom, sweep};
+use super::{ALIGNMENT, DiskFile, Watch, rename, sync_folder};
 use crate::memory::Region;
 
 fn create(path: &Path) -> io::Result<DiskFile> {
@@ -53,6 +53,30 @@ fn a_lasting_error_and_the_end_of_the_file_are_told_apart() {
     assert_eq!(&buffer[..2], b"bc");
 
     let disk = FaultyDisk::under(folder.path());
-    disk.arm(Fault { operation: Operation::Read, symptom: Symptom::Io, after: 0, lasts: true });
+    disk.arm(Fault::UNREADABLE);
     assert_eq!(file.read(0, &mut buffer[..3]).unwrap_err().raw_os_error(), Some(libc::EIO));
+}
+
+#[test]
+fn a_stall_is_measured_in_beats_and_ends_with_its_call() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = create(&folder.path().join("file")).unwrap();
+    file.write(0, b"abc").unwrap();
+    let (disk, mut watch) = (FaultyDisk::under(folder.path()), Watch::default());
+    let path = file.path().to_str().unwrap();
+    let stall = |watch: &Watch, beats| watch.stalls(beats).into_iter().find(|it| it.contains(path));
+    std::thread::scope(|scope| {
+        let _hung = disk.hang();
+        scope.spawn(|| file.read(2, &mut [0]).unwrap());
+        while stall(&watch, 0).is_none() {
+            std::thread::yield_now();
+        }
+        // However long a suspension lasts, it is one beat.
+        watch.beat();
+        assert_eq!(stall(&watch, 2), None);
+        watch.beat();
+        let expected = format!("a read of {path} at offset 2 has stalled for 2 s");
+        assert_eq!(stall(&watch, 2), Some(expected));
+    });
+    assert_eq!(stall(&watch, 0), None);
 }

@@ -94,6 +94,9 @@ pub enum Failure {
     /// There is no room for it even alone: loaded grammars hold the memory, or the disk is full.
     #[error("{0}")]
     Memory(String),
+    /// A disk failed it, or the model's files changed. The same request may work later.
+    #[error("{0}")]
+    Storage(String),
     #[error("the engine was stopped")]
     Stopped,
     #[error("{0}")]
@@ -151,7 +154,7 @@ pub struct ModelInfo {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Status {
-    /// Set while the engine cannot work: it has died, or its last pass failed.
+    /// Set while the engine cannot work: it has died, its last pass failed, or its disk fails.
     pub fault: Option<String>,
     pub queued: usize,
     pub running: usize,

@@ -8,8 +8,11 @@ mod costs;
 mod device;
 pub mod estimate;
 mod event;
+#[cfg(test)]
+mod faults;
 mod lock;
 mod mailbox;
+mod monitor;
 mod output;
 mod pace;
 mod pass;
@@ -83,7 +86,7 @@ impl Engine {
         let queued = queue.lock().len();
         let gauges = gauges.lock().clone();
         Status {
-            fault: gauges.fault,
+            fault: gauges.fault.or_else(|| self.shared.monitor.fault()),
             queued,
             running: gauges.running,
             memory_budget: ledger.limit(),

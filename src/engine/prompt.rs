@@ -41,8 +41,9 @@ impl<B: Backend> Sequence<B> {
             self.cached_tokens = self.cached_tokens.min(self.kv.len());
             self.drafting.drop_cache();
             self.rewinds += 1;
-            let cause = "the KV cache keeps coming back damaged from the state directory's disk";
-            (self.rewinds > MOST_REWINDS).then(|| Err(Failure::Engine(cause.into())))
+            let cause =
+                format!("the KV cache keeps coming back damaged from {}", self.kv.last_loss());
+            (self.rewinds > MOST_REWINDS).then_some(Err(Failure::Storage(cause)))
         })
     }
 

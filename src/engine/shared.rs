@@ -8,6 +8,7 @@ use parking_lot::{Condvar, Mutex};
 use super::costs::RequestCosts;
 use super::device::DevicePlan;
 use super::mailbox::{Outbox, Ticket};
+use super::monitor::Monitor;
 use super::queue::{Claim, Queue};
 use super::validate::{Intake, Job};
 use super::{Failure, ModelInfo, Refusal, Request};
@@ -54,6 +55,7 @@ pub struct Shared {
     /// The division of a device's own memory, if it has that.
     pub device: Option<DevicePlan>,
     pub files: Arc<WeightFiles>,
+    pub monitor: Monitor,
     pub queue: Mutex<Queue<Waiting>>,
     /// Wakes the worker, which waits on the queue's lock.
     pub arrived: Condvar,

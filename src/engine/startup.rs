@@ -9,6 +9,7 @@ use std::thread::JoinHandle;
 use parking_lot::{Condvar, Mutex};
 
 use super::choice::{Chosen, open_backend};
+use super::monitor::Monitor;
 use super::pace::Pace;
 use super::queue::Queue;
 use super::scratch::{SMALLEST, Scratch};
@@ -81,7 +82,7 @@ fn build<B: Backend>(
     survey.check_budget(job.as_ref(), tokenizing)?;
     let Survey { target, draft, intake, device, costs, budget, fixed } = survey;
     let config = &target.checkpoint.config;
-    let files = WeightFiles::open(&target.checkpoint.files, settings.io, settings.max_read_rate)?;
+    let files = WeightFiles::of(&target.checkpoint, settings.io, settings.max_read_rate)?;
     let (files, ledger) = (Arc::new(files), Ledger::new(budget));
 
     let unplanned = |shortfall: Shortfall| failed!("cannot start: {shortfall}");
@@ -96,6 +97,7 @@ fn build<B: Backend>(
     let draft =
         draft.map(|draft| DraftModel::new(draft, &settings, working, is_on_device, draft_memory));
     let draft = draft.transpose()?;
+    let monitor = Monitor::start(&files, draft.as_ref().map(|draft| &draft.files))?;
     let info = ModelInfo {
         name: settings.model_name.clone(),
         fingerprint: target.checkpoint.fingerprint.clone(),
@@ -128,6 +130,7 @@ fn build<B: Backend>(
         ledger,
         device,
         files,
+        monitor,
         queue: Mutex::new(Queue::new(settings.limits.queue_depth)),
         arrived: Condvar::new(),
         mode: Mutex::new(Mode::Open),

@@ -14,7 +14,7 @@ use super::shared::{Mode, Shared};
 use super::speculation::Speculator;
 use super::{EngineSettings, Failure};
 use crate::backend::Backend;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kv::Pool;
 use crate::machine::Awake;
 use crate::memory::{Bytes, Reservation, system};
@@ -60,8 +60,15 @@ impl<B: Backend> Worker<B> {
                     break;
                 }
                 tracing::warn!("a pass failed: {error}");
-                self.shared.gauges.lock().fault = Some(error.to_string());
-                self.fail_running(&Failure::Engine(error.to_string()));
+                let failure = match error {
+                    // The monitor reports it, and sees it end.
+                    Error::Storage(cause) => Failure::Storage(cause),
+                    other => {
+                        self.shared.gauges.lock().fault = Some(other.to_string());
+                        Failure::Engine(other.to_string())
+                    }
+                };
+                self.fail_running(&failure);
             }
         }
         self.running.extend(self.parked.drain(..).map(|parked| parked.sequence));

@@ -199,6 +199,11 @@ impl<B: Backend> KvCache<B> {
         lost.map(|pages| self.truncate(pages)).is_some()
     }
 
+    /// The file and offset of the last page that was found damaged.
+    pub fn last_loss(&self) -> String {
+        self.pool.borrow().last_loss.clone()
+    }
+
     fn seal_pages(&mut self, tokens: &[TokenId], pages: usize) {
         let pages = tokens[..self.len()].chunks(PAGE_SLOTS).enumerate().take(pages);
         for (index, tokens) in pages.skip(self.sealed.len()) {

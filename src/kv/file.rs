@@ -28,8 +28,18 @@ impl PageFile {
         Self { file, path }
     }
 
+    /// What messages call it.
+    pub fn name(&self) -> String {
+        let folder = self.file.path().parent().unwrap_or(Path::new(""));
+        let spill = || format!("the spill file in {}", folder.display());
+        self.path.as_ref().map_or_else(spill, |path| path.display().to_string())
+    }
+
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        if !self.attempt(|| self.file.read(offset, buffer))? {
+        let report = |cause: &io::Error| {
+            tracing::warn!("cannot read {} at offset {offset}: {cause}", self.name());
+        };
+        if !self.attempt(|| self.file.read(offset, buffer)).inspect_err(report)? {
             disk::forget(self.file.handle(), offset, buffer.len());
         }
         Ok(())

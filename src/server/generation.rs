@@ -116,7 +116,7 @@ async fn relay<R: From<WireEvent>>(
                 return send(outlet, [replies::finished(&finished)]).await;
             }
             Ok(Event::Failed(failure)) => {
-                if let Failure::Engine(cause) = &failure {
+                if let Failure::Engine(cause) | Failure::Storage(cause) = &failure {
                     record.failed(cause);
                 }
                 return Err(status::of_failure(&failure));

@@ -33,7 +33,7 @@ pub fn of_failure(failure: &Failure) -> Status {
     let code = match failure {
         Failure::Grammar(_) => Code::FailedPrecondition,
         Failure::Displaced | Failure::Memory(_) => Code::ResourceExhausted,
-        Failure::Stopped => Code::Unavailable,
+        Failure::Stopped | Failure::Storage(_) => Code::Unavailable,
         Failure::Engine(_) => Code::Internal,
     };
     status(code, failure.to_string())

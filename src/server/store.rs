@@ -201,12 +201,11 @@ fn checksum(parts: &[&[u8]]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::disk::faults::{FaultyDisk, sweep};
     use crate::memory::MIB;
 
     /// Version 1, which every later QueueLLM must still read.
-    const VERSION_1: &str = "queuellm-grammar 1\n\
-        c185c3e2595ac1acb7b6ffebc78379f31f9a1e7216c669461eb27ec42dfeb96b\n\
-        gbnf\nterms\nroot ::= \"é\"\n";
+    const VERSION_1: &str = include_str!("../../integration/fixtures/stored/v1.grammar");
 
     fn store_with(contents: &[u8]) -> (tempfile::TempDir, Store) {
         let folder = tempfile::tempdir().unwrap();
@@ -250,6 +249,33 @@ mod tests {
         assert!(store.write("terms", Format::Gbnf, "").unwrap_err().is_newer());
         assert!(store.remove("terms").unwrap_err().is_newer());
         assert_eq!(fs::read(store.path_of("terms")).unwrap(), newer);
+    }
+
+    #[test]
+    fn a_name_keeps_its_old_or_its_new_grammar_whatever_fails() {
+        let (folder, store) = store_with(VERSION_1.as_bytes());
+        let disk = FaultyDisk::under(folder.path());
+        let source = |name| read(&store, name).map(|stored| stored.source);
+        let faulted = sweep(|fault| {
+            store.write("terms", Format::Gbnf, "the old one").unwrap();
+            disk.arm(fault);
+            let written = store.write("terms", Format::Gbnf, "new");
+            let (was_written, back) = (written.is_ok(), source("terms"));
+            let others =
+                store.write("other", Format::Gbnf, "").and_then(|()| store.remove("other"));
+            let struck = disk.heal();
+
+            let now = source("terms").unwrap();
+            assert!(now == "new" || !was_written && now == "the old one", "{now}");
+            assert!(back.iter().all(|back| *back == now));
+            for error in [written.err(), back.err(), others.err()].into_iter().flatten() {
+                assert!(matches!(error.cause, Cause::Io(_)) && !fault.is_harmless(), "{error}");
+            }
+            assert!(!store.folder.join("incoming.tmp").exists());
+            store.remove("other").unwrap();
+            struck
+        });
+        assert!(faulted.iter().all(|&count| count >= 10), "{faulted:?}");
     }
 
     #[test]

@@ -1,19 +1,22 @@
 //! Reads from a checkpoint's files that leave nothing in the page cache.
 
-use std::fs::File;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 use super::Extents;
 use super::throttle::Throttle;
-use crate::disk::{self, ALIGNMENT, DiskFile};
-use crate::error::{Result, bad_input, failed};
+use super::weight_file::WeightFile;
+use crate::checkpoint::Checkpoint;
+use crate::disk::ALIGNMENT;
+use crate::error::{Error, Result, failed};
 use crate::memory::Region;
+
+/// A probe reads this much at a time, since its buffer is not in the ledger.
+const PROBE_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -46,17 +49,18 @@ impl Extent {
     }
 }
 
-struct WeightFile {
-    file: DiskFile,
-    stamp: (u64, Option<SystemTime>),
+#[derive(Clone)]
+struct Fault {
+    message: String,
+    /// The read that failed, if one did.
+    read: Option<Extent>,
 }
 
 pub struct WeightFiles {
     files: Vec<WeightFile>,
     throttle: Option<Throttle>,
     bytes_read: AtomicU64,
-    /// `bytes_read` when the files were last found unchanged.
-    bytes_checked: AtomicU64,
+    fault: Mutex<Option<Fault>>,
     /// Reads hold this shared.
     is_open: RwLock<bool>,
 }
@@ -67,9 +71,21 @@ impl WeightFiles {
             files: paths.iter().map(|path| WeightFile::open(path, io)).collect::<Result<_>>()?,
             throttle: max_rate.map(Throttle::new),
             bytes_read: AtomicU64::new(0),
-            bytes_checked: AtomicU64::new(0),
+            fault: Mutex::new(None),
             is_open: RwLock::new(true),
         })
+    }
+
+    /// The files whose headers a checkpoint was read from, if they still are those.
+    pub fn of(checkpoint: &Checkpoint, io: IoChoice, max_rate: Option<u64>) -> Result<Self> {
+        let opened = Self::open(&checkpoint.files, io, max_rate)?;
+        let mut pairs = opened.files.iter().zip(&checkpoint.stamps);
+        match pairs.find(|(file, stamp)| file.stamp != **stamp) {
+            Some((file, _)) => {
+                Err(Error::Storage(format!("{} changed while it was opened", file.path.display())))
+            }
+            None => Ok(opened),
+        }
     }
 
     pub fn mode(&self) -> &'static str {
@@ -77,7 +93,7 @@ impl WeightFiles {
     }
 
     pub fn is_direct(&self) -> bool {
-        self.files.iter().all(|file| file.file.is_direct())
+        self.files.iter().all(|file| file.is_direct)
     }
 
     pub fn bytes_read(&self) -> u64 {
@@ -88,13 +104,13 @@ impl WeightFiles {
     pub fn read(&self, extent: Extent, buffer: &mut [u8], urgent: bool) -> Result<()> {
         let buffer = &mut buffer[..extent.buffer_len()];
         let file = &self.files[extent.file];
-        let outcome = self.metered(buffer.len(), urgent, || match *self.is_open.read() {
-            true => file.read(extent, buffer),
-            false => Err(io::Error::other("the engine was stopped")),
+        let outcome = self.metered(buffer.len(), urgent, || {
+            let is_open = self.is_open.read();
+            is_open.then(|| file.read(extent, buffer))
         });
-        outcome.map_err(|cause| {
-            let path = file.file.path().display();
-            failed!("cannot read {path} at offset {}: {cause}", extent.offset)
+        outcome.ok_or_else(|| failed!("the engine was stopped"))?.map_err(|cause| {
+            let (path, offset) = (file.path.display(), extent.offset);
+            self.note(format!("cannot read {path} at offset {offset}: {cause}"), Some(extent))
         })
     }
 
@@ -128,57 +144,45 @@ impl WeightFiles {
         Ok(visit(&buffer[extent.start()..][..extent.len]))
     }
 
-    /// Fails if anything was read since a file was written to: memory may now mix two models.
+    /// Fails if a file was written to, or replaced, since it was opened.
     pub fn check_unchanged(&self) -> Result<()> {
-        let read = self.bytes_read();
-        let has_changed = |file: &&WeightFile| stamp(file.file.handle()).ok() != Some(file.stamp);
-        if read != self.bytes_checked.load(Relaxed)
-            && let Some(file) = self.files.iter().find(has_changed)
+        self.files.iter().try_for_each(|file| {
+            let path = file.path.display();
+            file.check().map_err(|cause| self.note(format!("cannot use {path}: {cause}"), None))
+        })
+    }
+
+    /// What went wrong with the files, until [`WeightFiles::probe`] finds that it has passed.
+    pub fn fault(&self) -> Option<Error> {
+        self.fault.lock().as_ref().map(|fault| Error::Storage(fault.message.clone()))
+    }
+
+    /// Looks for a change in the files, and repeats the read that failed.
+    pub fn probe(&self) {
+        let before = self.fault.lock().clone();
+        let Some(Fault { read, .. }) = self.check_unchanged().ok().and(before) else { return };
+        if read.is_none_or(|extent| self.is_readable(extent)) && self.fault.lock().take().is_some()
         {
-            return Err(failed!("{} changed while it was in use", file.file.path().display()));
+            tracing::info!("the model's files can be read again");
         }
-        self.bytes_checked.store(read, Relaxed);
-        Ok(())
-    }
-}
-
-impl WeightFile {
-    fn open(path: &Path, io: IoChoice) -> Result<Self> {
-        let open = |direct: bool| -> io::Result<Self> {
-            let file = DiskFile::open(path)?;
-            disk::keep_uncached(file.handle());
-            if direct {
-                file.set_direct(true)?;
-            }
-            let opened = Self { stamp: stamp(file.handle())?, file };
-            // Some file systems accept the flag and then refuse the read.
-            let mut page = Region::new(ALIGNMENT).map_err(io::Error::other)?;
-            opened.read(Extent { file: 0, offset: 0, len: 1 }, &mut page)?;
-            Ok(opened)
-        };
-        let path = path.display();
-        match io {
-            IoChoice::Direct => {
-                return open(true).map_err(|cause| {
-                    bad_input!("cannot read {path} with direct I/O: {cause}; try --io buffered")
-                });
-            }
-            IoChoice::Auto => open(true).or_else(|_| open(false)),
-            IoChoice::Buffered => open(false),
-        }
-        .map_err(|cause| bad_input!("cannot read {path}: {cause}"))
     }
 
-    fn read(&self, extent: Extent, buffer: &mut [u8]) -> io::Result<()> {
-        let origin = extent.offset - extent.start() as u64;
-        self.file.read_at_least(origin, extent.start() + extent.len, buffer)?;
-        if !self.file.is_direct() {
-            disk::forget(self.file.handle(), origin, buffer.len());
-        }
-        Ok(())
+    fn is_readable(&self, Extent { file, offset, len }: Extent) -> bool {
+        // The descriptor may be of a disk that has gone and come back.
+        let _ = self.files[file].reopen();
+        let Ok(mut buffer) = Region::new(PROBE_BYTES + ALIGNMENT) else { return false };
+        (0..len).step_by(PROBE_BYTES).all(|at| {
+            let part = Extent { file, offset: offset + at as u64, len: PROBE_BYTES.min(len - at) };
+            self.files[file].read(part, &mut buffer[..part.buffer_len()]).is_ok()
+        })
     }
-}
 
-fn stamp(file: &File) -> io::Result<(u64, Option<SystemTime>)> {
-    file.metadata().map(|metadata| (metadata.len(), metadata.modified().ok()))
+    /// Keeps the first fault: whatever else is wrong shows again once that has passed.
+    fn note(&self, message: String, read: Option<Extent>) -> Error {
+        self.fault.lock().get_or_insert_with(|| {
+            tracing::warn!("{message}");
+            Fault { message: message.clone(), read }
+        });
+        Error::Storage(message)
+    }
 }

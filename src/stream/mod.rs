@@ -12,6 +12,7 @@ mod shelf;
 mod streamer;
 mod supply;
 mod throttle;
+mod weight_file;
 
 use std::ops::Range;
 

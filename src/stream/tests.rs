@@ -3,6 +3,8 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::*;
 use crate::checkpoint::{Factors, Tensor, WeightType};
+use crate::disk::faults::{FaultyDisk, sweep};
+use crate::error::Error;
 use crate::memory::{Ledger, Region};
 
 const BAND: usize = 16 << 10;
@@ -41,6 +43,7 @@ struct Rig {
     content: Vec<u8>,
     file: tempfile::NamedTempFile,
     allocated: Arc<AtomicU64>,
+    firm_bytes: u64,
 }
 
 impl Rig {
@@ -90,8 +93,10 @@ impl Rig {
             Ok(Counted(Region::new(len)?, Arc::clone(&count)))
         });
         let settings = StreamerSettings { device: None, allocator, read_ahead };
+        let firm_bytes =
+            (shelf::FIRM_RING * plan.buffer_len()) as u64 + experts::Footprints::of(&plan).firm;
         let streamer = Streamer::start(plan, files, ledger.clone(), settings).unwrap();
-        Self { streamer, ledger, content, file, allocated }
+        Self { streamer, ledger, content, file, allocated, firm_bytes }
     }
 
     /// Checks the bytes of each band, and returns how many bands had to be read.
@@ -189,11 +194,12 @@ fn claims_from_another_thread_are_honoured_in_mid_pass() {
 #[test]
 fn a_failed_read_names_the_file_and_is_tried_again() {
     let rig = Rig::new(0, IoChoice::Auto, None);
-    rig.file.as_file().set_len((HEADER + 30 * BAND) as u64).unwrap();
+    let disk = FaultyDisk::under(rig.file.path());
+    disk.spoil((30 * BAND + 9000) as u64..(30 * BAND + 9001) as u64);
     let message = rig.pass(0..BANDS).unwrap_err().to_string();
     let place = format!("{} at offset {}", rig.file.path().display(), HEADER + 30 * BAND);
-    assert!(message.contains(&place) && message.contains("truncated"), "{message}");
-    std::fs::write(&rig.file, &rig.content).unwrap();
+    assert!(message.contains(&place) && message.contains("os error 5"), "{message}");
+    disk.heal();
     rig.pass(0..BANDS).unwrap();
 }
 
@@ -231,15 +237,43 @@ fn experts_arrive_and_give_way_while_another_thread_claims() {
 #[test]
 fn a_failed_or_abandoned_request_leaves_nothing_stuck() {
     let rig = Rig::with_mixtures(2, 0, IoChoice::Auto, None);
-    rig.file.as_file().set_len((rig.content.len() - 7 * MATRIX) as u64).unwrap();
+    let disk = FaultyDisk::under(rig.file.path());
+    disk.spoil((rig.content.len() - 6 * MATRIX) as u64..u64::MAX);
     let message = rig.routed_pass(&[0, 5, 6, 7], &[7]).unwrap_err().to_string();
-    assert!(message.contains("truncated"), "{message}");
+    assert!(message.contains("os error 5"), "{message}");
     rig.streamer.rewind();
     rig.routed_pass(&[0, 1], &[7, 6]).expect("a guess that cannot be read fails nothing");
-    std::fs::write(&rig.file, &rig.content).unwrap();
+    disk.heal();
     rig.streamer.request_experts(1, 1, &[2, 3].map(|expert| Demand { expert, rows: 1 }));
     rig.streamer.rewind();
     rig.routed_pass(&[0, 5, 6, 7], &[]).unwrap();
+}
+
+#[test]
+fn every_buffer_comes_back_whichever_read_fails() {
+    let rig = Rig::with_mixtures(2, 0, IoChoice::Auto, None);
+    let (disk, firm) = (FaultyDisk::under(rig.file.path()), rig.firm_bytes);
+    let pass = || {
+        let outcome = rig.routed_pass(&[0, 5, 7], &[7, 2]);
+        rig.streamer.rewind();
+        outcome
+    };
+    let [reads, ..] = sweep(|fault| {
+        disk.arm(fault);
+        let outcome = pass();
+        let struck = disk.heal();
+        assert!(matches!((outcome, fault.lasts), (Ok(_), _) | (Err(Error::Storage(_)), true)));
+        // A buffer that was lost would starve this pass, or be made again.
+        pass().unwrap();
+        assert!(rig.allocated.load(SeqCst) <= firm);
+        struck
+    });
+    assert!(reads >= 4 * BANDS, "{reads}");
+    let allocated = Arc::clone(&rig.allocated);
+    drop(rig);
+    while allocated.load(SeqCst) > 0 {
+        std::thread::yield_now();
+    }
 }
 
 #[test]

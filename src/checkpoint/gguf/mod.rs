@@ -48,7 +48,8 @@ pub fn open(path: &Path) -> Result<(Checkpoint, TextSource)> {
     let sampling = config::read_sampling(&path, &metadata)?;
     let tensors = layout::index(&path, &mut config, &mut inventory, Format::Gguf)?;
     let fingerprint = fingerprint.finish();
-    let checkpoint = Checkpoint { files: inventory.files, config, sampling, fingerprint, tensors };
+    let Inventory { files, stamps, .. } = inventory;
+    let checkpoint = Checkpoint { files, stamps, config, sampling, fingerprint, tensors };
     Ok((checkpoint, TextSource::Gguf(metadata)))
 }
 
@@ -130,7 +131,7 @@ impl Shard {
 
     fn add_to(self, inventory: &mut Inventory, fingerprint: &mut Fingerprint) -> Result<Metadata> {
         fingerprint.add_weights(&self.file, self.header.bytes, &self.header.tensors)?;
-        inventory.add_file(&self.file.path, self.header.tensors)?;
+        inventory.add_file(&self.file, self.header.tensors)?;
         Ok(self.header.metadata)
     }
 }

@@ -63,7 +63,7 @@ pub fn open(folder: &Path, chosen: Option<&Path>) -> Result<(Checkpoint, TextSou
         let file = ModelFile::open(&path)?;
         let header = header::read(&file)?;
         fingerprint.add_weights(&file, header.bytes, &header.tensors)?;
-        inventory.add_file(&path, header.tensors)?;
+        inventory.add_file(&file, header.tensors)?;
     }
     if let Some(index) = index {
         index.check(folder, &inventory)?;
@@ -80,7 +80,8 @@ pub fn open(folder: &Path, chosen: Option<&Path>) -> Result<(Checkpoint, TextSou
         fingerprint.add_text(folder, name)?;
     }
     let fingerprint = fingerprint.finish();
-    let checkpoint = Checkpoint { files: inventory.files, config, sampling, fingerprint, tensors };
+    let Inventory { files, stamps, .. } = inventory;
+    let checkpoint = Checkpoint { files, stamps, config, sampling, fingerprint, tensors };
     Ok((checkpoint, TextSource::Folder(folder.to_owned())))
 }
 

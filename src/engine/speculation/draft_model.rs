@@ -1,5 +1,6 @@
 //! A small resident model that reads tree nodes in batched steps.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::DEEPEST;
@@ -10,7 +11,7 @@ use crate::engine::EngineSettings;
 use crate::engine::pace::{Curve, memory_scan_seconds};
 use crate::engine::sequence::Sequence;
 use crate::engine::shared::{Mode, Shared};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kv::Attending;
 use crate::memory::{Ledger, Reservation};
 use crate::model::{Batch, Blueprint, Capacity, Model, Workspace};
@@ -29,7 +30,7 @@ const FAVOURED_WINDOWS: u64 = 2;
 
 pub struct DraftModel<B: Backend> {
     blueprint: Blueprint<B>,
-    files: WeightFiles,
+    pub files: Arc<WeightFiles>,
     /// Unset while the model is not worth the pins that it displaces.
     loaded: Option<Loaded<B>>,
     /// Promised for good, so that the model can always come back.
@@ -63,7 +64,7 @@ impl<B: Backend> DraftModel<B> {
         memory: Reservation,
     ) -> Result<Self> {
         let files =
-            WeightFiles::open(&blueprint.checkpoint.files, settings.io, settings.max_read_rate)?;
+            Arc::new(WeightFiles::of(&blueprint.checkpoint, settings.io, settings.max_read_rate)?);
         let cost = Curve::guess(memory_scan_seconds(blueprint.resident_bytes()));
         let context = blueprint.checkpoint.config.context;
         let affordable = (ledger.limit() / WINDOW_SHARE / blueprint.kv.bytes_per_slot()) as usize;
@@ -81,6 +82,18 @@ impl<B: Backend> DraftModel<B> {
         };
         draft.load()?;
         Ok(draft)
+    }
+
+    /// Loads it if need be. False while its files are at fault: answers are the same without it.
+    pub fn wake(&mut self) -> Result<bool> {
+        match self.files.fault().map_or_else(|| self.load(), Err) {
+            Err(Error::Storage(_)) => {
+                self.loaded = None;
+                self.memory.claim(0);
+                Ok(false)
+            }
+            outcome => outcome.map(|()| true),
+        }
     }
 
     fn load(&mut self) -> Result<()> {
@@ -155,7 +168,6 @@ impl<B: Backend> DraftModel<B> {
         shared: &Shared,
         mut expand: impl FnMut(&mut Sequence<B>, NodeId, &[f32]),
     ) -> Result<()> {
-        self.load()?;
         for &(sequence, _) in nodes {
             if let (Some(skipped), Some(loaded)) =
                 (self.new_window(&running[sequence]), &self.loaded)

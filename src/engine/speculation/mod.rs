@@ -257,6 +257,9 @@ impl<B: Backend> Speculator<B> {
     ) -> Result<bool> {
         let can_step = !nodes.is_empty() && self.afford(running, nodes.len());
         let Some(draft) = self.draft.as_mut().filter(|_| can_step) else { return Ok(false) };
+        if !draft.wake()? {
+            return Ok(false);
+        }
         nodes.sort_unstable();
         draft.step(running, &nodes, round.shared, |sequence, node, logits| {
             let common = logits.len().min(scratch.len());

@@ -54,6 +54,8 @@ pub struct Pool<B: Backend> {
     floor: usize,
     sequences_made: u64,
     has_lost_pages: bool,
+    /// Where the last damaged page began.
+    pub(super) last_loss: String,
     has_warned_of_keeping: bool,
     outlook: Outlook,
     stack_memory: Reservation,
@@ -96,6 +98,7 @@ impl<B: Backend> Pool<B> {
             floor: 0,
             sequences_made: 0,
             has_lost_pages: false,
+            last_loss: String::new(),
             has_warned_of_keeping: false,
             outlook: Outlook::new(ledger.limit()),
             stack_memory: ledger.empty(),
@@ -182,6 +185,7 @@ impl<B: Backend> Pool<B> {
             return;
         };
         self.has_lost_pages = true;
+        self.last_loss = format!("{} at offset {}", place.file.name(), place.offset);
         if place.is_spill() {
             tracing::warn!("a spilled KV page is damaged, and will be computed again");
             return self.set_place(key, None);

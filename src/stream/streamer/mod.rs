@@ -231,9 +231,16 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         if state.experts.begin_use(band) {
             self.wanted.notify_one();
         }
+        // As in `acquire`, the read may have failed before this pass.
+        let mut retried = false;
         let buffer = loop {
-            if let Some(outcome) = state.experts.poll() {
-                break outcome;
+            match state.experts.poll() {
+                Some(Err(_)) if !std::mem::replace(&mut retried, true) => {
+                    state.experts.begin_use(band);
+                    self.wanted.notify_one();
+                }
+                Some(outcome) => break outcome,
+                None => {}
             }
             if let Err(stopped) = self.stall(&mut state) {
                 break Err(stopped);
