@@ -1,6 +1,8 @@
 //! QueueLLM runs language models far larger than memory by streaming their weights off an SSD.
 //!
 //! The supported interfaces are the command line, gRPC and HTTP. `docs/architecture.md` maps the modules.
+// A fuzzer's build leaves out all that its targets do not reach, which makes it quick.
+#![cfg_attr(fuzzing, allow(dead_code, unused_imports))]
 
 mod backend;
 mod checkpoint;
@@ -9,6 +11,8 @@ mod config;
 mod disk;
 mod engine;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod grammar;
 mod kv;
 mod machine;
@@ -20,6 +24,7 @@ mod stream;
 mod telemetry;
 mod text;
 
+#[cfg(not(fuzzing))]
 pub use cli::main;
 
 #[cfg(feature = "bench")]

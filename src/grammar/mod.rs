@@ -25,6 +25,8 @@ use self::gbnf::{Gbnf, GbnfWalker};
 pub use self::mask::TokenMask;
 use self::schema::{Schema, SchemaWalker};
 pub use self::tree::State;
+#[cfg(any(test, fuzzing))]
+pub use self::vocabulary::TokenKind;
 pub use self::vocabulary::Vocabulary;
 use crate::memory::{Bytes, Ledger, MIB, Reservation, Shortfall};
 use crate::text::TokenId;

@@ -1,0 +1,103 @@
+//! What the targets in `fuzz/` do with an input. A panic is a finding.
+
+use std::rc::Rc;
+use std::sync::{Arc, LazyLock};
+
+use crate::backend::KvType;
+use crate::backend::cpu::Cpu;
+use crate::checkpoint::Checkpoint;
+use crate::disk::DiskFile;
+use crate::error::{Error, Result};
+use crate::grammar::{self, Format, Grammar, TokenKind, Verdict, Vocabulary};
+use crate::memory::{GIB, Ledger, MIB};
+use crate::model::Blueprint;
+use crate::text::{Message, TokenId, Tokenizer};
+
+/// A GGUF file. One of even length is padded with zeros, which stand for its tensors.
+///
+/// It is refused in one line, or else every band lies in the file, and its tokenizer and template run.
+pub fn gguf(input: &[u8]) {
+    let file = tempfile::NamedTempFile::new().expect("a temporary file");
+    let size = (input.len() as u64).max(if input.len().is_multiple_of(2) { 2 * MIB } else { 0 });
+    let written = DiskFile::open_with(file.path(), std::fs::File::options().write(true));
+    written.and_then(|it| it.write(0, input).and_then(|()| it.set_size(size))).expect("room");
+
+    let open = || -> Result<()> {
+        let (checkpoint, text) = Checkpoint::open(file.path())?;
+        let plan = Blueprint::exact(Rc::new(Cpu::new(1, None)?), checkpoint, KvType::F16)?.plan;
+        for (extent, _) in plan.bands.iter().flat_map(|band| band.windows()) {
+            assert!(extent.file == 0 && extent.offset + extent.len as u64 <= size);
+        }
+        let tokenizer = Tokenizer::load(text)?;
+        let content = "Hello, <|im_end|> 世界 42\n".to_owned();
+        for token in tokenizer.encode_raw(&content)? {
+            tokenizer.token_bytes(token);
+        }
+        tokenizer.encode_chat(&[Message { role: "user".into(), content }], None).map(drop)
+    };
+    match open() {
+        Ok(()) => {}
+        Err(Error::Input(message)) => assert_one_line(&message),
+        Err(other) => panic!("not reported as bad input: {other}"),
+    }
+}
+
+/// A grammar, a zero byte and a text.
+///
+/// The grammar is refused in one line, or else its masks agree with its commits at every token, and
+/// with `grammar check` on whether the text matches.
+pub fn gbnf(input: &[u8]) {
+    const END: TokenId = 256;
+    const WORDS: [&str; 4] = ["ab", "\", \"", "é", "12"];
+    static VOCABULARY: LazyLock<Arc<Vocabulary>> = LazyLock::new(|| {
+        let bytes: Vec<_> = (0..=u8::MAX).collect();
+        let mut tokens: Vec<_> = bytes.chunks(1).map(|byte| (byte, TokenKind::Text)).collect();
+        tokens.extend([(&b"<end>"[..], TokenKind::End), (b"<think>", TokenKind::Control)]);
+        tokens.extend(WORDS.map(|word| (word.as_bytes(), TokenKind::Text)));
+        Vocabulary::from_tokens(tokens.into_iter(), &Ledger::new(GIB)).expect("it fits")
+    });
+    let input = String::from_utf8_lossy(input);
+    let (source, text) = input.split_once('\0').unwrap_or((&input, ""));
+    let grammar = match Grammar::compile(Format::Gbnf, source, &VOCABULARY, &Ledger::new(GIB / 2)) {
+        Ok(grammar) => grammar,
+        Err(refusal) => return assert_one_line(&refusal.to_string()),
+    };
+    let (mut matcher, mut rest) = (grammar.matcher().expect("it compiled"), text.as_bytes());
+    let is_match = loop {
+        // A dead end, or beyond the limit on work.
+        let Ok(mask) = matcher.mask(matcher.committed()) else { return };
+        matcher.forced_bytes(matcher.committed(), 8);
+        let word = (END + 2..).zip(WORDS).find(|(_, word)| rest.starts_with(word.as_bytes()));
+        let (token, len) = match (word, rest.first()) {
+            (Some((token, word)), _) => (token, word.len()),
+            (None, Some(&byte)) => (byte.into(), 1),
+            (None, None) => break mask.allows(END),
+        };
+        match matcher.commit(token) {
+            Ok(()) => assert!(mask.allows(token)),
+            Err(error) if mask.allows(token) => {
+                return assert!(!error.to_string().contains("allow"));
+            }
+            Err(_) => break false,
+        }
+        rest = &rest[len..];
+    };
+    if let Ok(report) = grammar::check(Format::Gbnf, source, Some(text)) {
+        assert_eq!(report.verdict == Some(Verdict::Match), is_match);
+    }
+}
+
+fn assert_one_line(message: &str) {
+    assert!(message.len() < 4000 && !message.contains(char::is_control), "{message:?}");
+}
+
+#[test]
+fn the_seeds_and_what_fuzzing_has_found_pass() {
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/inputs");
+    for (name, target) in [("gguf", gguf as fn(&[u8])), ("gbnf", gbnf)] {
+        for entry in root.join(name).read_dir().unwrap().map(Result::unwrap) {
+            eprintln!("{:?}", entry.path());
+            target(&std::fs::read(entry.path()).unwrap());
+        }
+    }
+}
