@@ -8,6 +8,7 @@ mod answers;
 mod bad_input;
 mod batch;
 mod budget;
+mod completions;
 mod config;
 mod cuda;
 mod doctor;

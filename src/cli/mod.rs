@@ -1,6 +1,7 @@
 //! The command line: one file for each command.
 
 mod batch;
+mod completions;
 mod doctor;
 mod grammar;
 mod input;
@@ -38,6 +39,8 @@ enum Command {
     Pull(pull::Args),
     /// Check this machine's disk and backends, for a bug report
     Doctor(doctor::Args),
+    /// Print the script with which a shell completes commands and flags
+    Completions(completions::Args),
 }
 
 /// Runs the command that the process was started with.
@@ -55,6 +58,7 @@ pub fn main() -> ExitCode {
         Command::Plan(args) => plan::run(&args),
         Command::Pull(args) => pull::run(args),
         Command::Doctor(args) => doctor::run(&args),
+        Command::Completions(args) => completions::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         output::note(format_args!("error: {error}"));

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use clap::ValueHint::{AnyPath, DirPath};
 use serde::Serialize;
 
 use crate::engine::{BackendChoice, IoChoice, KernelChoice, KvType};
@@ -15,11 +16,11 @@ const LOGS: &str = "Logs";
 #[derive(Debug, Clone, Default, Serialize, clap::Args)]
 pub struct EngineFlags {
     /// A checkpoint folder, a GGUF file, or a Hugging Face id: owner/name[:QUANT]
-    #[arg(short, long, help_heading = ENGINE)]
+    #[arg(short, long, value_hint = AnyPath, help_heading = ENGINE)]
     model: Option<String>,
 
     /// A small model with the same tokenizer, whose guesses speed decoding and never change it
-    #[arg(long, value_name = "MODEL", help_heading = ENGINE)]
+    #[arg(long, value_name = "MODEL", value_hint = AnyPath, help_heading = ENGINE)]
     draft: Option<String>,
 
     /// No drafting of any kind: one token for each request in a pass
@@ -47,7 +48,7 @@ pub struct EngineFlags {
     threads: Option<String>,
 
     /// Where grammars, kept prefixes and spilled KV go [default: ~/.local/state/queuellm]
-    #[arg(long, value_name = "DIR", help_heading = ENGINE)]
+    #[arg(long, value_name = "DIR", value_hint = DirPath, help_heading = ENGINE)]
     state_dir: Option<String>,
 
     /// The most KV to spill to the disk; 0 for none [default: half of the free space]
