@@ -191,9 +191,10 @@ fn a_forecast_pins_the_trunk_before_it_caches_experts() {
     let absent = 29.0 / 32.0 * (4 * EXPERT) as f64;
     assert_eq!(forecast(0).pass_bytes(1), trunk + absent as u64);
     assert_eq!(forecast(0).pass_bytes(500), trunk + 29 * EXPERT);
-    assert_eq!([forecast(trunk).pinned_bytes, forecast(trunk).expert_cache_bytes], [trunk, 0]);
-    assert_eq!(forecast(trunk + EXPERT).expert_cache_bytes, EXPERT);
-    assert_eq!(forecast(trunk + 30 * EXPERT).pass_bytes(9), 0);
+    let pins = TRUNK_BANDS as u64 * crate::memory::Region::footprint(EXPERT as usize);
+    assert_eq!([forecast(pins).pinned_bytes, forecast(pins).expert_cache_bytes], [pins, 0]);
+    assert_eq!(forecast(pins + EXPERT).expert_cache_bytes, EXPERT);
+    assert_eq!(forecast(pins + 30 * EXPERT).pass_bytes(9), 0);
 }
 
 proptest! {
