@@ -3,17 +3,18 @@
 use std::fs;
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::support::{arg, data, fixture, read_json, run_json};
 
 #[derive(Deserialize)]
-struct Reference {
-    model: String,
-    greedy: Vec<Greedy>,
+pub struct Reference {
+    pub model: String,
+    pub greedy: Vec<Greedy>,
 }
 
 #[derive(Deserialize)]
-struct Greedy {
+pub struct Greedy {
     raw: bool,
     prompt: String,
     prompt_token_ids: Vec<u32>,
@@ -37,15 +38,40 @@ struct Alternative {
     logprob: f64,
 }
 
-fn greedy(model: &str, prompt: &str, raw: bool, tokens: usize) -> Answer {
-    let tokens = tokens.to_string();
-    let mut args = vec!["--temperature=0", "--ignore-eos", "--top-logprobs=4"];
-    args.extend(["--max-tokens", &tokens, prompt]);
-    args.extend(raw.then_some("--raw"));
-    serde_json::from_value(run_json(model, &args)).unwrap()
+fn greedy_request(prompt: &str, raw: bool, tokens: usize) -> Vec<String> {
+    let tokens = format!("--max-tokens={tokens}");
+    let args = ["--temperature=0", "--ignore-eos", "--top-logprobs=4", &tokens, prompt];
+    args.into_iter().chain(raw.then_some("--raw")).map(String::from).collect()
 }
 
-/// Log-probabilities agree within `tolerance`, and tokens part only where that allows them to.
+fn answer_to(model: &str, request: &[String]) -> Value {
+    run_json(model, &Vec::from_iter(request.iter().map(String::as_str)))
+}
+
+impl Greedy {
+    pub fn request(&self) -> Vec<String> {
+        greedy_request(&self.prompt, self.raw, self.token_ids.len())
+    }
+
+    /// Log-probabilities agree within `tolerance`, and tokens part only where that allows them to.
+    /// Returns how many tokens agree.
+    pub fn check(&self, answer: Value, tolerance: f64) -> usize {
+        let Self { prompt, prompt_token_ids, token_ids, logprobs, margins, .. } = self;
+        let answer: Answer = serde_json::from_value(answer).unwrap();
+        assert_eq!(&answer.prompt_token_ids, prompt_token_ids, "{prompt:?}");
+        assert_eq!(answer.token_ids.len(), token_ids.len());
+        for i in 0..token_ids.len() {
+            let error = (answer.logprobs[i] - logprobs[i]).abs();
+            assert!(error <= tolerance, "{prompt:?}: token {i} is off by {error}");
+            if answer.token_ids[i] != token_ids[i] {
+                assert!(margins[i] <= 2.0 * tolerance, "{prompt:?}: parts at token {i}");
+                return i;
+            }
+        }
+        token_ids.len()
+    }
+}
+
 fn matches_transformers(name: &str, tolerance: f64) {
     matches_in_form(name, "", tolerance);
 }
@@ -56,27 +82,16 @@ fn matches_in_form(name: &str, suffix: &str, tolerance: f64) {
     let Reference { model, greedy: cases } = serde_json::from_value(reference).unwrap();
     let model = model + suffix;
     for expected in cases {
-        let Greedy { raw, prompt, token_ids, logprobs, margins, .. } = &expected;
-        let answer = greedy(arg(&fixture(&model)), prompt, *raw, token_ids.len());
-        assert_eq!(answer.prompt_token_ids, expected.prompt_token_ids, "{prompt:?}");
-        assert_eq!(answer.token_ids.len(), token_ids.len());
-        for i in 0..token_ids.len() {
-            let error = (answer.logprobs[i] - logprobs[i]).abs();
-            assert!(error <= tolerance, "{prompt:?}: token {i} is off by {error}");
-            if answer.token_ids[i] != token_ids[i] {
-                assert!(margins[i] <= 2.0 * tolerance, "{prompt:?}: parts at token {i}");
-                break;
-            }
-        }
+        expected.check(answer_to(arg(&fixture(&model)), &expected.request()), tolerance);
     }
 }
 
 /// The cache rounds keys and values to 16 bits.
-const FLOAT_TOLERANCE: f64 = 0.01;
+pub const FLOAT_TOLERANCE: f64 = 0.01;
 /// Beside BF16 weights, CPUs that multiply bf16 directly round activations to it too.
 const BF16_TOLERANCE: f64 = 0.05;
 /// Beside quantised weights, activations are rounded to 8 bits.
-const QUANTISED_TOLERANCE: f64 = 0.2;
+pub const QUANTISED_TOLERANCE: f64 = 0.2;
 
 #[test]
 fn llama_in_f32() {
@@ -149,7 +164,8 @@ fn smollm2_parts_from_transformers_only_at_near_ties() {
 
     for line in fs::read_to_string(data("prompts.jsonl")).unwrap().lines() {
         let Case { id, prompt, prompt_token_ids, token_ids } = serde_json::from_str(line).unwrap();
-        let answer = greedy(MODEL, &prompt, false, token_ids.len());
+        let answer = answer_to(MODEL, &greedy_request(&prompt, false, token_ids.len()));
+        let answer: Answer = serde_json::from_value(answer).unwrap();
         assert_eq!(answer.prompt_token_ids, prompt_token_ids, "{id}");
         let Some(i) = (0..token_ids.len()).find(|&i| answer.token_ids[i] != token_ids[i]) else {
             println!("{id}: all {} tokens agree", token_ids.len());

@@ -22,6 +22,7 @@ mod http;
 mod kv_cache;
 mod layouts;
 mod machine;
+mod mlx;
 mod plan;
 mod run;
 mod same_answer;

@@ -81,6 +81,9 @@ pub fn queuellm() -> Command {
     }
     // Tests are of the CPU unless they say otherwise.
     command.env("CUDA_VISIBLE_DEVICES", "");
+    if cfg!(target_os = "macos") {
+        command.env("QUEUELLM_BACKEND", "cpu");
+    }
     command.env("XDG_STATE_HOME", Path::new(env!("CARGO_TARGET_TMPDIR")).join("state"));
     command
 }

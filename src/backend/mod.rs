@@ -1,7 +1,7 @@
 //! The operations that a model is written in, on activations that stay on the device.
 //!
 //! Every output element is a function of its own row's inputs alone. Its reduction order never
-//! depends on the number of rows, the band, the thread or where a key is stored.
+//! depends on the number of rows, the thread or where a key is stored.
 
 mod attention;
 mod band;
@@ -10,19 +10,25 @@ pub mod conformance;
 pub mod cpu;
 pub mod cuda;
 mod heads;
+#[cfg(mlx)]
+pub mod mlx;
 
 use std::ops::DerefMut;
 use std::time::Duration;
 
 use crate::checkpoint::{RopePairing, WeightType};
 use crate::error::Result;
-use crate::memory::Region;
+use crate::memory::{Region, system};
 use crate::stream::DeviceMemory;
 pub use attention::{
     AttentionShape, CARRY, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SPAN_PAGES, Segment, Span,
 };
 pub use band::Band;
 pub use heads::{HeadPart, HeadProduct};
+
+#[cfg(not(mlx))]
+pub const NO_MLX: &str =
+    "this build has no MLX, which needs Apple Silicon or the cargo feature mlx";
 
 /// A device. Work may be queued; [`Backend::fence`] and [`Backend::download`] wait for it.
 pub trait Backend: Sized + Send + 'static {
@@ -41,9 +47,18 @@ pub trait Backend: Sized + Send + 'static {
     const BAND_BYTES: usize;
     /// How far a product may round each weight, relative to its neighbours' size.
     const WEIGHT_ROUNDING: f64 = 0.0;
+    /// What a buffer may take beyond [`Region::footprint`].
+    const BUFFER_PADDING: u64 = 0;
+    /// Whether a product's bits depend on where its bands are cut, which is the same in every run.
+    const BANDS_DECIDE_BITS: bool = false;
 
     /// Names everything that decides the bits: backend, instruction set, KV type, kernel version.
     fn numerics_id(&self, kv_type: KvType) -> String;
+
+    /// The memory budget when none is given.
+    fn default_budget(&self) -> u64 {
+        system::default_budget()
+    }
 
     /// Says what share of its speed the work ahead needs, from zero to one, so that a backend may
     /// leave the rest of the machine to the disk. Returns the share that it will use.
@@ -86,6 +101,7 @@ pub trait Backend: Sized + Send + 'static {
     /// Readies `x` for products with weights of type `ty`.
     fn prepare(&self, x: &Self::Rows, ty: WeightType, out: &mut Self::Operand);
     /// Fills columns `band.rows` of `out`, which is `out_cols` wide, with `x` times the band's transpose.
+    /// A matrix's bands come in order, and `out` is read only after the last.
     fn product(
         &self,
         x: &Self::Operand,

@@ -35,6 +35,8 @@ pub fn spawn(
         .spawn(move || match open_backend(&settings) {
             Ok(Chosen::Cpu(cpu)) => serve(build(cpu, settings, request), &report),
             Ok(Chosen::Cuda(cuda)) => serve(build(*cuda, settings, request), &report),
+            #[cfg(mlx)]
+            Ok(Chosen::Mlx(mlx)) => serve(build(*mlx, settings, request), &report),
             Err(error) => drop(report.send(Err(error))),
         })
         .map_err(|cause| failed!("cannot start the engine's thread: {cause}"))?;

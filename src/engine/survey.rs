@@ -92,7 +92,7 @@ impl<B: Backend> Survey<B> {
             longest_token_bytes: 2
                 + (0..intake.tokenizer.vocab_size()).map(token_len).max().unwrap_or(1),
         };
-        let budget = settings.memory.unwrap_or_else(system::default_budget);
+        let budget = settings.memory.unwrap_or_else(|| backend.default_budget());
         Ok(Self { target, draft, intake, device, costs, budget, fixed })
     }
 

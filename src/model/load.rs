@@ -162,7 +162,9 @@ impl<B: Backend> Blueprint<B> {
 
     /// The memory of the model without its matrices, its activations and its KV.
     pub fn fixed_bytes(&self) -> u64 {
-        self.vector_bytes + self.backend.overhead_bytes(self.kv.shape, self.widths.operand)
+        self.vector_bytes
+            + self.backend.overhead_bytes(self.kv.shape, self.widths.operand)
+            + self.plan.bands.len() as u64 * B::BUFFER_PADDING
     }
 
     /// At least what the norms and biases take of a device, which rounds its allocations up.

@@ -2,19 +2,35 @@
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::*;
 use crate::backend::KvType;
 use crate::backend::cpu::{Cpu, Isa};
 use crate::checkpoint::Checkpoint;
 use crate::kv::OpenPages;
-use crate::stream::{IoChoice, WeightFiles};
+use crate::memory::Ledger;
+use crate::stream::{IoChoice, Streamer, StreamerSettings, WeightFiles};
 
-/// The logits after each token, with `chunk` tokens in a pass.
-fn logits_of<B: Backend>(blueprint: Blueprint<B>, tokens: &[u32], chunk: usize) -> Vec<f32> {
+/// The logits after each token, with `chunk` tokens in a pass. One at a time, the weights are
+/// streamed with no memory to spare.
+fn logits_of<B: Backend>(
+    backend: &B,
+    blueprint: Blueprint<B>,
+    tokens: &[u32],
+    chunk: usize,
+) -> Vec<f32> {
     let files = WeightFiles::open(&blueprint.checkpoint.files, IoChoice::Auto, None).unwrap();
-    let weights = blueprint.load_resident(&files).unwrap();
-    let model = blueprint.build(&files, weights).unwrap();
+    let (files, ledger) = (Arc::new(files), Ledger::new(0));
+    let streamer = (chunk == 1).then(|| {
+        let allocator = backend.buffer_allocator();
+        let settings = StreamerSettings { allocator, read_ahead: None, device: None };
+        Streamer::start(blueprint.plan.clone(), files.clone(), ledger, settings).unwrap()
+    });
+    let model = match streamer.clone() {
+        Some(streamer) => blueprint.build(&files, streamer).unwrap(),
+        None => blueprint.build(&files, blueprint.load_resident(&files).unwrap()).unwrap(),
+    };
     let capacity = Capacity::default().plus(chunk);
     let mut work = Workspace::new(&**model.backend(), model.widths, capacity).unwrap();
     let mut kv = OpenPages::new(Rc::clone(model.backend()), model.kv);
@@ -32,6 +48,10 @@ fn logits_of<B: Backend>(blueprint: Blueprint<B>, tokens: &[u32], chunk: usize) 
         }
         kv.commit(tokens.len());
         logits.extend(model.logits(&batch, &mut work).unwrap());
+    }
+    if let Some(streamer) = streamer {
+        assert!(files.bytes_read() > tokens.len() as u64 * blueprint.plan.cycle_bytes() / 4);
+        streamer.close();
     }
     logits
 }
@@ -72,7 +92,7 @@ fn check_on<B: Backend>(backend: &Rc<B>, name: &str, form: Option<&str>, toleran
         let (checkpoint, _) = Checkpoint::open(&fixtures().join(&model)).unwrap();
         Blueprint::exact(Rc::clone(backend), checkpoint, KvType::F16).unwrap()
     };
-    let actual = logits_of(open(), &tokens, tokens.len());
+    let actual = logits_of(&**backend, open(), &tokens, tokens.len());
     assert_eq!(actual.len(), expected.len());
     for (position, (actual, expected)) in
         actual.chunks(vocab).zip(expected.chunks(vocab)).enumerate()
@@ -82,15 +102,11 @@ fn check_on<B: Backend>(backend: &Rc<B>, name: &str, form: Option<&str>, toleran
         let relative = (error / squares(&mut expected.iter().copied())).sqrt();
         assert!(relative < tolerance, "{what} at position {position}: {relative}");
     }
-    assert!(actual == logits_of(open(), &tokens, 1), "{what}: one row at a time");
+    assert!(actual == logits_of(&**backend, open(), &tokens, 1), "{what}: one row at a time");
 }
 
-#[test]
-#[ignore = "needs g++ or a GPU"]
-fn every_fixture_on_cuda() {
-    /// Weights and activations are rounded to f16, whatever their type.
-    const HALVES: f32 = 0.008;
-    let cuda = Rc::new(crate::backend::cuda::tests::open());
+fn check_every_fixture(backend: impl Backend, tolerance: f32) {
+    let backend = &Rc::new(backend);
     let files = std::fs::read_dir(fixtures().join("reference")).unwrap();
     let files = files.map(|file| file.unwrap().file_name().into_string().unwrap());
     let names: Vec<_> =
@@ -98,9 +114,28 @@ fn every_fixture_on_cuda() {
     assert!(names.len() > 10);
     for name in &names {
         // That reference was made before its weights were quantised.
-        check_on(&cuda, name, None, if name == "deepseek_q8.gguf" { QUANTIZED } else { HALVES });
+        check_on(
+            backend,
+            name,
+            None,
+            if name == "deepseek_q8.gguf" { QUANTIZED } else { tolerance },
+        );
     }
-    check_on(&cuda, "deepseek_v3", Some("deepseek_v3.gguf"), HALVES);
+    check_on(backend, "deepseek_v3", Some("deepseek_v3.gguf"), tolerance);
+}
+
+#[test]
+#[ignore = "needs g++ or a GPU"]
+fn every_fixture_on_cuda() {
+    /// Weights and activations are rounded to f16, whatever their type.
+    const HALVES: f32 = 0.008;
+    check_every_fixture(crate::backend::cuda::tests::open(), HALVES);
+}
+
+#[test]
+#[cfg(mlx)]
+fn every_fixture_on_mlx() {
+    check_every_fixture(crate::backend::mlx::Mlx::open().unwrap(), FLOAT);
 }
 
 /// Keys and values are rounded to 16 bits.

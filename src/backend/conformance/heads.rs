@@ -49,10 +49,14 @@ fn cases(random: &mut Random) -> Vec<(String, Case)> {
 
 pub fn head_products_match_f64<B: Backend>(backend: &B) {
     let random = &mut Random::new(21);
-    for (what, case) in cases(random) {
+    // Otherwise the next check shows that bands which end within a head are right too.
+    let cuts: &[usize] = if B::BANDS_DECIDE_BITS { &[150, 23] } else { &[150] };
+    let cases = cases(random);
+    for ((what, case), &band_rows) in cases.iter().flat_map(|it| cuts.iter().map(move |c| (it, c)))
+    {
         let (HeadProduct { from, weights, to, transposed }, cols) = (case.map, case.matrix.cols);
         let (values, x) = (case.matrix.values(), case.input(2, random));
-        let out = case.multiply(backend, &x, usize::MAX >> 20);
+        let out = case.multiply(backend, &x, band_rows);
         assert_eq!(out.len(), 2 * HEADS * to.stride);
         for (at, &actual) in out.iter().enumerate() {
             let (head, index) = (at / to.stride, (at % to.stride).wrapping_sub(to.start));
@@ -76,14 +80,16 @@ pub fn head_products_match_f64<B: Backend>(backend: &B) {
     }
 }
 
-pub fn head_products_do_not_depend_on_rows_or_bands(backend: &impl Backend) {
+pub fn head_products_do_not_depend_on_rows_or_bands<B: Backend>(backend: &B) {
     let random = &mut Random::new(22);
     for (index, (what, case)) in cases(random).into_iter().enumerate() {
         let rows = if index < 2 { 101 } else { 3 };
         let mut x = case.input(rows, random);
         x[case.map.from.start] = f32::NAN;
-        let together = case.multiply(backend, &x, 150);
+        let whole = case.multiply(backend, &x, 150);
         for band_rows in [7, 64] {
+            let cut = B::BANDS_DECIDE_BITS.then(|| case.multiply(backend, &x, band_rows));
+            let together = cut.as_ref().unwrap_or(&whole);
             let alone = case.multiply(backend, &x[x.len() / rows * (rows - 1)..], band_rows);
             assert_same_bits(&alone, &together[together.len() - alone.len()..], &what);
         }

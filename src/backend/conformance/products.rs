@@ -240,7 +240,7 @@ pub fn every_fp8_code_takes_its_scale<B: Backend>(backend: &B) {
     }
 }
 
-pub fn products_do_not_depend_on_rows_or_bands(backend: &impl Backend) {
+pub fn products_do_not_depend_on_rows_or_bands<B: Backend>(backend: &B) {
     let random = &mut Random::new(2);
     for ty in every_type() {
         for (counts, weight_rows, cols) in
@@ -251,8 +251,9 @@ pub fn products_do_not_depend_on_rows_or_bands(backend: &impl Backend) {
             let one_by_one =
                 x.chunks(matrix.cols).flat_map(|row| matrix.multiply(backend, row, 17));
             let one_by_one: Vec<_> = one_by_one.collect();
+            let band_rows = if B::BANDS_DECIDE_BITS { 17 } else { weight_rows };
             for &rows in counts {
-                let together = matrix.multiply(backend, &x[..rows * matrix.cols], weight_rows);
+                let together = matrix.multiply(backend, &x[..rows * matrix.cols], band_rows);
                 let what = format!("{ty:?}, {rows} rows");
                 assert_same_bits(&together, &one_by_one[..rows * weight_rows], &what);
             }

@@ -47,8 +47,9 @@ fn model_size(text: &str) -> Result<u64, &'static str> {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
+    #[cfg(not(mlx))]
     if args.backend == BackendChoice::Mlx {
-        return Err(bad_input!("this build has no MLX backend"));
+        return Err(bad_input!("{}", crate::backend::NO_MLX));
     }
     let parent = match &args.dir {
         Some(folder) => folder.clone(),
@@ -84,6 +85,10 @@ fn examine(args: &Args, folder: &Path) -> Result<usize> {
     }
     if has_model && matches!(args.backend, BackendChoice::Auto | BackendChoice::Cuda) {
         doctor.cuda(args.backend == BackendChoice::Cuda)?;
+    }
+    #[cfg(mlx)]
+    if has_model && matches!(args.backend, BackendChoice::Auto | BackendChoice::Mlx) {
+        doctor.mlx()?;
     }
     Ok(doctor.table.failures)
 }
@@ -133,6 +138,18 @@ impl Doctor<'_> {
         let plain = || plain.as_ref().map_err(Clone::clone);
         self.add(B::NAME, "same answer", || runs.rescheduled(plain()?))?;
         self.add(B::NAME, "streamed run", || runs.streamed(plain()?, streaming))
+    }
+
+    #[cfg(mlx)]
+    fn mlx(&mut self) -> Result<()> {
+        match crate::backend::mlx::Mlx::open() {
+            Ok(mlx) => {
+                let budget = Bytes(mlx.default_budget());
+                let device = format!("{}, a default budget of {budget}", mlx.describe());
+                self.backend(mlx, &device, &[])
+            }
+            Err(error) => self.table.add("mlx", "device", Err(error)),
+        }
     }
 
     fn cuda(&mut self, required: bool) -> Result<()> {

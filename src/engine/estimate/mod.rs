@@ -155,6 +155,8 @@ pub fn estimate(
     match open_backend(settings)? {
         Chosen::Cpu(cpu) => on(cpu, settings.clone(), download_folder, workload),
         Chosen::Cuda(cuda) => on(*cuda, settings.clone(), download_folder, workload),
+        #[cfg(mlx)]
+        Chosen::Mlx(mlx) => on(*mlx, settings.clone(), download_folder, workload),
     }
 }
 
