@@ -4,8 +4,11 @@ use std::fs;
 
 use serde::Deserialize;
 use serde_json::Value;
+use tokio::task::JoinSet;
 
-use crate::support::{arg, data, fixture, read_json, run_json};
+use crate::support::server::proto::GenerateRequest;
+use crate::support::server::{Server, chat, generate};
+use crate::support::{arg, data, fixture, queuellm, read_json, run_json, succeeds};
 
 #[derive(Deserialize)]
 pub struct Reference {
@@ -29,18 +32,11 @@ struct Answer {
     prompt_token_ids: Vec<u32>,
     token_ids: Vec<u32>,
     logprobs: Vec<f64>,
-    top_logprobs: Vec<Vec<Alternative>>,
-}
-
-#[derive(Deserialize)]
-struct Alternative {
-    token_id: u32,
-    logprob: f64,
 }
 
 fn greedy_request(prompt: &str, raw: bool, tokens: usize) -> Vec<String> {
     let tokens = format!("--max-tokens={tokens}");
-    let args = ["--temperature=0", "--ignore-eos", "--top-logprobs=4", &tokens, prompt];
+    let args = ["--temperature=0", "--ignore-eos", &tokens, prompt];
     args.into_iter().chain(raw.then_some("--raw")).map(String::from).collect()
 }
 
@@ -148,11 +144,11 @@ fn qwen_and_deepseek_as_folders_and_as_gguf() {
     matches_transformers("deepseek_q8.gguf", QUANTISED_TOLERANCE);
 }
 
-#[test]
+#[tokio::test]
 #[ignore = "needs HuggingFaceTB/SmolLM2-1.7B-Instruct, a 3.4 GB download"]
-fn smollm2_parts_from_transformers_only_at_near_ties() {
+async fn smollm2_parts_from_transformers_only_at_near_ties() {
     const MODEL: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
-    const NEAR_TIE: f64 = 0.05;
+    const NEAR_TIE: f32 = 0.05;
 
     #[derive(Deserialize)]
     struct Case {
@@ -162,18 +158,29 @@ fn smollm2_parts_from_transformers_only_at_near_ties() {
         token_ids: Vec<u32>,
     }
 
+    succeeds(queuellm().args(["pull", MODEL]));
+    // Together they take an eighth of the passes. One thread leaves the other tests theirs.
+    let server = Server::start(MODEL, &["--no-speculation", "--threads=1"]);
+    let (client, mut checks) = (server.client().await, JoinSet::new());
     for line in fs::read_to_string(data("prompts.jsonl")).unwrap().lines() {
         let Case { id, prompt, prompt_token_ids, token_ids } = serde_json::from_str(line).unwrap();
-        let answer = answer_to(MODEL, &greedy_request(&prompt, false, token_ids.len()));
-        let answer: Answer = serde_json::from_value(answer).unwrap();
-        assert_eq!(answer.prompt_token_ids, prompt_token_ids, "{id}");
-        let Some(i) = (0..token_ids.len()).find(|&i| answer.token_ids[i] != token_ids[i]) else {
-            println!("{id}: all {} tokens agree", token_ids.len());
-            continue;
-        };
-        let theirs = answer.top_logprobs[i].iter().find(|other| other.token_id == token_ids[i]);
-        let gap = theirs.map_or(f64::INFINITY, |theirs| answer.logprobs[i] - theirs.logprob);
-        println!("{id}: parts at token {i}, by {gap:.4}");
-        assert!(gap <= NEAR_TIE, "{id}: token {i} is no near-tie");
+        let request = GenerateRequest { top_logprobs: 4, ..chat(&prompt, token_ids.len() as u32) };
+        let (client, scored) =
+            (client.clone(), GenerateRequest { prompt_logprobs: true, ..request });
+        checks.spawn(async move {
+            let answer = generate(&client, scored).await.unwrap();
+            let later_ids = answer.prompt_logprobs.iter().map(|score| score.token_id);
+            assert!(later_ids.eq(prompt_token_ids[1..].iter().copied()), "{id}");
+            let Some(i) = (0..token_ids.len()).find(|&i| answer.token_ids[i] != token_ids[i])
+            else {
+                return println!("{id}: all {} tokens agree", token_ids.len());
+            };
+            let ours = &answer.logprobs[i];
+            let theirs = ours.top.iter().find(|other| other.token_id == token_ids[i]);
+            let gap = theirs.map_or(f32::INFINITY, |theirs| ours.logprob - theirs.logprob);
+            println!("{id}: parts at token {i}, by {gap:.4}");
+            assert!(gap <= NEAR_TIE, "{id}: token {i} is no near-tie");
+        });
     }
+    checks.join_all().await;
 }

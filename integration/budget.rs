@@ -103,7 +103,8 @@ fn spare_memory_pins_the_trunk_and_then_caches_experts() {
     let args = [&sampled[..], &["--no-speculation", "--read-ahead=1KiB", "--raw", prompt]].concat();
     let smallest = smallest_budget(model, &args);
     let reads = [0, 42, 58, 90].map(|spare| run_within(smallest + spare, model, &args));
-    assert!(reads[0] > TRUNK && reads[0] < TRUNK + ROUTED * 115 / 100, "{reads:?}");
+    // What is read ahead when the run ends is counted too.
+    assert!(reads[0] > TRUNK && reads[0] < TRUNK + ROUTED * 115 / 100 + MIB, "{reads:?}");
     assert!(reads[1] > ROUTED / 3 && reads[1] <= ROUTED, "{reads:?}");
     assert!(reads[2] < reads[1] * 2 / 3 && reads[3] < ROUTED / 10, "{reads:?}");
 }

@@ -348,6 +348,7 @@ fn a_plan_needs_only_the_headers() {
     let ranges = hub.ranges(WEIGHTS).len();
     assert!(hub.bytes_asked(WEIGHTS) <= ranges << 18, "a range goes past the header");
     let home = Home::new();
-    plan(&home, &hub, ID);
-    assert_has_weights(&home.pull(&hub, ID));
+    let plain = hub_with("llama");
+    plan(&home, &plain, ID);
+    assert_has_weights(&home.pull(&plain, ID));
 }
