@@ -10,7 +10,7 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-pub use process::{output_and_peak_rss, peak_rss, terminate};
+pub use process::{output_and_peak_rss, peak_rss, signal, terminate};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -14,6 +14,7 @@ mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod grammar;
+mod journal;
 mod kv;
 mod machine;
 mod memory;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::*;
 use crate::support::process::limit_file_size;
 use crate::support::server::PATIENCE;
-use crate::support::{copy_model, long_model, refusal};
+use crate::support::{copy_model, long_model, refusal, signal};
 
 #[test]
 fn a_run_that_is_killed_goes_on_to_the_same_results() {
@@ -26,6 +26,57 @@ fn a_run_that_is_killed_goes_on_to_the_same_results() {
     assert!(summary["answered_before"].as_u64().unwrap() >= 20);
     assert!(batch.text().starts_with(&before[..before.rfind('\n').unwrap()]));
     assert_eq!(batch.results(), clean.results());
+}
+
+#[test]
+fn a_half_finished_line_goes_on_from_its_last_token() {
+    let folder = long_model();
+    let body = json!({
+        "prompt": "Once", "max_tokens": 1200, "temperature": 1, "ignore_eos": true, "n": 2,
+        "echo": true, "logprobs": 1, "grammar": "root ::= [a-z ]+",
+    });
+    let [mut clean, mut batch] = [(); 2].map(|()| Batch::new(line("long", body.clone())));
+    (clean.model, batch.model) = (arg(folder.path()).into(), arg(folder.path()).into());
+    let state = temp_dir();
+    let args = ["--no-speculation", "--checkpoint-seconds=0", "--state-dir", arg(state.path())];
+    let whole = clean.run(&args[..1], 0)["passes"].as_u64().unwrap();
+
+    let mut child =
+        batch.command(&args).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let checkpoints = || fs::read_dir(state.path().join("kv")).map_or(0, Iterator::count);
+    let start = Instant::now();
+    while checkpoints() < 6 {
+        assert!(start.elapsed() < PATIENCE);
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    // A line is journalled once it is two seconds old, however fast this machine would finish it.
+    let journals = batch.output.with_added_extension("queuellm-journals");
+    let is_journalled = |entry: fs::DirEntry| {
+        entry.path().extension() == Some("journal".as_ref())
+            && fs::read_to_string(entry.path()).unwrap().contains("{\"tokens\"")
+    };
+    signal(child.id(), libc::SIGSTOP);
+    std::thread::sleep(Duration::from_millis(2100));
+    signal(child.id(), libc::SIGCONT);
+    while fs::read_dir(&journals)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(is_journalled)
+        .filter(|&is| is)
+        .count()
+        < 2
+    {
+        assert!(start.elapsed() < PATIENCE);
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    child.kill().unwrap();
+    child.wait().unwrap();
+
+    let passes = batch.run(&args, 0)["passes"].as_u64().unwrap();
+    assert!(passes + 32 < whole, "{passes} of {whole} passes");
+    assert!(batch.results() == clean.results());
+    assert!(!journals.exists());
 }
 
 fn wait_for_lines(batch: &Batch, lines: usize) {

@@ -92,16 +92,6 @@ async fn every_invalid_field_is_named_with_its_limit_and_value() {
 }
 
 #[tokio::test]
-async fn durable_requests_are_refused_and_never_ignored() {
-    let server = llama_server(&[]);
-    let client = server.client().await;
-    let durable = GenerateRequest { durable: true, ..request("Hello", 4) };
-    assert_refused(generate(&client, durable).await, Code::Unimplemented, &["durable"]);
-    let resumed = GenerateRequest { resume_from: 2, ..request("Hello", 4) };
-    assert_refused(generate(&client, resumed).await, Code::Unimplemented, &["resume_from"]);
-}
-
-#[tokio::test]
 async fn a_message_over_the_limit_is_refused_and_the_connection_lives() {
     let server = llama_server(&[]);
     let client = server.client().await;

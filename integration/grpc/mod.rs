@@ -2,6 +2,7 @@
 
 mod access;
 mod answers;
+mod durable;
 mod faults;
 mod floods;
 mod grammars;

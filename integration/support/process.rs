@@ -59,10 +59,14 @@ fn has_ended(pid: u32) -> bool {
     }
 }
 
-/// Sends SIGTERM to a child that has not been waited for.
 pub fn terminate(pid: u32) {
+    signal(pid, libc::SIGTERM);
+}
+
+/// Signals a child that has not been waited for.
+pub fn signal(pid: u32, signal: libc::c_int) {
     // SAFETY: kill takes two integers, and the child has not been reaped, so the id is its own.
-    assert_eq!(unsafe { libc::kill(pid as libc::pid_t, libc::SIGTERM) }, 0);
+    assert_eq!(unsafe { libc::kill(pid as libc::pid_t, signal) }, 0);
 }
 
 /// Refuses the command's writes beyond so many bytes of a file, as a full disk would. Shells

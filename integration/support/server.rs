@@ -236,7 +236,7 @@ impl Answer {
         Ok(answer)
     }
 
-    fn add(&mut self, delta: proto::Delta) {
+    pub fn add(&mut self, delta: proto::Delta) {
         if delta.prompt_logprobs.is_empty() {
             assert_eq!(delta.offset as usize, self.token_ids.len());
         } else {

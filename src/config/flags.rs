@@ -47,7 +47,7 @@ pub struct EngineFlags {
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ENGINE)]
     threads: Option<String>,
 
-    /// Where grammars, kept prefixes and spilled KV go [default: ~/.local/state/queuellm]
+    /// Where grammars, journals, kept prefixes and spilled KV go [default: ~/.local/state/queuellm]
     #[arg(long, value_name = "DIR", value_hint = DirPath, help_heading = ENGINE)]
     state_dir: Option<String>,
 
@@ -62,6 +62,10 @@ pub struct EngineFlags {
     /// Share no prompt state between requests, in memory or on the disk
     #[arg(long, help_heading = ENGINE)]
     no_prefix_reuse: bool,
+
+    /// Save a durable request's or a batch line's KV once computing it again would take this long [default: 60]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ADVANCED)]
+    checkpoint_seconds: Option<String>,
 
     /// A TOML file of settings. A flag beats a QUEUELLM_* variable, which beats the file
     #[arg(long, value_name = "FILE", help_heading = ENGINE)]

@@ -56,6 +56,8 @@ pub struct Settings {
     prefix_quota: Option<u64>,
     #[serde(deserialize_with = "switch")]
     no_prefix_reuse: bool,
+    #[serde(deserialize_with = "values::count_u32::<_, 2_592_000>")]
+    checkpoint_seconds: u32,
 
     #[serde(deserialize_with = "choice")]
     io: IoChoice,
@@ -106,6 +108,7 @@ impl Default for Settings {
             spill_quota: None,
             prefix_quota: None,
             no_prefix_reuse: false,
+            checkpoint_seconds: 60,
             io: IoChoice::default(),
             cpu_kernels: KernelChoice::default(),
             kv_type: KvType::default(),
@@ -236,6 +239,7 @@ impl Settings {
                 prefix_quota: self.prefix_quota,
                 no_prefix_reuse: self.no_prefix_reuse,
             },
+            checkpoint_seconds: self.checkpoint_seconds,
             limits: self.limits(),
             caller_bytes: 0,
             layer_span_every: self.layer_span_every as u64,

@@ -38,6 +38,9 @@ pub struct ServerSettings {
     /// How long accepted requests may go on after SIGTERM.
     #[serde(deserialize_with = "count_u32::<_, 2_592_000>")]
     pub drain_seconds: u32,
+    /// How long a durable request's answer is kept after it has ended.
+    #[serde(deserialize_with = "nonzero::<_, 315_360_000>")]
+    pub retention_seconds: NonZeroU32,
     /// Refuses every request that names no loaded grammar.
     #[serde(deserialize_with = "switch")]
     pub require_grammar: bool,
@@ -61,6 +64,7 @@ impl Default for ServerSettings {
             token_file: None,
             allow_unauthenticated_remote: false,
             drain_seconds: 30,
+            retention_seconds: const { NonZeroU32::new(7 * 24 * 3600).unwrap() },
             require_grammar: false,
             grammars: BTreeMap::new(),
             max_grammars: 64,
@@ -114,6 +118,11 @@ pub struct ServerFlags {
     #[arg(long, value_name = "N")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub drain_seconds: Option<u32>,
+
+    /// How long a durable request's answer is kept after it has ended [default: 604800, a week]
+    #[arg(long, value_name = "N")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retention_seconds: Option<u32>,
 
     /// Refuse every request that names no loaded grammar
     #[arg(long)]

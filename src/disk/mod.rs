@@ -51,7 +51,7 @@ pub fn survive_size_limit() {
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }
 
-/// Raises the limit on open files, which macOS starts at 256: fewer than shards and connections.
+/// Raises the limit on open files, which macOS starts at 256: too few for connections and KV files.
 pub fn allow_many_files() {
     // The most that every macOS accepts.
     const WANTED: libc::rlim_t = 10_240;

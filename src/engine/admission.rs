@@ -132,8 +132,10 @@ impl<B: Backend> Worker<B> {
         own: Reservation,
         mut output: Reservation,
     ) -> Option<Sequence<B>> {
-        let Waiting { job, outbox, since, memory: queued } = waiting;
-        // The prompt stays with the ticket, however long its caller keeps that.
+        let Waiting { job, outbox, since, memory: mut queued } = waiting;
+        // The prompt stays with the ticket, however long its caller keeps that. A past turns into
+        // output, which is paid for.
+        queued.shrink(self.shared.costs.queued(&job));
         output.absorb(queued);
         outbox.pay_with(output);
         let tokenizer = &self.shared.intake.tokenizer;
@@ -142,13 +144,17 @@ impl<B: Backend> Worker<B> {
         let kv = KvCache::new(&self.pool, job.prompt.len());
         let mut sequence = Sequence::new(job, outbox, kv, lock, own, tokenizer);
         sequence.stats.queue_seconds = since.elapsed().as_secs_f64();
-        Some(sequence)
+        let Some(ending) = sequence.relive(tokenizer).transpose() else { return Some(sequence) };
+        let (outbox, event) = sequence.end(ending);
+        outbox.post(event);
+        None
     }
 
     /// Requests that arrive together, such as one line's choices, are no sign that their prefix will
-    /// come again. So only one that did not wait `may_keep` it on the disk.
+    /// come again. So only one that did not wait `may_keep` it on the disk. Nor is finding one's own
+    /// checkpoint.
     fn board(&mut self, mut sequence: Sequence<B>, may_keep: bool) {
-        match sequence.adopt_prefix(may_keep) {
+        match sequence.adopt_prefix(may_keep && !sequence.was_resumed) {
             Ok(()) => {
                 let place = self.running.partition_point(|other| other.is_older_than(&sequence));
                 self.running.insert(place, sequence);

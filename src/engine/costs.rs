@@ -1,13 +1,15 @@
 //! What a request takes from the memory budget at each stage of its life.
 
-use super::Scored;
 use super::speculation::INDEXED_TOKENS;
 use super::validate::Job;
+use super::{Scored, Step};
 use crate::kv::KvLayout;
 use crate::memory::{Bytes, MIB};
 
 /// A request's own structures, its span and its stop-string matcher.
 const REQUEST_BYTES: usize = 8 << 10;
+/// What a durable request's holder keeps of its journal.
+const JOURNAL_BYTES: usize = 4 << 10;
 /// A token in the history, and in a table of n-grams or penalties, with their slack.
 const HISTORY_TOKEN_BYTES: usize = 12;
 const TABLE_TOKEN_BYTES: usize = 48;
@@ -26,7 +28,13 @@ pub struct RequestCosts {
 impl RequestCosts {
     pub fn queued(&self, job: &Job) -> u64 {
         let stops: usize = job.stop.iter().map(String::len).sum();
-        (REQUEST_BYTES + size_of_val(&job.prompt[..]) + 16 * stops) as u64
+        let journal = usize::from(job.durable) * JOURNAL_BYTES;
+        (REQUEST_BYTES + journal + size_of_val(&job.prompt[..]) + 20 * stops) as u64
+    }
+
+    /// The same, with a past that it holds until it is admitted.
+    pub fn waiting(&self, job: &Job) -> u64 {
+        self.queued(job) + job.past.as_ref().map_or(0, |past| past.bytes(job.top_logprobs))
     }
 
     /// The slots that the request can fill. Its last token is never fed back.
@@ -63,6 +71,7 @@ impl RequestCosts {
     pub fn output(&self, job: &Job) -> u64 {
         let score = size_of::<Scored>() + 16 + 8 * job.top_logprobs;
         let token = 4 + self.longest_token_bytes + usize::from(job.logprobs) * score;
+        let token = token + usize::from(job.durable) * size_of::<Step>();
         let prompt_scores = usize::from(job.prompt_logprobs) * job.prompt.len() * score;
         2 * (job.max_tokens * token + prompt_scores) as u64
     }
@@ -81,7 +90,7 @@ impl RequestCosts {
     }
 
     pub fn total(&self, job: &Job) -> u64 {
-        self.queued(job) + self.admission(job)
+        self.waiting(job) + self.admission(job)
     }
 
     /// A budget in which `bytes` fit. The baseline is measured, and varies a little between runs.

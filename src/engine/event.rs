@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::text::TokenId;
 
 /// A token with the model's own log-probability, before temperature, penalties and grammar.
@@ -23,9 +25,32 @@ pub struct Delta {
     pub reasoning: String,
     /// One for each token, if they were asked for.
     pub logprobs: Vec<Scored>,
+    /// One for each token of a durable request.
+    pub steps: Vec<Step>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+impl Delta {
+    /// Adds the delta that follows this one.
+    pub fn extend(&mut self, next: Self) {
+        self.tokens.extend(next.tokens);
+        self.logprobs.extend(next.logprobs);
+        self.steps.extend(next.steps);
+        self.text += &next.text;
+        self.reasoning += &next.reasoning;
+    }
+}
+
+/// What one token added to a delta's texts, so that output can be cut at any token.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Step {
+    pub text_bytes: u32,
+    pub reasoning_bytes: u32,
+    /// The share of the model's probability that a grammar removed.
+    pub removed: f64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum FinishReason {
     /// An end token or a stop string.
     Stop,
@@ -42,7 +67,8 @@ impl FinishReason {
 }
 
 /// The work of the passes that a request rode, shared or not. `decode_` is all after the first token.
-#[derive(Debug, Clone, Copy, Default, PartialEq, serde::Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Stats {
     pub passes: u64,
     pub bytes_read: u64,
@@ -58,9 +84,16 @@ pub struct Stats {
     pub accepted_tokens: u64,
     /// The part of `bytes_read` that was KV.
     pub kv_bytes_read: u64,
+    /// The tokens of prompt and output whose KV a resumed request did not compute again.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub restored_tokens: u64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+fn is_zero(count: &u64) -> bool {
+    *count == 0
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct GrammarOutcome {
     /// The text is a whole match, not a prefix of one.
     pub complete: bool,
@@ -70,7 +103,7 @@ pub struct GrammarOutcome {
     pub max_removed: f32,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Finished {
     pub reason: FinishReason,
     pub prompt_tokens: usize,
@@ -99,6 +132,8 @@ pub enum Failure {
     Storage(String),
     #[error("the engine was stopped")]
     Stopped,
+    #[error("the engine's thread has died")]
+    Crashed,
     #[error("{0}")]
     Engine(String),
 }

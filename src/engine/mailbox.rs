@@ -10,7 +10,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::shared::Shared;
 use super::validate::Job;
-use super::{Event, Failure, Phase, Progress};
+use super::{Event, Failure, Phase, Progress, Terms};
 use crate::memory::Reservation;
 use crate::text::TokenId;
 
@@ -31,6 +31,8 @@ struct Contents {
     phase: Option<Phase>,
     ended: bool,
     abandoned: bool,
+    /// It was abandoned, and will never be resumed.
+    cancelled: bool,
     memory: Option<Reservation>,
 }
 
@@ -44,8 +46,7 @@ impl Outbox {
             shared: Arc::clone(shared),
             id,
             prompt: Arc::clone(&job.prompt),
-            seed: job.sampler.seed,
-            max_tokens: job.max_tokens,
+            terms: Box::new(Terms::of(job)),
             mailbox: Arc::clone(&mailbox),
         };
         (Self(mailbox), ticket)
@@ -58,6 +59,10 @@ impl Outbox {
 
     pub fn is_abandoned(&self) -> bool {
         self.0.contents.lock().abandoned
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.0.contents.lock().cancelled
     }
 
     pub fn set_phase(&self, phase: Phase) {
@@ -78,10 +83,7 @@ impl Outbox {
             (Some(Event::Delta(unread)), Event::Delta(new))
                 if unread.tokens.len() + new.tokens.len() <= EVENT_TOKENS =>
             {
-                unread.tokens.extend(new.tokens);
-                unread.logprobs.extend(new.logprobs);
-                unread.text += &new.text;
-                unread.reasoning += &new.reasoning;
+                unread.extend(new);
             }
             (_, event) => contents.events.push_back(event),
         }
@@ -95,17 +97,16 @@ impl Outbox {
 impl Drop for Outbox {
     /// However the worker lets go of a request, even by panicking, its caller hears of it.
     fn drop(&mut self) {
-        self.fail(Failure::Engine("the engine failed while it held this request".into()));
+        self.fail(Failure::Crashed);
     }
 }
 
-/// A caller's hold on an accepted request. Dropping it cancels the request.
+/// A caller's hold on an accepted request. Dropping it frees the request.
 pub struct Ticket {
     shared: Arc<Shared>,
     id: u64,
     prompt: Arc<[TokenId]>,
-    seed: u64,
-    max_tokens: usize,
+    terms: Box<Terms>,
     mailbox: Arc<Mailbox>,
 }
 
@@ -114,13 +115,22 @@ impl Ticket {
         &self.prompt
     }
 
+    pub fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
     pub fn seed(&self) -> u64 {
-        self.seed
+        self.terms.sampler.seed
     }
 
     /// The limit in force, with the default resolved.
     pub fn max_tokens(&self) -> usize {
-        self.max_tokens
+        self.terms.max_tokens as usize
+    }
+
+    /// Says that a durable request will never be resumed, so its checkpoints can go when this does.
+    pub fn renounce(&self) {
+        self.mailbox.contents.lock().cancelled = true;
     }
 
     /// After the last event, gives back what was reserved for output beyond the `bytes` that the

@@ -3,6 +3,7 @@
 //! Callers' threads validate and queue. One worker thread owns the backend, and runs passes.
 
 mod admission;
+mod checkpoint;
 mod choice;
 mod costs;
 mod device;
@@ -16,6 +17,7 @@ mod monitor;
 mod output;
 mod pace;
 mod pass;
+mod past;
 mod planner;
 mod prompt;
 mod queue;
@@ -41,6 +43,7 @@ use parking_lot::Mutex;
 
 pub use event::*;
 pub use mailbox::Ticket;
+pub use past::{Drawn, Past, Terms};
 pub use request::*;
 pub use settings::*;
 pub use validate::{MAX_MESSAGES, MAX_STOPS};
@@ -105,6 +108,11 @@ impl Engine {
     /// Requests that wait for a place in a pass.
     pub fn queued(&self) -> usize {
         self.shared.queue.lock().len()
+    }
+
+    /// Whether a new request would find a place in the queue without displacing one.
+    pub fn has_room(&self) -> bool {
+        self.queued() < self.shared.intake.limits.queue_depth
     }
 
     pub fn ledger(&self) -> &Arc<Ledger> {

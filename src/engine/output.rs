@@ -1,7 +1,7 @@
 //! Tokens to text on two channels: a reasoning model's thinking, and its answer.
 
 use super::validate::Job;
-use super::{Delta, Scored};
+use super::{Delta, Drawn, Step};
 use crate::text::{TextStream, TokenId, Tokenizer};
 
 pub struct Output {
@@ -15,6 +15,7 @@ pub struct Output {
     /// The answer is exactly the bytes that a grammar matched.
     verbatim: bool,
     strip_space: bool,
+    has_steps: bool,
     pub reasoning_tokens: usize,
 }
 
@@ -29,14 +30,31 @@ impl Output {
             answering: verbatim,
             verbatim,
             strip_space: job.is_reply && !verbatim && tokenizer.adds_leading_space(),
+            has_steps: job.durable,
             reasoning_tokens: 0,
         }
     }
 
     /// Adds a token. True if it completes a stop string.
-    pub fn push(&mut self, token: TokenId, score: Option<Scored>, tokenizer: &Tokenizer) -> bool {
+    pub fn push(&mut self, Drawn { token, scored, removed }: Drawn, tokenizer: &Tokenizer) -> bool {
         self.delta.tokens.push(token);
-        self.delta.logprobs.extend(score);
+        self.delta.logprobs.extend(scored);
+        self.delta.steps.extend(self.has_steps.then_some(Step { removed, ..Step::default() }));
+        self.in_last_step(|output| output.spell(token, tokenizer))
+    }
+
+    /// Counts what `write` adds to the texts as the last token's.
+    fn in_last_step<T>(&mut self, write: impl FnOnce(&mut Self) -> T) -> T {
+        let (text, reasoning) = (self.delta.text.len(), self.delta.reasoning.len());
+        let outcome = write(self);
+        if let Some(step) = self.delta.steps.last_mut() {
+            step.text_bytes += (self.delta.text.len() - text) as u32;
+            step.reasoning_bytes += (self.delta.reasoning.len() - reasoning) as u32;
+        }
+        outcome
+    }
+
+    fn spell(&mut self, token: TokenId, tokenizer: &Tokenizer) -> bool {
         let marks = tokenizer.thinking_marks();
         let spelled = self.verbatim && !self.thinking && !tokenizer.end_tokens().contains(&token);
         let shown = spelled || !tokenizer.is_control(token);
@@ -60,6 +78,10 @@ impl Output {
 
     /// Lets out what was held back. `cut_short` says that a grammar's text is unfinished.
     pub fn finish(&mut self, cut_short: bool) {
+        self.in_last_step(|output| output.flush(cut_short));
+    }
+
+    fn flush(&mut self, cut_short: bool) {
         self.reasoning.finish(&mut self.delta.reasoning);
         let mut rest = String::new();
         self.answer.finish(&mut rest);

@@ -64,6 +64,7 @@ impl<B: Backend> Worker<B> {
             (gauges.layer, gauges.passes) = (0, gauges.passes + 1);
         }
         self.retire(endings);
+        self.checkpoint();
         Ok(())
     }
 
@@ -152,13 +153,13 @@ impl<B: Backend> Worker<B> {
 
     /// Frees the requests whose callers have gone, and takes their rows out of the pass.
     fn drop_cancelled(&mut self, batch: &mut Batch) -> Result<bool> {
-        self.parked.retain(|parked| !parked.sequence.outbox.is_abandoned());
+        self.parked.retain_mut(|parked| parked.sequence.stays());
         if !self.running.iter().any(|sequence| sequence.outbox.is_abandoned()) {
             return Ok(false);
         }
         let (mut segments, mut kept_rows) = (batch.segments.iter(), Vec::new());
-        self.running.retain(|sequence| {
-            let rows = segments.next().filter(|_| !sequence.outbox.is_abandoned());
+        self.running.retain_mut(|sequence| {
+            let rows = segments.next().filter(|_| sequence.stays());
             rows.map(|segment| kept_rows.extend(segment.rows.clone())).is_some()
         });
         self.publish_running();

@@ -28,8 +28,11 @@ impl<B: Backend> Sequence<B> {
         })?;
         self.report_scores(known);
         if self.stats.passes == 0 {
-            self.cached_tokens = self.kv.len();
-            self.outbox.set_phase(Phase::Prefill { done: self.kv.len() });
+            self.cached_tokens = self.kv.len().min(self.job.prompt.len());
+            self.stats.restored_tokens = if self.was_resumed { self.kv.len() as u64 } else { 0 };
+            if !self.is_decoding() {
+                self.outbox.set_phase(Phase::Prefill { done: self.kv.len() });
+            }
         }
         Ok(())
     }
@@ -62,7 +65,7 @@ impl<B: Backend> Sequence<B> {
         Ok(())
     }
 
-    fn report_scores(&mut self, scores: Vec<Scored>) {
+    pub fn report_scores(&mut self, scores: Vec<Scored>) {
         let mut rest = scores.into_iter();
         while rest.len() > 0 {
             let scores: Vec<_> = rest.by_ref().take(EVENT_TOKENS).collect();

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::Past;
 use crate::grammar::Grammar;
 use crate::text::{Message, TokenId};
 
@@ -56,6 +57,10 @@ pub struct Request {
     /// Keep the prompt's state on the disk, for later requests that begin the same way.
     pub keep_prefix: bool,
     pub constraint: Option<Constraint>,
+    /// Report what a journal needs, and keep checkpoints of the KV.
+    pub durable: bool,
+    /// Set by [`super::Terms::resume`].
+    pub past: Option<Past>,
     /// Higher goes first among one caller's requests, and weighs the turns between callers.
     pub priority: i32,
     /// Callers take turns in the queue.
@@ -78,6 +83,8 @@ impl Request {
             prompt_logprobs: false,
             keep_prefix: false,
             constraint: None,
+            durable: false,
+            past: None,
             priority: 0,
             caller: String::new(),
             span: tracing::Span::none(),

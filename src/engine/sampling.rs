@@ -10,7 +10,7 @@ use crate::text::TokenId;
 
 const BANNED: f32 = f32::NEG_INFINITY;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Sampler {
     pub temperature: f32,
     pub top_k: usize,

@@ -9,7 +9,7 @@ use super::sampling::Occurrences;
 use super::scoring::{all_finite, log_sum_exp, score};
 use super::speculation::{Drafting, Tree};
 use super::validate::Job;
-use super::{Event, Failure, FinishReason, Finished, Phase, Stats};
+use super::{Drawn, Event, Failure, FinishReason, Finished, Phase, Stats};
 use crate::backend::Backend;
 use crate::grammar::GrammarError;
 use crate::kv::{KvCache, LEAST_SHARED_TOKENS};
@@ -39,6 +39,7 @@ pub struct Sequence<B: Backend> {
     pub cached_tokens: usize,
     /// How often its KV has come back damaged.
     pub rewinds: usize,
+    pub was_resumed: bool,
     output: Output,
     cut_by_stop_string: bool,
     /// When the current phase, prefill or decoding, began.
@@ -64,6 +65,7 @@ impl<B: Backend> Sequence<B> {
             scored: if job.prompt_logprobs { 1 } else { job.prompt.len() },
             cached_tokens: 0,
             rewinds: 0,
+            was_resumed: false,
             job,
             outbox,
             kv,
@@ -147,8 +149,9 @@ impl<B: Backend> Sequence<B> {
         let (mut row, mut path) = (0, Vec::new());
         let reason = loop {
             let logits = &logits[row * vocab..][..vocab];
-            let token = self.draw(logits, scratch, tokenizer)?;
-            let reason = self.accept(token, logits, tokenizer)?;
+            let drawn = self.draw(logits, scratch, tokenizer)?;
+            let token = drawn.token;
+            let reason = self.accept(drawn, tokenizer)?;
             match self.tree.follow(token) {
                 Some(next) if reason.is_none() => row = next,
                 _ => break reason,
@@ -169,38 +172,43 @@ impl<B: Backend> Sequence<B> {
         logits: &[f32],
         scratch: &mut [f32],
         tokenizer: &Tokenizer,
-    ) -> Result<TokenId, Failure> {
+    ) -> Result<Drawn, Failure> {
         check_finite(logits)?;
         scratch.copy_from_slice(logits);
+        let mut removed = 0.0;
         if let Some(lock) = &mut self.lock {
             lock.restrict(lock.place(), scratch, tokenizer.end_tokens())?;
-            lock.note_removed(1.0 - (log_sum_exp(scratch) - log_sum_exp(logits)).min(0.0).exp());
+            removed = 1.0 - (log_sum_exp(scratch) - log_sum_exp(logits)).min(0.0).exp();
         }
         self.job.sampler.penalize(scratch, &self.seen, &[]);
         let dead_end = || Failure::Grammar("the grammar allows no token that the model has".into());
-        self.job.sampler.draw(scratch, self.generated()).ok_or_else(dead_end)
+        let token = self.job.sampler.draw(scratch, self.generated()).ok_or_else(dead_end)?;
+        let scored = self.job.logprobs.then(|| score(logits, token, self.job.top_logprobs));
+        Ok(Drawn { token, scored, removed })
     }
 
-    fn accept(
+    pub fn accept(
         &mut self,
-        token: TokenId,
-        logits: &[f32],
+        drawn: Drawn,
         tokenizer: &Tokenizer,
     ) -> Result<Option<FinishReason>, Failure> {
         if !self.is_decoding() {
             self.close_phase();
             self.outbox.set_phase(Phase::Decode);
         }
+        let token = drawn.token;
         self.tokens.push(token);
         if self.job.sampler.penalizes() {
             *self.seen.entry(token).or_default() += 1;
         }
         let ends = tokenizer.end_tokens().contains(&token);
-        if let Some(lock) = self.lock.as_mut().filter(|_| !ends) {
-            lock.commit(token)?;
+        if let Some(lock) = &mut self.lock {
+            lock.note_removed(drawn.removed);
+            if !ends {
+                lock.commit(token)?;
+            }
         }
-        let scored = self.job.logprobs.then(|| score(logits, token, self.job.top_logprobs));
-        self.cut_by_stop_string = self.output.push(token, scored, tokenizer);
+        self.cut_by_stop_string = self.output.push(drawn, tokenizer);
         // Under a grammar an end token is final: nothing may follow it.
         let stops =
             self.cut_by_stop_string || ends && (!self.job.ignore_eos || self.lock.is_some());
@@ -218,7 +226,7 @@ impl<B: Backend> Sequence<B> {
         }
     }
 
-    fn post_output(&mut self) {
+    pub fn post_output(&mut self) {
         if let Some(delta) = self.output.take() {
             self.outbox.post(Event::Delta(delta));
         }
@@ -233,11 +241,15 @@ impl<B: Backend> Sequence<B> {
         if ending.is_ok() && (is_reply || keep_prefix || prompt.len() >= LEAST_SHARED_TOKENS) {
             self.kv.close(&self.tokens, keep_prefix.then_some(prompt.len()));
         }
+        if matches!(ending, Ok(_) | Err(Failure::Grammar(_))) {
+            self.discard_checkpoints();
+        }
         let mut grammar = self.lock.as_mut().map(Lock::outcome);
         if let Some(outcome) = &mut grammar {
             outcome.complete &= !self.cut_by_stop_string;
         }
-        if !self.cut_by_stop_string {
+        // What is held back may yet become a stop string, in a request that is resumed.
+        if !self.cut_by_stop_string && (ending.is_ok() || !self.job.durable) {
             self.output.finish(grammar.is_some_and(|outcome| !outcome.complete));
         }
         self.post_output();

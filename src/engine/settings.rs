@@ -54,6 +54,8 @@ pub struct EngineSettings {
     /// The most prompt tokens in one pass.
     pub prefill_chunk: Option<usize>,
     pub kv: KvSettings,
+    /// A durable request's KV is saved once computing it again would take this long.
+    pub checkpoint_seconds: u32,
     pub limits: Limits,
     /// Memory that the caller needs for itself, such as a server's connections.
     pub caller_bytes: u64,

@@ -1,7 +1,7 @@
 //! What callers' threads and the worker have in common.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
@@ -12,11 +12,8 @@ use super::monitor::Monitor;
 use super::queue::{Claim, Queue};
 use super::validate::{Intake, Job};
 use super::{Failure, ModelInfo, Refusal, Request};
-use crate::memory::{Bytes, Ledger, Reservation, Shortfall};
+use crate::memory::{Bytes, Ledger, Reservation};
 use crate::stream::WeightFiles;
-
-/// How long a new request waits for the memory to tokenize in.
-const INTAKE_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {
@@ -77,16 +74,16 @@ impl Shared {
 
         let intake_bytes = self.intake.working_bytes(&checked);
         self.check_fits(intake_bytes, "tokenizing this prompt")?;
-        let mut memory = self.reserve_for_intake(intake_bytes).map_err(busy)?;
+        let mut memory = self.ledger.reserve_soon(intake_bytes).map_err(busy)?;
         let job = self.intake.tokenize(checked)?;
 
         self.check_fits(self.costs.total(&job), &self.costs.describe(&job))?;
         if let Some(shortfall) = self.costs.device_shortfall(&job) {
             return Err(Refusal::TooLarge(shortfall));
         }
-        let queued = self.costs.queued(&job);
+        let queued = self.costs.waiting(&job);
         memory.shrink(queued);
-        memory.absorb(self.reserve_for_intake(queued - memory.bytes()).map_err(busy)?);
+        memory.absorb(self.ledger.reserve_soon(queued - memory.bytes()).map_err(busy)?);
 
         let mut queue = self.queue.lock();
         self.check_open()?;
@@ -106,11 +103,6 @@ impl Shared {
         }
         self.arrived.notify_one();
         Ok(ticket)
-    }
-
-    fn reserve_for_intake(&self, bytes: u64) -> Result<Reservation, Shortfall> {
-        // Waiting takes precedence over the worker, so it is for when there is no room at once.
-        self.ledger.reserve(bytes).or_else(|_| self.ledger.reserve_within(bytes, INTAKE_PATIENCE))
     }
 
     fn check_fits(&self, bytes: u64, work: &str) -> Result<(), Refusal> {

@@ -56,9 +56,8 @@ fn serve<B: Backend>(built: Result<Worker<B>>, report: &mpsc::SyncSender<Result<
     let failure = match catch_unwind(AssertUnwindSafe(|| worker.run())) {
         Ok(()) => Failure::Stopped,
         Err(_) => {
-            let fault = "the engine's thread has died";
-            shared.gauges.lock().fault = Some(fault.into());
-            Failure::Engine(fault.into())
+            shared.gauges.lock().fault = Some(Failure::Crashed.to_string());
+            Failure::Crashed
         }
     };
     shared.advance_to(Mode::Stopped);

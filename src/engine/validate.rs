@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::queue::PRIORITIES;
 use super::sampling::Sampler;
-use super::{Constraint, Limits, Prompt, Refusal, Request, SamplingOptions};
+use super::{Constraint, Limits, Past, Prompt, Refusal, Request, SamplingOptions};
 use crate::checkpoint::SamplingDefaults;
 use crate::text::{TokenId, Tokenizer};
 
@@ -31,6 +31,8 @@ pub struct Job {
     pub prompt_logprobs: bool,
     pub keep_prefix: bool,
     pub constraint: Option<Constraint>,
+    pub durable: bool,
+    pub past: Option<Past>,
     /// The output starts a text of its own, rather than continuing the prompt's.
     pub is_reply: bool,
     /// The prompt ends inside a thinking block.
@@ -107,7 +109,7 @@ impl Intake {
 
     pub fn tokenize(&self, Checked(request): Checked) -> Result<Job, Refusal> {
         let field = request.prompt.field();
-        let is_reply = matches!(request.prompt, Prompt::Chat(_));
+        let is_chat = matches!(request.prompt, Prompt::Chat(_));
         let unreadable = |cause| invalid(field, format!("cannot be tokenized: {cause}"));
         let budgeted = request.constraint.as_ref().map(|lock| lock.thinking_budget > 0);
         // Under a grammar the budget is the switch, for a model that can think.
@@ -125,13 +127,16 @@ impl Intake {
         }
         // A template with no switch may open a thought anyway, but none is forced on a model.
         let forced = budgeted.or(switch.filter(|&on| !on));
-        let thinking = self.settle_thinking(&mut prompt, forced).map_err(unreadable)?;
+        let (is_reply, thinking) = match &request.past {
+            Some(past) => (past.is_reply, past.opens_thinking),
+            None => (is_chat, self.settle_thinking(&mut prompt, forced).map_err(unreadable)?),
+        };
         if let Some(token) = prompt.iter().find(|&&token| token as usize >= self.vocab) {
             let problem =
                 format!("has token {token}, but the model has only {} tokens", self.vocab);
             return Err(invalid(field, problem));
         }
-        Ok(Job {
+        let job = Job {
             max_tokens: self.max_tokens(field, prompt.len(), request.max_tokens)?,
             prompt: prompt.into(),
             sampler: self.sampler(&request.sampling),
@@ -142,10 +147,16 @@ impl Intake {
             prompt_logprobs: request.prompt_logprobs,
             keep_prefix: request.keep_prefix,
             constraint: request.constraint,
+            durable: request.durable,
+            past: request.past,
             is_reply,
             thinking,
             span: request.span,
-        })
+        };
+        if job.past.as_ref().is_some_and(|past| !past.fits(&job, self.vocab)) {
+            return Err(invalid(field, "has a journal that this model cannot have written".into()));
+        }
+        Ok(job)
     }
 
     /// Says whether the output begins as thinking. If that is `forced`,

@@ -47,8 +47,8 @@ impl<B: Backend> Worker<B> {
     pub fn run(&mut self) {
         let (mut starved_since, mut awake) = (None, None);
         while self.await_work(&mut awake) {
-            self.running.retain(|sequence| !sequence.outbox.is_abandoned());
-            self.parked.retain(|parked| !parked.sequence.outbox.is_abandoned());
+            self.running.retain_mut(Sequence::stays);
+            self.parked.retain_mut(|parked| parked.sequence.stays());
             self.admit();
             if self.running.is_empty() {
                 self.starve(&mut starved_since);

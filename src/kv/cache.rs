@@ -13,6 +13,7 @@ use crate::text::TokenId;
 
 /// The fewest tokens that reuse alone sends to the disk.
 const LEAST_KEPT_TOKENS: usize = 128;
+const CHECKPOINT_SHARE: usize = 32;
 
 /// What a prompt that is being scored needs of the pages that it adopts.
 #[derive(Debug, Clone, Copy)]
@@ -33,6 +34,8 @@ pub struct KvCache<B: Backend> {
     scores: Scores,
     /// The tokens that a later request may begin with. An unfinished answer is not among them.
     lasting: usize,
+    /// The pages up to its last checkpoint.
+    checkpointed: usize,
 }
 
 /// Keeps pages from being forgotten until it is dropped.
@@ -66,6 +69,7 @@ impl<B: Backend> KvCache<B> {
             open: OpenPages::new(Rc::clone(&shared.backend), shared.layout),
             scores: Scores::default(),
             lasting: prompt_len,
+            checkpointed: 0,
         }
     }
 
@@ -146,6 +150,29 @@ impl<B: Backend> KvCache<B> {
         }
         self.lasting = self.lasting.max(self.len());
         self.truncate(0);
+    }
+
+    /// What a checkpoint would add now. That is nothing until it is a share of the last one, so that a
+    /// long sequence does not take thousands of files.
+    pub fn unsaved_tokens(&self) -> usize {
+        let pages = self.sealed.len().saturating_sub(self.checkpointed);
+        if pages * CHECKPOINT_SHARE > self.checkpointed { pages * PAGE_SLOTS } else { 0 }
+    }
+
+    /// Keeps its full pages on the disk, where a later process finds them.
+    pub fn checkpoint(&mut self, tokens: &[TokenId]) {
+        self.checkpointed = self.sealed.len();
+        self.pool.borrow_mut().checkpoint(&tokens[..self.checkpointed * PAGE_SLOTS]);
+    }
+
+    pub fn has_checkpointed(&self) -> bool {
+        self.checkpointed > 0
+    }
+
+    /// Empties it, and removes the checkpoints of its tokens.
+    pub fn discard_checkpoints(&mut self, tokens: &[TokenId]) {
+        self.truncate(0);
+        self.pool.borrow_mut().discard_checkpoints(tokens);
     }
 
     /// Fills an empty cache with what is known of `tokens`, short of the last, whose logits are

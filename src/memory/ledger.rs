@@ -122,6 +122,12 @@ impl Ledger {
         Ok(reservation)
     }
 
+    /// As [`Ledger::reserve`], but waits briefly if there is no room at once. The engine gives up its
+    /// caches only to one who waits.
+    pub fn reserve_soon(self: &Arc<Self>, bytes: u64) -> Result<Reservation, Shortfall> {
+        self.reserve(bytes).or_else(|_| self.reserve_within(bytes, Duration::from_secs(2)))
+    }
+
     /// As [`Ledger::reserve`], but waits for others to release memory, ahead of those that do not wait.
     /// Any patience at all stretches to the end of a pass that will yield enough.
     pub fn reserve_within(

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::choice::{Choice, Place};
 use super::{ApiError, Endpoint, Json, Order};
-use crate::engine::{Constraint, Engine, Finished, Ticket};
+use crate::engine::{Constraint, Engine, Finished, Request, Ticket};
 use crate::grammar::Grammar;
 
 pub fn unix_time() -> u64 {
@@ -46,12 +46,26 @@ impl Answer {
             grammar.map(|grammar| Constraint { grammar, thinking_budget });
     }
 
+    /// Those that have been submitted.
+    pub fn choices(&self) -> &[Choice] {
+        &self.choices
+    }
+
     pub fn is_submitted(&self) -> bool {
         self.choices.len() == self.order.choices()
     }
 
     /// Tokenizes and queues the next choice, on the calling thread.
     pub fn submit_next(&mut self, engine: &Engine) -> Result<&Ticket, ApiError> {
+        self.submit_next_as(self.order.request_for(self.choices.len()), engine)
+    }
+
+    /// The same, for a request that stands for the choice's own.
+    pub fn submit_next_as(
+        &mut self,
+        request: Request,
+        engine: &Engine,
+    ) -> Result<&Ticket, ApiError> {
         if self.order.request.constraint.is_none() && self.order.thinking_budget > Some(0) {
             return Err(ApiError::invalid(
                 "thinking_budget",
@@ -59,7 +73,7 @@ impl Answer {
             ));
         }
         let index = self.choices.len();
-        let submitted = engine.submit(self.order.request_for(index));
+        let submitted = engine.submit(request);
         let ticket = submitted.map_err(|refusal| self.order.explain(refusal))?;
         self.order.request.sampling.seed.get_or_insert(ticket.seed());
         self.choices.push(Choice::new(ticket));

@@ -5,7 +5,7 @@ use std::iter::once;
 
 use super::logprobs::{self, Entry};
 use super::{Endpoint, Json, Order};
-use crate::engine::{Delta, Event, Failure, Finished, Prompt, Scored, Ticket};
+use crate::engine::{Delta, Event, Failure, Finished, Prompt, Scored, Step, Ticket};
 use crate::text::{TextStream, TokenId, Tokenizer};
 
 /// The ticket has reserved the memory for all of this.
@@ -54,10 +54,7 @@ impl Choice {
             Event::Delta(delta) => {
                 self.output_tokens += delta.tokens.len();
                 self.reasoning_width += delta.reasoning.chars().count();
-                self.unwritten.tokens.extend(delta.tokens);
-                self.unwritten.logprobs.extend(delta.logprobs);
-                self.unwritten.text += &delta.text;
-                self.unwritten.reasoning += &delta.reasoning;
+                self.unwritten.extend(delta);
             }
             Event::Finished(finished) => {
                 // The other choices may need the memory that this one did not use.
@@ -69,14 +66,20 @@ impl Choice {
         Ok(true)
     }
 
+    /// Its prompt's scores and its output, as far as they are not written.
+    pub fn held(&self) -> (&[Scored], &Delta) {
+        (&self.prompt_scores, &self.unwritten)
+    }
+
     fn memory_bytes(&self) -> u64 {
-        let Delta { tokens, text, reasoning, logprobs, .. } = &self.unwritten;
+        let Delta { tokens, text, reasoning, logprobs, steps, .. } = &self.unwritten;
         let scores = [logprobs, &self.prompt_scores].map(|scores| {
             let top = scores.first().map_or(0, |scored| 16 + size_of_val(&scored.top[..]));
             scores.capacity() * (size_of::<Scored>() + top)
         });
         let texts = text.capacity() + reasoning.capacity();
-        (tokens.capacity() * size_of::<TokenId>() + texts + scores[0] + scores[1]) as u64
+        let steps = steps.capacity() * size_of::<Step>();
+        (tokens.capacity() * size_of::<TokenId>() + steps + texts + scores[0] + scores[1]) as u64
     }
 
     /// Forgets what [`Choice::json`] has given.

@@ -111,7 +111,7 @@ impl From<Failure> for ApiError {
             Failure::Grammar(_) => Self::new(Kind::Invalid, failure).coded("grammar_dead_end"),
             Failure::Displaced | Failure::Memory(_) => Self::new(Kind::Busy, failure),
             Failure::Stopped | Failure::Storage(_) => Self::new(Kind::Unavailable, failure),
-            Failure::Engine(_) => Self::new(Kind::Internal, failure),
+            Failure::Crashed | Failure::Engine(_) => Self::new(Kind::Internal, failure),
         }
     }
 }

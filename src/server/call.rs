@@ -21,6 +21,7 @@ use crate::engine::Request;
 pub enum Method {
     Generate,
     Constrain,
+    Cancel,
     LoadGrammar,
     ListGrammars,
     RemoveGrammar,
@@ -33,6 +34,7 @@ impl Method {
         Some(match path.strip_prefix('/')?.strip_prefix(SERVICE_NAME)? {
             "/Generate" => Self::Generate,
             "/Constrain" => Self::Constrain,
+            "/Cancel" => Self::Cancel,
             "/LoadGrammar" => Self::LoadGrammar,
             "/ListGrammars" => Self::ListGrammars,
             "/RemoveGrammar" => Self::RemoveGrammar,
@@ -46,7 +48,7 @@ impl Method {
         match self {
             Self::Generate => requests::generate_list_bytes(message),
             Self::Constrain => requests::constrain_list_bytes(message),
-            Self::LoadGrammar | Self::ListGrammars | Self::RemoveGrammar | Self::Health => 0,
+            _ => 0,
         }
     }
 }

@@ -10,28 +10,37 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
 use super::call::Call;
+use super::durable::{self, Attachment, Claim};
 use super::message::MessageMemory;
 use super::proto::generate_response::Event as WireEvent;
 use super::record::Record;
 use super::state::Loaded;
 use super::workers::Workers;
-use super::{proto, replies, status};
+use super::{replies, status};
 use crate::engine::{Event, Failure, Request, Ticket};
 
 /// The first comes soon, so that a caller who must wait learns why.
-const FIRST_PROGRESS_AFTER: Duration = Duration::from_secs(1);
+pub const FIRST_PROGRESS_AFTER: Duration = Duration::from_secs(1);
 pub const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
 pub type Events<R> = ReceiverStream<Result<R, Status>>;
-type Outlet<R> = mpsc::Sender<Result<R, Status>>;
+pub type Outlet<R> = mpsc::Sender<Result<R, Status>>;
 
 /// A request as a handler passes it on.
 pub struct Order {
     pub id: String,
     pub request: Request,
+    /// Set if the request is durable.
+    pub claim: Option<Claim>,
     /// The path to the request's fields in the caller's message.
     pub prefix: &'static str,
     pub memory: MessageMemory,
+}
+
+/// Where a call's events come from.
+enum Source {
+    Engine(Ticket),
+    Journal(Box<Attachment>),
 }
 
 pub async fn start<R: From<WireEvent> + Send + 'static>(
@@ -40,38 +49,47 @@ pub async fn start<R: From<WireEvent> + Send + 'static>(
     loaded: Arc<Loaded>,
     tokenizing: &Workers,
 ) -> Result<Events<R>, Status> {
-    let Order { id, mut request, prefix, memory } = order;
+    let Order { id, mut request, claim, prefix, memory } = order;
     call.adopt(&mut request);
     let mut record = Record::begin(&id, &request, &call, &loaded);
     let grammar_id =
         request.constraint.as_ref().map(|constraint| constraint.grammar.id().to_owned());
 
     let owner = Arc::clone(&loaded);
-    let submit = move || {
-        let _memory = memory;
-        owner.engine.submit(request).map_err(|refusal| status::of_refusal(&refusal, prefix))
+    let submit = move |request| {
+        tokenizing.run(move || {
+            let _memory = memory;
+            owner.engine.submit(request).map_err(|refusal| status::of_refusal(&refusal, prefix))
+        })
     };
-    let submitted = tokenizing.run(submit).await.flatten();
-    let ticket = submitted.inspect_err(|status| call.end_with(status.code()))?;
-    record.accepted(&ticket);
-    let info = loaded.engine.info();
-    let accepted = WireEvent::Accepted(proto::Accepted {
-        request_id: id,
-        seed: Some(ticket.seed()),
-        model_fingerprint: info.fingerprint.clone(),
-        grammar_id: grammar_id.unwrap_or_default(),
-        numerics_id: info.numerics_id.clone(),
-        prompt_tokens: replies::count(ticket.prompt_tokens().len()),
-        max_tokens: replies::count(ticket.max_tokens()),
-    });
+    let source = match claim {
+        Some(claim) => {
+            let attached = durable::attach(id.clone(), claim, request, &loaded, submit).await;
+            attached.map(|attachment| Source::Journal(Box::new(attachment)))
+        }
+        None => submit(request).await.flatten().map(Source::Engine),
+    };
+    let source = source.inspect_err(|status| call.end_with(status.code()))?;
+    let (terms, accepted) = match &source {
+        Source::Engine(ticket) => {
+            (ticket.terms(), replies::accepted(id, ticket, grammar_id, loaded.engine.info()))
+        }
+        Source::Journal(attachment) => (&attachment.summary.opening.terms, attachment.accepted()),
+    };
+    record.accepted(terms, accepted.prompt_tokens as usize);
 
     // A task of its own, because nothing polls the stream of a client that has stopped reading, and
     // the deadline must still free its request.
     let (outlet, events) = mpsc::channel(1);
     tokio::spawn(async move {
         let relaying = async {
-            send(&outlet, [accepted]).await?;
-            relay(ticket, &outlet, &loaded, &mut record).await
+            send(&outlet, [WireEvent::Accepted(accepted)]).await?;
+            match source {
+                Source::Engine(ticket) => relay(ticket, &outlet, &loaded, &mut record).await,
+                Source::Journal(attachment) => {
+                    attachment.relay(&outlet, &loaded, &mut record).await
+                }
+            }
         };
         let result = tokio::select! {
             result = call.before_deadline(relaying) => result,
@@ -126,7 +144,7 @@ async fn relay<R: From<WireEvent>>(
     }
 }
 
-async fn send<R: From<WireEvent>>(
+pub async fn send<R: From<WireEvent>>(
     outlet: &Outlet<R>,
     events: impl IntoIterator<Item = WireEvent>,
 ) -> Result<(), Status> {

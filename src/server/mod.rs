@@ -8,6 +8,7 @@ mod access;
 mod allowance;
 mod call;
 mod connections;
+mod durable;
 mod gate;
 mod generation;
 mod health;
@@ -35,6 +36,7 @@ use tokio::time::timeout;
 
 use self::access::Access;
 use self::connections::Door;
+use self::durable::Durables;
 use self::gate::Gate;
 use self::listener::Listener;
 use self::registry::Registry;
@@ -100,7 +102,9 @@ fn load(settings: &Settings, state_dir: &Path, caller_bytes: u64) -> Result<Arc<
     let grammars = Registry::open(&engine, &settings.server, state_dir)?;
     let metrics = RequestMetrics::new(&engine.info().name);
     let queue_depth = settings.limits().queue_depth;
-    let loaded = Arc::new(Loaded { engine, grammars, metrics, queue_depth });
+    let retention = Duration::from_secs(settings.server.retention_seconds.get().into());
+    let durables = Durables::open(state_dir, retention, &engine.info().fingerprint);
+    let loaded = Arc::new(Loaded { engine, grammars, durables, metrics, queue_depth });
     let observed = Arc::downgrade(&loaded);
     metrics::observe_engine(move || Some(reading(&observed.upgrade()?.engine)));
     Ok(loaded)
@@ -137,7 +141,10 @@ async fn live(
     let (engine, info) = (&loaded.engine, loaded.engine.info());
     tracing::info!(model = ?info.name, backend = info.backend, io = info.io_mode, "ready");
 
-    let _ = signalled.await;
+    tokio::select! {
+        _ = signalled => {}
+        _ = durable::tend(&loaded) => {}
+    }
     state.begin_drain();
     engine.drain();
     let seconds = state.settings.drain_seconds;
@@ -146,6 +153,7 @@ async fn live(
         tracing::warn!("the drain is over, so the requests that are left fail");
     }
     engine.stop();
+    let _ = timeout(LAST_WAIT, durable::pause_all(&loaded)).await;
     let _ = timeout(LAST_WAIT, state.idle()).await;
     Ok(())
 }

@@ -10,7 +10,7 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 use super::call::Call;
 use super::state::Loaded;
 use super::status;
-use crate::engine::{Finished, Prompt, Request, Ticket};
+use crate::engine::{Finished, Prompt, Request, Terms};
 use crate::telemetry::metrics::{RequestMetrics, RequestRecord};
 
 /// Reports to the metrics when it is dropped, however the request ended.
@@ -58,13 +58,13 @@ impl Record {
     }
 
     /// Once for each prompt of the call.
-    pub fn accepted(&mut self, ticket: &Ticket) {
+    pub fn accepted(&mut self, terms: &Terms, prompt_tokens: usize) {
         if self.figures.input_tokens == 0 {
             // Attributes have no unsigned type, so the seed keeps its bits.
-            self.call.span.set_attribute("gen_ai.request.seed", ticket.seed().cast_signed());
-            self.call.span.set_attribute("gen_ai.request.max_tokens", ticket.max_tokens() as i64);
+            self.call.span.set_attribute("gen_ai.request.seed", terms.sampler.seed.cast_signed());
+            self.call.span.set_attribute("gen_ai.request.max_tokens", i64::from(terms.max_tokens));
         }
-        self.figures.input_tokens += ticket.prompt_tokens().len();
+        self.figures.input_tokens += prompt_tokens;
     }
 
     pub fn output(&mut self, tokens: usize) {

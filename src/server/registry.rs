@@ -12,7 +12,7 @@ use crate::config::{ServerSettings, files};
 use crate::engine::Engine;
 use crate::error::{Result, bad_input};
 use crate::grammar::{Format, Grammar, GrammarError};
-use crate::memory::system;
+use crate::memory::{Reservation, system};
 
 /// Decoding a UTF-16 file holds the file and a growing copy.
 const MEMORY_PER_FILE_BYTE: u64 = 5;
@@ -35,8 +35,20 @@ pub enum RegistryError {
 #[derive(Clone)]
 pub struct Entry {
     pub grammar: Arc<Grammar>,
-    pub source_bytes: u64,
+    pub source: Arc<Source>,
     pub preloaded: bool,
+}
+
+impl Entry {
+    pub fn memory_bytes(&self) -> u64 {
+        self.grammar.memory_bytes() + self.source.text.len() as u64
+    }
+}
+
+/// Held because a durable request stores it, when its file may have changed.
+pub struct Source {
+    pub text: String,
+    _memory: Reservation,
 }
 
 /// Reading is always quick. Changes block, and the caller makes them one at a time.
@@ -77,8 +89,8 @@ impl Registry {
         Ok(registry)
     }
 
-    pub fn get(&self, name: &str) -> Option<Arc<Grammar>> {
-        self.entries.lock().get(name).map(|entry| Arc::clone(&entry.grammar))
+    pub fn get(&self, name: &str) -> Option<Entry> {
+        self.entries.lock().get(name).cloned()
     }
 
     pub fn entries(&self) -> BTreeMap<String, Entry> {
@@ -158,8 +170,12 @@ impl Registry {
         }
         let compiled = engine.compile_grammar(format, source);
         system::release_free_pages();
-        let grammar = compiled.map_err(|error| RegistryError::Grammar(label(format), error))?;
-        Ok(Entry { grammar, source_bytes: source.len() as u64, preloaded: false })
+        let refused = |error| RegistryError::Grammar(label(format), error);
+        let grammar = compiled.map_err(refused)?;
+        let memory = engine.ledger().reserve_soon(source.len() as u64);
+        let _memory = memory.map_err(|shortfall| refused(shortfall.into()))?;
+        let source = Arc::new(Source { text: source.to_owned(), _memory });
+        Ok(Entry { grammar, source, preloaded: false })
     }
 
     fn check_changeable(&self, name: &str) -> Result<(), RegistryError> {

@@ -2,7 +2,10 @@
 
 use super::proto::{self, constrain_response, generate_response::Event};
 use super::registry::Entry;
-use crate::engine::{Delta, Engine, FinishReason, Finished, Phase, Progress, Scored, Stats};
+use super::state::Loaded;
+use crate::engine::{
+    Delta, FinishReason, Finished, ModelInfo, Phase, Progress, Scored, Stats, Ticket,
+};
 use crate::grammar::Format;
 use crate::text::{TokenId, Tokenizer};
 
@@ -32,6 +35,24 @@ impl From<Event> for proto::ConstrainResponse {
     }
 }
 
+pub fn accepted(
+    request_id: String,
+    ticket: &Ticket,
+    grammar_id: Option<String>,
+    model: &ModelInfo,
+) -> proto::Accepted {
+    proto::Accepted {
+        request_id,
+        seed: Some(ticket.seed()),
+        model_fingerprint: model.fingerprint.clone(),
+        grammar_id: grammar_id.unwrap_or_default(),
+        numerics_id: model.numerics_id.clone(),
+        prompt_tokens: count(ticket.prompt_tokens().len()),
+        max_tokens: count(ticket.max_tokens()),
+        ..Default::default()
+    }
+}
+
 pub fn progress(progress: Progress, prompt_tokens: usize) -> Event {
     let (phase, queue_position, done) = match progress.phase {
         Phase::Queued { place } => (proto::Phase::Queued, place + 1, 0),
@@ -50,7 +71,7 @@ pub fn progress(progress: Progress, prompt_tokens: usize) -> Event {
 /// The text goes with the last piece, so that it never runs ahead of its tokens.
 pub fn deltas(mut delta: Delta, tokenizer: &Tokenizer) -> impl Iterator<Item = Event> {
     let total = delta.tokens.len();
-    let step = tokens_per_event(&delta.logprobs);
+    let step = tokens_per_event(delta.logprobs.first().map(|scored| scored.top.len()));
     (0..total.max(1)).step_by(step).map(move |start| {
         let end = total.min(start.saturating_add(step));
         let mut piece = proto::Delta {
@@ -72,7 +93,7 @@ pub fn prompt_scores(
     scored: &[Scored],
     tokenizer: &Tokenizer,
 ) -> impl Iterator<Item = Event> {
-    let step = tokens_per_event(scored);
+    let step = tokens_per_event(scored.first().map(|scored| scored.top.len()));
     scored.chunks(step).enumerate().map(move |(index, piece)| {
         Event::Delta(proto::Delta {
             prompt_offset: count(offset + index * step),
@@ -82,8 +103,9 @@ pub fn prompt_scores(
     })
 }
 
-fn tokens_per_event(scored: &[Scored]) -> usize {
-    scored.first().map_or(usize::MAX, |score| SCORES_PER_EVENT.div_ceil(1 + score.top.len()))
+/// `top` counts the likeliest tokens in each score, if there are scores.
+pub fn tokens_per_event(top: Option<usize>) -> usize {
+    top.map_or(usize::MAX, |top| SCORES_PER_EVENT.div_ceil(1 + top))
 }
 
 fn scores(scored: &[Scored], tokenizer: &Tokenizer) -> Vec<proto::TokenScore> {
@@ -130,6 +152,7 @@ fn stats(stats: &Stats) -> proto::Stats {
         queue_seconds: stats.queue_seconds,
         draft_seconds: stats.draft_seconds,
         kv_bytes_read: stats.kv_bytes_read,
+        restored_tokens: stats.restored_tokens,
         drafted_tokens: stats.drafted_tokens,
         accepted_tokens: stats.accepted_tokens,
     }
@@ -139,8 +162,8 @@ pub fn loaded_grammar(name: String, entry: &Entry) -> proto::LoadGrammarResponse
     proto::LoadGrammarResponse {
         grammar_id: entry.grammar.id().to_owned(),
         name,
-        source_bytes: entry.source_bytes,
-        memory_bytes: entry.grammar.memory_bytes(),
+        source_bytes: entry.source.text.len() as u64,
+        memory_bytes: entry.memory_bytes(),
         rules: count(entry.grammar.rules()),
         warnings: entry.grammar.warnings().to_vec(),
     }
@@ -155,16 +178,16 @@ pub fn grammar_info(name: String, entry: &Entry) -> proto::GrammarInfo {
         name,
         grammar_id: entry.grammar.id().to_owned(),
         format: format.into(),
-        source_bytes: entry.source_bytes,
-        memory_bytes: entry.grammar.memory_bytes(),
+        source_bytes: entry.source.text.len() as u64,
+        memory_bytes: entry.memory_bytes(),
         rules: count(entry.grammar.rules()),
         preloaded: entry.preloaded,
     }
 }
 
-pub fn health(state: proto::State, engine: Option<&Engine>) -> proto::HealthResponse {
+pub fn health(state: proto::State, loaded: Option<&Loaded>) -> proto::HealthResponse {
     let (state, version) = (state.into(), env!("CARGO_PKG_VERSION").to_owned());
-    let Some(engine) = engine else {
+    let Some(Loaded { engine, durables, .. }) = loaded else {
         return proto::HealthResponse { state, version, ..Default::default() };
     };
     let (info, status) = (engine.info(), engine.status());
@@ -180,6 +203,7 @@ pub fn health(state: proto::State, engine: Option<&Engine>) -> proto::HealthResp
         context_tokens: count(info.context),
         queue_depth: count(status.queued),
         running_requests: count(status.running),
+        durable_requests: count(durables.count()),
         memory_budget_bytes: status.memory_budget,
         memory_resident_bytes: status.memory_resident,
         memory_reserved_bytes: status.memory_reserved,

@@ -3,10 +3,13 @@
 use std::hash::{BuildHasher, RandomState};
 
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
+use sha2::{Digest, Sha256};
 use tonic::Status;
 
+use super::durable::Claim;
 use super::{proto, status};
 use crate::engine::{Prompt, Refusal, Request, SamplingOptions};
+use crate::openai::hex;
 use crate::text::Message;
 
 const DEFAULT_GRAMMAR: &str = "terms";
@@ -34,10 +37,10 @@ pub fn convert(wire: proto::GenerateRequest, prefix: &str) -> Result<(String, Re
     check_name("request_id", &wire.request_id)
         .and_then(|()| check_name("caller", &wire.caller))
         .map_err(|refusal| status::of_refusal(&refusal, prefix))?;
-    if wire.durable || wire.resume_from != 0 {
-        let field = if wire.durable { "durable" } else { "resume_from" };
-        return Err(Status::unimplemented(format!(
-            "{prefix}{field} is not supported: a request ends with its call"
+    if wire.resume_from != 0 && (!wire.durable || wire.request_id.is_empty()) {
+        return Err(Status::invalid_argument(format!(
+            "{prefix}resume_from must be 0 without durable and a request_id, but is {}",
+            wire.resume_from
         )));
     }
     let prompt = only_prompt(wire.prompt, wire.messages, wire.token_ids, prefix)?;
@@ -67,6 +70,46 @@ pub fn convert(wire: proto::GenerateRequest, prefix: &str) -> Result<(String, Re
     };
     let id = if wire.request_id.is_empty() { random_id() } else { wire.request_id };
     Ok((id, request))
+}
+
+/// What makes a request durable, if it is. `grammar` is Constrain's name and thinking budget.
+pub fn claim(wire: &proto::GenerateRequest, grammar: Option<(&str, u32)>) -> Option<Claim> {
+    let (resume_from, request_hash) =
+        (wire.resume_from, wire.durable.then(|| hash(wire, grammar))?);
+    Some(Claim { request_hash, resume_from, grammar: None })
+}
+
+/// Covers all that decides the answer. Journals store it, so a new field must leave it as it is
+/// wherever that is not set.
+fn hash(wire: &proto::GenerateRequest, grammar: Option<(&str, u32)>) -> String {
+    let mut hash = Sha256::new();
+    let mut add = |tag: &str, bytes: &[u8]| {
+        hash.update(format!("{tag} {}\n", bytes.len()));
+        hash.update(bytes);
+    };
+    let options = proto::GenerateRequest {
+        max_tokens: wire.max_tokens,
+        sampling: wire.sampling.filter(|sampling| *sampling != proto::Sampling::default()),
+        ignore_eos: wire.ignore_eos,
+        logprobs: wire.logprobs,
+        top_logprobs: wire.top_logprobs,
+        prompt_logprobs: wire.prompt_logprobs,
+        thinking: wire.thinking,
+        ..Default::default()
+    };
+    add("options", &prost::Message::encode_to_vec(&options));
+    wire.prompt.iter().for_each(|text| add("prompt", text.as_bytes()));
+    for message in &wire.messages {
+        add("role", message.role.as_bytes());
+        add("content", message.content.as_bytes());
+    }
+    wire.token_ids.iter().for_each(|id| add("token", &id.to_le_bytes()));
+    wire.stop.iter().for_each(|stop| add("stop", stop.as_bytes()));
+    if let Some((name, thinking_budget)) = grammar {
+        add("grammar", name.as_bytes());
+        add("thinking_budget", &thinking_budget.to_le_bytes());
+    }
+    hex(&hash.finalize())
 }
 
 fn only_prompt(

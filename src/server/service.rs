@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tonic::{Request, Response, Status};
 
 use super::call::Call;
+use super::durable::{self, Wanted};
 use super::generation::{self, Events, Order};
 use super::message::MessageMemory;
 use super::proto::inference_service_server::InferenceService;
@@ -45,8 +46,9 @@ impl InferenceService for Inference {
         self.state.allow_free_text("call Constrain")?;
         let loaded = self.state.accepting()?;
         let prefix = "";
+        let claim = requests::claim(&message, None);
         let (id, request) = requests::convert(message, prefix)?;
-        let order = Order { id, request, prefix, memory };
+        let order = Order { id, request, claim, prefix, memory };
         generation::start(order, call, loaded, &self.state.tokenizing).await.map(Response::new)
     }
 
@@ -57,12 +59,37 @@ impl InferenceService for Inference {
         let (message, call, memory) = open(request)?;
         let loaded = self.state.accepting()?;
         let name = requests::grammar_name("grammar", message.grammar)?;
-        let grammar = loaded.grammar(&name, &message.grammar_id)?;
+        let entry = loaded.grammar(&name, &message.grammar_id);
+        let (wire, thinking_budget) =
+            (message.request.unwrap_or_default(), message.thinking_budget);
+        let mut claim = requests::claim(&wire, Some((&name, thinking_budget)));
+        // A durable request that is already there has a grammar of its own.
+        let grammar = match &mut claim {
+            Some(claim) => {
+                let id = message.grammar_id;
+                claim.grammar = Some(Wanted { loaded: entry, id, thinking_budget });
+                None
+            }
+            None => Some(entry?.grammar),
+        };
         let prefix = "request.";
-        let (id, mut request) = requests::convert(message.request.unwrap_or_default(), prefix)?;
-        request.constraint = Some(Constraint { grammar, thinking_budget: message.thinking_budget });
-        let order = Order { id, request, prefix, memory };
+        let (id, mut request) = requests::convert(wire, prefix)?;
+        request.constraint = grammar.map(|grammar| Constraint { grammar, thinking_budget });
+        let order = Order { id, request, claim, prefix, memory };
         generation::start(order, call, loaded, &self.state.tokenizing).await.map(Response::new)
+    }
+
+    async fn cancel(
+        &self,
+        request: Request<proto::CancelRequest>,
+    ) -> Result<Response<proto::CancelResponse>, Status> {
+        let proto::CancelRequest { request_id, forget } = request.into_inner();
+        let checked = requests::check_name("request_id", &request_id);
+        checked.map_err(|refusal| status::of_refusal(&refusal, ""))?;
+        if request_id.is_empty() {
+            return Err(Status::invalid_argument("request_id must name a request, but is empty"));
+        }
+        durable::cancel(request_id, forget, &self.state.accepting()?).await.map(Response::new)
     }
 
     async fn load_grammar(
@@ -117,6 +144,6 @@ impl InferenceService for Inference {
         &self,
         _: Request<proto::HealthRequest>,
     ) -> Result<Response<proto::HealthResponse>, Status> {
-        Ok(Response::new(replies::health(self.state.health(), self.state.engine())))
+        Ok(Response::new(replies::health(self.state.health(), self.state.loaded())))
     }
 }

@@ -8,14 +8,14 @@ use tonic::Status;
 
 use super::access::Access;
 use super::allowance::Allowance;
+use super::durable::Durables;
 use super::proto;
-use super::registry::Registry;
+use super::registry::{Entry, Registry};
 use super::requests::check_name;
 use super::status;
 use super::workers::Workers;
 use crate::config::ServerSettings;
 use crate::engine::Engine;
-use crate::grammar::Grammar;
 use crate::memory::{KIB, Reservation};
 use crate::telemetry::metrics::RequestMetrics;
 
@@ -29,26 +29,27 @@ const TOKENIZING_THREADS: usize = 4;
 pub struct Loaded {
     pub engine: Engine,
     pub grammars: Registry,
+    pub durables: Durables,
     pub metrics: RequestMetrics,
     pub queue_depth: usize,
 }
 
 impl Loaded {
     /// An `id` that is not empty insists on the grammar's content.
-    pub fn grammar(&self, name: &str, id: &str) -> Result<Arc<Grammar>, Status> {
+    pub fn grammar(&self, name: &str, id: &str) -> Result<Entry, Status> {
         check_name("grammar_id", id).map_err(|refusal| status::of_refusal(&refusal, ""))?;
-        let grammar = self.grammars.get(name).ok_or_else(|| {
+        let entry = self.grammars.get(name).ok_or_else(|| {
             Status::failed_precondition(format!(
                 "no grammar named {name:?} is loaded: call LoadGrammar first, or preload it"
             ))
         })?;
-        if !id.is_empty() && id != grammar.id() {
+        if !id.is_empty() && id != entry.grammar.id() {
             return Err(Status::failed_precondition(format!(
                 "grammar_id is {id:?}, but the grammar named {name:?} has the id {:?}",
-                grammar.id()
+                entry.grammar.id()
             )));
         }
-        Ok(grammar)
+        Ok(entry)
     }
 }
 
@@ -96,8 +97,12 @@ impl State {
         self.draining.store(true, Ordering::SeqCst);
     }
 
+    pub fn loaded(&self) -> Option<&Loaded> {
+        self.loaded.get().map(Arc::as_ref)
+    }
+
     pub fn engine(&self) -> Option<&Engine> {
-        self.loaded.get().map(|loaded| &loaded.engine)
+        self.loaded().map(|loaded| &loaded.engine)
     }
 
     /// Refuses while starting or draining. An unhealthy engine decides for itself.

@@ -1,10 +1,13 @@
 //! Which gRPC status each kind of failure gets.
 
+use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+
 use tonic::{Code, Status};
 
 use super::registry::RegistryError;
 use crate::engine::{Failure, Refusal};
 use crate::grammar::GrammarError;
+use crate::journal::{JournalError, Problem};
 
 /// Clients refuse metadata over 8 KiB, and percent-encoding can triple a message.
 const MAX_MESSAGE_BYTES: usize = 2000;
@@ -34,7 +37,7 @@ pub fn of_failure(failure: &Failure) -> Status {
         Failure::Grammar(_) => Code::FailedPrecondition,
         Failure::Displaced | Failure::Memory(_) => Code::ResourceExhausted,
         Failure::Stopped | Failure::Storage(_) => Code::Unavailable,
-        Failure::Engine(_) => Code::Internal,
+        Failure::Crashed | Failure::Engine(_) => Code::Internal,
     };
     status(code, failure.to_string())
 }
@@ -51,6 +54,21 @@ pub fn of_registry(error: &RegistryError) -> Status {
         RegistryError::Store(_) => Code::Internal,
     };
     status(code, error.to_string())
+}
+
+pub fn of_journal(error: &JournalError) -> Status {
+    let code = match &error.problem {
+        Problem::Io(cause)
+            if matches!(cause.kind(), StorageFull | QuotaExceeded | FileTooLarge) =>
+        {
+            Code::ResourceExhausted
+        }
+        Problem::Io(_) => Code::Internal,
+        Problem::Damaged(_) => Code::DataLoss,
+        Problem::Newer(_) => Code::FailedPrecondition,
+        Problem::Taken => Code::Unavailable,
+    };
+    status(code, format!("the request's journal, {error}"))
 }
 
 /// The code as gRPC's documents and the semantic conventions spell it.

@@ -49,6 +49,10 @@ impl StoreError {
     pub fn is_newer(&self) -> bool {
         matches!(self.cause, Cause::Newer(_))
     }
+
+    pub fn is_lack_of_memory(&self) -> bool {
+        matches!(self.cause, Cause::Memory(_))
+    }
 }
 
 fn at<T>(path: &Path, result: Result<T, impl Into<Cause>>) -> Result<T, StoreError> {
@@ -122,12 +126,15 @@ impl Store {
 
     /// False if there was no such file.
     pub fn remove(&self, name: &str) -> Result<bool, StoreError> {
-        let path = self.path_of(name);
-        if !at(&path, path.try_exists())? {
+        self.remove_file(&self.path_of(name))
+    }
+
+    pub fn remove_file(&self, path: &Path) -> Result<bool, StoreError> {
+        if !at(path, path.try_exists())? {
             return Ok(false);
         }
-        let _lock = self.lock_to_change(&path)?;
-        at(&path, fs::remove_file(&path).and_then(|()| sync_folder(&self.folder)))?;
+        let _lock = self.lock_to_change(path)?;
+        at(path, fs::remove_file(path).and_then(|()| sync_folder(&self.folder)))?;
         Ok(true)
     }
 
@@ -193,7 +200,7 @@ fn split_line(bytes: &[u8]) -> Result<(&str, &[u8]), Cause> {
         .ok_or(Cause::Damaged("its header is incomplete"))
 }
 
-fn checksum(parts: &[&[u8]]) -> String {
+pub fn checksum(parts: &[&[u8]]) -> String {
     let hash = parts.iter().fold(Sha256::new(), |hash, part| hash.chain_update(part));
     hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -7,6 +7,7 @@ mod entry;
 mod index;
 mod input;
 mod job;
+mod journals;
 mod output;
 mod record;
 mod report;
@@ -21,6 +22,7 @@ use std::process::ExitCode;
 
 use self::entry::Defaults;
 use self::job::Job;
+use self::journals::Journals;
 use self::output::Destination;
 pub use self::report::span;
 use self::runner::Runner;
@@ -121,10 +123,12 @@ fn answer_all(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result
     let grammar = (args.grammar.as_deref().zip(source))
         .map(|(path, (format, source))| grammar::compile(&engine, path, format, &source))
         .transpose()?;
+    let journals = destination.path().map(Journals::beside);
     let output = destination.begin(&job, &held)?;
 
     let tally = report::Tally::new(&job, &held);
-    let mut runner = Runner::new(&engine, settings.limits(), window, grammar, output, tally);
+    let mut runner =
+        Runner::new(&engine, settings.limits(), window, grammar, (output, journals), tally);
     interrupt::defer();
     let outcome = follow(&mut runner, args.quiet);
     let tally = runner.end()?;

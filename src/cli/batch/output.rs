@@ -49,12 +49,17 @@ impl Destination {
         Ok(Self { name, target })
     }
 
+    /// Set if it can be resumed.
+    pub fn path(&self) -> Option<&Path> {
+        match &self.target {
+            Target::Absent(path) | Target::Present(path, _) => Some(path),
+            Target::Stream(_) => None,
+        }
+    }
+
     /// Where scratch files go. The system's own folder for them is often memory.
     pub fn folder(&self) -> PathBuf {
-        match &self.target {
-            Target::Absent(path) | Target::Present(path, _) => folder_of(path).to_owned(),
-            Target::Stream(_) => std::env::temp_dir(),
-        }
+        self.path().map_or_else(std::env::temp_dir, |path| folder_of(path).to_owned())
     }
 
     pub fn examine(&self, job: &Job) -> Result<Held> {

@@ -4,15 +4,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::entry::{Entry, Origin};
+use super::journals::{self, Journals};
 use super::output::Output;
 use super::record;
 use super::report::Tally;
 use super::window::Window;
 use crate::cli::trace::Trace;
-use crate::engine::{Engine, Limits};
+use crate::engine::{Engine, Limits, Request};
 use crate::error::{Result, failed};
 use crate::grammar::Grammar;
 use crate::memory::{KIB, Reservation};
@@ -20,7 +21,8 @@ use crate::openai::{Answer, ApiError, Compiled, GrammarChoice, Kind, Order};
 
 /// Admission makes room in the queue and sends no event, so the queue is looked at this often.
 const TICK: Duration = Duration::from_millis(50);
-const MEMORY_PATIENCE: Duration = Duration::from_secs(2);
+/// A line is journalled this often, from when it is this old. So quick lines cost no writes.
+const JOURNAL_EVERY: Duration = Duration::from_secs(2);
 /// The share of the free memory that waiting lines may hold. More could shut out the first of them.
 const WAITING_SHARE: u64 = 16;
 /// A flight's own structures and its span; and about what the engine holds for a waiting request.
@@ -34,6 +36,8 @@ struct Flight {
     trace: Trace,
     /// It found no memory beside the others, so its choices now run with nothing beside them.
     is_alone: bool,
+    journals: journals::Line,
+    journalled: Instant,
     memory: Reservation,
 }
 
@@ -44,6 +48,8 @@ pub struct Runner<'a> {
     file_grammar: Option<Arc<Grammar>>,
     grammars: Compiled,
     output: Output,
+    /// Unset if the output cannot be resumed.
+    journals: Option<Journals>,
     /// In the order in which they began.
     flights: Vec<Flight>,
     /// What each request that may still be in the queue holds, oldest first.
@@ -71,7 +77,7 @@ impl<'a> Runner<'a> {
         limits: Limits,
         window: Window<'a>,
         file_grammar: Option<Arc<Grammar>>,
-        output: Output,
+        (output, journals): (Output, Option<Journals>),
         tally: Tally,
     ) -> Self {
         Self {
@@ -81,6 +87,7 @@ impl<'a> Runner<'a> {
             file_grammar,
             grammars: Compiled::default(),
             output,
+            journals,
             flights: Vec::new(),
             waiting: VecDeque::new(),
             // A whole pass may finish at once, and the next be admitted before this thread wakes.
@@ -101,6 +108,7 @@ impl<'a> Runner<'a> {
             turns += 1;
         }
         self.output.sync_if_due()?;
+        self.journal(JOURNAL_EVERY);
         let goes_on = self.has_reader && !(self.is_input_over && self.flights.is_empty());
         if goes_on && turns == 0 {
             thread::park_timeout(TICK);
@@ -112,10 +120,24 @@ impl<'a> Runner<'a> {
         self.tally.progress(self.flights.iter().map(|flight| &flight.answer), self.engine)
     }
 
-    /// Gives up the lines that are under way.
+    /// Leaves the lines that are under way to a rerun.
     pub fn end(mut self) -> Result<Tally> {
+        self.journal(Duration::ZERO);
+        let is_complete = self.is_input_over && self.flights.is_empty();
         self.flights.into_iter().for_each(|flight| flight.trace.end(Err("cancelled")));
-        self.output.sync().map(|()| self.tally)
+        self.output.sync()?;
+        self.journals.iter().filter(|_| is_complete).for_each(Journals::remove_all);
+        Ok(self.tally)
+    }
+
+    /// Journals the lines for which that was last done so long ago.
+    fn journal(&mut self, age: Duration) {
+        let Some(journals) = &mut self.journals else { return };
+        for flight in self.flights.iter_mut().filter(|flight| flight.journalled.elapsed() >= age) {
+            let Flight { journals: own, origin, answer, .. } = flight;
+            journals.update(own, origin, answer, self.engine.info());
+            flight.journalled = Instant::now();
+        }
     }
 
     fn collect(&mut self) -> Result<()> {
@@ -125,9 +147,13 @@ impl<'a> Runner<'a> {
                 Poll::Pending => index += 1,
                 Poll::Ready(Ok(Some(_))) => flight.trace.note_output(),
                 Poll::Ready(Ok(None)) => {
-                    let Flight { origin, answer, trace, .. } = self.flights.remove(index);
+                    let Flight { origin, answer, trace, journals, .. } = self.flights.remove(index);
                     let record = record::of_answer(&origin, &answer, self.engine);
                     self.has_reader &= self.output.append(record)?;
+                    if !journals.is_empty() {
+                        self.output.sync()?;
+                        journals.remove();
+                    }
                     trace.end(answer.total().as_ref().ok_or("failed"));
                     self.tally.add_answer(&answer);
                 }
@@ -194,13 +220,15 @@ impl<'a> Runner<'a> {
                 return Ok(true);
             }
         };
-        let (ledger, bytes) = (self.engine.ledger(), FLIGHT_BYTES + order.memory_bytes());
-        // The engine gives up its caches only to one who waits.
-        match ledger.reserve(bytes).or_else(|_| ledger.reserve_within(bytes, MEMORY_PATIENCE)) {
+        order.request.durable = self.journals.is_some();
+        match self.engine.ledger().reserve_soon(FLIGHT_BYTES + order.memory_bytes()) {
             Ok(memory) => {
                 let trace = Trace::begin("batch.line", self.engine.info(), &mut order.request);
                 let answer = Answer::new(order, &record::id_of(&origin), &self.engine.info().name);
-                self.flights.push(Flight { origin, answer, trace, is_alone: false, memory });
+                let (journals, journalled, is_alone) = (Default::default(), Instant::now(), false);
+                let flight =
+                    Flight { origin, answer, trace, is_alone, journals, journalled, memory };
+                self.flights.push(flight);
             }
             Err(shortfall) => {
                 let error =
@@ -217,7 +245,7 @@ impl<'a> Runner<'a> {
 
     /// Returns the memory that waits with the choice.
     fn submit(&mut self, index: usize) -> Result<u64, ApiError> {
-        let Flight { answer, memory, .. } = &mut self.flights[index];
+        let Flight { origin, answer, memory, journals: own, .. } = &mut self.flights[index];
         let mut bytes = REQUEST_BYTES + memory.bytes() / answer.order.choices() as u64;
         if answer.order.request.constraint.is_none() {
             let grammar = match &answer.order.grammar {
@@ -230,7 +258,17 @@ impl<'a> Runner<'a> {
             bytes += own.map_or(0, |grammar| grammar.memory_bytes());
             answer.constrain(grammar);
         }
-        Ok(bytes + size_of_val(answer.submit_next(self.engine)?.prompt_tokens()) as u64)
+        let choice = (&*origin, answer.choices().len());
+        let resumed = self.journals.as_mut().and_then(|all| all.resume(own, choice, self.engine));
+        let ticket = match resumed {
+            Some((past, _memory)) => {
+                let Request { constraint, priority, span, .. } = answer.order.request.clone();
+                answer
+                    .submit_next_as(Request { constraint, priority, span, ..past }, self.engine)?
+            }
+            None => answer.submit_next(self.engine)?,
+        };
+        Ok(bytes + size_of_val(ticket.prompt_tokens()) as u64)
     }
 
     fn fail(&mut self, index: usize, error: &ApiError) -> Result<()> {

@@ -19,7 +19,26 @@ use crate::disk::{self, DiskFile};
 use crate::memory::GIB;
 use format::Record;
 
-const EXTENSION: &str = "prefix";
+/// Why a file is kept, which its extension tells.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// For later requests.
+    Prefix,
+    /// For one request, until it ends.
+    Checkpoint,
+}
+
+impl Purpose {
+    const ALL: [Self; 2] = [Self::Prefix, Self::Checkpoint];
+
+    fn extension(self) -> &'static str {
+        match self {
+            Self::Prefix => "prefix",
+            Self::Checkpoint => "checkpoint",
+        }
+    }
+}
+
 /// A copy is a luxury, so it never takes the last of a disk.
 const FREE_BYTES_LEFT: u64 = GIB;
 
@@ -33,10 +52,8 @@ pub struct Kept {
 impl Kept {
     /// The run of pages that follows `parent` and begins with the page `first`.
     pub fn open(&self, parent: Key, first: Key) -> Option<Vec<(Record, Place)>> {
-        let path = self.path(first);
-        if self.quota == 0 || !path.is_file() {
-            return None;
-        }
+        let paths = Purpose::ALL.into_iter().map(|purpose| self.path(first, purpose));
+        let path = paths.filter(|_| self.quota > 0).find(|path| path.is_file())?;
         let file = DiskFile::open(&path).ok()?;
         if format::is_newer(&file).ok()? {
             tracing::warn!("{} has a newer version, and is left as it is", path.display());
@@ -55,7 +72,7 @@ impl Kept {
     /// Writes a run of pages, whose checksums it fills in. `save` fills `buffer` with a page's layer.
     pub fn write(
         &self,
-        parent: Key,
+        (parent, purpose): (Key, Purpose),
         mut records: Vec<Record>,
         buffer: &mut [u8],
         mut save: impl FnMut(usize, usize, &mut [u8]) -> io::Result<()>,
@@ -63,7 +80,10 @@ impl Kept {
         let KvLayout { layers, saved_bytes, .. } = self.layout;
         let offset = format::data_offset(format::encode(self.layout, parent, &records).len() - 8);
         let size = offset + records.len() as u64 * self.layout.saved_stack_bytes();
-        let path = self.path(parent.then(&records[0].tokens));
+        let first = parent.then(&records[0].tokens);
+        // It would be hidden by a prefix of the same name, so it takes that one's place.
+        let is_prefix = purpose == Purpose::Prefix || self.path(first, Purpose::Prefix).exists();
+        let path = self.path(first, if is_prefix { Purpose::Prefix } else { Purpose::Checkpoint });
         if is_newer(&path) {
             return Err(io::Error::other(format!("{} has a newer version", path.display())));
         }
@@ -104,7 +124,8 @@ impl Kept {
             let metadata = path.metadata().ok()?;
             Some((metadata.modified().ok()?, metadata.len(), path))
         };
-        let files = files_with_extension(&self.folder, EXTENSION);
+        let of_one = |purpose: Purpose| files_with_extension(&self.folder, purpose.extension());
+        let files = Purpose::ALL.into_iter().flat_map(of_one);
         let mut files: Vec<_> = files.filter_map(describe).collect();
         files.sort_unstable();
         let mut total: u64 = files.iter().map(|(_, len, _)| len).sum();
@@ -115,8 +136,19 @@ impl Kept {
         }
     }
 
-    fn path(&self, first: Key) -> PathBuf {
-        self.folder.join(format!("{:032x}.{EXTENSION}", u128::from_be_bytes(first.0)))
+    /// Makes a prefix of the checkpoint that begins with this page, if there is one.
+    pub fn promote(&self, first: Key) {
+        let _ =
+            fs::rename(self.path(first, Purpose::Checkpoint), self.path(first, Purpose::Prefix));
+    }
+
+    /// Removes the checkpoint that begins with this page, if there is one.
+    pub fn remove_checkpoint(&self, first: Key) {
+        let _ = fs::remove_file(self.path(first, Purpose::Checkpoint));
+    }
+
+    fn path(&self, first: Key, purpose: Purpose) -> PathBuf {
+        self.folder.join(format!("{:032x}.{}", u128::from_be_bytes(first.0), purpose.extension()))
     }
 
     fn place(&self, records: Vec<Record>, file: &Arc<PageFile>, at: u64) -> Vec<(Record, Place)> {
@@ -170,7 +202,7 @@ mod tests {
         let kept = Kept { folder: folder.path().into(), direct: false, layout, quota: GIB };
         let (root, mut page) = (Key::root("model"), [0; 4096]);
         let first = root.then(&Vec::from_iter(0..32));
-        fs::write(kept.path(first), VERSION_1).unwrap();
+        fs::write(kept.path(first, Purpose::Prefix), VERSION_1).unwrap();
 
         let (records, places): (Vec<_>, Vec<_>) =
             kept.open(root, first).unwrap().into_iter().unzip();
@@ -179,12 +211,12 @@ mod tests {
             (&[7, 8][..], &[(1, -0.5)][..])
         );
         assert!(places[1].read(0, &mut page) && page == [b'c'; 4096]);
-        fs::remove_file(kept.path(first)).unwrap();
+        fs::remove_file(kept.path(first, Purpose::Prefix)).unwrap();
         let copy = |index: usize, layer, buffer: &mut [u8]| {
             assert!(places[index].read(layer, buffer));
             Ok(())
         };
-        kept.write(root, records, &mut page, copy).unwrap();
-        assert!(fs::read(kept.path(first)).unwrap() == VERSION_1);
+        kept.write((root, Purpose::Prefix), records, &mut page, copy).unwrap();
+        assert!(fs::read(kept.path(first, Purpose::Prefix)).unwrap() == VERSION_1);
     }
 }

@@ -11,7 +11,7 @@ use crate::kv::Stack;
 use crate::kv::catalog::{Entry, Key, common_prefix};
 use crate::kv::file::Place;
 use crate::kv::kept::format::{self, Record};
-use crate::kv::kept::touch;
+use crate::kv::kept::{Purpose, touch};
 use crate::kv::scores::Scores;
 use crate::text::TokenId;
 
@@ -22,6 +22,8 @@ pub struct Match {
     pub tokens: usize,
     /// How many of those have the scores that were asked for.
     pub scored: usize,
+    /// The pages that kept files begin with.
+    file_starts: Vec<Key>,
 }
 
 /// A page that its sequence has finished with.
@@ -93,6 +95,7 @@ impl<B: Backend> Pool<B> {
                 if self.catalog[key].place.as_ref().is_none_or(Place::is_spill) {
                     self.set_place(key, Some(place));
                 }
+                found.file_starts.extend((index == first).then_some(key));
                 found.keys.push(key);
                 found.tokens = index * PAGE_SLOTS + count;
                 if count < PAGE_SLOTS {
@@ -111,8 +114,32 @@ impl<B: Backend> Pool<B> {
     /// Writes the pages of `tokens` that the kept files lack, unless that adds fewer than `least`
     /// tokens. `on_disk` is what [`Pool::find_kept`] found of them.
     pub(in crate::kv) fn keep(&mut self, tokens: &[TokenId], on_disk: &Match, least: usize) {
+        if tokens.len() >= least {
+            on_disk.file_starts.iter().for_each(|&first| self.kept.promote(first));
+        }
         // Each file adds a share of those before it, so that a long chat does not take hundreds.
-        if tokens.len() < on_disk.scored + least.max(on_disk.scored / 8) || self.kept.quota == 0 {
+        if tokens.len() >= on_disk.scored + least.max(on_disk.scored / 8) {
+            self.write_missing(tokens, on_disk, Purpose::Prefix);
+        }
+    }
+
+    /// Writes the pages of `tokens` that the kept files lack, for the sake of their own sequence.
+    pub(in crate::kv) fn checkpoint(&mut self, tokens: &[TokenId]) {
+        let on_disk = self.find_kept(tokens);
+        self.write_missing(tokens, &on_disk, Purpose::Checkpoint);
+        self.release(&on_disk.keys, true);
+    }
+
+    /// Removes the checkpoints of `tokens`, but for those that a sequence still uses.
+    pub(in crate::kv) fn discard_checkpoints(&mut self, tokens: &[TokenId]) {
+        let on_disk = self.find_kept(tokens);
+        let unused = on_disk.file_starts.iter().filter(|&&first| self.catalog[first].users == 1);
+        unused.for_each(|&first| self.kept.remove_checkpoint(first));
+        self.release(&on_disk.keys, true);
+    }
+
+    fn write_missing(&mut self, tokens: &[TokenId], on_disk: &Match, purpose: Purpose) {
+        if self.kept.quota == 0 {
             return;
         }
         let found = self.find(tokens, 0);
@@ -133,7 +160,7 @@ impl<B: Backend> Pool<B> {
         let keys = &found.keys[..within_quota.count()];
         let mut rest = keys.get(on_disk.scored / PAGE_SLOTS..).unwrap_or(&[]);
         while !rest.is_empty() {
-            match self.write_run(rest) {
+            match self.write_run(rest, purpose) {
                 Ok(count) => rest = &rest[count..],
                 Err(cause) => {
                     if !std::mem::replace(&mut self.has_warned_of_keeping, true) {
@@ -209,7 +236,7 @@ impl<B: Backend> Pool<B> {
     }
 
     /// Writes one file that begins with the first of these pages, and returns how many it took.
-    fn write_run(&mut self, keys: &[Key]) -> io::Result<usize> {
+    fn write_run(&mut self, keys: &[Key], purpose: Purpose) -> io::Result<usize> {
         let Self { backend, layout, catalog, kept, meter, staging, .. } = self;
         let mut header_bytes = format::PREAMBLE_BYTES;
         let records = keys.iter().take(format::MOST_PAGES).map_while(|&key| {
@@ -230,7 +257,8 @@ impl<B: Backend> Pool<B> {
                 false => Err(io::Error::other("one of its pages is damaged")),
             }
         };
-        let written = kept.write(catalog[keys[0]].parent, records.collect(), staging, save);
+        let run = (catalog[keys[0]].parent, purpose);
+        let written = kept.write(run, records.collect(), staging, save);
         damaged.into_iter().for_each(|key| self.condemn(key));
         let written = written?;
         let count = written.len();

@@ -106,7 +106,7 @@ async fn find_grammar(
         let name = grammar_name("grammar_name", name.clone())?;
         let grammar = loaded.grammar(&name, id).map_err(ApiError::from);
         let grammar = grammar.map_err(|e| e.coded("grammar_not_found").about("grammar_name"))?;
-        return Ok((order, Some(grammar), memory));
+        return Ok((order, Some(grammar.grammar), memory));
     }
     let allowed = door.state.allow_free_text("give grammar_name").map_err(ApiError::from);
     allowed.map_err(|error| error.coded("grammar_required").about("grammar_name"))?;
@@ -144,7 +144,7 @@ impl Relay {
         let submitted = self.answer.submit_next(&self.loaded.engine);
         let ticket = submitted.inspect_err(|error| self.call.end_with(reply::code_of(error)))?;
         if index.is_multiple_of(n) {
-            self.record.accepted(ticket);
+            self.record.accepted(ticket.terms(), ticket.prompt_tokens().len());
         }
         Ok(self)
     }

@@ -1,0 +1,112 @@
+//! Journals for the choices that take long, so that a rerun goes on from their last token.
+//!
+//! They lie in a folder beside the output, under the output's lock.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::entry::{Origin, hash};
+use crate::engine::{Engine, ModelInfo, Phase, Request};
+use crate::journal::{self, EXTENSION, Journal, Opening};
+use crate::memory::Reservation;
+use crate::openai::{Answer, hex};
+
+pub struct Journals {
+    folder: PathBuf,
+    /// An earlier run left some.
+    has_old: bool,
+    has_warned: bool,
+}
+
+/// One line's journals, by choice.
+#[derive(Default)]
+pub struct Line(BTreeMap<usize, Journal>);
+
+impl Line {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// For a line whose record is safe on the disk.
+    pub fn remove(self) {
+        self.0.values().for_each(|journal| drop(fs::remove_file(journal.path())));
+    }
+}
+
+impl Journals {
+    pub fn beside(output: &Path) -> Self {
+        let folder = output.with_added_extension("queuellm-journals");
+        Self { has_old: folder.is_dir(), folder, has_warned: false }
+    }
+
+    /// The name covers all that decides the answer, so no other experiment finds the file.
+    fn path(&self, origin: &Origin, choice: usize, model: &ModelInfo) -> PathBuf {
+        let custom_id = origin.custom_id.as_deref().unwrap_or_default();
+        let rest = format!("{choice} {} {} {custom_id}", model.fingerprint, model.numerics_id);
+        self.folder.join(hex(&hash(&[&origin.hash, rest.as_bytes()]))).with_extension(EXTENSION)
+    }
+
+    /// The request that goes on from a choice's journal, if it has one, with the memory that it holds.
+    pub fn resume(
+        &mut self,
+        line: &mut Line,
+        (origin, choice): (&Origin, usize),
+        engine: &Engine,
+    ) -> Option<(Request, Reservation)> {
+        if self.has_old && !line.0.contains_key(&choice) {
+            let opened = Journal::open(&self.path(origin, choice, engine.info()));
+            line.0.extend(self.tolerate(opened).flatten().map(|journal| (choice, journal)));
+        }
+        let journal = line.0.get(&choice)?;
+        // Without the memory it is computed again, and its journal skips what it already holds.
+        let memory = engine.ledger().reserve_soon(journal.request_bytes()).ok()?;
+        self.tolerate(journal.request()).map(|request| (request, memory))
+    }
+
+    /// Brings the journals of a line's choices that have begun up to date.
+    pub fn update(&mut self, line: &mut Line, origin: &Origin, answer: &Answer, model: &ModelInfo) {
+        for (index, choice) in answer.choices().iter().enumerate() {
+            let ticket = &choice.ticket;
+            if matches!(ticket.progress().phase, Phase::Queued { .. }) {
+                continue;
+            }
+            let path = self.path(origin, index, model);
+            // One that could not be opened may be a newer version's.
+            if !line.0.contains_key(&index) && !path.exists() {
+                let id = origin.custom_id.as_deref().unwrap_or_default();
+                let opening = Opening::of(ticket, model, id, &hex(&origin.hash));
+                let created = Journal::create(&path, opening, ticket.prompt_tokens());
+                line.0.extend(self.tolerate(created).map(|journal| (index, journal)));
+            }
+            if let Some(journal) = line.0.get_mut(&index) {
+                let (scores, output) = choice.held();
+                let added = journal.add_scores(1, scores).and_then(|()| journal.add_output(output));
+                self.tolerate(added.and_then(|()| journal.sync()));
+            }
+        }
+    }
+
+    /// A journal only saves time, so its faults never fail a line.
+    fn tolerate<T>(&mut self, result: journal::Result<T>) -> Option<T> {
+        let warn = |error: &journal::JournalError| {
+            if !std::mem::replace(&mut self.has_warned, true) {
+                tracing::warn!(
+                    "a line that is interrupted may be answered from its start: {error}"
+                );
+            }
+        };
+        result.inspect_err(warn).ok()
+    }
+
+    /// For a job that is complete. What this version cannot read, it leaves.
+    pub fn remove_all(&self) {
+        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
+            let problem = journal::read_opening(&entry.path()).err().map(|error| error.problem);
+            if !matches!(problem, Some(journal::Problem::Newer(_))) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+        let _ = fs::remove_dir(&self.folder);
+    }
+}

@@ -1,0 +1,131 @@
+//! Takes up a request that an earlier process began.
+//!
+//! A token depends on the terms and the tokens before it alone, so that is all there is to restore.
+
+use serde::{Deserialize, Serialize};
+
+use super::mailbox::EVENT_TOKENS;
+use super::sampling::Sampler;
+use super::sequence::Sequence;
+use super::validate::Job;
+use super::{Failure, FinishReason, Prompt, Request, SamplingOptions, Scored};
+use crate::backend::Backend;
+use crate::text::{TokenId, Tokenizer};
+
+/// What a request was accepted as, beside its prompt and its grammar: every default is resolved.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    pub max_tokens: u32,
+    pub sampler: Sampler,
+    pub stop: Vec<String>,
+    pub ignore_eos: bool,
+    pub logprobs: bool,
+    pub top_logprobs: u32,
+    pub prompt_logprobs: bool,
+    pub keep_prefix: bool,
+    pub is_reply: bool,
+    pub opens_thinking: bool,
+}
+
+impl Terms {
+    pub(super) fn of(job: &Job) -> Self {
+        Self {
+            max_tokens: job.max_tokens as u32,
+            sampler: job.sampler,
+            stop: job.stop.clone(),
+            ignore_eos: job.ignore_eos,
+            logprobs: job.logprobs,
+            top_logprobs: job.top_logprobs as u32,
+            prompt_logprobs: job.prompt_logprobs,
+            keep_prefix: job.keep_prefix,
+            is_reply: job.is_reply,
+            opens_thinking: job.thinking,
+        }
+    }
+
+    /// The request that goes on from this output. The engine reports all of that again first.
+    pub fn resume(&self, prompt: Vec<TokenId>, scores: Vec<Scored>, output: Vec<Drawn>) -> Request {
+        let Self { sampler, is_reply, opens_thinking, .. } = *self;
+        Request {
+            max_tokens: Some(self.max_tokens),
+            sampling: SamplingOptions {
+                temperature: Some(sampler.temperature),
+                top_k: Some(u32::try_from(sampler.top_k).unwrap_or(u32::MAX)),
+                top_p: Some(sampler.top_p),
+                min_p: Some(sampler.min_p),
+                repetition_penalty: Some(sampler.repetition_penalty),
+                presence_penalty: Some(sampler.presence_penalty),
+                frequency_penalty: Some(sampler.frequency_penalty),
+                seed: Some(sampler.seed),
+            },
+            stop: self.stop.clone(),
+            ignore_eos: self.ignore_eos,
+            logprobs: self.logprobs,
+            top_logprobs: self.top_logprobs,
+            prompt_logprobs: self.prompt_logprobs,
+            keep_prefix: self.keep_prefix,
+            durable: true,
+            past: Some(Past { is_reply, opens_thinking, scores, output }),
+            ..Request::new(Prompt::Tokens(prompt))
+        }
+    }
+}
+
+/// An output token, with all that was learned from its logits.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Drawn {
+    pub token: TokenId,
+    pub scored: Option<Scored>,
+    /// The share of the model's probability that a grammar removed.
+    pub removed: f64,
+}
+
+#[derive(Clone)]
+pub struct Past {
+    pub(super) is_reply: bool,
+    pub(super) opens_thinking: bool,
+    /// Of the prompt, from its second token.
+    scores: Vec<Scored>,
+    output: Vec<Drawn>,
+}
+
+impl Past {
+    /// What so many scores and tokens take, each with `top` likeliest tokens.
+    pub fn bytes_for(entries: usize, top: usize) -> u64 {
+        entries as u64 * (size_of::<Drawn>() + 16 + 8 * top) as u64
+    }
+
+    pub(super) fn bytes(&self, top: usize) -> u64 {
+        Self::bytes_for(self.scores.len() + self.output.len(), top)
+    }
+
+    /// Whether a model with so many tokens can have given it.
+    pub(super) fn fits(&self, job: &Job, vocab: usize) -> bool {
+        let scores = if job.prompt_logprobs { job.prompt.len() - 1 } else { 0 };
+        let is_scored = self.scores.len() == scores;
+        (is_scored || self.scores.len() < scores && self.output.is_empty())
+            && self.output.len() <= job.max_tokens
+            && self.output.iter().all(|drawn| {
+                (drawn.token as usize) < vocab && drawn.scored.is_some() == job.logprobs
+            })
+    }
+}
+
+impl<B: Backend> Sequence<B> {
+    /// Takes its past as if it had just been computed. Its KV then has that much to catch up on.
+    pub fn relive(&mut self, tokenizer: &Tokenizer) -> Result<Option<FinishReason>, Failure> {
+        let Some(Past { scores, output, .. }) = self.job.past.take() else { return Ok(None) };
+        self.was_resumed = true;
+        self.report_scores(scores);
+        for drawn in output {
+            if let Some(reason) = self.accept(drawn, tokenizer)? {
+                return Ok(Some(reason));
+            }
+            if self.generated().is_multiple_of(EVENT_TOKENS) {
+                self.post_output();
+            }
+        }
+        self.post_output();
+        Ok(None)
+    }
+}

@@ -1,0 +1,97 @@
+//! Gives an unfinished journal's request to the engine again.
+
+use std::sync::Arc;
+
+use tonic::{Code, Status};
+
+use super::live::Halt;
+use crate::engine::{Constraint, Refusal, Ticket};
+use crate::grammar::{Grammar, GrammarError};
+use crate::journal::{GrammarUse, Journal, Record};
+use crate::server::state::Loaded;
+use crate::server::status::status;
+
+/// After so many crashes with no progress between them, a request is resumed only while no other such
+/// request is, so that those that merely rode beside the culprit are cleared.
+const SUSPECT_CRASHES: u32 = 2;
+const MOST_CRASHES: u32 = 5;
+
+pub fn resume(journal: &mut Journal, loaded: &Loaded) -> Result<Ticket, Halt> {
+    let crashes = journal.summary().crashes;
+    if crashes >= MOST_CRASHES {
+        return Err(Halt::lasting(Status::aborted(format!(
+            "the request is set aside: the server died {crashes} times while it ran, with no \
+             progress between; Cancel it with forget to send it anew"
+        ))));
+    }
+    if crashes >= SUSPECT_CRASHES && is_trying_a_suspect(loaded) {
+        return Err(Halt::passing("the server is finding out which request crashes it"));
+    }
+
+    let engine = &loaded.engine;
+    let _memory = (engine.ledger().reserve_soon(journal.request_bytes())).map_err(|shortfall| {
+        Halt::passing(format_args!("there is no memory for it: {shortfall}"))
+    })?;
+    let mut request = journal.request()?;
+    let summary = journal.summary();
+    request.span = super::span(&summary.opening.request_id, None);
+    if let Some(GrammarUse { id, thinking_budget }) = summary.opening.grammar.clone() {
+        request.constraint = Some(Constraint { grammar: grammar(&id, loaded)?, thinking_budget });
+    }
+
+    let numerics_id = &engine.info().numerics_id;
+    if summary.numerics_id != *numerics_id {
+        tracing::warn!(
+            request_id = ?summary.opening.request_id,
+            "its first {} tokens were computed as {:?}, and it goes on as {numerics_id:?}",
+            summary.tokens,
+            summary.numerics_id,
+        );
+        journal.append(&Record::Numerics(numerics_id.clone()))?;
+    }
+    journal.append(&Record::Started)?;
+    journal.sync()?;
+    engine.submit(request).or_else(|refusal| {
+        journal.append(&Record::Paused)?;
+        journal.sync()?;
+        Err(match refusal {
+            Refusal::Busy(_) | Refusal::Unavailable(_) => Halt::passing(refusal),
+            Refusal::TooLarge(cause) => Halt::lasting(status(Code::ResourceExhausted, cause)),
+            Refusal::Invalid { .. } => cannot_resume(refusal),
+        })
+    })
+}
+
+fn is_trying_a_suspect(loaded: &Loaded) -> bool {
+    let running: Vec<_> = loaded.durables.running.lock().values().cloned().collect();
+    // Its own start is counted too.
+    running.iter().any(|live| live.journal.lock().summary().crashes > SUSPECT_CRASHES)
+}
+
+/// The very grammar that the request began with, whatever has become of its name.
+fn grammar(id: &str, loaded: &Loaded) -> Result<Arc<Grammar>, Halt> {
+    let Loaded { engine, grammars, durables, .. } = loaded;
+    let mut known = grammars.entries().into_values().map(|entry| entry.grammar);
+    let recompiled =
+        || durables.recompiled.lock().iter().filter_map(|it| it.upgrade()).find(|it| it.id() == id);
+    if let Some(grammar) = known.find(|grammar| grammar.id() == id).or_else(recompiled) {
+        return Ok(grammar);
+    }
+    let store = &durables.folder.grammars;
+    let stored = store.read(&store.path_of(id), engine.ledger()).map_err(|error| {
+        if error.is_lack_of_memory() { Halt::passing(error) } else { cannot_resume(error) }
+    })?;
+    let grammar = engine.compile_grammar(stored.format, &stored.source).map_err(|error| {
+        let may_pass = matches!(error, GrammarError::Memory(_));
+        if may_pass { Halt::passing(error) } else { cannot_resume(error) }
+    })?;
+    let mut recompiled = durables.recompiled.lock();
+    recompiled.retain(|grammar| grammar.strong_count() > 0);
+    recompiled.push(Arc::downgrade(&grammar));
+    Ok(grammar)
+}
+
+fn cannot_resume(cause: impl std::fmt::Display) -> Halt {
+    let message = format!("the request cannot be resumed here: {cause}");
+    Halt::lasting(status(Code::FailedPrecondition, message))
+}
