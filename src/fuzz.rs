@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::grammar::{self, Format, Grammar, TokenKind, Verdict, Vocabulary};
 use crate::memory::{GIB, Ledger, MIB};
 use crate::model::Blueprint;
-use crate::text::{Message, TokenId, Tokenizer};
+use crate::text::{Message, Template, TokenId, Tokenizer};
 
 /// A GGUF file. One of even length is padded with zeros, which stand for its tensors.
 ///
@@ -87,6 +87,17 @@ pub fn gbnf(input: &[u8]) {
     }
 }
 
+/// A chat template. It renders a conversation within its limits, or is refused in one line.
+pub fn template(input: &[u8]) {
+    let turns = [("system", "Be brief."), ("user", "Hé"), ("assistant", "<think>a</think> b")];
+    let messages = turns.map(|(role, text)| Message { role: role.into(), content: text.into() });
+    let template = Template::compile(&String::from_utf8_lossy(input), Vec::new());
+    match template.and_then(|template| template.render(messages.into_iter(), Some(true))) {
+        Ok(text) => assert!(text.len() as u64 <= 2 * MIB),
+        Err(refusal) => assert_one_line(&refusal.to_string()),
+    }
+}
+
 fn assert_one_line(message: &str) {
     assert!(message.len() < 4000 && !message.contains(char::is_control), "{message:?}");
 }
@@ -94,7 +105,7 @@ fn assert_one_line(message: &str) {
 #[test]
 fn the_seeds_and_what_fuzzing_has_found_pass() {
     let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/inputs");
-    for (name, target) in [("gguf", gguf as fn(&[u8])), ("gbnf", gbnf)] {
+    for (name, target) in [("gguf", gguf as fn(&[u8])), ("gbnf", gbnf), ("template", template)] {
         for entry in root.join(name).read_dir().unwrap().map(Result::unwrap) {
             eprintln!("{:?}", entry.path());
             target(&std::fs::read(entry.path()).unwrap());

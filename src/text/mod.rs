@@ -13,6 +13,8 @@ mod vocabulary;
 mod words;
 
 pub use stream::TextStream;
+#[cfg(any(test, fuzzing))]
+pub use template::Template;
 pub use tokenizer::Tokenizer;
 
 pub type TokenId = u32;
