@@ -9,6 +9,7 @@ use crate::checkpoint::Checkpoint;
 use crate::disk::DiskFile;
 use crate::error::{Error, Result};
 use crate::grammar::{self, Format, Grammar, TokenKind, Verdict, Vocabulary};
+use crate::journal::{self, Journal, Problem};
 use crate::memory::{GIB, Ledger, MIB};
 use crate::model::Blueprint;
 use crate::text::{Message, Template, TokenId, Tokenizer};
@@ -87,6 +88,43 @@ pub fn gbnf(input: &[u8]) {
     }
 }
 
+/// A journal without its checksums, which no fuzzer could guess. A line that starts with `!` gets none.
+///
+/// It is refused and left as it is, or else it loses at most its tail and gives a request.
+pub fn journal(input: &[u8]) {
+    let mut bytes = Vec::new();
+    for line in input.split_inclusive(|&byte| byte == b'\n') {
+        if let (false, Some(json)) = (line.starts_with(b"!"), line.strip_suffix(b"\n")) {
+            bytes.extend(journal::format::checksum(json, bytes.len() as u64).bytes());
+        }
+        bytes.extend(line.strip_prefix(b"!").unwrap_or(line));
+    }
+    let file = tempfile::NamedTempFile::new().expect("a temporary file");
+    std::fs::write(&file, &bytes).expect("room");
+    let opened = Journal::open(file.path());
+    let left = std::fs::read(&file).expect("it is still there");
+    let journal = match opened {
+        Ok(journal) => journal.expect("it exists"),
+        Err(refusal) => {
+            assert!(matches!(refusal.problem, Problem::Damaged(_) | Problem::Newer(_)));
+            return assert!(left == bytes);
+        }
+    };
+    let summary = journal.summary();
+    assert!(bytes.starts_with(&left) && left.len() as u64 >= summary.bytes);
+    assert!(journal.request_bytes() >= 4 * u64::from(summary.opening.prompt_tokens));
+    journal.request().expect("what opens gives a request");
+    let (mut reader, mut tokens) = (journal.reader(), 0);
+    while reader.is_before(summary.bytes) {
+        for record in reader.read(summary.bytes, |_| true).expect("what opens can be replayed") {
+            if let journal::Record::Tokens(more) = record {
+                tokens += more.len();
+            }
+        }
+    }
+    assert_eq!(tokens, summary.tokens);
+}
+
 /// A chat template. It renders a conversation within its limits, or is refused in one line.
 pub fn template(input: &[u8]) {
     let turns = [("system", "Be brief."), ("user", "Hé"), ("assistant", "<think>a</think> b")];
@@ -105,7 +143,8 @@ fn assert_one_line(message: &str) {
 #[test]
 fn the_seeds_and_what_fuzzing_has_found_pass() {
     let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/inputs");
-    for (name, target) in [("gguf", gguf as fn(&[u8])), ("gbnf", gbnf), ("template", template)] {
+    let targets: [fn(&[u8]); 4] = [gguf, gbnf, journal, template];
+    for (name, target) in ["gguf", "gbnf", "journal", "template"].into_iter().zip(targets) {
         for entry in root.join(name).read_dir().unwrap().map(Result::unwrap) {
             eprintln!("{:?}", entry.path());
             target(&std::fs::read(entry.path()).unwrap());

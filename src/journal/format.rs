@@ -120,7 +120,7 @@ pub fn heading() -> String {
 }
 
 /// The offset is part of the checksum, so a line holds only where it was written.
-fn checksum(json: &[u8], offset: u64) -> String {
+pub fn checksum(json: &[u8], offset: u64) -> String {
     format!("{:0SUM_DIGITS$x} ", XxHash3_64::oneshot_with_seed(offset, json))
 }
 
@@ -149,7 +149,10 @@ impl<R: BufRead> Records<R> {
             .ok()
             .and_then(|line| line.strip_prefix(MAGIC)?.strip_suffix('\n')?.parse::<u32>().ok());
         match version {
-            Some(VERSION) => Ok(Self { source, offset: line.len() as u64 }),
+            // "01" would move the first record from where readers look for it.
+            Some(VERSION) if line == heading().as_bytes() => {
+                Ok(Self { source, offset: line.len() as u64 })
+            }
             Some(version) if version > VERSION => Err(Problem::Newer(version)),
             _ => Err(Problem::Damaged("it does not begin as a journal does")),
         }
