@@ -44,7 +44,7 @@ def write_tasks(folder: Path) -> list[str]:
         "test_split": "test",
         "doc_to_text": "Question: {{question}}\nAnswer:",
     }
-    tasks = {
+    tasks: dict[str, dict[str, Any]] = {
         "choose": {
             "output_type": "multiple_choice",
             "doc_to_choice": "choices",

@@ -220,7 +220,8 @@ def write_model(folder: Path, config: Config) -> int:
             room = SHARD_BYTES
         shards[-1].append(tensor)
         room -= tensor.size
-    places, generator = {}, random.Random(0)
+    places: dict[str, str] = {}
+    generator = random.Random(0)
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         write_shard(folder / name, shard, generator)
