@@ -118,7 +118,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=33)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    draft = Path(subprocess.check_output([args.binary, "pull", harness.DRAFT], text=True).strip())
+    draft = harness.pull(args.binary, harness.DRAFT)
     if not args.model.exists():
         args.model.parent.mkdir(parents=True, exist_ok=True)
         random_experts.write(args.model, LAYERS, draft / "tokenizer.json")

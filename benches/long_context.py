@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--sentences", type=int, default=690, help="of about ten tokens each")
     parser.add_argument("--state-dir", type=Path, default=Path.home(), help="on the disk to test")
     args = parser.parse_args()
-    model = Path(subprocess.check_output([args.binary, "pull", args.model], text=True).strip())
+    model = harness.pull(args.binary, args.model)
     weights = max(model.glob("*.safetensors"), key=lambda file: file.stat().st_size)
     prompt, runs = document(args.sentences), list[harness.Run]()
 

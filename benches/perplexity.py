@@ -2,28 +2,27 @@
 
 import math
 import re
-import subprocess
 from pathlib import Path
 
 import harness
+import peer_setup
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("llama_perplexity", type=Path, help="llama.cpp's llama-perplexity")
-    parser.add_argument("gguf", type=Path)
     parser.add_argument("text", type=Path, help="at least twice the context long")
+    parser.add_argument("--kind", default="Q4_K_M", help="of quantisation")
     parser.add_argument("--context", type=int, default=1024)
     args = parser.parse_args()
 
-    peer = [args.llama_perplexity, "-m", args.gguf, "-f", args.text, "--chunks", "1"]
-    peer += ["-c", str(args.context), "-b", str(args.context), "--no-escape"]
-    log = subprocess.check_output(peer, stderr=subprocess.STDOUT, text=True)
+    model = peer_setup.gguf(args.binary, harness.TARGET, args.kind)
+    sizes = ("--chunks", 1, "-c", args.context, "-b", args.context, "--no-escape")
+    log = harness.watch(peer_setup.llama("perplexity"), "-m", model, "-f", args.text, *sizes).log
     theirs = float(re.findall(r"PPL = ([\d.]+)", log)[-1])
 
     # llama.cpp scores the second half of a context. The first token has no score.
     text = args.text.read_text()[: 6 * args.context]
-    options = ("--model", args.gguf, "--raw", "--prompt-logprobs", "--max-tokens", 0)
+    options = ("--model", model, "--raw", "--prompt-logprobs", "--max-tokens", 0)
     answer = harness.run(args.binary, text, *options).answer
     scores = [score for score in answer["prompt_logprobs"] if score is not None]
     assert len(scores) >= args.context, "the text is too short"

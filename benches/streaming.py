@@ -1,14 +1,15 @@
 """Streamed decoding against the disk's own limit, and how well reads and compute overlap."""
 
+import json
 import mmap
 import os
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
 import harness
+from harness import Sample
 
 BLOCK = 4 << 20
 PLAIN = ("--no-speculation", "--temperature", 0, "--ignore-eos")
@@ -38,19 +39,22 @@ def bare_rate(path: Path, threads: int, most_bytes: int | None = None) -> float:
     return total / (time.perf_counter() - start)
 
 
-def read_rate(binary: Path, model: Path, rounds: int) -> None:
+def read_rates(binary: Path, model: Path, rounds: int) -> list[tuple[Sample, Sample]]:
+    """GB/s of decoding and of the bare loop, with the number of threads that suits it best."""
     weights = max(model.glob("*.safetensors"), key=lambda file: file.stat().st_size)
-    bare: dict[int, list[float]] = {threads: [] for threads in (2, 4, 8)}
+    bare: dict[int, list[Sample]] = {threads: [] for threads in (2, 4, 8)}
     ours = []
     for _ in range(rounds):
-        for threads, rates in bare.items():
-            rates.append(bare_rate(weights, threads))
+        for threads, samples in bare.items():
+            rate = bare_rate(weights, threads) / 1e9
+            samples.append(Sample(rate, threads * BLOCK, weights.stat().st_size))
         options = ("--model", model, "--memory", "256MiB", "--max-tokens", 4, *PLAIN)
-        run = harness.run(binary, "Why is the sky blue?", *options)
-        ours.append(run["decode_bytes_read"] / run["decode_seconds"])
-    best = max(median(rates) for rates in bare.values())
-    print("bare loop, GB/s by threads:", {n: round(median(r) / 1e9, 2) for n, r in bare.items()})
-    print(f"decoding: {median(ours) / 1e9:.2f} GB/s, {median(ours) / best:.2f} of the best")
+        done = harness.watch(binary, "run", "--json", "--quiet", *options, "Why is the sky blue?")
+        run = harness.Run(json.loads(done.output))
+        ours.append(done.sample(run["decode_bytes_read"] / run["decode_seconds"] / 1e9))
+    medians = {threads: median(it.rate for it in samples) for threads, samples in bare.items()}
+    harness.log(f"  the bare loop, by threads: {medians}")
+    return list(zip(ours, bare[max(medians, key=medians.__getitem__)], strict=True))
 
 
 def overlap(binary: Path, model: Path, rounds: int) -> None:
@@ -84,8 +88,9 @@ def main() -> None:
     parser.add_argument("--model", default=harness.TARGET, help="a safetensors model's hub id")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    model = Path(subprocess.check_output([args.binary, "pull", args.model], text=True).strip())
-    read_rate(args.binary, model, args.rounds)
+    model = harness.pull(args.binary, args.model)
+    ratios = [ours.rate / bare.rate for ours, bare in read_rates(args.binary, model, args.rounds)]
+    print(f"decoding reads at {median(ratios):.2f} of the bare loop's rate")
     overlap(args.binary, model, args.rounds)
 
 
