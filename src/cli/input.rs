@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use crate::config::files;
+use crate::disk::text;
 use crate::error::Result;
-use crate::grammar::Format;
+use crate::grammar::{Format, file};
 
 pub fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")
@@ -13,13 +13,13 @@ pub fn is_stdin(path: &Path) -> bool {
 /// Reads UTF-8 or UTF-16 of at most `limit` bytes, without its byte order mark.
 pub fn read_text(path: &Path, limit: usize) -> Result<String> {
     if is_stdin(path) {
-        files::read_text_from(std::io::stdin().lock(), "standard input", limit)
+        text::read_text_from(std::io::stdin().lock(), "standard input", limit)
     } else {
-        files::read_text(path, limit)
+        text::read_text(path, limit)
     }
 }
 
 pub fn read_grammar(path: &Path) -> Result<(Format, String)> {
-    let source = read_text(path, files::MAX_GRAMMAR_FILE_BYTES)?;
-    Ok((files::grammar_format(path, &source), source))
+    let source = read_text(path, file::MAX_BYTES)?;
+    Ok((file::format(path, &source), source))
 }

@@ -1,6 +1,5 @@
 //! Settings: a flag beats a `QUEUELLM_*` variable, which beats the TOML file.
 
-pub mod files;
 mod flags;
 mod server;
 mod sources;

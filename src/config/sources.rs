@@ -11,7 +11,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::values::quoted;
-use super::{ServerSettings, Settings, files};
+use super::{ServerSettings, Settings};
+use crate::disk::text::read_text;
 use crate::error::{Error, Result, bad_input};
 
 const PREFIX: &str = "QUEUELLM_";
@@ -42,7 +43,7 @@ impl Provider for Source {
 }
 
 pub fn file(path: &Path) -> Result<Figment> {
-    let text = files::read_text(path, MAX_FILE_BYTES)?;
+    let text = read_text(path, MAX_FILE_BYTES)?;
     // The parser's own report quotes the line, which may hold the token.
     let values = Toml::from_str(&text).map_err(|error| {
         let offset = error.span().map_or(0, |span| text.floor_char_boundary(span.start));

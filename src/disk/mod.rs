@@ -6,6 +6,7 @@ pub mod faults;
 mod file;
 #[cfg(test)]
 mod tests;
+pub mod text;
 mod watch;
 
 use std::fs::File;

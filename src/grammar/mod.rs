@@ -5,6 +5,7 @@
 //! has used up its share of work, which should only prune that branch.
 
 mod check;
+pub mod file;
 mod gbnf;
 mod location;
 mod mask;

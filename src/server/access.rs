@@ -5,7 +5,8 @@ use hyper::header::AUTHORIZATION;
 use sha2::{Digest, Sha256};
 use tonic::Status;
 
-use crate::config::{ServerSettings, files};
+use crate::config::ServerSettings;
+use crate::disk::text::read_text;
 use crate::error::{Result, bad_input};
 
 /// It has to fit in a call's headers.
@@ -24,7 +25,7 @@ impl Access {
             }
             (Some(token), None) => ("server.token", token.0.clone()),
             (None, Some(path)) => {
-                let text = files::read_text(path, 4 * MAX_TOKEN_BYTES);
+                let text = read_text(path, 4 * MAX_TOKEN_BYTES);
                 (
                     "server.token_file",
                     text.map_err(|error| bad_input!("server.token_file: {error}"))?,

@@ -8,10 +8,10 @@ use parking_lot::Mutex;
 
 use super::requests::check_name;
 use super::store::{Store, StoreError, label};
-use crate::config::{ServerSettings, files};
+use crate::config::ServerSettings;
 use crate::engine::Engine;
 use crate::error::{Result, bad_input};
-use crate::grammar::{Format, Grammar, GrammarError};
+use crate::grammar::{self, Format, Grammar, GrammarError};
 use crate::memory::{Reservation, system};
 
 /// Decoding a UTF-16 file holds the file and a growing copy.
@@ -135,10 +135,10 @@ impl Registry {
         }
         // A file that cannot be read, or is too large, gets its message from the reader.
         let size = path.metadata().map_or(0, |file| file.len());
-        let size = size.min(files::MAX_GRAMMAR_FILE_BYTES as u64);
+        let size = size.min(grammar::file::MAX_BYTES as u64);
         let reserved = engine.ledger().reserve(MEMORY_PER_FILE_BYTE * size);
         let mut memory = reserved.map_err(|shortfall| bad_input!("{path:?}: {shortfall}"))?;
-        let (format, mut source) = files::read_grammar(path)?;
+        let (format, mut source) = grammar::file::read(path)?;
         source.shrink_to_fit();
         memory
             .resize(source.len() as u64)

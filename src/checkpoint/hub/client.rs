@@ -13,7 +13,7 @@ use ureq::{Agent, Body};
 
 use super::cache::is_hash;
 use super::{ModelId, home, path_variable, variable};
-use crate::config::files::read_text;
+use crate::disk::text::read_text;
 use crate::error::{Error, Result, bad_input, failed};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";

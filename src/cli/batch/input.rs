@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::storage::{Part, scratch_file};
 use crate::cli::input::is_stdin;
-use crate::config::files::Encoding;
+use crate::disk::text::Encoding;
 use crate::error::{Result, bad_input, failed};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{Definition, json, sentencepiece};
-use crate::config::files::read_text;
+use crate::disk::text::read_text;
 use crate::error::{Result, bad_input};
 use crate::memory::Bytes;
 use crate::text::TokenId;

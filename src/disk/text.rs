@@ -5,11 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use crate::error::{Result, bad_input};
-use crate::grammar::{Format, MAX_SOURCE_BYTES};
 use crate::memory::Bytes;
-
-/// The largest grammar, saved as UTF-16.
-pub const MAX_GRAMMAR_FILE_BYTES: usize = 2 * MAX_SOURCE_BYTES as usize + 2;
 
 /// Reads a file of at most `limit` bytes.
 pub fn read_text(path: &Path, limit: usize) -> Result<String> {
@@ -28,21 +24,6 @@ pub fn read_text_from(source: impl Read, name: &str, limit: usize) -> Result<Str
         return Err(bad_input!("{name} is larger than the limit of {}", Bytes(limit as u64)));
     }
     decode(bytes).map_err(|problem| bad_input!("{name} {problem}; save it as UTF-8"))
-}
-
-pub fn read_grammar(path: &Path) -> Result<(Format, String)> {
-    let source = read_text(path, MAX_GRAMMAR_FILE_BYTES)?;
-    Ok((grammar_format(path, &source), source))
-}
-
-/// No GBNF begins with a brace. The extension decides for the schema `true`, and for a broken one.
-pub fn grammar_format(path: &Path, source: &str) -> Format {
-    let named_json = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
-    if source.trim_start().starts_with('{') || named_json {
-        Format::JsonSchema
-    } else {
-        Format::Gbnf
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -119,12 +100,5 @@ mod tests {
         let error = read_text_from(std::io::repeat(b'a'), "it", 1024).unwrap_err();
         assert_eq!(error.to_string(), "it is larger than the limit of 1KiB");
         assert_eq!(read_text_from(&b"1234"[..], "it", 4).unwrap(), "1234");
-    }
-
-    #[test]
-    fn a_schema_is_known_by_content_or_extension() {
-        assert_eq!(grammar_format(Path::new("-"), "\n {}"), Format::JsonSchema);
-        assert_eq!(grammar_format(Path::new("any.JSON"), "true"), Format::JsonSchema);
-        assert_eq!(grammar_format(Path::new("json.gbnf"), "root ::= \"{\""), Format::Gbnf);
     }
 }
