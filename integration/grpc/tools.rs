@@ -111,6 +111,10 @@ fn the_proto_is_clean_under_buf() {
 #[test]
 #[ignore = "needs python3 with grpcio-tools"]
 fn a_python_stage_pushes_its_vocabulary_and_gets_only_its_terms() {
-    let server = llama_server(&[]);
-    succeeds(Command::new("python3").args(["integration/grpc/upstream_stage.py", &server.address]));
+    let folder = tempfile::tempdir().unwrap();
+    for address in ["127.0.0.1:0".into(), format!("unix:{}/q.sock", folder.path().display())] {
+        let server = llama_server(&["--listen", &address]);
+        let stage = "integration/grpc/upstream_stage.py";
+        succeeds(Command::new("python3").args([stage, &server.address]));
+    }
 }

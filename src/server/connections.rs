@@ -21,9 +21,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::gate::Gate;
-use super::http;
 use super::listener::{Accepted, Listener, Socket};
 use super::state::State;
+use super::{authority, http};
 use crate::memory::KIB;
 
 /// HTTP/2's initial window, never raised: what a connection may send before any of it is read. A
@@ -122,6 +122,8 @@ async fn converse(
 ) -> Result<(), String> {
     let memory = state.allowance.reserve(CONNECTION_BYTES, "its buffers").await;
     let _memory = memory.map_err(|refusal| refusal.message().to_owned())?;
+    let is_unix_grpc = peer.address.is_none() && matches!(door, Door::Grpc(_));
+    let socket = if is_unix_grpc { authority::accept_any(socket) } else { socket };
     let (socket, called) = (TokioIo::new(socket), AtomicBool::new(false));
     match door {
         Door::Grpc(gate) => {

@@ -6,6 +6,7 @@
 
 mod access;
 mod allowance;
+mod authority;
 mod call;
 mod connections;
 mod durable;
