@@ -49,6 +49,9 @@ use crate::telemetry::metrics::{self, EngineReading, RequestMetrics};
 
 /// They only move bytes. Tokenizing, compiling and the model have other threads.
 const ASYNC_THREADS: usize = 2;
+/// Blocking jobs go to the idle threads in turn, so with a long life a trickle of jobs would keep
+/// every thread that a burst ever started.
+const SPARE_THREAD_LIFE: Duration = Duration::from_millis(50);
 /// How long what is still under way after the drain has to end.
 const LAST_WAIT: Duration = Duration::from_secs(2);
 
@@ -65,6 +68,7 @@ pub fn serve(settings: Settings, caller_bytes: u64) -> Result<()> {
     let signalled = signals::watch().map_err(cannot_start)?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(ASYNC_THREADS)
+        .thread_keep_alive(SPARE_THREAD_LIFE)
         .thread_name("grpc")
         .enable_all()
         .build()
