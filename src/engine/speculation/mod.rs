@@ -83,6 +83,7 @@ struct Round<'a> {
     offer: Offer<'a>,
     /// Tokens a second. Zero when the number of nodes is fixed.
     price: f64,
+    began: Instant,
     shared: &'a Shared,
 }
 
@@ -150,26 +151,22 @@ impl<B: Backend> Speculator<B> {
             let root = sequence.tokens[sequence.tokens.len() - 1];
             sequence.tree = Tree::new(root, sequence.lock.as_ref().map(Lock::place));
         }
-        let (requests, plain) = (running.len() as f64, (offer.seconds)(0));
-        let speedup = (self.recent.0 / self.recent.1).max(1.0);
-        let price = if self.fixed_nodes.is_some() { 0.0 } else { speedup * requests / plain };
-        let round = Round { offer: Offer { most_nodes, ..*offer }, price, shared };
+        let price = self.price(self.recent, running.len(), offer);
+        let mut round = Round { offer: Offer { most_nodes, ..*offer }, price, began, shared };
 
-        let steps = self.grow_with_model(running, &round, scratch)?;
+        let steps = self.grow_with_model(running, &mut round, scratch)?;
         if let Some(draft) = &mut self.draft {
             draft.account(steps > 0, offer.byte_seconds);
         }
         if steps == 0 {
-            self.retry_credit += RETRY_SHARE * plain;
+            self.retry_credit += RETRY_SHARE * (offer.seconds)(0);
             self.retry(running, &round, scratch)?;
         }
-        let award = self.grow_with_hints(running, &round);
+        let award = self.grow_with_hints(running, &mut round);
         Self::select(running, award.nodes);
 
         let seconds = began.elapsed().as_secs_f64();
-        let passes = ((offer.seconds)(award.nodes) + seconds) / plain;
-        self.recent =
-            (0.8 * self.recent.0 + 1.0 + award.tokens / requests, 0.8 * self.recent.1 + passes);
+        self.recent = self.recent_with(award, running.len(), &round);
         for sequence in running.iter_mut().filter(|sequence| sequence.is_decoding()) {
             sequence.stats.draft_seconds += seconds;
         }
@@ -178,6 +175,27 @@ impl<B: Backend> Speculator<B> {
             .record("depth", depth as i64)
             .record("steps", steps);
         Ok(award.nodes)
+    }
+
+    /// What [`Self::recent`] becomes if the pass goes ahead with these nodes.
+    fn recent_with(&self, award: Award, requests: usize, round: &Round<'_>) -> (f64, f64) {
+        let seconds = (round.offer.seconds)(award.nodes) + round.began.elapsed().as_secs_f64();
+        let (tokens, passes) =
+            (1.0 + award.tokens / requests as f64, seconds / (round.offer.seconds)(0));
+        (0.8 * self.recent.0 + tokens, 0.8 * self.recent.1 + passes)
+    }
+
+    /// The tokens a second that such a record promises.
+    fn price(&self, (tokens, passes): (f64, f64), requests: usize, offer: &Offer<'_>) -> f64 {
+        let speedup = if self.fixed_nodes.is_some() { 0.0 } else { (tokens / passes).max(1.0) };
+        speedup * requests as f64 / (offer.seconds)(0)
+    }
+
+    /// A growing tree shows what time is worth. Without this, an engine's first pass would price
+    /// it at plain decoding's rate, and take far too many nodes.
+    fn raise_price(&self, award: Award, requests: usize, round: &mut Round<'_>) {
+        let promised = self.price(self.recent_with(award, requests, round), requests, &round.offer);
+        round.price = round.price.max(promised);
     }
 
     /// Seats the likeliest `nodes` nodes of all the trees, and returns that number.
@@ -208,7 +226,7 @@ impl<B: Backend> Speculator<B> {
     fn grow_with_model(
         &mut self,
         running: &mut [Sequence<B>],
-        round: &Round<'_>,
+        round: &mut Round<'_>,
         scratch: &mut [f32],
     ) -> Result<i64> {
         let (mut steps, mut reads_left) =
@@ -270,9 +288,10 @@ impl<B: Backend> Speculator<B> {
     }
 
     /// The nodes for the draft model to read next: none, if they promise less than the step costs.
-    fn next_step(&self, running: &[Sequence<B>], round: &Round<'_>) -> Vec<(usize, NodeId)> {
+    fn next_step(&self, running: &[Sequence<B>], round: &mut Round<'_>) -> Vec<(usize, NodeId)> {
         let Some(draft) = &self.draft else { return Vec::new() };
         let (mut open, award) = open_nodes(running, round);
+        self.raise_price(award, running.len(), round);
         open.retain(|bid| {
             let sequence = &running[bid.sequence];
             !sequence.drafting.sits_out && draft.reaches(sequence, bid.node)
@@ -302,7 +321,7 @@ impl<B: Backend> Speculator<B> {
     }
 
     /// Extends the leaves that would ride with what needs no model.
-    fn grow_with_hints(&mut self, running: &mut [Sequence<B>], round: &Round<'_>) -> Award {
+    fn grow_with_hints(&mut self, running: &mut [Sequence<B>], round: &mut Round<'_>) -> Award {
         let mut expansions_left = READS_PER_RIDER * round.offer.most_nodes + running.len();
         loop {
             let (mut open, award) = open_nodes(running, round);
@@ -310,6 +329,7 @@ impl<B: Backend> Speculator<B> {
             if open.is_empty() || !self.afford(running, open.len()) {
                 return award;
             }
+            self.raise_price(award, running.len(), round);
             expansions_left -= open.len();
             for Bid { sequence, node, .. } in open {
                 propose::expand(
