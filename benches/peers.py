@@ -7,7 +7,7 @@ The first run builds the peers, and the full one writes a 32 GB model.
 import argparse
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -22,7 +22,7 @@ from harness import DRAFT, TARGET, Sample
 
 GIB = 1 << 30
 REQUESTS = 16
-LLAMA_DEPTHS = (8, 16, 32)
+LLAMA_DEPTHS = (4, 8, 16, 32)
 BUDGETS_MIB = (256, 512, 1024, 2048, 3072, 4096)
 HEADING = (
     "| Work | Peer | Ours | Theirs | Ratio | Peak GiB, ours / theirs | GB read, ours / theirs |\n"
@@ -42,6 +42,14 @@ class Bench:
 
     def ours(self, prompt: str, *options: object) -> Sample:
         return contenders.ours(self.binary, prompt, self.tokens, *options)
+
+    def best_chain(self, model: Path, draft: Path, prompt: str, depths: Iterable[int]) -> Sample:
+        """llama.cpp's speculation, at whichever depth turns out to suit this prompt."""
+        tried = [
+            contenders.llama_speculative(model, draft, depth, prompt, self.tokens)
+            for depth in depths
+        ]
+        return max(tried, key=lambda sample: sample.rate)
 
 
 def row(work: str, peer: str, pairs: list[tuple[Sample, Sample]]) -> str:
@@ -68,21 +76,15 @@ def deepened(bench: Bench) -> Path:
 
 def deep_alone(bench: Bench) -> Iterator[str]:
     model, draft = deepened(bench), bench.gguf("Q8_0", DRAFT)
-    plain, speculative, depths = [], [], list(LLAMA_DEPTHS)
+    plain, speculative = [], []
     for prompt in bench.prompts:
         harness.drop_cache(model)
         ours = bench.ours(prompt, "--model", model, "--draft", draft, "--memory", "2GiB")
         plain.append((ours, contenders.llama_plain(model, prompt, 3)))
-        tried = {
-            depth: contenders.llama_speculative(model, draft, depth, prompt, bench.tokens)
-            for depth in depths
-        }
-        # The first prompt picks its best depth.
-        depths = [max(tried, key=lambda depth: tried[depth].rate)]
-        speculative.append((ours, tried[depths[0]]))
+        speculative.append((ours, bench.best_chain(model, draft, prompt, LLAMA_DEPTHS)))
     work = "32 GB, one request, a draft, in 2 GiB"
     yield row(work, "llama.cpp", plain)
-    yield row(work, f"llama.cpp, {depths[0]} drafts", speculative)
+    yield row(work, "llama.cpp with the draft", speculative)
 
 
 def deep_together(bench: Bench) -> Iterator[str]:
@@ -134,12 +136,8 @@ def budgets(bench: Bench) -> Iterator[str]:
         if budget >= 512:
             drafted = bench.ours(prompt, *options, "--draft", draft)
             lines["QueueLLM with a draft"].append((budget, drafted.rate))
-    chains = [
-        contenders.llama_speculative(model, draft, depth, prompt, bench.tokens)
-        for depth in (2, 4, 8)
-    ]
     for name, sample in {
-        "llama.cpp with a draft": max(chains, key=lambda sample: sample.rate),
+        "llama.cpp with a draft": bench.best_chain(model, draft, prompt, (2, 4, 8)),
         "llama.cpp": contenders.llama_plain(model, prompt, bench.tokens),
         "AirLLM": contenders.airllm(harness.pull(bench.binary, TARGET), prompt, 3),
     }.items():
