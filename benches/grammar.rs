@@ -180,7 +180,7 @@ impl Bench {
             let lark = format!("start: TERM (\", \" TERM)* \".\"\nTERM: {}", alternatives(&terms));
             let ours = || {
                 let (grammar, time, peak) = measure(|| self.compile(Format::Gbnf, &gbnf));
-                [time.as_secs_f64() * 1e3, peak, walk(&mut grammar.matcher().unwrap(), &tokens)]
+                [time.as_secs_f64() * 1e3, peak, walk(&mut grammar.matcher(), &tokens)]
             };
             let theirs = || {
                 let grammar = TopLevelGrammar::from_lark(lark.clone());
@@ -207,7 +207,7 @@ impl Bench {
     fn growth(&self, name: &str, format: Format, source: &str, opening: &str, unit: &str) {
         let grammar = self.compile(format, source);
         let (opening, unit) = (self.encode(opening), self.encode(unit));
-        let [mut early, mut late] = [(); 2].map(|()| grammar.matcher().unwrap());
+        let [mut early, mut late] = [(); 2].map(|()| grammar.matcher());
         let go_to = |matcher: &mut Matcher, place: usize| {
             walk(matcher, &opening);
             walk(matcher, &unit.repeat(place.div_ceil(unit.len())));
@@ -219,7 +219,7 @@ impl Bench {
             at_early.push(walk(&mut early, &unit));
             walk(&mut late, &unit);
             at_late.push(walk(&mut late, &unit));
-            early = grammar.matcher().unwrap();
+            early = grammar.matcher();
         }
         let (early, late) = (median(at_early), median(at_late));
         println!("| {name} | {early:.2} | {late:.2} | {:.2} |", late / early);
@@ -231,7 +231,7 @@ impl Bench {
         let before = LIVE.load(Relaxed);
         let (grammar, _, compiling) = measure(|| self.compile(format, source));
         let compiled = (LIVE.load(Relaxed) - before) as f64 / 1e6;
-        let (mean, _, growth) = measure(|| walk(&mut grammar.matcher().unwrap(), &tokens));
+        let (mean, _, growth) = measure(|| walk(&mut grammar.matcher(), &tokens));
         let held = (grammar.memory_bytes() + grammar.matcher_bytes(tokens.len())) as f64 / 1e6;
         let reserved =
             self.reserved_to_compile(format, source).max(grammar.memory_bytes() as f64 / 1e6);

@@ -99,6 +99,8 @@ fn a_json_schema_is_checked_too() {
     let wrong = check(schema, Some("{\n  \"depth\": \"3\"\n}\n"));
     assert_eq!(wrong.status, 1);
     assert!(wrong.stdout.starts_with("no match: line 2, column 12: "), "{}", wrong.stdout);
+    let cut = check(schema, Some("{\"depth\": 3\n")).stdout;
+    assert!(cut.contains("the text ends too early"), "{cut}");
     let unsupported = check(r#"{"not": {"type": "string"}}"#, None);
     assert_eq!(unsupported.status, 2);
     assert!(unsupported.stderr.contains("unsupported keywords"), "{}", unsupported.stderr);

@@ -63,7 +63,7 @@ pub fn gbnf(input: &[u8]) {
         Ok(grammar) => grammar,
         Err(refusal) => return assert_one_line(&refusal.to_string()),
     };
-    let (mut matcher, mut rest) = (grammar.matcher().expect("it compiled"), text.as_bytes());
+    let (mut matcher, mut rest) = (grammar.matcher(), text.as_bytes());
     let is_match = loop {
         // A dead end, or beyond the limit on work.
         let Ok(mask) = matcher.mask(matcher.committed()) else { return };

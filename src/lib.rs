@@ -21,6 +21,7 @@ mod memory;
 mod model;
 mod openai;
 mod server;
+mod show;
 mod stream;
 mod telemetry;
 mod text;

@@ -214,3 +214,12 @@ fn what_cannot_work_is_refused_before_anything_is_written() {
     let batch = Batch::new(sample());
     refused(Batch { output: batch.input.clone(), ..batch }, "it is the input");
 }
+
+#[test]
+fn records_and_the_summary_cannot_share_stdout() {
+    for output in ["-", "/dev/stdout"] {
+        let batch = Batch { output: output.into(), ..Batch::new(sample()) };
+        let refused = batch.command(&[]).output().unwrap();
+        assert!(stderr_of(&refused).contains("cannot both go to stdout"), "{output}");
+    }
+}

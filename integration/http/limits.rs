@@ -85,6 +85,9 @@ fn bad_requests_get_errors_that_name_the_cause() {
     assert_error(get("/v1/embeddings"), 404, "unknown_url", "/v1/completions");
     assert_error(get(CHAT), 405, "method_not_allowed", "POST");
     assert_eq!(get("/v1/models/a%2Fb%20c").json(200), get("/v1/models").json(200)["data"][0]);
+    assert_eq!(get("/v1/models/a%2Fb%20c/").json(200)["id"], "a/b c");
+    let ids = post(&address, COMPLETIONS, &json!({"prompt": vec![7; 4097]}));
+    assert_error(ids, 400, "context_length_exceeded", "context of 4096");
 }
 
 #[test]
@@ -184,10 +187,11 @@ async fn large_bodies_and_large_answers_stay_within_the_budget() {
         for body in [&ids, &nested, &huge].repeat(3) {
             scope.spawn(|| {
                 let reply = Reply::read(open(body));
-                assert!([400, 429].contains(&reply.status), "{}", reply.text());
+                assert!([400, 413, 429].contains(&reply.status), "{}", reply.text());
             });
         }
     });
+    assert_error(Reply::read(open(&huge)), 413, "request_too_large", "beyond the memory budget");
     assert!(stalled.into_iter().all(|reply| reply.text().len() > 1 << 20));
     assert!(peak_rss(server.pid()).unwrap() <= 96 << 20);
     let client = server.client().await;

@@ -49,12 +49,6 @@ impl<'a, Buffer> Band<'a, Buffer> {
             part(self.biases + factors, biases),
         ]
     }
-
-    /// Where the last part ends in the buffer.
-    #[allow(dead_code, reason = "for backends that copy a band")]
-    pub fn end(&self) -> usize {
-        self.parts(0..self.rows.len()).into_iter().map(|part| part.end).fold(self.start, usize::max)
-    }
 }
 
 impl<Buffer: Deref<Target = [u8]>> Band<'_, Buffer> {

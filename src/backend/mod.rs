@@ -30,7 +30,7 @@ pub use heads::{HeadPart, HeadProduct};
 pub const NO_MLX: &str =
     "this build has no MLX, which needs Apple Silicon or the cargo feature mlx";
 
-/// A device. Work may be queued; [`Backend::fence`] and [`Backend::download`] wait for it.
+/// A device. Work may be queued; [`Backend::download`] waits for it.
 pub trait Backend: Sized + Send + 'static {
     /// Page-aligned host memory that the streamer fills with weights.
     type Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static;
@@ -88,12 +88,13 @@ pub trait Backend: Sized + Send + 'static {
     fn operand_bytes(&self, max_rows: usize, max_cols: usize) -> u64;
     fn page_bytes(&self, shape: AttentionShape) -> u64;
     /// An upper bound on the backend's own host memory (stacks, scratch) for such a model.
-    fn overhead_bytes(&self, shape: AttentionShape, max_cols: usize) -> u64;
+    fn overhead_bytes(&self, shape: AttentionShape) -> u64;
 
     fn upload(&self, values: &[f32], cols: usize, out: &mut Self::Rows);
     /// The values in row-major order, once all queued work is done.
     fn download<'a>(&self, rows: &'a mut Self::Rows) -> Result<&'a [f32]>;
-    /// Makes it safe to refill a buffer that queued work reads, and reports any failure so far.
+    /// Reports any failure so far, before a buffer is refilled. The buffer itself waits for the work
+    /// that reads it, whenever it is changed or dropped.
     fn fence(&self, buffer: &Self::Buffer) -> Result<()>;
 
     /// `out[r] = x[r] / rms(x[r]) * weight`, for each head as wide as `weight`, which has one row.

@@ -1,5 +1,6 @@
 //! A model's shape and settings, whichever format they came from.
 
+use std::ops::RangeInclusive;
 use std::path::Path;
 
 use super::fields::Fields;
@@ -201,17 +202,23 @@ impl ModelConfig {
 }
 
 impl SamplingDefaults {
+    // A request has the same ranges, since one that is resumed states the defaults that it began with.
+    pub const TEMPERATURES: RangeInclusive<f32> = 0.0..=100.0;
+    pub const PENALTIES: RangeInclusive<f32> = 0.1..=10.0;
+
     /// Reads the settings that both formats have, given what this one calls the two that differ.
     pub(super) fn read(fields: &Fields, temperature: &str, penalty: &str) -> Result<Self> {
         Ok(Self {
-            temperature: fields.number(temperature, "0 or more", |value| value >= 0.0)?,
+            temperature: fields
+                .number(temperature, "from 0 to 100", |t| Self::TEMPERATURES.contains(&t))?,
             // Some tools write -1 for "no limit".
             top_k: fields
                 .number("top_k", "a whole number", |k| k.fract() == 0.0)?
                 .map(|k| k as u32),
             top_p: fields.number("top_p", "above 0 and at most 1", |p| p > 0.0 && p <= 1.0)?,
             min_p: fields.number("min_p", "from 0 to 1", |p| (0.0..=1.0).contains(&p))?,
-            repetition_penalty: fields.positive(penalty)?,
+            repetition_penalty: fields
+                .number(penalty, "from 0.1 to 10", |p| Self::PENALTIES.contains(&p))?,
         })
     }
 }

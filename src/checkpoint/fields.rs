@@ -6,27 +6,21 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::file::{ModelFile, excerpt, problem};
+use crate::disk::text::decode;
 use crate::error::{Error, Result};
 
 pub type Object = Map<String, Value>;
 
-/// Parses a JSON file of at most `limit` bytes, in UTF-8 or, with a byte-order mark, UTF-16.
+/// Parses a JSON file of at most `limit` bytes, in UTF-8 or UTF-16.
 pub fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<T> {
     let file = ModelFile::open(path)?;
     file.signature()?;
     if file.len > limit {
         return Err(problem!(path, "is too large: {} bytes, and the limit is {limit}", file.len));
     }
-    let from_utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        serde_json::from_str(&String::from_utf16_lossy(&units))
-    };
-    let parsed = match &file.read(0..file.len)?[..] {
-        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => serde_json::from_slice(rest),
-    };
-    parsed.map_err(|error| problem!(path, "is malformed JSON: {}", excerpt(&error.to_string())))
+    let text = decode(file.read(0..file.len)?).map_err(|cause| problem!(path, "{cause}"))?;
+    serde_json::from_str(&text)
+        .map_err(|error| problem!(path, "is malformed JSON: {}", excerpt(&error.to_string())))
 }
 
 /// An object of settings. A null counts as absent.

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use crate::disk::{self, DiskFile, Stamp};
 use crate::error::{Error, Result};
+use crate::show::one_line;
 
 /// Formats an [`Error::Input`] that begins with the file at fault.
 macro_rules! problem {
@@ -28,21 +29,6 @@ pub fn shown(path: &Path) -> String {
 /// Text from a file, made fit to stand in a message.
 pub fn excerpt(text: &str) -> String {
     one_line(text, 160)
-}
-
-fn one_line(text: &str, limit: usize) -> String {
-    let mut line = String::new();
-    for (index, character) in text.chars().enumerate() {
-        if index == limit {
-            line.push('…');
-            break;
-        } else if character.is_control() {
-            line.extend(character.escape_default());
-        } else {
-            line.push(character);
-        }
-    }
-    line
 }
 
 pub fn cannot_open(path: &Path, error: &io::Error) -> Error {

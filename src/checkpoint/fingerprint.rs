@@ -1,7 +1,6 @@
 //! A model's identity. Hashing all weights would take minutes, and fine-tunes share their headers,
 //! so it takes the headers and a few samples of every tensor.
 
-use std::fmt::Write;
 use std::ops::Range;
 use std::path::Path;
 
@@ -10,6 +9,7 @@ use sha2::{Digest, Sha256};
 use super::file::ModelFile;
 use super::stored::StoredTensor;
 use crate::error::Result;
+use crate::show::hex;
 
 const SAMPLE_BYTES: u64 = 256;
 const CHUNK_BYTES: u64 = 256 << 10;
@@ -43,10 +43,7 @@ impl Fingerprint {
     }
 
     pub fn finish(self) -> String {
-        self.0.finalize().iter().fold(String::new(), |mut hex, byte| {
-            write!(hex, "{byte:02x}").expect("a String takes any write");
-            hex
-        })
+        hex(&self.0.finalize())
     }
 
     fn add_start(&mut self, file: &ModelFile, len: u64) -> Result<()> {

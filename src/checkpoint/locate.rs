@@ -48,10 +48,7 @@ fn in_folder(folder: &Path) -> Result<Location> {
     let names = visible_names(folder)?;
     let any = |test: fn(&str) -> bool| names.iter().any(|name| test(name));
     let has_safetensors = any(|name| name.ends_with(".safetensors") || name == safetensors::INDEX);
-    // A vision projector or an importance matrix often lies beside the model.
-    let is_model = |name: &&String| {
-        name.ends_with(".gguf") && !name.contains("mmproj") && !name.ends_with("imatrix.gguf")
-    };
+    let is_model = |name: &&String| gguf_model_stem(name).is_some();
     let ggufs = distinct_models(folder, names.iter().filter(is_model));
 
     if has_safetensors && (ggufs.is_empty() || any(|name| name == safetensors::CONFIG)) {
@@ -63,6 +60,24 @@ fn in_folder(folder: &Path) -> Result<Location> {
     } else {
         Err(problem!(folder, "holds no weights: no .safetensors or .gguf file is in this folder"))
     }
+}
+
+/// A path without its `.gguf`, unless it is a vision projector's or an importance matrix's.
+pub fn gguf_model_stem(path: &str) -> Option<&str> {
+    let is_companion =
+        path.contains("mmproj") || path.contains("imatrix") && type_in(path).is_none();
+    path.strip_suffix(".gguf").filter(|_| !is_companion)
+}
+
+/// The last part of a name that reads as a weight type, such as `Q4_K_M` or `bf16`.
+pub fn type_in(name: &str) -> Option<&str> {
+    name.rsplit(['-', '.', '/']).find(|part| {
+        let letters = part.find(|letter: char| letter.is_ascii_digit()).map(|digit| &part[..digit]);
+        let families = ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP"];
+        letters.is_some_and(|letters| {
+            families.iter().any(|family| family.eq_ignore_ascii_case(letters))
+        })
+    })
 }
 
 fn is_pickle(name: &str) -> bool {

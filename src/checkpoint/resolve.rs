@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::hub::{Hub, ModelId, Outline};
 use crate::error::{Result, bad_input};
+use crate::show::one_line;
 
 /// The local path of a `--model` value. A hub id is downloaded unless it is cached.
 pub fn resolve(model: &str) -> Result<PathBuf> {
@@ -18,13 +19,13 @@ pub fn resolve_or_outline(model: &str, outline: &mut Option<Outline>) -> Result<
 }
 
 fn find(model: &str, fetch: impl FnOnce(&Hub, &ModelId) -> Result<PathBuf>) -> Result<PathBuf> {
-    let path = Path::new(model);
+    let (path, shown) = (Path::new(model), one_line(model, 300));
     match path.symlink_metadata() {
         Ok(_) => return Ok(path.into()),
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {}
-        Err(error) => return Err(bad_input!("cannot open the model {model:.300?}: {error}")),
+        Err(error) => return Err(bad_input!("cannot open the model \"{shown}\": {error}")),
     }
-    let missing = format!("model {model:.300?} not found: there is no such file or folder");
+    let missing = format!("model \"{shown}\" not found: there is no such file or folder");
     let Some(id) = ModelId::parse(model) else {
         return Err(bad_input!("{missing}, and it is not a Hugging Face id (owner/name[:QUANT])"));
     };

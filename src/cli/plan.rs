@@ -54,15 +54,16 @@ impl Args {
         let Some((prompt, output)) = self.prompt_tokens.zip(self.output_tokens) else {
             return Ok(None);
         };
-        let (longest, context) = (prompt as usize + output as usize, counter.context());
-        if longest > context {
+        let (tokens, context) = (prompt as usize + output as usize, counter.context());
+        if tokens > context {
             return Err(bad_input!(
-                "--prompt-tokens and --output-tokens come to {longest}, but the model's context is {context}"
+                "--prompt-tokens and --output-tokens come to {tokens}, but the model's context is {context}"
             ));
         }
         let requests = u64::from(self.requests.unwrap_or(1));
         let [prompt_tokens, output_tokens] =
             [prompt, output].map(|each| requests * u64::from(each));
+        let longest = [prompt as usize, output as usize];
         Ok(Some(Workload { requests, prompt_tokens, output_tokens, longest }))
     }
 }

@@ -6,6 +6,7 @@ use super::output;
 use crate::checkpoint::hub::{Cached, Hub, ModelId};
 use crate::error::{Result, bad_input};
 use crate::memory::Bytes;
+use crate::show::quoted;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,8 +18,9 @@ pub struct Args {
 }
 
 pub fn run(Args { model, update }: Args) -> Result<ExitCode> {
-    let id = ModelId::parse(&model)
-        .ok_or_else(|| bad_input!("{model:.300?} is not a Hugging Face id (owner/name[:QUANT])"))?;
+    let id = ModelId::parse(&model).ok_or_else(|| {
+        bad_input!("{} is not a Hugging Face id (owner/name[:QUANT])", quoted(&model))
+    })?;
     let hub = Hub::from_environment()?;
     let path = match hub.cached(&id).filter(|_| !update) {
         Some(Cached { path, bytes }) => {

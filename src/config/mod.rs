@@ -11,6 +11,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use figment::Figment;
+use figment::value::Value;
 use serde::Deserialize;
 
 pub use flags::EngineFlags;
@@ -155,11 +156,12 @@ impl Settings {
 
     /// Expands `~`, and starts a path from the file at the file's folder.
     fn locate_paths(&mut self, figment: &Figment) {
-        let locate = |key: &str, path: &mut PathBuf| {
-            let file = figment.find_metadata(key).and_then(|origin| origin.source.as_ref());
+        let locate_value = |value: Option<&Value>, path: &mut PathBuf| {
+            let file = value.and_then(|value| figment.get_metadata(value.tag())?.source.as_ref());
             let folder = file.and_then(|file| file.file_path()?.parent());
             *path = folder.unwrap_or(Path::new("")).join(expand_home(path));
         };
+        let locate = |key, path: &mut _| locate_value(figment.find_value(key).ok().as_ref(), path);
         for (key, model) in [("model", &mut self.model), ("draft", &mut self.draft)] {
             let Some(model) = model else { continue };
             let mut path = PathBuf::from(&model);
@@ -175,8 +177,10 @@ impl Settings {
         if let Some(path) = &mut self.server.token_file {
             locate("server.token_file", path);
         }
+        // A name may have dots, so it cannot be part of a key.
+        let grammars = figment.find_value("server.grammars").ok().and_then(Value::into_dict);
         for (name, path) in &mut self.server.grammars {
-            locate(&format!("server.grammars.{name}"), path);
+            locate_value(grammars.as_ref().and_then(|grammars| grammars.get(name)), path);
         }
     }
 

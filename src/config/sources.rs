@@ -10,10 +10,10 @@ use figment::{Figment, Metadata, Profile, Provider};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::values::quoted;
 use super::{ServerSettings, Settings};
 use crate::disk::text::read_text;
 use crate::error::{Error, Result, bad_input};
+use crate::show::quoted;
 
 const PREFIX: &str = "QUEUELLM_";
 pub const CONFIG_VARIABLE: &str = "QUEUELLM_CONFIG";

@@ -133,7 +133,8 @@ fn no_error_or_dump_shows_the_token() {
 
 #[test]
 fn paths_start_at_the_file_or_at_home() {
-    let toml = "model = './m'\ndraft = 'owner/name'\nstate_dir = 's'\nserver.token_file = '~/t'";
+    let toml = "model = './m'\ndraft = 'owner/name'\nstate_dir = 's'\nserver.token_file = '~/t'\n\
+                server.grammars.'terms.v2' = 'terms.gbnf'";
     let settings = load(toml, &[], &["--preload-grammar", "g=g.gbnf"]).unwrap();
     let folder = settings.state_dir().unwrap().parent().unwrap().to_owned();
     assert!(folder.is_absolute());
@@ -141,4 +142,5 @@ fn paths_start_at_the_file_or_at_home() {
     assert_eq!(settings.draft.unwrap(), "owner/name");
     assert_eq!(settings.server.token_file, Some(std::env::home_dir().unwrap().join("t")));
     assert_eq!(settings.server.grammars["g"], Path::new("g.gbnf"));
+    assert_eq!(settings.server.grammars["terms.v2"], folder.join("terms.gbnf"));
 }

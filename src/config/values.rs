@@ -1,5 +1,6 @@
 //! Values as people write them. Each reads the same from a flag, a variable and a TOML file.
 
+use crate::show::quoted;
 use std::fmt;
 use std::num::NonZeroU32;
 
@@ -42,14 +43,6 @@ pub fn parsed<'de, D: Deserializer<'de>, T, Field: From<T>>(
     parse(text.trim())
         .map(Field::from)
         .map_err(|expected| de::Error::custom(format!("must be {expected}, not {}", quoted(&text))))
-}
-
-/// A user's text, escaped and cut short for a message.
-pub fn quoted(text: &str) -> String {
-    match text.char_indices().nth(80) {
-        Some((end, _)) => format!("{:?}...", &text[..end]),
-        None => format!("{text:?}"),
-    }
 }
 
 /// Text that is not empty, such as a name or a path.

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -158,6 +158,15 @@ pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
 pub fn sync_folder(folder: &Path) -> io::Result<()> {
     let opened = File::open(folder)?;
     call(&folder.into(), Operation::Sync, 0, 0, |_| opened.sync_all())
+}
+
+/// Makes a private folder, and returns once that would survive a power cut.
+pub fn create_folder(folder: &Path) -> io::Result<()> {
+    if folder.is_dir() {
+        return Ok(());
+    }
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    sync_folder(&folder.join(".."))
 }
 
 /// Whether the error may be the device's or the network's, and not the request's.

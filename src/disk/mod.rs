@@ -1,5 +1,5 @@
 //! Storage: the interface that stored bytes pass through, and the system calls that std lacks.
-#![allow(unsafe_code)]
+#![allow(unsafe_code, reason = "system calls that std lacks")]
 
 #[cfg(test)]
 pub mod faults;
@@ -14,7 +14,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-pub use file::{DiskFile, Stamp, rename, sync_folder};
+pub use file::{DiskFile, Stamp, create_folder, rename, sync_folder};
 pub use watch::Watch;
 
 /// Direct I/O needs its offset, length and buffer aligned to this.

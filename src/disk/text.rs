@@ -50,7 +50,8 @@ impl Encoding {
     }
 }
 
-fn decode(mut bytes: Vec<u8>) -> Result<String, String> {
+/// The error says what the bytes are instead.
+pub fn decode(mut bytes: Vec<u8>) -> Result<String, String> {
     match Encoding::of(&bytes)? {
         (Encoding::Utf16(unit), mark) => return decode_utf16(&bytes[mark..], unit),
         (Encoding::Utf8, mark) => drop(bytes.drain(..mark)),

@@ -140,7 +140,6 @@ impl<B: Backend> Worker<B> {
         outbox.pay_with(output);
         let tokenizer = &self.shared.intake.tokenizer;
         let lock = job.constraint.as_ref().map(|rule| Lock::new(rule, tokenizer, job.ignore_eos));
-        let lock = lock.transpose().map_err(|error| outbox.fail(error.into())).ok()?;
         let kv = KvCache::new(&self.pool, job.prompt.len());
         let mut sequence = Sequence::new(job, outbox, kv, lock, own, tokenizer);
         sequence.stats.queue_seconds = since.elapsed().as_secs_f64();

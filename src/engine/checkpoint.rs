@@ -19,17 +19,6 @@ impl<B: Backend> Worker<B> {
 }
 
 impl<B: Backend> Sequence<B> {
-    /// False if its caller has let go of it. One that is cancelled for good gives up its checkpoints.
-    pub fn stays(&mut self) -> bool {
-        if !self.outbox.is_abandoned() {
-            return true;
-        }
-        if self.outbox.is_cancelled() {
-            self.discard_checkpoints();
-        }
-        false
-    }
-
     pub fn discard_checkpoints(&mut self) {
         if self.was_resumed || self.kv.has_checkpointed() {
             self.kv.discard_checkpoints(&self.tokens);

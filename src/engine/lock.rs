@@ -33,17 +33,13 @@ struct Removed {
 }
 
 impl Lock {
-    pub fn new(
-        constraint: &Constraint,
-        tokenizer: &Tokenizer,
-        avoid_ending: bool,
-    ) -> Result<Self, GrammarError> {
-        let matcher = constraint.grammar.matcher()?;
+    pub fn new(constraint: &Constraint, tokenizer: &Tokenizer, avoid_ending: bool) -> Self {
+        let matcher = constraint.grammar.matcher();
         let place = match (constraint.thinking_budget, tokenizer.thinking_marks()) {
             (left @ 1.., Some(marks)) => Place::Thinking { left, close: marks.close },
             _ => Place::Answer(matcher.committed()),
         };
-        Ok(Self { matcher, place, avoid_ending, removed: Removed::default() })
+        Self { matcher, place, avoid_ending, removed: Removed::default() }
     }
 
     pub fn place(&self) -> Place {

@@ -32,7 +32,7 @@ struct Contents {
     ended: bool,
     abandoned: bool,
     /// It was abandoned, and will never be resumed.
-    cancelled: bool,
+    renounced: bool,
     memory: Option<Reservation>,
 }
 
@@ -61,8 +61,8 @@ impl Outbox {
         self.0.contents.lock().abandoned
     }
 
-    pub fn is_cancelled(&self) -> bool {
-        self.0.contents.lock().cancelled
+    pub fn is_renounced(&self) -> bool {
+        self.0.contents.lock().renounced
     }
 
     pub fn set_phase(&self, phase: Phase) {
@@ -130,7 +130,7 @@ impl Ticket {
 
     /// Says that a durable request will never be resumed, so its checkpoints can go when this does.
     pub fn renounce(&self) {
-        self.mailbox.contents.lock().cancelled = true;
+        self.mailbox.contents.lock().renounced = true;
     }
 
     /// After the last event, gives back what was reserved for output beyond the `bytes` that the

@@ -133,7 +133,9 @@ impl Engine {
             Some(built) => Arc::clone(built),
             unbuilt => unbuilt.insert(Vocabulary::new(self.tokenizer(), self.ledger())?).clone(),
         };
-        Grammar::compile(format, source, &vocabulary, self.ledger())
+        let compiled = Grammar::compile(format, source, &vocabulary, self.ledger());
+        crate::memory::system::release_free_pages();
+        compiled
     }
 
     /// Validates, tokenizes and queues, on the calling thread.

@@ -2,14 +2,11 @@
 
 use super::mailbox::EVENT_TOKENS;
 use super::scoring::score;
-use super::sequence::{Ending, Sequence, check_finite};
+use super::sequence::{Sequence, check_finite};
 use super::{Event, Failure, Phase, Scored};
 use crate::backend::Backend;
 use crate::error::Result;
 use crate::kv::{Score, Scoring};
-
-/// A disk that damages pages this often will not get better.
-const MOST_REWINDS: usize = 8;
 
 impl<B: Backend> Sequence<B> {
     /// Whether some of its prompt's scores are yet to be reported.
@@ -35,19 +32,6 @@ impl<B: Backend> Sequence<B> {
             }
         }
         Ok(())
-    }
-
-    /// Goes back to before any page that was found damaged. `None` if there is none, and an error
-    /// inside if that has happened too often.
-    pub fn rewind_to_loss(&mut self) -> Option<Option<Ending>> {
-        self.kv.rewind_to_loss().then(|| {
-            self.cached_tokens = self.cached_tokens.min(self.kv.len());
-            self.drafting.drop_cache();
-            self.rewinds += 1;
-            let cause =
-                format!("the KV cache keeps coming back damaged from {}", self.kv.last_loss());
-            (self.rewinds > MOST_REWINDS).then_some(Err(Failure::Storage(cause)))
-        })
     }
 
     /// Scores the next tokens of the prompt, one for each row of `logits`.

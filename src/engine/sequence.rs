@@ -17,6 +17,9 @@ use crate::memory::Reservation;
 use crate::model::Batch;
 use crate::text::{TokenId, Tokenizer};
 
+/// A disk that damages pages this often will not get better.
+const MOST_REWINDS: usize = 8;
+
 /// How a request ended, short of being cancelled.
 pub type Ending = Result<FinishReason, Failure>;
 
@@ -87,6 +90,30 @@ impl<B: Backend> Sequence<B> {
 
     pub fn generated(&self) -> usize {
         self.tokens.len() - self.job.prompt.len()
+    }
+
+    /// False if its caller has let go of it. One that is cancelled for good gives up its checkpoints.
+    pub fn stays(&mut self) -> bool {
+        if !self.outbox.is_abandoned() {
+            return true;
+        }
+        if self.outbox.is_renounced() {
+            self.discard_checkpoints();
+        }
+        false
+    }
+
+    /// Goes back to before any page that was found damaged. `None` if there is none, and an error
+    /// inside if that has happened too often.
+    pub fn rewind_to_loss(&mut self) -> Option<Option<Ending>> {
+        self.kv.rewind_to_loss().then(|| {
+            self.cached_tokens = self.cached_tokens.min(self.kv.len());
+            self.drafting.drop_cache();
+            self.rewinds += 1;
+            let cause =
+                format!("the KV cache keeps coming back damaged from {}", self.kv.last_loss());
+            (self.rewinds > MOST_REWINDS).then_some(Err(Failure::Storage(cause)))
+        })
     }
 
     pub fn is_decoding(&self) -> bool {

@@ -104,8 +104,9 @@ impl<B: Backend> Survey<B> {
             Some(job) => (costs.total(job), costs.describe(job)),
             None => {
                 let tokens = TOKENS_TO_START.min(self.intake.context);
+                let kv = costs.kv.least_resident_bytes(tokens, costs.spill_quota);
                 (
-                    costs.kv.least_resident_bytes(tokens, costs.spill_quota) + MIB,
+                    if costs.device_kv.is_some() { MIB } else { kv + MIB },
                     format!("a request of {tokens} tokens"),
                 )
             }

@@ -74,7 +74,7 @@ impl Intake {
             Prompt::Raw(_) => {}
             Prompt::Chat(messages) => count_within(field, messages.len(), 1..=MAX_MESSAGES)?,
             Prompt::Tokens(tokens) => {
-                count_within(field, tokens.len(), 1..=self.context)?;
+                self.max_tokens(field, tokens.len(), request.max_tokens)?;
                 if let Some(at) = tokens.iter().position(|&token| token as usize >= self.vocab) {
                     let (vocab, token) = (self.vocab, tokens[at]);
                     let problem = format!("must be below {vocab}, but has {token} at index {at}");
@@ -233,10 +233,14 @@ impl Request {
             return Err(invalid("thinking", "applies only to a conversation".into()));
         }
         let sampling = &self.sampling;
-        within("sampling.temperature", sampling.temperature, 0.0..=100.0)?;
+        within("sampling.temperature", sampling.temperature, SamplingDefaults::TEMPERATURES)?;
         within("sampling.top_p", sampling.top_p, 0.0..=1.0)?;
         within("sampling.min_p", sampling.min_p, 0.0..=1.0)?;
-        within("sampling.repetition_penalty", sampling.repetition_penalty, 0.1..=10.0)?;
+        within(
+            "sampling.repetition_penalty",
+            sampling.repetition_penalty,
+            SamplingDefaults::PENALTIES,
+        )?;
         within("sampling.presence_penalty", sampling.presence_penalty, -2.0..=2.0)?;
         within("sampling.frequency_penalty", sampling.frequency_penalty, -2.0..=2.0)?;
         within("top_logprobs", Some(self.top_logprobs), 0..=MAX_TOP_LOGPROBS)?;

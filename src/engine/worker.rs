@@ -139,13 +139,14 @@ impl<B: Backend> Worker<B> {
 
     /// Nothing runs, and the next request does not fit beside grammars and the queue. Waits a
     /// little, and in the end refuses it rather than let it block the queue for ever.
-    fn starve(&self, since: &mut Option<Instant>) {
+    fn starve(&self, since: &mut Option<(u64, Instant)>) {
         let mut queue = self.shared.queue.lock();
         let Some((id, next)) = queue.front() else {
             *since = None;
             return;
         };
-        if since.get_or_insert_with(Instant::now).elapsed() < MEMORY_PATIENCE {
+        since.take_if(|(starved, _)| *starved != id);
+        if since.get_or_insert_with(|| (id, Instant::now())).1.elapsed() < MEMORY_PATIENCE {
             self.shared.arrived.wait_for(&mut queue, Duration::from_millis(20));
             return;
         }

@@ -1,7 +1,8 @@
 //! Checking a grammar, and a text against it, with no model.
 
-use super::location::{Location, excerpt};
+use super::location::Location;
 use super::{Format, GrammarError, Summary, gbnf, prepare, schema};
+use crate::show::one_line;
 
 pub struct Report {
     pub summary: Summary,
@@ -40,7 +41,11 @@ impl Mismatch {
         let found = match &text[self.offset..] {
             "" => "the text ends too early".into(),
             "\n" | "\r\n" if self.may_end => "only the final line end is too much".into(),
-            rest => format!("unexpected \"{}\"", excerpt(rest, 24)),
+            // A schema's text is trimmed before it is matched.
+            rest if rest.trim_ascii().is_empty() && self.expected.contains(&rest.as_bytes()[0]) => {
+                "the text ends too early".into()
+            }
+            rest => format!("unexpected \"{}\"", one_line(rest, 24)),
         };
         format!("{}: {found}; expected {}", Location::of(text, self.offset), self.alternatives())
     }

@@ -1,4 +1,4 @@
-//! Places in a text, as an editor counts them, and excerpts that are safe to print.
+//! Places in a text, as an editor counts them.
 
 use std::fmt;
 
@@ -27,22 +27,6 @@ impl fmt::Display for Location {
     }
 }
 
-/// The first `limit` characters, with those that a terminal would not show escaped.
-pub fn excerpt(text: &str, limit: usize) -> String {
-    let mut shown = String::new();
-    let mut characters = text.chars();
-    for character in characters.by_ref().take(limit) {
-        match character {
-            '"' | '\'' | '\\' => shown.push(character),
-            _ => shown.extend(character.escape_debug()),
-        }
-    }
-    if characters.next().is_some() {
-        shown.push('…');
-    }
-    shown
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -52,10 +36,5 @@ mod tests {
         let text = "a\r\nb\rc\n東京x";
         assert_eq!(Location::of(text, 0), Location { line: 1, column: 1 });
         assert_eq!(Location::of(text, text.len() - 1), Location { line: 4, column: 3 });
-    }
-
-    #[test]
-    fn excerpts_are_short_and_printable() {
-        assert_eq!(excerpt("é\u{1b}\"\nabc", 4), "é\\u{1b}\"\\n…");
     }
 }

@@ -30,6 +30,7 @@ pub use self::tree::State;
 pub use self::vocabulary::TokenKind;
 pub use self::vocabulary::Vocabulary;
 use crate::memory::{Bytes, Ledger, MIB, Reservation, Shortfall};
+use crate::show::hex;
 use crate::text::TokenId;
 
 /// The largest source of any format.
@@ -130,11 +131,11 @@ impl Grammar {
         }
     }
 
-    pub fn matcher(self: &Arc<Self>) -> Result<Matcher, GrammarError> {
-        Ok(Matcher(match &self.compiled {
+    pub fn matcher(&self) -> Matcher {
+        Matcher(match &self.compiled {
             Compiled::Gbnf(gbnf) => Box::new(GbnfWalker::new(Arc::clone(gbnf))),
             Compiled::Schema(schema) => Box::new(SchemaWalker::new(Arc::clone(schema))),
-        }))
+        })
     }
 }
 
@@ -158,8 +159,7 @@ pub fn content_id(format: Format, source: &str) -> String {
         Format::Gbnf => "gbnf\n",
         Format::JsonSchema => "json_schema\n",
     };
-    let digest = Sha256::new().chain_update(tag).chain_update(source).finalize();
-    digest.iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(&Sha256::new().chain_update(tag).chain_update(source).finalize())
 }
 
 /// Changes a reservation from the peak of compiling to what stays, waiting if that is more.
@@ -169,7 +169,7 @@ fn resize_patiently(
     ledger: &Arc<Ledger>,
 ) -> Result<(), Shortfall> {
     if reservation.resize(bytes).is_err() {
-        *reservation = ledger.reserve_within(bytes, PATIENCE)?;
+        reservation.absorb(ledger.reserve_within(bytes - reservation.bytes(), PATIENCE)?);
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ mod tests;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufRead, BufReader, Read};
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -78,7 +78,7 @@ impl Journal {
             options.read(true).write(true).create_new(true).mode(0o600);
             let file = at(
                 path,
-                create_folder(folder).and_then(|()| DiskFile::open_with(&draft, &options)),
+                disk::create_folder(folder).and_then(|()| DiskFile::open_with(&draft, &options)),
             )?;
             at(path, lock(&file))?;
             let mut start = format::heading().into_bytes();
@@ -251,7 +251,7 @@ impl Journal {
     /// Gives it a name in another folder. A power cut may undo that.
     pub fn move_to(&mut self, path: &Path) -> Result<()> {
         let folder = path.parent().unwrap_or(path);
-        at(path, create_folder(folder).and_then(|()| disk::rename(&self.path, path)))?;
+        at(path, disk::create_folder(folder).and_then(|()| disk::rename(&self.path, path)))?;
         self.path = path.to_owned();
         Ok(())
     }
@@ -305,15 +305,6 @@ pub fn read_opening(path: &Path) -> Result<Opening> {
         }
     };
     at(path, read())
-}
-
-/// Makes a private folder, and returns once that would survive a power cut.
-pub fn create_folder(folder: &Path) -> io::Result<()> {
-    if folder.is_dir() {
-        return Ok(());
-    }
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    disk::sync_folder(&folder.join(".."))
 }
 
 fn lock(file: &DiskFile) -> std::result::Result<(), Problem> {

@@ -244,6 +244,23 @@ fn no_damage_to_a_kept_file_is_believed() {
 }
 
 #[test]
+fn a_lost_page_sends_its_user_back_though_a_kept_file_has_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let (rig, tokens) = (|| Rig::new(folder.path(), "model", None, 4, 20), [5; 320]);
+    let own = rig();
+    let mut cache = own.adopt(&tokens);
+    (32..=320).step_by(32).for_each(|end| drop(own.advance(&mut cache, &tokens[..end]).unwrap()));
+    rig().run(&tokens, true);
+    let mut pool = own.pool.borrow_mut();
+    let spilled = pool.catalog.entries().find(|(_, entry)| entry.stack.is_none()).unwrap().0;
+    pool.condemn(spilled);
+    let found = pool.find_kept(&tokens);
+    pool.release(&found.keys, true);
+    drop(pool);
+    assert!(cache.rewind_to_loss());
+}
+
+#[test]
 fn a_newer_file_is_never_read_replaced_or_removed() {
     let folder = tempfile::tempdir().unwrap();
     let (rig, tokens) = (|| Rig::new(folder.path(), "model", None, 4, 20), [5; 96]);

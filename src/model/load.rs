@@ -163,7 +163,7 @@ impl<B: Backend> Blueprint<B> {
     /// The memory of the model without its matrices, its activations and its KV.
     pub fn fixed_bytes(&self) -> u64 {
         self.vector_bytes
-            + self.backend.overhead_bytes(self.kv.shape, self.widths.operand)
+            + self.backend.overhead_bytes(self.kv.shape)
             + self.plan.bands.len() as u64 * B::BUFFER_PADDING
     }
 
@@ -228,7 +228,7 @@ impl<B: Backend> Blueprint<B> {
                     let held = &mut buffer[filled..][..ty.row_bytes(matrix.cols)];
                     filled += held.len();
                     blocks::dequantize(matrix.ty, row, &mut values);
-                    blocks::quantize(ty, &values, held);
+                    blocks::quantize(&values, held);
                 }
             }
         }

@@ -10,17 +10,11 @@ use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::{ApiError, Kind};
+use crate::show::excerpt;
 
 const MAX_MEMBERS: usize = 64;
-const EXCERPT_BYTES: usize = 80;
 
 type Result<T> = std::result::Result<T, ApiError>;
-
-/// The start of a user's text, for a message.
-pub fn excerpt(text: &str) -> String {
-    let end = text.floor_char_boundary(EXCERPT_BYTES);
-    format!("{}{}", &text[..end], if end < text.len() { "..." } else { "" })
-}
 
 /// An object's members that have not been taken yet. One that is `null` counts as absent.
 #[derive(Default)]

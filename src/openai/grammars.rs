@@ -82,7 +82,6 @@ impl Compiled {
         }
         let param = if format == Format::Gbnf { "grammar" } else { "response_format" };
         let compiled = engine.compile_grammar(format, source);
-        crate::memory::system::release_free_pages();
         let grammar = compiled.map_err(|error| ApiError::of_grammar(&error, param))?;
         let mut known = self.0.lock();
         known.retain(|_, grammar| grammar.strong_count() > 0);

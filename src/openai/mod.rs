@@ -18,10 +18,10 @@ mod tests;
 
 pub use answer::{Answer, unix_time};
 pub use error::{ApiError, Kind};
-pub use fields::{Object, excerpt};
+pub use fields::Object;
 pub use grammars::{Compiled, GrammarChoice};
 pub use json::Json;
-pub use order::{Endpoint, Order, hex};
+pub use order::{Endpoint, Order};
 
 /// Whether a request's `model` means the model called `name`: all of that, or its last part.
 pub fn names_model(given: &str, name: &str) -> bool {

@@ -3,6 +3,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::engine::Prompt;
 use crate::grammar::Format;
+use crate::show::hex;
 
 fn parse(endpoint: Endpoint, more: Value) -> Result<Order, ApiError> {
     let mut body = match endpoint {

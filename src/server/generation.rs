@@ -77,6 +77,9 @@ pub async fn start<R: From<WireEvent> + Send + 'static>(
         Source::Journal(attachment) => (&attachment.summary.opening.terms, attachment.accepted()),
     };
     record.accepted(terms, accepted.prompt_tokens as usize);
+    if !accepted.grammar_id.is_empty() {
+        record.constrained_by(&accepted.grammar_id);
+    }
 
     // A task of its own, because nothing polls the stream of a client that has stopped reading, and
     // the deadline must still free its request.

@@ -43,9 +43,6 @@ impl Record {
                 span.set_attribute(key, value);
             }
         }
-        if let Some(constraint) = &request.constraint {
-            span.set_attribute("queuellm.grammar.id", constraint.grammar.id().to_owned());
-        }
         let figures = RequestRecord {
             operation,
             duration: call.arrived.elapsed(),
@@ -55,6 +52,10 @@ impl Record {
             error: None,
         };
         Self { id: id.to_owned(), call: Arc::clone(call), metrics: loaded.metrics.clone(), figures }
+    }
+
+    pub fn constrained_by(&self, grammar_id: &str) {
+        self.call.span.set_attribute("queuellm.grammar.id", grammar_id.to_owned());
     }
 
     /// Once for each prompt of the call.

@@ -12,7 +12,7 @@ use crate::config::ServerSettings;
 use crate::engine::Engine;
 use crate::error::{Result, bad_input};
 use crate::grammar::{self, Format, Grammar, GrammarError};
-use crate::memory::{Reservation, system};
+use crate::memory::Reservation;
 
 /// Decoding a UTF-16 file holds the file and a growing copy.
 const MEMORY_PER_FILE_BYTE: u64 = 5;
@@ -169,7 +169,6 @@ impl Registry {
             return Err(RegistryError::Full(self.limit));
         }
         let compiled = engine.compile_grammar(format, source);
-        system::release_free_pages();
         let refused = |error| RegistryError::Grammar(label(format), error);
         let grammar = compiled.map_err(refused)?;
         let memory = engine.ledger().reserve_soon(source.len() as u64);

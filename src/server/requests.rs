@@ -9,7 +9,7 @@ use tonic::Status;
 use super::durable::Claim;
 use super::{proto, status};
 use crate::engine::{Prompt, Refusal, Request, SamplingOptions};
-use crate::openai::hex;
+use crate::show::hex;
 use crate::text::Message;
 
 const DEFAULT_GRAMMAR: &str = "terms";

@@ -10,9 +10,11 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+use crate::disk::create_folder;
 use crate::disk::{self, DiskFile, sync_folder};
 use crate::grammar::Format;
 use crate::memory::{Ledger, Reservation, Shortfall};
+use crate::show::hex;
 
 const MAGIC: &str = "queuellm-grammar ";
 const VERSION: u32 = 1;
@@ -108,10 +110,7 @@ impl Store {
 
     /// Replaces the file in one step, and returns once that would survive a power cut.
     pub fn write(&self, name: &str, format: Format, source: &str) -> Result<(), StoreError> {
-        if !self.folder.is_dir() {
-            at(&self.folder, fs::create_dir_all(&self.folder))?;
-            at(&self.folder, sync_folder(&self.folder.join("..")))?;
-        }
+        at(&self.folder, create_folder(&self.folder))?;
         let path = self.path_of(name);
         let _lock = self.lock_to_change(&path)?;
         // One name serves under the lock, so crashes leave at most one such file.
@@ -202,7 +201,7 @@ fn split_line(bytes: &[u8]) -> Result<(&str, &[u8]), Cause> {
 
 pub fn checksum(parts: &[&[u8]]) -> String {
     let hash = parts.iter().fold(Sha256::new(), |hash, part| hash.chain_update(part));
-    hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(&hash.finalize())
 }
 
 #[cfg(test)]

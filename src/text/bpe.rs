@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use super::TokenId;
 use super::vocabulary::{Alphabet, Kind, Vocabulary};
 use crate::error::{Result, bad_input};
+use crate::show::quoted;
 
 /// Which neighbours merge first: the lowest rank, and of equals the leftmost.
 pub enum Ranks {
@@ -64,7 +65,9 @@ impl<'a> MergeList<'a> {
             .map(|spelling| self.vocabulary.spelled(spelling, &mut self.scratch))
         else {
             return Err(bad_input!(
-                "the merge of {left:.40?} and {right:.40?} uses a token that the vocabulary lacks"
+                "the merge of {} and {} uses a token that the vocabulary lacks",
+                quoted(left),
+                quoted(right)
             ));
         };
         self.pairs.insert((left, right), (self.next_rank, merged));

@@ -10,6 +10,7 @@ use super::{Message, THINKING_MARKS, ThinkingMarks, TokenId, chat};
 use crate::checkpoint::TextSource;
 use crate::error::{Result, bad_input};
 use crate::memory::{Bytes, KIB, MIB};
+use crate::show;
 
 /// Control tokens that end a turn in every model that has them. Configs often name only one.
 const END_SPELLINGS: [&str; 10] = [
@@ -78,9 +79,9 @@ impl Tokenizer {
             return Ok(());
         };
         Err(bad_input!(
-            "the draft model has another tokenizer: token {id} is {:.40?} there and {:.40?} in the model",
-            String::from_utf8_lossy(draft.bytes(id)),
-            String::from_utf8_lossy(own.bytes(id)),
+            "the draft model has another tokenizer: token {id} is {} there and {} in the model",
+            show::quoted(&String::from_utf8_lossy(draft.bytes(id))),
+            show::quoted(&String::from_utf8_lossy(own.bytes(id))),
         ))
     }
 

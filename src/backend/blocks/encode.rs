@@ -4,29 +4,17 @@ use half::f16;
 
 use crate::checkpoint::WeightType;
 
-/// Fills `out` with `values` as whole blocks of `ty`, which is Q8_0 or Q4_0.
-pub fn quantize(ty: WeightType, values: &[f32], out: &mut [u8]) {
-    assert!(values.len().is_multiple_of(32) && out.len() == ty.row_bytes(values.len()));
-    let blocks = values.as_chunks().0.iter();
-    match ty {
-        WeightType::Q8_0 => blocks.zip(out.as_chunks_mut().0).for_each(|(v, out)| q8_0(v, out)),
-        WeightType::Q4_0 => blocks.zip(out.as_chunks_mut().0).for_each(|(v, out)| q4_0(v, out)),
-        _ => panic!("there is no quantiser for {ty:?}"),
-    }
+/// Fills `out` with `values` as whole blocks of Q8_0.
+pub fn quantize(values: &[f32], out: &mut [u8]) {
+    assert!(
+        values.len().is_multiple_of(32) && out.len() == WeightType::Q8_0.row_bytes(values.len())
+    );
+    values.as_chunks().0.iter().zip(out.as_chunks_mut().0).for_each(|(v, out)| q8_0(v, out));
 }
 
 fn q8_0(values: &[f32; 32], out: &mut [u8; 34]) {
     let inverse = store_scale(extreme(values).abs() / 127.0, out);
-    out[2..].copy_from_slice(&codes(values, inverse, -127.0, 127.0));
-}
-
-fn q4_0(values: &[f32; 32], out: &mut [u8; 18]) {
-    // The range is lopsided, so the sign of the scale puts the extreme value on its longer side.
-    let inverse = store_scale(extreme(values) / -8.0, out);
-    let codes = codes(values, inverse, -8.0, 7.0);
-    for i in 0..16 {
-        out[2 + i] = codes[i].wrapping_add(8) & 15 | codes[16 + i].wrapping_add(8) << 4;
-    }
+    out[2..].copy_from_slice(&codes(values, inverse));
 }
 
 /// The value of the greatest magnitude.
@@ -50,7 +38,7 @@ fn store_scale(scale: f32, out: &mut [u8]) -> f32 {
 }
 
 /// The nearest integers in two's complement.
-fn codes(values: &[f32; 32], inverse: f32, low: f32, high: f32) -> [u8; 32] {
+fn codes(values: &[f32; 32], inverse: f32) -> [u8; 32] {
     // Adding 1.5 * 2^23 leaves the integer in the low bits. Unlike `round`, it vectorises anywhere.
-    values.map(|value| ((value * inverse).clamp(low, high) + 12_582_912.0).to_bits() as u8)
+    values.map(|value| ((value * inverse).clamp(-127.0, 127.0) + 12_582_912.0).to_bits() as u8)
 }

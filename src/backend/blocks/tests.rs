@@ -42,18 +42,14 @@ fn fp8_decodes_as_torch_does_and_affine_as_mlx_does() {
 fn quantising_picks_the_nearest_level() {
     let mut values = Random::new(1).floats(32 * 50);
     values[..32].fill(0.0);
-    for (ty, steps) in [(WeightType::Q8_0, 127.0), (WeightType::Q4_0, 8.0)] {
-        let (mut bytes, mut back) = (vec![0; ty.row_bytes(values.len())], vec![0.0; values.len()]);
-        quantize(ty, &values, &mut bytes);
-        dequantize(ty, &bytes, &mut back);
-        for (block, back) in values.chunks(32).zip(back.chunks(32)) {
-            let step = block.iter().fold(0f32, |most, value| most.max(value.abs())) / steps;
-            for (value, back) in block.iter().zip(back) {
-                // Q4_0 has no eighth level on the side opposite to its extreme.
-                let clipped = ty == WeightType::Q4_0 && value.abs() > 7.49 * step;
-                let limit = if clipped { 1.01 } else { 0.505 } * step;
-                assert!((value - back).abs() <= limit, "{ty:?}: {value} became {back}");
-            }
+    let ty = WeightType::Q8_0;
+    let (mut bytes, mut back) = (vec![0; ty.row_bytes(values.len())], vec![0.0; values.len()]);
+    quantize(&values, &mut bytes);
+    dequantize(ty, &bytes, &mut back);
+    for (block, back) in values.chunks(32).zip(back.chunks(32)) {
+        let step = block.iter().fold(0f32, |most, value| most.max(value.abs())) / 127.0;
+        for (value, back) in block.iter().zip(back) {
+            assert!((value - back).abs() <= 0.505 * step, "{value} became {back}");
         }
     }
 }

@@ -47,11 +47,22 @@ fn cases(random: &mut Random) -> Vec<(String, Case)> {
     kinds.map(|kind| (format!("{kind:?}"), Case::random(kind.0, kind.1, random))).collect()
 }
 
-pub fn head_products_match_f64<B: Backend>(backend: &B) {
+pub fn small_head_products_match_f64(backend: &impl Backend) {
+    let random = &mut Random::new(25);
+    let cases = [false, true].map(|transposed| {
+        (format!("transposed: {transposed}"), Case::random(WeightType::Q8_0, transposed, random))
+    });
+    check_against_f64(backend, &cases, random);
+}
+
+pub fn head_products_match_f64(backend: &impl Backend) {
     let random = &mut Random::new(21);
+    check_against_f64(backend, &cases(random), random);
+}
+
+fn check_against_f64<B: Backend>(backend: &B, cases: &[(String, Case)], random: &mut Random) {
     // Otherwise the next check shows that bands which end within a head are right too.
     let cuts: &[usize] = if B::BANDS_DECIDE_BITS { &[150, 23] } else { &[150] };
-    let cases = cases(random);
     for ((what, case), &band_rows) in cases.iter().flat_map(|it| cuts.iter().map(move |c| (it, c)))
     {
         let (HeadProduct { from, weights, to, transposed }, cols) = (case.map, case.matrix.cols);

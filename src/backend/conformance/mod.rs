@@ -31,6 +31,7 @@ macro_rules! with_every_check {
             rowwise::scatter_add_is_exact,
             heads::a_head_is_normalised_as_a_row_would_be,
             heads::copy_heads_is_exact,
+            heads::small_head_products_match_f64,
             heads::head_products_match_f64,
             heads::head_products_do_not_depend_on_rows_or_bands,
             rowwise::rowwise_results_do_not_depend_on_other_rows,

@@ -40,6 +40,7 @@ pub fn quick<B: Backend>(backend: &B) -> Result<()> {
         rowwise::add_and_gather_are_exact,
         rowwise::scatter_add_is_exact,
         heads::copy_heads_is_exact,
+        heads::small_head_products_match_f64,
         attention::usual_heads_match_f64
     );
     checks.iter().try_for_each(|check| check.run(backend))

@@ -90,7 +90,7 @@ impl Backend for Cpu {
         Region::footprint(Page::size(shape))
     }
 
-    fn overhead_bytes(&self, shape: AttentionShape, _max_cols: usize) -> u64 {
+    fn overhead_bytes(&self, shape: AttentionShape) -> u64 {
         self.pool.threads() as u64
             * Region::footprint(THREAD_BYTES + attention::scratch_bytes(shape))
             + Arena::OVERHEAD_BYTES

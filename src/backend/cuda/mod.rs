@@ -173,7 +173,7 @@ impl Backend for Cuda {
         Memory::footprint(attention::page_len(shape))
     }
 
-    fn overhead_bytes(&self, _shape: AttentionShape, _max_cols: usize) -> u64 {
+    fn overhead_bytes(&self, _shape: AttentionShape) -> u64 {
         mail::MAIL_BYTES + DRIVER_GROWTH + 3 * Arena::OVERHEAD_BYTES
     }
 

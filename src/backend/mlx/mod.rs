@@ -193,7 +193,7 @@ impl Backend for Mlx {
     }
 
     /// The window, a step whose results outlast it, and the cache, which may take a step too many.
-    fn overhead_bytes(&self, shape: AttentionShape, _max_cols: usize) -> u64 {
+    fn overhead_bytes(&self, shape: AttentionShape) -> u64 {
         let Tiling { step_bytes, cache_bytes, growth_bytes, .. } = self.tiling;
         let step = step_bytes.max(Grid::new(shape, self.tiling).call_bytes());
         ((WINDOW_STEPS + 1) * step + cache_bytes + cache_bytes.min(step)) as u64 + growth_bytes

@@ -136,10 +136,9 @@ pub fn read_model(
             )
         }
     };
-    let sliding_window = match fields.enabled().find(|&key| key == "attention.sliding_window") {
-        Some(key) => fields.count(key, u32::MAX as usize)?.filter(|&window| window < context),
-        None => None,
-    };
+    let sliding_window = fields
+        .whole("attention.sliding_window", u32::MAX as usize)?
+        .filter(|window| (1..context).contains(window));
     let theta = fields.positive("rope.freq_base")?.unwrap_or(rope::DEFAULT_THETA);
     let mut rope_frequencies = rope::frequencies(rotary, theta, &scaling);
     divide_frequencies(&mut rope_frequencies, inventory)?;

@@ -75,10 +75,7 @@ impl Split {
         let split = config::section(metadata, "split.");
         let fields = Fields::new(path, "split.", &split);
         // A merged file keeps these keys, set to 0.
-        let read = |key| match fields.enabled().find(|&enabled| enabled == key) {
-            Some(key) => fields.required_count(key, u16::MAX.into()),
-            None => Ok(0),
-        };
+        let read = |key| fields.whole(key, u16::MAX.into()).map(Option::unwrap_or_default);
         Ok(Self { number: read("no")? + 1, count: read("count")?.max(1) })
     }
 }

@@ -15,6 +15,7 @@ use super::cache::is_hash;
 use super::{ModelId, home, path_variable, variable};
 use crate::disk::text::read_text;
 use crate::error::{Error, Result, bad_input, failed};
+use crate::show::quoted;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT_SECONDS: u64 = 30;
@@ -128,7 +129,7 @@ impl Client {
         let api = format!("{}/api/models/{}", self.endpoint, self.repository);
         let (Revision { sha: commit }, _) = self.json(&format!("{api}/revision/main"))?;
         if !is_hash(&commit) {
-            return Err(failed!("the hub gave a malformed commit, {commit:.80?}"));
+            return Err(failed!("the hub gave a malformed commit, {}", quoted(&commit)));
         }
         let (mut url, mut files) = (format!("{api}/tree/{commit}?recursive=true"), Vec::new());
         for _ in 0..MAX_PAGES {

@@ -15,6 +15,7 @@ use crate::checkpoint::safetensors::{self, CONFIG, INDEX};
 use crate::error::{Error, Result, bad_input};
 use crate::machine::Awake;
 use crate::memory::{Bytes, MIB};
+use crate::show::quoted;
 
 const OPTIONAL: [&str; 5] = [
     "generation_config.json",
@@ -88,7 +89,7 @@ impl<'a> Source<'a, '_> {
 
     fn require(&self, path: &str) -> Result<&'a RemoteFile> {
         self.find(path)
-            .ok_or_else(|| bad_input!("{} lacks the file {path:.200?}", self.id.repository))
+            .ok_or_else(|| bad_input!("{} lacks the file {}", self.id.repository, quoted(path)))
     }
 
     /// Weights come last, so that a snapshot with all its weights has everything.

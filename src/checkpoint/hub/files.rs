@@ -3,30 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use serde::Deserialize;
-
 use crate::checkpoint::fields::read_json;
-use crate::checkpoint::safetensors::{CONFIG, INDEX};
+use crate::checkpoint::locate::{gguf_model_stem, type_in};
+use crate::checkpoint::safetensors::{CONFIG, INDEX, Index, MAX_INDEX_BYTES, SINGLE};
 use crate::error::Result;
 
 /// Either will do. The first is preferred.
 pub const TOKENIZERS: [&str; 2] = ["tokenizer.json", "tokenizer.model"];
-const WEIGHTS: &str = "model.safetensors";
-const MAX_INDEX_BYTES: u64 = 32 << 20;
 
 pub fn is_safetensors_model(paths: &[&str]) -> bool {
-    paths.contains(&CONFIG) && (paths.contains(&WEIGHTS) || paths.contains(&INDEX))
+    paths.contains(&CONFIG) && (paths.contains(&SINGLE) || paths.contains(&INDEX))
 }
 
 /// The weights of a safetensors model. If `paths` has an index, it must be in `snapshot`.
 pub fn safetensors_weights(snapshot: &Path, paths: &[&str]) -> Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-
-    if paths.contains(&WEIGHTS) {
-        return Ok([WEIGHTS.to_owned()].into());
+    if paths.contains(&SINGLE) {
+        return Ok([SINGLE.to_owned()].into());
     }
     let index: Index = read_json(&snapshot.join(INDEX), MAX_INDEX_BYTES)?;
     Ok(index.weight_map.into_values().collect())
@@ -45,10 +37,7 @@ pub struct Quant<'a> {
 pub fn quants<'a>(paths: &[&'a str]) -> Vec<Quant<'a>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for &path in paths {
-        // Vision projectors and importance matrices are GGUF files too.
-        let is_companion =
-            path.contains("mmproj") || path.contains("imatrix") && type_in(path).is_none();
-        if let Some(stem) = path.strip_suffix(".gguf").filter(|_| !is_companion) {
+        if let Some(stem) = gguf_model_stem(path) {
             groups.entry(without_shard(stem).unwrap_or((stem, 1))).or_default().push(path);
         }
     }
@@ -88,17 +77,6 @@ fn without_shard(stem: &str) -> Option<(&str, usize)> {
     let (rest, count) = stem.rsplit_once("-of-")?;
     let (name, number) = rest.rsplit_once('-')?;
     number.parse::<usize>().ok().and(Some((name, count.parse().ok()?)))
-}
-
-/// The last part of a name that reads as a weight type, such as `Q4_K_M` or `bf16`.
-fn type_in(name: &str) -> Option<&str> {
-    name.rsplit(['-', '.', '/']).find(|part| {
-        let letters = part.find(|letter: char| letter.is_ascii_digit()).map(|digit| &part[..digit]);
-        let families = ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP"];
-        letters.is_some_and(|letters| {
-            families.iter().any(|family| family.eq_ignore_ascii_case(letters))
-        })
-    })
 }
 
 #[test]

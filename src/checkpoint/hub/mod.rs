@@ -4,7 +4,6 @@ mod cache;
 #[cfg(feature = "hub")]
 mod client;
 #[cfg(feature = "hub")]
-#[cfg(feature = "hub")]
 mod fetch;
 mod files;
 mod id;

@@ -11,6 +11,7 @@ use super::progress::Progress;
 use crate::disk::{keep_uncached, settle};
 use crate::error::{Error, Result, failed};
 use crate::memory::{Bytes, MIB};
+use crate::show::hex;
 
 const BUFFER_BYTES: usize = 256 << 10;
 /// The most that a download has in the page cache.
@@ -143,8 +144,6 @@ impl Part<'_> {
     }
 
     fn is_intact(&self) -> bool {
-        let digest = self.hash.clone().finish();
-        let hex: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-        hex == self.remote.hash
+        hex(self.hash.clone().finish().as_ref()) == self.remote.hash
     }
 }

@@ -25,7 +25,7 @@ use crate::error::Result;
 
 pub const CONFIG: &str = "config.json";
 pub const INDEX: &str = "model.safetensors.index.json";
-const SINGLE: &str = "model.safetensors";
+pub const SINGLE: &str = "model.safetensors";
 const GENERATION_CONFIG: &str = "generation_config.json";
 const TOKENIZER_FILES: [&str; 6] = [
     "tokenizer.json",
@@ -35,7 +35,7 @@ const TOKENIZER_FILES: [&str; 6] = [
     "chat_template.jinja",
     "chat_template.json",
 ];
-const MAX_INDEX_BYTES: u64 = 32 << 20;
+pub const MAX_INDEX_BYTES: u64 = 32 << 20;
 
 /// The parts of a multimodal model that text never passes through.
 const OTHER_MODALITIES: [&str; 6] =
@@ -110,9 +110,9 @@ fn weight_files(folder: &Path, chosen: Option<&Path>) -> Result<(Vec<PathBuf>, O
 }
 
 #[derive(Deserialize)]
-struct Index {
+pub struct Index {
     /// The file that holds each tensor.
-    weight_map: BTreeMap<String, String>,
+    pub weight_map: BTreeMap<String, String>,
 }
 
 impl Index {

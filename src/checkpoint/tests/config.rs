@@ -182,6 +182,18 @@ fn reads_sampling_defaults() {
     assert_eq!(sampling(all), expected);
     let bad = with_json("llama", "generation_config.json", json!({"top_p": 7}));
     assert!(refusal(bad.path()).contains("generation_config.json: `top_p` is 7"));
+    let bad = with_json("llama", "generation_config.json", json!({"repetition_penalty": 0.05}));
+    assert!(refusal(bad.path()).contains("from 0.1 to 10"));
+}
+
+#[test]
+fn a_folders_model_is_told_from_its_companions() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::copy(fixture("qwen2.gguf"), folder.path().join("m-Q4_K_M-imatrix.gguf")).unwrap();
+    for companion in ["imatrix_m.gguf", "mmproj-F16.gguf"] {
+        fs::write(folder.path().join(companion), "").unwrap();
+    }
+    assert_eq!(open(folder.path()).config, open(&fixture("qwen2.gguf")).config);
 }
 
 #[test]

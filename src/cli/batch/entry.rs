@@ -7,7 +7,8 @@ use crate::config::Settings;
 use crate::error::Result;
 use crate::grammar::content_id;
 use crate::memory::Bytes;
-use crate::openai::{ApiError, Endpoint, GrammarChoice, Kind, Object, Order, excerpt, names_model};
+use crate::openai::{ApiError, Endpoint, GrammarChoice, Kind, Object, Order, names_model};
+use crate::show::excerpt;
 
 const MAX_ID_BYTES: usize = 512;
 

@@ -10,7 +10,8 @@ use super::entry::{Origin, hash};
 use crate::engine::{Engine, ModelInfo, Phase, Request};
 use crate::journal::{self, EXTENSION, Journal, Opening};
 use crate::memory::Reservation;
-use crate::openai::{Answer, hex};
+use crate::openai::Answer;
+use crate::show::hex;
 
 pub struct Journals {
     folder: PathBuf,

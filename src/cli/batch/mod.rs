@@ -17,7 +17,7 @@ mod storage;
 mod window;
 mod workload;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use self::entry::Defaults;
@@ -93,7 +93,7 @@ fn answer_all(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result
     if files::is_stdin(&args.input) && args.grammar.as_deref().is_some_and(files::is_stdin) {
         return Err(bad_input!("--input and --grammar cannot both come from stdin"));
     }
-    if args.json && args.output == Path::new("-") {
+    if args.json && output::is_stdout(&args.output) {
         return Err(bad_input!("--output and --json cannot both go to stdout"));
     }
     let source = args.grammar.as_deref().map(files::read_grammar).transpose()?;

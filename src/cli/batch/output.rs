@@ -11,6 +11,7 @@ use super::job::Job;
 use super::record;
 use super::resume::{self, Held};
 use super::storage::Part;
+use crate::disk::sync_folder;
 use crate::engine::ModelInfo;
 use crate::error::{Error, Result, bad_input, failed};
 use crate::openai::Json;
@@ -30,9 +31,13 @@ enum Target {
     Present(PathBuf, File),
 }
 
+pub fn is_stdout(path: &Path) -> bool {
+    path == Path::new("-") || path == Path::new("/dev/stdout")
+}
+
 impl Destination {
     pub fn open(path: &Path, input: &Path) -> Result<Self> {
-        let is_stdout = path == Path::new("-") || path == Path::new("/dev/stdout");
+        let is_stdout = is_stdout(path);
         let name = if is_stdout { "standard output".to_owned() } else { format!("{path:?}") };
         let open = || match fs::metadata(path) {
             _ if is_stdout => Ok(Target::Stream(io::stdout().as_fd().try_clone_to_owned()?.into())),
@@ -83,7 +88,7 @@ impl Destination {
                 if file.metadata()?.len() > 0 {
                     return Err(io::Error::other("another program has just written it"));
                 }
-                File::open(folder_of(&path))?.sync_all().map(|()| file)
+                sync_folder(folder_of(&path)).map(|()| file)
             }
             Target::Present(path, old) if held.stale_errors > 0 => rewrite(&path, &old, job, held),
             Target::Present(_, mut file) => {
@@ -138,7 +143,7 @@ fn rewrite(path: &Path, old: &File, job: &Job, held: &Held) -> io::Result<File> 
         let file = copy.into_inner()?;
         file.sync_all()?;
         fs::rename(&draft, path)?;
-        File::open(folder_of(path))?.sync_all().map(|()| file)
+        sync_folder(folder_of(path)).map(|()| file)
     };
     write().inspect_err(|_| drop(fs::remove_file(&draft)))
 }

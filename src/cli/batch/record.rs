@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::entry::{Origin, hash};
 use super::storage::Part;
 use crate::engine::{Engine, ModelInfo};
-use crate::openai::{Answer, ApiError, Json, hex};
+use crate::openai::{Answer, ApiError, Json};
+use crate::show::hex;
 
 pub const VERSION: u32 = 1;
 /// How every record begins, apart from white space.

@@ -9,7 +9,8 @@ use super::job::Job;
 use super::resume::Held;
 use crate::engine::{Engine, FinishReason, Phase, Ticket};
 use crate::memory::{Bytes, system};
-use crate::openai::{Answer, ApiError, Order, excerpt};
+use crate::openai::{Answer, ApiError, Order};
+use crate::show::excerpt;
 
 const MOST_SHOWN: u64 = 10;
 

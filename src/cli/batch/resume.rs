@@ -10,7 +10,7 @@ use super::job::Job;
 use super::record::{self, Content, Stamp, Stored, StoredLine};
 use crate::engine::ModelInfo;
 use crate::error::{Error, Result, bad_input};
-use crate::openai::{excerpt, hex};
+use crate::show::{excerpt, hex};
 
 const ADVICE: &str = "give another --output";
 

@@ -145,6 +145,7 @@ impl<'a> Runner<'a> {
         while let Some(flight) = self.flights.get_mut(index) {
             match flight.answer.poll(&mut Context::from_waker(&self.waker)) {
                 Poll::Pending => index += 1,
+                Poll::Ready(Ok(Some(_))) if flight.answer.output_tokens() == 0 => {}
                 Poll::Ready(Ok(Some(_))) => flight.trace.note_output(),
                 Poll::Ready(Ok(None)) => {
                     let Flight { origin, answer, trace, journals, .. } = self.flights.remove(index);

@@ -1,5 +1,6 @@
 //! An input's size in tokens, for `plan --input`.
 
+use std::cmp::max_by_key;
 use std::path::Path;
 
 use super::entry::{Defaults, Entry};
@@ -15,7 +16,7 @@ use crate::openai::{ApiError, Order};
 pub fn workload(path: &Path, settings: &Settings, counter: &Counter) -> Result<Workload> {
     let (defaults, scratch) = (Defaults::of(settings)?, std::env::temp_dir());
     let job = Job::survey(path, defaults, settings.memory_budget(), &scratch)?;
-    let mut total = Workload { requests: 0, prompt_tokens: 0, output_tokens: 0, longest: 0 };
+    let mut total = Workload { requests: 0, prompt_tokens: 0, output_tokens: 0, longest: [0; 2] };
     let mut problems = Problems::default();
     for entry in job.unanswered() {
         let Entry { origin, order } = entry?;
@@ -38,7 +39,9 @@ fn with_order(mut total: Workload, order: &Order, counter: &Counter) -> Result<W
         total.requests += order.n as u64;
         total.prompt_tokens += (order.n * prompt) as u64;
         total.output_tokens += (order.n * output) as u64;
-        total.longest = total.longest.max(prompt + output);
+        total.longest = max_by_key(total.longest, [prompt, output], |&[prompt, output]| {
+            (prompt + output, output)
+        });
     }
     Ok(total)
 }

@@ -31,7 +31,7 @@ pub struct Workload {
     pub output_tokens: u64,
     /// The prompt and output of the largest request.
     #[serde(skip)]
-    pub longest: usize,
+    pub longest: [usize; 2],
 }
 
 /// Counts tokens as the engine would.
@@ -174,7 +174,7 @@ fn on<B: Backend>(
         Some(Workload { requests, prompt_tokens, output_tokens, longest }) => {
             let [prompt, output] =
                 [prompt_tokens, output_tokens].map(|all| (all / requests.max(1)) as usize);
-            let longest = counter.job_of(longest.saturating_sub(output), output)?;
+            let longest = counter.job_of(longest[0], longest[1])?;
             (counter.job_of(prompt, output)?, Some(longest))
         }
         None => {

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::Fault;
-use crate::grammar::location::excerpt;
+use crate::show::one_line;
 
 pub const MAX_REPEAT: u32 = 100_000;
 /// Of one character class or token set.
@@ -166,7 +166,7 @@ impl<'a> Lexer<'a> {
             'u' => 4,
             'U' => 8,
             _ => {
-                let escape = excerpt(&self.source[at..self.offset], 2);
+                let escape = one_line(&self.source[at..self.offset], 2);
                 return Err(Fault::new(at, format!("unknown escape {escape}")));
             }
         };
@@ -185,7 +185,7 @@ impl<'a> Lexer<'a> {
             let is_range = !self.rest().starts_with("-]") && self.eat("-");
             let last = if is_range { self.code_point(open, "[")? } else { first };
             if last < first {
-                let range = excerpt(&self.source[at..self.offset], 24);
+                let range = one_line(&self.source[at..self.offset], 24);
                 return Err(Fault::new(at, format!("the character range {range} is reversed")));
             }
             push_range(&mut ranges, first..=last, open)?;
@@ -259,7 +259,7 @@ impl<'a> Lexer<'a> {
             return Err(Fault::new(at, format!("expected a number, {what}")));
         }
         digits.parse().ok().filter(|&number| number <= limit).ok_or_else(|| {
-            let digits = excerpt(digits, 24);
+            let digits = one_line(digits, 24);
             Fault::new(at, format!("{what} of {digits} is beyond the limit of {limit}"))
         })
     }
@@ -276,7 +276,7 @@ fn unexpected(at: usize, character: char) -> Fault {
         '/' | ';' => "; a comment starts with #",
         _ => "",
     };
-    let shown = excerpt(character.encode_utf8(&mut [0; 4]), 1);
+    let shown = one_line(character.encode_utf8(&mut [0; 4]), 1);
     Fault::new(at, format!("unexpected character {shown}{advice}"))
 }
 

@@ -31,9 +31,10 @@ use self::reader::TokenReader;
 use self::tokens::TokenSets;
 pub use self::walker::GbnfWalker;
 use super::check::{Mismatch, Report, Verdict};
-use super::location::{Location, excerpt};
+use super::location::Location;
 use super::{GrammarError, PATIENCE, Summary, Vocabulary};
 use crate::memory::{Ledger, Reservation};
+use crate::show::one_line;
 
 const MAX_WARNINGS: usize = 20;
 
@@ -81,7 +82,7 @@ impl Warnings {
 
 /// A name from the source, fit for a message.
 fn quote(name: &str) -> String {
-    excerpt(name, 64)
+    one_line(name, 64)
 }
 
 /// Without a vocabulary, token literals stay unresolved.

@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::grammar::GrammarError;
-use crate::grammar::location::{Location, excerpt};
+use crate::grammar::location::Location;
 use crate::memory::MIB;
+use crate::show::one_line;
 
 pub const MAX_SOURCE_BYTES: u64 = MIB;
 const MAX_NESTING: usize = 100;
@@ -94,7 +95,7 @@ fn check_limits(schema: &Value) -> Result<(), String> {
             }
             _ => continue,
         };
-        return Err(format!("\"{}\" {problem}", excerpt(key, 64)));
+        return Err(format!("\"{}\" {problem}", one_line(key, 64)));
     }
     Ok(())
 }
@@ -136,5 +137,5 @@ pub fn refusal(source: &str, cause: &str) -> GrammarError {
     let words = cause.split(' ');
     let mut names = quoted.chain(words.clone().take(1)).chain(words.rev().take(1)).take(8);
     let offset = names.find_map(|name| source.find(&format!("\"{name}\""))).unwrap_or(0);
-    GrammarError::Invalid(format!("{}: {}", Location::of(source, offset), excerpt(&cause, 300)))
+    GrammarError::Invalid(format!("{}: {}", Location::of(source, offset), one_line(&cause, 300)))
 }

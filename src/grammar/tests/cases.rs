@@ -101,7 +101,7 @@ fn doubtful_grammars_get_warnings_and_unspellable_text_is_a_dead_end() {
     for (warning, start) in grammar.warnings().iter().zip(expected) {
         assert!(warning.starts_with(start), "{warning}");
     }
-    let mut matcher = grammar.matcher().unwrap();
+    let mut matcher = grammar.matcher();
     assert_eq!(allowed(&matcher.mask(matcher.committed()).unwrap()), [FIRST_TEXT]);
     matcher.commit(FIRST_TEXT).unwrap();
     assert!(matches!(matcher.mask(matcher.committed()), Err(GrammarError::Stuck(_))));
@@ -111,7 +111,7 @@ fn doubtful_grammars_get_warnings_and_unspellable_text_is_a_dead_end() {
 fn characters_match_only_text_tokens_that_keep_utf8_valid() {
     let texts: [&[u8]; 8] = [b"a", b"a", b"", b"\xC3", b"\xA9", b"\xC0", b"\xED\xA0", b"<|im"];
     let vocabulary = vocabulary_of(&texts);
-    let mut matcher = gbnf("root ::= .*", &vocabulary).unwrap().matcher().unwrap();
+    let mut matcher = gbnf("root ::= .*", &vocabulary).unwrap().matcher();
     assert_eq!(allowed(&matcher.mask(matcher.committed()).unwrap()), [END, 7, 8, 10, 14]);
     for refused in [END, 1, 9, 11, 15, TokenId::MAX] {
         assert!(matcher.advance(matcher.committed(), refused).is_err());
@@ -125,7 +125,7 @@ fn token_literals_match_whole_tokens_beside_characters() {
     let texts: [&[u8]; 4] = [b"a", b"b", b"ab", b"\xC3"];
     let vocabulary = vocabulary_of(&texts);
     let grammar = gbnf(r#"root ::= !<[8]> <filename> | "ab" <file_sep>"#, &vocabulary).unwrap();
-    let mut matcher = grammar.matcher().unwrap();
+    let mut matcher = grammar.matcher();
     let start = matcher.committed();
     assert_eq!(allowed(&matcher.mask(start).unwrap()), [7, 9]);
     let both_ways = matcher.advance(start, 9).unwrap();

@@ -95,7 +95,7 @@ fn ambiguity_and_depth_fail_one_matcher_and_always_at_the_same_token() {
         let mut bystander = after(&grammar, &vocabulary, "n");
         let tokens = tokenize(&vocabulary, unit);
         let [cold, warm] = [(); 2].map(|()| {
-            let mut matcher = grammar.matcher().unwrap();
+            let mut matcher = grammar.matcher();
             tokens.iter().cycle().take(50_000).position(|&token| matcher.commit(token).is_err())
         });
         assert!(cold > Some(at_least), "{cold:?}");
@@ -111,7 +111,7 @@ fn a_grammar_holds_its_share_of_the_budget_until_it_is_dropped() {
         let grammar = Grammar::compile(format, source, &vocabulary, &ledger).unwrap();
         let (promised, held) = (ledger.promised(), grammar.memory_bytes());
         assert!(held < 5 * MIB && grammar.matcher_bytes(256) < MIB);
-        let matcher = grammar.matcher().unwrap();
+        let matcher = grammar.matcher();
         drop(grammar);
         assert_eq!(ledger.promised(), promised);
         drop(matcher);

@@ -58,14 +58,14 @@ fn tokenize(vocabulary: &Vocabulary, text: &str) -> Vec<TokenId> {
 }
 
 fn after(grammar: &Arc<Grammar>, vocabulary: &Vocabulary, text: &str) -> Matcher {
-    let mut matcher = grammar.matcher().unwrap();
+    let mut matcher = grammar.matcher();
     tokenize(vocabulary, text).into_iter().for_each(|token| matcher.commit(token).unwrap());
     matcher
 }
 
 /// Also checks that masks, commits and completeness agree with one another.
 fn accepts(grammar: &Arc<Grammar>, vocabulary: &Vocabulary, text: &str) -> bool {
-    let mut matcher = grammar.matcher().unwrap();
+    let mut matcher = grammar.matcher();
     for token in tokenize(vocabulary, text) {
         let allowed = matcher.mask(matcher.committed()).unwrap().allows(token);
         assert_eq!(matcher.commit(token).is_ok(), allowed, "token {token} of {text:?}");

@@ -58,7 +58,7 @@ fn masks_agree_with_a_brute_force_recogniser() {
                 continue;
             }
         };
-        let (mut matcher, mut text) = (grammar.matcher().unwrap(), Vec::new());
+        let (mut matcher, mut text) = (grammar.matcher(), Vec::new());
         for _ in 0..14 {
             let mask = matcher.mask(matcher.committed()).unwrap();
             assert_eq!(allowed(&mask), expected(&oracle, &vocabulary, &text), "{source}{text:?}");
@@ -81,7 +81,7 @@ fn eviction_and_exploration_change_no_mask_and_no_error() {
         let cache_bytes = random.pick(&[1500, 2000, 3000, 8000]);
         let cramped = || Gbnf::cramped(&source, &vocabulary, cache_bytes).map(Arc::new);
         let (Ok(busy), Ok(quiet)) = (cramped(), cramped()) else { continue };
-        let mut roomy = gbnf(&source, &vocabulary).unwrap().matcher().unwrap();
+        let mut roomy = gbnf(&source, &vocabulary).unwrap().matcher();
         let [mut explorer, mut neighbour] = [(); 2].map(|()| matcher_of(&busy));
         let mut alone = matcher_of(&quiet);
         for _ in 0..40 {
@@ -116,7 +116,7 @@ fn a_walk_that_takes_any_allowed_token_never_leaves_the_language() {
         let mut random = Random(seed);
         let oracle = Oracle::random(&mut random);
         let Ok(grammar) = gbnf(&oracle.source(), &vocabulary) else { continue };
-        let (mut matcher, mut text) = (grammar.matcher().unwrap(), Vec::new());
+        let (mut matcher, mut text) = (grammar.matcher(), Vec::new());
         while text.len() < 60 {
             let token = random.pick(&allowed(&matcher.mask(matcher.committed()).unwrap()));
             if token == END {

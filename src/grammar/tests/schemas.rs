@@ -59,7 +59,7 @@ fn a_walk_that_takes_any_allowed_token_gives_a_valid_value() {
     let vocabulary = vocabulary();
     let grammar = schema(TREE, &vocabulary).unwrap();
     for seed in 0..20 {
-        let (mut random, mut matcher) = (Random(seed), grammar.matcher().unwrap());
+        let (mut random, mut matcher) = (Random(seed), grammar.matcher());
         let mut text = Vec::new();
         while let Some(token) = random.token(&matcher.mask(matcher.committed()).unwrap()) {
             matcher.commit(token).unwrap();
@@ -86,7 +86,7 @@ fn eviction_and_exploration_change_no_mask_and_no_error() {
         let mut tokens = Vec::new();
         loop {
             for (path, mask) in explore(&mut explorer, &mut random, 3) {
-                let mut straight = roomy.matcher().unwrap();
+                let mut straight = roomy.matcher();
                 tokens.iter().chain(&path).for_each(|&token| straight.commit(token).unwrap());
                 assert_eq!(mask, straight.mask(State::COMMITTED).unwrap());
             }

@@ -138,8 +138,10 @@ impl Kept {
 
     /// Makes a prefix of the checkpoint that begins with this page, if there is one.
     pub fn promote(&self, first: Key) {
-        let _ =
-            fs::rename(self.path(first, Purpose::Checkpoint), self.path(first, Purpose::Prefix));
+        let _ = disk::rename(
+            &self.path(first, Purpose::Checkpoint),
+            &self.path(first, Purpose::Prefix),
+        );
     }
 
     /// Removes the checkpoint that begins with this page, if there is one.

@@ -86,7 +86,8 @@ impl<B: Backend> Pool<B> {
             for (Record { tokens, scores, .. }, place) in run {
                 let count = common_prefix(&tokens, page(index));
                 let known = self.catalog.get(parent.then(&tokens));
-                if count == 0 {
+                // Its users may have computed without a lost page, so it stays lost until they go back.
+                if count == 0 || known.is_some_and(Entry::is_lost) {
                     break;
                 } else if known.is_some_and(|entry| !scores.covers(&entry.scores)) {
                     poorer_from.get_or_insert(first * PAGE_SLOTS);

@@ -1,7 +1,7 @@
 //! What the operating system says about memory, and the allocator settings that the budget needs.
 //!
 //! The *resident set* is what the budget bounds. On macOS that is the physical footprint.
-#![allow(unsafe_code)]
+#![allow(unsafe_code, reason = "std has no allocator settings or memory statistics")]
 
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(target_os = "macos", path = "macos.rs")]

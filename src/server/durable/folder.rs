@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use crate::disk::create_folder;
 use crate::journal::{self, EXTENSION, Journal, at};
 use crate::server::store::{Store, checksum};
 
@@ -31,7 +32,8 @@ impl Folder {
         self.root.join("ended").join(checksum(&[id.as_bytes()])).with_extension(EXTENSION)
     }
 
-    /// A journal only moves from the first place to the second, so it cannot slip between them.
+    /// A journal that ends moves from the first place to the second, so it cannot slip between them.
+    /// One that has lost its ending moves back, but only at the desk.
     pub fn has(&self, id: &str) -> bool {
         self.unfinished(id).exists() || self.ended(id).exists()
     }
@@ -44,8 +46,7 @@ impl Folder {
     /// Shuts out other processes from creating and sweeping.
     pub fn lock(&self) -> journal::Result<File> {
         let path = self.root.join("lock");
-        let lock =
-            at(&path, journal::create_folder(&self.root).and_then(|()| File::create(&path)))?;
+        let lock = at(&path, create_folder(&self.root).and_then(|()| File::create(&path)))?;
         at(&path, lock.lock()).map(|()| lock)
     }
 

@@ -115,6 +115,12 @@ impl Durables {
         }
     }
 
+    /// Whether it was waiting.
+    fn stop_waiting(&self, id: &str) -> bool {
+        let mut waiting = self.waiting.lock();
+        waiting.iter().position(|other| other == id).and_then(|at| waiting.remove(at)).is_some()
+    }
+
     fn file_as_ended(&self, journal: &mut Journal) {
         let place = self.folder.ended(&journal.summary().opening.request_id);
         if journal.path() != place
@@ -127,7 +133,6 @@ impl Durables {
 
     /// The journal of a request that is not running, in the folder where it belongs.
     fn open_journal(&self, id: &str) -> journal::Result<Option<Journal>> {
-        self.waiting.lock().retain(|other| other != id);
         let Some(mut journal) = self.folder.open(id)? else { return Ok(None) };
         if journal.summary().has_ended {
             self.file_as_ended(&mut journal);
@@ -229,7 +234,7 @@ fn take_up(
         check(live.journal.lock().summary())?;
         return Ok(Some(live));
     }
-    let was_waiting = durables.waiting.lock().iter().any(|other| other == id);
+    let was_waiting = durables.stop_waiting(id);
     let keep_waiting = || was_waiting.then(|| durables.retry_later(id));
     let journal = durables.open_journal(id).map_err(|error| {
         let Halt { status, will_pass } = error.into();
@@ -313,7 +318,9 @@ pub async fn cancel(
             Some(ended) => ended,
             None => {
                 let journal = durables.open_journal(&id).map_err(|e| status::of_journal(&e))?;
-                end(Live::new(journal.ok_or_else(|| not_found(&id, &owner))?))?
+                let ended = end(Live::new(journal.ok_or_else(|| not_found(&id, &owner))?))?;
+                durables.stop_waiting(&id);
+                ended
             }
         };
         let journal = live.journal.lock();

@@ -13,7 +13,7 @@ use super::reply::{self, Holdings, Outlet, Response};
 use super::{Door, check_model};
 use crate::engine::{Phase, Progress};
 use crate::grammar::Grammar;
-use crate::memory::Reservation;
+use crate::memory::{Bytes, Reservation};
 use crate::openai::{Answer, ApiError, Endpoint, GrammarChoice, Json, Kind, Order};
 use crate::server::call::Call;
 use crate::server::generation::PROGRESS_EVERY;
@@ -47,6 +47,9 @@ pub async fn answer(
     let mut answer = Answer::new(order, &random_id(), &model);
     answer.constrain(grammar);
     let record = Record::begin(answer.id(), &answer.order.request, &call, &loaded);
+    if let Some(constraint) = &answer.order.request.constraint {
+        record.constrained_by(constraint.grammar.id());
+    }
     let mut relay = Relay { answer, _memory: memory, record, call, loaded };
     // A turn for each choice, so that many long prompts do not hold up other callers.
     while !relay.answer.is_submitted() {
@@ -76,6 +79,11 @@ async fn receive(
 ) -> Result<(Order, Reservation), ApiError> {
     let (body, body_memory) = upload.receive(state).await?;
     let parsing = Order::parsing_bytes(body.len() as u64);
+    let needed = parsing + body_memory.bytes();
+    if state.engine().is_some_and(|engine| needed > engine.ledger().limit()) {
+        let message = format!("reading the body takes {}, beyond the memory budget", Bytes(needed));
+        return Err(ApiError::new(Kind::TooLarge, message));
+    }
     let parsing = state.allowance.reserve(parsing, "reading the body").await?;
     let parse = move || {
         let text = str::from_utf8(&body).map_err(|error| {

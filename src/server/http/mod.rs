@@ -17,7 +17,8 @@ use super::call::{Call, Route};
 use super::connections::Peer;
 use super::proto;
 use super::state::{CALL_BYTES, State};
-use crate::openai::{ApiError, Compiled, Endpoint, Kind, excerpt, names_model, unix_time};
+use crate::openai::{ApiError, Compiled, Endpoint, Kind, names_model, unix_time};
+use crate::show::excerpt;
 
 const MODELS: &str = "/v1/models";
 
@@ -116,7 +117,8 @@ impl Door {
                 return completion::answer(self, endpoint, upload, loaded, name, holdings).await;
             }
             Resource::Model => {
-                let asked = percent_decoded(&head.uri.path()[MODELS.len() + 1..]);
+                let asked =
+                    percent_decoded(head.uri.path()[MODELS.len() + 1..].trim_end_matches('/'));
                 check_model(&asked, name)?;
                 card
             }

@@ -3,6 +3,7 @@
 use super::{Definition, Usage, define_added, define_typed, token_type, word_rules};
 use crate::checkpoint::metadata::{Metadata, Value};
 use crate::error::{Result, bad_input};
+use crate::show::quoted;
 use crate::text::TokenId;
 use crate::text::added::AddedToken;
 use crate::text::bpe::{Bpe, MergeList, Ranks};
@@ -25,7 +26,10 @@ fn tokens(keys: Keys) -> Result<(Vocabulary, Vec<AddedToken>)> {
         Some("gpt2") => Alphabet::ByteLevel,
         Some("llama") => Alphabet::SentencePiece,
         Some(other) => {
-            return Err(bad_input!("type {other:.40?} is not supported (these are: gpt2, llama)"));
+            return Err(bad_input!(
+                "type {} is not supported (these are: gpt2, llama)",
+                quoted(other)
+            ));
         }
         None => return Err(bad_input!("tokenizer.ggml.model is missing")),
     };
@@ -80,7 +84,11 @@ fn read(keys: Keys) -> Result<Definition> {
 
 /// Also says whether such models start a text with BOS.
 fn byte_level(keys: Keys, vocabulary: &Vocabulary, words: &mut Words) -> Result<(Bpe, bool)> {
-    let rules = word_rules::named(keys.text("pre")?.unwrap_or("default"))?;
+    let name = keys.text("pre")?.unwrap_or_else(|| {
+        tracing::warn!("the GGUF file names no pre-tokenizer, so GPT-2's is used");
+        "default"
+    });
+    let rules = word_rules::named(name)?;
     words.nfc = rules.nfc;
     rules.patterns.iter().try_for_each(|pattern| words.add_rule(pattern, true))?;
     let lines = keys.texts("merges")?;

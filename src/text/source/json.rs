@@ -12,6 +12,7 @@ use serde_json::value::RawValue;
 
 use super::{Definition, Usage, define_added};
 use crate::error::{Error, Result, bad_input};
+use crate::show::quoted;
 use crate::text::TokenId;
 use crate::text::added::AddedToken;
 use crate::text::bpe::{Bpe, MergeList};
@@ -140,7 +141,7 @@ fn read_tokens(json: &str) -> Result<(File<'_>, Vocabulary, Steps)> {
     let file: File = serde_json::from_str(json).map_err(malformed)?;
     let model = &file.model;
     if let Some(ty) = model.ty.as_ref().filter(|ty| *ty != "BPE") {
-        return Err(bad_input!("its model is {ty:.40?}, and only BPE is supported"));
+        return Err(bad_input!("its model is {}, and only BPE is supported", quoted(ty)));
     }
     let affixes = [&model.continuing_subword_prefix, &model.end_of_word_suffix];
     if affixes.into_iter().flatten().any(|affix| !affix.is_empty()) {
@@ -208,7 +209,7 @@ impl Steps {
                 let keep_gaps = match (behavior.as_str(), invert) {
                     ("Isolated", _) => true,
                     ("Removed", true) => false,
-                    _ => return Err(unsupported(&format!("splitting as {behavior:.40?}"))),
+                    _ => return Err(unsupported(&format!("splitting as {}", quoted(behavior)))),
                 };
                 let pattern = match pattern {
                     Pattern::String(text) => regex_syntax::escape(text),

@@ -1,6 +1,7 @@
 //! The pre-tokenizers that GGUF knows only by name, as their models' tokenizer.json define them.
 
 use crate::error::{Result, bad_input};
+use crate::show::quoted;
 use crate::text::words::GPT2_WORDS;
 
 pub struct WordRules {
@@ -76,7 +77,11 @@ const KNOWN: &[WordRules] = &[
 pub fn named(name: &str) -> Result<&'static WordRules> {
     KNOWN.iter().find(|rules| rules.names.contains(&name)).ok_or_else(|| {
         let names: Vec<_> = KNOWN.iter().flat_map(|rules| rules.names).copied().collect();
-        bad_input!("pre-tokenizer {name:.40?} is not supported (these are: {})", names.join(", "))
+        bad_input!(
+            "pre-tokenizer {} is not supported (these are: {})",
+            quoted(name),
+            names.join(", ")
+        )
     })
 }
 

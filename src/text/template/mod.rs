@@ -1,17 +1,15 @@
 //! A model's Jinja chat template, in the environment that transformers gives it.
 
 mod guard;
+mod tojson;
 mod weight;
 
 use std::ffi::CString;
-use std::io;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
 use minijinja::{Environment, ErrorKind, State, Value, context};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 
+use self::tojson::to_json;
 use self::weight::Weight;
 use super::Message;
 use crate::error::{Error, Result, bad_input};
@@ -21,7 +19,7 @@ const MAX_SOURCE_BYTES: usize = 256 << 10;
 /// A unit of fuel is one instruction, or 64 bytes made or read, so it bounds time and output both.
 const BASE_FUEL: u64 = 20_000;
 const FUEL_PER_MESSAGE: u64 = 1_000;
-const BYTES_PER_FUEL: u64 = 2;
+const MESSAGE_BYTES_PER_FUEL: u64 = 2;
 const MAX_CAUSE_BYTES: usize = 300;
 
 pub struct Template {
@@ -68,7 +66,8 @@ impl Template {
         let mut fuel = BASE_FUEL;
         let messages: Vec<_> = messages
             .map(|Message { role, content }| {
-                fuel += FUEL_PER_MESSAGE + (role.len() + content.len()) as u64 / BYTES_PER_FUEL;
+                fuel +=
+                    FUEL_PER_MESSAGE + (role.len() + content.len()) as u64 / MESSAGE_BYTES_PER_FUEL;
                 Value::from_pairs([("role", role), ("content", content)])
             })
             .collect();
@@ -155,72 +154,6 @@ fn strftime_now(format: String) -> Result<String, minijinja::Error> {
         libc::strftime(buffer.as_mut_ptr().cast(), buffer.len(), format.as_ptr(), &parts)
     };
     Ok(String::from_utf8_lossy(&buffer[..length]).into_owned())
-}
-
-/// Python's `json.dumps`. Jinja's own filter would escape HTML.
-fn to_json(state: &State, value: Value, options: Kwargs) -> Result<String, minijinja::Error> {
-    let Weight { items, bytes, depth } = Weight::of(state, &value)?;
-    let afford = |gap: usize| {
-        weight::afford(state, bytes + items * (size_of::<serde_json::Value>() + gap) as u64)
-    };
-    afford(0)?;
-    let mut json = serde_json::to_value(&value).map_err(invalid)?;
-    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
-        json.sort_all_objects();
-    }
-    let mut bytes = Vec::new();
-    if let Some(indent) = options.get::<Option<u8>>("indent")? {
-        afford(2 * depth * usize::from(indent))?;
-        let indent = vec![b' '; indent.into()];
-        let style = PrettyFormatter::with_indent(&indent);
-        json.serialize(&mut Serializer::with_formatter(&mut bytes, style))
-    } else {
-        let [item, key] = match options.get::<Option<Value>>("separators")? {
-            Some(pair) => {
-                [0, 1].map(|at| pair.get_item_by_index(at).unwrap_or_default().to_string())
-            }
-            None => [", ", ": "].map(str::to_owned),
-        };
-        afford(item.len().max(key.len()))?;
-        json.serialize(&mut Serializer::with_formatter(&mut bytes, Separators { item, key }))
-    }
-    .map_err(invalid)?;
-    let text = String::from_utf8(bytes).map_err(invalid)?;
-    if options.get::<Option<bool>>("ensure_ascii")? != Some(true) {
-        return Ok(text);
-    }
-    let escape = |unit: u16| match u8::try_from(unit) {
-        Ok(byte @ ..0x7F) => char::from(byte).to_string(),
-        _ => format!("\\u{unit:04x}"),
-    };
-    Ok(text.encode_utf16().map(escape).collect())
-}
-
-struct Separators {
-    item: String,
-    key: String,
-}
-
-impl Formatter for Separators {
-    fn begin_array_value<W: ?Sized + io::Write>(
-        &mut self,
-        to: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        if first { Ok(()) } else { to.write_all(self.item.as_bytes()) }
-    }
-
-    fn begin_object_key<W: ?Sized + io::Write>(
-        &mut self,
-        to: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        self.begin_array_value(to, first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, to: &mut W) -> io::Result<()> {
-        to.write_all(self.key.as_bytes())
-    }
 }
 
 #[cfg(test)]

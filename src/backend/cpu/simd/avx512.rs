@@ -26,6 +26,9 @@ impl Avx512 {
     }
 
     /// 16 bytes from each of four places.
+    ///
+    /// # Safety
+    /// Those bytes, `stride` apart, are readable.
     #[inline(always)]
     unsafe fn read_quarters(self, first: *const u8, stride: usize) -> __m512i {
         // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
@@ -38,6 +41,9 @@ impl Avx512 {
     }
 
     /// 32 bytes from each of two places.
+    ///
+    /// # Safety
+    /// Those bytes, `stride` apart, are readable.
     #[inline(always)]
     unsafe fn read_halves(self, first: *const u8, stride: usize) -> __m512i {
         // SAFETY: the caller vouches for the bytes, and `self` for the instructions.
