@@ -41,12 +41,17 @@ fn memory_and_reads_are_those_of_a_run() {
         "--raw",
         "a",
     ];
-    for (folder, spare, share) in [(random_model(100 << 20), 64, 0.1), (random_deepseek(), 2, 0.3)]
+    // Bands that readers have not got round to replacing are used again. In so small a model, a
+    // whole ring of them would let timing decide the bytes read.
+    let small_ring = "--read-ahead=4MiB";
+    for (folder, spare, share, ring) in
+        [(random_model(100 << 20), 28, 0.1, &[small_ring][..]), (random_deepseek(), 2, 0.3, &[])]
     {
         let model = arg(folder.path());
         let smallest = smallest_budget(model, &request);
         let memory = &format!("--memory={}MiB", smallest + spare);
-        let plan = plan(model, &[memory, "--prompt-tokens=1", "--output-tokens=6"]);
+        let plan =
+            plan(model, &[&[memory, "--prompt-tokens=1", "--output-tokens=6"], ring].concat());
         assert!(
             (number(&plan["smallest_budget_bytes"]) / MIB - smallest as f64).abs() <= 1.0,
             "{plan}"
@@ -54,7 +59,7 @@ fn memory_and_reads_are_those_of_a_run() {
         let parts = plan["alone"]["memory"].as_object().unwrap().values();
         assert_eq!(parts.map(number).sum::<f64>(), (smallest + spare) as f64 * MIB);
 
-        let stats = &run_json(model, &[&request[..], &[memory]].concat())["stats"];
+        let stats = &run_json(model, &[&request[..], &[memory], ring].concat())["stats"];
         assert_eq!(plan["job"]["passes"], stats["passes"]);
         let read = number(&stats["decode_bytes_read"]) / number(&stats["decode_passes"]);
         assert_near(number(&plan["alone"]["read_bytes_per_token"]), read, share);
