@@ -17,7 +17,6 @@ mod trie;
 mod vocabulary;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
@@ -29,15 +28,12 @@ pub use self::tree::State;
 #[cfg(any(test, fuzzing))]
 pub use self::vocabulary::TokenKind;
 pub use self::vocabulary::Vocabulary;
-use crate::memory::{Bytes, Ledger, MIB, Reservation, Shortfall};
+use crate::memory::{Bytes, Ledger, MIB, Shortfall};
 use crate::show::hex;
 use crate::text::TokenId;
 
 /// The largest source of any format.
 pub const MAX_SOURCE_BYTES: u64 = 16 * MIB;
-
-/// How long compiling waits for running requests to release memory.
-const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -50,6 +46,7 @@ pub enum GrammarError {
     /// The source is wrong or beyond a limit. The message has line, column and cause.
     #[error("{0}")]
     Invalid(String),
+    /// Compiling never waits. It wanted this much in all when it stopped, and may want more later.
     #[error("the grammar does not fit: {0}")]
     Memory(#[from] Shortfall),
     /// A dead end, a token that is not allowed, or a step beyond the work limit.
@@ -119,6 +116,14 @@ impl Grammar {
         }
     }
 
+    /// The most that compiling it had reserved.
+    pub fn peak_bytes(&self) -> u64 {
+        match &self.compiled {
+            Compiled::Gbnf(gbnf) => gbnf.peak_bytes,
+            Compiled::Schema(schema) => schema.peak_bytes,
+        }
+    }
+
     pub fn warnings(&self) -> &[String] {
         &self.summary.warnings
     }
@@ -162,16 +167,29 @@ pub fn content_id(format: Format, source: &str) -> String {
     hex(&Sha256::new().chain_update(tag).chain_update(source).finalize())
 }
 
-/// Changes a reservation from the peak of compiling to what stays, waiting if that is more.
-fn resize_patiently(
-    reservation: &mut Reservation,
-    bytes: u64,
+/// With this much free, compiling succeeds and so does one request. The answer is exact if `ledger`
+/// has room to translate the source. If not, GBNF gets an upper bound, and a schema fails.
+pub fn memory_need(
+    format: Format,
+    source: &str,
+    vocabulary: &Arc<Vocabulary>,
     ledger: &Arc<Ledger>,
-) -> Result<(), Shortfall> {
-    if reservation.resize(bytes).is_err() {
-        reservation.absorb(ledger.reserve_within(bytes - reservation.bytes(), PATIENCE)?);
+) -> Result<u64, GrammarError> {
+    let grammar = Grammar::compile(format, source, vocabulary, ledger)?;
+    Ok(grammar.peak_bytes().max(grammar.memory_bytes() + grammar.matcher_bytes(0)))
+}
+
+/// The same schema, with the white space between the parts of its JSON left to the model.
+pub fn with_flexible_whitespace(source: &str) -> String {
+    const KEYWORD: &str = r#""x-whitespace":"flexible""#;
+    match source.trim_start_matches('\u{feff}').trim() {
+        "true" => format!("{{{KEYWORD}}}"),
+        schema => match schema.strip_suffix('}').map(str::trim_end) {
+            Some("{") => format!("{{{KEYWORD}}}"),
+            Some(members) => format!("{members},{KEYWORD}}}"),
+            None => source.into(),
+        },
     }
-    Ok(())
 }
 
 fn not_allowed(token: TokenId) -> GrammarError {

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::schema::SchemaTokens;
 use super::trie::TokenTrie;
-use super::{GrammarError, PATIENCE, TokenMask};
+use super::{GrammarError, TokenMask};
 use crate::memory::{Ledger, Reservation};
 use crate::text::{TokenId, Tokenizer};
 
@@ -67,7 +67,7 @@ impl Vocabulary {
         let spelled: usize = tokens.clone().map(|(bytes, _)| bytes.len()).sum();
         let tables = spelled + size * (size_of::<usize>() + 2);
         let peak = tables + spelled * TokenTrie::BYTES_PER_NODE + size * BUILD_BYTES_PER_TOKEN;
-        let mut reservation = ledger.reserve_within(peak as u64, PATIENCE)?;
+        let mut reservation = ledger.reserve(peak as u64)?;
 
         let mut spellings = Vec::with_capacity(spelled);
         let mut offsets = Vec::with_capacity(size + 1);

@@ -32,7 +32,7 @@ use self::tokens::TokenSets;
 pub use self::walker::GbnfWalker;
 use super::check::{Mismatch, Report, Verdict};
 use super::location::Location;
-use super::{GrammarError, PATIENCE, Summary, Vocabulary};
+use super::{GrammarError, Summary, Vocabulary};
 use crate::memory::{Ledger, Reservation};
 use crate::show::one_line;
 
@@ -119,6 +119,7 @@ pub struct Gbnf {
     limits: Limits,
     start: Arc<SavedPosition>,
     cache: Mutex<Cache>,
+    pub peak_bytes: u64,
     reservation: Reservation,
 }
 
@@ -138,13 +139,14 @@ impl Gbnf {
         limits: impl FnOnce(&Automaton, &Vocabulary) -> Limits,
     ) -> Result<(Self, Summary), GrammarError> {
         let census = census::take(source).map_err(invalid(source))?;
-        let mut reservation = ledger.reserve_within(census.peak_bytes, PATIENCE)?;
+        let mut reservation = ledger.reserve(census.peak_bytes)?;
         let (automaton, literals, summary) =
             translate(source, census.nodes, Some(vocabulary)).map_err(invalid(source))?;
         let limits = limits(&automaton, vocabulary);
         let held =
             (automaton.bytes() + literals.bytes()) as u64 + limits.bytes(vocabulary.mask_bytes());
-        super::resize_patiently(&mut reservation, held, ledger)?;
+        reservation.resize(held)?;
+        let peak_bytes = held.max(census.peak_bytes);
 
         let reader = TokenReader { vocabulary: Arc::clone(vocabulary), literals };
         let mut cache = Cache::new(automaton, limits, vocabulary.longest);
@@ -153,7 +155,10 @@ impl Gbnf {
         // Every request needs this mask, and it is usually the costliest.
         let first_mask = cache.mask(position, |machine, from| reader.mask(machine, from));
         first_mask.map_err(too_wide_at_the_start)?;
-        Ok((Self { reader, limits, start, cache: Mutex::new(cache), reservation }, summary))
+        Ok((
+            Self { reader, limits, start, cache: Mutex::new(cache), peak_bytes, reservation },
+            summary,
+        ))
     }
 
     pub fn memory_bytes(&self) -> u64 {

@@ -20,7 +20,7 @@ use self::walker::Parsers;
 pub use self::walker::SchemaWalker;
 use super::check::{Mismatch, Report, Verdict};
 use super::location::Location;
-use super::{GrammarError, PATIENCE, Summary, Vocabulary, resize_patiently};
+use super::{GrammarError, Summary, Vocabulary};
 use crate::memory::{Ledger, MIB, Reservation};
 use crate::text::TokenId;
 
@@ -85,6 +85,7 @@ pub struct Schema {
     slicer: Arc<SlicedBiasComputer>,
     limits: Limits,
     parsers: Mutex<Parsers>,
+    pub peak_bytes: u64,
     reservation: Reservation,
 }
 
@@ -96,7 +97,7 @@ impl Schema {
     ) -> Result<(Self, Summary), GrammarError> {
         let limits = Limits::of(source);
         let tokens = vocabulary.for_schemas(ledger)?;
-        let mut reservation = ledger.reserve_within(limits.compile_bytes, PATIENCE)?;
+        let mut reservation = ledger.reserve(limits.compile_bytes)?;
         let (mut parser, summary) = translate(source, &tokens.factory, limits.for_llguidance())?;
         let slicer = tokens.factory.slicer();
         parser.compute_bias(&*slicer, &[]);
@@ -105,9 +106,10 @@ impl Schema {
         }
         // The lexer is held fresh, in use and in the grammar, and its tables double as they grow.
         let lexers = 4 * parser.lexer_stats().num_bytes + 2 * limits.lexer_bytes;
-        resize_patiently(&mut reservation, (lexers + 32 * source.len()) as u64, ledger)?;
+        reservation.resize((lexers + 32 * source.len()) as u64)?;
+        let peak_bytes = reservation.bytes().max(limits.compile_bytes);
         let (vocabulary, parsers) = (Arc::clone(vocabulary), Mutex::new(Parsers::new(parser)));
-        Ok((Self { vocabulary, slicer, limits, parsers, reservation }, summary))
+        Ok((Self { vocabulary, slicer, limits, parsers, peak_bytes, reservation }, summary))
     }
 
     pub fn memory_bytes(&self) -> u64 {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use llguidance::ParserFactory;
 use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
 
-use crate::grammar::{GrammarError, PATIENCE, Vocabulary};
+use crate::grammar::{GrammarError, Vocabulary};
 use crate::memory::{Ledger, Reservation};
 use crate::text::TokenId;
 
@@ -33,7 +33,7 @@ impl SchemaTokens {
         let nodes = vocabulary.trie.nodes();
         let held = (SPELLING_COPIES * table + TRIE_COPIES * 8 * nodes) as u64;
         let building = (64 * vocabulary.size() + 48 * nodes) as u64;
-        let mut reservation = ledger.reserve_within(held + building, PATIENCE)?;
+        let mut reservation = ledger.reserve(held + building)?;
 
         // llguidance insists on an end token. It gets one past the last id, which masks drop.
         let words: Vec<_> = spellings.chain([&[][..]]).map(<[u8]>::to_vec).collect();
