@@ -30,10 +30,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         for unit in REPEATED {
             let content = format!("x{}x", unit.repeat(TEXT_BYTES / unit.len()));
             let bound = tokenizer.encoding_bytes(content.len());
-            let messages = [Message { role: "user".into(), content }];
+            let messages = [Message::new("user", content)];
             let name = format!("1 MB of {}", unit.escape_default());
             if let Err(error) =
-                measure(&name, Some(bound), || tokenizer.encode_chat(&messages, None))
+                measure(&name, Some(bound), || tokenizer.encode_chat(&messages, Default::default()))
             {
                 println!("  refused: {error}");
             }

@@ -1,8 +1,8 @@
 //! The second promise: the peak resident set stays within `--memory`, and so does the page cache.
 
 use crate::support::{
-    arg, json_of, model, output_and_peak_rss, random_deepseek, random_model, run_command,
-    stderr_of, temp_dir,
+    arg, json_of, long_model, model, output_and_peak_rss, random_deepseek, random_model, refusal,
+    run_command, run_json, stderr_of, temp_dir,
 };
 use crate::weights::random_quantised_models;
 
@@ -15,6 +15,12 @@ pub fn smallest_budget(model: &str, args: &[&str]) -> u64 {
     assert_eq!(output.status.code(), Some(2), "{message}");
     let named = message.split("the smallest that works is ").nth(1).expect(&message);
     named.trim().strip_suffix("MiB").unwrap().parse().unwrap()
+}
+
+/// A short source that takes over 20 MiB to run, since all of its options are open at once.
+pub fn costly_grammar() -> String {
+    let options = Vec::from_iter((0..20_000).map(|option| format!("[0-9]\"{option}\"")));
+    format!("root ::= {}", options.join("|"))
 }
 
 /// Runs within a budget, and returns the bytes that decoding read for each pass.
@@ -37,6 +43,42 @@ fn the_smallest_budget_works_and_spare_memory_saves_reads() {
 
     let reads = [0, 80, 160].map(|spare| run_within(smallest + spare, model, &args));
     assert!(reads[0] > 90 * MIB && reads[1] < reads[0] - 30 * MIB && reads[2] == 0, "{reads:?}");
+}
+
+#[test]
+fn the_smallest_budget_holds_the_grammar_too() {
+    let (llama, folder) = (model("llama"), temp_dir());
+    let sources = [r#"{"type":"object"}"#.into(), costly_grammar()];
+    for source in sources {
+        let path = folder.path().join("grammar");
+        std::fs::write(&path, source).unwrap();
+        let args = ["--max-tokens=6", "--grammar", arg(&path), "hi"];
+        let smallest = smallest_budget(&llama, &args);
+        run_within(smallest, &llama, &args);
+        let mut too_small = run_command(&llama, &args);
+        refusal(too_small.arg(format!("--memory={}MiB", smallest - 4)));
+    }
+}
+
+#[test]
+fn an_answer_with_no_limit_takes_its_memory_as_it_grows() {
+    let folder = long_model();
+    let (long, scores) = (arg(folder.path()), "--top-logprobs=20");
+    let smallest = |limit: &[&str]| smallest_budget(long, &[limit, &[scores, "hi"]].concat());
+    let open = smallest(&[]);
+    assert!(open <= smallest(&["-n512"]) + 1 && open + 100 < smallest(&["-n1000000"]));
+
+    // A grammar ends it, well past its first reservation.
+    let grammar = folder.path().join("digits.gbnf");
+    std::fs::write(&grammar, "root ::= [0-9]{1100}").unwrap();
+    let args = ["--grammar", arg(&grammar), scores, "--temperature=1", "--seed=1", "hi"];
+    let budget = smallest_budget(long, &args) + 1;
+    let mut command = run_command(long, &args);
+    command.args([&format!("--memory={budget}MiB"), "--draft-nodes=8"]);
+    let (output, peak) = output_and_peak_rss(&mut command);
+    let expected = run_json(long, &[&args[..], &["-n2000", "--no-speculation"]].concat());
+    assert_eq!(json_of(&output)["top_logprobs"], expected["top_logprobs"]);
+    assert!(peak <= budget * MIB && expected["finish_reason"] == "stop");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 pub mod collector;
 pub mod http;
 pub mod process;
+pub mod scripted;
 pub mod server;
 
 use std::fs::{self, File};

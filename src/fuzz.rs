@@ -12,7 +12,7 @@ use crate::grammar::{self, Format, Grammar, TokenKind, Verdict, Vocabulary};
 use crate::journal::{self, Journal, Problem};
 use crate::memory::{GIB, Ledger, MIB};
 use crate::model::Blueprint;
-use crate::text::{Message, Template, TokenId, Tokenizer};
+use crate::text::{ChatOptions, Message, Template, TokenId, Tokenizer};
 
 /// A GGUF file. One of even length is padded with zeros, which stand for its tensors.
 ///
@@ -34,7 +34,7 @@ pub fn gguf(input: &[u8]) {
         for token in tokenizer.encode_raw(&content)? {
             tokenizer.token_bytes(token);
         }
-        tokenizer.encode_chat(&[Message { role: "user".into(), content }], None).map(drop)
+        tokenizer.encode_chat(&[Message::new("user", content)], ChatOptions::default()).map(drop)
     };
     match open() {
         Ok(()) => {}
@@ -128,9 +128,10 @@ pub fn journal(input: &[u8]) {
 /// A chat template. It renders a conversation within its limits, or is refused in one line.
 pub fn template(input: &[u8]) {
     let turns = [("system", "Be brief."), ("user", "Hé"), ("assistant", "<think>a</think> b")];
-    let messages = turns.map(|(role, text)| Message { role: role.into(), content: text.into() });
+    let messages = turns.map(|(role, text)| Message::new(role, text));
+    let options = ChatOptions { thinking: Some(true), ..ChatOptions::default() };
     let template = Template::compile(&String::from_utf8_lossy(input), Vec::new());
-    match template.and_then(|template| template.render(messages.into_iter(), Some(true))) {
+    match template.and_then(|template| template.render(messages.into(), options)) {
         Ok(text) => assert!(text.len() as u64 <= 2 * MIB),
         Err(refusal) => assert_one_line(&refusal.to_string()),
     }

@@ -2,6 +2,7 @@
 
 mod answers;
 mod budget;
+mod defaults;
 mod resume;
 
 use std::collections::BTreeMap;

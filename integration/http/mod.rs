@@ -1,6 +1,10 @@
 //! `queuellm serve --http`, as its callers see it.
 
 mod answers;
+mod conversations;
+mod defaults;
+mod grammar_load;
+mod leaks;
 mod limits;
 mod tools;
 
@@ -24,6 +28,10 @@ fn with(mut body: Value, more: Value) -> Value {
 
 fn chat(content: &str, more: Value) -> Value {
     with(json!({"messages": [{"role": "user", "content": content}], "max_tokens": 8}), more)
+}
+
+fn schema_format(schema: Value) -> Value {
+    json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}})
 }
 
 #[track_caller]

@@ -38,6 +38,13 @@ def check_chat(client: openai.OpenAI, model: str) -> None:
     assert texts == [choice.message.content for choice in whole.choices]
     assert chunk.usage.total_tokens == whole.usage.total_tokens
 
+    with client.chat.completions.stream(messages=HELLO, **options) as stream:
+        assert [one.logprobs.content for one in stream.get_final_completion().choices] == scores
+
+    inert = {"metadata": {"run": "7"}, "store": True, "service_tier": "flex"}
+    inert |= {"prompt_cache_key": "key", "safety_identifier": "someone"}
+    assert client.chat.completions.create(messages=HELLO, **options, **inert).choices == whole.choices
+
     # A reply goes back into the conversation as it came.
     history = [*HELLO, whole.choices[0].message.model_dump(), *HELLO]
     later = client.chat.completions.create(messages=history, **options)
@@ -46,8 +53,11 @@ def check_chat(client: openai.OpenAI, model: str) -> None:
 
 def check_structured_output(client: openai.OpenAI, model: str) -> None:
     options: dict[str, Any] = {"model": model, "messages": HELLO, "response_format": Verdict}
-    verdict = client.chat.completions.parse(**options).choices[0].message.parsed
+    reply = client.chat.completions.parse(**options).choices[0].message
+    verdict = reply.parsed
     assert isinstance(verdict, Verdict)
+    for sent in (reply, reply.model_dump()):
+        client.chat.completions.parse(**options | {"messages": [*HELLO, sent, *HELLO]})
     with client.chat.completions.stream(**options) as stream:
         assert stream.get_final_completion().choices[0].message.parsed == verdict
 

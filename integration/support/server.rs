@@ -186,7 +186,7 @@ pub fn request(prompt: &str, max_tokens: u32) -> proto::GenerateRequest {
 
 /// The same, for one user message.
 pub fn chat(content: &str, max_tokens: u32) -> proto::GenerateRequest {
-    let message = proto::ChatMessage { role: "user".into(), content: content.into() };
+    let message = proto::ChatMessage { role: "user".into(), content: content.into(), name: None };
     proto::GenerateRequest { prompt: None, messages: vec![message], ..request("", max_tokens) }
 }
 

@@ -5,9 +5,9 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use super::{input, output};
-use crate::engine::Engine;
+use crate::engine::{Engine, LoadedGrammar};
 use crate::error::{Result, bad_input, failed};
-use crate::grammar::{self, Format, Grammar, GrammarError, Verdict};
+use crate::grammar::{self, Format, GrammarError, Verdict};
 
 const MAX_TEXT_BYTES: usize = 16 << 20;
 /// A larger grammar is compiled only by the engine, whose ledger counts the memory.
@@ -58,19 +58,42 @@ pub fn run(Command::Check(args): Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Finds a mistake in a small grammar before a model is downloaded.
-pub fn check_before_download(model: &str, path: &Path, format: Format, source: &str) -> Result<()> {
-    if !Path::new(model).exists() && source.len() <= EARLY_CHECK_BYTES {
-        grammar::check(format, source, None).map_err(|error| bad_input!("{path:?}: {error}"))?;
-    }
-    Ok(())
+/// What `--grammar` names.
+pub struct GrammarFile<'a> {
+    path: &'a Path,
+    format: Format,
+    source: Arc<str>,
 }
 
-pub fn compile(engine: &Engine, path: &Path, format: Format, source: &str) -> Result<Arc<Grammar>> {
-    let grammar =
-        engine.compile_grammar(format, source).map_err(|error| bad_input!("{path:?}: {error}"))?;
-    for warning in grammar.warnings() {
-        output::note(format_args!("warning: {path:?}: {warning}"));
+impl<'a> GrammarFile<'a> {
+    /// Finds a mistake in a small grammar before `model` is downloaded.
+    pub fn read(path: Option<&'a Path>, model: &str) -> Result<Option<Self>> {
+        let Some(path) = path else { return Ok(None) };
+        let (format, source) = input::read_grammar(path)?;
+        if !Path::new(model).exists() && source.len() <= EARLY_CHECK_BYTES {
+            grammar::check(format, &source, None)
+                .map_err(|error| bad_input!("{path:?}: {error}"))?;
+        }
+        Ok(Some(Self { path, format, source: source.into() }))
     }
-    Ok(grammar)
+
+    pub fn id(&self) -> String {
+        grammar::content_id(self.format, &self.source)
+    }
+
+    /// As an entry of [`crate::engine::EngineSettings::grammars`].
+    pub fn setting(&self) -> (Format, Arc<str>) {
+        (self.format, Arc::clone(&self.source))
+    }
+
+    pub fn load(self, engine: &Engine) -> Result<Arc<LoadedGrammar>> {
+        let Self { path, format, source } = self;
+        let loaded = engine
+            .load_grammar(format, &source)
+            .map_err(|error| bad_input!("{path:?}: {error}"))?;
+        for warning in loaded.grammar.warnings() {
+            output::note(format_args!("warning: {path:?}: {warning}"));
+        }
+        Ok(loaded)
+    }
 }

@@ -9,6 +9,7 @@ use clap::value_parser;
 use serde::Serialize;
 
 use super::batch::{self, span};
+use super::grammar::GrammarFile;
 use super::output::{self, printable};
 use crate::checkpoint::hub::Download;
 use crate::checkpoint::resolve_or_outline;
@@ -22,7 +23,7 @@ use crate::telemetry::{LogLevel, Telemetry};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The job is this input of `batch`, with every answer as long as its max_tokens
+    /// The job is this input of `batch`, with every answer as long as its max_tokens, or 512
     #[arg(short, long, value_name = "FILE", conflicts_with_all = ["requests", "prompt_tokens", "output_tokens"])]
     input: Option<PathBuf>,
 
@@ -37,6 +38,10 @@ pub struct Args {
     /// Tokens in a request's answer, on average
     #[arg(long, alias = "max-tokens", value_name = "N", requires = "prompt_tokens")]
     output_tokens: Option<u32>,
+
+    /// The job's GBNF grammar or JSON Schema, which takes memory
+    #[arg(long, value_name = "FILE")]
+    grammar: Option<PathBuf>,
 
     /// Print one JSON object
     #[arg(long)]
@@ -81,12 +86,14 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let settings = Settings::load(&args.engine)?;
     let telemetry =
         Telemetry::start(settings.log_level.unwrap_or(LogLevel::Warn), settings.log_format)?;
+    let grammar = GrammarFile::read(args.grammar.as_deref(), settings.model()?)?;
     let (mut outline, mut draft_outline) = (None, None);
     let mut engine = settings.engine_with(
         |model| resolve_or_outline(model, &mut outline),
         |draft| resolve_or_outline(draft, &mut draft_outline),
     )?;
     engine.caller_bytes = telemetry.memory_bytes();
+    engine.grammars.extend(grammar.as_ref().map(GrammarFile::setting));
     let [download, draft_download] =
         [&outline, &draft_outline].map(|it| it.as_ref().map(|it| &it.download));
     let folder = download.map(|download| download.folder.as_path());

@@ -59,6 +59,10 @@ pub struct EngineFlags {
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = ENGINE)]
     prefix_quota: Option<String>,
 
+    /// How long prompt state that no request asked to keep stays on the disk after its last use [default: 86400, a day]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ENGINE)]
+    prefix_expiry_seconds: Option<String>,
+
     /// Share no prompt state between requests, in memory or on the disk
     #[arg(long, help_heading = ENGINE)]
     no_prefix_reuse: bool,
@@ -66,6 +70,10 @@ pub struct EngineFlags {
     /// Save a durable request's or a batch line's KV once computing it again would take this long [default: 60]
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ADVANCED)]
     checkpoint_seconds: Option<String>,
+
+    /// What a chat template takes for today [default: the day in UTC; for a batch, the day it began]
+    #[arg(long, value_name = "YYYY-MM-DD", help_heading = ENGINE)]
+    date: Option<String>,
 
     /// A TOML file of settings. A flag beats a QUEUELLM_* variable, which beats the file
     #[arg(long, value_name = "FILE", help_heading = ENGINE)]

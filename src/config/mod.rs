@@ -9,6 +9,7 @@ mod values;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use figment::Figment;
 use figment::value::Value;
@@ -17,7 +18,7 @@ use serde::Deserialize;
 pub use flags::EngineFlags;
 #[cfg(test)]
 pub use server::Token;
-pub use server::{Address, ServerFlags, ServerSettings};
+pub use server::{Address, FreeText, ServerFlags, ServerSettings};
 pub use values::parse_size;
 use values::{choice, count, quota, rate, size, switch, text};
 
@@ -27,6 +28,7 @@ use crate::engine::{
 };
 use crate::error::{Result, bad_input};
 use crate::telemetry::{LogFormat, LogLevel};
+use crate::text::date::Date;
 
 /// `config/queuellm.toml` says what each key means.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -54,10 +56,14 @@ pub struct Settings {
     spill_quota: Option<u64>,
     #[serde(deserialize_with = "quota")]
     prefix_quota: Option<u64>,
+    #[serde(deserialize_with = "count::<_, _, 0, 315_360_000>")]
+    prefix_expiry_seconds: Option<usize>,
     #[serde(deserialize_with = "switch")]
     no_prefix_reuse: bool,
     #[serde(deserialize_with = "values::count_u32::<_, 2_592_000>")]
     checkpoint_seconds: u32,
+    #[serde(deserialize_with = "values::day")]
+    pub date: Option<Date>,
 
     #[serde(deserialize_with = "choice")]
     io: IoChoice,
@@ -77,7 +83,7 @@ pub struct Settings {
     #[serde(deserialize_with = "count::<_, _, 1, 4096>")]
     max_batch: usize,
     #[serde(deserialize_with = "count::<_, _, 1, 100_000_000>")]
-    default_max_tokens: usize,
+    default_max_tokens: Option<usize>,
     #[serde(deserialize_with = "size")]
     max_prompt_bytes: u64,
 
@@ -107,8 +113,10 @@ impl Default for Settings {
             state_dir: None,
             spill_quota: None,
             prefix_quota: None,
+            prefix_expiry_seconds: None,
             no_prefix_reuse: false,
             checkpoint_seconds: 60,
+            date: None,
             io: IoChoice::default(),
             cpu_kernels: KernelChoice::default(),
             kv_type: KvType::default(),
@@ -117,7 +125,7 @@ impl Default for Settings {
             draft_nodes: None,
             queue_depth: limits.queue_depth,
             max_batch: limits.max_batch,
-            default_max_tokens: limits.default_max_tokens as usize,
+            default_max_tokens: None,
             max_prompt_bytes: limits.max_prompt_bytes as u64,
             log_level: None,
             log_format: LogFormat::default(),
@@ -200,12 +208,13 @@ impl Settings {
         Limits {
             queue_depth: self.queue_depth,
             max_batch: self.max_batch,
-            default_max_tokens: self.default_max_tokens as u32,
+            default_max_tokens: self.default_max_tokens.map(|tokens| tokens as u32),
             max_prompt_bytes: self.max_prompt_bytes as usize,
         }
     }
 
-    /// Finds the models, which downloads any that is not cached. The caller sets `caller_bytes`.
+    /// Finds the models, which downloads any that is not cached. The caller sets `caller_bytes`
+    /// and `grammars`.
     pub fn engine(&self) -> Result<EngineSettings> {
         self.engine_with(checkpoint::resolve, checkpoint::resolve)
     }
@@ -240,10 +249,13 @@ impl Settings {
                 state_dir: self.state_dir().ok(),
                 spill_quota: self.spill_quota,
                 prefix_quota: self.prefix_quota,
+                prefix_expiry: self.prefix_expiry_seconds.map(|it| Duration::from_secs(it as u64)),
                 no_prefix_reuse: self.no_prefix_reuse,
             },
             checkpoint_seconds: self.checkpoint_seconds,
             limits: self.limits(),
+            date: self.date,
+            grammars: Vec::new(),
             caller_bytes: 0,
             layer_span_every: self.layer_span_every as u64,
         })

@@ -9,7 +9,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::values::{count_u32, nonzero, parsed, switch, text};
+use super::values::{choices, count_u32, nonzero, parsed, switch, text};
 use crate::memory::MIB;
 
 const DEFAULT_PORT: u16 = 50051;
@@ -44,6 +44,9 @@ pub struct ServerSettings {
     /// Refuses every request that names no loaded grammar.
     #[serde(deserialize_with = "switch")]
     pub require_grammar: bool,
+    /// What requests may ask for all the same.
+    #[serde(deserialize_with = "choices")]
+    pub allow_free_text: Vec<FreeText>,
     /// Grammars to load at start, by name. Each file is GBNF or a JSON Schema.
     pub grammars: BTreeMap<String, PathBuf>,
     #[serde(deserialize_with = "count_u32::<_, 65_536>")]
@@ -52,6 +55,19 @@ pub struct ServerSettings {
     pub max_connections: NonZeroU32,
     #[serde(deserialize_with = "nonzero::<_, 1024>")]
     pub max_message_mib: NonZeroU32,
+}
+
+/// The parameters that return text which a request's grammar does not hold.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+pub enum FreeText {
+    /// The prompt, echoed or scored
+    Echo,
+    /// Thinking before the grammar applies
+    ThinkingBudget,
+    /// The likeliest tokens, whatever the grammar allows
+    TopLogprobs,
 }
 
 impl Default for ServerSettings {
@@ -66,6 +82,7 @@ impl Default for ServerSettings {
             drain_seconds: 30,
             retention_seconds: const { NonZeroU32::new(7 * 24 * 3600).unwrap() },
             require_grammar: false,
+            allow_free_text: Vec::new(),
             grammars: BTreeMap::new(),
             max_grammars: 64,
             max_connections: const { NonZeroU32::new(512).unwrap() },
@@ -128,6 +145,11 @@ pub struct ServerFlags {
     #[arg(long)]
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub require_grammar: bool,
+
+    /// Under --require-grammar, let requests ask for these, which return text outside the grammar
+    #[arg(long, value_name = "LIST", value_delimiter = ',', ignore_case = true)]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allow_free_text: Vec<FreeText>,
 
     /// Load a grammar at start (a .json file is a JSON Schema); may be repeated
     #[arg(long = "preload-grammar", value_name = "NAME=FILE", value_parser = named_file)]

@@ -1,16 +1,18 @@
 //! Values as people write them. Each reads the same from a flag, a variable and a TOML file.
 
-use crate::show::quoted;
 use std::fmt;
 use std::num::NonZeroU32;
 
 use clap::ValueEnum;
-use serde::de::{self, Deserializer, Visitor};
+use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
+
+use crate::show::quoted;
+use crate::text::date::{self, A_DATE, Date};
 
 /// Accepts any scalar as its text, and names no value in its errors, since one may be a secret.
 struct AnyScalar;
 
-impl Visitor<'_> for AnyScalar {
+impl<'de> Visitor<'de> for AnyScalar {
     type Value = String;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -30,6 +32,30 @@ impl Visitor<'_> for AnyScalar {
     }
     fn visit_f64<E>(self, value: f64) -> Result<String, E> {
         Ok(value.to_string())
+    }
+    /// The TOML parser hands a bare date over as a table with one private key.
+    fn visit_map<A: MapAccess<'de>>(self, mut table: A) -> Result<String, A::Error> {
+        match table.next_key::<String>()? {
+            Some(key) if key.starts_with("$__toml") => table.next_value(),
+            _ => Err(de::Error::invalid_type(de::Unexpected::Map, &self)),
+        }
+    }
+}
+
+/// Accepts a list of texts, or one text with commas in it.
+struct AnyList;
+
+impl<'de> Visitor<'de> for AnyList {
+    type Value = Vec<String>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of names")
+    }
+    fn visit_str<E>(self, value: &str) -> Result<Vec<String>, E> {
+        Ok(value.split(',').map(str::to_owned).collect())
+    }
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<String>, A::Error> {
+        std::iter::from_fn(|| list.next_element().transpose()).collect()
     }
 }
 
@@ -69,6 +95,15 @@ pub fn optional_choice<'de, D: Deserializer<'de>, T: ValueEnum>(
     input: D,
 ) -> Result<Option<T>, D::Error> {
     choice(input).map(Some)
+}
+
+pub fn choices<'de, D: Deserializer<'de>, T: ValueEnum>(input: D) -> Result<Vec<T>, D::Error> {
+    let one = |name: String| choice(de::value::StringDeserializer::new(name));
+    input.deserialize_any(AnyList)?.into_iter().map(one).collect()
+}
+
+pub fn day<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Date>, D::Error> {
+    parsed(input, |text| date::parse(text).ok_or_else(|| A_DATE.into()))
 }
 
 fn parse_choice<T: ValueEnum>(text: &str) -> Result<T, String> {

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use super::Failure;
 use super::costs::RequestCosts;
+use super::grammars::matcher_bytes;
 use super::lock::Lock;
 use super::sequence::Sequence;
 use super::shared::Waiting;
 use super::validate::Job;
 use super::worker::Worker;
+use super::{Failure, Refusal};
 use crate::backend::{Backend, PAGE_SLOTS};
+use crate::grammar::{Grammar, GrammarError};
 use crate::kv::{Hold, KvCache, KvLayout, LEAST_SHARED_TOKENS, common_prefix};
 use crate::memory::Reservation;
 use crate::model::Capacity;
@@ -100,7 +102,8 @@ impl<B: Backend> Worker<B> {
         let Some((id, Waiting { job, .. })) = queue.front() else { return false };
         let (costs, prompt) = (shared.costs, Arc::clone(&job.prompt));
         let outline = Outline::of(job, &prompt);
-        let (needs, floor) = ([costs.running(job), costs.output(job)], costs.least_kv(job));
+        let (own, output, floor) = (costs.running(job), costs.output(job), costs.least_kv(job));
+        let source = job.constraint.as_ref().map(|rule| Arc::clone(&rule.grammar));
         // Claiming memory can wait for a read, and callers must not wait for that.
         drop(queue);
 
@@ -108,15 +111,38 @@ impl<B: Backend> Worker<B> {
             return false;
         }
         let _prefix = Hold::new(&self.pool, &prompt);
-        let reserve = |bytes| shared.ledger.reserve(bytes).ok();
-        let memory = self.make_seat(needs[0] + needs[1], floor).then(|| needs.map(reserve));
-        let Some([Some(own), Some(output)]) = memory else { return false };
+        let (grammar_bytes, _compiled) = source.as_ref().map_or((0, None), |it| it.need_now());
+        let bytes = own + output + grammar_bytes;
+        if !self.make_seat(bytes, floor) || bytes > shared.ledger.available() {
+            return false;
+        }
+        let compile = |source| (source, shared.grammars.compile(source, &shared.intake.tokenizer));
+        let grammar = match source.as_deref().map(compile) {
+            None => None,
+            Some((_, Ok(grammar))) => Some(grammar),
+            // If it has turned out to need more, that is worth another try.
+            Some((source, Err(GrammarError::Memory(_)))) => {
+                return source.need_now().0 > grammar_bytes;
+            }
+            Some((source, Err(error))) => {
+                let refusal = Refusal::Grammar(source.format(), error.to_string());
+                let removed = shared.queue.lock().remove(id);
+                removed
+                    .into_iter()
+                    .for_each(|it| it.outbox.fail(Failure::Refused(refusal.clone())));
+                return true;
+            }
+        };
+        let needs = [own + grammar.as_deref().map_or(0, matcher_bytes), output];
+        let [Ok(own), Ok(output)] = needs.map(|bytes| shared.ledger.reserve(bytes)) else {
+            return false;
+        };
 
         let mut queue = shared.queue.lock();
         let Some(waiting) = queue.serve(id) else { return true };
         shared.gauges.lock().running = self.admitted() + 1;
         drop(queue);
-        match self.open(waiting, own, output) {
+        match self.open(waiting, grammar, own, output) {
             Some(sequence) if self.should_follow(outline) => {
                 self.parked.push(Parked { sequence, crowd: usize::MAX });
             }
@@ -129,6 +155,7 @@ impl<B: Backend> Worker<B> {
     fn open(
         &mut self,
         waiting: Waiting,
+        grammar: Option<Arc<Grammar>>,
         own: Reservation,
         mut output: Reservation,
     ) -> Option<Sequence<B>> {
@@ -139,8 +166,9 @@ impl<B: Backend> Worker<B> {
         output.absorb(queued);
         outbox.pay_with(output);
         let tokenizer = &self.shared.intake.tokenizer;
-        let lock = job.constraint.as_ref().map(|rule| Lock::new(rule, tokenizer, job.ignore_eos));
-        let kv = KvCache::new(&self.pool, job.prompt.len());
+        let lock = grammar.map(|grammar| Lock::new(grammar, &job, tokenizer));
+        let mut kv = KvCache::new(&self.pool, job.prompt.len());
+        kv.is_private = job.is_private;
         let mut sequence = Sequence::new(job, outbox, kv, lock, own, tokenizer);
         sequence.stats.queue_seconds = since.elapsed().as_secs_f64();
         let Some(ending) = sequence.relive(tokenizer).transpose() else { return Some(sequence) };

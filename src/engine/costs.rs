@@ -37,9 +37,9 @@ impl RequestCosts {
         self.queued(job) + job.past.as_ref().map_or(0, |past| past.bytes(job.top_logprobs))
     }
 
-    /// The slots that the request can fill. Its last token is never fed back.
+    /// The slots that its reserved output fills. Its last token is never fed back.
     pub fn kv_slots(job: &Job) -> usize {
-        job.prompt.len() + job.max_tokens.saturating_sub(1)
+        job.prompt.len() + job.reserved_tokens.saturating_sub(1)
     }
 
     /// The KV that must be in memory for the request to finish, if it has the spill quota to itself.
@@ -56,27 +56,30 @@ impl RequestCosts {
         format!("{} ({kv} of KV cache, with a spill quota of {quota})", job.describe())
     }
 
-    /// What a running request holds beside its KV.
+    /// What a running request holds beside its KV and its grammar.
     pub fn running(&self, job: &Job) -> u64 {
-        let matcher =
-            job.constraint.as_ref().map(|lock| lock.grammar.matcher_bytes(job.max_tokens));
-        let tokens = job.prompt.len() + job.max_tokens;
+        let tokens = job.prompt.len() + job.reserved_tokens;
         let tabled = tokens.min(INDEXED_TOKENS) + usize::from(job.sampler.penalizes()) * tokens;
         (HISTORY_TOKEN_BYTES * tokens + TABLE_TOKEN_BYTES * tabled) as u64
             + self.kv.bookkeeping_bytes(tokens)
-            + matcher.unwrap_or(0)
     }
 
-    /// All of its events, should its caller read none of them. Buffers grow by doubling.
+    /// All of its events, should its caller read none of them.
     pub fn output(&self, job: &Job) -> u64 {
-        let score = size_of::<Scored>() + 16 + 8 * job.top_logprobs;
-        let token = 4 + self.longest_token_bytes + usize::from(job.logprobs) * score;
-        let token = token + usize::from(job.durable) * size_of::<Step>();
-        let prompt_scores = usize::from(job.prompt_logprobs) * job.prompt.len() * score;
-        2 * (job.max_tokens * token + prompt_scores) as u64
+        self.output_after(job, 0, 0)
     }
 
-    /// What admitting a queued request takes.
+    /// The same, once so many tokens have turned out to spell `text_bytes`. Buffers grow by doubling.
+    pub fn output_after(&self, job: &Job, tokens: usize, text_bytes: usize) -> u64 {
+        let score = size_of::<Scored>() + 16 + 8 * job.top_logprobs;
+        let token =
+            4 + usize::from(job.logprobs) * score + usize::from(job.durable) * size_of::<Step>();
+        let text = text_bytes + (job.reserved_tokens - tokens) * self.longest_token_bytes;
+        let prompt_scores = usize::from(job.prompt_logprobs) * job.prompt.len() * score;
+        2 * (job.reserved_tokens * token + text + prompt_scores) as u64
+    }
+
+    /// What admitting a queued request takes, beside its grammar.
     pub fn admission(&self, job: &Job) -> u64 {
         let kv = if self.device_kv.is_some() { 0 } else { self.least_kv(job) };
         kv + self.running(job) + self.output(job)
@@ -96,6 +99,16 @@ impl RequestCosts {
     /// A budget in which `bytes` fit. The baseline is measured, and varies a little between runs.
     pub fn smallest_budget(&self, bytes: u64) -> Mebibytes {
         Mebibytes((self.fixed + bytes).div_ceil(MIB) + 1)
+    }
+}
+
+/// The end of a refusal, which names a budget that would do, or else one below which none would.
+pub fn advice(budget: Mebibytes, is_lower_bound: bool) -> String {
+    match is_lower_bound {
+        true => {
+            format!("the grammar stopped compiling where it needed {budget}, and may need more")
+        }
+        false => format!("the smallest that works is {budget}"),
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Refusal;
 use crate::text::TokenId;
 
 /// A token with the model's own log-probability, before temperature, penalties and grammar.
@@ -23,6 +24,8 @@ pub struct Delta {
     pub tokens: Vec<TokenId>,
     pub text: String,
     pub reasoning: String,
+    /// Characters of white space around a thought, which are in neither text.
+    pub trimmed: usize,
     /// One for each token, if they were asked for.
     pub logprobs: Vec<Scored>,
     /// One for each token of a durable request.
@@ -37,6 +40,7 @@ impl Delta {
         self.steps.extend(next.steps);
         self.text += &next.text;
         self.reasoning += &next.reasoning;
+        self.trimmed += next.trimmed;
     }
 }
 
@@ -85,12 +89,8 @@ pub struct Stats {
     /// The part of `bytes_read` that was KV.
     pub kv_bytes_read: u64,
     /// The tokens of prompt and output whose KV a resumed request did not compute again.
-    #[serde(skip_serializing_if = "is_zero")]
+    #[serde(skip_serializing_if = "super::past::is_default")]
     pub restored_tokens: u64,
-}
-
-fn is_zero(count: &u64) -> bool {
-    *count == 0
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -121,6 +121,10 @@ pub enum Failure {
     /// Its grammar reached a dead end or a work limit.
     #[error("{0}")]
     Grammar(String),
+    /// Its grammar does not compile, which there was no memory to find out sooner, or it can never
+    /// fit the budget.
+    #[error(transparent)]
+    Refused(Refusal),
     /// It gave its place in a full queue to a caller with fewer requests.
     #[error("the queue is full, and this caller had the most requests in it")]
     Displaced,

@@ -1,7 +1,10 @@
 //! Holds a request to its grammar, after any free thinking that it was granted.
 
-use super::{Constraint, GrammarOutcome};
-use crate::grammar::{GrammarError, Matcher, State};
+use std::sync::Arc;
+
+use super::GrammarOutcome;
+use super::validate::Job;
+use crate::grammar::{Grammar, GrammarError, Matcher, State};
 use crate::text::{TokenId, Tokenizer};
 
 const BANNED: f32 = f32::NEG_INFINITY;
@@ -23,6 +26,8 @@ pub struct Lock {
     /// End as late as the grammar allows.
     avoid_ending: bool,
     removed: Removed,
+    /// Other requests find it only while one holds it.
+    _grammar: Arc<Grammar>,
 }
 
 #[derive(Default)]
@@ -33,13 +38,14 @@ struct Removed {
 }
 
 impl Lock {
-    pub fn new(constraint: &Constraint, tokenizer: &Tokenizer, avoid_ending: bool) -> Self {
-        let matcher = constraint.grammar.matcher();
-        let place = match (constraint.thinking_budget, tokenizer.thinking_marks()) {
+    pub fn new(grammar: Arc<Grammar>, job: &Job, tokenizer: &Tokenizer) -> Self {
+        let (matcher, avoid_ending) = (grammar.matcher(), job.ignore_eos);
+        let budget = job.constraint.as_ref().map_or(0, |rule| rule.thinking_budget);
+        let place = match (budget, tokenizer.thinking_marks()) {
             (left @ 1.., Some(marks)) => Place::Thinking { left, close: marks.close },
             _ => Place::Answer(matcher.committed()),
         };
-        Self { matcher, place, avoid_ending, removed: Removed::default() }
+        Self { matcher, place, avoid_ending, removed: Removed::default(), _grammar: grammar }
     }
 
     pub fn place(&self) -> Place {

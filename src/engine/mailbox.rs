@@ -1,5 +1,5 @@
-//! Carries a request's events to its caller. The worker never waits for a reader: the whole output
-//! is paid for at admission, and whatever is unread merges.
+//! Carries a request's events to its caller. The worker never waits for a reader: output has its
+//! memory reserved before it is made, and whatever is unread merges.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -52,9 +52,15 @@ impl Outbox {
         (Self(mailbox), ticket)
     }
 
-    /// Keeps the memory for the output reserved for as long as either end lives.
-    pub fn pay_with(&self, memory: Reservation) {
-        self.0.contents.lock().memory = Some(memory);
+    /// Adds to the memory for the output, which stays reserved for as long as either end lives.
+    pub fn pay_with(&self, mut memory: Reservation) {
+        let held = &mut self.0.contents.lock().memory;
+        held.take().into_iter().for_each(|earlier| memory.absorb(earlier));
+        *held = Some(memory);
+    }
+
+    pub fn reserved_bytes(&self) -> u64 {
+        self.0.contents.lock().memory.as_ref().map_or(0, Reservation::bytes)
     }
 
     pub fn is_abandoned(&self) -> bool {

@@ -5,12 +5,16 @@
 mod admission;
 mod checkpoint;
 mod choice;
+mod conversation;
 mod costs;
+mod defaults;
 mod device;
 pub mod estimate;
 mod event;
 #[cfg(test)]
 mod faults;
+mod grammars;
+mod growth;
 mod lock;
 mod mailbox;
 mod monitor;
@@ -39,44 +43,43 @@ mod worker;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use parking_lot::Mutex;
-
 pub use event::*;
+pub use grammars::{GrammarSource, LoadedGrammar};
 pub use mailbox::Ticket;
-pub use past::{Drawn, Past, Terms};
+pub use past::{Drawn, OutputRules, Past, Terms};
 pub use request::*;
 pub use settings::*;
-pub use validate::{MAX_MESSAGES, MAX_STOPS};
+pub use validate::{DEFAULT_MAX_TOKENS, MAX_MESSAGES, MAX_STOPS, RESERVED_TOKENS};
 
 use crate::error::Result;
-use crate::grammar::{Format, Grammar, GrammarError, Vocabulary};
+use crate::grammar::{Format, GrammarError};
 use crate::memory::{Ledger, system};
 use crate::text::Tokenizer;
+use crate::text::date::Date;
 use shared::{Mode, Shared};
 
 /// A running engine. Dropping it stops its threads.
 pub struct Engine {
     shared: Arc<Shared>,
     worker: Option<JoinHandle<()>>,
-    vocabulary: Mutex<Option<Arc<Vocabulary>>>,
 }
 
 impl Engine {
     /// Opens the model, plans the memory and starts reading. Blocks while a draft model loads.
-    pub fn start(settings: &EngineSettings) -> Result<Self> {
+    pub fn start(settings: EngineSettings) -> Result<Self> {
         Self::launch(settings, None)
     }
 
     /// As [`Engine::start`], for one request. A budget that is too small is refused with the
     /// smallest that this request needs.
-    pub fn start_for(settings: &EngineSettings, request: &Request) -> Result<Self> {
-        let limits = Limits { max_batch: 1, ..settings.limits };
-        Self::launch(&EngineSettings { limits, ..settings.clone() }, Some(request.clone()))
+    pub fn start_for(mut settings: EngineSettings, request: &Request) -> Result<Self> {
+        settings.limits.max_batch = 1;
+        Self::launch(settings, Some(request.clone()))
     }
 
-    fn launch(settings: &EngineSettings, request: Option<Request>) -> Result<Self> {
-        let (shared, worker) = startup::spawn(settings.clone(), request)?;
-        Ok(Self { shared, worker: Some(worker), vocabulary: Mutex::new(None) })
+    fn launch(settings: EngineSettings, request: Option<Request>) -> Result<Self> {
+        let (shared, worker) = startup::spawn(settings, request)?;
+        Ok(Self { shared, worker: Some(worker) })
     }
 
     pub fn info(&self) -> &ModelInfo {
@@ -115,6 +118,11 @@ impl Engine {
         self.queued() < self.shared.intake.limits.queue_depth
     }
 
+    /// What chat templates take for today, if that is fixed.
+    pub fn date(&self) -> Option<Date> {
+        self.shared.intake.date
+    }
+
     pub fn ledger(&self) -> &Arc<Ledger> {
         &self.shared.ledger
     }
@@ -123,19 +131,24 @@ impl Engine {
         &self.shared.intake.tokenizer
     }
 
-    /// Compiles on the calling thread.
-    pub fn compile_grammar(
+    /// A grammar for requests to bring. It is compiled only while one of them runs.
+    pub fn grammar_source(
         &self,
         format: Format,
-        source: &str,
-    ) -> Result<Arc<Grammar>, GrammarError> {
-        let vocabulary = match &mut *self.vocabulary.lock() {
-            Some(built) => Arc::clone(built),
-            unbuilt => unbuilt.insert(Vocabulary::new(self.tokenizer(), self.ledger())?).clone(),
-        };
-        let compiled = Grammar::compile(format, source, &vocabulary, self.ledger());
-        crate::memory::system::release_free_pages();
-        compiled
+        text: &str,
+    ) -> Result<Arc<GrammarSource>, Refusal> {
+        self.shared.grammar_source(format, text)
+    }
+
+    /// Compiles a grammar on the calling thread. It stays compiled for as long as the result is held.
+    pub fn load_grammar(
+        &self,
+        format: Format,
+        text: &str,
+    ) -> Result<Arc<LoadedGrammar>, GrammarError> {
+        let Shared { grammars, ledger, costs, .. } = &*self.shared;
+        let most = ledger.limit().saturating_sub(costs.fixed + grammars.loaded_bytes());
+        grammars.load(grammars.source(format, text)?, self.tokenizer(), most)
     }
 
     /// Validates, tokenizes and queues, on the calling thread.

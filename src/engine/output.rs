@@ -1,7 +1,7 @@
 //! Tokens to text on two channels: a reasoning model's thinking, and its answer.
 
 use super::validate::Job;
-use super::{Delta, Drawn, Step};
+use super::{Delta, Drawn, OutputRules, Step};
 use crate::text::{TextStream, TokenId, Tokenizer};
 
 pub struct Output {
@@ -15,23 +15,32 @@ pub struct Output {
     /// The answer is exactly the bytes that a grammar matched.
     verbatim: bool,
     strip_space: bool,
+    /// White space is being dropped, until the answer begins.
+    is_trimming: bool,
+    rules: OutputRules,
     has_steps: bool,
     pub reasoning_tokens: usize,
+    /// Of both texts so far.
+    pub text_bytes: usize,
 }
 
 impl Output {
     pub fn new(job: &Job, tokenizer: &Tokenizer) -> Self {
-        let verbatim = job.constraint.is_some();
+        let (verbatim, rules) = (job.constraint.is_some(), job.rules.clone());
+        let may_think = rules.is_reply && tokenizer.reasoning_family().is_some();
         Self {
             delta: Delta::default(),
             answer: TextStream::new(&job.stop),
             reasoning: TextStream::new(&[]),
-            thinking: job.thinking,
+            thinking: rules.opens_thinking,
             answering: verbatim,
             verbatim,
-            strip_space: job.is_reply && !verbatim && tokenizer.adds_leading_space(),
+            strip_space: rules.is_reply && !verbatim && tokenizer.adds_leading_space(),
+            is_trimming: rules.trims_answer && !verbatim && may_think,
+            rules,
             has_steps: job.durable,
             reasoning_tokens: 0,
+            text_bytes: 0,
         }
     }
 
@@ -47,9 +56,12 @@ impl Output {
     fn in_last_step<T>(&mut self, write: impl FnOnce(&mut Self) -> T) -> T {
         let (text, reasoning) = (self.delta.text.len(), self.delta.reasoning.len());
         let outcome = write(self);
+        let (text, reasoning) =
+            (self.delta.text.len() - text, self.delta.reasoning.len() - reasoning);
+        self.text_bytes += text + reasoning;
         if let Some(step) = self.delta.steps.last_mut() {
-            step.text_bytes += (self.delta.text.len() - text) as u32;
-            step.reasoning_bytes += (self.delta.reasoning.len() - reasoning) as u32;
+            step.text_bytes += text as u32;
+            step.reasoning_bytes += reasoning as u32;
         }
         outcome
     }
@@ -63,17 +75,35 @@ impl Output {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
         self.thinking |= !self.answering && marks.is_some_and(|marks| token == marks.open);
-        if !self.thinking {
-            self.answering |= !bytes.trim_ascii().is_empty();
-            return self.answer.push(bytes, &mut self.delta.text);
+        if self.thinking {
+            self.think(bytes, marks.is_some_and(|marks| token == marks.close));
+        } else if self.say(bytes) {
+            return true;
         }
+        if shown || !self.rules.stop_controls.contains(&token) {
+            return false;
+        }
+        let spelling = String::from_utf8_lossy(tokenizer.token_bytes(token));
+        self.answer.push_hidden(&spelling, &mut self.delta.text)
+    }
+
+    fn think(&mut self, bytes: &[u8], closes: bool) {
         self.reasoning_tokens += 1;
         self.reasoning.push(bytes, &mut self.delta.reasoning);
-        if marks.is_some_and(|marks| token == marks.close) {
+        if closes {
             (self.thinking, self.answering) = (false, true);
+            self.is_trimming = self.rules.trims_answer && !self.verbatim;
             self.reasoning.finish(&mut self.delta.reasoning);
         }
-        false
+    }
+
+    /// True if the bytes complete a stop string.
+    fn say(&mut self, bytes: &[u8]) -> bool {
+        let kept = if self.is_trimming { bytes.trim_ascii_start() } else { bytes };
+        self.delta.trimmed += bytes.len() - kept.len();
+        self.is_trimming &= kept.is_empty();
+        self.answering |= !kept.trim_ascii().is_empty();
+        self.answer.push(kept, &mut self.delta.text)
     }
 
     /// Lets out what was held back. `cut_short` says that a grammar's text is unfinished.

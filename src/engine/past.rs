@@ -10,9 +10,11 @@ use super::sequence::Sequence;
 use super::validate::Job;
 use super::{Failure, FinishReason, Prompt, Request, SamplingOptions, Scored};
 use crate::backend::Backend;
+use crate::text::date::Date;
 use crate::text::{TokenId, Tokenizer};
 
 /// What a request was accepted as, beside its prompt and its grammar: every default is resolved.
+/// Journals store it. A member that has a default must mean, at that default, what older ones meant.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Terms {
     pub max_tokens: u32,
@@ -23,8 +25,40 @@ pub struct Terms {
     pub top_logprobs: u32,
     pub prompt_logprobs: bool,
     pub keep_prefix: bool,
+    #[serde(flatten)]
+    pub rules: OutputRules,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_open_ended: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub date: Option<Date>,
+}
+
+/// How a request's tokens become its text.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct OutputRules {
+    /// The output starts a text of its own, rather than continuing the prompt's.
     pub is_reply: bool,
+    /// The prompt ends inside a thinking block.
     pub opens_thinking: bool,
+    /// The control tokens whose spellings count towards a stop string.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stop_controls: Vec<TokenId>,
+    /// White space around a thought is no part of the answer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub trims_answer: bool,
+    /// A schema allows white space between the parts of its JSON only if it asks for that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub compact_json: bool,
+}
+
+impl OutputRules {
+    pub(super) fn new(is_reply: bool, opens_thinking: bool, stop_controls: Vec<TokenId>) -> Self {
+        Self { is_reply, opens_thinking, stop_controls, trims_answer: true, compact_json: true }
+    }
+}
+
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Terms {
@@ -38,14 +72,15 @@ impl Terms {
             top_logprobs: job.top_logprobs as u32,
             prompt_logprobs: job.prompt_logprobs,
             keep_prefix: job.keep_prefix,
-            is_reply: job.is_reply,
-            opens_thinking: job.thinking,
+            rules: job.rules.clone(),
+            is_open_ended: job.is_open_ended,
+            date: job.date,
         }
     }
 
     /// The request that goes on from this output. The engine reports all of that again first.
     pub fn resume(&self, prompt: Vec<TokenId>, scores: Vec<Scored>, output: Vec<Drawn>) -> Request {
-        let Self { sampler, is_reply, opens_thinking, .. } = *self;
+        let Self { sampler, is_open_ended, date, .. } = *self;
         Request {
             max_tokens: Some(self.max_tokens),
             sampling: SamplingOptions {
@@ -57,6 +92,7 @@ impl Terms {
                 presence_penalty: Some(sampler.presence_penalty),
                 frequency_penalty: Some(sampler.frequency_penalty),
                 seed: Some(sampler.seed),
+                has_siblings: false,
             },
             stop: self.stop.clone(),
             ignore_eos: self.ignore_eos,
@@ -65,7 +101,7 @@ impl Terms {
             prompt_logprobs: self.prompt_logprobs,
             keep_prefix: self.keep_prefix,
             durable: true,
-            past: Some(Past { is_reply, opens_thinking, scores, output }),
+            past: Some(Past { rules: self.rules.clone(), is_open_ended, date, scores, output }),
             ..Request::new(Prompt::Tokens(prompt))
         }
     }
@@ -82,8 +118,9 @@ pub struct Drawn {
 
 #[derive(Clone)]
 pub struct Past {
-    pub(super) is_reply: bool,
-    pub(super) opens_thinking: bool,
+    pub(super) rules: OutputRules,
+    pub(super) is_open_ended: bool,
+    pub(super) date: Option<Date>,
     /// Of the prompt, from its second token.
     scores: Vec<Scored>,
     output: Vec<Drawn>,
@@ -93,6 +130,10 @@ impl Past {
     /// What so many scores and tokens take, each with `top` likeliest tokens.
     pub fn bytes_for(entries: usize, top: usize) -> u64 {
         entries as u64 * (size_of::<Drawn>() + 16 + 8 * top) as u64
+    }
+
+    pub(super) fn tokens(&self) -> usize {
+        self.output.len()
     }
 
     pub(super) fn bytes(&self, top: usize) -> u64 {

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Past;
-use crate::grammar::Grammar;
+use super::{GrammarSource, Past};
+use crate::grammar::Format;
+use crate::text::date::Date;
 use crate::text::{Message, TokenId};
 
 #[derive(Debug, Clone)]
@@ -16,7 +17,7 @@ pub enum Prompt {
 /// A field that is not set takes the model's default, or else the one that changes nothing.
 #[derive(Debug, Clone, Default)]
 pub struct SamplingOptions {
-    /// Zero is greedy, which is also the default for a model that ships none.
+    /// Zero is greedy.
     pub temperature: Option<f32>,
     /// Zero turns it off.
     pub top_k: Option<u32>,
@@ -29,21 +30,37 @@ pub struct SamplingOptions {
     pub frequency_penalty: Option<f32>,
     /// Drawn at random if not set.
     pub seed: Option<u64>,
+    /// The request is one of several for the same prompt, which should not all be alike.
+    pub has_siblings: bool,
 }
 
 #[derive(Clone)]
 pub struct Constraint {
-    pub grammar: Arc<Grammar>,
+    pub grammar: Arc<GrammarSource>,
     /// Tokens of free thinking before the answer is locked. Zero locks everything.
     pub thinking_budget: u32,
+}
+
+/// What applies only to a conversation.
+#[derive(Debug, Clone, Default)]
+pub struct ChatRequest {
+    /// Switches a reasoning model's thinking. Unset, the template decides.
+    pub thinking: Option<bool>,
+    /// With neither of these set, a last message that is the assistant's is continued, and any other
+    /// is answered.
+    pub continue_final_message: Option<bool>,
+    pub add_generation_prompt: Option<bool>,
+    /// What the template takes for today.
+    pub date: Option<Date>,
+    /// Says what the answer's JSON is for, beside its schema's own descriptions.
+    pub format_description: Option<String>,
 }
 
 #[derive(Clone)]
 pub struct Request {
     pub prompt: Prompt,
-    /// Switches a reasoning model's thinking in a conversation. Unset, the template decides.
-    pub thinking: Option<bool>,
-    /// Zero only scores the prompt.
+    pub chat: ChatRequest,
+    /// Zero only scores the prompt. Unset, a conversation runs to its end or to the context's.
     pub max_tokens: Option<u32>,
     pub sampling: SamplingOptions,
     pub stop: Vec<String>,
@@ -56,6 +73,8 @@ pub struct Request {
     pub prompt_logprobs: bool,
     /// Keep the prompt's state on the disk, for later requests that begin the same way.
     pub keep_prefix: bool,
+    /// Keep nothing of the request once it has ended.
+    pub is_private: bool,
     pub constraint: Option<Constraint>,
     /// Report what a journal needs, and keep checkpoints of the KV.
     pub durable: bool,
@@ -73,7 +92,7 @@ impl Request {
     pub fn new(prompt: Prompt) -> Self {
         Self {
             prompt,
-            thinking: None,
+            chat: ChatRequest::default(),
             max_tokens: None,
             sampling: SamplingOptions::default(),
             stop: Vec::new(),
@@ -82,6 +101,7 @@ impl Request {
             top_logprobs: 0,
             prompt_logprobs: false,
             keep_prefix: false,
+            is_private: false,
             constraint: None,
             durable: false,
             past: None,
@@ -98,6 +118,9 @@ pub enum Refusal {
     /// `field` is the API's name for it, as in `sampling.top_p`. `problem` has the limit and the value.
     #[error("{field} {problem}")]
     Invalid { field: &'static str, problem: String },
+    /// Its grammar does not compile. The cause has line and column.
+    #[error("{1}")]
+    Grammar(Format, String),
     /// It can never fit the memory budget. The message names the smallest budget that works.
     #[error("{0}")]
     TooLarge(String),

@@ -163,7 +163,7 @@ impl<B: Backend> Worker<B> {
         Ok(true)
     }
 
-    fn give_up_extras(&mut self) {
+    pub fn give_up_extras(&mut self) {
         self.scratch.keep_seats(self.running.len());
         self.scratch.fit(Capacity::default(), 0);
         self.speculator.iter_mut().for_each(|speculator| speculator.rest());
@@ -174,7 +174,7 @@ impl<B: Backend> Worker<B> {
     }
 
     /// Its pages go idle, so it computes again only those that others have needed the room of.
-    fn set_aside_youngest(&mut self) {
+    pub fn set_aside_youngest(&mut self) {
         let Some(mut sequence) = self.running.pop() else { return };
         tracing::debug!("a request is set aside until there is room for its KV cache");
         sequence.kv.close(&sequence.tokens, None);

@@ -43,11 +43,12 @@ pub struct Sequence<B: Backend> {
     /// How often its KV has come back damaged.
     pub rewinds: usize,
     pub was_resumed: bool,
-    output: Output,
+    pub output: Output,
     cut_by_stop_string: bool,
     /// When the current phase, prefill or decoding, began.
     phase_began: Instant,
-    _memory: Reservation,
+    /// For [`super::costs::RequestCosts::running`].
+    pub memory: Reservation,
 }
 
 impl<B: Backend> Sequence<B> {
@@ -79,7 +80,7 @@ impl<B: Backend> Sequence<B> {
             stats: Stats::default(),
             cut_by_stop_string: false,
             phase_began: Instant::now(),
-            _memory: memory,
+            memory,
         }
     }
 
@@ -263,7 +264,8 @@ impl<B: Backend> Sequence<B> {
     /// so that a caller who has seen it also sees its memory back.
     pub fn end(mut self, ending: Ending) -> (Outbox, Event) {
         self.close_phase();
-        let Job { ref prompt, is_reply, keep_prefix, .. } = self.job;
+        let Job { ref prompt, keep_prefix, .. } = self.job;
+        let is_reply = self.job.rules.is_reply;
         // An answer comes back as part of a later prompt in a chat, but hardly after a few raw words.
         if ending.is_ok() && (is_reply || keep_prefix || prompt.len() >= LEAST_SHARED_TOKENS) {
             self.kv.close(&self.tokens, keep_prefix.then_some(prompt.len()));

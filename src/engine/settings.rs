@@ -1,12 +1,15 @@
 //! What an engine is started with.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 pub use crate::backend::KvType;
+use crate::grammar::Format;
 pub use crate::kv::KvSettings;
 pub use crate::stream::IoChoice;
+use crate::text::date::Date;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -57,6 +60,10 @@ pub struct EngineSettings {
     /// A durable request's KV is saved once computing it again would take this long.
     pub checkpoint_seconds: u32,
     pub limits: Limits,
+    /// What chat templates take for today, unless a request says. Unset, it is the day in UTC.
+    pub date: Option<Date>,
+    /// The grammars that the caller will load at once. A budget that cannot hold them is refused.
+    pub grammars: Vec<(Format, Arc<str>)>,
     /// Memory that the caller needs for itself, such as a server's connections.
     pub caller_bytes: u64,
     /// One pass in this many gets `layer.load` and `layer.compute` spans. Zero means none.
@@ -69,14 +76,19 @@ pub struct Limits {
     pub queue_depth: usize,
     /// Requests that share a pass.
     pub max_batch: usize,
-    /// `max_tokens` for a request that gives none.
-    pub default_max_tokens: u32,
+    /// `max_tokens` for any request that gives none. Unset, only plain completions have a default.
+    pub default_max_tokens: Option<u32>,
     /// Text in a prompt, or in all the messages of a conversation.
     pub max_prompt_bytes: usize,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { queue_depth: 256, max_batch: 64, default_max_tokens: 512, max_prompt_bytes: 2 << 20 }
+        Self {
+            queue_depth: 256,
+            max_batch: 64,
+            default_max_tokens: None,
+            max_prompt_bytes: 2 << 20,
+        }
     }
 }

@@ -5,14 +5,16 @@ use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::costs::RequestCosts;
+use super::costs::{RequestCosts, advice};
 use super::device::DevicePlan;
+use super::grammars::{GrammarSource, Grammars, Need};
 use super::mailbox::{Outbox, Ticket};
 use super::monitor::Monitor;
 use super::queue::{Claim, Queue};
 use super::validate::{Intake, Job};
 use super::{Failure, ModelInfo, Refusal, Request};
-use crate::memory::{Bytes, Ledger, Reservation};
+use crate::grammar::{self, Format};
+use crate::memory::{Bytes, Ledger, Reservation, Shortfall};
 use crate::stream::WeightFiles;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,6 +50,7 @@ pub struct Shared {
     pub info: ModelInfo,
     pub intake: Intake,
     pub costs: RequestCosts,
+    pub grammars: Grammars,
     pub ledger: Arc<Ledger>,
     /// The division of a device's own memory, if it has that.
     pub device: Option<DevicePlan>,
@@ -69,20 +72,19 @@ impl Shared {
         let claim =
             Claim { caller: std::mem::take(&mut request.caller), priority: request.priority };
         let checked = self.intake.check(request)?;
-        let busy =
-            |cause| Refusal::Busy(format!("there is no memory to queue the request: {cause}"));
 
         let intake_bytes = self.intake.working_bytes(&checked);
-        self.check_fits(intake_bytes, "tokenizing this prompt")?;
+        self.check_fits(intake_bytes, || "tokenizing this prompt".into())?;
         let mut memory = self.ledger.reserve_soon(intake_bytes).map_err(busy)?;
-        let job = self.intake.tokenize(checked)?;
+        let mut job = self.intake.tokenize(checked)?;
+        memory.shrink(self.costs.waiting(&job));
 
-        self.check_fits(self.costs.total(&job), &self.costs.describe(&job))?;
+        self.prepare_grammar(&mut job)?;
+        self.check_job_fits(&job)?;
         if let Some(shortfall) = self.costs.device_shortfall(&job) {
             return Err(Refusal::TooLarge(shortfall));
         }
         let queued = self.costs.waiting(&job);
-        memory.shrink(queued);
         memory.absorb(self.ledger.reserve_soon(queued - memory.bytes()).map_err(busy)?);
 
         let mut queue = self.queue.lock();
@@ -105,15 +107,66 @@ impl Shared {
         Ok(ticket)
     }
 
-    fn check_fits(&self, bytes: u64, work: &str) -> Result<(), Refusal> {
-        if self.costs.fixed + bytes <= self.ledger.limit() {
+    pub fn grammar_source(
+        &self,
+        format: Format,
+        text: &str,
+    ) -> Result<Arc<GrammarSource>, Refusal> {
+        self.grammars.source(format, text).or_else(|shortfall| {
+            self.check_fits(shortfall.wanted, || "reading this grammar".into())?;
+            Err(busy(shortfall))
+        })
+    }
+
+    fn prepare_grammar(&self, job: &mut Job) -> Result<(), Refusal> {
+        let Some(source) = job.constraint.as_mut().map(|rule| &mut rule.grammar) else {
+            return Ok(());
+        };
+        let format = source.format();
+        if format == Format::JsonSchema && !job.rules.compact_json {
+            *source =
+                self.grammar_source(format, &grammar::with_flexible_whitespace(source.text()))?;
+        }
+        let checked = self.grammars.check(source, &self.intake.tokenizer);
+        checked.map_err(|error| Refusal::Grammar(format, error.to_string()))
+    }
+
+    /// Refuses a job that could not run even with nothing beside it but the loaded grammars.
+    pub fn check_job_fits(&self, job: &Job) -> Result<(), Refusal> {
+        let (own, work) = (self.costs.total(job), || self.costs.describe(job));
+        let Some(source) = job.constraint.as_ref().map(|rule| &rule.grammar) else {
+            return self.check_fits(own, work);
+        };
+        let (own, mut need) = (own + source.text().len() as u64, source.need_alone());
+        if self.fits(own + need.bytes) {
             return Ok(());
         }
-        Err(Refusal::TooLarge(format!(
-            "the memory budget of {} is too small for {work}; the smallest that works is {}",
-            Bytes(self.ledger.limit()),
-            self.costs.smallest_budget(bytes),
-        )))
+        if need.is_lower_bound
+            && let Some(bytes) = self.grammars.bound(source, &self.intake.tokenizer)
+        {
+            need = Need { bytes, is_lower_bound: false };
+        }
+        let work = format!("{}, under this grammar", work());
+        Err(self.too_large(Need { bytes: own + need.bytes, ..need }, &work))
+    }
+
+    fn check_fits(&self, bytes: u64, work: impl FnOnce() -> String) -> Result<(), Refusal> {
+        let need = Need { bytes, is_lower_bound: false };
+        if self.fits(bytes) { Ok(()) } else { Err(self.too_large(need, &work())) }
+    }
+
+    fn fits(&self, bytes: u64) -> bool {
+        self.costs.fixed + self.grammars.loaded_bytes() + bytes <= self.ledger.limit()
+    }
+
+    fn too_large(&self, need: Need, work: &str) -> Refusal {
+        let (budget, loaded) = (Bytes(self.ledger.limit()), self.grammars.loaded_bytes());
+        let beside = format!(", beside {} for loaded grammars", Bytes(loaded));
+        let beside = if loaded > 0 { &beside } else { "" };
+        let advice = advice(self.costs.smallest_budget(loaded + need.bytes), need.is_lower_bound);
+        Refusal::TooLarge(format!(
+            "the memory budget of {budget} is too small for {work}{beside}; {advice}"
+        ))
     }
 
     fn check_open(&self) -> Result<(), Refusal> {
@@ -151,4 +204,8 @@ impl Shared {
             (self.interrupt)();
         }
     }
+}
+
+fn busy(cause: Shortfall) -> Refusal {
+    Refusal::Busy(format!("there is no memory to queue the request: {cause}"))
 }

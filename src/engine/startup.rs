@@ -9,6 +9,7 @@ use std::thread::JoinHandle;
 use parking_lot::{Condvar, Mutex};
 
 use super::choice::{Chosen, open_backend};
+use super::grammars::Grammars;
 use super::monitor::Monitor;
 use super::pace::Pace;
 use super::queue::Queue;
@@ -80,7 +81,12 @@ fn build<B: Backend>(
     let checked = request.and_then(|request| survey.intake.check(request).ok());
     let tokenizing = checked.as_ref().map_or(0, |checked| survey.intake.working_bytes(checked));
     let job = checked.and_then(|checked| survey.intake.tokenize(checked).ok());
-    survey.check_budget(job.as_ref(), tokenizing)?;
+    let grammars = std::mem::take(&mut settings.grammars);
+    let grammar_need = (!grammars.is_empty()).then(|| {
+        survey.grammar_gauge().need(grammars.iter().map(|(format, text)| (*format, &**text)))
+    });
+    drop(grammars);
+    survey.check_budget(job.as_ref(), tokenizing, grammar_need)?;
     let Survey { target, draft, intake, device, costs, budget, fixed } = survey;
     let config = &target.checkpoint.config;
     let files = WeightFiles::of(&target.checkpoint, settings.io, settings.max_read_rate)?;
@@ -113,6 +119,7 @@ fn build<B: Backend>(
     let pool =
         Pool::new(backend.clone(), target.kv, &settings.kv, &identity, files.clone(), &ledger)?;
     pool.borrow_mut().hold_stacks_in(working);
+    pool.borrow_mut().expire();
     let cycle_bytes = target.plan.cycle_bytes();
     let streaming = StreamerSettings {
         allocator: backend.buffer_allocator(),
@@ -128,6 +135,7 @@ fn build<B: Backend>(
         info,
         intake,
         costs,
+        grammars: Grammars::new(&ledger),
         ledger,
         device,
         files,

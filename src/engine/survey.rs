@@ -4,8 +4,9 @@
 use std::rc::Rc;
 
 use super::EngineSettings;
-use super::costs::{Mebibytes, RequestCosts};
+use super::costs::{Mebibytes, RequestCosts, advice};
 use super::device::DevicePlan;
+use super::grammars::{GrammarGauge, Need};
 use super::scratch::SMALLEST;
 use super::speculation::DraftModel;
 use super::validate::{Intake, Job};
@@ -21,6 +22,8 @@ use crate::text::{TokenId, Tokenizer};
 const UNTRACKED_BYTES: u64 = 4 * MIB;
 /// Sampling's copies of one row of logits, for each token of the vocabulary.
 const SAMPLING_BYTES: u64 = 48;
+/// What measuring a grammar may take in a budget that opening the model has already exceeded.
+const GAUGE_BYTES: u64 = 64 * MIB;
 /// With no request known, the budget must hold one of this many tokens.
 pub const TOKENS_TO_START: usize = 128;
 
@@ -56,6 +59,7 @@ impl<B: Backend> Survey<B> {
             tokenizer: Tokenizer::load(text)?,
             limits: settings.limits,
             defaults: sampling.clone(),
+            date: settings.date,
             context: config.context,
             vocab: config.vocab,
         };
@@ -96,9 +100,22 @@ impl<B: Backend> Survey<B> {
         Ok(Self { target, draft, intake, device, costs, budget, fixed })
     }
 
-    /// The smallest budget that works for a request, which takes `tokenizing` bytes to read. A
-    /// budget that is too small is refused with it.
-    pub fn check_budget(&self, job: Option<&Job>, tokenizing: u64) -> Result<Mebibytes> {
+    pub fn grammar_gauge(&self) -> GrammarGauge {
+        let free = match system::peak_resident_bytes() > self.budget {
+            true => GAUGE_BYTES,
+            false => self.budget.saturating_sub(system::resident_bytes()),
+        };
+        GrammarGauge::new(&self.intake.tokenizer, free)
+    }
+
+    /// The smallest budget that works for a request, which takes `tokenizing` bytes to read, and for
+    /// the grammars. A budget that is too small is refused with it.
+    pub fn check_budget(
+        &self,
+        job: Option<&Job>,
+        tokenizing: u64,
+        grammars: Option<Need>,
+    ) -> Result<Mebibytes> {
         let Self { costs, budget, .. } = *self;
         let (running, work) = match job {
             Some(job) => (costs.total(job), costs.describe(job)),
@@ -113,15 +130,18 @@ impl<B: Backend> Survey<B> {
         };
         // Loading the tokenizer may have taken more than anything later will.
         let loading = system::peak_resident_bytes().saturating_sub(costs.fixed);
-        let needed = running.max(tokenizing).max(loading);
+        let Need { bytes: grammar_bytes, is_lower_bound } = grammars.unwrap_or_default();
+        let needed = (running.max(tokenizing) + grammar_bytes).max(loading);
         let smallest = costs.smallest_budget(needed);
         if costs.fixed + needed <= budget {
             return Ok(smallest);
         }
         Err(bad_input!(
-            "the memory budget of {} is too small for this model{} and {work}; the smallest that works is {smallest}",
+            "the memory budget of {} is too small for this model{}{} and {work}; {}",
             Bytes(budget),
             if self.draft.is_some() { ", its draft" } else { "" },
+            if grammars.is_some() { ", the grammar" } else { "" },
+            advice(smallest, is_lower_bound),
         ))
     }
 }

@@ -1,16 +1,21 @@
 //! Turns a request into a job: every field checked, every default resolved, the prompt tokenized.
 
 use std::fmt::Display;
-use std::hash::{BuildHasher, RandomState};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use super::conversation::{self, Encoded};
 use super::queue::PRIORITIES;
 use super::sampling::Sampler;
-use super::{Constraint, Limits, Past, Prompt, Refusal, Request, SamplingOptions};
+use super::{Constraint, Limits, OutputRules, Past, Prompt, Refusal, Request, defaults};
 use crate::checkpoint::SamplingDefaults;
-use crate::text::{TokenId, Tokenizer};
+use crate::text::date::{self, Date};
+use crate::text::{Message, TokenId, Tokenizer};
 
+/// `max_tokens` for a plain completion that gives none: a base model may never end its text.
+pub const DEFAULT_MAX_TOKENS: u32 = 512;
+/// How far ahead memory is reserved for an answer with no limit.
+pub const RESERVED_TOKENS: usize = 512;
 pub const MAX_STOPS: usize = 32;
 const MAX_STOP_BYTES: usize = 256;
 pub const MAX_MESSAGES: usize = 4096;
@@ -23,6 +28,10 @@ const TURN_BYTES: usize = 64;
 pub struct Job {
     pub prompt: Arc<[TokenId]>,
     pub max_tokens: usize,
+    /// Its limit is only the context's, so it may be expected to end long before.
+    pub is_open_ended: bool,
+    /// The output that it has memory for: all, or as much as an open-ended answer will soon have.
+    pub reserved_tokens: usize,
     pub sampler: Sampler,
     pub stop: Vec<String>,
     pub ignore_eos: bool,
@@ -30,13 +39,13 @@ pub struct Job {
     pub top_logprobs: usize,
     pub prompt_logprobs: bool,
     pub keep_prefix: bool,
+    pub is_private: bool,
     pub constraint: Option<Constraint>,
     pub durable: bool,
     pub past: Option<Past>,
-    /// The output starts a text of its own, rather than continuing the prompt's.
-    pub is_reply: bool,
-    /// The prompt ends inside a thinking block.
-    pub thinking: bool,
+    pub rules: OutputRules,
+    /// What the chat template took for today, if it asked.
+    pub date: Option<Date>,
     pub span: tracing::Span,
 }
 
@@ -47,7 +56,11 @@ impl Job {
     }
 
     pub fn describe(&self) -> String {
-        format!("{} prompt tokens with up to {} to generate", self.prompt.len(), self.max_tokens)
+        let (prompt, output) = (self.prompt.len(), self.reserved_tokens);
+        match self.is_open_ended {
+            true => format!("{prompt} prompt tokens with the first {output} of an answer"),
+            false => format!("{prompt} prompt tokens with up to {output} to generate"),
+        }
     }
 }
 
@@ -58,6 +71,7 @@ pub struct Intake {
     pub tokenizer: Tokenizer,
     pub limits: Limits,
     pub defaults: SamplingDefaults,
+    pub date: Option<Date>,
     pub context: usize,
     pub vocab: usize,
 }
@@ -65,7 +79,7 @@ pub struct Intake {
 impl Intake {
     pub fn check(&self, request: Request) -> Result<Checked, Refusal> {
         request.check_options()?;
-        let (field, bytes) = (request.prompt.field(), request.prompt.text_bytes());
+        let (field, bytes) = (request.prompt.field(), request.text_bytes());
         let limit = self.limits.max_prompt_bytes;
         if bytes > limit {
             return Err(invalid(field, format!("must be at most {limit} bytes, but is {bytes}")));
@@ -74,7 +88,7 @@ impl Intake {
             Prompt::Raw(_) => {}
             Prompt::Chat(messages) => count_within(field, messages.len(), 1..=MAX_MESSAGES)?,
             Prompt::Tokens(tokens) => {
-                self.max_tokens(field, tokens.len(), request.max_tokens)?;
+                self.room(field, tokens.len(), request.max_tokens)?;
                 if let Some(at) = tokens.iter().position(|&token| token as usize >= self.vocab) {
                     let (vocab, token) = (self.vocab, tokens[at]);
                     let problem = format!("must be below {vocab}, but has {token} at index {at}");
@@ -87,7 +101,9 @@ impl Intake {
             let problem = format!("must be 0 for a model with no thinking tokens, but is {budget}");
             return Err(invalid("thinking_budget", problem));
         }
-        if request.constraint.is_some() && request.thinking.is_some_and(|on| on != (budget > 0)) {
+        if request.constraint.is_some()
+            && request.chat.thinking.is_some_and(|on| on != (budget > 0))
+        {
             let problem =
                 format!("must agree with the grammar's thinking budget, which is {budget}");
             return Err(invalid("thinking", problem));
@@ -97,7 +113,7 @@ impl Intake {
 
     /// The memory that [`Intake::tokenize`] takes while it runs.
     pub fn working_bytes(&self, Checked(request): &Checked) -> u64 {
-        let text_bytes = request.prompt.text_bytes();
+        let text_bytes = request.text_bytes();
         match &request.prompt {
             Prompt::Raw(_) => self.tokenizer.encoding_bytes(text_bytes),
             Prompt::Chat(messages) => self
@@ -108,49 +124,68 @@ impl Intake {
     }
 
     pub fn tokenize(&self, Checked(request): Checked) -> Result<Job, Refusal> {
-        let field = request.prompt.field();
-        let is_chat = matches!(request.prompt, Prompt::Chat(_));
-        let unreadable = |cause| invalid(field, format!("cannot be tokenized: {cause}"));
-        let budgeted = request.constraint.as_ref().map(|lock| lock.thinking_budget > 0);
-        // Under a grammar the budget is the switch, for a model that can think.
-        let switch =
-            request.thinking.or(budgeted.filter(|_| self.tokenizer.thinking_marks().is_some()));
-        let mut prompt = match request.prompt {
-            Prompt::Raw(text) => self.tokenizer.encode_raw(&text).map_err(unreadable)?,
-            Prompt::Chat(messages) => {
-                self.tokenizer.encode_chat(&messages, switch).map_err(unreadable)?
+        let (tokenizer, constraint) = (&self.tokenizer, request.constraint.as_ref());
+        let (field, is_chat) = (request.prompt.field(), matches!(request.prompt, Prompt::Chat(_)));
+        let date = request.chat.date.or(self.date).unwrap_or_else(date::today);
+        let encoded = match request.prompt {
+            Prompt::Tokens(tokens) if request.past.is_some() => {
+                Ok(Encoded { tokens, is_reply: false, thinking: false })
             }
-            Prompt::Tokens(tokens) => tokens,
+            Prompt::Tokens(tokens) => conversation::plain(tokenizer, tokens, constraint),
+            Prompt::Raw(text) => (tokenizer.encode_raw(&text))
+                .and_then(|tokens| conversation::plain(tokenizer, tokens, constraint)),
+            Prompt::Chat(messages) => {
+                conversation::encode_chat(tokenizer, messages, (&request.chat, date), constraint)
+            }
         };
+        let Encoded { tokens: prompt, is_reply, thinking } =
+            encoded.map_err(|cause| invalid(field, format!("cannot be tokenized: {cause}")))?;
         if prompt.is_empty() {
             return Err(invalid(field, "must have at least 1 token, but is empty".into()));
         }
-        // A template with no switch may open a thought anyway, but none is forced on a model.
-        let forced = budgeted.or(switch.filter(|&on| !on));
-        let (is_reply, thinking) = match &request.past {
-            Some(past) => (past.is_reply, past.opens_thinking),
-            None => (is_chat, self.settle_thinking(&mut prompt, forced).map_err(unreadable)?),
-        };
         if let Some(token) = prompt.iter().find(|&&token| token as usize >= self.vocab) {
             let problem =
                 format!("has token {token}, but the model has only {} tokens", self.vocab);
             return Err(invalid(field, problem));
         }
+        let default = self.limits.default_max_tokens.or((!is_chat).then_some(DEFAULT_MAX_TOKENS));
+        let limit = request.max_tokens.or(default);
+        let room = self.room(field, prompt.len(), request.max_tokens)?;
+        let max_tokens = limit.map_or(room, |limit| room.min(limit as usize));
+        let switch = conversation::thinking_switch(tokenizer, &request.chat, constraint);
+        let (is_open_ended, rules, date) = match &request.past {
+            Some(past) => (past.is_open_ended, past.rules.clone(), past.date),
+            None => {
+                let goes_past_ends = request.ignore_eos && constraint.is_none();
+                let stop_controls = self.stop_controls(&request.stop, goes_past_ends);
+                let rules = OutputRules::new(is_reply, thinking, stop_controls);
+                (limit.is_none(), rules, (is_chat && tokenizer.shows_date()).then_some(date))
+            }
+        };
+        let ahead = request.past.as_ref().map_or(0, Past::tokens) + RESERVED_TOKENS;
         let job = Job {
-            max_tokens: self.max_tokens(field, prompt.len(), request.max_tokens)?,
             prompt: prompt.into(),
-            sampler: self.sampler(&request.sampling),
+            max_tokens,
+            is_open_ended,
+            reserved_tokens: if is_open_ended { max_tokens.min(ahead) } else { max_tokens },
+            sampler: defaults::sampler(
+                &request.sampling,
+                &self.defaults,
+                tokenizer.reasoning_family(),
+                switch,
+            ),
             stop: request.stop,
             ignore_eos: request.ignore_eos,
             logprobs: request.logprobs || request.top_logprobs > 0,
             top_logprobs: self.vocab.min(request.top_logprobs as usize),
             prompt_logprobs: request.prompt_logprobs,
             keep_prefix: request.keep_prefix,
+            is_private: request.is_private,
             constraint: request.constraint,
             durable: request.durable,
             past: request.past,
-            is_reply,
-            thinking,
+            rules,
+            date,
             span: request.span,
         };
         if job.past.as_ref().is_some_and(|past| !past.fits(&job, self.vocab)) {
@@ -159,26 +194,18 @@ impl Intake {
         Ok(job)
     }
 
-    /// Says whether the output begins as thinking. If that is `forced`,
-    /// the prompt gets the mark that makes it so.
-    fn settle_thinking(
-        &self,
-        prompt: &mut Vec<TokenId>,
-        forced: Option<bool>,
-    ) -> crate::error::Result<bool> {
-        let Some(marks) = self.tokenizer.thinking_marks() else { return Ok(false) };
-        let is_blank = |token| self.tokenizer.token_bytes(token).trim_ascii().is_empty();
-        let opened = prompt.iter().rfind(|&&token| !is_blank(token)) == Some(&marks.open);
-        let wanted = forced.unwrap_or(opened);
-        if wanted != opened {
-            let (mark, gap) = if wanted { (marks.open, "\n") } else { (marks.close, "\n\n") };
-            prompt.push(mark);
-            prompt.extend(self.tokenizer.encode_fragment(gap)?);
-        }
-        Ok(wanted)
+    /// The control tokens that stop strings spell, but for those that end the answer anyway.
+    fn stop_controls(&self, stop: &[String], goes_past_ends: bool) -> Vec<TokenId> {
+        let spelled = stop.iter().flat_map(|stop| self.tokenizer.controls_in(stop));
+        let ends = self.tokenizer.end_tokens();
+        let mut tokens = Vec::from_iter(spelled.filter(|id| goes_past_ends || !ends.contains(id)));
+        tokens.sort_unstable();
+        tokens.dedup();
+        tokens
     }
 
-    fn max_tokens(
+    /// What a prompt leaves of the context, which must hold the tokens that are `asked` for.
+    fn room(
         &self,
         field: &'static str,
         prompt: usize,
@@ -193,9 +220,8 @@ impl Intake {
             return Err(invalid(field, problem));
         }
         let room = context - prompt;
-        match asked {
-            None => Ok(room.min(self.limits.default_max_tokens as usize)),
-            Some(asked) if asked as usize <= room => Ok(asked as usize),
+        match asked.filter(|&asked| asked as usize > room) {
+            None => Ok(room),
             Some(asked) => Err(invalid(
                 "max_tokens",
                 format!(
@@ -205,32 +231,28 @@ impl Intake {
             )),
         }
     }
-
-    fn sampler(&self, options: &SamplingOptions) -> Sampler {
-        let model = &self.defaults;
-        // Fifty-three bits survive any JSON reader.
-        let random_seed = || RandomState::new().hash_one(()) >> 11;
-        Sampler {
-            temperature: options.temperature.or(model.temperature).unwrap_or(0.0),
-            top_k: options.top_k.or(model.top_k).unwrap_or(0) as usize,
-            top_p: options.top_p.or(model.top_p).unwrap_or(1.0),
-            min_p: options.min_p.or(model.min_p).unwrap_or(0.0),
-            repetition_penalty: options
-                .repetition_penalty
-                .or(model.repetition_penalty)
-                .unwrap_or(1.0),
-            presence_penalty: options.presence_penalty.unwrap_or(0.0),
-            frequency_penalty: options.frequency_penalty.unwrap_or(0.0),
-            seed: options.seed.unwrap_or_else(random_seed),
-        }
-    }
 }
 
 impl Request {
     /// The checks that need no model, so that a mistake is found before a download.
     pub fn check_options(&self) -> Result<(), Refusal> {
-        if self.thinking.is_some() && !matches!(self.prompt, Prompt::Chat(_)) {
-            return Err(invalid("thinking", "applies only to a conversation".into()));
+        let chat = &self.chat;
+        let switches = [
+            ("thinking", chat.thinking),
+            ("continue_final_message", chat.continue_final_message),
+            ("add_generation_prompt", chat.add_generation_prompt),
+        ];
+        if let Some((field, _)) = switches.iter().find(|(_, value)| value.is_some())
+            && !matches!(self.prompt, Prompt::Chat(_))
+        {
+            return Err(invalid(field, "applies only to a conversation".into()));
+        }
+        if (chat.continue_final_message, chat.add_generation_prompt) == (Some(true), Some(true)) {
+            let problem = "cannot be true together with add_generation_prompt";
+            return Err(invalid("continue_final_message", problem.into()));
+        }
+        if self.keep_prefix && self.is_private {
+            return Err(invalid("keep_prefix", "cannot be true while store is false".into()));
         }
         let sampling = &self.sampling;
         within("sampling.temperature", sampling.temperature, SamplingDefaults::TEMPERATURES)?;
@@ -254,6 +276,17 @@ impl Request {
             None => Ok(()),
         }
     }
+
+    fn text_bytes(&self) -> usize {
+        match &self.prompt {
+            Prompt::Raw(text) => text.len(),
+            Prompt::Chat(messages) => {
+                let own: usize = messages.iter().flat_map(Message::texts).map(String::len).sum();
+                own + conversation::description_bytes(&self.chat, self.constraint.as_ref())
+            }
+            Prompt::Tokens(_) => 0,
+        }
+    }
 }
 
 impl Prompt {
@@ -262,14 +295,6 @@ impl Prompt {
             Self::Raw(_) => "prompt",
             Self::Chat(_) => "messages",
             Self::Tokens(_) => "token_ids",
-        }
-    }
-
-    fn text_bytes(&self) -> usize {
-        match self {
-            Self::Raw(text) => text.len(),
-            Self::Chat(messages) => messages.iter().map(|m| m.role.len() + m.content.len()).sum(),
-            Self::Tokens(_) => 0,
         }
     }
 }

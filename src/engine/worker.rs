@@ -77,10 +77,12 @@ impl<B: Backend> Worker<B> {
 
     fn step(&mut self) -> Result<()> {
         self.cycle_bytes = self.streamer.host_cycle_bytes();
+        self.pool.borrow_mut().expire();
         self.tend_pages()?;
         if let Some(endings) = self.rewind_losses() {
             self.retire(endings.into_iter().map(Option::flatten));
         }
+        self.extend_outputs();
         self.secure_seats()?;
         if self.running.is_empty() { Ok(()) } else { self.pass() }
     }
@@ -104,8 +106,10 @@ impl<B: Backend> Worker<B> {
             if queue.lock().is_empty() {
                 *awake = None;
             }
+            let expiry_check = self.pool.borrow_mut().expire();
             let mut queue = queue.lock();
-            arrived.wait_while(&mut queue, |queue| queue.is_empty() && live() && !owes_memory());
+            let is_idle = |queue: &mut Queue<_>| queue.is_empty() && live() && !owes_memory();
+            arrived.wait_while_for(&mut queue, is_idle, expiry_check);
             if !queue.is_empty() || !live() {
                 let is_short = |queue: &mut Queue<_>| queue.len() < self.settings.limits.max_batch;
                 arrived.wait_while_for(&mut queue, |queue| is_short(queue) && live(), gathering);
@@ -145,6 +149,12 @@ impl<B: Backend> Worker<B> {
             *since = None;
             return;
         };
+        if let Err(refusal) = self.shared.check_job_fits(&next.job) {
+            return queue
+                .remove(id)
+                .iter()
+                .for_each(|it| it.outbox.fail(Failure::Refused(refusal.clone())));
+        }
         since.take_if(|(starved, _)| *starved != id);
         if since.get_or_insert_with(|| (id, Instant::now())).1.elapsed() < MEMORY_PATIENCE {
             self.shared.arrived.wait_for(&mut queue, Duration::from_millis(20));

@@ -5,6 +5,7 @@
 //! has used up its share of work, which should only prune that branch.
 
 mod check;
+mod descriptions;
 pub mod file;
 mod gbnf;
 mod location;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 pub use self::check::{Verdict, check};
+pub use self::descriptions::{DESCRIBING_BYTES, descriptions};
 use self::gbnf::{Gbnf, GbnfWalker};
 pub use self::mask::TokenMask;
 use self::schema::{Schema, SchemaWalker};

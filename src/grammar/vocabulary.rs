@@ -40,7 +40,9 @@ pub struct Vocabulary {
     /// The length in bytes of the longest text token.
     pub(super) longest: usize,
     for_schemas: Mutex<Option<Arc<SchemaTokens>>>,
-    _reservation: Reservation,
+    /// What building it took.
+    pub peak_bytes: u64,
+    reservation: Reservation,
 }
 
 impl Vocabulary {
@@ -56,6 +58,10 @@ impl Vocabulary {
             (tokenizer.token_bytes(token), kind)
         };
         Self::from_tokens((0..tokenizer.vocab_size() as TokenId).map(describe), ledger)
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        self.reservation.bytes()
     }
 
     /// From the bytes and the kind of each token, in the order of their ids.
@@ -113,7 +119,8 @@ impl Vocabulary {
             nameable,
             longest,
             for_schemas: Mutex::new(None),
-            _reservation: reservation,
+            peak_bytes: peak as u64,
+            reservation,
         }))
     }
 

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::catalog::Key;
+use super::kept::Purpose;
 use super::pool::Sealed;
 use super::scores::{Score, Scores};
 use super::{KvLayout, LEAST_SHARED_TOKENS, OpenPages, Pool};
@@ -36,6 +37,8 @@ pub struct KvCache<B: Backend> {
     lasting: usize,
     /// The pages up to its last checkpoint.
     checkpointed: usize,
+    /// Nothing of it goes to a kept file, or outlasts it in memory.
+    pub is_private: bool,
 }
 
 /// Keeps pages from being forgotten until it is dropped.
@@ -70,6 +73,7 @@ impl<B: Backend> KvCache<B> {
             scores: Scores::default(),
             lasting: prompt_len,
             checkpointed: 0,
+            is_private: false,
         }
     }
 
@@ -143,10 +147,8 @@ impl<B: Backend> KvCache<B> {
     pub fn close(&mut self, tokens: &[TokenId], keep: Option<usize>) {
         self.seal_pages(tokens, KvLayout::pages(self.len()));
         if let Some(count) = keep {
-            let (tokens, pool) = (&tokens[..count.min(self.len())], &mut *self.pool.borrow_mut());
-            let on_disk = pool.find_kept(tokens);
-            pool.keep(tokens, &on_disk, PAGE_SLOTS);
-            pool.release(&on_disk.keys, true);
+            let tokens = &tokens[..count.min(self.len())];
+            self.pool.borrow_mut().keep(tokens, Purpose::Prefix, PAGE_SLOTS);
         }
         self.lasting = self.lasting.max(self.len());
         self.truncate(0);
@@ -156,13 +158,15 @@ impl<B: Backend> KvCache<B> {
     /// long sequence does not take thousands of files.
     pub fn unsaved_tokens(&self) -> usize {
         let pages = self.sealed.len().saturating_sub(self.checkpointed);
-        if pages * CHECKPOINT_SHARE > self.checkpointed { pages * PAGE_SLOTS } else { 0 }
+        let is_due = !self.is_private && pages * CHECKPOINT_SHARE > self.checkpointed;
+        if is_due { pages * PAGE_SLOTS } else { 0 }
     }
 
     /// Keeps its full pages on the disk, where a later process finds them.
     pub fn checkpoint(&mut self, tokens: &[TokenId]) {
         self.checkpointed = self.sealed.len();
-        self.pool.borrow_mut().checkpoint(&tokens[..self.checkpointed * PAGE_SLOTS]);
+        let tokens = &tokens[..self.checkpointed * PAGE_SLOTS];
+        self.pool.borrow_mut().keep(tokens, Purpose::Checkpoint, PAGE_SLOTS);
     }
 
     pub fn has_checkpointed(&self) -> bool {
@@ -185,14 +189,14 @@ impl<B: Backend> KvCache<B> {
         mut report: impl FnMut(&[Score]),
     ) -> Result<()> {
         let pool = &mut *self.pool.borrow_mut();
-        let on_disk = pool.find_kept(tokens);
+        let on_disk = pool.find_kept(tokens, Purpose::Checkpoint);
         let found = pool.find(tokens, scoring.map_or(0, |scoring| scoring.width));
         // A token's score comes from the row before it.
         let computed = scoring.map_or(tokens.len(), |scoring| scoring.from.max(found.scored));
         let reused = Some(found.tokens.min(computed - 1)).filter(|&count| count >= PAGE_SLOTS);
         let reused = reused.unwrap_or(0);
-        if may_keep {
-            pool.keep(&tokens[..reused], &on_disk, LEAST_KEPT_TOKENS);
+        if may_keep && !self.is_private {
+            pool.keep(&tokens[..reused], Purpose::Reused, LEAST_KEPT_TOKENS);
         }
         let (whole, rest) = found.keys.split_at(reused / PAGE_SLOTS);
         if let Some(Scoring { width, from }) = scoring {
@@ -204,7 +208,7 @@ impl<B: Backend> KvCache<B> {
             let open = (whole.len() * PAGE_SLOTS..found.scored).flat_map(score);
             self.scores = Scores { width, entries: open.copied().collect() };
         }
-        pool.mark_reused(whole);
+        pool.mark_reused(whole, self.is_private);
         self.sealed = whole.to_vec();
         self.open.restart_after(whole.len());
         let partial = reused % PAGE_SLOTS;
@@ -241,6 +245,7 @@ impl<B: Backend> KvCache<B> {
                 scores: self.scores.take(tokens.len()),
                 stack: self.open.take_first(),
                 maker: self.number,
+                is_private: self.is_private,
             });
             self.sealed.push(key);
         }

@@ -56,6 +56,8 @@ pub struct Entry<B: Backend> {
     pub maker: u64,
     pub users: u32,
     pub was_reused: bool,
+    /// Only requests that keep nothing have had it, so it goes with the last of them.
+    pub is_private: bool,
     /// Of meaning while it is idle.
     pub rank: Rank,
 }
@@ -73,6 +75,7 @@ impl<B: Backend> Entry<B> {
             maker,
             users: 1,
             was_reused: false,
+            is_private: false,
             rank: Rank::default(),
         }
     }

@@ -17,6 +17,7 @@ mod sweep;
 mod tests;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub use attending::Attending;
 pub use cache::{Hold, KvCache, Scoring};
@@ -36,6 +37,7 @@ pub const LEAST_SHARED_TOKENS: usize = 2 * PAGE_SLOTS;
 const SHARD_PAGES: usize = 32;
 const SHARD_BYTES: usize = 4 << 20;
 const DEFAULT_PREFIX_QUOTA: u64 = 32 * GIB;
+const DEFAULT_PREFIX_EXPIRY: Duration = Duration::from_secs(24 * 3600);
 
 /// One page's slots in every layer.
 type Stack<B> = std::rc::Rc<[<B as Backend>::Page]>;
@@ -107,6 +109,8 @@ pub struct KvSettings {
     pub state_dir: Option<PathBuf>,
     pub spill_quota: Option<u64>,
     pub prefix_quota: Option<u64>,
+    /// How long a prefix that nobody asked to keep stays on the disk after its last use.
+    pub prefix_expiry: Option<Duration>,
     pub no_prefix_reuse: bool,
 }
 
@@ -116,6 +120,10 @@ impl KvSettings {
         let Some(folder) = &self.state_dir else { return 0 };
         let free = || folder.ancestors().chain([".".as_ref()]).find_map(disk::free_bytes);
         self.spill_quota.unwrap_or_else(|| free().unwrap_or(0) / 2)
+    }
+
+    pub fn prefix_expiry(&self) -> Duration {
+        self.prefix_expiry.unwrap_or(DEFAULT_PREFIX_EXPIRY)
     }
 
     fn prefix_quota(&self) -> u64 {

@@ -80,7 +80,7 @@ impl Rig {
             state_dir: Some(folder.to_owned()),
             spill_quota: Some(spill * layout.saved_stack_bytes()),
             prefix_quota: Some(600 * KIB),
-            no_prefix_reuse: false,
+            ..KvSettings::default()
         };
         let meter = Arc::new(WeightFiles::open(&[], IoChoice::Auto, None).unwrap());
         let pool = Pool::new(cpu.clone(), layout, &settings, identity, meter, &ledger).unwrap();
@@ -254,7 +254,7 @@ fn a_lost_page_sends_its_user_back_though_a_kept_file_has_it() {
     let mut pool = own.pool.borrow_mut();
     let spilled = pool.catalog.entries().find(|(_, entry)| entry.stack.is_none()).unwrap().0;
     pool.condemn(spilled);
-    let found = pool.find_kept(&tokens);
+    let found = pool.find_kept(&tokens, super::kept::Purpose::Prefix);
     pool.release(&found.keys, true);
     drop(pool);
     assert!(cache.rewind_to_loss());

@@ -8,8 +8,7 @@ use serde_json::json;
 
 use super::choice::{Choice, Place};
 use super::{ApiError, Endpoint, Json, Order};
-use crate::engine::{Constraint, Engine, Finished, Request, Ticket};
-use crate::grammar::Grammar;
+use crate::engine::{Constraint, Engine, Finished, GrammarSource, Request, Ticket};
 
 pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
@@ -40,7 +39,7 @@ impl Answer {
     }
 
     /// Gives the choices that are still to be submitted their grammar, or none.
-    pub fn constrain(&mut self, grammar: Option<Arc<Grammar>>) {
+    pub fn constrain(&mut self, grammar: Option<Arc<GrammarSource>>) {
         let thinking_budget = self.order.thinking_budget.unwrap_or(0);
         self.order.request.constraint =
             grammar.map(|grammar| Constraint { grammar, thinking_budget });
@@ -75,7 +74,12 @@ impl Answer {
         let index = self.choices.len();
         let submitted = engine.submit(request);
         let ticket = submitted.map_err(|refusal| self.order.explain(refusal))?;
-        self.order.request.sampling.seed.get_or_insert(ticket.seed());
+        if index == 0 {
+            self.order.request.sampling.seed = Some(ticket.seed());
+        }
+        // Choices that are submitted on either side of midnight get one prompt.
+        let date = &mut self.order.request.chat.date;
+        *date = date.or(ticket.terms().date);
         self.choices.push(Choice::new(ticket));
         Ok(&self.choices[index].ticket)
     }
@@ -105,6 +109,9 @@ impl Answer {
         let count = self.choices.len();
         for index in (0..count).map(|step| (self.turn + step) % count) {
             let choice = &mut self.choices[index];
+            if choice.is_behind {
+                return Poll::Ready(Ok(Some(index)));
+            }
             while choice.finished.is_none()
                 && let Poll::Ready(event) = choice.ticket.poll(context)
             {
@@ -141,7 +148,7 @@ impl Answer {
     }
 
     pub fn mark_written(&mut self, engine: &Engine, index: usize) {
-        self.choices[index].mark_written(engine.tokenizer());
+        self.choices[index].mark_written(&self.order, engine.tokenizer());
     }
 
     /// The last chunk of a stream that asked for it.
@@ -171,6 +178,8 @@ impl Answer {
             ("system_fingerprint", Json::of(format!("{}:{}", info.fingerprint, info.numerics_id))),
             ("seed", Json::of(order.request.sampling.seed)),
         ];
+        let date = self.choices.first().and_then(|choice| choice.ticket.terms().date);
+        members.extend(date.map(|date| ("date", Json::of(date))));
         let constraint = order.request.constraint.as_ref();
         members.extend(constraint.map(|lock| ("grammar_id", Json::of(lock.grammar.id()))));
         members.push(("choices", Json::list(choices.map(choice))));

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::iter::once;
+use std::sync::LazyLock;
 
 use super::logprobs::{self, Entry};
 use super::{Endpoint, Json, Order};
@@ -13,11 +14,14 @@ pub struct Choice {
     pub ticket: Ticket,
     pub finished: Option<Finished>,
     pub output_tokens: usize,
+    /// Its role has been written ahead of its first news, which is still to write.
+    pub is_behind: bool,
     unwritten: Delta,
     prompt_scores: Vec<Scored>,
     /// Nothing has been written yet, so the role or the prompt comes first.
     opens: bool,
-    /// The characters of the output's tokens that have been written, and those of its thinking.
+    /// The characters of the output's tokens that have been written, and those that come before its
+    /// text: its thinking, and the white space after that.
     written_width: usize,
     reasoning_width: usize,
 }
@@ -36,6 +40,7 @@ impl Choice {
             ticket,
             finished: None,
             output_tokens: 0,
+            is_behind: false,
             unwritten: Delta::default(),
             prompt_scores: Vec::new(),
             opens: true,
@@ -53,7 +58,7 @@ impl Choice {
             }
             Event::Delta(delta) => {
                 self.output_tokens += delta.tokens.len();
-                self.reasoning_width += delta.reasoning.chars().count();
+                self.reasoning_width += delta.reasoning.chars().count() + delta.trimmed;
                 self.unwritten.extend(delta);
             }
             Event::Finished(finished) => {
@@ -83,15 +88,28 @@ impl Choice {
     }
 
     /// Forgets what [`Choice::json`] has given.
-    pub fn mark_written(&mut self, tokenizer: &Tokenizer) {
+    pub fn mark_written(&mut self, order: &Order, tokenizer: &Tokenizer) {
+        self.is_behind = self.writes_role_alone(order);
+        if self.is_behind {
+            self.opens = false;
+            return;
+        }
         let written = std::mem::take(&mut self.unwritten).tokens;
         self.written_width += written.iter().map(|&id| output_width(id, tokenizer)).sum::<usize>();
         (self.opens, self.prompt_scores) = (false, Vec::new());
     }
 
+    /// The official client counts twice the log-probabilities of the chunk that opens a choice.
+    fn writes_role_alone(&self, order: &Order) -> bool {
+        self.opens && order.stream && order.endpoint == Endpoint::Chat
+    }
+
     pub fn json<'a>(&'a self, place: Place<'a>) -> Json<'a> {
         let Place { index, order, tokenizer } = place;
-        let Delta { tokens, text, reasoning, logprobs, .. } = &self.unwritten;
+        static NOTHING: LazyLock<Delta> = LazyLock::new(Delta::default);
+        let is_role = self.writes_role_alone(order);
+        let Delta { tokens, text, reasoning, logprobs, .. } =
+            if is_role { &NOTHING } else { &self.unwritten };
         let thinking =
             (!reasoning.is_empty()).then(|| ("reasoning_content", Json::string(reasoning)));
         let mut members = vec![("index", Json::of(index))];
@@ -109,15 +127,17 @@ impl Choice {
             }
         }
         let scores = match order.endpoint {
-            _ if !order.request.logprobs => Json::of(()),
+            _ if is_role || !order.request.logprobs => Json::of(()),
             Endpoint::Chat => logprobs::of_chat(logprobs, tokenizer),
             Endpoint::Completion => logprobs::of_completion(self.entries(place), tokenizer),
         };
-        let finished = self.finished.as_ref();
+        let finished = self.finished.as_ref().filter(|_| !is_role);
         members.push(("logprobs", scores));
         members.push(("finish_reason", Json::of(finished.map(|end| end.reason.name()))));
         let outcome = finished.and_then(|end| end.grammar);
-        members.extend(outcome.map(|outcome| ("grammar_complete", Json::of(outcome.complete))));
+        // An echoed prompt is part of the text, and the grammar has not held it.
+        let is_match = outcome.map(|outcome| outcome.complete && !order.echo);
+        members.extend(is_match.map(|is_match| ("grammar_complete", Json::of(is_match))));
         if order.token_ids {
             let ids = |ids: &'a [TokenId]| Json::list(ids.iter().map(Json::of));
             members
@@ -151,22 +171,22 @@ impl Choice {
         }
     }
 
-    /// The scored tokens of a plain completion, with their places in its text.
+    /// The scored tokens of a plain completion, with their places counted from the prompt's start.
     fn entries<'a>(
         &'a self,
         place: Place<'a>,
     ) -> impl Iterator<Item = Entry<'a>> + Clone + Send + 'a {
         let Place { index, order, tokenizer } = place;
-        let prompt = if order.echo { self.ticket.prompt_tokens() } else { &[] };
+        let prompt = self.ticket.prompt_tokens();
         let spelled: usize = prompt.iter().map(|&token| width(token, tokenizer)).sum();
         let shown = match &order.prompts[index / order.n] {
-            Prompt::Raw(text) if order.echo => text.chars().count(),
+            Prompt::Raw(text) => text.chars().count(),
             _ => spelled,
         };
         // What the tokenizer adds to a text, a BOS and a space, is at its start. So is thinking.
         let added = spelled.saturating_sub(shown);
         let scores = once(None).chain(self.prompt_scores.iter().map(Some));
-        let echoed = if self.opens { prompt } else { &[] }.iter().zip(scores);
+        let echoed = if self.opens && order.echo { prompt } else { &[] }.iter().zip(scores);
         let echoed = echoed.scan(0, move |reached: &mut usize, (&token, scored)| {
             let offset = reached.saturating_sub(added);
             *reached += width(token, tokenizer);

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use serde_json::{Value, json};
 
 use crate::engine::{Failure, Refusal};
-use crate::grammar::GrammarError;
+use crate::grammar::Format;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -83,19 +83,15 @@ impl ApiError {
                 Self::invalid(name(field), problem).coded("context_length_exceeded")
             }
             Refusal::Invalid { field, problem } => Self::invalid(name(field), problem),
+            Refusal::Grammar(format, cause) => {
+                let param = if format == Format::Gbnf { "grammar" } else { "response_format" };
+                let message = format_args!("{param}: {cause}");
+                Self::new(Kind::Invalid, message).coded("invalid_grammar").about(param)
+            }
             Refusal::TooLarge(cause) => Self::new(Kind::TooLarge, cause),
             Refusal::Busy(cause) => Self::new(Kind::Busy, cause),
             Refusal::Unavailable(cause) => Self::new(Kind::Unavailable, cause),
         }
-    }
-
-    pub(super) fn of_grammar(error: &GrammarError, param: &str) -> Self {
-        let message = format_args!("{param}: {error}");
-        match error {
-            GrammarError::Memory(_) => Self::new(Kind::Busy, message),
-            _ => Self::new(Kind::Invalid, message).coded("invalid_grammar"),
-        }
-        .about(param)
     }
 
     /// What goes under the key `error`.
@@ -108,6 +104,7 @@ impl ApiError {
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
         match failure {
+            Failure::Refused(refusal) => Self::of_refusal(refusal, |field| field),
             Failure::Grammar(_) => Self::new(Kind::Invalid, failure).coded("grammar_dead_end"),
             Failure::Displaced | Failure::Memory(_) => Self::new(Kind::Busy, failure),
             Failure::Stopped | Failure::Storage(_) => Self::new(Kind::Unavailable, failure),

@@ -1,14 +1,8 @@
 //! The grammar that a request asks for.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
-
-use parking_lot::Mutex;
-
 use super::fields::{Field, Object};
 use super::{ApiError, Kind};
-use crate::engine::Engine;
-use crate::grammar::{Format, Grammar, content_id};
+use crate::grammar::Format;
 
 const ANY_OBJECT: &str = r#"{"type":"object"}"#;
 
@@ -21,8 +15,13 @@ pub enum GrammarChoice {
 }
 
 impl GrammarChoice {
-    pub(super) fn read(body: &mut Object<'_>) -> Result<Option<Self>, ApiError> {
-        let schema = body.get("response_format", schema_of)?.flatten();
+    /// `description` gets that of a `response_format`.
+    pub(super) fn read(
+        body: &mut Object<'_>,
+        description: &mut Option<String>,
+    ) -> Result<Option<Self>, ApiError> {
+        let schema =
+            body.get("response_format", |format| schema_of(format, description))?.flatten();
         let gbnf = body.get("grammar", Field::string)?;
         let name = body.get("grammar_name", Field::string)?;
         let id = body.get("grammar_id", Field::string)?;
@@ -43,7 +42,10 @@ impl GrammarChoice {
 }
 
 /// The JSON Schema that a `response_format` stands for. Every schema is enforced, `strict` or not.
-fn schema_of(format: &Field<'_>) -> Result<Option<String>, ApiError> {
+fn schema_of(
+    format: &Field<'_>,
+    description: &mut Option<String>,
+) -> Result<Option<String>, ApiError> {
     let mut format = format.object()?;
     let kind = format.require("type")?;
     let schema = match kind.string()?.as_str() {
@@ -52,7 +54,7 @@ fn schema_of(format: &Field<'_>) -> Result<Option<String>, ApiError> {
         "json_schema" => {
             let mut named = format.require("json_schema")?.object()?;
             named.get("name", Field::string)?;
-            named.get("description", Field::string)?;
+            *description = named.get("description", Field::string)?.filter(|it| !it.is_empty());
             named.flag("strict")?;
             let schema = named.require("schema")?.compact();
             named.finish()?;
@@ -62,30 +64,4 @@ fn schema_of(format: &Field<'_>) -> Result<Option<String>, ApiError> {
     };
     format.finish()?;
     Ok(schema)
-}
-
-/// Lets requests that bring the same source share one grammar, for as long as any of them lives.
-#[derive(Default)]
-pub struct Compiled(Mutex<HashMap<String, Weak<Grammar>>>);
-
-impl Compiled {
-    /// Compiles on the calling thread, if it must.
-    pub fn get(
-        &self,
-        engine: &Engine,
-        format: Format,
-        source: &str,
-    ) -> Result<Arc<Grammar>, ApiError> {
-        let id = content_id(format, source);
-        if let Some(grammar) = self.0.lock().get(&id).and_then(Weak::upgrade) {
-            return Ok(grammar);
-        }
-        let param = if format == Format::Gbnf { "grammar" } else { "response_format" };
-        let compiled = engine.compile_grammar(format, source);
-        let grammar = compiled.map_err(|error| ApiError::of_grammar(&error, param))?;
-        let mut known = self.0.lock();
-        known.retain(|_, grammar| grammar.strong_count() > 0);
-        known.insert(id, Arc::downgrade(&grammar));
-        Ok(grammar)
-    }
 }

@@ -19,7 +19,7 @@ mod tests;
 pub use answer::{Answer, unix_time};
 pub use error::{ApiError, Kind};
 pub use fields::Object;
-pub use grammars::{Compiled, GrammarChoice};
+pub use grammars::GrammarChoice;
 pub use json::Json;
 pub use order::{Endpoint, Order};
 

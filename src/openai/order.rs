@@ -1,13 +1,14 @@
 //! What a request's body asks for.
 
 use std::cmp::Ordering;
+use std::sync::Arc;
 
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::choice::Choice;
 use super::{ApiError, GrammarChoice};
-use crate::engine::{Prompt, Refusal, Request};
+use crate::engine::{Engine, GrammarSource, Prompt, Refusal, Request};
 use crate::text::Message;
 
 /// In one request: `n` for each prompt.
@@ -45,6 +46,8 @@ pub struct Order {
     pub model: Option<String>,
     pub grammar: Option<GrammarChoice>,
     pub thinking_budget: Option<u32>,
+    /// The body says `"seed": -1`, which asks for one to be drawn.
+    pub draws_seed: bool,
     pub echo: bool,
     pub token_ids: bool,
     pub stream: bool,
@@ -65,20 +68,33 @@ impl Order {
         request
     }
 
+    /// The grammar that comes with the request, if one does.
+    pub fn own_grammar(&self, engine: &Engine) -> Result<Option<Arc<GrammarSource>>, ApiError> {
+        let Some(GrammarChoice::Source(format, text)) = &self.grammar else { return Ok(None) };
+        engine.grammar_source(*format, text).map(Some).map_err(|refusal| self.explain(refusal))
+    }
+
     /// What this and its answer hold, beside what the engine reserves.
     pub fn memory_bytes(&self) -> u64 {
         let prompt = |prompt: &Prompt| match prompt {
             Prompt::Raw(text) => text.capacity(),
             Prompt::Tokens(tokens) => size_of_val(&tokens[..]),
             Prompt::Chat(messages) => {
-                messages.iter().map(|turn| turn.content.capacity() + 2 * ALLOCATION_BYTES).sum()
+                let texts = messages.iter().flat_map(Message::texts);
+                texts.map(|text| text.capacity() + ALLOCATION_BYTES).sum()
             }
         };
         let grammar = self.grammar.iter().map(|grammar| match grammar {
             GrammarChoice::Source(_, source) => source.capacity(),
             GrammarChoice::Loaded { name, id } => name.len() + id.len(),
         });
-        let names = self.request.stop.iter().chain(&self.model).chain([&self.request.caller]);
+        let names = self
+            .request
+            .stop
+            .iter()
+            .chain(&self.model)
+            .chain([&self.request.caller])
+            .chain(&self.request.chat.format_description);
         let parts = self.prompts.iter().map(prompt).chain(grammar).chain(names.map(String::len));
         let held: usize = parts.map(|bytes| bytes + ALLOCATION_BYTES).sum();
         (size_of::<Self>() + held + self.choices() * size_of::<Choice>()) as u64
@@ -86,12 +102,17 @@ impl Order {
 
     /// A refusal in the words of this endpoint.
     pub fn explain(&self, refusal: Refusal) -> ApiError {
-        ApiError::of_refusal(refusal, |field| match field {
+        ApiError::of_refusal(refusal, |field| self.parameter(field))
+    }
+
+    /// What this endpoint calls one of the engine's fields.
+    pub fn parameter(&self, field: &'static str) -> &'static str {
+        match field {
             "token_ids" => "prompt",
             "thinking" => "chat_template_kwargs.enable_thinking",
             "top_logprobs" if self.endpoint == Endpoint::Completion => "logprobs",
             _ => field.trim_start_matches("sampling."),
-        })
+        }
     }
 
     /// An order in which those that begin alike are neighbours.
@@ -136,8 +157,12 @@ impl Order {
             "echo": self.echo,
             "return_token_ids": self.token_ids,
             "grammar_id": grammar_id,
-            "thinking": request.thinking,
+            "thinking": request.chat.thinking,
             "thinking_budget": self.thinking_budget,
+            "continue_final_message": request.chat.continue_final_message,
+            "add_generation_prompt": request.chat.add_generation_prompt,
+            "date": request.chat.date,
+            "format_description": request.chat.format_description,
         });
         if let Some(members) = settings.as_object_mut() {
             members.retain(|_, value| !value.is_null());
@@ -151,7 +176,10 @@ impl Order {
             match prompt {
                 Prompt::Raw(text) => add("text", text.as_bytes()),
                 Prompt::Chat(turns) => {
-                    turns.iter().for_each(|t| add(&t.role, t.content.as_bytes()))
+                    for Message { role, content, name } in turns {
+                        add(role, content.as_bytes());
+                        name.iter().for_each(|name| add("name", name.as_bytes()));
+                    }
                 }
                 Prompt::Tokens(tokens) => {
                     add("tokens", &Vec::from_iter(tokens.iter().flat_map(|id| id.to_le_bytes())));

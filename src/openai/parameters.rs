@@ -4,8 +4,19 @@ use super::fields::{Field, Object};
 use super::order::{MAX_CHOICES, Order};
 use super::{ApiError, Endpoint, GrammarChoice, prompts};
 use crate::engine::{MAX_STOPS, Prompt, Request, SamplingOptions};
+use crate::text::date::{self, A_DATE, Date};
 
 type Result<T> = std::result::Result<T, ApiError>;
+
+/// These say how OpenAI bills, files, caches or speeds up a request. None can change an answer.
+const INERT: [&str; 6] = [
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+];
 
 impl Order {
     /// The most memory that [`Order::parse`] takes beside a body of this size. Token ids take most.
@@ -16,13 +27,21 @@ impl Order {
     /// Makes every check that needs no model.
     pub fn parse(endpoint: Endpoint, body: &str) -> Result<Self> {
         let mut body = Object::parse(body, "the body")?;
+        let n = body.get("n", |n| n.integer(1, MAX_CHOICES as i128))?.unwrap_or(1) as usize;
+        let mut request = shared_request(endpoint, &mut body)?;
+        let seed = body.get("seed", |seed| seed.integer(i64::MIN.into(), u64::MAX.into()))?;
+        // To llama.cpp and vLLM, -1 asks for a random seed.
+        let draws_seed = seed == Some(-1);
+        request.sampling.seed = seed.filter(|_| !draws_seed).map(|seed| seed as u64);
+        request.sampling.has_siblings = n > 1;
         let mut order = Self {
             endpoint,
             prompts: Vec::new(),
-            n: body.get("n", |n| n.integer(1, MAX_CHOICES as i128))?.unwrap_or(1) as usize,
-            request: shared_request(endpoint, &mut body)?,
+            n,
+            draws_seed,
             model: body.get("model", Field::string)?.filter(|name| !name.is_empty()),
-            grammar: GrammarChoice::read(&mut body)?,
+            grammar: GrammarChoice::read(&mut body, &mut request.chat.format_description)?,
+            request,
             thinking_budget: body.get("thinking_budget", Field::count)?,
             echo: false,
             token_ids: body.flag("return_token_ids")?,
@@ -30,6 +49,9 @@ impl Order {
             stream_usage: body.get("stream_options", wants_usage)?.unwrap_or(false),
         };
         body.only("logit_bias", &["{}"])?;
+        for name in INERT {
+            body.take(name);
+        }
         match endpoint {
             Endpoint::Chat => order.read_chat(&mut body)?,
             Endpoint::Completion => order.read_completion(&mut body)?,
@@ -52,12 +74,16 @@ impl Order {
         if request.top_logprobs > 0 && !request.logprobs {
             return Err(ApiError::invalid("top_logprobs", "needs logprobs to be true"));
         }
-        request.thinking = body.get("chat_template_kwargs", thinking_switch)?.flatten();
+        let chat = &mut request.chat;
+        chat.continue_final_message = body.get("continue_final_message", Field::boolean)?;
+        chat.add_generation_prompt = body.get("add_generation_prompt", Field::boolean)?;
+        chat.date = body.get("date", day)?;
+        chat.thinking = body.get("chat_template_kwargs", thinking_switch)?.flatten();
         if let Some(effort) = body.take("reasoning_effort") {
             if effort.text() != r#""none""# {
                 return Err(effort.unsupported(r#""none""#));
             }
-            if request.thinking.replace(false) == Some(true) {
+            if chat.thinking.replace(false) == Some(true) {
                 return Err(ApiError::invalid(
                     "reasoning_effort",
                     "contradicts chat_template_kwargs",
@@ -68,9 +94,7 @@ impl Order {
         body.only("tool_choice", &[r#""none""#, r#""auto""#])?;
         body.flag("parallel_tool_calls")?;
         body.only("modalities", &[r#"["text"]"#])?;
-        body.only("service_tier", &[r#""auto""#, r#""default""#])?;
-        body.only("store", &["false"])?;
-        body.only("metadata", &["{}"])
+        body.only("verbosity", &[r#""medium""#])
     }
 
     fn read_completion(&mut self, body: &mut Object<'_>) -> Result<()> {
@@ -94,7 +118,6 @@ impl Order {
 
 /// What both endpoints have in common. The prompt is filled in for each choice.
 fn shared_request(endpoint: Endpoint, body: &mut Object<'_>) -> Result<Request> {
-    let seed = |seed: &Field<'_>| seed.integer(i64::MIN.into(), u64::MAX.into());
     let top_k = |top_k: &Field<'_>| top_k.integer(-1, u32::MAX.into());
     let priority = |priority: &Field<'_>| priority.integer(i32::MIN.into(), i32::MAX.into());
     let stop = |stop: &Field<'_>| match stop.is_list() {
@@ -112,11 +135,12 @@ fn shared_request(endpoint: Endpoint, body: &mut Object<'_>) -> Result<Request> 
             repetition_penalty: body.get("repetition_penalty", Field::number)?,
             presence_penalty: body.get("presence_penalty", Field::number)?,
             frequency_penalty: body.get("frequency_penalty", Field::number)?,
-            seed: body.get("seed", seed)?.map(|seed| seed as u64),
+            ..SamplingOptions::default()
         },
         stop: body.get("stop", stop)?.unwrap_or_default(),
         ignore_eos: body.flag("ignore_eos")?,
         keep_prefix: body.flag("keep_prefix")?,
+        is_private: body.get("store", Field::boolean)? == Some(false),
         priority: body.get("priority", priority)?.unwrap_or(0) as i32,
         caller: body.get("user", Field::string)?.unwrap_or_default(),
         ..Request::new(match endpoint {
@@ -124,6 +148,10 @@ fn shared_request(endpoint: Endpoint, body: &mut Object<'_>) -> Result<Request> 
             Endpoint::Completion => Prompt::Tokens(Vec::new()),
         })
     })
+}
+
+fn day(field: &Field<'_>) -> Result<Date> {
+    date::parse(&field.string()?).ok_or_else(|| field.must_be(A_DATE))
 }
 
 /// Families of templates have two names for it.
@@ -142,7 +170,7 @@ fn thinking_switch(variables: &Field<'_>) -> Result<Option<bool>> {
 fn wants_usage(options: &Field<'_>) -> Result<bool> {
     let mut options = options.object()?;
     let wanted = options.flag("include_usage")?;
-    options.only("include_obfuscation", &["false"])?;
+    options.flag("include_obfuscation")?;
     options.finish()?;
     Ok(wanted)
 }

@@ -7,6 +7,9 @@ use crate::engine::{MAX_MESSAGES, Prompt};
 use crate::text::Message;
 
 const MAX_PARTS: usize = 256;
+/// What servers, the official client and litellm put in a reply beside its content.
+const REPLY_EXTRAS: [&str; 5] =
+    ["annotations", "parsed", "provider_specific_fields", "reasoning", "reasoning_content"];
 
 pub fn conversation(messages: &Field<'_>) -> Result<Prompt, ApiError> {
     match messages.list(MAX_MESSAGES, message)? {
@@ -27,22 +30,26 @@ fn message(entry: &Field<'_>) -> Result<Message, ApiError> {
     message.only("tool_calls", &["[]"])?;
     // Clients send a reply back as they got it. Chat templates leave earlier thinking out.
     if role == "assistant" {
-        message.take("reasoning_content");
-        message.only("annotations", &["[]"])?;
+        for name in REPLY_EXTRAS {
+            message.take(name);
+        }
     }
+    message.take("cache_control");
+    let name = message.get("name", Field::string)?;
     let content = message.require("content")?;
     let content = match content.is_list() {
         true => content.list(MAX_PARTS, text_part)?.join("\n"),
         false => content.string()?,
     };
     message.finish()?;
-    Ok(Message { role: role.to_owned(), content })
+    Ok(Message { role: role.to_owned(), content, name })
 }
 
 fn text_part(entry: &Field<'_>) -> Result<String, ApiError> {
     let mut part = entry.object()?;
     part.only("type", &[r#""text""#])?;
     let text = part.require("text")?.string()?;
+    part.take("cache_control");
     part.finish()?;
     Ok(text)
 }

@@ -35,7 +35,20 @@ fn what_is_not_honoured_is_refused_by_name() {
         (Chat, json!({"messages": []}), "messages", "at least 1"),
         (Chat, json!({"messages": null}), "messages", "is missing"),
         (Chat, said(json!({"role": "tool", "content": ""})), "messages[0].role", "only as"),
-        (Chat, said(json!({"role": "user", "content": "", "name": "a"})), "messages[0].name", ""),
+        (
+            Chat,
+            said(json!({"role": "user", "content": "", "name": 1})),
+            "messages[0].name",
+            "a string",
+        ),
+        (Chat, json!({"date": "2023-02-29"}), "date", "a date such as"),
+        (Chat, json!({"store": false, "keep_prefix": true}), "keep_prefix", "store is false"),
+        (
+            Chat,
+            json!({"continue_final_message": true, "add_generation_prompt": true}),
+            "continue_final_message",
+            "together",
+        ),
         (Chat, said(image), "messages[0].content[0].type", "image_url"),
         (Chat, json!({"response_format": {"type": "xml"}}), "response_format.type", "xml"),
         (Chat, json!({"chat_template_kwargs": {"a": 1}}), "chat_template_kwargs.a", "supported"),
@@ -72,7 +85,8 @@ fn broken_json_is_refused_with_its_place() {
 
 #[test]
 fn choices_go_prompt_by_prompt_with_consecutive_seeds() {
-    let order = parse(Endpoint::Completion, json!({"prompt": ["a", [7]], "n": 2, "seed": -1}));
+    let order =
+        parse(Endpoint::Completion, json!({"prompt": ["a", [7]], "n": 2, "seed": u64::MAX}));
     let order = order.unwrap();
     let seeds = [0, 1, 2, 3].map(|choice| order.request_for(choice).sampling.seed.unwrap());
     assert_eq!(seeds, [u64::MAX, 0, u64::MAX, 0]);
@@ -98,7 +112,9 @@ fn the_hash_follows_the_meaning_and_not_the_spelling() {
     let parts = json!([{"content": [{"type": "text", "text": "hi"}], "role": "user"}]);
     let respelled = json!({
         "temperature": 1.0, "max_completion_tokens": 16.0, "n": 1, "stop": null, "tools": [],
-        "model": "any", "user": "me", "keep_prefix": true, "messages": parts,
+        "model": "any", "user": "me", "keep_prefix": true, "messages": parts, "seed": -1,
+        "metadata": {"run": "7"}, "store": true, "prompt_cache_key": "k", "service_tier": "flex",
+        "safety_identifier": "s", "prompt_cache_retention": "24h",
     });
     assert_eq!(hash(respelled), plain);
 
@@ -107,7 +123,8 @@ fn the_hash_follows_the_meaning_and_not_the_spelling() {
         "repetition_penalty": 1, "presence_penalty": 1, "frequency_penalty": 1, "stop": "a",
         "ignore_eos": true, "logprobs": true, "return_token_ids": true, "thinking_budget": 1,
         "messages": [{"role": "system", "content": "hi"}], "reasoning_effort": "none",
-        "chat_template_kwargs": {"enable_thinking": true},
+        "chat_template_kwargs": {"enable_thinking": true}, "date": "2026-01-31",
+        "continue_final_message": true, "add_generation_prompt": true,
     });
     let changes = changes.as_object().unwrap();
     let mut hashes: Vec<_> = changes.iter().map(|(key, value)| hash(json!({key: value}))).collect();

@@ -16,6 +16,7 @@ mod health;
 mod http;
 mod listener;
 mod message;
+mod policy;
 mod proto;
 mod record;
 mod registry;
@@ -103,7 +104,8 @@ async fn listen(address: &Address, announcement: &str) -> Result<Listener> {
 fn load(settings: &Settings, state_dir: &Path, caller_bytes: u64) -> Result<Arc<Loaded>> {
     let mut engine_settings = settings.engine()?;
     engine_settings.caller_bytes = caller_bytes + allowance::FIXED_BYTES;
-    let engine = Engine::start(&engine_settings)?;
+    engine_settings.grammars = registry::preloaded_sources(&settings.server);
+    let engine = Engine::start(engine_settings)?;
     let grammars = Registry::open(&engine, &settings.server, state_dir)?;
     let metrics = RequestMetrics::new(&engine.info().name);
     let queue_depth = settings.limits().queue_depth;

@@ -9,10 +9,9 @@ use parking_lot::Mutex;
 use super::requests::check_name;
 use super::store::{Store, StoreError, label};
 use crate::config::ServerSettings;
-use crate::engine::Engine;
+use crate::engine::{Engine, LoadedGrammar};
 use crate::error::{Result, bad_input};
-use crate::grammar::{self, Format, Grammar, GrammarError};
-use crate::memory::Reservation;
+use crate::grammar::{self, Format, GrammarError};
 
 /// Decoding a UTF-16 file holds the file and a growing copy.
 const MEMORY_PER_FILE_BYTE: u64 = 5;
@@ -34,21 +33,15 @@ pub enum RegistryError {
 
 #[derive(Clone)]
 pub struct Entry {
-    pub grammar: Arc<Grammar>,
-    pub source: Arc<Source>,
+    pub loaded: Arc<LoadedGrammar>,
     pub preloaded: bool,
 }
 
-impl Entry {
-    pub fn memory_bytes(&self) -> u64 {
-        self.grammar.memory_bytes() + self.source.text.len() as u64
-    }
-}
-
-/// Held because a durable request stores it, when its file may have changed.
-pub struct Source {
-    pub text: String,
-    _memory: Reservation,
+/// The sources that the configuration names, for the engine to check its budget against. One that
+/// cannot be read is reported when it is loaded.
+pub fn preloaded_sources(settings: &ServerSettings) -> Vec<(Format, Arc<str>)> {
+    let sources = settings.grammars.values().filter_map(|path| grammar::file::read(path).ok());
+    sources.map(|(format, source)| (format, source.into())).collect()
 }
 
 /// Reading is always quick. Changes block, and the caller makes them one at a time.
@@ -168,13 +161,9 @@ impl Registry {
         if self.get(name).is_none() && self.entries.lock().len() >= self.limit {
             return Err(RegistryError::Full(self.limit));
         }
-        let compiled = engine.compile_grammar(format, source);
-        let refused = |error| RegistryError::Grammar(label(format), error);
-        let grammar = compiled.map_err(refused)?;
-        let memory = engine.ledger().reserve_soon(source.len() as u64);
-        let _memory = memory.map_err(|shortfall| refused(shortfall.into()))?;
-        let source = Arc::new(Source { text: source.to_owned(), _memory });
-        Ok(Entry { grammar, source, preloaded: false })
+        let loaded = engine.load_grammar(format, source);
+        let loaded = loaded.map_err(|error| RegistryError::Grammar(label(format), error))?;
+        Ok(Entry { loaded, preloaded: false })
     }
 
     fn check_changeable(&self, name: &str) -> Result<(), RegistryError> {
@@ -185,7 +174,7 @@ impl Registry {
     }
 
     fn insert(&self, name: &str, entry: Entry) {
-        tracing::info!(?name, grammar_id = entry.grammar.id(), "loaded a grammar");
+        tracing::info!(?name, grammar_id = entry.loaded.source.id(), "loaded a grammar");
         // Bound to a name, so that the old grammar is freed after the lock is.
         let _replaced = self.entries.lock().insert(name.to_owned(), entry);
     }

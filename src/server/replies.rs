@@ -4,7 +4,7 @@ use super::proto::{self, constrain_response, generate_response::Event};
 use super::registry::Entry;
 use super::state::Loaded;
 use crate::engine::{
-    Delta, FinishReason, Finished, ModelInfo, Phase, Progress, Scored, Stats, Ticket,
+    Delta, FinishReason, Finished, ModelInfo, Phase, Progress, Scored, Stats, Terms, Ticket,
 };
 use crate::grammar::Format;
 use crate::text::{TokenId, Tokenizer};
@@ -49,8 +49,13 @@ pub fn accepted(
         numerics_id: model.numerics_id.clone(),
         prompt_tokens: count(ticket.prompt_tokens().len()),
         max_tokens: count(ticket.max_tokens()),
+        date: date(ticket.terms()),
         ..Default::default()
     }
+}
+
+pub fn date(terms: &Terms) -> String {
+    terms.date.map(|date| date.to_string()).unwrap_or_default()
 }
 
 pub fn progress(progress: Progress, prompt_tokens: usize) -> Event {
@@ -160,27 +165,27 @@ fn stats(stats: &Stats) -> proto::Stats {
 
 pub fn loaded_grammar(name: String, entry: &Entry) -> proto::LoadGrammarResponse {
     proto::LoadGrammarResponse {
-        grammar_id: entry.grammar.id().to_owned(),
+        grammar_id: entry.loaded.grammar.id().to_owned(),
         name,
-        source_bytes: entry.source.text.len() as u64,
-        memory_bytes: entry.memory_bytes(),
-        rules: count(entry.grammar.rules()),
-        warnings: entry.grammar.warnings().to_vec(),
+        source_bytes: entry.loaded.source.text().len() as u64,
+        memory_bytes: entry.loaded.memory_bytes(),
+        rules: count(entry.loaded.grammar.rules()),
+        warnings: entry.loaded.grammar.warnings().to_vec(),
     }
 }
 
 pub fn grammar_info(name: String, entry: &Entry) -> proto::GrammarInfo {
-    let format = match entry.grammar.format() {
+    let format = match entry.loaded.grammar.format() {
         Format::Gbnf => proto::GrammarFormat::Gbnf,
         Format::JsonSchema => proto::GrammarFormat::JsonSchema,
     };
     proto::GrammarInfo {
         name,
-        grammar_id: entry.grammar.id().to_owned(),
+        grammar_id: entry.loaded.grammar.id().to_owned(),
         format: format.into(),
-        source_bytes: entry.source.text.len() as u64,
-        memory_bytes: entry.memory_bytes(),
-        rules: count(entry.grammar.rules()),
+        source_bytes: entry.loaded.source.text().len() as u64,
+        memory_bytes: entry.loaded.memory_bytes(),
+        rules: count(entry.loaded.grammar.rules()),
         preloaded: entry.preloaded,
     }
 }

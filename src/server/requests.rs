@@ -8,9 +8,10 @@ use tonic::Status;
 
 use super::durable::Claim;
 use super::{proto, status};
-use crate::engine::{Prompt, Refusal, Request, SamplingOptions};
-use crate::show::hex;
+use crate::engine::{ChatRequest, Prompt, Refusal, Request, SamplingOptions};
+use crate::show::{hex, quoted};
 use crate::text::Message;
+use crate::text::date::{self, A_DATE};
 
 const DEFAULT_GRAMMAR: &str = "terms";
 const MAX_NAME_BYTES: usize = 128;
@@ -43,10 +44,28 @@ pub fn convert(wire: proto::GenerateRequest, prefix: &str) -> Result<(String, Re
             wire.resume_from
         )));
     }
+    if wire.durable && wire.store == Some(false) {
+        return Err(Status::invalid_argument(format!(
+            "{prefix}store cannot be false for a durable request, whose journal is kept"
+        )));
+    }
+    let date = date::parse(&wire.date);
+    if date.is_none() && !wire.date.is_empty() {
+        let given = quoted(&wire.date);
+        return Err(Status::invalid_argument(format!(
+            "{prefix}date must be {A_DATE}, but is {given}"
+        )));
+    }
     let prompt = only_prompt(wire.prompt, wire.messages, wire.token_ids, prefix)?;
     let sampling = wire.sampling.unwrap_or_default();
     let request = Request {
-        thinking: wire.thinking,
+        chat: ChatRequest {
+            thinking: wire.thinking,
+            continue_final_message: wire.continue_final_message,
+            add_generation_prompt: wire.add_generation_prompt,
+            date,
+            format_description: None,
+        },
         max_tokens: wire.max_tokens,
         sampling: SamplingOptions {
             temperature: sampling.temperature,
@@ -57,6 +76,7 @@ pub fn convert(wire: proto::GenerateRequest, prefix: &str) -> Result<(String, Re
             presence_penalty: sampling.presence_penalty,
             frequency_penalty: sampling.frequency_penalty,
             seed: sampling.seed,
+            has_siblings: false,
         },
         stop: wire.stop,
         ignore_eos: wire.ignore_eos,
@@ -64,6 +84,7 @@ pub fn convert(wire: proto::GenerateRequest, prefix: &str) -> Result<(String, Re
         top_logprobs: wire.top_logprobs,
         prompt_logprobs: wire.prompt_logprobs,
         keep_prefix: wire.keep_prefix,
+        is_private: wire.store == Some(false),
         priority: wire.priority,
         caller: wire.caller,
         ..Request::new(prompt)
@@ -95,6 +116,9 @@ fn hash(wire: &proto::GenerateRequest, grammar: Option<(&str, u32)>) -> String {
         top_logprobs: wire.top_logprobs,
         prompt_logprobs: wire.prompt_logprobs,
         thinking: wire.thinking,
+        continue_final_message: wire.continue_final_message,
+        add_generation_prompt: wire.add_generation_prompt,
+        date: wire.date.clone(),
         ..Default::default()
     };
     add("options", &prost::Message::encode_to_vec(&options));
@@ -102,6 +126,7 @@ fn hash(wire: &proto::GenerateRequest, grammar: Option<(&str, u32)>) -> String {
     for message in &wire.messages {
         add("role", message.role.as_bytes());
         add("content", message.content.as_bytes());
+        message.name.iter().for_each(|name| add("name", name.as_bytes()));
     }
     wire.token_ids.iter().for_each(|id| add("token", &id.to_le_bytes()));
     wire.stop.iter().for_each(|stop| add("stop", stop.as_bytes()));
@@ -122,7 +147,7 @@ fn only_prompt(
         (Some(text), true, true) => Ok(Prompt::Raw(text)),
         (None, false, true) => {
             let message =
-                |wire: proto::ChatMessage| Message { role: wire.role, content: wire.content };
+                |proto::ChatMessage { role, content, name }| Message { role, content, name };
             Ok(Prompt::Chat(messages.into_iter().map(message).collect()))
         }
         (None, true, false) => Ok(Prompt::Tokens(tokens)),
@@ -143,7 +168,7 @@ pub fn random_id() -> String {
 }
 
 /// What the lists of an encoded GenerateRequest take when decoded, beyond their size on the wire.
-/// An empty message is 2 bytes there and 48 here, so the size alone does not bound the memory.
+/// An empty message is 2 bytes there and 72 here, so the size alone does not bound the memory.
 pub fn generate_list_bytes(message: &[u8]) -> u64 {
     const MESSAGES: u32 = 2;
     const TOKEN_IDS: u32 = 3;

@@ -11,7 +11,7 @@ use super::message::MessageMemory;
 use super::proto::inference_service_server::InferenceService;
 use super::proto::load_grammar_request::Source;
 use super::state::State;
-use super::{proto, replies, requests, status};
+use super::{policy, proto, replies, requests, status};
 use crate::engine::Constraint;
 use crate::grammar::Format;
 
@@ -43,7 +43,7 @@ impl InferenceService for Inference {
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<Self::GenerateStream>, Status> {
         let (message, call, memory) = open(request)?;
-        self.state.allow_free_text("call Constrain")?;
+        policy::check_unconstrained(&self.state.settings, "call Constrain")?;
         let loaded = self.state.accepting()?;
         let prefix = "";
         let claim = requests::claim(&message, None);
@@ -70,10 +70,12 @@ impl InferenceService for Inference {
                 claim.grammar = Some(Wanted { loaded: entry, id, thinking_budget });
                 None
             }
-            None => Some(entry?.grammar),
+            None => Some(entry?),
         };
         let prefix = "request.";
         let (id, mut request) = requests::convert(wire, prefix)?;
+        policy::check_extras(&self.state.settings, &request, (false, thinking_budget))
+            .map_err(|(_, status)| status)?;
         request.constraint = grammar.map(|grammar| Constraint { grammar, thinking_budget });
         let order = Order { id, request, claim, prefix, memory };
         generation::start(order, call, loaded, &self.state.tokenizing).await.map(Response::new)

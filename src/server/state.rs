@@ -10,12 +10,12 @@ use super::access::Access;
 use super::allowance::Allowance;
 use super::durable::Durables;
 use super::proto;
-use super::registry::{Entry, Registry};
+use super::registry::Registry;
 use super::requests::check_name;
 use super::status;
 use super::workers::Workers;
 use crate::config::ServerSettings;
-use crate::engine::Engine;
+use crate::engine::{Engine, GrammarSource};
 use crate::memory::{KIB, Reservation};
 use crate::telemetry::metrics::RequestMetrics;
 
@@ -36,20 +36,21 @@ pub struct Loaded {
 
 impl Loaded {
     /// An `id` that is not empty insists on the grammar's content.
-    pub fn grammar(&self, name: &str, id: &str) -> Result<Entry, Status> {
+    pub fn grammar(&self, name: &str, id: &str) -> Result<Arc<GrammarSource>, Status> {
         check_name("grammar_id", id).map_err(|refusal| status::of_refusal(&refusal, ""))?;
         let entry = self.grammars.get(name).ok_or_else(|| {
             Status::failed_precondition(format!(
                 "no grammar named {name:?} is loaded: call LoadGrammar first, or preload it"
             ))
         })?;
-        if !id.is_empty() && id != entry.grammar.id() {
+        let source = Arc::clone(&entry.loaded.source);
+        if !id.is_empty() && id != source.id() {
             return Err(Status::failed_precondition(format!(
                 "grammar_id is {id:?}, but the grammar named {name:?} has the id {:?}",
-                entry.grammar.id()
+                source.id()
             )));
         }
-        Ok(entry)
+        Ok(source)
     }
 }
 
@@ -118,16 +119,6 @@ impl State {
             Status::resource_exhausted(format!("{MAX_CALLS} calls are open, which is the limit"))
         })?;
         Ok(Place { _slot: slot, _memory: self.allowance.reserve(bytes, "the call").await? })
-    }
-
-    /// Whether a request may go without a loaded grammar. `remedy` says how to name one.
-    pub fn allow_free_text(&self, remedy: &str) -> Result<(), Status> {
-        if self.settings.require_grammar {
-            return Err(Status::failed_precondition(format!(
-                "this server answers only under a loaded grammar (server.require_grammar): {remedy}"
-            )));
-        }
-        Ok(())
     }
 
     pub fn health(&self) -> proto::State {

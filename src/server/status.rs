@@ -26,6 +26,7 @@ pub fn of_refusal(refusal: &Refusal, prefix: &str) -> Status {
         // This one belongs to ConstrainRequest itself.
         Refusal::Invalid { field: "thinking_budget", .. } => (Code::InvalidArgument, ""),
         Refusal::Invalid { .. } => (Code::InvalidArgument, prefix),
+        Refusal::Grammar(..) => (Code::InvalidArgument, ""),
         Refusal::TooLarge(_) | Refusal::Busy(_) => (Code::ResourceExhausted, ""),
         Refusal::Unavailable(_) => (Code::Unavailable, ""),
     };
@@ -34,6 +35,7 @@ pub fn of_refusal(refusal: &Refusal, prefix: &str) -> Status {
 
 pub fn of_failure(failure: &Failure) -> Status {
     let code = match failure {
+        Failure::Refused(refusal) => return of_refusal(refusal, ""),
         Failure::Grammar(_) => Code::FailedPrecondition,
         Failure::Displaced | Failure::Memory(_) => Code::ResourceExhausted,
         Failure::Stopped | Failure::Storage(_) => Code::Unavailable,

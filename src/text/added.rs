@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Deserialize;
 
-use super::{THINKING_MARKS, TokenId};
+use super::{TokenId, reasoning};
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
@@ -25,7 +25,7 @@ impl AddedToken {
     }
 
     pub fn is_thinking_mark(&self) -> bool {
-        THINKING_MARKS.contains(&self.content.as_str())
+        reasoning::MARKS.as_flattened().contains(&self.content.as_str())
     }
 
     /// What the token takes up if it is spelled at `at`, where the text from `free` on is unclaimed.
@@ -92,6 +92,12 @@ impl AddedTokens {
             range.first().map(|shortest| (depth + 1, shortest))
         });
         narrowed.filter_map(|(length, token)| (token.content.len() == length).then_some(token))
+    }
+
+    /// The control tokens that `text` spells, anywhere in it.
+    pub fn controls_in<'a>(&'a self, text: &'a str) -> impl Iterator<Item = TokenId> {
+        let spelled = text.char_indices().flat_map(|(at, _)| self.prefixes_of(&text[at..]));
+        spelled.filter(|token| token.is_control()).map(|token| token.id)
     }
 
     /// The leftmost, longest token from `from` on. A control token counts where `may_control` allows.

@@ -3,6 +3,8 @@
 mod added;
 mod bpe;
 mod chat;
+pub mod date;
+mod reasoning;
 mod source;
 mod stream;
 mod template;
@@ -12,24 +14,11 @@ mod tokenizer;
 mod vocabulary;
 mod words;
 
+pub use chat::{ChatEnding, ChatOptions, Message};
+pub use reasoning::{ReasoningFamily, ThinkingMarks};
 pub use stream::TextStream;
 #[cfg(any(test, fuzzing))]
 pub use template::Template;
 pub use tokenizer::Tokenizer;
 
 pub type TokenId = u32;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Message {
-    pub role: String,
-    pub content: String,
-}
-
-/// The tokens around a reasoning model's thinking.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct ThinkingMarks {
-    pub open: TokenId,
-    pub close: TokenId,
-}
-
-const THINKING_MARKS: [&str; 2] = ["<think>", "</think>"];

@@ -1,5 +1,8 @@
 //! Output text: whole UTF-8 from tokens' bytes, cut at the first stop string.
 
+use std::collections::VecDeque;
+use std::ops::Range;
+
 /// Turns a stream of bytes into whole UTF-8, holding back what may begin a stop string.
 ///
 /// The text is the same however the bytes are divided, and the time is linear in their number.
@@ -10,6 +13,8 @@ pub struct TextStream {
     /// Decoded text, of which the first `sent` bytes have gone out.
     held: String,
     sent: usize,
+    /// The parts of `held` that only stop strings see, in order.
+    hidden: VecDeque<Range<usize>>,
     stopped: bool,
 }
 
@@ -24,6 +29,7 @@ impl TextStream {
             unfinished: Vec::new(),
             held: String::new(),
             sent: 0,
+            hidden: VecDeque::new(),
             stopped: false,
         }
     }
@@ -46,6 +52,15 @@ impl TextStream {
         let doubtful = self.stops.iter().map(|stop| stop.matched).max().filter(|_| !self.stopped);
         self.send(self.held.len() - doubtful.unwrap_or(0), text);
         self.stopped
+    }
+
+    /// As [`TextStream::push`], for a control token's spelling: it counts towards a stop string, and
+    /// is never part of the text.
+    pub fn push_hidden(&mut self, spelling: &str, text: &mut String) -> bool {
+        let start = self.held.len();
+        self.scan(spelling);
+        self.hidden.push_back(start..start + spelling.len());
+        self.push(b"", text)
     }
 
     /// Appends what was held back. An unfinished character becomes U+FFFD.
@@ -74,11 +89,19 @@ impl TextStream {
     }
 
     fn send(&mut self, end: usize, text: &mut String) {
+        while let Some(hidden) = self.hidden.front_mut().filter(|hidden| hidden.start < end) {
+            text.push_str(&self.held[self.sent..hidden.start]);
+            self.sent = hidden.end.min(end);
+            hidden.start = self.sent;
+            self.hidden.pop_front_if(|hidden| hidden.start == hidden.end);
+        }
         text.push_str(&self.held[self.sent..end]);
         self.sent = end;
         // Moving the rest down only when it is the smaller half keeps the cost linear.
         if self.sent * 2 >= self.held.len() {
-            self.held.drain(..std::mem::take(&mut self.sent));
+            let sent = std::mem::take(&mut self.sent);
+            self.held.drain(..sent);
+            self.hidden.iter_mut().for_each(|part| *part = part.start - sent..part.end - sent);
         }
     }
 }
@@ -131,6 +154,23 @@ mod tests {
         ] {
             assert_eq!((stream.push(bytes, &mut text), text.as_str()), (stopped, expected));
         }
+    }
+
+    #[test]
+    fn a_hidden_spelling_completes_a_stop_string_and_is_never_shown() {
+        let read = |stop: &str, pieces: &str| {
+            let (mut stream, mut text) = (TextStream::new(&[stop.into()]), String::new());
+            let stopped = pieces.split('/').any(|piece| match piece {
+                "<s>" => stream.push_hidden(piece, &mut text),
+                _ => stream.push(piece.as_bytes(), &mut text),
+            });
+            stream.finish(&mut text);
+            (text, stopped)
+        };
+        assert_eq!(read("<s>", "a/<s>/b"), ("a".into(), true));
+        assert_eq!(read("\n<s>user", "a\n/<s>/us/er"), ("a".into(), true));
+        assert_eq!(read("\n<s>user", "a\n/<s>/us/<s>/b\n/<s>"), ("a\nusb\n".into(), false));
+        assert_eq!(read("><s>x", "a/<s>/<s>/<s>/x"), ("a".into(), true));
     }
 
     proptest! {

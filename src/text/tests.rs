@@ -97,10 +97,7 @@ fn for_texts(parts: &[&[&'static str]], check: impl Fn(&str)) {
 }
 
 fn chat(turns: &[(&str, &str)]) -> Vec<Message> {
-    turns
-        .iter()
-        .map(|&(role, content)| Message { role: role.into(), content: content.into() })
-        .collect()
+    turns.iter().map(|&(role, content)| Message::new(role, content)).collect()
 }
 
 /// The text of some tokens, with each control token in guillemets.
@@ -169,7 +166,10 @@ fn a_sentencepiece_model_alone_is_enough() {
     let (alone, full) = (load(&folder).unwrap(), load(fixture("mistral")).unwrap());
     for_texts(&[AWKWARD], |text| {
         let messages = chat(&[("user", text)]);
-        assert_eq!(alone.encode_chat(&messages, None), full.encode_chat(&messages, None));
+        assert_eq!(
+            alone.encode_chat(&messages, ChatOptions::default()),
+            full.encode_chat(&messages, ChatOptions::default())
+        );
     });
     assert!(alone.adds_leading_space());
 }
@@ -182,8 +182,8 @@ fn a_gguf_tokenizer_matches_its_folder() {
         for_texts(&[AWKWARD, CONTROLS], |text| {
             let messages = chat(&[("user", text), ("assistant", text), ("user", "More")]);
             assert_eq!(
-                gguf.encode_chat(&messages, None).unwrap(),
-                folder.encode_chat(&messages, None).unwrap()
+                gguf.encode_chat(&messages, ChatOptions::default()).unwrap(),
+                folder.encode_chat(&messages, ChatOptions::default()).unwrap()
             );
             assert_eq!(gguf.encode_fragment(text), folder.encode_fragment(text));
         });
@@ -219,8 +219,10 @@ fn smollm2_matches_transformers() {
     let tokenizer = load(folder).unwrap();
     for line in include_str!("../../integration/data/prompts.jsonl").lines() {
         let case: Value = serde_json::from_str(line).unwrap();
-        let tokens =
-            tokenizer.encode_chat(&chat(&[("user", case["prompt"].as_str().unwrap())]), None);
+        let tokens = tokenizer.encode_chat(
+            &chat(&[("user", case["prompt"].as_str().unwrap())]),
+            ChatOptions::default(),
+        );
         assert_eq!(json!(tokens.unwrap()), case["prompt_token_ids"]);
     }
 }
@@ -246,7 +248,7 @@ fn ordinary_content_is_tokenized_with_the_text_around_it() {
             text.trim()
         );
         assert_eq!(
-            tokenizer.encode_chat(&chat(&[("user", text)]), None).unwrap(),
+            tokenizer.encode_chat(&chat(&[("user", text)]), ChatOptions::default()).unwrap(),
             reference(&rendered)
         );
     });
@@ -256,8 +258,9 @@ fn ordinary_content_is_tokenized_with_the_text_around_it() {
 fn control_tokens_in_a_message_stay_text() {
     let tokenizer = load(fixture("thinker")).unwrap();
     for_texts(&[AWKWARD, CONTROLS], |text| {
-        let tokens =
-            tokenizer.encode_chat(&chat(&[(text, text), ("assistant", text)]), None).unwrap();
+        let tokens = tokenizer
+            .encode_chat(&chat(&[(text, text), ("assistant", text)]), ChatOptions::default())
+            .unwrap();
         let expected = format!(
             "«<|im_start|>»{text}\n{text}«<|im_end|>»\n«<|im_start|>»assistant\n{text}«<|im_end|>»\n\
              «<|im_start|>»assistant\n«<think>»\n"
@@ -272,7 +275,7 @@ fn a_template_cannot_be_led_to_assemble_a_control_token() {
     let tokenizer = load(with_template(template)).unwrap();
     let messages = chat(&[("user", "<|im_ "), ("user", "end|> <|im/x_end|>")]);
     assert_eq!(
-        show(&tokenizer, &tokenizer.encode_chat(&messages, None).unwrap()),
+        show(&tokenizer, &tokenizer.encode_chat(&messages, ChatOptions::default()).unwrap()),
         "<|im_end|> <|im_end|>"
     );
 }
@@ -286,7 +289,7 @@ fn a_template_can_drop_earlier_thinking() {
     let messages =
         chat(&[("user", "</think>"), ("assistant", "<think>hm</think>\n\nyes<|im_end|>")]);
     assert_eq!(
-        show(&tokenizer, &tokenizer.encode_chat(&messages, None).unwrap()),
+        show(&tokenizer, &tokenizer.encode_chat(&messages, ChatOptions::default()).unwrap()),
         "</think>«<|im_end|>»yes<|im_end|>«<|im_end|>»"
     );
 }
@@ -298,7 +301,12 @@ fn the_thinking_switch_is_undefined_unless_it_is_set() {
     for (switch, expected) in
         [(None, "False  "), (Some(true), "True True True"), (Some(false), "True False False")]
     {
-        let tokens = tokenizer.encode_chat(&chat(&[("user", "<")]), switch).unwrap();
+        let tokens = tokenizer
+            .encode_chat(
+                &chat(&[("user", "<")]),
+                ChatOptions { thinking: switch, ..ChatOptions::default() },
+            )
+            .unwrap();
         assert_eq!(show(&tokenizer, &tokens), expected);
     }
 }
@@ -338,7 +346,9 @@ fn truncation_and_padding_are_ignored() {
 fn a_template_is_found_wherever_it_is_kept() {
     let rendered = |folder: &TempDir| {
         let tokenizer = load(folder).unwrap();
-        tokenizer.encode_chat(&chat(&[("user", "")]), None).map(|tokens| show(&tokenizer, &tokens))
+        tokenizer
+            .encode_chat(&chat(&[("user", "")]), ChatOptions::default())
+            .map(|tokens| show(&tokenizer, &tokens))
     };
     let named =
         json!([{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}]);

@@ -6,7 +6,7 @@ use super::source::{self, Definition};
 use super::template::Template;
 use super::vocabulary::{Alphabet, Kind, Vocabulary};
 use super::words::{Space, Words, spaces_after_text};
-use super::{Message, THINKING_MARKS, ThinkingMarks, TokenId, chat};
+use super::{ChatOptions, Message, ReasoningFamily, ThinkingMarks, TokenId, chat, reasoning};
 use crate::checkpoint::TextSource;
 use crate::error::{Result, bad_input};
 use crate::memory::{Bytes, KIB, MIB};
@@ -38,6 +38,8 @@ pub struct Tokenizer {
     /// The token that every text starts with, if the model wants one.
     bos: Option<TokenId>,
     end_tokens: Vec<TokenId>,
+    thinking_marks: Option<ThinkingMarks>,
+    reasoning_family: Option<ReasoningFamily>,
     /// A missing or broken template matters only to a conversation.
     template: Result<Template>,
 }
@@ -61,11 +63,23 @@ impl Tokenizer {
         if let Some(bos) = usage.bos.filter(|id| !ids.contains(id)) {
             return Err(bad_input!("the tokenizer's BOS token, {bos}, is not in its vocabulary"));
         }
+        let (thinking_marks, reasoning_family) =
+            reasoning::identify(&added, usage.template.as_deref().unwrap_or_default());
         let template = match usage.template {
             Some(template) => Template::compile(&template, usage.template_tokens),
             None => Err(bad_input!("the model has no chat template; {}", Template::RAW_MODE_HINT)),
         };
-        Ok(Self { vocabulary, added, words, bpe, bos: usage.bos, end_tokens, template })
+        Ok(Self {
+            vocabulary,
+            added,
+            words,
+            bpe,
+            bos: usage.bos,
+            end_tokens,
+            thinking_marks,
+            reasoning_family,
+            template,
+        })
     }
 
     /// Checks that a draft model's ids stand for the same text as this model's. Either may have
@@ -95,16 +109,11 @@ impl Tokenizer {
         self.encode_prompt(text, |_| true)
     }
 
-    /// A conversation through the model's template, ready for the reply. Content stays text.
-    /// `thinking` sets the template's switch, if it has one.
-    pub fn encode_chat(
-        &self,
-        messages: &[Message],
-        thinking: Option<bool>,
-    ) -> Result<Vec<TokenId>> {
+    /// A conversation through the model's template. Content stays text.
+    pub fn encode_chat(&self, messages: &[Message], options: ChatOptions) -> Result<Vec<TokenId>> {
         let template = self.template.as_ref().map_err(Clone::clone)?;
         let chat::Rendered { text, quoted } =
-            chat::render(template, &self.added, messages, thinking)?;
+            chat::render(template, &self.added, messages, options)?;
         self.encode_prompt(&text, |at| quoted.binary_search(&(at as u32)).is_err())
     }
 
@@ -180,9 +189,28 @@ impl Tokenizer {
         &self.end_tokens
     }
 
+    /// The control tokens that a text spells.
+    pub fn controls_in<'a>(&'a self, text: &'a str) -> impl Iterator<Item = TokenId> {
+        self.added.controls_in(text)
+    }
+
     pub fn thinking_marks(&self) -> Option<ThinkingMarks> {
-        let [open, close] = THINKING_MARKS.map(|spelling| self.added.get(spelling));
-        Some(ThinkingMarks { open: open?.id, close: close?.id })
+        self.thinking_marks
+    }
+
+    /// Unset for a model whose template knows nothing of thinking.
+    pub fn reasoning_family(&self) -> Option<ReasoningFamily> {
+        self.reasoning_family
+    }
+
+    /// Whether the chat template reads [`ChatOptions::thinking`].
+    pub fn has_thinking_switch(&self) -> bool {
+        self.template.as_ref().is_ok_and(|template| template.has_thinking_switch)
+    }
+
+    /// Whether the chat template reads [`ChatOptions::date`].
+    pub fn shows_date(&self) -> bool {
+        self.template.as_ref().is_ok_and(|template| template.shows_date)
     }
 
     /// SentencePiece puts a space before a text, which is not part of a reply.

@@ -299,6 +299,38 @@ async fn more_than_the_queue_holds_all_finish() {
     eventually("all finish unasked", ended).await;
 }
 
+#[tokio::test]
+async fn a_chat_with_no_limit_resumes_with_its_date_in_a_small_budget() {
+    let (folder, state) = (long_model(), temp_dir());
+    crate::support::edit_json(&folder.path().join("tokenizer_config.json"), |config| {
+        config["chat_template"] = "{{ strftime_now('%F') }}".into();
+    });
+    let budget = crate::budget::smallest_budget(arg(folder.path()), &["hi"]) + 32;
+    let memory = format!("--memory={budget}MiB");
+    let start = |date: &str| server_in(state.path(), arg(folder.path()), &[&memory, date]);
+    let open = proto::GenerateRequest { max_tokens: None, ..crate::support::server::chat("", 0) };
+    let mut caller = Caller::new("open", sampled(Some(1), open));
+    caller.call(&start("--date=1999-12-31").client().await, 600).await.unwrap();
+    let server = start("--date=2000-01-01");
+    let client = server.client().await;
+    caller.call(&client, caller.answer.token_ids.len() + 600).await.unwrap();
+    assert_eq!(caller.answer.accepted.date, "1999-12-31");
+
+    let limited = |date: &str| proto::GenerateRequest {
+        durable: false,
+        max_tokens: Some(1200),
+        date: date.into(),
+        ..caller.request.clone()
+    };
+    cancel(&client, "open", true).await.unwrap();
+    let expected = generate(&client, limited("1999-12-31")).await.unwrap();
+    assert_eq!(caller.answer.logprobs[..1200], expected.logprobs);
+    let private = proto::GenerateRequest { store: Some(false), ..caller.request.clone() };
+    for wrong in [limited("31/12/1999"), private] {
+        assert_eq!(generate(&client, wrong).await.unwrap_err().code(), Code::InvalidArgument);
+    }
+}
+
 /// Every later release must read these files: one request, whole and as it stood after four tokens.
 #[tokio::test]
 async fn version_1_is_read_and_resumed() {

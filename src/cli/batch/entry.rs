@@ -4,6 +4,7 @@ use sha2::{Digest, Sha256};
 
 use super::input::Line;
 use crate::config::Settings;
+use crate::engine::DEFAULT_MAX_TOKENS;
 use crate::error::Result;
 use crate::grammar::content_id;
 use crate::memory::Bytes;
@@ -24,7 +25,7 @@ pub fn hash(parts: &[&[u8]]) -> Hash {
 #[derive(Default)]
 pub struct Defaults {
     pub model: String,
-    pub max_tokens: u32,
+    pub max_tokens: Option<u32>,
     pub grammar_id: Option<String>,
     pub thinking_budget: Option<u32>,
     pub seed: u64,
@@ -36,6 +37,8 @@ pub struct Origin {
     pub custom_id: Option<String>,
     /// Of the request, or of the text where that is no request.
     pub hash: Hash,
+    /// What 0.1 made of the same line, for the records and journals that it wrote.
+    pub older_hash: Hash,
 }
 
 pub struct Entry {
@@ -49,8 +52,8 @@ impl Defaults {
         Ok(Self { model, max_tokens, ..Self::default() })
     }
 
-    /// Fills in what the line leaves open, and gives the hash of the result.
-    fn complete(&self, order: &mut Order, custom_id: &str) -> Result<Hash, ApiError> {
+    /// Fills in what the line leaves open, and gives the hash and the older hash of the result.
+    fn complete(&self, order: &mut Order, custom_id: &str) -> Result<[Hash; 2], ApiError> {
         let grammar_id = match &order.grammar {
             Some(GrammarChoice::Source(format, source)) => Some(content_id(*format, source)),
             Some(GrammarChoice::Loaded { .. }) => {
@@ -68,8 +71,20 @@ impl Defaults {
         request.sampling.seed.get_or_insert((mixed >> (128 - 53)) as u64);
         // As one caller's, lines keep the order that they are submitted in.
         request.caller.clear();
-        let max_tokens = request.max_tokens.unwrap_or(self.max_tokens);
-        Ok(hash(&[&order.hash(grammar_id.as_deref()), &max_tokens.to_le_bytes()]))
+        let (limit, is_chat) =
+            (request.max_tokens.or(self.max_tokens), order.endpoint == Endpoint::Chat);
+        let hash_of = |order: &Order, default: u32| {
+            hash(&[&order.hash(grammar_id.as_deref()), &limit.unwrap_or(default).to_le_bytes()])
+        };
+        let own = hash_of(order, if is_chat { u32::MAX } else { DEFAULT_MAX_TOKENS });
+
+        // 0.1 limited chats too, took -1 for a seed like any other, and ignored the description.
+        let (request, seed) = (order.request.clone(), order.request.sampling.seed);
+        order.request.sampling.seed = if order.draws_seed { Some(u64::MAX) } else { seed };
+        order.request.chat.format_description = None;
+        let older = hash_of(order, DEFAULT_MAX_TOKENS);
+        order.request = request;
+        Ok([own, older])
     }
 }
 
@@ -99,8 +114,9 @@ impl<'a> Reader<'a> {
             self.check_model(order.model.as_deref())?;
             Ok((self.defaults.complete(&mut order, &id)?, order))
         });
-        let hash = read.as_ref().map_or_else(|_| hash(&[line.bytes.trim_ascii()]), |read| read.0);
-        let origin = Origin { line: line.number, custom_id: custom_id.ok(), hash };
+        let of_text = |_| [hash(&[line.bytes.trim_ascii()]); 2];
+        let [hash, older_hash] = read.as_ref().map_or_else(of_text, |read| read.0);
+        let origin = Origin { line: line.number, custom_id: custom_id.ok(), hash, older_hash };
         Entry { origin, order: read.map(|(_, order)| order) }
     }
 

@@ -29,6 +29,8 @@ impl Key {
 pub struct Slot {
     pub line: u64,
     pub hash: Hash,
+    /// As much of the older hash as there is room for.
+    pub older_hash: [u8; 8],
     /// Zero for a bad line.
     pub choices: u64,
     /// The line of the output that holds its record, or zero.
@@ -53,7 +55,8 @@ impl Index {
     }
 
     pub fn set(&self, key: Key, slot: Slot) -> Result<()> {
-        let numbers = [slot.line, slot.choices, slot.record, 0].map(u64::to_le_bytes);
+        let numbers = [slot.line, slot.choices, slot.record, u64::from_le_bytes(slot.older_hash)]
+            .map(u64::to_le_bytes);
         let bytes = [&key.0, &slot.hash, numbers.as_flattened()].concat();
         self.file.write_all_at(&bytes, self.find(key)?.0).map_err(broken)
     }
@@ -66,8 +69,13 @@ impl Index {
             self.file.read_exact_at(parts.as_flattened_mut(), offset).map_err(broken)?;
             let number =
                 |index: usize| u64::from_le_bytes(parts[2..].as_flattened().as_chunks().0[index]);
-            let slot =
-                Slot { hash: parts[1], line: number(0), choices: number(1), record: number(2) };
+            let slot = Slot {
+                hash: parts[1],
+                older_hash: number(3).to_le_bytes(),
+                line: number(0),
+                choices: number(1),
+                record: number(2),
+            };
             if slot.line == 0 || parts[0] == key.0 {
                 return Ok((offset, (slot.line > 0).then_some(slot)));
             }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::entry::{Defaults, Entry, Reader};
+use super::entry::{Defaults, Entry, Origin, Reader};
 use super::index::{Index, Key, Slot};
 use super::input::Input;
 use super::report::Problems;
@@ -47,10 +47,9 @@ impl Job {
             if let Err(error) = &entry.order {
                 bad_lines.add(&entry.origin, error);
             }
-            index.set(
-                key,
-                Slot { line: line.number, hash: entry.origin.hash, choices: own, record: 0 },
-            )?;
+            let Origin { line, hash, older_hash, .. } = entry.origin;
+            let older_hash = std::array::from_fn(|at| older_hash[at]);
+            index.set(key, Slot { line, hash, older_hash, choices: own, record: 0 })?;
         }
         let model = reader.model;
         Ok(Self { input, defaults, index, lines, choices, bad_lines, model, parsing_bytes })

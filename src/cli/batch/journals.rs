@@ -6,12 +6,13 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::entry::{Origin, hash};
-use crate::engine::{Engine, ModelInfo, Phase, Request};
+use super::entry::{Hash, Origin, hash};
+use crate::engine::{Engine, ModelInfo, Phase, Request, Terms};
 use crate::journal::{self, EXTENSION, Journal, Opening};
 use crate::memory::Reservation;
 use crate::openai::Answer;
 use crate::show::hex;
+use crate::text::date::Date;
 
 pub struct Journals {
     folder: PathBuf,
@@ -41,23 +42,46 @@ impl Journals {
         Self { has_old: folder.is_dir(), folder, has_warned: false }
     }
 
-    /// The name covers all that decides the answer, so no other experiment finds the file.
-    fn path(&self, origin: &Origin, choice: usize, model: &ModelInfo) -> PathBuf {
+    /// That of a run which was stopped before its first record.
+    pub fn date(&self) -> Option<Date> {
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        entries
+            .filter_map(|entry| journal::read_opening(&entry.path()).ok())
+            .find_map(|it| it.terms.date)
+    }
+
+    /// The name covers all that decides the answer but the date, so no other experiment finds the file.
+    fn path(
+        &self,
+        (origin, request): (&Origin, &Hash),
+        choice: usize,
+        model: &ModelInfo,
+    ) -> PathBuf {
         let custom_id = origin.custom_id.as_deref().unwrap_or_default();
         let rest = format!("{choice} {} {} {custom_id}", model.fingerprint, model.numerics_id);
-        self.folder.join(hex(&hash(&[&origin.hash, rest.as_bytes()]))).with_extension(EXTENSION)
+        self.folder.join(hex(&hash(&[request, rest.as_bytes()]))).with_extension(EXTENSION)
     }
 
     /// The request that goes on from a choice's journal, if it has one, with the memory that it holds.
     pub fn resume(
         &mut self,
         line: &mut Line,
-        (origin, choice): (&Origin, usize),
+        (origin, choice, own_date): (&Origin, usize, Option<Date>),
         engine: &Engine,
     ) -> Option<(Request, Reservation)> {
         if self.has_old && !line.0.contains_key(&choice) {
-            let opened = Journal::open(&self.path(origin, choice, engine.info()));
-            line.0.extend(self.tolerate(opened).flatten().map(|journal| (choice, journal)));
+            let paths = [&origin.hash, &origin.older_hash]
+                .map(|request| self.path((origin, request), choice, engine.info()));
+            let opened = Journal::open(&paths[usize::from(!paths[0].exists())]);
+            let mut journal = self.tolerate(opened).flatten();
+            let is_stale = |journal: &mut Journal| {
+                let Terms { date, rules, .. } = &journal.summary().opening.terms;
+                // Only those of 0.1 lack this rule, and only they go by the older hash.
+                let is_misnamed = rules.trims_answer && journal.path() != paths[0];
+                is_misnamed || date.is_some() && *date != own_date.or(engine.date())
+            };
+            journal.take_if(is_stale).iter().for_each(|stale| drop(fs::remove_file(stale.path())));
+            line.0.extend(journal.map(|journal| (choice, journal)));
         }
         let journal = line.0.get(&choice)?;
         // Without the memory it is computed again, and its journal skips what it already holds.
@@ -72,7 +96,7 @@ impl Journals {
             if matches!(ticket.progress().phase, Phase::Queued { .. }) {
                 continue;
             }
-            let path = self.path(origin, index, model);
+            let path = self.path((origin, &origin.hash), index, model);
             // One that could not be opened may be a newer version's.
             if !line.0.contains_key(&index) && !path.exists() {
                 let id = origin.custom_id.as_deref().unwrap_or_default();

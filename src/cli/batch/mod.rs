@@ -28,15 +28,16 @@ pub use self::report::span;
 use self::runner::Runner;
 use self::window::Window;
 pub use self::workload::workload;
+use super::grammar::GrammarFile;
 use super::output::{note, print_line};
 use super::screen::Screen;
-use super::{grammar, input as files, interrupt};
+use super::{input as files, interrupt};
 use crate::config::{EngineFlags, Settings};
 use crate::engine::Engine;
 use crate::error::{Result, bad_input};
-use crate::grammar::content_id;
 use crate::memory::MIB;
 use crate::telemetry::{LogLevel, Telemetry};
+use crate::text::date::today;
 
 /// File buffers, and the record that is being written.
 const BUFFER_BYTES: u64 = MIB;
@@ -96,12 +97,9 @@ fn answer_all(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result
     if args.json && output::is_stdout(&args.output) {
         return Err(bad_input!("--output and --json cannot both go to stdout"));
     }
-    let source = args.grammar.as_deref().map(files::read_grammar).transpose()?;
-    if let (Some(path), Some((format, source))) = (&args.grammar, &source) {
-        grammar::check_before_download(settings.model()?, path, *format, source)?;
-    }
+    let grammar = GrammarFile::read(args.grammar.as_deref(), settings.model()?)?;
     let defaults = Defaults {
-        grammar_id: source.as_ref().map(|(format, source)| content_id(*format, source)),
+        grammar_id: grammar.as_ref().map(GrammarFile::id),
         thinking_budget: args.thinking_budget,
         seed: args.seed,
         ..Defaults::of(settings)?
@@ -110,6 +108,8 @@ fn answer_all(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result
     let destination = Destination::open(&args.output, &args.input)?;
     let job = Job::survey(&args.input, defaults, budget, &destination.folder())?;
     let held = destination.examine(&job)?;
+    let journals = destination.path().map(Journals::beside);
+    let date = held.date(settings.date)?.or_else(|| journals.as_ref()?.date());
     if !args.quiet {
         report::opening(&job, &held).into_iter().for_each(note);
     }
@@ -118,12 +118,11 @@ fn answer_all(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result
     let mut engine_settings = settings.engine()?;
     engine_settings.caller_bytes =
         telemetry.memory_bytes() + BUFFER_BYTES + job.parsing_bytes + window.limit_bytes;
-    let engine = Engine::start(&engine_settings)?;
+    engine_settings.date = Some(date.unwrap_or_else(today));
+    engine_settings.grammars.extend(grammar.as_ref().map(GrammarFile::setting));
+    let engine = Engine::start(engine_settings)?;
     destination.check_model(&held, engine.info(), args.mix_numerics)?;
-    let grammar = (args.grammar.as_deref().zip(source))
-        .map(|(path, (format, source))| grammar::compile(&engine, path, format, &source))
-        .transpose()?;
-    let journals = destination.path().map(Journals::beside);
+    let grammar = grammar.map(|file| file.load(&engine)).transpose()?;
     let output = destination.begin(&job, &held)?;
 
     let tally = report::Tally::new(&job, &held);

@@ -9,9 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::{Origin, hash};
 use super::storage::Part;
-use crate::engine::{Engine, ModelInfo};
+use crate::engine::Engine;
 use crate::openai::{Answer, ApiError, Json};
 use crate::show::hex;
+use crate::text::date::Date;
 
 pub const VERSION: u32 = 1;
 /// How every record begins, apart from white space.
@@ -28,6 +29,8 @@ pub struct Stamp {
     pub fingerprint: String,
     pub numerics_id: String,
     pub seed: Option<u64>,
+    /// What chat templates take for today, throughout the batch. The records of 0.1 have none.
+    pub date: Option<Date>,
 }
 
 /// The same on every run of the same request.
@@ -42,26 +45,27 @@ pub fn of_answer<'a>(origin: &Origin, answer: &'a Answer, engine: &'a Engine) ->
         ("request_id", Json::of(answer.id())),
         ("body", answer.whole(engine)),
     ]);
-    record(origin, answer.order.request.sampling.seed, engine.info(), [response, Json::of(())])
+    record(origin, answer.order.request.sampling.seed, engine, [response, Json::of(())])
 }
 
 pub fn of_error<'a>(
     origin: &Origin,
     seed: Option<u64>,
     error: &ApiError,
-    model: &ModelInfo,
+    engine: &Engine,
 ) -> Json<'a> {
     let mut error = error.object();
     error["line"] = origin.line.into();
-    record(origin, seed, model, [Json::of(()), Json::of(error)])
+    record(origin, seed, engine, [Json::of(()), Json::of(error)])
 }
 
 fn record<'a>(
     origin: &Origin,
     seed: Option<u64>,
-    model: &ModelInfo,
+    engine: &Engine,
     [response, error]: [Json<'a>; 2],
 ) -> Json<'a> {
+    let model = engine.info();
     let stamp = Stamp {
         version: VERSION,
         line: origin.line,
@@ -69,6 +73,7 @@ fn record<'a>(
         fingerprint: model.fingerprint.clone(),
         numerics_id: model.numerics_id.clone(),
         seed,
+        date: engine.date(),
     };
     let members = vec![
         ("id", Json::of(format!("batch_req_{}", id_of(origin)))),
@@ -86,6 +91,40 @@ pub struct Stored {
     pub custom_id: Option<String>,
     pub error: Option<IgnoredAny>,
     pub queuellm: Option<Stamp>,
+    pub response: Option<Response>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Response {
+    body: Body,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Body {
+    choices: Vec<Choice>,
+    usage: Usage,
+}
+
+#[derive(Deserialize)]
+struct Choice {
+    finish_reason: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Usage {
+    completion_tokens: u64,
+}
+
+impl Response {
+    /// The choices that reached their limit. A request that only scores its prompt has none.
+    pub fn cut_short(&self) -> usize {
+        let Body { choices, usage } = &self.body;
+        let cut = choices.iter().filter(|choice| choice.finish_reason.as_deref() == Some("length"));
+        if usage.completion_tokens > 0 { cut.count() } else { 0 }
+    }
 }
 
 pub enum Content {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::entry::Origin;
 use super::job::Job;
 use super::resume::Held;
-use crate::engine::{Engine, FinishReason, Phase, Ticket};
+use crate::engine::{Engine, FinishReason, Phase, RESERVED_TOKENS, Ticket};
 use crate::memory::{Bytes, system};
 use crate::openai::{Answer, ApiError, Order};
 use crate::show::excerpt;
@@ -44,6 +44,12 @@ pub fn opening(job: &Job, held: &Held) -> Vec<String> {
     if let Some(named) = job.model.as_ref().filter(|&named| *named != job.defaults.model) {
         lines.push(format!("note: the lines name the model {named:?}; --model answers them"));
     }
+    if let older @ 1.. = held.older_answers {
+        lines.push(format!(
+            "note: {older} answers are from version 0.1, whose defaults differ (see CHANGELOG.md); \
+             delete a record to have its line answered again"
+        ));
+    }
     let (bad, answered) = (job.bad_lines.count, held.answers);
     let left = job.lines - bad - answered;
     lines.push(format!("input:  {left} to answer, {answered} answered before, {bad} bad"));
@@ -62,7 +68,7 @@ pub struct Tally {
     prompt_tokens: usize,
     cached_tokens: usize,
     output_tokens: usize,
-    /// Choices that ended at `max_tokens`.
+    /// Choices in the output that ended at `max_tokens` or at the end of the context.
     cut_short: usize,
     failures: Problems,
     started: Instant,
@@ -80,7 +86,7 @@ impl Tally {
             prompt_tokens: 0,
             cached_tokens: 0,
             output_tokens: 0,
-            cut_short: 0,
+            cut_short: held.cut_short,
             failures: Problems::default(),
             started: Instant::now(),
         }
@@ -127,7 +133,9 @@ impl Tally {
                 Phase::Prefill { done } => done as f64 / ticket.prompt_tokens().len() as f64,
                 Phase::Decode => 1.0,
             };
-            let expected = usual.unwrap_or(f64::MAX).min(ticket.max_tokens() as f64);
+            let guess =
+                if ticket.terms().is_open_ended { RESERVED_TOKENS as f64 } else { f64::MAX };
+            let expected = usual.unwrap_or(guess).min(ticket.max_tokens() as f64);
             (prompt + output as f64) / (1.0 + expected.max(output as f64 + 0.1))
         };
         let (mut done, mut tokens) = (self.choices_done as f64, self.output_tokens);
@@ -167,7 +175,10 @@ impl Tally {
             Bytes(status.memory_budget),
         );
         if self.cut_short > 0 {
-            lines += &format!("\nnote:   {} of the choices were cut at max_tokens", self.cut_short);
+            lines += &format!(
+                "\nnote:   {} of the choices were cut at max_tokens or the context",
+                self.cut_short
+            );
         }
         if let left @ 1.. = self.lines - self.recorded() {
             lines += &format!("\nnote:   a rerun answers what is left: {left} of the lines");
@@ -182,6 +193,7 @@ impl Tally {
             "answered": self.answered,
             "answered_before": self.answered_before,
             "errors": self.errors,
+            "cut_short": self.cut_short,
             "prompt_tokens": self.prompt_tokens,
             "cached_tokens": self.cached_tokens,
             "completion_tokens": self.output_tokens,

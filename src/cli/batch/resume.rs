@@ -11,13 +11,17 @@ use super::record::{self, Content, Stamp, Stored, StoredLine};
 use crate::engine::ModelInfo;
 use crate::error::{Error, Result, bad_input};
 use crate::show::{excerpt, hex};
+use crate::text::date::Date;
 
 const ADVICE: &str = "give another --output";
 
 #[derive(Default)]
 pub struct Held {
     pub answers: u64,
+    /// Those of the answers that 0.1 gave, under its defaults.
+    pub older_answers: u64,
     pub choices: u64,
+    pub cut_short: usize,
     pub errors: u64,
     /// Error records that are to go.
     pub stale_errors: u64,
@@ -42,7 +46,8 @@ impl Held {
                 Content::Torn => {
                     return Err(refuse("is damaged; remove it to have it answered again".into()));
                 }
-                Content::Record(Stored { custom_id, error, queuellm: Some(stamp) }) => {
+                Content::Record(Stored { custom_id, error, queuellm: Some(stamp), response }) => {
+                    held.cut_short += response.map_or(0, |response| response.cut_short());
                     let record = Record { number: line.number, custom_id, stamp };
                     held.add(record, error.is_some(), job, &refuse)?;
                 }
@@ -69,7 +74,11 @@ impl Held {
         }
         let key = key_of(custom_id.as_deref(), is_error.then_some(&stamp), job)?;
         let slot = job.index.get(key)?;
-        let is_same = slot.is_some_and(|slot| hex(&slot.hash) == stamp.request_hash);
+        let is_older = stamp.date.is_none();
+        let is_same = slot.is_some_and(|slot| match is_older {
+            true => stamp.request_hash.starts_with(&hex(&slot.older_hash)),
+            false => stamp.request_hash == hex(&slot.hash),
+        });
         let id = excerpt(custom_id.as_deref().unwrap_or_default());
         let mut slot = match slot {
             Some(slot)
@@ -104,10 +113,21 @@ impl Held {
             )));
         }
         *(if is_error { &mut self.errors } else { &mut self.answers }) += 1;
+        self.older_answers += u64::from(is_older && !is_error);
         self.choices += slot.choices;
         self.last = Some(stamp);
         slot.record = number;
         job.index.set(key, slot)
+    }
+
+    /// The date that the batch has, if it has begun. `given` must agree with it.
+    pub fn date(&self, given: Option<Date>) -> Result<Option<Date>> {
+        match (self.last.as_ref().and_then(|stamp| stamp.date), given) {
+            (Some(own), Some(given)) if own != given => Err(bad_input!(
+                "the output was begun with the date {own}, and --date is {given}; {ADVICE}"
+            )),
+            (own, given) => Ok(own.or(given)),
+        }
     }
 
     pub fn check_model(&self, name: &str, model: &ModelInfo, mix_numerics: bool) -> Result<()> {

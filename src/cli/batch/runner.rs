@@ -13,11 +13,10 @@ use super::record;
 use super::report::Tally;
 use super::window::Window;
 use crate::cli::trace::Trace;
-use crate::engine::{Engine, Limits, Request};
+use crate::engine::{Engine, Limits, LoadedGrammar, Request};
 use crate::error::{Result, failed};
-use crate::grammar::Grammar;
 use crate::memory::{KIB, Reservation};
-use crate::openai::{Answer, ApiError, Compiled, GrammarChoice, Kind, Order};
+use crate::openai::{Answer, ApiError, Kind, Order};
 
 /// Admission makes room in the queue and sends no event, so the queue is looked at this often.
 const TICK: Duration = Duration::from_millis(50);
@@ -36,6 +35,7 @@ struct Flight {
     trace: Trace,
     /// It found no memory beside the others, so its choices now run with nothing beside them.
     is_alone: bool,
+    was_resumed: bool,
     journals: journals::Line,
     journalled: Instant,
     memory: Reservation,
@@ -45,8 +45,7 @@ pub struct Runner<'a> {
     pub tally: Tally,
     engine: &'a Engine,
     window: Window<'a>,
-    file_grammar: Option<Arc<Grammar>>,
-    grammars: Compiled,
+    file_grammar: Option<Arc<LoadedGrammar>>,
     output: Output,
     /// Unset if the output cannot be resumed.
     journals: Option<Journals>,
@@ -76,7 +75,7 @@ impl<'a> Runner<'a> {
         engine: &'a Engine,
         limits: Limits,
         window: Window<'a>,
-        file_grammar: Option<Arc<Grammar>>,
+        file_grammar: Option<Arc<LoadedGrammar>>,
         (output, journals): (Output, Option<Journals>),
         tally: Tally,
     ) -> Self {
@@ -85,7 +84,6 @@ impl<'a> Runner<'a> {
             engine,
             window,
             file_grammar,
-            grammars: Compiled::default(),
             output,
             journals,
             flights: Vec::new(),
@@ -216,7 +214,7 @@ impl<'a> Runner<'a> {
             Ok(order) => order,
             Err(error) => {
                 self.tally.errors += 1;
-                let record = record::of_error(&origin, None, &error, self.engine.info());
+                let record = record::of_error(&origin, None, &error, self.engine);
                 self.has_reader &= self.output.append(record)?;
                 return Ok(true);
             }
@@ -227,8 +225,16 @@ impl<'a> Runner<'a> {
                 let trace = Trace::begin("batch.line", self.engine.info(), &mut order.request);
                 let answer = Answer::new(order, &record::id_of(&origin), &self.engine.info().name);
                 let (journals, journalled, is_alone) = (Default::default(), Instant::now(), false);
-                let flight =
-                    Flight { origin, answer, trace, is_alone, journals, journalled, memory };
+                let flight = Flight {
+                    origin,
+                    answer,
+                    trace,
+                    is_alone,
+                    was_resumed: false,
+                    journals,
+                    journalled,
+                    memory,
+                };
                 self.flights.push(flight);
             }
             Err(shortfall) => {
@@ -246,26 +252,24 @@ impl<'a> Runner<'a> {
 
     /// Returns the memory that waits with the choice.
     fn submit(&mut self, index: usize) -> Result<u64, ApiError> {
-        let Flight { origin, answer, memory, journals: own, .. } = &mut self.flights[index];
-        let mut bytes = REQUEST_BYTES + memory.bytes() / answer.order.choices() as u64;
+        let Flight { origin, answer, memory, journals: own, was_resumed, .. } =
+            &mut self.flights[index];
+        let bytes = REQUEST_BYTES + memory.bytes() / answer.order.choices() as u64;
         if answer.order.request.constraint.is_none() {
-            let grammar = match &answer.order.grammar {
-                Some(GrammarChoice::Source(format, source)) => {
-                    Some(self.grammars.get(self.engine, *format, source)?)
-                }
-                _ => self.file_grammar.clone(),
-            };
-            let own = grammar.as_ref().filter(|grammar| Arc::strong_count(grammar) == 1);
-            bytes += own.map_or(0, |grammar| grammar.memory_bytes());
-            answer.constrain(grammar);
+            let for_all = self.file_grammar.as_ref().map(|loaded| Arc::clone(&loaded.source));
+            answer.constrain(answer.order.own_grammar(self.engine)?.or(for_all));
         }
-        let choice = (&*origin, answer.choices().len());
+        let choice = (&*origin, answer.choices().len(), answer.order.request.chat.date);
         let resumed = self.journals.as_mut().and_then(|all| all.resume(own, choice, self.engine));
         let ticket = match resumed {
             Some((past, _memory)) => {
-                let Request { constraint, priority, span, .. } = answer.order.request.clone();
-                answer
-                    .submit_next_as(Request { constraint, priority, span, ..past }, self.engine)?
+                let Request { constraint, priority, is_private, span, .. } =
+                    answer.order.request.clone();
+                *was_resumed = true;
+                answer.submit_next_as(
+                    Request { constraint, priority, is_private, span, ..past },
+                    self.engine,
+                )?
             }
             None => answer.submit_next(self.engine)?,
         };
@@ -280,7 +284,13 @@ impl<'a> Runner<'a> {
             return Err(failed!("{fault}; a rerun goes on from here"));
         }
         let flight = &mut self.flights[index];
-        if error.kind == Kind::Busy && !flight.is_alone {
+        // A journal may hold text that an earlier version wrongly let its grammar accept.
+        let has_bad_past =
+            error.code == "grammar_dead_end" && std::mem::take(&mut flight.was_resumed);
+        if has_bad_past {
+            std::mem::take(&mut flight.journals).remove();
+        }
+        if has_bad_past || error.kind == Kind::Busy && !flight.is_alone {
             flight.is_alone = true;
             flight.answer.restart();
             return Ok(());
@@ -292,8 +302,7 @@ impl<'a> Runner<'a> {
 
     fn write_error(&mut self, origin: &Origin, order: &Order, error: &ApiError) -> Result<()> {
         self.tally.add_failure(origin, order, error);
-        let record =
-            record::of_error(origin, order.request.sampling.seed, error, self.engine.info());
+        let record = record::of_error(origin, order.request.sampling.seed, error, self.engine);
         self.has_reader &= self.output.append(record)?;
         Ok(())
     }

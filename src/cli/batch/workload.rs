@@ -10,16 +10,24 @@ use crate::cli::output::note;
 use crate::config::Settings;
 use crate::engine::estimate::{Counter, Workload};
 use crate::error::{Result, bad_input};
-use crate::openai::{ApiError, Order};
+use crate::openai::{ApiError, GrammarChoice, Order};
 
-/// Each choice is a request that runs to its `max_tokens`. Bad lines are shown, and left out.
+/// Each choice is a request that runs to its `max_tokens`, if it has one. Bad lines are shown, and left out.
 pub fn workload(path: &Path, settings: &Settings, counter: &Counter) -> Result<Workload> {
     let (defaults, scratch) = (Defaults::of(settings)?, std::env::temp_dir());
     let job = Job::survey(path, defaults, settings.memory_budget(), &scratch)?;
     let mut total = Workload { requests: 0, prompt_tokens: 0, output_tokens: 0, longest: [0; 2] };
     let mut problems = Problems::default();
+    let mut last_grammar = None;
     for entry in job.unanswered() {
         let Entry { origin, order } = entry?;
+        if let Ok(Order { grammar: grammar @ Some(GrammarChoice::Source(format, text)), .. }) =
+            &order
+            && *grammar != last_grammar
+        {
+            counter.add_grammar(*format, text);
+            last_grammar.clone_from(grammar);
+        }
         match order.and_then(|order| with_order(total, &order, counter)) {
             Ok(more) => total = more,
             Err(error) => problems.add(&origin, &error),

@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 pub use options::Args;
 use report::Transcript;
 
+use super::grammar::GrammarFile;
 use super::screen::Screen;
 use super::trace::Trace;
-use super::{grammar, input, interrupt, output};
+use super::{interrupt, output};
 use crate::config::Settings;
 use crate::engine::{Constraint, Engine, Event, Finished, Ticket};
 use crate::error::{Result, failed};
-use crate::grammar::Grammar;
 use crate::memory::system;
 use crate::telemetry::{LogLevel, Telemetry};
 
@@ -36,19 +36,16 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
     let model = settings.model()?;
     let mut request = args.request(settings.limits().max_prompt_bytes)?;
     request.check_options().map_err(options::explain)?;
-    let source = args.grammar.as_deref().map(input::read_grammar).transpose()?;
-    if let (Some(path), Some((format, source))) = (&args.grammar, &source) {
-        grammar::check_before_download(model, path, *format, source)?;
-    }
+    let file = GrammarFile::read(args.grammar.as_deref(), model)?;
 
     let mut engine_settings = settings.engine()?;
     engine_settings.caller_bytes = telemetry.memory_bytes();
-    let engine = Engine::start_for(&engine_settings, &request)?;
-    let grammar = (args.grammar.as_deref().zip(source))
-        .map(|(path, (format, source))| grammar::compile(&engine, path, format, &source))
-        .transpose()?;
+    engine_settings.grammars.extend(file.as_ref().map(GrammarFile::setting));
+    let engine = Engine::start_for(engine_settings, &request)?;
+    let grammar = file.map(|file| file.load(&engine)).transpose()?;
     let thinking_budget = args.thinking_budget.unwrap_or(0);
-    request.constraint = grammar.clone().map(|grammar| Constraint { grammar, thinking_budget });
+    request.constraint =
+        grammar.as_ref().map(|it| Constraint { grammar: it.source.clone(), thinking_budget });
 
     let mut transcript = Transcript::new(&request, args.json);
     let mut trace = Trace::begin("run", engine.info(), &mut request);
@@ -64,7 +61,7 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
 
     let has_reader = output::write_results(|stdout| {
         if args.json {
-            let grammar_id = grammar.as_deref().map(Grammar::id);
+            let grammar_id = grammar.as_ref().map(|loaded| loaded.source.id());
             transcript.write_json(&engine, &ticket, grammar_id, &finished, stdout)
         } else {
             transcript.write_scores(engine.tokenizer(), stdout)
@@ -73,7 +70,9 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
     if has_reader && !args.quiet {
         let (peak, budget) = (system::peak_resident_bytes(), engine.status().memory_budget);
         output::note(report::summary(&finished, engine.info().io_mode, peak, budget));
-        if let Some(caveat) = report::caveat(&finished, ticket.max_tokens()) {
+        if let Some(caveat) =
+            report::caveat(&finished, ticket.max_tokens(), ticket.terms().is_open_ended)
+        {
             output::note(format_args!("note:   {caveat}"));
         }
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::cli::input;
 use crate::config::EngineFlags;
-use crate::engine::{Prompt, Refusal, Request, SamplingOptions};
+use crate::engine::{ChatRequest, Prompt, Refusal, Request, SamplingOptions};
 use crate::error::{Error, Result, bad_input};
 use crate::text::Message;
 
@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(value_parser = clap::builder::BoolishValueParser::new())]
     thinking: Option<bool>,
 
-    /// The most tokens to generate; 0 only scores the prompt [default: 512]
+    /// The most tokens to generate; 0 only scores the prompt [default: no limit, or 512 with --raw]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<u32>,
 
@@ -51,7 +51,7 @@ pub struct Args {
     #[arg(long, value_name = "N", requires = "grammar")]
     pub thinking_budget: Option<u32>,
 
-    /// 0 is greedy
+    /// 0 is greedy. If the model ships none: 1 with --top-k, --top-p or --min-p, and otherwise 0
     #[arg(long, value_name = "T", help_heading = SAMPLING)]
     temperature: Option<f32>,
 
@@ -79,9 +79,9 @@ pub struct Args {
     #[arg(long, value_name = "X", help_heading = SAMPLING)]
     frequency_penalty: Option<f32>,
 
-    /// The same seed gives the same answer [default: random]
-    #[arg(long, value_name = "N", help_heading = SAMPLING)]
-    seed: Option<u64>,
+    /// The same seed gives the same answer; -1 draws one [default: -1]
+    #[arg(long, value_name = "N", value_parser = seed, help_heading = SAMPLING)]
+    seed: Option<i128>,
 
     /// Print one JSON object with the text, tokens, log-probabilities and statistics
     #[arg(long, help_heading = OUTPUT)]
@@ -116,7 +116,7 @@ impl Args {
     pub fn request(&self, max_prompt_bytes: usize) -> Result<Request> {
         let top_logprobs = self.top_logprobs.unwrap_or(0);
         Ok(Request {
-            thinking: self.thinking,
+            chat: ChatRequest { thinking: self.thinking, ..ChatRequest::default() },
             max_tokens: self.max_tokens,
             sampling: SamplingOptions {
                 temperature: self.temperature,
@@ -126,7 +126,8 @@ impl Args {
                 repetition_penalty: self.repetition_penalty,
                 presence_penalty: self.presence_penalty,
                 frequency_penalty: self.frequency_penalty,
-                seed: self.seed,
+                seed: self.seed.and_then(|seed| seed.try_into().ok()),
+                has_siblings: false,
             },
             stop: self.stop.clone(),
             ignore_eos: self.ignore_eos,
@@ -155,10 +156,14 @@ impl Args {
         if self.raw {
             return Ok(Prompt::Raw(text));
         }
-        let message = |role: &str, content| Message { role: role.to_owned(), content };
-        let system = self.system.clone().map(|text| message("system", text));
-        Ok(Prompt::Chat(system.into_iter().chain([message("user", text)]).collect()))
+        let system = self.system.clone().map(|text| Message::new("system", text));
+        Ok(Prompt::Chat(system.into_iter().chain([Message::new("user", text)]).collect()))
     }
+}
+
+fn seed(text: &str) -> Result<i128, String> {
+    let seed = text.parse().ok().filter(|seed| (-1..=u64::MAX.into()).contains(seed));
+    seed.ok_or_else(|| format!("expected a whole number from -1 to {}", u64::MAX))
 }
 
 /// A refusal in the command line's words, where the engine uses the API's.
@@ -171,7 +176,7 @@ pub fn explain(refusal: Refusal) -> Error {
             let flag = field.rsplit('.').next().unwrap_or(field).replace('_', "-");
             bad_input!("--{flag} {problem}")
         }
-        Refusal::TooLarge(message) => Error::Input(message),
+        Refusal::TooLarge(message) | Refusal::Grammar(_, message) => Error::Input(message),
         Refusal::Busy(message) | Refusal::Unavailable(message) => Error::Failed(message),
     }
 }

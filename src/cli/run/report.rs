@@ -10,6 +10,7 @@ use crate::engine::{
     Delta, Engine, FinishReason, Finished, Phase, Progress, Request, Scored, Stats, Ticket,
 };
 use crate::memory::{Bytes, system};
+use crate::text::date::Date;
 use crate::text::{TokenId, Tokenizer};
 
 /// The part of an answer that is printed only at the end. The request's ticket has reserved its memory.
@@ -81,6 +82,7 @@ impl Transcript {
                 .then_some(Each(&self.prompt, top)),
             finish_reason: finished.reason.name(),
             seed: ticket.seed(),
+            date: ticket.terms().date,
             fingerprint: &engine.info().fingerprint,
             numerics_id: &engine.info().numerics_id,
             grammar: finished.grammar.map(|outcome| {
@@ -118,6 +120,8 @@ struct JsonAnswer<'a> {
     prompt_top_logprobs: Option<Each<'a, Vec<Alternative>>>,
     finish_reason: &'static str,
     seed: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    date: Option<Date>,
     fingerprint: &'a str,
     numerics_id: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -208,9 +212,10 @@ pub fn summary(finished: &Finished, io_mode: &str, peak_memory: u64, budget: u64
 }
 
 /// Why the text may not be all that was wanted.
-pub fn caveat(finished: &Finished, max_tokens: usize) -> Option<String> {
+pub fn caveat(finished: &Finished, max_tokens: usize, is_open_ended: bool) -> Option<String> {
     let cut = finished.reason == FinishReason::Length && max_tokens > 0;
-    let limit = format!("the answer was cut at the limit of {} (--max-tokens)", tokens(max_tokens));
+    let cause = if is_open_ended { "the model's context" } else { "--max-tokens" };
+    let limit = format!("the answer was cut at the limit of {} ({cause})", tokens(max_tokens));
     let partial = "is not a complete match of the grammar";
     match (cut, finished.grammar.is_some_and(|outcome| !outcome.complete)) {
         (true, true) => Some(format!("{limit}, and {partial}")),
@@ -258,6 +263,6 @@ mod tests {
              disk:   3GiB read in 5 passes, direct I/O, 6.00 s waiting\n\
              memory: 250MiB peak of 256MiB"
         );
-        assert_eq!(caveat(&finished, 21), None);
+        assert_eq!(caveat(&finished, 21, false), None);
     }
 }

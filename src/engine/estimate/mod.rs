@@ -7,17 +7,20 @@ mod contention;
 mod trial;
 mod wave;
 
+use std::cell::{Cell, OnceCell};
 use std::path::Path;
 use std::rc::Rc;
 
 use serde::Serialize;
 
 use super::choice::{Chosen, open_backend};
+use super::grammars::{GrammarGauge, Need};
 use super::survey::{Survey, TOKENS_TO_START};
 use super::validate::{Intake, Job};
 use super::{EngineSettings, Prompt, Refusal, Request};
 use crate::backend::Backend;
 use crate::error::{Result, bad_input};
+use crate::grammar::Format;
 use crate::stream::gauge::Gauge;
 use contention::Contention;
 use trial::{Bench, Trial};
@@ -34,21 +37,33 @@ pub struct Workload {
     pub longest: [usize; 2],
 }
 
-/// Counts tokens as the engine would.
-pub struct Counter<'a>(&'a Intake);
+/// Counts tokens as the engine would, and notes what the job's grammars need.
+pub struct Counter<'a> {
+    intake: &'a Intake,
+    open_gauge: &'a dyn Fn() -> GrammarGauge,
+    gauge: OnceCell<GrammarGauge>,
+    largest_grammar: Cell<Option<Need>>,
+}
 
 impl Counter<'_> {
     pub fn context(&self) -> usize {
-        self.0.context
+        self.intake.context
     }
 
-    /// The length of a request's prompt, and its `max_tokens`.
+    /// The length of a request's prompt, and its `max_tokens`. An answer with no limit counts as
+    /// long as admission takes it to be.
     pub fn tokens(&self, request: Request) -> Result<(usize, usize), Refusal> {
-        self.job(request).map(|job| (job.prompt.len(), job.max_tokens))
+        self.job(request).map(|job| (job.prompt.len(), job.reserved_tokens))
+    }
+
+    pub fn add_grammar(&self, format: Format, text: &str) {
+        let need = self.gauge.get_or_init(self.open_gauge).need([(format, text)].into_iter());
+        let both = self.largest_grammar.get().into_iter().chain([need]);
+        self.largest_grammar.set(both.max_by_key(|need| need.bytes));
     }
 
     fn job(&self, request: Request) -> Result<Job, Refusal> {
-        self.0.tokenize(self.0.check(request)?)
+        self.intake.tokenize(self.intake.check(request)?)
     }
 
     fn job_of(&self, prompt_tokens: usize, max_tokens: usize) -> Result<Job> {
@@ -168,8 +183,12 @@ fn on<B: Backend>(
 ) -> Result<Estimate> {
     let backend = Rc::new(backend);
     let survey = Survey::new(&backend, &mut settings)?;
-    let (target, counter) = (&survey.target, Counter(&survey.intake));
+    let (target, intake, open_gauge) = (&survey.target, &survey.intake, &|| survey.grammar_gauge());
+    let mut counter =
+        Counter { intake, open_gauge, gauge: OnceCell::new(), largest_grammar: Cell::new(None) };
+    settings.grammars.iter().for_each(|(format, text)| counter.add_grammar(*format, text));
     let workload = workload(&counter)?;
+    counter.gauge.take();
     let (typical, longest) = match workload {
         Some(Workload { requests, prompt_tokens, output_tokens, longest }) => {
             let [prompt, output] =
@@ -182,7 +201,7 @@ fn on<B: Backend>(
             (counter.job_of(half, half)?, None)
         }
     };
-    let smallest = survey.check_budget(longest.as_ref(), 0)?;
+    let smallest = survey.check_budget(longest.as_ref(), 0, counter.largest_grammar.get())?;
     if let Some(shortfall) = longest.and_then(|job| survey.costs.device_shortfall(&job)) {
         return Err(bad_input!("{shortfall}"));
     }

@@ -8,7 +8,7 @@ use crate::engine::monitor::STALL_SECONDS;
 fn a_lasting_error_is_a_fault_until_the_disk_is_back() {
     let (model, request) = (copy_model("qwen3_moe"), request(3, 4));
     let expected = expected(model.path(), &request);
-    let engine = Engine::start(&settings(model.path())).unwrap();
+    let engine = Engine::start(settings(model.path())).unwrap();
     let disk = FaultyDisk::under(model.path());
     disk.arm(Fault::UNREADABLE);
     let Err(Failure::Storage(cause)) = ask(&engine, &request).end else { panic!("no such error") };
@@ -28,7 +28,7 @@ fn a_lasting_error_is_a_fault_until_the_disk_is_back() {
 fn a_stalled_read_is_a_fault_and_fails_nothing() {
     let (model, request) = (copy_model("qwen3_moe"), request(3, 4));
     let expected = expected(model.path(), &request);
-    let engine = Engine::start(&settings(model.path())).unwrap();
+    let engine = Engine::start(settings(model.path())).unwrap();
     let disk = FaultyDisk::under(model.path());
     let hung = disk.hang();
     let ticket = engine.submit(request).unwrap();

@@ -83,7 +83,7 @@ fn ask(engine: &Engine, request: &Request) -> Outcome {
 
 /// The answer on a sound disk, with everything in memory.
 fn expected(model: &Path, request: &Request) -> Bits {
-    let Outcome { bits, end } = ask(&Engine::start(&settings(model)).unwrap(), request);
+    let Outcome { bits, end } = ask(&Engine::start(settings(model)).unwrap(), request);
     assert_eq!(end.unwrap().output_tokens, bits.len());
     bits
 }

@@ -55,7 +55,7 @@ impl<'a> Trial<'a> {
 
     /// On one engine with `room` to spare, whose books must come back to where they were.
     fn sweep_within(&mut self, settings: &EngineSettings, room: u64) -> ([usize; 3], Stats) {
-        let engine = Engine::start(settings).unwrap();
+        let engine = Engine::start(settings.clone()).unwrap();
         let _ballast = leave(&engine, room);
         let (idle, mut stats) = (engine.ledger().promised(), Stats::default());
         let faulted = sweep(|fault| {
@@ -117,7 +117,7 @@ fn experts() {
     let mut trial = Trial::new(model.path(), model.path(), request(1, 3));
     // An engine that has read an expert keeps it, so each fault gets a new one.
     let [reads, ..] = sweep(|fault| {
-        let engine = Engine::start(&settings(model.path())).unwrap();
+        let engine = Engine::start(settings(model.path())).unwrap();
         let struck = trial.run(&engine, fault);
         stop_and_audit(engine);
         struck
@@ -147,7 +147,7 @@ fn kept_prefixes() {
     let mut trial = Trial::new(model.path(), state.path(), keeping(104));
     let kv = KvSettings { state_dir: Some(state.path().to_owned()), ..KvSettings::default() };
     let settings = EngineSettings { kv, ..settings(model.path()) };
-    let start = || Engine::start(&settings).unwrap();
+    let start = || Engine::start(settings.clone()).unwrap();
     let files = || fs::read_dir(state.path().join("kv")).unwrap().map(|file| file.unwrap().path());
     ask(&start(), &keeping(70)).end.unwrap();
     let shorter = files().next().unwrap();

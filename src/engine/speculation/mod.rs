@@ -361,9 +361,9 @@ fn open_nodes<B: Backend>(running: &[Sequence<B>], round: &Round<'_>) -> (Vec<Bi
     (roots.chain(bids[..award.nodes].iter().copied()).filter(is_open).collect(), award)
 }
 
-/// Whether a child of a node at this depth could yield a token within the request's limit.
+/// Whether a child of a node at this depth could yield a token that the request has memory for.
 fn has_room_below<B: Backend>(sequence: &Sequence<B>, depth: usize) -> bool {
-    let tokens_left = sequence.job.max_tokens - sequence.generated();
+    let tokens_left = sequence.job.reserved_tokens - sequence.generated();
     sequence.is_at_its_tip() && depth + 1 < tokens_left.min(DEEPEST)
 }
 

@@ -10,51 +10,80 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::KvLayout;
-use super::catalog::Key;
+use super::catalog::{Key, common_prefix};
 use super::file::{PageFile, Place, checksum, create_unfinished, files_with_extension};
+use crate::backend::PAGE_SLOTS;
 use crate::disk::{self, DiskFile};
 use crate::memory::GIB;
+use crate::text::TokenId;
 use format::Record;
 
-/// Why a file is kept, which its extension tells.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// Why a file is kept, which its extension tells. Later ones outlast earlier ones.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Purpose {
-    /// For later requests.
-    Prefix,
     /// For one request, until it ends.
     Checkpoint,
+    /// A second request began with these tokens, so a third may.
+    Reused,
+    /// A request asked for it.
+    Prefix,
 }
 
 impl Purpose {
-    const ALL: [Self; 2] = [Self::Prefix, Self::Checkpoint];
+    const ALL: [Self; 3] = [Self::Checkpoint, Self::Reused, Self::Prefix];
 
     fn extension(self) -> &'static str {
         match self {
-            Self::Prefix => "prefix",
             Self::Checkpoint => "checkpoint",
+            Self::Reused => "reused",
+            Self::Prefix => "prefix",
         }
     }
 }
 
 /// A copy is a luxury, so it never takes the last of a disk.
 const FREE_BYTES_LEFT: u64 = GIB;
+/// For the checkpoints of a request that is never resumed.
+const CHECKPOINT_EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub struct Kept {
     pub folder: PathBuf,
     pub direct: bool,
     pub layout: KvLayout,
     pub quota: u64,
+    /// How long a [`Purpose::Reused`] file lasts after its last use.
+    pub expiry: Duration,
+}
+
+/// The pages of one file.
+pub struct Run {
+    pub pages: Vec<(Record, Place)>,
+    /// The use counts against its expiry. Sharing a file's start must not keep its end for ever.
+    pub is_renewed: bool,
 }
 
 impl Kept {
-    /// The run of pages that follows `parent` and begins with the page `first`.
-    pub fn open(&self, parent: Key, first: Key) -> Option<Vec<(Record, Place)>> {
-        let paths = Purpose::ALL.into_iter().map(|purpose| self.path(first, purpose));
-        let path = paths.filter(|_| self.quota > 0).find(|path| path.is_file())?;
-        let file = DiskFile::open(&path).ok()?;
+    /// The run of pages after `parent` that has the most of `tokens`, among the files that last as
+    /// long as those for `least`.
+    pub fn open(&self, parent: Key, tokens: &[TokenId], least: Purpose) -> Option<Run> {
+        let first = parent.then(&tokens[..tokens.len().min(PAGE_SLOTS)]);
+        let purposes = Purpose::ALL.into_iter().filter(|&it| it >= least && self.quota > 0);
+        let runs = purposes.filter_map(|purpose| {
+            let pages = self.open_file(self.path(first, purpose), parent, first)?;
+            let held = Vec::from_iter(pages.iter().flat_map(|(it, _)| it.tokens.iter().copied()));
+            let scores: u64 = pages.iter().map(|(record, _)| record.scores.bytes()).sum();
+            let shared = common_prefix(&held, tokens);
+            let is_renewed = purpose == Purpose::Prefix || shared == held.len();
+            Some(((shared, scores), Run { pages, is_renewed }))
+        });
+        runs.max_by_key(|(rank, _)| *rank).map(|(_, run)| run)
+    }
+
+    fn open_file(&self, path: PathBuf, parent: Key, first: Key) -> Option<Vec<(Record, Place)>> {
+        let file = path.is_file().then(|| DiskFile::open(&path))?.ok()?;
         if format::is_newer(&file).ok()? {
             tracing::warn!("{} has a newer version, and is left as it is", path.display());
             return None;
@@ -80,10 +109,7 @@ impl Kept {
         let KvLayout { layers, saved_bytes, .. } = self.layout;
         let offset = format::data_offset(format::encode(self.layout, parent, &records).len() - 8);
         let size = offset + records.len() as u64 * self.layout.saved_stack_bytes();
-        let first = parent.then(&records[0].tokens);
-        // It would be hidden by a prefix of the same name, so it takes that one's place.
-        let is_prefix = purpose == Purpose::Prefix || self.path(first, Purpose::Prefix).exists();
-        let path = self.path(first, if is_prefix { Purpose::Prefix } else { Purpose::Checkpoint });
+        let path = self.path(parent.then(&records[0].tokens), purpose);
         if is_newer(&path) {
             return Err(io::Error::other(format!("{} has a newer version", path.display())));
         }
@@ -136,12 +162,18 @@ impl Kept {
         }
     }
 
-    /// Makes a prefix of the checkpoint that begins with this page, if there is one.
-    pub fn promote(&self, first: Key) {
-        let _ = disk::rename(
-            &self.path(first, Purpose::Checkpoint),
-            &self.path(first, Purpose::Prefix),
-        );
+    /// Removes the files that nobody asked to keep, once they have gone unused for long enough.
+    pub fn remove_expired(&self) {
+        for (purpose, expiry) in
+            [(Purpose::Reused, self.expiry), (Purpose::Checkpoint, CHECKPOINT_EXPIRY)]
+        {
+            for path in files_with_extension(&self.folder, purpose.extension()) {
+                let age = path.metadata().and_then(|it| it.modified()).map(|used| used.elapsed());
+                if matches!(age, Ok(Ok(age)) if age >= expiry) && !is_newer(&path) {
+                    let _ = fs::remove_file(path);
+                }
+            }
+        }
     }
 
     /// Removes the checkpoint that begins with this page, if there is one.
@@ -201,13 +233,23 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let shape = AttentionShape::new(1, 1, 16);
         let layout = KvLayout { shape, layers: 2, stack_bytes: 8192, saved_bytes: 4096 };
-        let kept = Kept { folder: folder.path().into(), direct: false, layout, quota: GIB };
+        let kept = Kept {
+            folder: folder.path().into(),
+            direct: false,
+            layout,
+            quota: GIB,
+            expiry: Duration::ZERO,
+        };
         let (root, mut page) = (Key::root("model"), [0; 4096]);
         let first = root.then(&Vec::from_iter(0..32));
         fs::write(kept.path(first, Purpose::Prefix), VERSION_1).unwrap();
 
-        let (records, places): (Vec<_>, Vec<_>) =
-            kept.open(root, first).unwrap().into_iter().unzip();
+        let (records, places): (Vec<_>, Vec<_>) = kept
+            .open(root, &Vec::from_iter(0..32), Purpose::Prefix)
+            .unwrap()
+            .pages
+            .into_iter()
+            .unzip();
         assert_eq!(
             (&records[1].tokens[..], records[0].scores.at(1)),
             (&[7, 8][..], &[(1, -0.5)][..])

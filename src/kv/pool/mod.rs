@@ -6,6 +6,7 @@ mod sharing;
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 pub use room::Prices;
 pub use sharing::Sealed;
@@ -22,6 +23,9 @@ use crate::error::{Error, Result, failed};
 use crate::memory::{Ledger, Region, Reservation};
 use crate::stream::WeightFiles;
 use room::Outlook;
+
+/// Expired files are looked for ten times in their lifetime, within these bounds.
+const EXPIRY_CHECKS: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(600)];
 
 /// How much the pool holds, in stacks: one page of every layer.
 #[derive(Debug, Clone, Copy)]
@@ -44,6 +48,8 @@ pub struct Pool<B: Backend> {
     root: Option<Key>,
     spill: Spill,
     kept: Kept,
+    /// Unset without a state directory.
+    expiry_check_due: Option<Instant>,
     meter: Arc<WeightFiles>,
     reader: Option<Reader<B>>,
     /// One saved page.
@@ -90,7 +96,8 @@ impl<B: Backend> Pool<B> {
             catalog: Catalog::new(),
             root: (!settings.no_prefix_reuse).then(|| Key::root(&identity)),
             spill: Spill::new(folder.clone(), direct, layout, settings.spill_quota()),
-            kept: Kept { folder, direct, layout, quota },
+            kept: Kept { folder, direct, layout, quota, expiry: settings.prefix_expiry() },
+            expiry_check_due: settings.state_dir.as_ref().map(|_| Instant::now()),
             meter,
             reader: None,
             staging: Region::new(layout.saved_bytes)?,
@@ -145,6 +152,18 @@ impl<B: Backend> Pool<B> {
     /// The most that a pass reads.
     pub fn streamed_bytes(&self) -> u64 {
         self.catalog.census().streamed as u64 * self.layout.saved_stack_bytes()
+    }
+
+    /// Removes expired files if that is due, and says how soon to call again.
+    pub fn expire(&mut self) -> Duration {
+        let [soonest, latest] = EXPIRY_CHECKS;
+        let expiry = Some(self.kept.expiry).filter(|expiry| !expiry.is_zero());
+        let period = expiry.map_or(latest, |expiry| (expiry / 10).clamp(soonest, latest));
+        if let Some(due) = self.expiry_check_due.as_mut().filter(|due| **due <= Instant::now()) {
+            *due = Instant::now() + period;
+            self.kept.remove_expired();
+        }
+        period
     }
 
     /// Why spilling has stopped.

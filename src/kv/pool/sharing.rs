@@ -11,7 +11,7 @@ use crate::kv::Stack;
 use crate::kv::catalog::{Entry, Key, common_prefix};
 use crate::kv::file::Place;
 use crate::kv::kept::format::{self, Record};
-use crate::kv::kept::{Purpose, touch};
+use crate::kv::kept::{Purpose, Run, touch};
 use crate::kv::scores::Scores;
 use crate::text::TokenId;
 
@@ -22,8 +22,8 @@ pub struct Match {
     pub tokens: usize,
     /// How many of those have the scores that were asked for.
     pub scored: usize,
-    /// The pages that kept files begin with.
-    file_starts: Vec<Key>,
+    /// A page of each kept file that this use renews.
+    renewed: Vec<Place>,
 }
 
 /// A page that its sequence has finished with.
@@ -34,6 +34,7 @@ pub struct Sealed<'a, B: Backend> {
     pub scores: Scores,
     pub stack: Stack<B>,
     pub maker: u64,
+    pub is_private: bool,
 }
 
 impl<B: Backend> Pool<B> {
@@ -43,11 +44,14 @@ impl<B: Backend> Pool<B> {
 
     /// Takes over an open stack, and holds the page for its sequence.
     pub(in crate::kv) fn seal(&mut self, page: Sealed<'_, B>) -> Key {
-        let Sealed { parent, index, tokens, scores, stack, maker } = page;
+        let Sealed { parent, index, tokens, scores, stack, maker, is_private } = page;
         self.open -= 1;
         let key = self.hold_new(parent, index, tokens.into(), scores, maker);
         // Where two sequences computed one page, their bits are the same.
-        self.catalog.update(key, |entry| entry.stack = entry.stack.take().or(Some(stack)));
+        self.catalog.update(key, |entry| {
+            entry.stack = entry.stack.take().or(Some(stack));
+            entry.is_private = is_private && (entry.is_private || entry.maker == maker);
+        });
         key
     }
 
@@ -77,13 +81,14 @@ impl<B: Backend> Pool<B> {
 
     /// Enters and holds what the kept files have of `tokens`. Its `scored` counts the tokens before
     /// the first file whose scores are poorer than the catalog's.
-    pub(in crate::kv) fn find_kept(&mut self, tokens: &[TokenId]) -> Match {
+    pub(in crate::kv) fn find_kept(&mut self, tokens: &[TokenId], least: Purpose) -> Match {
         let (mut found, mut poorer_from) = (Match::default(), None);
         let Some(mut parent) = self.root else { return found };
         let (page, mut index) = (|index| tokens.chunks(PAGE_SLOTS).nth(index).unwrap_or(&[]), 0);
-        while let Some(run) = self.kept.open(parent, parent.then(page(index))) {
-            let first = index;
-            for (Record { tokens, scores, .. }, place) in run {
+        while let Some(run) = self.kept.open(parent, &tokens[index * PAGE_SLOTS..], least) {
+            let (first, Run { pages, is_renewed }) = (index, run);
+            found.renewed.extend(is_renewed.then(|| pages[0].1.clone()));
+            for (Record { tokens, scores, .. }, place) in pages {
                 let count = common_prefix(&tokens, page(index));
                 let known = self.catalog.get(parent.then(&tokens));
                 // Its users may have computed without a lost page, so it stays lost until they go back.
@@ -96,7 +101,6 @@ impl<B: Backend> Pool<B> {
                 if self.catalog[key].place.as_ref().is_none_or(Place::is_spill) {
                     self.set_place(key, Some(place));
                 }
-                found.file_starts.extend((index == first).then_some(key));
                 found.keys.push(key);
                 found.tokens = index * PAGE_SLOTS + count;
                 if count < PAGE_SLOTS {
@@ -108,41 +112,38 @@ impl<B: Backend> Pool<B> {
                 break;
             }
         }
-        self.touch(&found.keys);
+        touch(found.renewed.iter());
         Match { scored: poorer_from.unwrap_or(found.tokens), ..found }
     }
 
-    /// Writes the pages of `tokens` that the kept files lack, unless that adds fewer than `least`
-    /// tokens. `on_disk` is what [`Pool::find_kept`] found of them.
-    pub(in crate::kv) fn keep(&mut self, tokens: &[TokenId], on_disk: &Match, least: usize) {
-        if tokens.len() >= least {
-            on_disk.file_starts.iter().for_each(|&first| self.kept.promote(first));
+    /// Writes the pages of `tokens` that the files for this purpose lack, unless that adds fewer
+    /// than `least` tokens.
+    pub(in crate::kv) fn keep(&mut self, tokens: &[TokenId], purpose: Purpose, least: usize) {
+        let would_expire_at_once = purpose == Purpose::Reused && self.kept.expiry.is_zero();
+        if tokens.len() < least || self.kept.quota == 0 || would_expire_at_once {
+            return;
         }
+        let on_disk = self.find_kept(tokens, purpose);
         // Each file adds a share of those before it, so that a long chat does not take hundreds.
-        if tokens.len() >= on_disk.scored + least.max(on_disk.scored / 8) {
-            self.write_missing(tokens, on_disk, Purpose::Prefix);
+        let share = if purpose == Purpose::Checkpoint { 0 } else { on_disk.scored / 8 };
+        if tokens.len() >= on_disk.scored + least.max(share) {
+            self.write_missing(tokens, &on_disk, purpose);
         }
-    }
-
-    /// Writes the pages of `tokens` that the kept files lack, for the sake of their own sequence.
-    pub(in crate::kv) fn checkpoint(&mut self, tokens: &[TokenId]) {
-        let on_disk = self.find_kept(tokens);
-        self.write_missing(tokens, &on_disk, Purpose::Checkpoint);
         self.release(&on_disk.keys, true);
     }
 
     /// Removes the checkpoints of `tokens`, but for those that a sequence still uses.
     pub(in crate::kv) fn discard_checkpoints(&mut self, tokens: &[TokenId]) {
-        let on_disk = self.find_kept(tokens);
-        let unused = on_disk.file_starts.iter().filter(|&&first| self.catalog[first].users == 1);
-        unused.for_each(|&first| self.kept.remove_checkpoint(first));
-        self.release(&on_disk.keys, true);
+        let Some(mut key) = self.root else { return };
+        for page in tokens.chunks_exact(PAGE_SLOTS) {
+            key = key.then(page);
+            if self.catalog.get(key).is_none_or(|entry| entry.users == 0) {
+                self.kept.remove_checkpoint(key);
+            }
+        }
     }
 
     fn write_missing(&mut self, tokens: &[TokenId], on_disk: &Match, purpose: Purpose) {
-        if self.kept.quota == 0 {
-            return;
-        }
         let found = self.find(tokens, 0);
         let page_bytes = |key: &Key| {
             let entry = &self.catalog[*key];
@@ -154,12 +155,16 @@ impl<B: Backend> Pool<B> {
                 ))
         };
         let mut total = 0;
-        let within_quota = found.keys.iter().take_while(|key| {
+        // The last page may go on with another request's tokens.
+        let ends_in_private = found.keys.last().is_some_and(|&key| self.catalog[key].is_private);
+        let pages = if ends_in_private { found.tokens / PAGE_SLOTS } else { found.keys.len() };
+        let within_quota = found.keys[..pages].iter().take_while(|key| {
             total += page_bytes(key);
             total <= self.kept.quota
         });
         let keys = &found.keys[..within_quota.count()];
-        let mut rest = keys.get(on_disk.scored / PAGE_SLOTS..).unwrap_or(&[]);
+        let missing = keys.get(on_disk.scored / PAGE_SLOTS..).unwrap_or(&[]);
+        let mut rest = missing;
         while !rest.is_empty() {
             match self.write_run(rest, purpose) {
                 Ok(count) => rest = &rest[count..],
@@ -172,14 +177,19 @@ impl<B: Backend> Pool<B> {
                 }
             }
         }
-        self.touch(keys);
+        let written = missing.iter().filter_map(|&key| self.catalog[key].place.as_ref());
+        touch(on_disk.renewed.iter().chain(written.filter(|place| !place.is_spill())));
         self.release(&found.keys, true);
     }
 
     /// Notes that a sequence was spared the computing of these pages.
-    pub(in crate::kv) fn mark_reused(&mut self, keys: &[Key]) {
+    pub(in crate::kv) fn mark_reused(&mut self, keys: &[Key], is_private: bool) {
         for &key in keys {
-            if !self.catalog.update(key, |entry| std::mem::replace(&mut entry.was_reused, true)) {
+            let was_reused = self.catalog.update(key, |entry| {
+                entry.is_private &= is_private;
+                std::mem::replace(&mut entry.was_reused, true)
+            });
+            if !was_reused {
                 self.outlook.note(true);
             }
         }
@@ -198,7 +208,7 @@ impl<B: Backend> Pool<B> {
     /// Lets go of pages. Those that nobody else holds go idle, if they are worth remembering.
     pub(in crate::kv) fn release(&mut self, keys: &[Key], are_worth_remembering: bool) {
         for &key in keys {
-            let Entry { was_reused, index, .. } = self.catalog[key];
+            let Entry { was_reused, is_private, index, .. } = self.catalog[key];
             let rank = (self.outlook.due(was_reused), Reverse(index));
             self.catalog.update(key, |entry| {
                 (entry.users, entry.rank) = (entry.users - 1, rank);
@@ -206,7 +216,8 @@ impl<B: Backend> Pool<B> {
                 entry.place.take_if(|place| entry.users == 0 && !place.is_spill());
             });
             let is_idle = self.catalog.get(key).is_some_and(|entry| entry.users == 0);
-            if is_idle && !(self.root.is_some() && (are_worth_remembering || was_reused)) {
+            let may_stay = self.root.is_some() && !is_private;
+            if is_idle && !(may_stay && (are_worth_remembering || was_reused)) {
                 self.forget(key);
             }
         }
@@ -267,10 +278,5 @@ impl<B: Backend> Pool<B> {
             self.set_place(key, Some(place));
         }
         Ok(count)
-    }
-
-    fn touch(&self, keys: &[Key]) {
-        let places = keys.iter().filter_map(|&key| self.catalog[key].place.as_ref());
-        touch(places.filter(|place| !place.is_spill()));
     }
 }

@@ -55,6 +55,7 @@ impl Attachment {
             numerics_id: numerics_id.clone(),
             prompt_tokens: opening.prompt_tokens,
             max_tokens: opening.terms.max_tokens,
+            date: replies::date(&opening.terms),
             attached: self.is_repeat,
             output_tokens: replies::count(*tokens),
             earlier_numerics: earlier_numerics.iter().map(earlier).collect(),

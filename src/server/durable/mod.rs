@@ -10,7 +10,7 @@ mod resume;
 
 use std::collections::{HashMap, VecDeque};
 use std::path::Path;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -22,12 +22,10 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 use self::folder::Folder;
 pub use self::follow::Attachment;
 use self::live::{Halt, Live};
-use super::registry::Entry;
 use super::state::Loaded;
 use super::workers::Workers;
 use super::{proto, status};
-use crate::engine::{Constraint, Request, Ticket};
-use crate::grammar::Grammar;
+use crate::engine::{Constraint, GrammarSource, Request, Ticket};
 use crate::journal::{self, Ending, GrammarUse, Journal, Opening, Record, Summary};
 
 /// How often requests that wait for room or for the disk are tried again.
@@ -47,7 +45,7 @@ pub struct Claim {
 }
 
 pub struct Wanted {
-    pub loaded: Result<Entry, Status>,
+    pub loaded: Result<Arc<GrammarSource>, Status>,
     /// Empty unless the caller insists on one.
     pub id: String,
     pub thinking_budget: u32,
@@ -60,8 +58,6 @@ pub struct Durables {
     running: Mutex<HashMap<String, Arc<Live>>>,
     /// Those to try again, in turn.
     waiting: Mutex<VecDeque<String>>,
-    /// Grammars that only resumed requests have.
-    recompiled: Mutex<Vec<Weak<Grammar>>>,
     /// Opens and creates journals one at a time, so that an id never has two.
     desk: Workers,
     writing: Workers,
@@ -91,7 +87,6 @@ impl Durables {
             retention,
             running: Mutex::default(),
             waiting: Mutex::new(waiting),
-            recompiled: Mutex::default(),
             desk: Workers::new(1),
             writing: Workers::new(4),
             reading: Workers::new(2),
@@ -175,13 +170,13 @@ pub async fn attach<Submitted: Future<Output = Result<Result<Ticket, Status>, St
     } else if from == 0 && !durables.folder.has(&id) {
         let source = claim.grammar.as_ref().map(|wanted| wanted.loaded.clone()).transpose()?;
         request.constraint = source.as_ref().zip(claim.grammar.as_ref()).map(|(entry, wanted)| {
-            Constraint { grammar: entry.grammar.clone(), thinking_budget: wanted.thinking_budget }
+            Constraint { grammar: Arc::clone(entry), thinking_budget: wanted.thinking_budget }
         });
         (request.durable, request.span) = (true, span(&id, Some(&request.span)));
         let (caller, priority) = (request.caller.clone(), request.priority);
         let ticket = submit(request).await??;
         let grammar = source.as_ref().zip(claim.grammar.as_ref()).map(|(entry, wanted)| {
-            GrammarUse { id: entry.grammar.id().into(), thinking_budget: wanted.thinking_budget }
+            GrammarUse { id: entry.id().into(), thinking_budget: wanted.thinking_budget }
         });
         let opening = Opening::of(&ticket, loaded.engine.info(), &id, &claim.request_hash);
         begun = Some((ticket, Opening { caller, priority, grammar, ..opening }, source));
@@ -202,7 +197,7 @@ pub async fn attach<Submitted: Future<Output = Result<Result<Ticket, Status>, St
 fn begin(
     ticket: Ticket,
     opening: Opening,
-    grammar: Option<Entry>,
+    grammar: Option<Arc<GrammarSource>>,
     loaded: &Arc<Loaded>,
 ) -> Result<Option<Arc<Live>>, Status> {
     let folder = &loaded.durables.folder;
@@ -210,10 +205,10 @@ fn begin(
     if folder.has(&opening.request_id) {
         return Ok(None);
     }
-    if let Some(Entry { grammar, source, .. }) = &grammar
+    if let Some(grammar) = &grammar
         && !folder.grammars.path_of(grammar.id()).exists()
     {
-        let written = folder.grammars.write(grammar.id(), grammar.format(), &source.text);
+        let written = folder.grammars.write(grammar.id(), grammar.format(), grammar.text());
         written.map_err(|error| status::of_registry(&error.into()))?;
     }
     let path = folder.unfinished(&opening.request_id);

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use tonic::{Code, Status};
 
 use super::live::Halt;
-use crate::engine::{Constraint, Refusal, Ticket};
-use crate::grammar::{Grammar, GrammarError};
+use crate::engine::{Constraint, GrammarSource, Refusal, Ticket};
 use crate::journal::{GrammarUse, Journal, Record};
 use crate::server::state::Loaded;
 use crate::server::status::status;
@@ -54,12 +53,16 @@ pub fn resume(journal: &mut Journal, loaded: &Loaded) -> Result<Ticket, Halt> {
     engine.submit(request).or_else(|refusal| {
         journal.append(&Record::Paused)?;
         journal.sync()?;
-        Err(match refusal {
-            Refusal::Busy(_) | Refusal::Unavailable(_) => Halt::passing(refusal),
-            Refusal::TooLarge(cause) => Halt::lasting(status(Code::ResourceExhausted, cause)),
-            Refusal::Invalid { .. } => cannot_resume(refusal),
-        })
+        Err(halt(refusal))
     })
+}
+
+fn halt(refusal: Refusal) -> Halt {
+    match refusal {
+        Refusal::Busy(_) | Refusal::Unavailable(_) => Halt::passing(refusal),
+        Refusal::TooLarge(cause) => Halt::lasting(status(Code::ResourceExhausted, cause)),
+        Refusal::Invalid { .. } | Refusal::Grammar(..) => cannot_resume(refusal),
+    }
 }
 
 fn is_trying_a_suspect(loaded: &Loaded) -> bool {
@@ -69,26 +72,16 @@ fn is_trying_a_suspect(loaded: &Loaded) -> bool {
 }
 
 /// The very grammar that the request began with, whatever has become of its name.
-fn grammar(id: &str, loaded: &Loaded) -> Result<Arc<Grammar>, Halt> {
+fn grammar(id: &str, loaded: &Loaded) -> Result<Arc<GrammarSource>, Halt> {
     let Loaded { engine, grammars, durables, .. } = loaded;
-    let mut known = grammars.entries().into_values().map(|entry| entry.grammar);
-    let recompiled =
-        || durables.recompiled.lock().iter().filter_map(|it| it.upgrade()).find(|it| it.id() == id);
-    if let Some(grammar) = known.find(|grammar| grammar.id() == id).or_else(recompiled) {
-        return Ok(grammar);
+    if let Some(entry) = grammars.entries().values().find(|entry| entry.loaded.source.id() == id) {
+        return Ok(Arc::clone(&entry.loaded.source));
     }
     let store = &durables.folder.grammars;
     let stored = store.read(&store.path_of(id), engine.ledger()).map_err(|error| {
         if error.is_lack_of_memory() { Halt::passing(error) } else { cannot_resume(error) }
     })?;
-    let grammar = engine.compile_grammar(stored.format, &stored.source).map_err(|error| {
-        let may_pass = matches!(error, GrammarError::Memory(_));
-        if may_pass { Halt::passing(error) } else { cannot_resume(error) }
-    })?;
-    let mut recompiled = durables.recompiled.lock();
-    recompiled.retain(|grammar| grammar.strong_count() > 0);
-    recompiled.push(Arc::downgrade(&grammar));
-    Ok(grammar)
+    engine.grammar_source(stored.format, &stored.source).map_err(halt)
 }
 
 fn cannot_resume(cause: impl std::fmt::Display) -> Halt {

@@ -11,12 +11,12 @@ use tonic::Code;
 use super::body::Upload;
 use super::reply::{self, Holdings, Outlet, Response};
 use super::{Door, check_model};
-use crate::engine::{Phase, Progress};
-use crate::grammar::Grammar;
+use crate::engine::{GrammarSource, Phase, Progress};
 use crate::memory::{Bytes, Reservation};
 use crate::openai::{Answer, ApiError, Endpoint, GrammarChoice, Json, Kind, Order};
 use crate::server::call::Call;
 use crate::server::generation::PROGRESS_EVERY;
+use crate::server::policy;
 use crate::server::record::Record;
 use crate::server::requests::{check_name, grammar_name, random_id};
 use crate::server::state::{Loaded, State};
@@ -103,35 +103,32 @@ async fn receive(
     Ok((order, parsing))
 }
 
-/// The order and its memory go along to the compiler, which goes on even if the caller leaves.
+/// The order and its memory go along to another thread, which goes on even if the caller leaves.
 async fn find_grammar(
     door: &Arc<Door>,
     order: Order,
     memory: Reservation,
     loaded: &Arc<Loaded>,
-) -> Result<(Order, Option<Arc<Grammar>>, Reservation), ApiError> {
+) -> Result<(Order, Option<Arc<GrammarSource>>, Reservation), ApiError> {
+    let settings = &door.state.settings;
+    let refusal = |(param, status)| ApiError::from(status).coded("grammar_required").about(param);
     if let Some(GrammarChoice::Loaded { name, id }) = &order.grammar {
+        let extras = (order.echo, order.thinking_budget.unwrap_or(0));
+        policy::check_extras(settings, &order.request, extras)
+            .map_err(|(field, status)| refusal((order.parameter(field), status)))?;
         let name = grammar_name("grammar_name", name.clone())?;
         let grammar = loaded.grammar(&name, id).map_err(ApiError::from);
         let grammar = grammar.map_err(|e| e.coded("grammar_not_found").about("grammar_name"))?;
-        return Ok((order, Some(grammar.grammar), memory));
+        return Ok((order, Some(grammar), memory));
     }
-    let allowed = door.state.allow_free_text("give grammar_name").map_err(ApiError::from);
-    allowed.map_err(|error| error.coded("grammar_required").about("grammar_name"))?;
+    policy::check_unconstrained(settings, "give grammar_name")
+        .map_err(|status| refusal(("grammar_name", status)))?;
     if order.grammar.is_none() {
         return Ok((order, None, memory));
     }
-    let (owner, loaded) = (Arc::clone(door), Arc::clone(loaded));
-    let compile = move || {
-        let grammar = match &order.grammar {
-            Some(GrammarChoice::Source(format, source)) => {
-                Some(owner.grammars.get(&loaded.engine, *format, source)?)
-            }
-            _ => None,
-        };
-        Ok((order, grammar, memory))
-    };
-    door.state.compiling.run(compile).await?
+    let loaded = Arc::clone(loaded);
+    let read = move || order.own_grammar(&loaded.engine).map(|grammar| (order, grammar, memory));
+    door.state.tokenizing.run(read).await?
 }
 
 /// Dropping it cancels the request.

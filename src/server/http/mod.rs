@@ -17,7 +17,7 @@ use super::call::{Call, Route};
 use super::connections::Peer;
 use super::proto;
 use super::state::{CALL_BYTES, State};
-use crate::openai::{ApiError, Compiled, Endpoint, Kind, names_model, unix_time};
+use crate::openai::{ApiError, Endpoint, Kind, names_model, unix_time};
 use crate::show::excerpt;
 
 const MODELS: &str = "/v1/models";
@@ -53,13 +53,12 @@ impl Resource {
 
 pub struct Door {
     state: Arc<State>,
-    grammars: Compiled,
     opened: u64,
 }
 
 impl Door {
     pub fn new(state: &Arc<State>) -> Self {
-        Self { state: Arc::clone(state), grammars: Compiled::default(), opened: unix_time() }
+        Self { state: Arc::clone(state), opened: unix_time() }
     }
 
     pub async fn answer(self: Arc<Self>, request: Request<Incoming>, peer: Peer) -> Response {

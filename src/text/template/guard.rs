@@ -2,7 +2,10 @@
 //!
 //! Fuel counts what a template makes, but a list can hold another twice, or itself, for almost
 //! none. Comparing or printing that would take for ever, or overflow the stack.
+//!
+//! A `%` that may be formatting becomes a filter too, since minijinja's is only for numbers.
 
+use super::python::PERCENT;
 use super::weight::{COPIED, FACTOR, WEIGHED};
 
 /// The parser recurses along a chain of operators, and of `elif`s. A table of strings is no chain.
@@ -100,6 +103,10 @@ struct Level {
     makes_value: bool,
     /// The right operand of a `*` has yet to end.
     awaits_factor: bool,
+    /// The same for a `%` that has become a filter.
+    awaits_argument: bool,
+    /// The operand is bound to the one before it, as the second of `a * b` is.
+    is_bound: bool,
 }
 
 fn rewrite(statement: &str, lexemes: &[&str], out: &mut String) {
@@ -119,15 +126,29 @@ fn rewrite(statement: &str, lexemes: &[&str], out: &mut String) {
     let (mut outer, mut level, mut after_operand) = (Vec::new(), Level::default(), false);
     for (index, lexeme) in lexemes.iter().enumerate().skip(start) {
         let (before, this, next) = (word(index.wrapping_sub(1)), word(index), word(index + 1));
-        *out += lexeme;
+        let is_number = |word: &str| word.starts_with(|letter: char| letter.is_ascii_digit());
+        // A filter binds tighter than any operator, so it can stand only for the first of a term.
+        let may_format = this == "%"
+            && after_operand
+            && !level.is_bound
+            && (before.starts_with(['"', '\'']) || !is_number(before) && !is_number(next));
+        match may_format {
+            true => out.extend(["|", PERCENT, "("]),
+            false => *out += lexeme,
+        }
+        level.awaits_argument |= may_format;
+        match this {
+            "*" | "/" | "%" | "**" => level.is_bound = true,
+            "+" | "-" => level.is_bound = !after_operand,
+            "~" | "," | ":" | "=" | "==" | "!=" | "<" | ">" | "<=" | ">=" => level.is_bound = false,
+            _ => level.is_bound &= !KEYWORDS.contains(&this),
+        }
         let mut weighs = before == "|" && !FLAT_FILTERS.contains(&this);
         match this {
             "(" | "[" | "{" => {
                 let makes_value = this == "{" || after_operand == (this == "(");
-                outer.push(std::mem::replace(
-                    &mut level,
-                    Level { makes_value, awaits_factor: false },
-                ));
+                outer
+                    .push(std::mem::replace(&mut level, Level { makes_value, ..Level::default() }));
             }
             ")" | "]" | "}" => {
                 let closed = std::mem::replace(&mut level, outer.pop().unwrap_or_default());
@@ -144,6 +165,8 @@ fn rewrite(statement: &str, lexemes: &[&str], out: &mut String) {
         if after_operand && !matches!(next, "." | "(" | "[" | "=") {
             let is_factor = next == "*" || next != "|" && std::mem::take(&mut level.awaits_factor);
             out.extend(weighs.then_some(["|", WEIGHED]).into_iter().flatten());
+            let goes_on = matches!(next, "|" | "**" | "is") || next.starts_with(['"', '\'']);
+            out.extend((!goes_on && std::mem::take(&mut level.awaits_argument)).then_some(')'));
             out.extend(is_factor.then_some(["|", FACTOR]).into_iter().flatten());
         }
     }

@@ -1,17 +1,17 @@
 //! A model's Jinja chat template, in the environment that transformers gives it.
 
 mod guard;
+mod python;
 mod tojson;
 mod weight;
 
-use std::ffi::CString;
-
+use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind, State, Value, context};
 
 use self::tojson::to_json;
-use self::weight::Weight;
-use super::Message;
+use super::date::Date;
+use super::{ChatEnding, ChatOptions, Message};
 use crate::error::{Error, Result, bad_input};
 
 const NAME: &str = "chat_template";
@@ -21,9 +21,14 @@ const BASE_FUEL: u64 = 20_000;
 const FUEL_PER_MESSAGE: u64 = 1_000;
 const MESSAGE_BYTES_PER_FUEL: u64 = 2;
 const MAX_CAUSE_BYTES: usize = 300;
+/// Qwen's name for the thinking switch, and DeepSeek's.
+const SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
+const CLOCK: &str = "strftime_now";
 
 pub struct Template {
     environment: Environment<'static>,
+    pub has_thinking_switch: bool,
+    pub shows_date: bool,
 }
 
 impl Template {
@@ -38,13 +43,9 @@ impl Template {
         weight::add_filters(&mut environment);
         environment.set_debug(false);
         environment.set_recursion_limit(100);
-        environment.set_unknown_method_callback(python_method);
+        python::add_to(&mut environment);
         environment.add_function("raise_exception", |text: String| Err::<(), _>(invalid(text)));
-        environment.add_function("strftime_now", strftime_now);
         environment.add_filter("tojson", to_json);
-        // Templates ask this of `tools`, and Python's None is not iterable.
-        environment
-            .add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
         for (name, spelling) in tokens {
             environment.add_global(name, spelling);
         }
@@ -52,35 +53,37 @@ impl Template {
         let source = without_generation_blocks(&source.replace("\r\n", "\n"));
         let source = guard::guarded(&source).map_err(broken)?;
         environment.add_template_owned(NAME, source).map_err(broken)?;
-        Ok(Self { environment })
+        let names = environment.get_template(NAME).map_err(broken)?.undeclared_variables(false);
+        let has_thinking_switch = SWITCHES.iter().any(|&name| names.contains(name));
+        Ok(Self { environment, has_thinking_switch, shows_date: names.contains(CLOCK) })
     }
 
     pub const RAW_MODE_HINT: &str = "send plain text instead (--raw, or a request's `prompt`)";
 
-    /// The conversation, and the opening of the assistant's reply.
-    pub fn render(
-        &self,
-        messages: impl Iterator<Item = Message>,
-        thinking: Option<bool>,
-    ) -> Result<String> {
+    pub fn render(&self, messages: Vec<Message>, options: ChatOptions) -> Result<String> {
+        let ChatOptions { thinking, ending, date } = options;
         let mut fuel = BASE_FUEL;
-        let messages: Vec<_> = messages
-            .map(|Message { role, content }| {
-                fuel +=
-                    FUEL_PER_MESSAGE + (role.len() + content.len()) as u64 / MESSAGE_BYTES_PER_FUEL;
-                Value::from_pairs([("role", role), ("content", content)])
-            })
-            .collect();
+        let as_value = |message: Message| {
+            let bytes: usize = message.texts().map(String::len).sum();
+            fuel += FUEL_PER_MESSAGE + bytes as u64 / MESSAGE_BYTES_PER_FUEL;
+            let name = message.name.map(|name| ("name", name));
+            let always = [("role", message.role), ("content", message.content)];
+            Value::from_pairs(always.into_iter().chain(name))
+        };
+        let messages: Vec<_> = messages.into_iter().map(as_value).collect();
         let mut environment = self.environment.clone();
         environment.set_fuel(Some(fuel));
-        // Qwen's name for the switch, and DeepSeek's. Templates ask whether it is defined at all.
-        for (name, on) in
-            ["enable_thinking", "thinking"].into_iter().filter_map(|name| Some((name, thinking?)))
-        {
+        environment
+            .add_function(CLOCK, move |state: &State, format: &str| strftime(state, format, date));
+        // Templates ask whether the switch is defined at all.
+        for (name, on) in SWITCHES.into_iter().filter_map(|name| Some((name, thinking?))) {
             environment.add_global(name, on);
         }
         let variables = context! {
-            messages => messages, add_generation_prompt => true, tools => (), documents => (),
+            messages => messages,
+            add_generation_prompt => ending == ChatEnding::GenerationPrompt,
+            tools => (),
+            documents => (),
         };
         let rendered = environment.get_template(NAME).and_then(|body| body.render(variables));
         rendered.map_err(|error| {
@@ -123,37 +126,14 @@ fn without_generation_blocks(source: &str) -> String {
     result
 }
 
-/// Python's methods. Of those, only `format` makes its result before it has paid for it.
-fn python_method(
-    state: &mut State,
-    value: &Value,
-    method: &str,
-    args: &[Value],
-) -> Result<Value, minijinja::Error> {
-    if let Some(format) = value.as_str().filter(|_| method == "format") {
-        let numbers =
-            format.split(|letter: char| !letter.is_ascii_digit()).filter(|it| !it.is_empty());
-        let widest = numbers.map(|digits| digits.parse().unwrap_or(u32::MAX)).max().unwrap_or(0);
-        let Weight { items, bytes, .. } = Weight::of(state, &args.iter().cloned().collect())?;
-        let field = u64::from(widest) + bytes + items * size_of::<Value>() as u64;
-        weight::afford(state, field.saturating_mul(format.matches('{').count() as u64))?;
-    }
-    minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args)
-}
-
-/// The local time, as Python's `datetime.now().strftime` writes it.
-#[allow(unsafe_code)]
-fn strftime_now(format: String) -> Result<String, minijinja::Error> {
-    let format = CString::new(format).map_err(invalid)?;
-    let mut buffer = [0u8; 256];
-    // SAFETY: zero is valid for every field of `tm`, each pointer is to a live local or allowed to
-    // be null, and strftime writes no more than the length that it is given.
-    let length = unsafe {
-        let mut parts: libc::tm = std::mem::zeroed();
-        libc::localtime_r(&libc::time(std::ptr::null_mut()), &mut parts);
-        libc::strftime(buffer.as_mut_ptr().cast(), buffer.len(), format.as_ptr(), &parts)
-    };
-    Ok(String::from_utf8_lossy(&buffer[..length]).into_owned())
+/// The start of the day, as Python's `datetime.strftime` writes it.
+fn strftime(state: &State, format: &str, date: Date) -> Result<String, minijinja::Error> {
+    const WIDEST_FIELD: usize = 255;
+    weight::afford(state, (format.len() + WIDEST_FIELD * format.matches('%').count()) as u64)?;
+    let config = Config::new().custom(PosixCustom::new()).lenient(true);
+    BrokenDownTime::from(date.at(0, 0, 0, 0))
+        .to_string_with_config(&config, format)
+        .map_err(invalid)
 }
 
 #[cfg(test)]
@@ -161,9 +141,9 @@ mod tests {
     use super::*;
 
     fn render(source: &str) -> Result<String> {
-        let message = Message { role: "user".into(), content: " <é> ".into() };
+        let options = ChatOptions { date: Date::constant(2024, 2, 9), ..ChatOptions::default() };
         Template::compile(source, vec![("bos_token", "<s>".into())])?
-            .render([message].into_iter(), None)
+            .render(vec![Message::new("user", " <é> ")], options)
     }
 
     #[test]
@@ -181,7 +161,10 @@ mod tests {
                 r#"["\u00e9",1]"#,
             ),
             ("a {%- generation -%} generation {% endgeneration %}b", "ageneration b"),
-            ("{{ strftime_now('%Y') | length }}{{ strftime_now('%%') }}", "4%"),
+            (
+                "{{ strftime_now('%d %b %Y|%A, %B %-d|%F %H:%M|%x|%%') }}",
+                "09 Feb 2024|Friday, February 9|2024-02-09 00:00|02/09/24|%",
+            ),
             ("{{ tools is none }} {{ tools }} {{ tools is iterable }}", "True None False"),
             ("{% raw %}{{ [1] }}{% endraw %}{# {{ #}{{ '}}[\\']' }}", "{{ [1] }}}}[']"),
             (
@@ -200,6 +183,49 @@ mod tests {
             ("{% for m in messages[::-1] %}{{ m.role }}{% break %}{% endfor %}", "user"),
         ] {
             assert_eq!(render(source).as_deref(), Ok(expected), "{source}");
+        }
+    }
+
+    /// The right sides are Jinja2 3.1's.
+    #[test]
+    fn values_behave_as_pythons() {
+        for (expression, expected) in [
+            (
+                "['a' is sequence, {} is sequence, [1, 2][1:] is sequence, 1 is sequence, none is sequence]",
+                "[True, True, True, False, False]",
+            ),
+            (
+                "'a/b/c'.rsplit('/', 1) + 'a//'.rsplit('/') + ''.rsplit('/')",
+                "['a/b', 'c', 'a', '', '', '']",
+            ),
+            (
+                "' a  b c '.rsplit(none, 1) + ' a b '.rsplit() + ' '.rsplit()",
+                "[' a  b', 'c', 'a', 'b']",
+            ),
+            (
+                "['a=b=c'.partition('='), 'a'.partition('='), 'a=b=c'.rpartition('='), 'a'.rpartition('=')]",
+                "[('a', '=', 'b=c'), ('a', '', ''), ('a=b', '=', 'c'), ('', '', 'a')]",
+            ),
+            ("'aab'.removeprefix('a') ~ 'abb'.removesuffix('b') ~ 'c'.removeprefix('x')", "ababc"),
+            ("['éaéa'.index('a'), 'éaéa'.rindex('a'), [5, 6].index(6)]", "[1, 3, 1]"),
+            (
+                "['é'.ljust(3), 'a'.rjust(2, '.'), 'a'.center(4), 'ab'.center(5), '-1'.zfill(4), 'abc'.zfill(2)]",
+                "['é  ', '.a', ' a  ', '  ab ', '-001', 'abc']",
+            ),
+            (
+                "'%s has %03d%%' % ('a', 5) ~ '|' + '%(x)s' % {'x': 1.5} + '%d' % 2",
+                "a has 005%|1.52",
+            ),
+            ("f % 'a' | upper ~ f % [n][0] ~ f % -n ~ (f % (f % n)) * 2", "A!7!-7!7!!7!!"),
+            ("'%s' % n ** 2 ~ '%s' % 'a' 'b'", "49ab"),
+            (
+                "[n % 4, -n % (n - 3), n % -(n - 3), 3 * n % (n - 3), n % (n - 3) * 2, 1 + n % (n / 2 - 1), 2.5 % n]",
+                "[3, 1, -1, 1, 6, 3.0, 2.5]",
+            ),
+            ("n % (n - 2) % (n - 5) == 0 and f % n == '7!'", "True"),
+        ] {
+            let source = format!("{{% set f, n = '%s!', 7 %}}{{{{ {expression} }}}}");
+            assert_eq!(render(&source).as_deref(), Ok(expected), "{expression}");
         }
     }
 
@@ -251,6 +277,11 @@ mod tests {
             ("{{ '{:>{}}'.format(1, 999999999999) }}".into(), ""),
             (format!("{long}{{{{ ('{{0}}' * 99999).format(s) }}}}"), work),
             ("{{ '%999999999999s' | format(1) }}".into(), ""),
+            ("{{ '%999999999999s' % 1 }}".into(), work),
+            (format!("{long}{{{{ ('%(a)s' * 9999) % {{'a': s}} }}}}"), work),
+            ("{{ 'a'.ljust(999999999999) }}".into(), work),
+            (format!("{long}{{{{ s.rsplit('x') }}}}"), work),
+            ("{{ strftime_now('%255Y' * 99999) }}".into(), work),
             ("{{ 'a\nb' | indent(999999999999) }}".into(), work),
             (format!("{{{{ {}1 }}}}", "a+".repeat(100_000)), "over 1024 words"),
             (format!("{{{{ {}1 }}}}", "not ".repeat(50_000)), "over 1024 words"),

@@ -1,0 +1,96 @@
+//! The sampling of a request that leaves it open.
+
+use std::hash::{BuildHasher, RandomState};
+
+use super::SamplingOptions;
+use super::sampling::Sampler;
+use crate::checkpoint::SamplingDefaults;
+use crate::text::ReasoningFamily;
+
+/// Takes each setting from the request, or else from the model. One that ships no temperature gets
+/// its family's settings if it reasons, and is otherwise greedy unless the request asks for variety.
+pub fn sampler(
+    options: &SamplingOptions,
+    shipped: &SamplingDefaults,
+    family: Option<ReasoningFamily>,
+    thinking: Option<bool>,
+) -> Sampler {
+    let family = family.filter(|_| shipped.temperature.is_none());
+    let advised = family.map(|family| recommended(family, thinking)).unwrap_or_default();
+    let sampled = shipped.temperature.or(advised.temperature).filter(|&it| it > 0.0);
+    let fallback = if asks_for_variety(options) { 1.0 } else { 0.0 };
+    // Fifty-three bits survive any JSON reader.
+    let random_seed = || RandomState::new().hash_one(()) >> 11;
+    Sampler {
+        temperature: options.temperature.or(sampled).unwrap_or(fallback),
+        top_k: options.top_k.or(shipped.top_k).or(advised.top_k).unwrap_or(0) as usize,
+        top_p: options.top_p.or(shipped.top_p).or(advised.top_p).unwrap_or(1.0),
+        min_p: options.min_p.or(shipped.min_p).unwrap_or(0.0),
+        repetition_penalty: options
+            .repetition_penalty
+            .or(shipped.repetition_penalty)
+            .unwrap_or(1.0),
+        presence_penalty: options.presence_penalty.unwrap_or(0.0),
+        frequency_penalty: options.frequency_penalty.unwrap_or(0.0),
+        seed: options.seed.unwrap_or_else(random_seed),
+    }
+}
+
+/// Clients send values such as `top_p: 1` unasked, so only those that greedy decoding would defeat count.
+fn asks_for_variety(options: &SamplingOptions) -> bool {
+    options.has_siblings
+        || options.top_k.is_some_and(|k| k > 1)
+        || options.top_p.is_some_and(|p| p < 1.0)
+        || options.min_p.is_some_and(|p| p > 0.0)
+}
+
+/// From the model cards of DeepSeek-R1, Qwen3 and Magistral.
+fn recommended(family: ReasoningFamily, thinking: Option<bool>) -> SamplingDefaults {
+    let (temperature, top_p, top_k) = match family {
+        ReasoningFamily::DeepSeek => (0.6, 0.95, None),
+        ReasoningFamily::Qwen if thinking == Some(false) => (0.7, 0.8, Some(20)),
+        ReasoningFamily::Qwen => (0.6, 0.95, Some(20)),
+        ReasoningFamily::Mistral => (0.7, 0.95, None),
+    };
+    let (temperature, top_p) = (Some(temperature), Some(top_p));
+    SamplingDefaults { temperature, top_p, top_k, ..SamplingDefaults::default() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_request_beats_the_model_which_beats_its_family() {
+        let none = SamplingOptions::default;
+        let top_p = |p| SamplingOptions { top_p: Some(p), ..none() };
+        let several = || SamplingOptions { has_siblings: true, ..none() };
+        let [r1, qwen, mistral] =
+            [ReasoningFamily::DeepSeek, ReasoningFamily::Qwen, ReasoningFamily::Mistral].map(Some);
+        for (options, temperature, family, thinking, expected) in [
+            (none(), None, None, None, (0.0, 1.0, 0)),
+            (top_p(1.0), None, None, None, (0.0, 1.0, 0)),
+            (top_p(0.9), None, None, None, (1.0, 0.9, 0)),
+            (SamplingOptions { top_k: Some(40), ..none() }, None, None, None, (1.0, 1.0, 40)),
+            (SamplingOptions { min_p: Some(0.1), ..none() }, None, None, None, (1.0, 1.0, 0)),
+            (several(), Some(0.0), None, None, (1.0, 1.0, 0)),
+            (several(), Some(0.3), None, None, (0.3, 1.0, 0)),
+            (
+                SamplingOptions { temperature: Some(0.0), ..several() },
+                None,
+                r1,
+                None,
+                (0.0, 0.95, 0),
+            ),
+            (several(), None, r1, None, (0.6, 0.95, 0)),
+            (none(), Some(0.0), r1, None, (0.0, 1.0, 0)),
+            (top_p(0.5), None, qwen, None, (0.6, 0.5, 20)),
+            (none(), None, qwen, Some(false), (0.7, 0.8, 20)),
+            (none(), None, mistral, None, (0.7, 0.95, 0)),
+        ] {
+            let shipped = SamplingDefaults { temperature, ..SamplingDefaults::default() };
+            let got = sampler(&options, &shipped, family, thinking);
+            assert_eq!((got.temperature, got.top_p, got.top_k), expected, "{options:?} {family:?}");
+        }
+    }
+}
