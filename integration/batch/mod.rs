@@ -3,6 +3,7 @@
 mod answers;
 mod budget;
 mod defaults;
+mod meddling;
 mod resume;
 
 use std::collections::BTreeMap;

@@ -79,7 +79,7 @@ fn a_half_finished_line_goes_on_from_its_last_token() {
     assert!(!journals.exists());
 }
 
-fn wait_for_lines(batch: &Batch, lines: usize) {
+pub fn wait_for_lines(batch: &Batch, lines: usize) {
     let start = Instant::now();
     while fs::read(&batch.output).unwrap_or_default().iter().filter(|&&b| b == b'\n').count()
         < lines

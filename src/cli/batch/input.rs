@@ -1,9 +1,10 @@
 //! The input's lines, however the file was saved.
 
-use std::fs::File;
+use std::cell::OnceCell;
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::storage::{Part, scratch_file};
 use crate::cli::input::is_stdin;
@@ -25,6 +26,10 @@ pub struct Input {
     /// The text, as far as it went when the file was opened.
     range: Range<u64>,
     encoding: Encoding,
+    /// For a regular file: its path, and the digest of what it held when it was opened.
+    original: Option<(PathBuf, u64)>,
+    /// The lines that the first whole reading gave, as every later one must.
+    count: OnceCell<u64>,
 }
 
 /// A line that is not blank, in UTF-8 if it is text at all.
@@ -43,11 +48,12 @@ impl Input {
             let mut file = scratch_file(folder)?;
             io::copy(source, &mut file).map(|_| file).map_err(unreadable)
         };
-        let file = if is_stdin(path) {
-            copy(&mut io::stdin().lock())?
+        let (file, is_regular) = if is_stdin(path) {
+            (copy(&mut io::stdin().lock())?, false)
         } else {
             let mut file = File::open(path).map_err(unreadable)?;
-            if file.metadata().map_err(unreadable)?.is_file() { file } else { copy(&mut file)? }
+            let is_regular = file.metadata().map_err(unreadable)?.is_file();
+            (if is_regular { file } else { copy(&mut file)? }, is_regular)
         };
         let length = file.metadata().map_err(unreadable)?.len();
         let mut start = Vec::new();
@@ -57,7 +63,28 @@ impl Input {
         }
         let (encoding, mark) = Encoding::of(&start)
             .map_err(|problem| bad_input!("{name} {problem}; save it as UTF-8"))?;
-        Ok(Self { name, line_limit, file, range: mark as u64..length, encoding })
+        let digest = is_regular.then(|| Part(&file, 0..length).digest()).transpose();
+        let original = digest.map_err(unreadable)?.map(|digest| (path.to_owned(), digest));
+        let (range, count) = (mark as u64..length, OnceCell::new());
+        Ok(Self { name, line_limit, file, range, encoding, original, count })
+    }
+
+    /// Fails if the path now holds other text, which may have lines that were not answered. A file
+    /// that has gone has none.
+    pub fn check_unchanged(&self) -> Result<()> {
+        let Some((path, digest)) = &self.original else { return Ok(()) };
+        let Some(found) = fs::metadata(path).ok().filter(fs::Metadata::is_file) else {
+            return Ok(());
+        };
+        let now = File::open(path).and_then(|file| Part(&file, 0..found.len()).digest());
+        if now.is_ok_and(|now| now != *digest) {
+            return Err(failed!(
+                "{} changed while the batch ran, and the output answers it as it was before; \
+                 run the command again to answer new lines",
+                self.name
+            ));
+        }
+        Ok(())
     }
 
     pub fn lines(&self) -> Lines<'_> {
@@ -68,7 +95,7 @@ impl Input {
                 Box::new(FromUtf16 { bytes, unit, decoded: Cursor::default() })
             }
         };
-        Lines { input: self, text: BufReader::with_capacity(64 << 10, text), number: 0 }
+        Lines { input: self, text: BufReader::with_capacity(64 << 10, text), number: 0, given: 0 }
     }
 }
 
@@ -76,6 +103,7 @@ pub struct Lines<'a> {
     input: &'a Input,
     text: BufReader<Box<dyn Read + 'a>>,
     number: u64,
+    given: u64,
 }
 
 impl Lines<'_> {
@@ -113,12 +141,17 @@ impl Iterator for Lines<'_> {
     type Item = Result<Line>;
 
     fn next(&mut self) -> Option<Result<Line>> {
+        let Input { name, count, .. } = self.input;
         loop {
-            match self.read().transpose()? {
-                Ok(line) if !line.is_cut && line.bytes.trim_ascii().is_empty() => {}
-                line => {
-                    return Some(line.map_err(|e| failed!("cannot read {}: {e}", self.input.name)));
+            match self.read() {
+                Ok(Some(line)) if !line.is_cut && line.bytes.trim_ascii().is_empty() => {}
+                Ok(Some(line)) => {
+                    self.given += 1;
+                    return Some(Ok(line));
                 }
+                Ok(None) if *count.get_or_init(|| self.given) == self.given => return None,
+                Ok(None) => return Some(Err(failed!("{name} changed while it was read"))),
+                Err(error) => return Some(Err(failed!("cannot read {name}: {error}"))),
             }
         }
     }
@@ -183,6 +216,17 @@ mod tests {
         let lines = lines_of("a\r\n\r\n \t\nb\rlong line\n\u{feff}c\n\u{1a}".as_bytes(), 4);
         let expected = [(1, "a", false), (4, "b", false), (5, "long", true), (6, "c", false)];
         assert_eq!(lines, expected.map(|(number, text, cut)| (number, text.to_owned(), cut)));
+    }
+
+    #[test]
+    fn a_line_that_is_blanked_between_two_readings_is_an_error() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "a\nb\n").unwrap();
+        let input = Input::open(file.path(), 9, &std::env::temp_dir()).unwrap();
+        assert_eq!(input.lines().map(Result::unwrap).count(), 2);
+        fs::write(&file, "a\n \n").unwrap();
+        let error = input.lines().find_map(Result::err).unwrap();
+        assert!(error.to_string().ends_with("changed while it was read"), "{error}");
     }
 
     #[test]

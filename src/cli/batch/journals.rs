@@ -91,6 +91,8 @@ impl Journals {
 
     /// Brings the journals of a line's choices that have begun up to date.
     pub fn update(&mut self, line: &mut Line, origin: &Origin, answer: &Answer, model: &ModelInfo) {
+        // One that another program has removed is written anew.
+        line.0.retain(|_, journal| journal.path().exists());
         for (index, choice) in answer.choices().iter().enumerate() {
             let ticket = &choice.ticket;
             if matches!(ticket.progress().phase, Phase::Queued { .. }) {

@@ -3,6 +3,7 @@
 //! The input is surveyed first, and the output is compared with it, so that whatever can be refused
 //! is refused before anything is written. What is known about each line is kept on disk, in `index`.
 
+mod backup;
 mod entry;
 mod index;
 mod input;
@@ -138,6 +139,7 @@ fn answer_all(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result
     if !args.quiet {
         note(tally.summary(&engine));
     }
+    job.input.check_unchanged()?;
     Ok(if tally.errors == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

@@ -1,16 +1,16 @@
 //! The output file: locked, mended, and then only appended to.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use super::backup::{BackedFile, write_record};
 use super::job::Job;
 use super::record;
 use super::resume::{self, Held};
-use super::storage::Part;
+use super::storage::{Part, folder_of, is_same_file, open_locked, scratch_file};
 use crate::disk::sync_folder;
 use crate::engine::ModelInfo;
 use crate::error::{Error, Result, bad_input, failed};
@@ -21,6 +21,8 @@ const SYNC_EVERY: Duration = Duration::from_secs(1);
 /// An output that nothing has been written to yet.
 pub struct Destination {
     name: String,
+    /// With its links not followed.
+    given: PathBuf,
     target: Target,
 }
 
@@ -50,8 +52,10 @@ impl Destination {
             }
             _ => Ok(Target::Present(path.canonicalize()?, open_locked(path, false)?)),
         };
-        let target = open().map_err(|error| bad_input!("cannot write to {name}: {error}"))?;
-        Ok(Self { name, target })
+        let refuse = |error| bad_input!("cannot write to {name}: {error}");
+        let target = open().map_err(refuse)?;
+        let given = std::path::absolute(path).map_err(refuse)?;
+        Ok(Self { name, given, target })
     }
 
     /// Set if it can be resumed.
@@ -80,7 +84,7 @@ impl Destination {
 
     /// Leaves the file with just the records that stay, and ready for more.
     pub fn begin(self, job: &Job, held: &Held) -> Result<Output> {
-        let is_durable = !matches!(self.target, Target::Stream(_));
+        let copy = self.path().map(|path| scratch_file(folder_of(path))).transpose()?;
         let prepare = || match self.target {
             Target::Stream(file) => Ok(file),
             Target::Absent(path) => {
@@ -98,31 +102,17 @@ impl Destination {
                 file.write_all(if held.lacks_newline { b"\n" } else { b"" }).map(|()| file)
             }
         };
-        let file = BufWriter::with_capacity(64 << 10, prepare().map_err(unwritable(&self.name))?);
-        Ok(Output { name: self.name, file, is_durable, unsynced_since: None })
+        let sink = prepare().and_then(|file| match copy {
+            Some(copy) => BackedFile::new(self.given, file, copy).map(Sink::File),
+            None => Ok(Sink::Stream(file)),
+        });
+        let sink = sink.map_err(unwritable(&self.name))?;
+        Ok(Output { name: self.name, sink, unsynced_since: None })
     }
 }
 
 fn unwritable(name: &str) -> impl Fn(io::Error) -> Error {
     move |error| failed!("cannot write to {name}: {error}")
-}
-
-fn folder_of(path: &Path) -> &Path {
-    path.parent().unwrap_or(path)
-}
-
-fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
-    (a.dev(), a.ino()) == (b.dev(), b.ino())
-}
-
-fn open_locked(path: &Path, create: bool) -> io::Result<File> {
-    let file = File::options().read(true).append(true).create(create).open(path)?;
-    // Some network file systems have no locks, which is no reason to refuse.
-    let is_taken = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
-    if is_taken || !is_same_file(&file.metadata()?, &fs::metadata(path)?) {
-        return Err(io::Error::other("another `queuellm batch` is writing it"));
-    }
-    Ok(file)
 }
 
 /// Replaces the file in one step, so that a crash leaves either the old one or the new.
@@ -150,16 +140,23 @@ fn rewrite(path: &Path, old: &File, job: &Job, held: &Held) -> io::Result<File> 
 
 pub struct Output {
     name: String,
-    file: BufWriter<File>,
-    is_durable: bool,
+    sink: Sink,
     unsynced_since: Option<Instant>,
+}
+
+enum Sink {
+    Stream(File),
+    File(BackedFile),
 }
 
 impl Output {
     /// False if the reader of a pipe has gone, as `head` does, which is no failure.
     pub fn append(&mut self, record: Json<'_>) -> Result<bool> {
-        let written = record.blocks().try_for_each(|block| self.file.write_all(block.as_bytes()));
-        match written.and_then(|()| self.file.flush()) {
+        let written = match &mut self.sink {
+            Sink::Stream(stream) => write_record(record, stream).map(drop),
+            Sink::File(file) => file.append(record),
+        };
+        match written {
             Ok(()) => self.unsynced_since.get_or_insert_with(Instant::now),
             Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(false),
             Err(error) => return Err(unwritable(&self.name)(error)),
@@ -167,16 +164,33 @@ impl Output {
         Ok(true)
     }
 
-    /// Keeps a power cut from taking more than the last second's records.
+    /// Keeps a power cut from taking more than the last second's records, and restores a file that
+    /// another program has changed.
     pub fn sync_if_due(&mut self) -> Result<()> {
+        if let Sink::File(file) = &mut self.sink {
+            file.watch().map_err(unwritable(&self.name))?;
+        }
         let is_due = self.unsynced_since.is_some_and(|since| since.elapsed() >= SYNC_EVERY);
         if is_due { self.sync() } else { Ok(()) }
     }
 
     pub fn sync(&mut self) -> Result<()> {
-        if self.unsynced_since.take().is_some() && self.is_durable {
-            self.file.get_ref().sync_data().map_err(unwritable(&self.name))?;
+        match (self.unsynced_since.take(), &self.sink) {
+            (Some(_), Sink::File(file)) => file.sync().map_err(unwritable(&self.name)),
+            _ => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Leaves every record at the output's path, or else says where they are.
+    pub fn finish(self) -> Result<()> {
+        let Sink::File(mut file) = self.sink else { return Ok(()) };
+        let Err(error) = file.finish() else { return Ok(()) };
+        let error = unwritable(&self.name)(error);
+        Err(match file.rescue() {
+            Ok(path) => failed!(
+                "{error}. The records so far are saved in {path:?}: give that as --output to go on"
+            ),
+            Err(cause) => failed!("{error}. The records could not be saved elsewhere: {cause}"),
+        })
     }
 }

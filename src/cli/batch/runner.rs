@@ -123,7 +123,7 @@ impl<'a> Runner<'a> {
         self.journal(Duration::ZERO);
         let is_complete = self.is_input_over && self.flights.is_empty();
         self.flights.into_iter().for_each(|flight| flight.trace.end(Err("cancelled")));
-        self.output.sync()?;
+        self.output.finish()?;
         self.journals.iter().filter(|_| is_complete).for_each(Journals::remove_all);
         Ok(self.tally)
     }
