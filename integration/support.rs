@@ -4,6 +4,7 @@ pub mod collector;
 pub mod http;
 pub mod process;
 pub mod scripted;
+pub mod proxy;
 pub mod server;
 
 use std::fs::{self, File};

@@ -1,5 +1,8 @@
 //! Traces and metrics as a real OTLP receiver gets them, and logs.
 
+#[cfg(feature = "hub")]
+mod transport;
+
 use std::net::TcpListener;
 use std::process::Command;
 
@@ -10,7 +13,7 @@ use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 
 use crate::support::collector::{Collector, Received, attribute};
 use crate::support::server::{Server, chat, eventually, generate, request};
-use crate::support::{fixture, http, json_of, model, read_json, refusal, run_command, stderr_of};
+use crate::support::{fixture, http, json_of, model, read_json, run_command, stderr_of};
 
 const ENDPOINT: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 const GENERATE: &str = "queuellm.v1.InferenceService/Generate";
@@ -245,11 +248,28 @@ fn a_dead_or_silent_collector_changes_nothing_but_a_warning() {
 }
 
 #[test]
-fn an_unsupported_protocol_is_bad_input() {
+fn a_value_that_is_not_supported_warns_once_and_export_goes_on() {
     let collector = Collector::grpc();
-    let mut command = four_passes(&collector.endpoint);
-    assert_eq!(
-        refusal(command.env("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json")),
-        "error: OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf, not \"http/json\"\n"
-    );
+    let values = [
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "thrift"),
+        ("OTEL_EXPORTER_OTLP_TIMEOUT", "5s"),
+        ("OTEL_EXPORTER_OTLP_TRACES_COMPRESSION", "gzip"),
+        ("OTEL_EXPORTER_OTLP_INSECURE", "yes"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "x-api-key=k,Bearer marmalade"),
+        ("OTEL_SDK_DISABLED", "1"),
+        ("OTEL_TRACES_EXPORTER", "console,otlp"),
+        ("OTEL_TRACES_SAMPLER", "xray"),
+        ("OTEL_PROPAGATORS", "b3"),
+        ("OTEL_METRIC_EXPORT_INTERVAL", "-1"),
+        ("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", "ftp://me:marmalade@localhost"),
+    ];
+    let output = four_passes(&collector.endpoint).envs(values).output().unwrap();
+    json_of(&output);
+    let log = stderr_of(&output);
+    for (name, _) in values {
+        assert_eq!(log.matches(name).count(), 1, "{name}: {log}");
+    }
+    assert!(!log.contains("marmalade"));
+    let received = collector.received();
+    assert_eq!((received.named("run").len(), received.api_key.as_deref()), (1, Some("k")));
 }

@@ -19,6 +19,7 @@ mod kv;
 mod machine;
 mod memory;
 mod model;
+mod net;
 mod openai;
 mod server;
 mod show;

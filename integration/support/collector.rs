@@ -61,12 +61,16 @@ pub struct Collector {
 
 impl Collector {
     pub fn grpc() -> Self {
-        Self::start(|collector, listener| {
+        Self::grpc_on(tonic::transport::Server::builder())
+    }
+
+    pub fn grpc_on(mut server: tonic::transport::Server) -> Self {
+        Self::start(move |collector, listener| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             runtime.unwrap().block_on(async {
                 listener.set_nonblocking(true).unwrap();
                 let listener = tokio::net::TcpListener::from_std(listener).unwrap();
-                tonic::transport::Server::builder()
+                server
                     .add_service(TraceServiceServer::new(collector.clone()))
                     .add_service(MetricsServiceServer::new(collector))
                     .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
@@ -77,9 +81,14 @@ impl Collector {
     }
 
     pub fn http() -> Self {
-        Self::start(|collector, listener| {
+        Self::http_on(|connection| connection)
+    }
+
+    /// `wrap` can add TLS.
+    pub fn http_on<S: Read + Write>(wrap: impl Fn(TcpStream) -> S + Send + 'static) -> Self {
+        Self::start(move |collector, listener| {
             for connection in listener.incoming() {
-                collector.answer_post(&connection.unwrap());
+                collector.answer_post(wrap(connection.unwrap()));
             }
         })
     }
@@ -88,7 +97,7 @@ impl Collector {
         self.received.lock().clone()
     }
 
-    fn start(serve: fn(Self, TcpListener)) -> Self {
+    fn start(serve: impl FnOnce(Self, TcpListener) + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let collector = Self { endpoint, received: Arc::default() };
@@ -98,8 +107,8 @@ impl Collector {
     }
 
     /// Hangs up on anything but a POST, as on the preface of HTTP/2.
-    fn answer_post(&self, mut connection: &TcpStream) -> Option<()> {
-        let mut reader = BufReader::new(connection);
+    fn answer_post(&self, mut connection: impl Read + Write) -> Option<()> {
+        let mut reader = BufReader::new(&mut connection);
         let lines = reader.by_ref().lines().map_while(Result::ok);
         let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
         let after = |start: &str| head.iter().find_map(|line| line.strip_prefix(start));

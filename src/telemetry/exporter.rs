@@ -22,6 +22,8 @@ use crate::error::{Result, bad_input};
 pub struct Exporter<Route> {
     signal: &'static str,
     routes: Vec<Route>,
+    /// What the warning of a failure adds.
+    hint: String,
     /// The first route that worked.
     proven: OnceLock<usize>,
     failing: AtomicBool,
@@ -30,10 +32,12 @@ pub struct Exporter<Route> {
 /// The builders of the two signals have the same methods, but no trait in common.
 macro_rules! exporter {
     ($signal:literal, $builder:expr, $destination:expr) => {{
-        let Destination { routes, timeout } = $destination;
+        let destination: Destination = $destination;
+        let timeout = destination.timeout;
         // Backing off would hold up the queue, and the exit, for a collector that is down.
-        let routes = routes.into_iter().map(|(protocol, url)| match protocol {
-            Protocol::Grpc => ($builder.with_tonic().with_endpoint(url).with_timeout(timeout))
+        let routes = destination.routes.iter().map(|(protocol, url)| match protocol {
+            Protocol::Grpc => ($builder.with_tonic().with_timeout(timeout))
+                .with_channel(super::grpc::channel(url, &destination)?)
                 .with_retry_policy(RetryPolicy::disabled())
                 .build()
                 .map_err(misconfigured),
@@ -42,7 +46,7 @@ macro_rules! exporter {
                 use opentelemetry_otlp::{Protocol::HttpBinary, WithHttpConfig};
                 ($builder.with_http().with_endpoint(url).with_timeout(timeout))
                     .with_protocol(HttpBinary)
-                    .with_http_client(super::http::Client::new(timeout))
+                    .with_http_client(super::http::Client::new(&destination)?)
                     .with_retry_policy(RetryPolicy::disabled())
                     .build()
                     .map_err(misconfigured)
@@ -50,12 +54,7 @@ macro_rules! exporter {
             #[cfg(not(feature = "hub"))]
             Protocol::Http => Err(bad_input!("OTLP over HTTP needs the cargo feature `hub`")),
         });
-        Ok(Exporter {
-            signal: $signal,
-            routes: routes.collect::<Result<_>>()?,
-            proven: OnceLock::new(),
-            failing: AtomicBool::new(false),
-        })
+        Exporter::new($signal, routes.collect(), &destination)
     }};
 }
 
@@ -70,10 +69,30 @@ pub fn for_metrics(destination: Destination) -> Result<Exporter<MetricExporter>>
 }
 
 fn misconfigured(error: ExporterBuildError) -> crate::error::Error {
-    bad_input!("cannot export by the OTEL_* variables: {error}")
+    bad_input!("{error}")
 }
 
 impl<Route> Exporter<Route> {
+    /// Fails only if no route could be set up.
+    fn new(
+        signal: &'static str,
+        routes: Vec<Result<Route>>,
+        destination: &Destination,
+    ) -> Result<Self> {
+        if let Some(Err(error)) = routes.first().filter(|_| routes.iter().all(Result::is_err)) {
+            return Err(error.clone());
+        }
+        let mut hint = String::new();
+        if let Some(proxy) = &destination.proxy {
+            hint += &format!(" through the proxy in {}", proxy.variable);
+        }
+        if destination.is_tls_implied {
+            hint += "; an endpoint with no scheme gets TLS, and http:// turns that off";
+        }
+        let routes = routes.into_iter().flatten().collect();
+        Ok(Self { signal, routes, hint, proven: OnceLock::new(), failing: AtomicBool::new(false) })
+    }
+
     async fn send<'a, Sent: Future<Output = OTelSdkResult>>(
         &'a self,
         by: impl Fn(&'a Route) -> Sent,
@@ -95,9 +114,11 @@ impl<Route> Exporter<Route> {
                 Err(error) => outcome = outcome.and(Err(error)),
             }
         }
-        let signal = self.signal;
+        let Self { signal, hint, .. } = self;
         match (&outcome, self.failing.swap(outcome.is_err(), Ordering::Relaxed)) {
-            (Err(error), false) => tracing::warn!(%error, "the collector is not taking {signal}"),
+            (Err(error), false) => {
+                tracing::warn!(%error, "the collector is not taking {signal}{hint}")
+            }
             (Ok(()), true) => tracing::info!("the collector is taking {signal} again"),
             _ => {}
         }

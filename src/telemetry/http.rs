@@ -1,10 +1,16 @@
 //! OTLP over HTTP, through the client that downloads models.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::fmt::Display;
 
 use opentelemetry_http::{Bytes, HttpClient, HttpError, Request, Response};
-use ureq::tls::{RootCerts, TlsConfig};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts};
+
+use super::destination::{Destination, Tls};
+use crate::error::{Result, bad_input};
+use crate::net::{self, Proxy};
 
 const MAX_REPLY_BYTES: u64 = 64 << 10;
 
@@ -12,20 +18,41 @@ const MAX_REPLY_BYTES: u64 = 64 << 10;
 pub struct Client(ureq::Agent);
 
 impl Client {
-    #[allow(deprecated, reason = "the provider that rustls prefers is a far larger C build")]
-    pub fn new(timeout: Duration) -> Self {
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    pub fn new(destination: &Destination) -> Result<Self> {
+        let mut tls = net::tls();
+        if let Some(Tls { roots: Some(roots), .. }) = &destination.tls {
+            tls = tls.root_certs(RootCerts::new_with_certs(&for_ureq(&certificates(roots))));
+        }
+        if let Some(Tls { identity: Some((chain, key)), .. }) = &destination.tls {
+            tls = tls.client_cert(Some(identity(chain, key)?));
+        }
         let config = ureq::Agent::config_builder()
             .tls_config(tls.build())
-            .timeout_global(Some(timeout))
+            .timeout_global(Some(destination.timeout))
             .http_status_as_error(false)
             .max_redirects(0)
-            // A proxy that is set for downloads seldom reaches a collector, and gRPC uses none.
-            .proxy(None);
-        Self(config.build().into())
+            .proxy(destination.proxy.as_ref().map(Proxy::for_ureq).transpose()?);
+        Ok(Self(config.build().into()))
     }
+}
+
+fn certificates(pem: &str) -> Vec<CertificateDer<'static>> {
+    CertificateDer::pem_slice_iter(pem.as_bytes()).map_while(Result::ok).collect()
+}
+
+fn for_ureq(certificates: &[CertificateDer]) -> Vec<Certificate<'static>> {
+    certificates.iter().map(|der| Certificate::from_der(der).to_owned()).collect()
+}
+
+/// `ureq` would panic on a key that is not the certificate's, so it is tried here first.
+fn identity(chain: &str, key: &str) -> Result<ClientCert> {
+    let unusable =
+        |cause: &dyn Display| bad_input!("the client's certificate and key are unusable: {cause}");
+    let (chain, pem) = (certificates(chain), key.as_bytes());
+    let key = PrivateKeyDer::from_pem_slice(pem).map_err(|error| unusable(&error))?;
+    CertifiedKey::from_der(chain.clone(), key, &net::crypto()).map_err(|error| unusable(&error))?;
+    let key = PrivateKey::from_pem(pem).map_err(|error| unusable(&error))?;
+    Ok(ClientCert::new_with_certs(&for_ureq(&chain), key))
 }
 
 #[tonic::async_trait]

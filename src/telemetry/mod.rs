@@ -2,11 +2,13 @@
 
 mod destination;
 mod exporter;
+mod grpc;
 #[cfg(feature = "hub")]
 mod http;
 mod logs;
 pub mod metrics;
 mod span_queue;
+mod unsupported;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -25,12 +27,13 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::layer::{Layer, SubscriberExt};
 
-use destination::{Destination, variable};
+use destination::Destination;
 pub use logs::{LogFormat, LogLevel};
 use span_queue::SpanQueue;
 
 use crate::error::{Result, failed};
 use crate::memory::MIB;
+use crate::net::variable;
 
 /// The service's default name, the instrumentation scope and the GenAI provider.
 const SCOPE: &str = "queuellm";
@@ -52,18 +55,22 @@ pub struct Telemetry {
 impl Telemetry {
     /// Call it once.
     pub fn start(level: LogLevel, format: LogFormat) -> Result<Self> {
-        let traces = Destination::find("TRACES", variable)?;
-        let metrics = Destination::find("METRICS", variable)?;
+        let mut warnings = unsupported::warnings(variable);
+        let traces = or_warn(Destination::find("TRACES", variable), "traces", &mut warnings);
+        let metrics = or_warn(Destination::find("METRICS", variable), "metrics", &mut warnings);
         let runtime = (traces.is_some() || metrics.is_some()).then(runtime).transpose()?;
         let entered = runtime.as_ref().map(Runtime::enter);
-        let traces = traces.map(exporter::for_spans).transpose()?.map(|exporter| {
+        let traces = or_warn(traces.map(exporter::for_spans).transpose(), "traces", &mut warnings);
+        let metrics =
+            or_warn(metrics.map(exporter::for_metrics).transpose(), "metrics", &mut warnings);
+        let traces = traces.map(|exporter| {
             SdkTracerProvider::builder()
                 .with_resource(resource())
                 .with_max_links_per_span(MAX_LINKS)
                 .with_span_processor(SpanQueue::new(exporter))
                 .build()
         });
-        let metrics = metrics.map(exporter::for_metrics).transpose()?.map(|exporter| {
+        let metrics = metrics.map(|exporter| {
             let provider = SdkMeterProvider::builder().with_resource(resource());
             provider.with_periodic_exporter(exporter).build()
         });
@@ -86,6 +93,7 @@ impl Telemetry {
             tracing_subscriber::registry().with(logs::layer(level, format)).with(spans);
         tracing::subscriber::set_global_default(subscriber)
             .map_err(|error| failed!("cannot start logging: {error}"))?;
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         global::set_text_map_propagator(TraceContextPropagator::new());
         if let Some(provider) = &traces {
             global::set_tracer_provider(provider.clone());
@@ -157,6 +165,13 @@ pub fn record_span(
     let tracer = global::tracer(SCOPE);
     let span = tracer.span_builder(name).with_start_time(start).with_attributes(attributes);
     span.start_with_context(&tracer, &parent).end_with_timestamp(end);
+}
+
+/// Telemetry that cannot be set up does not stop the program.
+fn or_warn<T>(outcome: Result<Option<T>>, signal: &str, warnings: &mut Vec<String>) -> Option<T> {
+    outcome
+        .inspect_err(|error| warnings.push(format!("{signal} are not exported: {error}")))
+        .ok()?
 }
 
 fn runtime() -> Result<Runtime> {

@@ -15,7 +15,7 @@ use opentelemetry_sdk::trace::{
     BatchConfigBuilder, BatchSpanProcessor, Span, SpanData, SpanExporter, SpanProcessor,
 };
 
-use super::destination::variable;
+use crate::net::variable;
 
 const CAPACITY_BYTES: usize = 4 << 20;
 /// No span counts for less, so the SDK's queue has a slot for each that is let in.
