@@ -61,6 +61,12 @@ impl Checkpoint {
         }
     }
 
+    /// Records that the model runs otherwise than its files say. That changes its answers, so it
+    /// changes its fingerprint, and nothing stored without the correction is taken for this model's.
+    pub fn note_correction(&mut self, correction: &str) {
+        self.fingerprint = fingerprint::corrected(&self.fingerprint, correction);
+    }
+
     /// The tensor that transformers calls `name`, which must have this shape.
     pub fn tensor(&self, name: &str, rows: usize, cols: usize) -> Result<Tensor> {
         let found = self.tensors.single.get(name).filter(|t| (t.rows, t.cols) == (rows, cols));

@@ -53,10 +53,12 @@ impl<B: Backend> Survey<B> {
         // The free space is looked at once, so that admission and the spill file agree.
         let spill_quota = *settings.kv.spill_quota.insert(settings.kv.spill_quota());
         let (checkpoint, text) = Checkpoint::open(&settings.model)?;
-        let target = Blueprint::exact(Rc::clone(backend), checkpoint, settings.kv_type)?;
+        let mut target = Blueprint::exact(Rc::clone(backend), checkpoint, settings.kv_type)?;
+        let tokenizer = Tokenizer::load(text)?;
+        tokenizer.correction().inspect(|name| target.checkpoint.note_correction(name));
         let Checkpoint { config, sampling, .. } = &target.checkpoint;
         let intake = Intake {
-            tokenizer: Tokenizer::load(text)?,
+            tokenizer,
             limits: settings.limits,
             defaults: sampling.clone(),
             date: settings.date,

@@ -16,6 +16,7 @@ mod words;
 
 pub use chat::{ChatEnding, ChatOptions, Message};
 pub use reasoning::{ReasoningFamily, ThinkingMarks};
+pub use source::check_tokenizer;
 pub use stream::TextStream;
 #[cfg(any(test, fuzzing))]
 pub use template::Template;

@@ -99,6 +99,11 @@ impl Tokenizer {
         ))
     }
 
+    /// The pre-tokenizer that is used in place of what the model's files say.
+    pub fn correction(&self) -> Option<&'static str> {
+        self.words.correction
+    }
+
     /// One more than the highest id.
     pub fn vocab_size(&self) -> usize {
         self.vocabulary.size()

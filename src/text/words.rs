@@ -36,6 +36,8 @@ pub struct Words {
     pub space_after_token: Space,
     /// No token has a space after another character, so no merge crosses such a place.
     pub cut_before_spaces: bool,
+    /// The pre-tokenizer that is used in place of what the model's files say.
+    pub correction: Option<&'static str>,
     rules: Vec<Rule>,
 }
 

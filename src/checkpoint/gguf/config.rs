@@ -173,6 +173,21 @@ pub fn read_model(
     .checked(path)
 }
 
+/// llama.cpp's converter leaves out the sliding window of Mistral-7B-v0.1 and of the models made from
+/// it, whatever their depth. Later Mistrals and Llama 3 have the same widths and no window, but a
+/// larger RoPE base.
+pub fn omitted_window(metadata: &Metadata, config: &ModelConfig) -> Option<usize> {
+    const WINDOW: usize = 4096;
+    let is_llama = |key| matches!(metadata.get(key), Some(Value::Text(name)) if name == "llama");
+    let ModelConfig { hidden, feed_forward, heads, kv_heads, head_dim, .. } = *config;
+    let is_first_mistral = is_llama("general.architecture")
+        && is_llama("tokenizer.ggml.model")
+        && [hidden, feed_forward, heads, kv_heads, head_dim] == [4096, 14336, 32, 8, 128]
+        && config.rope_frequencies == rope::frequencies(head_dim, 10_000.0, &Scaling::None);
+    let is_stated = metadata.contains_key("llama.attention.sliding_window");
+    (is_first_mistral && !is_stated && config.context > WINDOW).then_some(WINDOW)
+}
+
 fn head_dim(fields: &Fields, default: usize) -> Result<usize> {
     let head_dim = fields.count("attention.key_length", MAX_HEAD_DIM)?.unwrap_or(default);
     for key in ["attention.value_length", "rope.dimension_count"] {

@@ -2,7 +2,7 @@
 
 pub mod config;
 mod deepseek;
-mod header;
+pub(super) mod header;
 
 use std::path::Path;
 
@@ -49,7 +49,11 @@ pub fn open(path: &Path) -> Result<(Checkpoint, TextSource)> {
     let tensors = layout::index(&path, &mut config, &mut inventory, Format::Gguf)?;
     let fingerprint = fingerprint.finish();
     let Inventory { files, stamps, .. } = inventory;
-    let checkpoint = Checkpoint { files, stamps, config, sampling, fingerprint, tensors };
+    let mut checkpoint = Checkpoint { files, stamps, config, sampling, fingerprint, tensors };
+    if let Some(window) = config::omitted_window(&metadata, &checkpoint.config) {
+        checkpoint.config.sliding_window = Some(window);
+        checkpoint.note_correction(&format!("window {window}"));
+    }
     Ok((checkpoint, TextSource::Gguf(metadata)))
 }
 

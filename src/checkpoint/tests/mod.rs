@@ -4,6 +4,7 @@ mod config;
 mod families;
 mod layout;
 mod mutation;
+mod window;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,6 +1,6 @@
 //! The tokenizer inside a GGUF header.
 
-use super::{Definition, Usage, define_added, define_typed, token_type, word_rules};
+use super::{Definition, Usage, define_added, define_typed, published, token_type, word_rules};
 use crate::checkpoint::metadata::{Metadata, Value};
 use crate::error::{Result, bad_input};
 use crate::show::quoted;
@@ -84,10 +84,18 @@ fn read(keys: Keys) -> Result<Definition> {
 
 /// Also says whether such models start a text with BOS.
 fn byte_level(keys: Keys, vocabulary: &Vocabulary, words: &mut Words) -> Result<(Bpe, bool)> {
-    let name = keys.text("pre")?.unwrap_or_else(|| {
-        tracing::warn!("the GGUF file names no pre-tokenizer, so GPT-2's is used");
-        "default"
-    });
+    let named = keys.text("pre")?;
+    // A converter writes `default` when it has not looked.
+    let inferred =
+        published::recognise(vocabulary).filter(|_| matches!(named, None | Some("default")));
+    words.correction = inferred.map(|known| known.pre_tokenizer).filter(|&name| name != "gpt-2");
+    let name = inferred.map(|known| known.pre_tokenizer).or(named).ok_or_else(|| {
+        bad_input!(
+            "tokenizer.ggml.pre is missing and the vocabulary is not a known one, so its \
+             pre-tokenizer is unknown; convert the model again, or name it with \
+             `gguf-new-metadata --pre-tokenizer`"
+        )
+    })?;
     let rules = word_rules::named(name)?;
     words.nfc = rules.nfc;
     rules.patterns.iter().try_for_each(|pattern| words.add_rule(pattern, true))?;
@@ -95,7 +103,7 @@ fn byte_level(keys: Keys, vocabulary: &Vocabulary, words: &mut Words) -> Result<
     let mut merges = MergeList::new(vocabulary, lines.len());
     lines.iter().try_for_each(|line| merges.push_line(line))?;
     let bpe = Bpe { ranks: merges.finish(), whole_words: rules.whole_words, unknown: None };
-    Ok((bpe, rules.adds_bos))
+    Ok((bpe, inferred.map_or(rules.adds_bos, |known| known.adds_bos)))
 }
 
 fn sentencepiece(keys: Keys, vocabulary: &Vocabulary, words: &mut Words) -> Result<Bpe> {

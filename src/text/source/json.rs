@@ -10,7 +10,7 @@ use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::{Definition, Usage, define_added};
+use super::{Definition, Usage, define_added, published, word_rules};
 use crate::error::{Error, Result, bad_input};
 use crate::show::quoted;
 use crate::text::TokenId;
@@ -119,7 +119,15 @@ pub fn vocabulary(json: &str) -> Result<Vocabulary> {
 pub fn definition(json: &str) -> Result<Definition> {
     let (File { added_tokens: added, post_processor, model, .. }, mut vocabulary, steps) =
         read_tokens(json)?;
-    let Steps { mut words, patterns, .. } = steps;
+    let Steps { mut words, mut patterns, .. } = steps;
+    // transformers' converter gave Mistral's vocabulary Llama 3's pattern, as in Mistral Small 3.1.
+    if let [(pattern, _)] = &mut patterns[..]
+        && pattern == word_rules::LLAMA3
+        && published::TEKKEN.matches(&vocabulary)
+    {
+        *pattern = word_rules::TEKKEN.into();
+        words.correction = Some(published::TEKKEN.pre_tokenizer);
+    }
     patterns.iter().try_for_each(|(pattern, keep_gaps)| words.add_rule(pattern, *keep_gaps))?;
 
     vocabulary.index();

@@ -3,7 +3,10 @@
 mod folder;
 mod gguf;
 mod json;
+mod published;
 mod sentencepiece;
+#[cfg(test)]
+mod tests;
 mod word_rules;
 
 use super::TokenId;
@@ -38,6 +41,11 @@ pub fn definition(source: &TextSource) -> Result<Definition> {
         TextSource::Folder(path) => folder::definition(path),
         TextSource::Gguf(metadata) => gguf::definition(metadata),
     }
+}
+
+/// Refuses a tokenizer that cannot be read.
+pub fn check_tokenizer(source: &TextSource) -> Result<()> {
+    definition(source).map(drop)
 }
 
 /// The tokens alone, without merges, patterns or template.
