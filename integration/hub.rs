@@ -1,12 +1,15 @@
 //! `pull` and hub ids, against a mock hub on loopback.
 
+mod headers;
 mod mock;
+mod network;
+mod revisions;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
-use mock::{COMMIT, Fault, MockHub};
+use mock::{COMMIT, Fault, HEADER_BYTES, MockHub};
 use serde_json::json;
 
 use crate::support::{self, stderr_of};
@@ -26,8 +29,9 @@ impl Home {
         let mut command = support::queuellm();
         for (name, _) in std::env::vars_os() {
             let upper = name.to_string_lossy().to_uppercase();
-            if upper.starts_with("HF_") || upper.starts_with("HUGGING") || upper.ends_with("_PROXY")
-            {
+            let is_the_hubs =
+                ["HF_", "HUGGING", "TRANSFORMERS_"].iter().any(|it| upper.starts_with(it));
+            if is_the_hubs || upper.ends_with("_PROXY") {
                 command.env_remove(name);
             }
         }
@@ -36,7 +40,11 @@ impl Home {
     }
 
     fn pull(&self, hub: &MockHub, id: &str) -> Output {
-        self.command(hub).args(["pull", id]).output().unwrap()
+        self.pull_with(hub, id, &[])
+    }
+
+    fn pull_with(&self, hub: &MockHub, id: &str, variables: &[(&str, &str)]) -> Output {
+        self.command(hub).envs(variables.iter().copied()).args(["pull", id]).output().unwrap()
     }
 
     fn repository(&self) -> PathBuf {
@@ -115,7 +123,7 @@ fn pull_fills_the_standard_cache_with_only_what_is_needed() {
         assert_eq!(fs::read_link(&link).unwrap(), Path::new("../../blobs").join(hash));
         assert!(fs::read(link).unwrap() == fs::read(entry.path()).unwrap());
     }
-    assert!(unneeded.iter().all(|path| hub.ranges(path).is_empty()));
+    assert!(unneeded.iter().all(|path| hub.starts(path).is_empty()));
 }
 
 #[test]
@@ -140,7 +148,9 @@ fn a_missing_shard_is_fetched_again_alone() {
     pulled(&home.pull(&hub, ID));
     fs::remove_file(home.repository().join("blobs").join(hub.hash(shard))).unwrap();
     assert!(pulled(&home.pull(&hub, ID)).join(shard).is_file());
-    assert_eq!((hub.ranges(shard).len(), hub.ranges("tokenizer.json").len()), (2, 1));
+    // The request for a header gets all of so small a shard.
+    let files = [shard, "model-00001-of-00003.safetensors", "tokenizer.json"];
+    assert_eq!(files.map(|file| hub.ranges(file).len()), [4, 2, 1]);
 }
 
 #[test]
@@ -226,7 +236,7 @@ fn quantisations_are_listed_and_chosen() {
     let first = pulled(&home.pull(&hub, "owner/model:q8_0"));
     assert!(first.ends_with("Q8_0/tiny-Q8_0-00001-of-00003.gguf"));
     assert!(first.with_file_name("tiny-Q8_0-00003-of-00003.gguf").is_file());
-    assert!(hub.ranges("tiny #1.F16.gguf").is_empty());
+    assert!(hub.starts("tiny #1.F16.gguf").is_empty());
     assert_refused(&home.pull(&hub, ID), 2, "several quantisations");
 
     hub.set_commit(&"b".repeat(40));
@@ -267,7 +277,7 @@ fn an_unsupported_architecture_is_refused_before_its_weights() {
     let config = json!({"model_type": "mamba", "architectures": ["MambaForCausalLM"]});
     hub.put("config.json", config.to_string().into());
     assert_refused(&home.pull(&hub, ID), 2, "amba");
-    assert!(hub.ranges(WEIGHTS).is_empty());
+    assert!(hub.starts(WEIGHTS).is_empty());
 
     let mut gguf = read_model("mistral.gguf");
     let name = gguf.windows(5).position(|bytes| bytes == b"llama").unwrap();
@@ -282,7 +292,7 @@ fn a_model_larger_than_the_disk_is_refused_before_its_weights() {
     let (hub, home) = (hub_with("llama"), Home::new());
     hub.claim_size(WEIGHTS, 1 << 60);
     assert_refused(&home.pull(&hub, ID), 1, "not enough disk space");
-    assert!(hub.ranges(WEIGHTS).is_empty());
+    assert!(hub.starts(WEIGHTS).is_empty());
 }
 
 #[test]
@@ -325,10 +335,10 @@ fn a_plan_needs_only_the_headers() {
     });
     let hub = hub_with("llama");
     hub.put(WEIGHTS, fs::read(padded.path().join(WEIGHTS)).unwrap());
-    hub.inject(WEIGHTS, &[Fault::Status(503), Fault::CutAfter(9)]);
+    hub.inject_in_header(WEIGHTS, &[Fault::Status(503), Fault::CutAfter(9)]);
     let ignoring = hub_with("llama");
     ignoring.put(WEIGHTS, fs::read(padded.path().join(WEIGHTS)).unwrap());
-    ignoring.inject(WEIGHTS, &[Fault::IgnoreRange, Fault::IgnoreRange]);
+    ignoring.inject_in_header(WEIGHTS, &[Fault::IgnoreRange, Fault::IgnoreRange]);
     let split = support::model("split/llama3-00001-of-00003.gguf");
     for (hub, id, local) in [
         (&hub, ID, support::arg(padded.path())),
@@ -345,7 +355,7 @@ fn a_plan_needs_only_the_headers() {
         // The cache must not take the outline for the model.
         assert!(!plan(&home, hub, id)["download"].is_null());
     }
-    let ranges = hub.ranges(WEIGHTS).len();
+    let ranges = hub.starts(WEIGHTS).len();
     assert!(hub.bytes_asked(WEIGHTS) <= ranges << 18, "a range goes past the header");
     let home = Home::new();
     let plain = hub_with("llama");

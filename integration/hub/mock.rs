@@ -10,12 +10,18 @@ use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 use serde_json::json;
 
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+/// What the first request for a header asks for.
+pub const HEADER_BYTES: usize = 256 << 10;
 const PAGE: usize = 4;
 
 /// What to do with one request for a file.
 #[derive(Clone)]
 pub enum Fault {
     Status(u16),
+    /// 429, with this many seconds until the limit is reset.
+    RateLimit(u32),
+    /// A sound reply with only this many bytes.
+    Shorten(usize),
     CutAfter(usize),
     /// Like `CutAfter`, but the connection stays open.
     StallAfter(usize),
@@ -33,10 +39,14 @@ pub struct Request {
     pub token: Option<String>,
 }
 
+#[derive(Clone)]
 struct File {
     content: Vec<u8>,
+    hash: String,
     size: u64,
+    /// For requests that reach the end of the file.
     faults: VecDeque<Fault>,
+    header_faults: VecDeque<Fault>,
 }
 
 #[derive(Default)]
@@ -44,6 +54,9 @@ struct State {
     commit: String,
     token: Option<String>,
     files: BTreeMap<String, File>,
+    /// The files of earlier commits.
+    history: BTreeMap<String, BTreeMap<String, File>>,
+    tags: BTreeMap<String, String>,
     requests: Vec<Request>,
 }
 
@@ -64,9 +77,10 @@ impl MockHub {
                 // A client may hang up at any point.
                 let _ = read_request(&stream).and_then(|request| {
                     let mut state = shared.lock();
-                    let is_stall =
-                        |file: &File| matches!(file.faults.front(), Some(Fault::StallAfter(_)));
-                    if state.file_for(&request).is_some_and(|file| is_stall(file)) {
+                    let is_stall = |file: &mut File| {
+                        matches!(file.faults_for(&request).front(), Some(Fault::StallAfter(_)))
+                    };
+                    if state.file_for(&request).is_some_and(is_stall) {
                         stalled.push(stream.try_clone()?);
                     }
                     let reply = state.answer(request);
@@ -83,8 +97,14 @@ impl MockHub {
     }
 
     pub fn put(&self, path: &str, content: Vec<u8>) {
-        let file = File { size: content.len() as u64, content, faults: VecDeque::new() };
+        let (size, hash) = (content.len() as u64, hash(path, &content));
+        let (faults, header_faults) = Default::default();
+        let file = File { content, hash, size, faults, header_faults };
         self.state.lock().files.insert(path.into(), file);
+    }
+
+    pub fn remove(&self, path: &str) {
+        self.state.lock().files.remove(path).unwrap();
     }
 
     pub fn claim_size(&self, path: &str, size: u64) {
@@ -95,8 +115,26 @@ impl MockHub {
         self.state.lock().files.get_mut(path).unwrap().faults.extend(faults.iter().cloned());
     }
 
+    pub fn inject_in_header(&self, path: &str, faults: &[Fault]) {
+        self.state.lock().files.get_mut(path).unwrap().header_faults.extend(faults.iter().cloned());
+    }
+
+    /// Moves `main` to a new commit, which later changes go into.
     pub fn set_commit(&self, commit: &str) {
-        self.state.lock().commit = commit.into();
+        let state = &mut *self.state.lock();
+        state
+            .history
+            .insert(std::mem::replace(&mut state.commit, commit.into()), state.files.clone());
+    }
+
+    pub fn tag(&self, name: &str) {
+        let state = &mut *self.state.lock();
+        state.tags.insert(name.replace('/', "%2F"), state.commit.clone());
+    }
+
+    /// Forgets the earlier commits.
+    pub fn squash(&self) {
+        self.state.lock().history.clear();
     }
 
     pub fn require_token(&self, token: &str) {
@@ -104,7 +142,7 @@ impl MockHub {
     }
 
     pub fn hash(&self, path: &str) -> String {
-        hash(path, &self.state.lock().files[path].content)
+        self.state.lock().files[path].hash.clone()
     }
 
     pub fn requests(&self) -> Vec<Request> {
@@ -126,8 +164,21 @@ impl MockHub {
     }
 
     /// The offset of each request for a file.
-    pub fn ranges(&self, path: &str) -> Vec<usize> {
+    pub fn starts(&self, path: &str) -> Vec<usize> {
         self.requests_for(path).map(|request| request.from).collect()
+    }
+
+    /// The same without those that stop short of the file's end, as one for a header does.
+    pub fn ranges(&self, path: &str) -> Vec<usize> {
+        let size = self.state.lock().files[path].content.len();
+        let requests = self.requests_for(path).filter(|request| request.reaches(size));
+        requests.map(|request| request.from).collect()
+    }
+}
+
+impl Request {
+    fn reaches(&self, size: usize) -> bool {
+        self.last.is_none_or(|last| last + 1 >= size)
     }
 }
 
@@ -137,52 +188,72 @@ impl State {
         if self.token.is_some() && request.token != self.token {
             return reply(401, "", b"");
         }
-        let tree = format!("/api/models/owner/model/tree/{}?recursive=true", self.commit);
-        if request.target == "/api/models/owner/model/revision/main" {
-            reply(200, "", json!({"sha": self.commit}).to_string().as_bytes())
-        } else if let Some(query) = request.target.strip_prefix(&tree) {
-            self.page(&tree, query.strip_prefix("&cursor=").map_or(0, |at| at.parse().unwrap()))
+        let api = |kind| request.target.strip_prefix(&format!("/api/models/owner/model/{kind}/"));
+        let no_revision = || reply(404, "x-error-code: RevisionNotFound\r\n", b"");
+        if let Some(revision) = api("revision") {
+            let found = |commit| reply(200, "", json!({"sha": commit}).to_string().as_bytes());
+            self.commit_of(revision).map_or_else(no_revision, found)
+        } else if let Some((commit, query)) =
+            api("tree").and_then(|it| it.split_once("?recursive=true"))
+        {
+            let cursor = query.strip_prefix("&cursor=").map_or(0, |at| at.parse().unwrap());
+            self.files_of(commit).map_or_else(no_revision, |files| page(files, commit, cursor))
         } else {
             let file = self.file_for(&request);
             file.map_or_else(|| reply(404, "", b""), |file| file.answer(&request))
         }
     }
 
-    fn file_for(&mut self, request: &Request) -> Option<&mut File> {
-        let path =
-            request.target.strip_prefix(&format!("/owner/model/resolve/{}/", self.commit))?;
-        self.files.get_mut(&decode(path))
+    fn commit_of(&self, revision: &str) -> Option<&String> {
+        let mut commits = self.history.keys().chain([&self.commit]);
+        let named = if revision == "main" { Some(&self.commit) } else { self.tags.get(revision) };
+        named.or_else(|| commits.find(|commit| commit.starts_with(revision)))
     }
 
-    fn page(&self, tree: &str, cursor: usize) -> Vec<u8> {
-        let entries = self.files.iter().skip(cursor).take(PAGE).map(|(path, file)| {
-            let hash = hash(path, &file.content);
-            let mut entry = json!({"type": "file", "path": path, "size": file.size, "oid": hash});
-            if is_large(path) {
-                (entry["oid"], entry["lfs"]) = (json!("0".repeat(40)), json!({"oid": hash}));
-            }
-            entry
-        });
-        let link = format!("link: <{tree}&cursor={}>; rel=\"next\"\r\n", cursor + PAGE);
-        let link = if cursor + PAGE < self.files.len() { &link } else { "" };
-        reply(200, link, json!(entries.collect::<Vec<_>>()).to_string().as_bytes())
+    fn files_of(&mut self, commit: &str) -> Option<&mut BTreeMap<String, File>> {
+        if commit == self.commit { Some(&mut self.files) } else { self.history.get_mut(commit) }
+    }
+
+    fn file_for(&mut self, request: &Request) -> Option<&mut File> {
+        let (commit, path) =
+            request.target.strip_prefix("/owner/model/resolve/")?.split_once('/')?;
+        self.files_of(commit)?.get_mut(&decode(path))
     }
 }
 
+fn page(files: &BTreeMap<String, File>, commit: &str, cursor: usize) -> Vec<u8> {
+    let entries = files.iter().skip(cursor).take(PAGE).map(|(path, File { size, hash, .. })| {
+        let mut entry = json!({"type": "file", "path": path, "size": size, "oid": hash});
+        if is_large(path) {
+            (entry["oid"], entry["lfs"]) = (json!("0".repeat(40)), json!({"oid": hash}));
+        }
+        entry
+    });
+    let tree = format!("/api/models/owner/model/tree/{commit}?recursive=true");
+    let link = format!("link: <{tree}&cursor={}>; rel=\"next\"\r\n", cursor + PAGE);
+    let link = if cursor + PAGE < files.len() { &link } else { "" };
+    reply(200, link, json!(entries.collect::<Vec<_>>()).to_string().as_bytes())
+}
+
 impl File {
+    fn faults_for(&mut self, request: &Request) -> &mut VecDeque<Fault> {
+        if request.reaches(self.content.len()) { &mut self.faults } else { &mut self.header_faults }
+    }
+
     fn answer(&mut self, request: &Request) -> Vec<u8> {
+        // The hub's CDN does this for its largest files.
+        let Some(last) = request.last else { return reply(400, "", b"") };
+        let fault = self.faults_for(request).pop_front();
         let (from, size) = (request.from, self.content.len());
-        let end = request.last.map_or(size, |last| size.min(last + 1));
-        let mut bytes = match (from, request.last) {
-            (0, None) => reply(200, "", &self.content),
-            _ => reply(
-                206,
-                &format!("content-range: bytes {from}-{}/{size}\r\n", end - 1),
-                &self.content[from..end],
-            ),
-        };
-        match self.faults.pop_front() {
-            None => {}
+        let end =
+            if let Some(Fault::Shorten(count)) = fault { from + count } else { size.min(last + 1) };
+        let range = format!("content-range: bytes {from}-{}/{size}\r\n", end - 1);
+        let mut bytes = reply(206, &range, &self.content[from..end]);
+        match fault {
+            None | Some(Fault::Shorten(_)) => {}
+            Some(Fault::RateLimit(seconds)) => {
+                return reply(429, &format!("ratelimit: \"resolvers\";r=0;t={seconds}\r\n"), b"");
+            }
             Some(Fault::Status(status)) => return reply(status, "", b""),
             Some(Fault::IgnoreRange) => return reply(200, "", &self.content),
             Some(Fault::Redirect(origin)) => {

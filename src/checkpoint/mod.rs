@@ -25,7 +25,7 @@ use std::path::{Path, PathBuf};
 pub use config::{
     ExpertsConfig, LatentConfig, ModelConfig, RopePairing, SamplingDefaults, Scoring,
 };
-pub use resolve::{resolve, resolve_or_outline};
+pub use resolve::{resolve, resolve_checked, resolve_or_outline};
 pub use tensor::{Factors, Tensor};
 pub use weight_type::{FP8_BLOCK, Float, WeightType};
 

@@ -3,13 +3,18 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::hub::{Hub, ModelId, Outline};
+use super::hub::{Hub, ModelId, Outline, TextCheck};
 use crate::error::{Result, bad_input};
 use crate::show::one_line;
 
 /// The local path of a `--model` value. A hub id is downloaded unless it is cached.
 pub fn resolve(model: &str) -> Result<PathBuf> {
-    find(model, Hub::download)
+    resolve_checked(model, |_| Ok(()))
+}
+
+/// The same, but weights are downloaded only if the model's tokenizer passes `check`.
+pub fn resolve_checked(model: &str, check: TextCheck) -> Result<PathBuf> {
+    find(model, |hub, id| hub.download(id, false, check))
 }
 
 /// The same, but a model that would be downloaded is only outlined. Its path lasts as long as
@@ -27,10 +32,12 @@ fn find(model: &str, fetch: impl FnOnce(&Hub, &ModelId) -> Result<PathBuf>) -> R
     }
     let missing = format!("model \"{shown}\" not found: there is no such file or folder");
     let Some(id) = ModelId::parse(model) else {
-        return Err(bad_input!("{missing}, and it is not a Hugging Face id (owner/name[:QUANT])"));
+        return Err(bad_input!(
+            "{missing}, and it is not a Hugging Face id (owner/name[@REVISION][:QUANT])"
+        ));
     };
     let hub = Hub::from_environment()?;
-    if let Some(cached) = hub.cached(&id) {
+    if let Some(cached) = hub.cached(&id)? {
         return Ok(cached.path);
     }
     // `models/lama` has the form of an id, but is a slip of the hand. It need not leave the machine.

@@ -7,22 +7,25 @@ use crate::checkpoint::hub::{Cached, Hub, ModelId};
 use crate::error::{Result, bad_input};
 use crate::memory::Bytes;
 use crate::show::quoted;
+use crate::text::check_tokenizer;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Hugging Face id: owner/name, or owner/name:QUANT for one of several GGUF files
+    /// A Hugging Face id: owner/name, with @REVISION for a branch, tag or commit, and :QUANT for one
+    /// of several GGUF files
     model: String,
-    /// Ask the hub for the newest revision even if the model is cached, and replace missing files
+    /// Move the id to its newest commit even if the model is cached, and replace missing files
     #[arg(long)]
     update: bool,
 }
 
 pub fn run(Args { model, update }: Args) -> Result<ExitCode> {
     let id = ModelId::parse(&model).ok_or_else(|| {
-        bad_input!("{} is not a Hugging Face id (owner/name[:QUANT])", quoted(&model))
+        bad_input!("{} is not a Hugging Face id (owner/name[@REVISION][:QUANT])", quoted(&model))
     })?;
     let hub = Hub::from_environment()?;
-    let path = match hub.cached(&id).filter(|_| !update) {
+    let cached = if update { None } else { hub.cached(&id)? };
+    let path = match cached {
         Some(Cached { path, bytes }) => {
             output::note(format_args!(
                 "{id}, with {} of weights, is already cached at {}",
@@ -31,7 +34,7 @@ pub fn run(Args { model, update }: Args) -> Result<ExitCode> {
             ));
             path
         }
-        None => hub.download(&id)?,
+        None => hub.download(&id, update, check_tokenizer)?,
     };
     output::print_line(path.display())?;
     Ok(ExitCode::SUCCESS)

@@ -15,7 +15,7 @@ const LOGS: &str = "Logs";
 // Each field is named as its setting. Numbers stay text here, to be checked with the other sources.
 #[derive(Debug, Clone, Default, Serialize, clap::Args)]
 pub struct EngineFlags {
-    /// A checkpoint folder, a GGUF file, or a Hugging Face id: owner/name[:QUANT]
+    /// A checkpoint folder, a GGUF file, or a Hugging Face id: owner/name[@REVISION][:QUANT]
     #[arg(short, long, value_hint = AnyPath, help_heading = ENGINE)]
     model: Option<String>,
 

@@ -216,7 +216,9 @@ impl Settings {
     /// Finds the models, which downloads any that is not cached. The caller sets `caller_bytes`
     /// and `grammars`.
     pub fn engine(&self) -> Result<EngineSettings> {
-        self.engine_with(checkpoint::resolve, checkpoint::resolve)
+        let find_model =
+            |model: &str| checkpoint::resolve_checked(model, crate::text::check_tokenizer);
+        self.engine_with(find_model, checkpoint::resolve)
     }
 
     /// The same, with other ways to find the model and the draft.

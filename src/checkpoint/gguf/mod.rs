@@ -1,6 +1,6 @@
 //! A GGUF model, in one file or split into shards.
 
-pub mod config;
+mod config;
 mod deepseek;
 pub(super) mod header;
 

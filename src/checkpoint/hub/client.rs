@@ -2,23 +2,27 @@
 
 use std::fmt::Write;
 use std::io::{self, Read};
-use std::sync::Arc;
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use ureq::http::{Response, Uri};
-use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::cache::is_hash;
-use super::{ModelId, home, path_variable, variable};
+use super::ModelId;
+use super::cache::{is_hash, is_plain_path};
+use super::environment::{home, is_on, path_variable};
+use super::retry::{Setback, asked_seconds, persist};
 use crate::disk::text::read_text;
 use crate::error::{Error, Result, bad_input, failed};
+use crate::net::{self, Proxy, variable};
 use crate::show::quoted;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT_SECONDS: u64 = 30;
+const IMPATIENT_TIMEOUT: Duration = Duration::from_secs(3);
+const NO_TOKEN: &str = "HF_HUB_DISABLE_IMPLICIT_TOKEN";
 const MAX_REDIRECTS: usize = 8;
 const MAX_PAGES: usize = 50;
 const MAX_REPLY_BYTES: u64 = 8 << 20;
@@ -27,13 +31,10 @@ const LISTING_RETRIES: u32 = 3;
 pub struct Client {
     agent: Agent,
     endpoint: String,
-    repository: String,
+    id: ModelId,
     token: Option<String>,
-}
-
-pub struct Listing {
-    pub commit: String,
-    pub files: Vec<RemoteFile>,
+    /// Of a request for a listing.
+    retries: u32,
 }
 
 pub struct RemoteFile {
@@ -44,74 +45,61 @@ pub struct RemoteFile {
     pub hash: String,
 }
 
-/// Why one attempt came to nothing.
-pub enum Setback {
-    Final(Error),
-    /// Worth another try, after at least this long.
-    Passing(String, Duration),
-}
-
-impl From<Error> for Setback {
-    fn from(error: Error) -> Self {
-        Self::Final(error)
-    }
-}
-
-impl Setback {
-    pub fn passing(cause: impl ToString) -> Self {
-        Self::Passing(cause.to_string(), Duration::ZERO)
-    }
-
-    /// Waits before retry number `retry`, or fails if it is not to be made.
-    pub fn wait(self, retry: u32, retries: u32, task: &str) -> Result<()> {
-        match self {
-            Self::Final(error) => Err(error),
-            Self::Passing(cause, _) if retry > retries => Err(failed!("cannot {task}: {cause}")),
-            Self::Passing(_, asked) => {
-                std::thread::sleep(asked.max(Duration::from_millis(125 << retry)));
-                Ok(())
-            }
-        }
-    }
-}
-
 impl Client {
     pub fn new(id: &ModelId) -> Result<Self> {
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
-        if origin(&endpoint).is_none() {
-            return Err(bad_input!("HF_ENDPOINT is not an http:// or https:// address"));
-        }
         let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse().ok());
         let timeout =
             Duration::from_secs(seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS).clamp(1, 3600));
-        #[allow(deprecated, reason = "the other provider takes minutes to build")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(provider);
+        Self::with(id, endpoint()?, timeout, LISTING_RETRIES)
+    }
+
+    /// For a question that a cached model can run without an answer to.
+    pub fn impatient(id: &ModelId) -> Result<Self> {
+        Self::with(id, endpoint()?, IMPATIENT_TIMEOUT, 0)
+    }
+
+    fn with(id: &ModelId, endpoint: String, timeout: Duration, retries: u32) -> Result<Self> {
         let config = Agent::config_builder()
-            .tls_config(tls.build())
+            .tls_config(net::tls().build())
+            .proxy(None)
             .https_only(endpoint.starts_with("https:"))
             .user_agent(concat!("queuellm/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .max_redirects(0)
+            .timeout_resolve(Some(timeout))
             .timeout_connect(Some(timeout))
             .timeout_per_read(Some(timeout))
             .timeout_per_write(Some(timeout));
         Ok(Self {
             agent: config.build().new_agent(),
             endpoint: endpoint.trim_end_matches('/').into(),
-            repository: id.repository.clone(),
+            id: id.clone(),
             token: token()?,
+            retries,
         })
     }
 
-    /// The newest commit of `main`, and its files.
-    pub fn listing(&self) -> Result<Listing> {
+    /// The commit that a branch, a tag or the start of a commit names now.
+    pub fn commit(&self, revision: &str) -> Result<String> {
         #[derive(Deserialize)]
         struct Revision {
             sha: String,
         }
+        let url = self.api(&format!("revision/{}", encode(revision).replace('/', "%2F")));
+        let (Revision { sha: commit }, _) = self.json(&url)?;
+        if !is_hash(&commit) {
+            return Err(failed!("the hub gave a malformed commit, {}", quoted(&commit)));
+        }
+        if revision.len() == commit.len()
+            && is_hash(revision)
+            && !revision.eq_ignore_ascii_case(&commit)
+        {
+            return Err(failed!("{} gave the commit {commit} for {revision}", self.host()));
+        }
+        Ok(commit)
+    }
+
+    pub fn files(&self, commit: &str) -> Result<Vec<RemoteFile>> {
         #[derive(Deserialize)]
         struct Entry {
             r#type: String,
@@ -126,12 +114,7 @@ impl Client {
             oid: String,
         }
 
-        let api = format!("{}/api/models/{}", self.endpoint, self.repository);
-        let (Revision { sha: commit }, _) = self.json(&format!("{api}/revision/main"))?;
-        if !is_hash(&commit) {
-            return Err(failed!("the hub gave a malformed commit, {}", quoted(&commit)));
-        }
-        let (mut url, mut files) = (format!("{api}/tree/{commit}?recursive=true"), Vec::new());
+        let (mut url, mut files) = (self.api(&format!("tree/{commit}?recursive=true")), Vec::new());
         for _ in 0..MAX_PAGES {
             let (entries, next): (Vec<Entry>, _) = self.json(&url)?;
             for Entry { r#type, path, size, oid, lfs } in entries {
@@ -144,10 +127,10 @@ impl Client {
                     files.push(RemoteFile { path, size, hash });
                 }
             }
-            let Some(next) = next else { return Ok(Listing { commit, files }) };
+            let Some(next) = next else { return Ok(files) };
             url = absolute(&url, &next);
         }
-        Err(bad_input!("{} has too many files to list", self.repository))
+        Err(bad_input!("{} has too many files to list", self.id.repository))
     }
 
     /// A reply, and the address of its next page.
@@ -163,49 +146,52 @@ impl Client {
             })?;
             Ok::<_, Setback>((reply, next))
         };
-        let task =
-            format!("reach {} for {}, which is not on this machine", self.host(), self.repository);
-        let mut retry = 0;
-        loop {
-            retry += 1;
-            match attempt() {
-                Ok(reply) => return Ok(reply),
-                Err(setback) => setback.wait(retry, LISTING_RETRIES, &task)?,
-            }
-        }
+        let task = format!("reach {} for {}, which is not on this machine", self.host(), self.id);
+        persist(self.retries, &task, attempt)
     }
 
-    /// A file's content, and the offset at which it starts: `from`, or zero if the server cannot.
-    /// Only what comes before `until` is asked for.
+    fn api(&self, path: &str) -> String {
+        format!("{}/api/models/{}/{path}", self.endpoint, self.id.repository)
+    }
+
+    /// Part of a file's content, and which part it is. It starts where `wanted` does, unless the
+    /// server sends only whole files.
     pub fn open(
         &self,
         commit: &str,
         file: &RemoteFile,
-        from: u64,
-        until: Option<u64>,
-    ) -> Result<(impl Read + use<>, u64), Setback> {
+        wanted: Range<u64>,
+    ) -> Result<(impl Read + use<>, Range<u64>), Setback> {
         let url = format!(
             "{}/{}/resolve/{commit}/{}",
             self.endpoint,
-            self.repository,
+            self.id.repository,
             encode(&file.path)
         );
-        let last = until.map(|end| (end - 1).to_string());
-        let range = (from > 0 || last.is_some())
-            .then(|| format!("bytes={from}-{}", last.unwrap_or_default()));
-        let response = self.get(url, range.as_deref())?;
-        let start = if response.status() == 206 { from } else { 0 };
-        let range = header(&response, "content-range").filter(|_| response.status() == 206);
-        if range.is_some_and(|range| !range.starts_with(&format!("bytes {from}-"))) {
-            return Err(Setback::passing("the server sent another part than was asked for"));
-        }
-        Ok((response.into_body().into_reader(), start))
+        let response =
+            self.get(url, Some(&format!("bytes={}-{}", wanted.start, wanted.end - 1)))?;
+        let sent = match (response.status().as_u16(), header(&response, "content-range")) {
+            (206, None) => wanted,
+            (206, Some(range)) => (content_range(range))
+                .filter(|sent| sent.start == wanted.start && !sent.is_empty())
+                .map(|sent| sent.start..sent.end.min(file.size))
+                .ok_or_else(|| {
+                    Setback::passing("the server sent another part than was asked for")
+                })?,
+            _ => 0..file.size,
+        };
+        Ok((response.into_body().into_reader(), sent))
     }
 
     /// Follows redirects here, so that only the endpoint's own scheme, host and port see the token.
     fn get(&self, mut url: String, range: Option<&str>) -> Result<Response<Body>, Setback> {
         for _ in 0..MAX_REDIRECTS {
-            let mut request = self.agent.get(&url).header("accept-encoding", "identity");
+            let uri: Uri = (url.parse())
+                .map_err(|_| failed!("{} redirects to a malformed address", self.host()))?;
+            let proxy = Proxy::for_url(&uri, variable)?;
+            let route = proxy.as_ref().map(Proxy::for_ureq).transpose()?;
+            let request = self.agent.get(uri).config().proxy(route).build();
+            let mut request = request.header("accept-encoding", "identity");
             if let Some(token) =
                 self.token.as_ref().filter(|_| origin(&url) == origin(&self.endpoint))
             {
@@ -214,14 +200,18 @@ impl Client {
             if let Some(range) = range {
                 request = request.header("range", range);
             }
-            let response = request.call().map_err(|error| self.transport_setback(error))?;
+            let response = request.call().map_err(|error| self.transport_setback(error, proxy))?;
             match (response.status().as_u16(), header(&response, "location")) {
                 (200 | 206, _) => return Ok(response),
                 (300..400, Some(location)) => url = absolute(&url, location),
                 (408 | 429 | 500.., _) => {
-                    let asked = header(&response, "retry-after").and_then(|text| text.parse().ok());
-                    let wait = Duration::from_secs(asked.unwrap_or(0).min(60));
-                    return Err(Setback::Passing(format!("HTTP {}", response.status()), wait));
+                    let cause = format!("HTTP {}", response.status());
+                    return Err(Setback::Passing(cause, asked_seconds(response.headers())));
+                }
+                (404, _) if header(&response, "x-error-code") == Some("RevisionNotFound") => {
+                    return Err(
+                        bad_input!("{} has no such revision of {}", self.host(), self.id).into()
+                    );
                 }
                 (status, _) => return Err(self.refusal(status).into()),
             }
@@ -229,23 +219,30 @@ impl Client {
         Err(failed!("{} redirects without end", self.host()).into())
     }
 
-    fn transport_setback(&self, error: ureq::Error) -> Setback {
+    fn transport_setback(&self, error: ureq::Error, proxy: Option<Proxy>) -> Setback {
+        let way =
+            proxy.map(|it| format!(", through the proxy in {}", it.variable)).unwrap_or_default();
         let is_tls =
             |error: &io::Error| error.get_ref().is_some_and(|cause| cause.is::<rustls::Error>());
         match &error {
-            ureq::Error::Io(cause) if !is_tls(cause) => Setback::passing(cause),
+            ureq::Error::Io(cause) if !is_tls(cause) => {
+                Setback::passing(format_args!("{cause}{way}"))
+            }
             ureq::Error::Io(_) | ureq::Error::Rustls(_) => Setback::Final(failed!(
-                "no secure connection to {}: {error}; SSL_CERT_FILE can name other root certificates",
+                "no secure connection to {}{way}: {error}; SSL_CERT_FILE can name other root certificates",
                 self.host()
             )),
-            _ => Setback::passing(error),
+            _ => Setback::passing(format_args!("{error}{way}")),
         }
     }
 
     /// The hub answers alike for a repository that is private and one that does not exist.
     fn refusal(&self, status: u16) -> Error {
-        let (repository, host) = (&self.repository, self.host());
+        let (repository, host) = (&self.id.repository, self.host());
         let advice = match self.token {
+            None if is_on(NO_TOKEN) => {
+                "if it is private or gated, unset HF_HUB_DISABLE_IMPLICIT_TOKEN, which withholds the token"
+            }
             None => "if it is private or gated, set HF_TOKEN",
             Some(_) => {
                 "if it is private or gated, check that the token (HF_TOKEN) is valid and has access"
@@ -267,7 +264,17 @@ impl Client {
     }
 }
 
+fn endpoint() -> Result<String> {
+    Some(variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into()))
+        .filter(|endpoint| origin(endpoint).is_some())
+        .ok_or_else(|| bad_input!("HF_ENDPOINT is not an http:// or https:// address"))
+}
+
 fn token() -> Result<Option<String>> {
+    // To `huggingface_hub`, the token in a variable is as implicit as the saved one.
+    if is_on(NO_TOKEN) {
+        return Ok(None);
+    }
     let saved = || {
         let path = path_variable("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))?;
         Some(read_text(&path, 1 << 16).ok()?.trim().to_owned()).filter(|token| !token.is_empty())
@@ -310,9 +317,10 @@ fn next_page(links: &str) -> Option<String> {
     Some(link.split_once('>')?.0.into())
 }
 
-fn is_plain_path(path: &str) -> bool {
-    !path.contains(char::is_control)
-        && path.split('/').all(|part| !part.is_empty() && !part.starts_with('.'))
+/// `bytes FIRST-LAST/SIZE`.
+fn content_range(text: &str) -> Option<Range<u64>> {
+    let (first, last) = text.strip_prefix("bytes ")?.split('/').next()?.split_once('-')?;
+    Some(first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?)
 }
 
 fn encode(path: &str) -> String {

@@ -10,6 +10,14 @@ use crate::error::Result;
 
 /// Either will do. The first is preferred.
 pub const TOKENIZERS: [&str; 2] = ["tokenizer.json", "tokenizer.model"];
+/// A safetensors model runs without these, but wrongly if its repository has them.
+pub const OPTIONAL: [&str; 5] = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
 
 pub fn is_safetensors_model(paths: &[&str]) -> bool {
     paths.contains(&CONFIG) && (paths.contains(&SINGLE) || paths.contains(&INDEX))
@@ -31,6 +39,8 @@ pub struct Quant<'a> {
     pub shards: Vec<&'a str>,
     /// The path, without shard numbers or extension.
     stem: &'a str,
+    /// The same model is also there in fewer files.
+    is_copy: bool,
 }
 
 /// The GGUF models whose every shard is among `paths`.
@@ -42,21 +52,39 @@ pub fn quants<'a>(paths: &[&'a str]) -> Vec<Quant<'a>> {
         }
     }
     groups.retain(|&(_, count), shards| shards.len() == count);
-    let stems: Vec<_> = groups.keys().map(|&(stem, _)| stem).collect();
-    let describe = |((stem, _), mut shards): ((&'a str, usize), Vec<&'a str>)| {
+    let keys: Vec<_> = groups.keys().copied().collect();
+    let is_copy = |&(stem, count): &(&str, usize)| {
+        keys.iter().any(|&(other, fewer)| fewer < count && is_same_model(other, stem))
+    };
+    let stems: Vec<_> = keys.iter().filter(|key| !is_copy(key)).map(|&(stem, _)| stem).collect();
+    let describe = |(key, mut shards): ((&'a str, usize), Vec<&'a str>)| {
         shards.sort_unstable();
         let is_unique =
             |ty: &&str| stems.iter().filter(|other| type_in(other) == Some(ty)).count() == 1;
-        Quant { label: type_in(stem).filter(is_unique).unwrap_or(stem), shards, stem }
+        let (stem, is_copy) = (key.0, is_copy(&key));
+        Quant { label: type_in(stem).filter(is_unique).unwrap_or(stem), shards, stem, is_copy }
     };
     groups.into_iter().map(describe).collect()
+}
+
+/// Shards have the name of the whole file, and lie beside it or in a folder beside it.
+fn is_same_model(whole: &str, split: &str) -> bool {
+    let (whole, split) = (Path::new(whole), Path::new(split));
+    whole.file_name() == split.file_name() && whole.parent().is_some_and(|it| split.starts_with(it))
+}
+
+/// Each model once, however many forms it is published in.
+pub fn distinct<'q, 'a>(quants: &'q [Quant<'a>]) -> impl Iterator<Item = &'q Quant<'a>> {
+    quants.iter().filter(|quant| !quant.is_copy)
 }
 
 /// The one that `wanted` names, by type or by file name. With no name, the only one.
 pub fn choose<'q, 'a>(quants: &'q [Quant<'a>], wanted: Option<&str>) -> Option<&'q Quant<'a>> {
     let only = |accept: &dyn Fn(&Quant) -> bool| {
-        let mut accepted = quants.iter().filter(|quant| accept(quant));
-        accepted.next().filter(|_| accepted.next().is_none())
+        let accepted = || quants.iter().filter(|quant| accept(quant));
+        let has_original = accepted().any(|quant| !quant.is_copy);
+        let mut best = accepted().filter(|quant| quant.is_copy != has_original);
+        best.next().filter(|_| best.next().is_none())
     };
     let Some(wanted) = wanted else { return only(&|_| true) };
     let ending = wanted.to_lowercase();
@@ -104,4 +132,26 @@ fn a_quantisation_is_chosen_by_type_or_name() {
     for unclear in [None, Some("F16"), Some("Q2_K"), Some("Q6_K")] {
         assert_eq!(first(unclear), None);
     }
+}
+
+#[test]
+fn a_model_that_is_both_whole_and_split_is_one_choice() {
+    let quants = quants(&[
+        "m-q4_k_m-00001-of-00002.gguf",
+        "m-q4_k_m-00002-of-00002.gguf",
+        "m-q4_k_m.gguf",
+        "Q8_0/m-q8_0-00001-of-00002.gguf",
+        "Q8_0/m-q8_0-00002-of-00002.gguf",
+        "m-q8_0.gguf",
+        "base/m-q2_k.gguf",
+        "chat/m-q2_k-00001-of-00002.gguf",
+        "chat/m-q2_k-00002-of-00002.gguf",
+    ]);
+    let labels: Vec<_> = distinct(&quants).map(|quant| quant.label).collect();
+    assert_eq!(labels, ["base/m-q2_k", "chat/m-q2_k", "q4_k_m", "q8_0"]);
+    let first = |wanted| choose(&quants, Some(wanted)).map(|quant| quant.shards[0]);
+    assert_eq!(first("Q4_K_M"), Some("m-q4_k_m.gguf"));
+    assert_eq!(first("Q8_0"), Some("m-q8_0.gguf"));
+    assert_eq!(first("m-q4_k_m-00001-of-00002.gguf"), Some("m-q4_k_m-00001-of-00002.gguf"));
+    assert_eq!(first("Q2_K"), None);
 }

@@ -3,27 +3,40 @@
 mod cache;
 #[cfg(feature = "hub")]
 mod client;
+mod environment;
 #[cfg(feature = "hub")]
 mod fetch;
 mod files;
 mod id;
 #[cfg(feature = "hub")]
+mod needed;
+#[cfg(feature = "hub")]
 mod outline;
+mod pins;
 #[cfg(feature = "hub")]
 mod progress;
+#[cfg(feature = "hub")]
+mod retry;
+mod snapshot;
 #[cfg(feature = "hub")]
 mod store;
 #[cfg(feature = "hub")]
 mod transfer;
 
-use std::env;
-use std::path::{Path, PathBuf};
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::PathBuf;
 
-pub use cache::Cached;
 use cache::Repository;
 pub use id::ModelId;
+pub use snapshot::Cached;
+use snapshot::{Gaps, Snapshot};
 
+use super::TextSource;
 use crate::error::{Error, Result, bad_input};
+
+/// Refuses a tokenizer that cannot be read, so that its model's weights are not downloaded.
+pub type TextCheck = fn(&TextSource) -> Result<()>;
 
 pub struct Hub {
     cache: PathBuf,
@@ -48,27 +61,45 @@ pub struct Download {
     pub folder: PathBuf,
 }
 
+#[cfg_attr(not(feature = "hub"), allow(unused_variables))]
 impl Hub {
     pub fn from_environment() -> Result<Self> {
-        let cache = path_variable("HF_HUB_CACHE")
-            .or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"))
-            .or_else(|| Some(home()?.join("hub")))
-            .ok_or_else(|| {
-                bad_input!("there is no home folder for the model cache; set HF_HOME")
-            })?;
+        let cache = environment::cache().ok_or_else(|| {
+            bad_input!("there is no home folder for the model cache; set HF_HOME")
+        })?;
         Ok(Self { cache: std::path::absolute(&cache).unwrap_or(cache) })
     }
 
-    /// The model, if all of it is in the cache. This never uses the network.
-    pub fn cached(&self, id: &ModelId) -> Option<Cached> {
-        Repository::new(&self.cache, id).find(id.quant.as_deref())
+    /// The model, if all of it is in the cache. The hub is asked only if the cache cannot tell.
+    pub fn cached(&self, id: &ModelId) -> Result<Option<Cached>> {
+        let repository = Repository::new(&self.cache, id);
+        let Some(pin) = repository.pin(id)? else { return Ok(None) };
+        let snapshot = Snapshot::new(&repository, &pin.commit);
+        let Gaps { missing, doubtful } = snapshot.gaps(&pin.model);
+        let cached = snapshot.weights(&pin.model).filter(|_| missing.is_empty());
+        if cached.is_none() || doubtful.is_empty() {
+            return Ok(cached);
+        }
+        #[cfg(feature = "hub")]
+        if environment::offline().is_none()
+            && let Ok(has_gaps) = fetch::has_gaps(id, &repository, &pin.commit)
+        {
+            return Ok(cached.filter(|_| !has_gaps));
+        }
+        say(format_args!(
+            "warning: the cached {id} has no {}, and the hub cannot be asked whether it should; \
+             `queuellm pull {id}` with the hub in reach settles that",
+            doubtful.join(" or ")
+        ));
+        Ok(cached)
     }
 
-    /// Downloads what the cache lacks of the model's newest revision, reporting on stderr.
-    pub fn download(&self, id: &ModelId) -> Result<PathBuf> {
+    /// Downloads what the cache lacks of the model, reporting on stderr. Only an update leaves the
+    /// commit that the id is pinned to.
+    pub fn download(&self, id: &ModelId, is_update: bool, check: TextCheck) -> Result<PathBuf> {
         #[cfg(feature = "hub")]
-        if !is_offline() {
-            return fetch::fetch(id, &Repository::new(&self.cache, id));
+        if environment::offline().is_none() {
+            return fetch::fetch(id, &Repository::new(&self.cache, id), is_update, check);
         }
         Err(self.out_of_reach(id))
     }
@@ -76,48 +107,34 @@ impl Hub {
     /// Fetches all of a model but the values of its weights.
     pub fn outline(&self, id: &ModelId) -> Result<Outline> {
         #[cfg(feature = "hub")]
-        if !is_offline() {
-            return outline::outline(id, &Repository::new(&self.cache, id));
+        if environment::offline().is_none() {
+            return fetch::outline(id, &Repository::new(&self.cache, id));
         }
         Err(self.out_of_reach(id))
     }
 
     fn out_of_reach(&self, id: &ModelId) -> Error {
         let repository = Repository::new(&self.cache, id);
-        let reason =
-            if is_offline() { "HF_HUB_OFFLINE is set" } else { "this build lacks the hub feature" };
-        let others = repository.cached_quants();
-        let hint = if others.is_empty() { "" } else { "; the cache has these quantisations: " };
+        let reason = environment::offline().map_or_else(
+            || "this build lacks the hub feature".into(),
+            |name| format!("{name} is set"),
+        );
+        let pin = repository.pin(id).ok().flatten();
+        let gaps = pin.map(|pin| Snapshot::new(&repository, &pin.commit).gaps(&pin.model));
+        let (hint, names) = match gaps.unwrap_or_default().missing.join(", ") {
+            missing if !missing.is_empty() => ("; the cached copy lacks ", missing),
+            _ => ("; the cache has these quantisations: ", repository.cached_quants(id).join(", ")),
+        };
         bad_input!(
-            "cannot download {id} into the cache at {:?}, because {reason}{hint}{}",
+            "cannot download {id} into the cache at {:?}, because {reason}{}{}",
             self.cache,
-            others.join(", ").escape_debug()
+            if names.is_empty() { "" } else { hint },
+            names.escape_debug()
         )
     }
 }
 
-fn is_offline() -> bool {
-    let is_on = |value: String| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase());
-    variable("HF_HUB_OFFLINE").is_some_and(is_on)
-}
-
-fn home() -> Option<PathBuf> {
-    path_variable("HF_HOME").or_else(|| {
-        let caches =
-            path_variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-        Some(caches?.join("huggingface"))
-    })
-}
-
-/// An empty variable counts as not set.
-fn variable(name: &str) -> Option<String> {
-    Some(env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
-}
-
-fn path_variable(name: &str) -> Option<PathBuf> {
-    let value = env::var_os(name).filter(|value| !value.is_empty())?;
-    match Path::new(&value).strip_prefix("~") {
-        Ok(rest) => Some(env::home_dir()?.join(rest)),
-        Err(_) => Some(value.into()),
-    }
+fn say(line: impl Display) {
+    // A closed stderr is no reason to stop a download.
+    let _ = writeln!(io::stderr(), "{line}");
 }

@@ -7,61 +7,34 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, symlink};
 use std::path::{Path, PathBuf};
 
-use super::cache::Repository;
-use super::client::{Client, Listing, RemoteFile, Setback};
-use super::fetch::{MAX_DESCRIPTION_BYTES, Needed, needed, sum};
-use super::progress::{Progress, say};
+use tempfile::TempDir;
+
+use super::client::RemoteFile;
+use super::retry::{Setback, persist};
 use super::store::Store;
-use super::{Download, ModelId, Outline};
 use crate::checkpoint::{gguf, safetensors};
-use crate::error::{Error, Result, bad_input, failed};
-use crate::memory::{Bytes, MIB};
+use crate::error::{Error, Result, failed};
+use crate::memory::MIB;
 
 /// Most safetensors headers fit in this much.
 const FIRST_BYTES: u64 = MIB / 4;
 const CONNECTIONS: usize = 8;
 const RETRIES: u32 = 3;
 
-pub fn outline(id: &ModelId, repository: &Repository) -> Result<Outline> {
-    let client = Client::new(id)?;
-    let Listing { commit, files } = client.listing()?;
-    let store = Store { repository, client: &client, commit: &commit };
-    let Needed { files, model } = needed(id, &files, &store)?;
+/// Links to the files that the cache has. The others must be weights.
+pub fn hollow_copy(files: &[&RemoteFile], store: &Store) -> Result<TempDir> {
     let folder = tempfile::tempdir().map_err(|cause| cannot_write(&std::env::temp_dir(), cause))?;
-
-    let is_weights =
-        |file: &&RemoteFile| [".safetensors", ".gguf"].iter().any(|end| file.path.ends_with(end));
-    let (weights, others): (Vec<_>, Vec<_>) = files.iter().copied().partition(is_weights);
-    for file in others {
-        if file.size > MAX_DESCRIPTION_BYTES {
-            return Err(bad_input!(
-                "{} of {id} is over {}",
-                file.path,
-                Bytes(MAX_DESCRIPTION_BYTES)
-            ));
-        }
-        store.add(file, &mut Progress::new(file.size))?;
-        create(&folder.path().join(&file.path), |link| {
-            symlink(store.snapshot().join(&file.path), link)
-        })?;
-    }
-    say(format_args!("{id} is not downloaded; reading its headers"));
+    let add = |file: &&RemoteFile| match store.local(file) {
+        Some(local) => create(&folder.path().join(&file.path), |link| symlink(local, link)),
+        None => Hollow::create(store, file, folder.path())?.fetch_header(),
+    };
     std::thread::scope(|scope| {
-        let (store, folder) = (&store, folder.path());
-        let shares = weights.chunks(weights.len().div_ceil(CONNECTIONS).max(1));
-        let fetch = move |file: &&RemoteFile| Hollow::create(store, file, folder)?.fetch_header();
+        let shares = files.chunks(files.len().div_ceil(CONNECTIONS).max(1));
         let threads: Vec<_> =
-            shares.map(|share| scope.spawn(move || share.iter().try_for_each(fetch))).collect();
+            shares.map(|share| scope.spawn(move || share.iter().try_for_each(add))).collect();
         threads.into_iter().try_for_each(|thread| thread.join().expect("a fetch does not panic"))
     })?;
-
-    let download = Download {
-        bytes: sum(files.iter().map(|file| file.size)),
-        lacking_bytes: sum(files.iter().map(|file| store.lacks(file))),
-        free_bytes: store.free_bytes(),
-        folder: repository.folder.clone(),
-    };
-    Ok(Outline { path: folder.path().join(model), download, _folder: folder })
+    Ok(folder)
 }
 
 /// A file of the true size, of which only some ranges are there.
@@ -108,14 +81,7 @@ impl<'a> Hollow<'a> {
             return Ok(Vec::new());
         }
         let task = format!("read the header of {}", self.remote.path);
-        let mut retry = 0;
-        let bytes = loop {
-            retry += 1;
-            match self.receive(&range) {
-                Ok(bytes) => break bytes,
-                Err(setback) => setback.wait(retry, RETRIES, &task)?,
-            }
-        };
+        let bytes = persist(RETRIES, &task, || self.receive(&range))?;
         self.file
             .write_all_at(&bytes, range.start)
             .map_err(|cause| cannot_write(&self.path, cause))?;
@@ -124,9 +90,9 @@ impl<'a> Hollow<'a> {
 
     fn receive(&self, range: &Range<u64>) -> Result<Vec<u8>, Setback> {
         let Store { client, commit, .. } = self.store;
-        let (mut body, start) = client.open(commit, self.remote, range.start, Some(range.end))?;
+        let (mut body, sent) = client.open(commit, self.remote, range.clone())?;
         // A server that ignores ranges sends the file from its start.
-        let unwanted = range.start - start;
+        let unwanted = range.start - sent.start;
         if unwanted > 2 * gguf::MAX_HEADER_BYTES {
             return Err(Setback::passing("the server sends only whole files"));
         }

@@ -4,9 +4,12 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::cache::Repository;
+use super::cache::{Repository, abbreviates};
 use super::client::{Client, RemoteFile};
+use super::files::{self, OPTIONAL};
+use super::pins::replace;
 use super::progress::Progress;
+use super::snapshot::{LISTED, NO_DEFAULT_QUANT};
 use super::transfer::{transfer, write_error};
 use crate::disk::free_bytes;
 use crate::error::{Result, failed};
@@ -39,9 +42,15 @@ impl Store<'_> {
         size_of(&self.blob(file)) == Some(file.size)
     }
 
+    /// Where all of a file is, if it is here.
+    pub fn local(&self, file: &RemoteFile) -> Option<PathBuf> {
+        let places = [self.snapshot().join(&file.path), self.blob(file)];
+        places.into_iter().find(|path| size_of(path) == Some(file.size))
+    }
+
     /// The bytes of a file that are not here yet.
     pub fn lacks(&self, file: &RemoteFile) -> u64 {
-        if self.is_linked(file) || self.has_blob(file) {
+        if self.local(file).is_some() {
             return 0;
         }
         file.size.saturating_sub(size_of(&self.partial(file)).unwrap_or(0))
@@ -89,18 +98,29 @@ impl Store<'_> {
         create(&self.blob(file), |blob| fs::rename(&partial, blob))
     }
 
-    pub fn note_no_default_quant(&self) -> Result<()> {
-        create(&self.repository.no_default_quant(self.commit), |path| fs::write(path, ""))
+    /// Notes what the commit lacks, so that the cache alone can tell whether a model is whole.
+    pub fn note_absences(&self, files: &[RemoteFile]) -> Result<()> {
+        let paths: Vec<_> = files.iter().map(|file| file.path.as_str()).collect();
+        let quants = files::distinct(&files::quants(&paths)).count();
+        let is_ambiguous = quants > 1 || quants == 1 && files::is_safetensors_model(&paths);
+        let absent = OPTIONAL.into_iter().filter(|name| !paths.contains(name));
+        let mut notes = absent.chain(is_ambiguous.then_some(NO_DEFAULT_QUANT)).chain([LISTED]);
+        notes.try_for_each(|name| {
+            create(&self.repository.note(self.commit, name), |path| fs::write(path, ""))
+        })
     }
 
-    /// Makes this commit the current one. Quantisations that were here before stay usable.
-    pub fn publish(&self, files: &[RemoteFile]) -> Result<()> {
+    /// Tells other programs that a branch or tag names this commit. What they downloaded before
+    /// stays usable to them, if it has not changed.
+    pub fn publish(&self, revision: &str, files: &[RemoteFile]) -> Result<()> {
         let mut unlinked = files.iter().filter(|file| self.has_blob(file) && !self.is_linked(file));
         unlinked.try_for_each(|file| self.link(file))?;
-        let draft = self.repository.folder.join(format!(".ref-{}", std::process::id()));
-        create(&self.repository.main_ref(), |main| {
-            fs::write(&draft, self.commit).and_then(|()| fs::rename(&draft, main))
-        })
+        if abbreviates(revision, self.commit) {
+            return Ok(());
+        }
+        let path = self.repository.reference(revision);
+        replace(self.repository, &path, self.commit.as_bytes())
+            .map_err(|error| write_error(&path, error))
     }
 
     /// The same lock that `huggingface_hub` takes. It lasts until the file is dropped.

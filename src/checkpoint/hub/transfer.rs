@@ -6,8 +6,9 @@ use std::path::Path;
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
-use super::client::{Client, RemoteFile, Setback};
+use super::client::{Client, RemoteFile};
 use super::progress::Progress;
+use super::retry::Setback;
 use crate::disk::{keep_uncached, settle};
 use crate::error::{Error, Result, failed};
 use crate::memory::{Bytes, MIB};
@@ -16,6 +17,9 @@ use crate::show::hex;
 const BUFFER_BYTES: usize = 256 << 10;
 /// The most that a download has in the page cache.
 const SETTLE_BYTES: u64 = 32 * MIB;
+/// The hub's CDN refuses to send a very large file in one reply. Each range costs a redirect, which
+/// counts against the hub's rate limit.
+const RANGE_BYTES: u64 = 256 * MIB;
 /// In a row, without getting further.
 const RETRIES: u32 = 6;
 
@@ -111,10 +115,10 @@ impl Part<'_> {
         let task = format!("download {} (running this again resumes it)", self.remote.path);
         let (mut furthest, mut retry) = (self.length, 0);
         while self.length < self.remote.size {
-            let Err(setback) = self.receive(client, commit) else { break };
+            let Err(setback) = self.receive(client, commit) else { continue };
             retry = if self.length > furthest { 1 } else { retry + 1 };
             furthest = furthest.max(self.length);
-            if let (Setback::Passing(cause, _), ..=RETRIES) = (&setback, retry) {
+            if let (Setback::Passing(cause, 0), ..=RETRIES) = (&setback, retry) {
                 self.progress.note(format_args!("{}: {cause}; trying again", self.remote.path));
             }
             setback.wait(retry, RETRIES, &task)?;
@@ -124,13 +128,14 @@ impl Part<'_> {
 
     fn receive(&mut self, client: &Client, commit: &str) -> Result<(), Setback> {
         let path = self.path;
-        let (body, start) = client.open(commit, self.remote, self.length, None)?;
-        if start != self.length {
+        let wanted = self.length..self.remote.size.min(self.length + RANGE_BYTES);
+        let (body, sent) = client.open(commit, self.remote, wanted)?;
+        if sent.start != self.length {
             self.clear().map_err(|error| write_error(path, error))?;
         }
-        let mut body = body.take(self.remote.size - self.length);
+        let mut body = body.take(sent.end - sent.start);
         let mut buffer = vec![0; BUFFER_BYTES];
-        while self.length < self.remote.size {
+        while self.length < sent.end {
             let bytes = match body.read(&mut buffer).map_err(Setback::passing)? {
                 0 => return Err(Setback::passing("the connection closed early")),
                 count => &buffer[..count],
@@ -138,7 +143,7 @@ impl Part<'_> {
             let written = self.file.write_all(bytes).and_then(|()| self.advance(bytes));
             written.map_err(|error| write_error(path, error))?;
         }
-        // Reading the end of the body lets the next file use the same connection.
+        // Reading the end of the body lets the next request use the same connection.
         let _ = body.into_inner().read(&mut buffer);
         Ok(())
     }

@@ -1,0 +1,78 @@
+//! A model that cannot run is refused by its headers, before its weights are downloaded.
+
+use super::*;
+use crate::weights::{Safetensors, patched_gguf};
+
+#[track_caller]
+fn assert_refused_early(hub: &MockHub, weights: &str, cause: &str) {
+    for command in [&["pull", ID][..], &["run", "--model", ID, "Hello"]] {
+        let home = Home::new();
+        let output = home.command(hub).args(command).output().unwrap();
+        assert_refused(&output, 2, cause);
+        assert_refused(&output, 2, "the weights were not downloaded");
+        assert!(!home.repository().join("blobs").join(hub.hash(weights)).exists());
+    }
+    // Each command reads one range, and a GGUF's few RoPE divisors.
+    assert!(hub.bytes_asked(weights) < 2 * HEADER_BYTES + 1024);
+}
+
+#[test]
+fn a_gguf_is_checked_as_if_it_were_here() {
+    const IQ2_XXS: [u8; 4] = 16u32.to_le_bytes();
+    for (landmark, skip, bytes, cause) in [
+        ("GGUF", 0, &[3][..], None),
+        ("llama.block_count", 4, &[9], Some("owner/model/model.gguf: tensor `blk.")),
+        ("llama.rope.", 0, b"x", Some("a setting that is not supported")),
+        ("tokenizer.ggml.pre", 12, b"novel", Some("pre-tokenizer \"novel-bpe\"")),
+        ("tokenizer.ggml.pr", 0, b"x", Some("tokenizer.ggml.pre is missing")),
+        // Its rank and two sizes come before its type.
+        ("blk.0.ffn_up.weight", 20, &IQ2_XXS, Some("IQ2_XXS")),
+    ] {
+        let hub = MockHub::start();
+        let mut file =
+            fs::read(patched_gguf(landmark, skip, bytes).path().join("model.gguf")).unwrap();
+        file.resize(4 * HEADER_BYTES, 0);
+        hub.put("model.gguf", file);
+        match cause {
+            Some(cause) => assert_refused_early(&hub, "model.gguf", cause),
+            None => assert!(pulled(&Home::new().pull(&hub, ID)).is_file()),
+        }
+    }
+}
+
+#[test]
+fn a_later_shard_is_checked_too() {
+    let (hub, home) = (gguf_hub(), Home::new());
+    let shard = |number| format!("Q8_0/tiny-Q8_0-0000{number}-of-00003.gguf");
+    hub.put(&shard(3), read_model("split/llama3-00002-of-00003.gguf"));
+    assert_refused(&home.pull(&hub, "owner/model:Q8_0"), 2, "should be shard 3 of 3");
+    assert!(!home.repository().join("blobs").join(hub.hash(&shard(1))).exists());
+}
+
+#[test]
+fn a_folder_is_checked_as_if_it_were_here() {
+    let folder = support::copy_model("llama");
+    Safetensors::edit(folder.path(), |file| file.add("model.extra.weight", 4));
+    let hub = hub_with("llama");
+    hub.put(WEIGHTS, fs::read(folder.path().join(WEIGHTS)).unwrap());
+    assert_refused_early(&hub, WEIGHTS, "model.extra.weight");
+
+    for (file, key, value, cause) in [
+        ("config.json", "/num_hidden_layers", json!(99), "is missing"),
+        ("tokenizer.json", "/model/type", json!("Unigram"), "only BPE is supported"),
+    ] {
+        let mut settings = support::read_json(&folder.path().join(file));
+        *settings.pointer_mut(key).unwrap() = value;
+        let hub = hub_with("llama");
+        hub.put(file, settings.to_string().into());
+        assert_refused_early(&hub, WEIGHTS, cause);
+    }
+}
+
+#[test]
+fn a_download_does_not_depend_on_a_temporary_folder() {
+    let (hub, home) = (hub_with("llama"), Home::new());
+    let output = home.pull_with(&hub, ID, &[("TMPDIR", support::arg(&home.0.path().join("none")))]);
+    assert_has_weights(&output);
+    assert!(stderr_of(&output).contains("the headers go unchecked"));
+}
