@@ -3,8 +3,9 @@
 pub mod collector;
 pub mod http;
 pub mod process;
-pub mod scripted;
+#[cfg(feature = "hub")]
 pub mod proxy;
+pub mod scripted;
 pub mod server;
 
 use std::fs::{self, File};

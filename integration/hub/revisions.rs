@@ -190,8 +190,11 @@ fn the_listing_that_python_keeps_settles_what_is_missing() {
         home.pull_with(&hub, ID, OFFLINE)
     };
     assert_refused(&pull(GENERATION), 2, "copy lacks generation_config.json");
-    let output = pull("README.md");
-    assert!(output.status.success() && !stderr_of(&output).contains("warning"));
+    assert_refused(&pull("chat_template.jinja"), 2, "copy lacks chat_template.jinja");
+    for unused in ["README.md", "chat_template.json", "special_tokens_map.json"] {
+        let output = pull(unused);
+        assert!(output.status.success() && !stderr_of(&output).contains("warning"), "{unused}");
+    }
 }
 
 #[test]

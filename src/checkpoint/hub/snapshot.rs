@@ -78,19 +78,24 @@ impl<'a> Snapshot<'a> {
         let mut gaps = Gaps::default();
         let is_gap = |name: &&str| model.is_empty() && !self.has(name) && !self.is_noted(name);
         for name in OPTIONAL.into_iter().filter(is_gap) {
-            let was_here = self.folder.join(name).is_symlink();
-            match (was_here || self.is_noted(LISTED)).then_some(true).or_else(|| self.lists(name)) {
-                Some(true) => gaps.missing.push(name),
-                Some(false) => {}
-                None => gaps.doubtful.push(name),
+            if self.is_noted(LISTED) || self.folder.join(name).is_symlink() {
+                gaps.missing.push(name);
+                continue;
+            }
+            // Other programs skip a file whose settings they have from another.
+            let is_covered = match name {
+                "special_tokens_map.json" => self.is_configured("eos_token"),
+                "chat_template.jinja" | "chat_template.json" => self.has_template(),
+                _ => false,
+            };
+            match (self.lists(name), is_covered) {
+                // This one overrules the others.
+                (Some(true), _) if name == "chat_template.jinja" => gaps.missing.push(name),
+                (_, true) | (Some(false), _) => {}
+                (Some(true), false) => gaps.missing.push(name),
+                (None, false) => gaps.doubtful.push(name),
             }
         }
-        // Nearly every repository lacks a file that only holds the same settings in another form.
-        gaps.doubtful.retain(|&name| match name {
-            "special_tokens_map.json" => !self.has("tokenizer_config.json"),
-            "chat_template.jinja" | "chat_template.json" => !self.has_template(),
-            _ => true,
-        });
         gaps
     }
 
@@ -124,13 +129,15 @@ impl<'a> Snapshot<'a> {
     }
 
     fn has_template(&self) -> bool {
-        #[derive(Deserialize)]
-        struct Config {
-            chat_template: Option<IgnoredAny>,
-        }
-        let config = || read_json(&self.folder.join("tokenizer_config.json"), MAX_JSON_BYTES);
         self.has("chat_template.jinja")
             || self.has("chat_template.json")
-            || config().is_ok_and(|config: Config| config.chat_template.is_some())
+            || self.is_configured("chat_template")
+    }
+
+    fn is_configured(&self, key: &str) -> bool {
+        let config = read_json(&self.folder.join("tokenizer_config.json"), MAX_JSON_BYTES);
+        config.is_ok_and(|config: HashMap<String, Option<IgnoredAny>>| {
+            matches!(config.get(key), Some(Some(_)))
+        })
     }
 }
