@@ -76,21 +76,26 @@ fn missing_or_misshapen_factors_are_named() {
     }
 }
 
-/// Stored batches, journals and prefixes are matched to a model by its fingerprint.
+/// Stored batches, journals and prefixes are matched to a model by its fingerprint, and go on
+/// under other numerics.
 #[test]
-fn only_a_corrected_tokenizer_changes_the_fingerprint() {
+fn a_corrected_tokenizer_changes_the_numerics_id_and_not_the_fingerprint() {
     // What version 0.1.0, which corrects nothing, gives for the folder before and after the edit.
     const OF_FILES: [&str; 2] = [
         "6e2107858c9bfc3f6661823dd9855a6898d323360d0478a452996e5165be9966",
         "5eaa90f02065d27f305af5d4784aa090ec651edea40f7df2b189430511a9e406",
     ];
     let folder = copy_model("llama3");
-    let fingerprint = || run_json(arg(folder.path()), &["-n", "1", "Hi"])["fingerprint"].take();
-    assert_eq!(fingerprint(), OF_FILES[0]);
+    let identity = || {
+        let answer = run_json(arg(folder.path()), &["-n", "1", "Hi"]);
+        ["fingerprint", "numerics_id"].map(|key| answer[key].as_str().unwrap().to_owned())
+    };
+    let [fingerprint, numerics_id] = identity();
+    assert_eq!(fingerprint, OF_FILES[0]);
 
     let path = folder.path().join("tokenizer.json");
     let as_tekken = r#""vocab":{"emory":16383,"ombie":65534,"Ġvaxt":131067,"#;
     let edited = std::fs::read_to_string(&path).unwrap().replacen(r#""vocab":{"#, as_tekken, 1);
     std::fs::write(path, edited).unwrap();
-    assert!(OF_FILES.iter().all(|&uncorrected| fingerprint() != uncorrected));
+    assert_eq!(identity(), [OF_FILES[1], &format!("{numerics_id}+tekken")]);
 }

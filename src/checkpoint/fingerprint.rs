@@ -55,10 +55,6 @@ impl Fingerprint {
     }
 }
 
-pub fn corrected(fingerprint: &str, correction: &str) -> String {
-    hex(&Sha256::digest(format!("{fingerprint} {correction}")))
-}
-
 /// The start, the middle and the end.
 fn samples(tensor: &Range<u64>) -> [Range<u64>; 3] {
     let len = SAMPLE_BYTES.min(tensor.end - tensor.start);

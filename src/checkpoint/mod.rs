@@ -47,6 +47,8 @@ pub struct Checkpoint {
     pub sampling: SamplingDefaults,
     /// Hex digest of the config, the tokenizer, the headers and samples of every tensor.
     pub fingerprint: String,
+    /// A setting that the files lack, and that we supply.
+    pub correction: Option<String>,
     tensors: layout::Index,
 }
 
@@ -59,12 +61,6 @@ impl Checkpoint {
                 safetensors::open(&folder, chosen.as_deref())
             }
         }
-    }
-
-    /// Records that the model runs otherwise than its files say. That changes its answers, so it
-    /// changes its fingerprint, and nothing stored without the correction is taken for this model's.
-    pub fn note_correction(&mut self, correction: &str) {
-        self.fingerprint = fingerprint::corrected(&self.fingerprint, correction);
     }
 
     /// The tensor that transformers calls `name`, which must have this shape.

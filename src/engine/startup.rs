@@ -87,6 +87,7 @@ fn build<B: Backend>(
     });
     drop(grammars);
     survey.check_budget(job.as_ref(), tokenizing, grammar_need)?;
+    let numerics_id = survey.numerics_id(&backend, settings.kv_type);
     let Survey { target, draft, intake, device, costs, budget, fixed } = survey;
     let config = &target.checkpoint.config;
     let files = WeightFiles::of(&target.checkpoint, settings.io, settings.max_read_rate)?;
@@ -108,7 +109,7 @@ fn build<B: Backend>(
     let info = ModelInfo {
         name: settings.model_name.clone(),
         fingerprint: target.checkpoint.fingerprint.clone(),
-        numerics_id: backend.numerics_id(settings.kv_type),
+        numerics_id,
         backend: B::NAME,
         io_mode: files.mode(),
         layers: config.layers,

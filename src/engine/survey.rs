@@ -10,7 +10,7 @@ use super::grammars::{GrammarGauge, Need};
 use super::scratch::SMALLEST;
 use super::speculation::DraftModel;
 use super::validate::{Intake, Job};
-use crate::backend::Backend;
+use crate::backend::{Backend, KvType};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, bad_input};
 use crate::memory::{Bytes, MIB, system};
@@ -53,9 +53,8 @@ impl<B: Backend> Survey<B> {
         // The free space is looked at once, so that admission and the spill file agree.
         let spill_quota = *settings.kv.spill_quota.insert(settings.kv.spill_quota());
         let (checkpoint, text) = Checkpoint::open(&settings.model)?;
-        let mut target = Blueprint::exact(Rc::clone(backend), checkpoint, settings.kv_type)?;
+        let target = Blueprint::exact(Rc::clone(backend), checkpoint, settings.kv_type)?;
         let tokenizer = Tokenizer::load(text)?;
-        tokenizer.correction().inspect(|name| target.checkpoint.note_correction(name));
         let Checkpoint { config, sampling, .. } = &target.checkpoint;
         let intake = Intake {
             tokenizer,
@@ -100,6 +99,17 @@ impl<B: Backend> Survey<B> {
         };
         let budget = settings.memory.unwrap_or_else(|| backend.default_budget());
         Ok(Self { target, draft, intake, device, costs, budget, fixed })
+    }
+
+    /// Names the arithmetic, with whatever the model runs by in place of what its files say. So work
+    /// that was stored without a correction is known for this model's, and for other numerics.
+    pub fn numerics_id(&self, backend: &B, kv_type: KvType) -> String {
+        let corrections =
+            [self.target.checkpoint.correction.as_deref(), self.intake.tokenizer.correction()];
+        corrections
+            .into_iter()
+            .flatten()
+            .fold(backend.numerics_id(kv_type), |id, name| id + "+" + name)
     }
 
     pub fn grammar_gauge(&self) -> GrammarGauge {

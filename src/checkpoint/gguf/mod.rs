@@ -2,7 +2,7 @@
 
 mod config;
 mod deepseek;
-pub(super) mod header;
+mod header;
 
 use std::path::Path;
 
@@ -49,11 +49,11 @@ pub fn open(path: &Path) -> Result<(Checkpoint, TextSource)> {
     let tensors = layout::index(&path, &mut config, &mut inventory, Format::Gguf)?;
     let fingerprint = fingerprint.finish();
     let Inventory { files, stamps, .. } = inventory;
-    let mut checkpoint = Checkpoint { files, stamps, config, sampling, fingerprint, tensors };
-    if let Some(window) = config::omitted_window(&metadata, &checkpoint.config) {
-        checkpoint.config.sliding_window = Some(window);
-        checkpoint.note_correction(&format!("window {window}"));
-    }
+    let window = config::omitted_window(&metadata, &config);
+    config.sliding_window = window.or(config.sliding_window);
+    let correction = window.map(|window| format!("window{window}"));
+    let checkpoint =
+        Checkpoint { files, stamps, config, sampling, fingerprint, correction, tensors };
     Ok((checkpoint, TextSource::Gguf(metadata)))
 }
 

@@ -81,7 +81,8 @@ pub fn open(folder: &Path, chosen: Option<&Path>) -> Result<(Checkpoint, TextSou
     }
     let fingerprint = fingerprint.finish();
     let Inventory { files, stamps, .. } = inventory;
-    let checkpoint = Checkpoint { files, stamps, config, sampling, fingerprint, tensors };
+    let checkpoint =
+        Checkpoint { files, stamps, config, sampling, fingerprint, correction: None, tensors };
     Ok((checkpoint, TextSource::Folder(folder.to_owned())))
 }
 

@@ -74,17 +74,10 @@ fn only_the_first_mistral_is_given_a_window() {
     }
 }
 
-/// Prefixes and journals that were stored without the window must not be taken for this model's.
+/// Prefixes that were stored without the window must not be reused with it.
 #[test]
-fn a_supplied_window_changes_the_fingerprint() {
-    use crate::checkpoint::file::ModelFile;
-    use crate::checkpoint::fingerprint::Fingerprint;
-
-    for (theta, is_changed) in [(1e4, true), (1e6, false)] {
-        let model = mistral("llama", theta, &[]);
-        let (file, mut of_files) = (ModelFile::open(model.path()).unwrap(), Fingerprint::default());
-        let header = crate::checkpoint::gguf::header::read(&file).unwrap();
-        of_files.add_weights(&file, header.bytes, &header.tensors).unwrap();
-        assert_eq!(open(model.path()).fingerprint != of_files.finish(), is_changed);
+fn a_supplied_window_is_named_for_the_numerics_id() {
+    for (theta, correction) in [(1e4, Some("window4096")), (1e6, None)] {
+        assert_eq!(open(mistral("llama", theta, &[]).path()).correction.as_deref(), correction);
     }
 }

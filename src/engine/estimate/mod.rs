@@ -225,7 +225,7 @@ fn on<B: Backend>(
         budget_bytes: survey.budget,
         smallest_budget_bytes: smallest.bytes(),
         kv_bytes_per_token: target.kv.bytes_per_slot(),
-        numerics_id: backend.numerics_id(settings.kv_type),
+        numerics_id: survey.numerics_id(&backend, settings.kv_type),
         io_mode: gauge.mode,
         read_rate: simulator.contention.read_rate,
         alone: simulator.speed(1),
