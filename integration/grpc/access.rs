@@ -74,18 +74,18 @@ async fn a_unix_socket_is_private_and_takes_over_only_from_the_dead() {
 }
 
 #[tokio::test]
-async fn connections_beyond_the_limit_are_closed_until_one_leaves() {
+async fn connections_beyond_the_limit_are_told_why_until_one_leaves() {
     let mut command = Server::command(&model("llama"), &[]);
     command.env("QUEUELLM_SERVER_MAX_CONNECTIONS", "1");
     let server = Server::start_command(command);
-    let is_served = async || {
-        let mut client = Client::new(server.endpoint().connect_lazy());
-        client.health(proto::HealthRequest {}).await.ok()
-    };
+    let list = async || server.client().await.list_grammars(proto::ListGrammarsRequest {}).await;
+    let is_served = async || list().await.ok();
     let first = server.client().await;
     health(&first).await;
-    assert!(is_served().await.is_none());
+    assert_refused(list().await, Code::ResourceExhausted, &["server.max_connections is 1"]);
+    assert_eq!(health(&server.client().await).await.state(), proto::State::Ready);
     drop(first);
     eventually("a new connection is served", is_served).await;
-    assert!(server.log().contains("server.max_connections is 1"));
+    let is_logged = async || server.log().contains("server.max_connections is 1").then_some(());
+    eventually("the refusal is logged", is_logged).await;
 }

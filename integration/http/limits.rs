@@ -1,26 +1,10 @@
 //! The token, the grammar policy, the queue and the budget, which the two doors share.
 
-use std::io::Read;
 use std::thread;
 
 use super::*;
 use crate::support::server::{eventually, health, request as grpc_request};
 use crate::support::{arg, long_model, peak_rss, refusal, temp_dir};
-
-/// Far more work than a test waits for.
-fn endless(more: Value) -> Vec<u8> {
-    let body = json!({"prompt": "Once", "max_tokens": 200_000, "ignore_eos": true});
-    with(body, more).to_string().into_bytes()
-}
-
-async fn until_requests(server: &Server, running: u32, queued: u32) {
-    let client = server.client().await;
-    eventually(&format!("{running} run and {queued} wait"), async || {
-        let now = health(&client).await;
-        ((now.running_requests, now.queue_depth) == (running, queued)).then_some(())
-    })
-    .await;
-}
 
 #[test]
 fn the_door_is_shut_by_default_and_needs_a_token_beyond_loopback() {
@@ -131,8 +115,11 @@ async fn both_doors_count_against_one_limit_of_connections() {
     let mut server = Server::start_command(command);
     let client = server.client().await;
     health(&client).await;
-    let mut socket = std::net::TcpStream::connect(server.http_address()).unwrap();
-    assert_eq!(socket.read(&mut [0]).unwrap(), 0);
+    let address = server.http_address();
+    assert_eq!(request(&address, "GET /health", &[], b"").json(200)["state"], "STATE_READY");
+    let refused = post(&address, CHAT, &chat("a", json!({})));
+    assert!(refused.retry_after() >= 5);
+    assert_error(refused, 429, "no_room", "server.max_connections is 1");
     let is_logged = async || server.log().contains("max_connections is 1").then_some(());
     eventually("the refusal is logged", is_logged).await;
 }
@@ -161,7 +148,9 @@ async fn long_waits_show_signs_of_life_and_a_late_failure_is_no_success() {
     let stream = Reply::read(open(&endless(json!({"stream": true}))));
     server.terminate();
     server.wait_for_log("draining");
-    assert_eq!(request(&address, "GET /health", &[], b"").json(503)["state"], "STATE_DRAINING");
+    let draining = request(&address, "GET /health", &[], b"");
+    assert!(draining.retry_after() >= 5);
+    assert_eq!(draining.json(503)["state"], "STATE_DRAINING");
     let rest =
         String::from_iter(std::iter::from_fn(|| whole.chunk().inspect(|c| assert_ne!(c, ""))));
     assert_eq!(serde_json::from_str::<Value>(&rest).unwrap()["error"]["code"], "unavailable");

@@ -21,12 +21,49 @@ fn the_official_client_works_errors_included() {
     succeeds(Command::new("python3").args(["integration/http/official_client.py", &url, "secret"]));
 }
 
-struct Nginx(Child);
+pub struct Nginx {
+    child: Child,
+    _folder: tempfile::TempDir,
+}
+
+impl Nginx {
+    /// Takes two replicas' gRPC addresses and then their HTTP ones, and returns its own of each.
+    pub async fn start(upstreams: [&String; 4]) -> (Self, String, String) {
+        let (grpc, http, folder) = (free_address(), free_address(), temp_dir());
+
+        // The shipped file, on free ports and with nothing written outside the scratch folder.
+        let mut config = fs::read_to_string("config/nginx.conf").unwrap();
+        let ports = ["50050;", "8000;", "50051 max", "50052 max", "8001 max", "8002 max"];
+        let addresses = [&grpc, &http].into_iter().chain(upstreams);
+        for (shipped, address) in ports.into_iter().zip(addresses) {
+            let rest = shipped.trim_start_matches(char::is_numeric);
+            config = config.replace(&format!("127.0.0.1:{shipped}"), &format!("{address}{rest}"));
+        }
+        let kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
+        let paths = String::from_iter(kinds.map(|kind| format!("{kind}_temp_path {kind};")));
+        let path = folder.path().join("nginx.conf");
+        fs::write(&path, config.replace("\nhttp {", &format!("\nhttp {{ access_log off; {paths}")))
+            .unwrap();
+        let mut command = Command::new("nginx");
+        command.args(["-e", "stderr", "-p", arg(folder.path()), "-c", arg(&path), "-g"]);
+        // Only root heeds `user`, and not every system has the default group.
+        command.arg(
+        "daemon off; master_process off; user nobody daemon; pid nginx.pid; error_log stderr crit;",
+    );
+        let mut nginx = Self { child: command.spawn().expect("nginx is on PATH"), _folder: folder };
+        eventually("nginx listens", async || {
+            assert_eq!(nginx.child.try_wait().unwrap(), None);
+            TcpStream::connect(&http).ok()
+        })
+        .await;
+        (nginx, grpc, http)
+    }
+}
 
 impl Drop for Nginx {
     fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        let _ = self.child.kill();
+        let _ = self.child.wait();
     }
 }
 
@@ -39,33 +76,8 @@ fn free_address() -> String {
 async fn nginx_spreads_both_doors_over_two_replicas_and_survives_one() {
     let replica = || http_server(&model("llama"), &["--preload-grammar=terms=config/terms.gbnf"]);
     let ((first, first_http), (second, second_http)) = (replica(), replica());
-    let (grpc, http, folder) = (free_address(), free_address(), temp_dir());
-
-    // The shipped file, on free ports and with nothing written outside the scratch folder.
-    let mut config = fs::read_to_string("config/nginx.conf").unwrap();
-    let ports = ["50050;", "8000;", "50051 max", "50052 max", "8001 max", "8002 max"];
-    let addresses = [&grpc, &http, &first.address, &second.address, &first_http, &second_http];
-    for (shipped, address) in ports.into_iter().zip(addresses) {
-        let rest = shipped.trim_start_matches(char::is_numeric);
-        config = config.replace(&format!("127.0.0.1:{shipped}"), &format!("{address}{rest}"));
-    }
-    let kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
-    let paths = String::from_iter(kinds.map(|kind| format!("{kind}_temp_path {kind};")));
-    let path = folder.path().join("nginx.conf");
-    fs::write(&path, config.replace("\nhttp {", &format!("\nhttp {{ access_log off; {paths}")))
-        .unwrap();
-    let mut command = Command::new("nginx");
-    command.args(["-e", "stderr", "-p", arg(folder.path()), "-c", arg(&path), "-g"]);
-    // Only root heeds `user`, and not every system has the default group.
-    command.arg(
-        "daemon off; master_process off; user nobody daemon; pid nginx.pid; error_log stderr crit;",
-    );
-    let mut nginx = Nginx(command.spawn().expect("nginx is on PATH"));
-    eventually("nginx listens", async || {
-        assert_eq!(nginx.0.try_wait().unwrap(), None);
-        TcpStream::connect(&http).ok()
-    })
-    .await;
+    let upstreams = [&first.address, &second.address, &first_http, &second_http];
+    let (_nginx, grpc, http) = Nginx::start(upstreams).await;
 
     let proxied = Client::connect(format!("http://{grpc}")).await.unwrap();
     let body = chat("Hello", json!({"grammar_name": "terms", "temperature": 0, "max_tokens": 12}));

@@ -42,11 +42,26 @@ pub fn post(address: &str, path: &str, body: &Value) -> Reply {
 
 impl Reply {
     pub fn read(socket: TcpStream) -> Self {
-        let (mut socket, mut head) = (BufReader::new(socket), String::new());
+        Self::read_from(BufReader::new(socket))
+    }
+
+    fn read_from(mut socket: BufReader<TcpStream>) -> Self {
+        let mut head = String::new();
         while !head.ends_with("\r\n\r\n") {
             assert_ne!(socket.read_line(&mut head).unwrap(), 0, "the response ends at {head:?}");
         }
         Self { status: head[9..12].parse().unwrap(), head: head.to_lowercase(), socket }
+    }
+
+    /// The seconds in a header that must be there.
+    pub fn retry_after(&self) -> u32 {
+        let value = self.head.lines().find_map(|line| line.strip_prefix("retry-after: "));
+        value.expect(&self.head).parse().unwrap()
+    }
+
+    /// The response that follows this interim one.
+    pub fn next(self) -> Self {
+        Self::read_from(self.socket)
     }
 
     /// The next piece of a chunked body: empty at its end, and `None` if it is broken off.

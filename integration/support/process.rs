@@ -72,13 +72,33 @@ pub fn signal(pid: u32, signal: libc::c_int) {
 /// Refuses the command's writes beyond so many bytes of a file, as a full disk would. Shells
 /// differ in the unit of `ulimit -f`.
 pub fn limit_file_size(command: &mut Command, bytes: u64) {
-    let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
+    set_limit(command, libc::RLIMIT_FSIZE as _, bytes);
+}
+
+/// Sets the hard limit too, so the command cannot raise it.
+pub fn limit_open_files(command: &mut Command, files: u64) {
+    set_limit(command, libc::RLIMIT_NOFILE as _, files);
+}
+
+fn set_limit(command: &mut Command, resource: u8, most: u64) {
+    let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
     // SAFETY: the child makes one system call, which only reads the limit.
     unsafe {
-        command.pre_exec(move || match libc::setrlimit(libc::RLIMIT_FSIZE, &limit) {
+        command.pre_exec(move || match libc::setrlimit(resource.into(), &limit) {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         });
+    }
+}
+
+/// Lets the tests, and the programs that they start, hold thousands of connections.
+pub fn allow_many_files() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the calls only fill and read the limit.
+    unsafe {
+        assert_eq!(libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit), 0);
+        limit.rlim_cur = limit.rlim_cur.max(limit.rlim_max.min(10_240));
+        assert_eq!(libc::setrlimit(libc::RLIMIT_NOFILE, &limit), 0);
     }
 }
 

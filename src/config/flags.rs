@@ -104,7 +104,7 @@ pub struct EngineFlags {
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ADVANCED)]
     draft_nodes: Option<String>,
 
-    /// Requests that may wait for a place in a pass [default: 256]
+    /// Requests that may wait for a place in a pass [default: as many as memory holds]
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ADVANCED)]
     queue_depth: Option<String>,
 

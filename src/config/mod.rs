@@ -79,7 +79,7 @@ pub struct Settings {
     draft_nodes: Option<usize>,
 
     #[serde(deserialize_with = "count::<_, _, 1, 1_000_000>")]
-    queue_depth: usize,
+    pub queue_depth: Option<usize>,
     #[serde(deserialize_with = "count::<_, _, 1, 4096>")]
     max_batch: usize,
     #[serde(deserialize_with = "count::<_, _, 1, 100_000_000>")]
@@ -123,7 +123,7 @@ impl Default for Settings {
             read_ahead: None,
             prefill_chunk: None,
             draft_nodes: None,
-            queue_depth: limits.queue_depth,
+            queue_depth: None,
             max_batch: limits.max_batch,
             default_max_tokens: None,
             max_prompt_bytes: limits.max_prompt_bytes as u64,
@@ -206,7 +206,7 @@ impl Settings {
 
     pub fn limits(&self) -> Limits {
         Limits {
-            queue_depth: self.queue_depth,
+            queue_depth: self.queue_depth.unwrap_or(Limits::default().queue_depth),
             max_batch: self.max_batch,
             default_max_tokens: self.default_max_tokens.map(|tokens| tokens as u32),
             max_prompt_bytes: self.max_prompt_bytes as usize,

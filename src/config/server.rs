@@ -9,7 +9,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::values::{choices, count_u32, nonzero, parsed, switch, text};
+use super::values::{choices, count, count_u32, nonzero, parsed, switch, text};
 use crate::memory::MIB;
 
 const DEFAULT_PORT: u16 = 50051;
@@ -51,8 +51,8 @@ pub struct ServerSettings {
     pub grammars: BTreeMap<String, PathBuf>,
     #[serde(deserialize_with = "count_u32::<_, 65_536>")]
     pub max_grammars: u32,
-    #[serde(deserialize_with = "nonzero::<_, 65_536>")]
-    pub max_connections: NonZeroU32,
+    #[serde(deserialize_with = "count::<_, _, 1, 65_536>")]
+    pub max_connections: Option<usize>,
     #[serde(deserialize_with = "nonzero::<_, 1024>")]
     pub max_message_mib: NonZeroU32,
 }
@@ -85,7 +85,7 @@ impl Default for ServerSettings {
             allow_free_text: Vec::new(),
             grammars: BTreeMap::new(),
             max_grammars: 64,
-            max_connections: const { NonZeroU32::new(512).unwrap() },
+            max_connections: None,
             max_message_mib: const { NonZeroU32::new(16).unwrap() },
         }
     }

@@ -53,17 +53,20 @@ pub fn survive_size_limit() {
 }
 
 /// Raises the limit on open files, which macOS starts at 256: too few for connections and KV files.
-pub fn allow_many_files() {
-    // The most that every macOS accepts.
-    const WANTED: libc::rlim_t = 10_240;
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+/// Returns the limit that is then in force.
+pub fn allow_many_files() -> usize {
+    // 10,240 is the most that every macOS accepts.
+    const WANTED: libc::rlim_t = if cfg!(target_os = "macos") { 10_240 } else { 65_536 };
+    let mut limit = libc::rlimit { rlim_cur: WANTED, rlim_max: WANTED };
     // SAFETY: the calls only fill and read the limit.
     unsafe {
         if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 && limit.rlim_cur < WANTED {
             limit.rlim_cur = WANTED.min(limit.rlim_max);
             libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+            libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
         }
     }
+    limit.rlim_cur.try_into().unwrap_or(usize::MAX)
 }
 
 fn fcntl(file: &File, command: libc::c_int, value: libc::c_int) -> io::Result<libc::c_int> {

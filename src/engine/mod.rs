@@ -47,6 +47,7 @@ pub use event::*;
 pub use grammars::{GrammarSource, LoadedGrammar};
 pub use mailbox::Ticket;
 pub use past::{Drawn, OutputRules, Past, Terms};
+pub use queue::QueueLimits;
 pub use request::*;
 pub use settings::*;
 pub use validate::{DEFAULT_MAX_TOKENS, MAX_MESSAGES, MAX_STOPS, RESERVED_TOKENS};
@@ -115,7 +116,17 @@ impl Engine {
 
     /// Whether a new request would find a place in the queue without displacing one.
     pub fn has_room(&self) -> bool {
-        self.queued() < self.shared.intake.limits.queue_depth
+        !self.shared.queue.lock().is_full()
+    }
+
+    /// For a server, whose limits follow from the memory that the engine has left.
+    pub fn limit_queue(&self, limits: QueueLimits) {
+        self.shared.queue.lock().limits = limits;
+    }
+
+    /// How long the request that is next in the queue has waited.
+    pub fn queue_wait(&self) -> Option<std::time::Duration> {
+        self.shared.queue.lock().front().map(|(_, next)| next.since.elapsed())
     }
 
     /// What chat templates take for today, if that is fixed.

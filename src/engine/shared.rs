@@ -91,7 +91,7 @@ impl Shared {
         self.check_open()?;
         let id = queue.next_id();
         let (outbox, ticket) = Outbox::open(self, id, &job);
-        match queue.push(claim, Waiting { job, outbox, since: Instant::now(), memory }) {
+        match queue.push(claim, queued, Waiting { job, outbox, since: Instant::now(), memory }) {
             Ok(None) => {}
             Ok(Some(displaced)) => displaced.outbox.fail(Failure::Displaced),
             Err(_) => {

@@ -1,7 +1,7 @@
 //! The server's share of the memory budget.
 //!
 //! Connections and calls draw on a small pool of the server's own, and on the engine's ledger when
-//! that runs low. The pool serves Health before there is an engine, and when the engine is full.
+//! that runs low. A reserve beside the pool serves Health when both are full.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -12,23 +12,27 @@ use super::state::starting;
 use super::workers::Workers;
 use crate::memory::{KIB, Ledger, MIB, Reservation};
 
-/// Taken from the budget at start: the pool, and the runtime's threads and tables.
+/// Taken from the budget at start: the pool, the reserve for Health, 3 MiB for connections that
+/// have no memory of their own, and the runtime's threads and tables.
 pub const FIXED_BYTES: u64 = 18 * MIB;
-/// Enough for 200 clients with a call each, however full the engine is.
-const POOL_BYTES: u64 = 16 * MIB;
-/// The end of the pool is used only when the engine has nothing to give.
-const LAST_RESORT_BYTES: u64 = 2 * MIB;
+/// Enough for 160 clients with a call each, however full the engine is.
+pub const POOL_BYTES: u64 = 12 * MIB + 512 * KIB;
+const HEALTH_BYTES: u64 = 512 * KIB;
 /// Larger reservations never come from the pool.
 pub const SMALL_BYTES: u64 = 256 * KIB;
-/// How long a large reservation waits for memory to be released.
+/// How long a reservation waits for memory to be released.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// However long it has queued, it still waits for memory that the end of this pass will free.
+const LEAST_PATIENCE: Duration = Duration::from_millis(1);
 /// A waiter keeps new requests out, so one that wants more than a quarter of the budget never waits.
 const MOST_AWAITED_SHARE: u64 = 4;
 
 pub struct Allowance {
     pool: Arc<Ledger>,
+    health: Arc<Ledger>,
     engine: OnceLock<Arc<Ledger>>,
-    /// Kept apart, so that a small reservation never waits behind a large one.
+    /// Kept apart, so that a reservation never waits behind a larger or more patient one.
+    immediate: Workers,
     small: Workers,
     large: Workers,
 }
@@ -37,7 +41,9 @@ impl Allowance {
     pub fn new() -> Self {
         Self {
             pool: Ledger::new(POOL_BYTES),
+            health: Ledger::new(HEALTH_BYTES),
             engine: OnceLock::new(),
+            immediate: Workers::new(1),
             small: Workers::new(1),
             large: Workers::new(2),
         }
@@ -47,23 +53,30 @@ impl Allowance {
         self.engine.get_or_init(|| Arc::clone(ledger));
     }
 
-    /// `what` names the thing that needs the memory, for the refusal.
+    /// Waits for memory if it must. `what` names the thing that needs the memory, for the refusal.
     pub async fn reserve(&self, bytes: u64, what: &str) -> Result<Reservation, Status> {
-        let reservation = if bytes == 0 {
-            Ok(self.pool.empty())
-        } else if bytes > SMALL_BYTES {
-            self.borrow(bytes, PATIENCE, &self.large).await
-        } else if self.pool.available() >= bytes + LAST_RESORT_BYTES
-            && let Ok(reservation) = self.pool.reserve(bytes)
-        {
-            Ok(reservation)
-        } else {
-            let borrowed = self.borrow(bytes, Duration::ZERO, &self.small).await;
-            borrowed.or_else(|refusal| self.pool.reserve(bytes).map_err(|_| refusal))
-        };
-        reservation.map_err(|refusal| {
-            Status::new(refusal.code(), format!("no memory for {what}: {}", refusal.message()))
-        })
+        if bytes > SMALL_BYTES {
+            return self.borrow(bytes, PATIENCE, &self.large).await.map_err(lacking(what));
+        }
+        if let Ok(reservation) = self.reserve_now(bytes, what).await {
+            return Ok(reservation);
+        }
+        let borrowed = self.borrow(bytes, PATIENCE, &self.small).await;
+        borrowed.or_else(|refusal| self.pool.reserve(bytes).map_err(|_| lacking(what)(refusal)))
+    }
+
+    /// For something small whose waiting would itself take memory that nothing has reserved.
+    pub async fn reserve_now(&self, bytes: u64, what: &str) -> Result<Reservation, Status> {
+        match self.pool.reserve(bytes) {
+            Ok(reservation) => Ok(reservation),
+            Err(_) => {
+                self.borrow(bytes, Duration::ZERO, &self.immediate).await.map_err(lacking(what))
+            }
+        }
+    }
+
+    pub fn reserve_for_health(&self, bytes: u64) -> Option<Reservation> {
+        self.health.reserve(bytes).ok()
     }
 
     /// Reserves on another thread, since the engine may have to unpin weights first.
@@ -75,12 +88,20 @@ impl Allowance {
     ) -> Result<Reservation, Status> {
         let ledger = self.engine.get().cloned().ok_or_else(starting)?;
         let is_modest = bytes <= ledger.limit() / MOST_AWAITED_SHARE;
-        let deadline = Instant::now() + if is_modest { patience } else { Duration::ZERO };
+        let deadline = (is_modest && !patience.is_zero()).then(|| Instant::now() + patience);
         let reserve = move || {
-            ledger.reserve_within(bytes, deadline.saturating_duration_since(Instant::now()))
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            ledger
+                .reserve_within(bytes, left.map_or(Duration::ZERO, |left| left.max(LEAST_PATIENCE)))
         };
         let reserved = workers.run(reserve).await?;
         reserved.map_err(|shortfall| Status::resource_exhausted(shortfall.to_string()))
+    }
+}
+
+fn lacking(what: &str) -> impl Fn(Status) -> Status {
+    move |refusal| {
+        Status::new(refusal.code(), format!("no memory for {what}: {}", refusal.message()))
     }
 }
 
@@ -91,21 +112,40 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn the_end_of_the_pool_is_kept_for_when_the_engine_is_full() {
+    async fn a_reserve_is_left_for_health_when_the_pool_and_the_engine_are_full() {
         let (allowance, engine) = (Allowance::new(), Ledger::new(MIB));
         allowance.extend_into(&engine);
         let mut held = Vec::new();
         let refusal = loop {
-            match allowance.reserve(SMALL_BYTES, "a call").await {
+            match allowance.reserve_now(SMALL_BYTES, "a call").await {
                 Ok(reservation) => held.push(reservation),
                 Err(refusal) => break refusal,
             }
-            assert!(allowance.pool.available() >= LAST_RESORT_BYTES || engine.available() == 0);
         };
         assert_eq!(held.len() as u64 * SMALL_BYTES, POOL_BYTES + MIB);
         assert_eq!(refusal.code(), Code::ResourceExhausted);
         assert!(refusal.message().starts_with("no memory for a call: it needs 256KiB"));
+        assert!(allowance.reserve_for_health(SMALL_BYTES).is_some());
         held.clear();
         assert_eq!((allowance.pool.available(), engine.available()), (POOL_BYTES, MIB));
+    }
+
+    #[tokio::test]
+    async fn a_small_reservation_waits_for_what_the_engine_gives_up() {
+        let (allowance, engine) = (Allowance::new(), Ledger::new(MIB));
+        allowance.extend_into(&engine);
+        let (_pool, cache) = (allowance.pool.reserve(POOL_BYTES), engine.reserve(MIB).unwrap());
+        engine.set_yielding(MIB);
+        assert!(allowance.reserve_now(KIB, "a call").await.is_err());
+        let (alarm, mut waiting) = tokio::sync::mpsc::unbounded_channel();
+        engine.announce_waiters(move || _ = alarm.send(()));
+        let end_pass = async {
+            // The first to ask does not wait.
+            waiting.recv().await;
+            waiting.recv().await;
+            drop(cache);
+        };
+        let (reserved, ()) = tokio::join!(allowance.reserve(KIB, "a call"), end_pass);
+        assert_eq!(reserved.unwrap().bytes(), KIB);
     }
 }

@@ -16,21 +16,21 @@ use std::time::Duration;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::sync::watch;
+use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
+use tonic::Status;
 
 use super::gate::Gate;
-use super::listener::{Accepted, Listener, Socket};
+use super::listener::{Accepted, Listener};
+use super::lobby::{Admission, Lobby};
 use super::state::State;
+use super::wire::Wire;
 use super::{authority, http};
-use crate::memory::KIB;
 
 /// HTTP/2's initial window, never raised: what a connection may send before any of it is read. A
 /// call that may leave data unread reserves this much.
 pub const WINDOW_BYTES: u32 = 65_535;
-/// Frame buffers and header tables.
-const CONNECTION_BYTES: u64 = 48 * KIB;
 const SEND_BUFFER_BYTES: usize = 1024;
 const MAX_HEADER_BYTES: u32 = 8192;
 const MAX_STREAMS: u32 = 1024;
@@ -39,6 +39,8 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 const FIRST_CALL_WITHIN: Duration = Duration::from_secs(30);
 /// How long a connection has to take its last bytes and close.
 const FAREWELL: Duration = Duration::from_secs(1);
+/// A connection beyond the limits is closed after this long, to let the next be told why.
+const REFUSED_LIFE: Duration = Duration::from_secs(5);
 const WARN_EVERY: Duration = Duration::from_secs(10);
 
 /// The other end of a connection.
@@ -55,13 +57,15 @@ pub enum Door {
     Http(Arc<http::Door>),
 }
 
-/// Serves until `until` ends, and then closes every connection.
+/// Serves until `until` ends, and then closes every connection. While `sockets` are open, or the
+/// lobby is full, new connections wait in the system's backlog.
 pub async fn serve<T>(
     doors: Vec<(Listener, Door)>,
     state: &Arc<State>,
+    sockets: usize,
     until: impl Future<Output = T>,
 ) -> T {
-    let limit = state.settings.max_connections.get() as usize;
+    let lobby = Arc::new(Lobby::new(state));
     let closing = watch::Sender::new(());
     let mut until = pin!(until);
     let mut open = JoinSet::new();
@@ -72,14 +76,12 @@ pub async fn serve<T>(
             biased;
             outcome = &mut until => break outcome,
             Some(ended) = open.join_next() => ended.ok().and_then(Result::err),
-            (next, door) = accept(&doors, accepted as usize) => match next {
-                Ok(_) if open.len() >= limit => {
-                    Some(format!("server.max_connections is {limit}, and that many are open"))
-                }
+            (permit, next, door) = accept(&doors, &lobby, accepted as usize), if open.len() < sockets => match next {
                 Ok((socket, address)) => {
                     accepted += 1;
                     let peer = Peer { number: accepted, address };
-                    open.spawn(converse(socket, peer, Arc::clone(state), door, closing.subscribe()));
+                    let (wire, lobby) = (Wire::new(socket), Arc::clone(&lobby));
+                    open.spawn(receive(wire, peer, (lobby, permit), door, closing.subscribe()));
                     None
                 }
                 Err(error) => {
@@ -100,8 +102,13 @@ pub async fn serve<T>(
 }
 
 /// The doors take turns at being asked first, so that a flood at one does not shut the other.
-async fn accept(doors: &[(Listener, Door)], turn: usize) -> (io::Result<Accepted>, Door) {
-    poll_fn(|context| {
+async fn accept(
+    doors: &[(Listener, Door)],
+    lobby: &Lobby,
+    turn: usize,
+) -> (Option<OwnedSemaphorePermit>, io::Result<Accepted>, Door) {
+    let permit = lobby.enter().await;
+    let (accepted, door) = poll_fn(|context| {
         for (listener, door) in doors.iter().cycle().skip(turn % doors.len()).take(doors.len()) {
             if let Poll::Ready(accepted) = listener.poll_accept(context) {
                 return Poll::Ready((accepted, door.clone()));
@@ -109,43 +116,77 @@ async fn accept(doors: &[(Listener, Door)], turn: usize) -> (io::Result<Accepted
         }
         Poll::Pending
     })
-    .await
+    .await;
+    (permit, accepted, door)
 }
 
-/// Serves one connection to its end. The error says why it was refused.
-async fn converse(
-    socket: Box<dyn Socket>,
+/// Takes one connection from the lobby to its end. The error says why it was refused.
+async fn receive(
+    mut wire: Wire,
     peer: Peer,
-    state: Arc<State>,
+    (lobby, permit): (Arc<Lobby>, Option<OwnedSemaphorePermit>),
     door: Door,
     closing: watch::Receiver<()>,
 ) -> Result<(), String> {
-    let memory = state.allowance.reserve(CONNECTION_BYTES, "its buffers").await;
-    let _memory = memory.map_err(|refusal| refusal.message().to_owned())?;
-    let is_unix_grpc = peer.address.is_none() && matches!(door, Door::Grpc(_));
-    let socket = if is_unix_grpc { authority::accept_any(socket) } else { socket };
-    let (socket, called) = (TokioIo::new(socket), AtomicBool::new(false));
+    let admission = lobby.admit(&mut wire, matches!(door, Door::Http(_))).await;
+    drop(permit);
+    // The conversation is boxed, so that a connection in the lobby takes little memory.
+    match admission {
+        Admission::Served { _slot, _memory } => {
+            Box::pin(converse(wire, peer, door, None, closing)).await;
+            Ok(())
+        }
+        Admission::Refused { _slot, refusal } => {
+            let conversation = Box::pin(converse(wire, peer, door, Some(&refusal), closing));
+            let _ = timeout(REFUSED_LIFE, conversation).await;
+            Err(refusal.message().to_owned())
+        }
+    }
+}
+
+/// With a `refusal`, every call but a health check gets that, and the first call ends the connection.
+async fn converse(
+    wire: Wire,
+    peer: Peer,
+    door: Door,
+    refusal: Option<&Status>,
+    mut closing: watch::Receiver<()>,
+) {
+    let (called, refused) = (AtomicBool::new(false), Notify::new());
+    let must_end = async {
+        tokio::select! {
+            _ = closing.changed() => {}
+            () = refused.notified() => {}
+        }
+    };
     match door {
         Door::Grpc(gate) => {
             let service = service_fn(|request| {
                 called.store(true, Relaxed);
-                let answer = Arc::clone(&gate).answer(request, peer);
+                refusal.inspect(|_| refused.notify_one());
+                let answer = Arc::clone(&gate).answer(request, peer, refusal.cloned());
                 async { Ok::<_, Infallible>(answer.await) }
             });
-            let connection = http2_builder().serve_connection(socket, service);
-            attend(connection, |open| open.graceful_shutdown(), &called, closing).await;
+            let socket = wire.into_socket();
+            let socket =
+                if peer.address.is_none() { authority::accept_any(socket) } else { socket };
+            let connection = http2_builder().serve_connection(TokioIo::new(socket), service);
+            attend(connection, |open| open.graceful_shutdown(), &called, must_end).await;
         }
         Door::Http(door) => {
+            let control = wire.control();
             let service = service_fn(|request| {
                 called.store(true, Relaxed);
-                let answer = Arc::clone(&door).answer(request, peer);
+                let answer =
+                    Arc::clone(&door).answer(request, peer, control.clone(), refusal.cloned());
                 async { Ok::<_, Infallible>(answer.await) }
             });
-            let connection = http1_builder().serve_connection(socket, service);
-            attend(connection, |open| open.graceful_shutdown(), &called, closing).await;
+            let mut builder = http1_builder();
+            let connection =
+                builder.keep_alive(refusal.is_none()).serve_connection(TokioIo::new(wire), service);
+            attend(connection, |open| open.graceful_shutdown(), &called, must_end).await;
         }
     }
-    Ok(())
 }
 
 fn http1_builder() -> http1::Builder {
@@ -174,12 +215,12 @@ fn http2_builder() -> http2::Builder<TokioExecutor> {
     builder
 }
 
-/// Drives a connection until it ends, and asks it to if the server closes or it makes no call.
+/// Drives a connection until it ends, and asks it to after `must_end` or if it makes no call.
 async fn attend<C: Future>(
     connection: C,
     shut_down: impl FnOnce(Pin<&mut C>),
     called: &AtomicBool,
-    mut closing: watch::Receiver<()>,
+    must_end: impl Future<Output = ()>,
 ) {
     let mut connection = pin!(connection);
     let unused_for = async |time| {
@@ -190,7 +231,7 @@ async fn attend<C: Future>(
     };
     tokio::select! {
         _ = &mut connection => return,
-        _ = closing.changed() => {}
+        () = must_end => {}
         () = unused_for(FIRST_CALL_WITHIN) => {}
     }
     shut_down(connection.as_mut());

@@ -15,11 +15,12 @@ use tonic::{Code, Status};
 use tonic_health::pb::health_server::HealthServer;
 
 use super::call::{Call, Method, Route};
+use super::capacity::CALL_BYTES;
 use super::connections::Peer;
 use super::health::StandardHealth;
 use super::proto::inference_service_server::InferenceServiceServer;
 use super::service::Inference;
-use super::state::{CALL_BYTES, Place, State};
+use super::state::{Place, State};
 use super::{message, proto};
 use crate::error::{Result, failed};
 use crate::memory::KIB;
@@ -55,10 +56,12 @@ impl Gate {
         Ok(Self { state: Arc::clone(state), routes: TowerToHyperService::new(routes.prepare()) })
     }
 
+    /// `refusal` is set on a connection beyond the limits, where only health checks are answered.
     pub async fn answer(
         self: Arc<Self>,
         request: Request<Incoming>,
         peer: Peer,
+        refusal: Option<Status>,
     ) -> Response<Reply> {
         let method = Method::of_path(request.uri().path());
         let call =
@@ -66,7 +69,7 @@ impl Gate {
         let work =
             method.filter(|&method| method != Method::Health).map(|_| self.state.work_guard());
         // Boxed, or each future that wraps it would hold a copy.
-        let handling = Box::pin(self.handle(request, method.zip(call.as_ref())));
+        let handling = Box::pin(self.handle(request, method.zip(call.as_ref()), refusal));
         let handled = match &call {
             Some(call) => call.before_deadline(handling).await,
             None => handling.await,
@@ -83,13 +86,23 @@ impl Gate {
         &self,
         request: Request<Incoming>,
         call: Option<(Method, &Arc<Call>)>,
+        refusal: Option<Status>,
     ) -> Result<(Response<Body>, Place), Status> {
         let is_probe = request.uri().path().starts_with(OPEN_PATHS);
         if !is_probe {
             self.state.access.check(request.headers())?;
         }
         let bytes = if is_probe || call.is_some() { CALL_BYTES } else { REFLECTION_BYTES };
-        let place = self.state.find_place(bytes).await?;
+        let is_check = request.uri().path().strip_prefix(OPEN_PATHS) == Some("Check")
+            || matches!(call, Some((Method::Health, _)));
+        let place = match refusal {
+            Some(refusal) => Err(refusal),
+            None => self.state.find_place(bytes).await,
+        };
+        let place = match place {
+            Err(refusal) if is_check => self.state.place_for_health().ok_or(refusal)?,
+            place => place?,
+        };
         let (mut head, body) = request.into_parts();
         let body = match call {
             Some((method, call)) => {

@@ -6,17 +6,31 @@ use std::net::SocketAddr;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixSocket, UnixStream};
+use tokio::io::{AsyncRead, AsyncWrite, Join};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixSocket, UnixStream};
 
 use crate::config::Address;
 
-const BACKLOG: u32 = 1024;
+/// The system lowers it to its own limit.
+const BACKLOG: u32 = 32_767;
 
-pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {
+    /// Whether closing it, even by a crash, is an error for the peer and not a plain end.
+    fn reset_on_close(&self, _resets: bool) {}
+}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+impl Socket for TcpStream {
+    #[allow(deprecated, reason = "only a time above zero can block")]
+    fn reset_on_close(&self, resets: bool) {
+        let _ = self.set_linger(resets.then_some(Duration::ZERO));
+    }
+}
+
+impl Socket for UnixStream {}
+
+impl<R: AsyncRead + Send + Unpin, W: AsyncWrite + Send + Unpin> Socket for Join<R, W> {}
 
 /// A connection, with the peer's address if it has one.
 pub type Accepted = (Box<dyn Socket>, Option<SocketAddr>);

@@ -8,6 +8,7 @@ mod access;
 mod allowance;
 mod authority;
 mod call;
+mod capacity;
 mod connections;
 mod durable;
 mod gate;
@@ -15,6 +16,7 @@ mod generation;
 mod health;
 mod http;
 mod listener;
+mod lobby;
 mod message;
 mod policy;
 mod proto;
@@ -27,6 +29,7 @@ mod signals;
 mod state;
 mod status;
 mod store;
+mod wire;
 mod workers;
 
 use std::path::Path;
@@ -37,6 +40,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use self::access::Access;
+use self::capacity::Capacity;
 use self::connections::Door;
 use self::durable::Durables;
 use self::gate::Gate;
@@ -63,7 +67,9 @@ pub fn serve(settings: Settings, caller_bytes: u64) -> Result<()> {
     settings.model()?;
     let access = Access::new(&settings.server)?;
     let state_dir = settings.state_dir()?;
-    let state = Arc::new(State::new(settings.server.clone(), access));
+    let files = crate::disk::allow_many_files();
+    let starting = Capacity::of(&settings, 0, files);
+    let state = Arc::new(State::new(settings.server.clone(), access, starting));
 
     let cannot_start = |error| failed!("cannot start the server's threads: {error}");
     let signalled = signals::watch().map_err(cannot_start)?;
@@ -86,9 +92,9 @@ pub fn serve(settings: Settings, caller_bytes: u64) -> Result<()> {
         let (done, loading) = oneshot::channel();
         std::thread::Builder::new()
             .name("start".into())
-            .spawn(move || done.send(load(&settings, &state_dir, caller_bytes)).is_ok())
+            .spawn(move || done.send(load(&settings, &state_dir, caller_bytes, files)).is_ok())
             .map_err(cannot_start)?;
-        connections::serve(doors, &state, live(&state, loading, signalled)).await
+        connections::serve(doors, &state, starting.sockets, live(&state, loading, signalled)).await
     });
     runtime.shutdown_timeout(LAST_WAIT);
     outcome
@@ -101,17 +107,23 @@ async fn listen(address: &Address, announcement: &str) -> Result<Listener> {
     Ok(listener)
 }
 
-fn load(settings: &Settings, state_dir: &Path, caller_bytes: u64) -> Result<Arc<Loaded>> {
+fn load(
+    settings: &Settings,
+    state_dir: &Path,
+    caller_bytes: u64,
+    files: usize,
+) -> Result<Arc<Loaded>> {
     let mut engine_settings = settings.engine()?;
     engine_settings.caller_bytes = caller_bytes + allowance::FIXED_BYTES;
     engine_settings.grammars = registry::preloaded_sources(&settings.server);
     let engine = Engine::start(engine_settings)?;
     let grammars = Registry::open(&engine, &settings.server, state_dir)?;
     let metrics = RequestMetrics::new(&engine.info().name);
-    let queue_depth = settings.limits().queue_depth;
+    let capacity = Capacity::of(settings, engine.ledger().available(), files);
+    engine.limit_queue(capacity.queue);
     let retention = Duration::from_secs(settings.server.retention_seconds.get().into());
     let durables = Durables::open(state_dir, retention, &engine.info().fingerprint);
-    let loaded = Arc::new(Loaded { engine, grammars, durables, metrics, queue_depth });
+    let loaded = Arc::new(Loaded { engine, grammars, durables, metrics, capacity });
     let observed = Arc::downgrade(&loaded);
     metrics::observe_engine(move || Some(reading(&observed.upgrade()?.engine)));
     Ok(loaded)
@@ -146,6 +158,8 @@ async fn live(
     };
     state.become_ready(Arc::clone(&loaded));
     let (engine, info) = (&loaded.engine, loaded.engine.info());
+    let Capacity { queue, connections, .. } = loaded.capacity;
+    tracing::info!("up to {} requests may wait, on up to {connections} connections", queue.depth);
     tracing::info!(model = ?info.name, backend = info.backend, io = info.io_mode, "ready");
 
     tokio::select! {

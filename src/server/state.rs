@@ -2,12 +2,14 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{OwnedSemaphorePermit, watch};
 use tonic::Status;
 
 use super::access::Access;
 use super::allowance::Allowance;
+use super::capacity::{CALL_BYTES, Capacity, Slots};
 use super::durable::Durables;
 use super::proto;
 use super::registry::Registry;
@@ -16,14 +18,14 @@ use super::status;
 use super::workers::Workers;
 use crate::config::ServerSettings;
 use crate::engine::{Engine, GrammarSource};
-use crate::memory::{KIB, Reservation};
+use crate::memory::Reservation;
 use crate::telemetry::metrics::RequestMetrics;
 
-const MAX_CALLS: usize = 2048;
-/// A call's tasks, headers and codec buffers, and the few events that are on their way out.
-pub const CALL_BYTES: u64 = 32 * KIB;
 /// More than one, so that a long prompt does not hold up short ones.
 const TOKENIZING_THREADS: usize = 4;
+/// The bounds of `Retry-After`. OpenAI's older clients ignore a value above a minute.
+const SOONEST_RETRY: Duration = Duration::from_secs(5);
+const LATEST_RETRY: Duration = Duration::from_secs(60);
 
 /// The parts that take time to start.
 pub struct Loaded {
@@ -31,7 +33,7 @@ pub struct Loaded {
     pub grammars: Registry,
     pub durables: Durables,
     pub metrics: RequestMetrics,
-    pub queue_depth: usize,
+    pub capacity: Capacity,
 }
 
 impl Loaded {
@@ -56,7 +58,7 @@ impl Loaded {
 
 /// A call's share of the server.
 pub struct Place {
-    _slot: OwnedSemaphorePermit,
+    _slot: Option<OwnedSemaphorePermit>,
     _memory: Reservation,
 }
 
@@ -67,7 +69,8 @@ pub struct State {
     pub tokenizing: Workers,
     /// One at a time, so that changes reach the disk and the registry in the same order.
     pub compiling: Workers,
-    calls: Arc<Semaphore>,
+    pub connections: Slots,
+    calls: Slots,
     loaded: OnceLock<Arc<Loaded>>,
     draining: AtomicBool,
     /// Has a receiver for each call that a drain waits for.
@@ -75,14 +78,15 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(settings: ServerSettings, access: Access) -> Self {
+    pub fn new(settings: ServerSettings, access: Access, starting: Capacity) -> Self {
         Self {
             settings,
             access,
             allowance: Allowance::new(),
             tokenizing: Workers::new(TOKENIZING_THREADS),
             compiling: Workers::new(1),
-            calls: Arc::new(Semaphore::new(MAX_CALLS)),
+            connections: Slots::new(starting.connections),
+            calls: Slots::new(starting.calls),
             loaded: OnceLock::new(),
             draining: AtomicBool::new(false),
             work: watch::Sender::new(()),
@@ -91,6 +95,8 @@ impl State {
 
     pub fn become_ready(&self, loaded: Arc<Loaded>) {
         self.allowance.extend_into(loaded.engine.ledger());
+        self.connections.raise_to(loaded.capacity.connections);
+        self.calls.raise_to(loaded.capacity.calls);
         self.loaded.get_or_init(|| loaded);
     }
 
@@ -114,11 +120,33 @@ impl State {
         self.loaded.get().cloned().ok_or_else(starting)
     }
 
+    /// For a gRPC call. A connection can open a thousand at once, so they cannot wait for memory.
     pub async fn find_place(&self, bytes: u64) -> Result<Place, Status> {
-        let slot = Arc::clone(&self.calls).try_acquire_owned().map_err(|_| {
-            Status::resource_exhausted(format!("{MAX_CALLS} calls are open, which is the limit"))
-        })?;
-        Ok(Place { _slot: slot, _memory: self.allowance.reserve(bytes, "the call").await? })
+        let _slot = Some(self.call_slot()?);
+        Ok(Place { _slot, _memory: self.allowance.reserve_now(bytes, "the call").await? })
+    }
+
+    /// For an HTTP request, which waits within its connection's memory.
+    pub async fn await_place(&self) -> Result<Place, Status> {
+        let _slot = Some(self.call_slot()?);
+        Ok(Place { _slot, _memory: self.allowance.reserve(CALL_BYTES, "the call").await? })
+    }
+
+    /// For a health check that found no other place.
+    pub fn place_for_health(&self) -> Option<Place> {
+        Some(Place { _slot: None, _memory: self.allowance.reserve_for_health(CALL_BYTES)? })
+    }
+
+    fn call_slot(&self) -> Result<OwnedSemaphorePermit, Status> {
+        self.calls.take().map_err(|most| {
+            Status::resource_exhausted(format!("{most} calls are open, which is the limit"))
+        })
+    }
+
+    /// When a refused request should come again: the longer the queue takes, the later.
+    pub fn retry_after(&self) -> Duration {
+        let wait = self.engine().and_then(Engine::queue_wait).unwrap_or_default();
+        wait.clamp(SOONEST_RETRY, LATEST_RETRY)
     }
 
     pub fn health(&self) -> proto::State {

@@ -10,6 +10,7 @@ use tonic::Code;
 
 use super::body::Upload;
 use super::reply::{self, Holdings, Outlet, Response};
+use super::wait::Wait;
 use super::{Door, check_model};
 use crate::engine::{GrammarSource, Phase, Progress};
 use crate::memory::{Bytes, Reservation};
@@ -31,11 +32,12 @@ pub async fn answer(
     loaded: Arc<Loaded>,
     model: String,
     holdings: Holdings,
+    wait: &Wait,
 ) -> Result<Response, ApiError> {
     let (mut order, memory) = receive(&door.state, endpoint, upload).await?;
     order.model.as_deref().map_or(Ok(()), |asked| check_model(asked, &model))?;
     check_name("user", &order.request.caller).map_err(|refusal| order.explain(refusal))?;
-    let (choices, depth) = (order.choices(), loaded.queue_depth);
+    let (choices, depth) = (order.choices(), loaded.capacity.queue.depth);
     if choices > depth {
         let problem =
             format!("times the prompts must be at most {depth} (queue_depth), but is {choices}");
@@ -58,14 +60,16 @@ pub async fn answer(
 
     // An error has a status of its own only for as long as nothing has been sent.
     let is_stream = relay.answer.order.stream;
-    if !is_stream && let Ok(gathered) = timeout(PROGRESS_EVERY, relay.gather()).await {
-        gathered?;
-    }
+    let news = match timeout(wait.patience(is_stream), relay.first_news()).await {
+        Ok(news) => news?,
+        Err(_) => None,
+    };
+    wait.begin_body();
     let content_type = if is_stream { reply::EVENTS } else { reply::JSON };
     let (outlet, response) = reply::flowing(content_type, relay.answer.id(), holdings);
     tokio::spawn(async move {
         tokio::select! {
-            _ = relay.send(&outlet) => {}
+            _ = relay.send(&outlet, news) => {}
             () = outlet.closed() => {}
         }
     });
@@ -172,10 +176,20 @@ impl Relay {
         Ok(())
     }
 
-    async fn send(mut self, outlet: &Outlet) -> Result<(), Gone> {
+    /// Waits until there is something to send: a stream's first choice with news, or a whole answer.
+    async fn first_news(&mut self) -> Result<Option<usize>, ApiError> {
+        if self.answer.order.stream {
+            self.next().await
+        } else {
+            self.gather().await.map(|()| None)
+        }
+    }
+
+    /// `news` is from [`Relay::first_news`].
+    async fn send(mut self, outlet: &Outlet, news: Option<usize>) -> Result<(), Gone> {
         let is_stream = self.answer.order.stream;
         let outcome = match is_stream {
-            true => self.send_chunks(outlet).await?,
+            true => self.send_chunks(outlet, news).await?,
             false => self.send_whole(outlet).await?,
         };
         let Err(error) = outcome else {
@@ -211,9 +225,19 @@ impl Relay {
     }
 
     /// Takes an event only when the last one has gone out, so a backlog stays with the engine.
-    async fn send_chunks(&mut self, outlet: &Outlet) -> Result<Result<(), ApiError>, Gone> {
+    async fn send_chunks(
+        &mut self,
+        outlet: &Outlet,
+        mut news: Option<usize>,
+    ) -> Result<Result<(), ApiError>, Gone> {
+        let mut patience = Duration::ZERO;
         loop {
-            match timeout(PROGRESS_EVERY, self.next()).await {
+            let next = match news.take() {
+                Some(index) => Ok(Ok(Some(index))),
+                None => timeout(patience, self.next()).await,
+            };
+            patience = PROGRESS_EVERY;
+            match next {
                 Ok(Ok(Some(index))) => {
                     write(outlet, event(self.answer.chunk(&self.loaded.engine, index))).await?;
                     self.answer.mark_written(&self.loaded.engine, index);

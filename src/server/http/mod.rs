@@ -3,20 +3,24 @@
 mod body;
 mod completion;
 mod reply;
+mod wait;
 
 use std::sync::Arc;
 
 use hyper::body::Incoming;
-use hyper::header::ORIGIN;
+use hyper::header::{ORIGIN, RETRY_AFTER};
 use hyper::{HeaderMap, Method, Request};
 use serde_json::{Value, json};
+use tonic::Status;
 
 use self::body::Upload;
 use self::reply::{Holdings, Response};
+use self::wait::Wait;
 use super::call::{Call, Route};
 use super::connections::Peer;
 use super::proto;
-use super::state::{CALL_BYTES, State};
+use super::state::State;
+use super::wire::Control;
 use crate::openai::{ApiError, Endpoint, Kind, names_model, unix_time};
 use crate::show::excerpt;
 
@@ -61,9 +65,17 @@ impl Door {
         Self { state: Arc::clone(state), opened: unix_time() }
     }
 
-    pub async fn answer(self: Arc<Self>, request: Request<Incoming>, peer: Peer) -> Response {
+    /// `refusal` is set on a connection beyond the limits, where only health checks are answered.
+    pub async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        peer: Peer,
+        wire: Control,
+        refusal: Option<Status>,
+    ) -> Response {
         let (head, body) = request.into_parts();
         let mut upload = Upload::new(body, &head.headers);
+        let wait = Wait::new(head.version, &head.headers, wire);
         let path = head.uri.path();
         let mut response = match Resource::of_path(path.strip_suffix('/').unwrap_or(path)) {
             None => {
@@ -79,13 +91,18 @@ impl Door {
                 let (method, path) = resource.route();
                 let call = Arc::new(Call::begin(Route::Http { method, path }, &head.headers, peer));
                 // Boxed, or each future that wraps it would hold a copy.
-                let handling = Box::pin(self.handle(resource, &head, &mut upload, &call));
-                handling.await.unwrap_or_else(|error| {
+                let handling =
+                    Box::pin(self.handle(resource, &head, &mut upload, &call, &wait, refusal));
+                wait.keep_alive(handling).await.unwrap_or_else(|error| {
                     reply::note_failure(&call, &error);
                     reply::error(&error)
                 })
             }
         };
+        if matches!(response.status().as_u16(), 429 | 503) {
+            response.headers_mut().insert(RETRY_AFTER, self.state.retry_after().as_secs().into());
+        }
+        wait.conclude(&mut response);
         upload.discard_rest(&mut response).await;
         response
     }
@@ -96,10 +113,13 @@ impl Door {
         head: &hyper::http::request::Parts,
         upload: &mut Upload,
         call: &Arc<Call>,
+        wait: &Wait,
+        refusal: Option<Status>,
     ) -> Result<Response, ApiError> {
         let work = self.state.work_guard();
         self.check_access(&head.headers)?;
-        let place = self.state.find_place(CALL_BYTES).await?;
+        refusal.map_or(Ok(()), Err)?;
+        let place = self.state.await_place().await?;
         let loaded = self.state.accepting()?;
         let name = self.state.settings.model_name.as_ref().unwrap_or(&loaded.engine.info().name);
         let card = json!({
@@ -113,7 +133,8 @@ impl Door {
             Resource::Completions(endpoint) => {
                 let holdings = Holdings { _place: place, _work: work, call: Arc::clone(call) };
                 let name = name.clone();
-                return completion::answer(self, endpoint, upload, loaded, name, holdings).await;
+                return completion::answer(self, endpoint, upload, loaded, name, holdings, wait)
+                    .await;
             }
             Resource::Model => {
                 let asked =
