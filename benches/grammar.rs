@@ -14,7 +14,7 @@ use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use queuellm::bench::{
-    Checkpoint, Format, Grammar, GrammarError, Ledger, Matcher, Tokenizer, Vocabulary, resolve,
+    Checkpoint, Format, Grammar, Ledger, Matcher, Tokenizer, Vocabulary, resolve,
 };
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -142,14 +142,6 @@ impl Bench {
         Grammar::compile(format, source, &self.vocabulary, &self.ledger).unwrap()
     }
 
-    /// What compiling asks of the budget before it starts, in MB.
-    fn reserved_to_compile(&self, format: Format, source: &str) -> f64 {
-        match Grammar::compile(format, source, &self.vocabulary, &Ledger::new(0)) {
-            Err(GrammarError::Memory(shortfall)) => shortfall.wanted as f64 / 1e6,
-            _ => unreachable!("nothing fits an empty budget"),
-        }
-    }
-
     /// With its default slices, and its limits raised so that it takes the large lists.
     fn llguidance(&self) -> ParserFactory {
         let spelling = |token| {
@@ -229,15 +221,14 @@ impl Bench {
     fn memory(&self, name: &str, format: Format, source: &str, text: &str) {
         let tokens = self.encode(text);
         let before = LIVE.load(Relaxed);
-        let (grammar, _, compiling) = measure(|| self.compile(format, source));
+        let (grammar, time, compiling) = measure(|| self.compile(format, source));
         let compiled = (LIVE.load(Relaxed) - before) as f64 / 1e6;
         let (mean, _, growth) = measure(|| walk(&mut grammar.matcher(), &tokens));
         let held = (grammar.memory_bytes() + grammar.matcher_bytes(tokens.len())) as f64 / 1e6;
-        let reserved =
-            self.reserved_to_compile(format, source).max(grammar.memory_bytes() as f64 / 1e6);
-        let (count, used) = (tokens.len(), compiled + growth);
+        let reserved = grammar.peak_bytes() as f64 / 1e6;
+        let (count, used, time) = (tokens.len(), compiled + growth, time.as_secs_f64() * 1e3);
         println!(
-            "| {name} | {count} | {mean:.1} | {compiling:.1} of {reserved:.1} | {used:.1} of {held:.1} |"
+            "| {name} | {count} | {mean:.1} | {time:.0} | {compiling:.1} of {reserved:.1} | {used:.1} of {held:.1} |"
         );
     }
 }
@@ -249,7 +240,7 @@ fn alternatives(terms: &[String]) -> String {
 fn records(terms: &[String]) -> String {
     let mut text = String::new();
     for (index, term) in terms.iter().enumerate() {
-        write!(text, r#" {{"name": "{term}", "depths": [{index}, 2.5]}},"#).unwrap();
+        write!(text, r#"{{"name": "{term}", "depths": [{index}, 2.5]}}, "#).unwrap();
     }
     text
 }
@@ -262,14 +253,6 @@ fn main() {
     let vocabulary = Vocabulary::new(&tokenizer, &ledger).unwrap();
     println!("{} tokens, held in {:.1} MB", tokenizer.vocab_size(), ledger.promised() as f64 / 1e6);
     let mut bench = Bench { tokenizer, vocabulary, ledger, seed: 1 };
-    let (before, promised) = (LIVE.load(Relaxed), bench.ledger.promised());
-    let (_, time, peak) = measure(|| drop(bench.compile(Format::JsonSchema, "true")));
-    println!(
-        "the first schema adds {:.1} MB of {:.1} reserved, with a peak of {peak:.1}, in {time:.0?}",
-        (LIVE.load(Relaxed) - before) as f64 / 1e6,
-        (bench.ledger.promised() - promised) as f64 / 1e6,
-    );
-
     bench.term_lists();
 
     let terms = bench.terms(100_000);
@@ -285,7 +268,7 @@ fn main() {
     bench.growth("JSON Schema", Format::JsonSchema, SCHEMA, "[", &records(&terms[..5]));
 
     println!(
-        "\n| Grammar | Tokens | Mean token, µs | Compiling, MB | Running, MB |\n|---|---|---|---|---|"
+        "\n| Grammar | Tokens | Mean token, µs | Compile, ms | Compiling, MB | Running, MB |\n|---|---|---|---|---|---|"
     );
     let (list, json) = (bench.list(&terms, 20_000), format!("[{}", records(&terms[..500])));
     let prose = terms[..80].join(" ");
@@ -294,10 +277,41 @@ fn main() {
     bench.memory("JSON Schema", Format::JsonSchema, SCHEMA, &json);
     bench.memory("`[^,]{1,2000}`", Format::Gbnf, "root ::= [^,]{1,2000}", &prose);
     let bounded = r#"{"type": "string", "maxLength": 2000}"#;
-    bench.memory("A string with `maxLength`", Format::JsonSchema, bounded, &format!("\"{prose}"));
+    bench.memory(
+        "A string with `maxLength` 2,000",
+        Format::JsonSchema,
+        bounded,
+        &format!("\"{prose}"),
+    );
+    let sentence = format!("\"{}\"", terms[..3].join(" "));
+    bench.memory(
+        "A string with `maxLength` 80",
+        Format::JsonSchema,
+        &bounded.replace("2000", "80"),
+        &sentence,
+    );
+    let link = r#"{"type": "string", "format": "uri", "minLength": 1, "maxLength": 2083}"#;
+    let path = format!(
+        "\"https://example.org/{}",
+        prose.replace(|it: char| !it.is_ascii_alphabetic(), "/")
+    );
+    bench.memory("A `uri` with `maxLength` 2,083", Format::JsonSchema, link, &path);
+    let members = terms[..1000].iter().map(|term| format!("\"{term}\": 1"));
+    let members = format!("{{{}}}", members.collect::<Vec<_>>().join(", "));
+    bench.memory(
+        "An object of 1,000 free keys",
+        Format::JsonSchema,
+        r#"{"type": "object"}"#,
+        &members,
+    );
+    let declared =
+        terms[..1000].iter().map(|term| (term.clone(), serde_json::json!({"type": "integer"})));
+    let declared =
+        serde_json::json!({"type": "object", "properties": serde_json::Map::from_iter(declared)});
+    bench.memory("1,000 optional properties", Format::JsonSchema, &declared.to_string(), &members);
     let anywhere = with_terms(r#"root ::= [^.]* term ".""#, 100_000);
     bench.memory("Free text, then one of 100,000 terms", Format::Gbnf, &anywhere, &prose);
     let choices = serde_json::json!({"type": "array", "items": {"enum": terms[..10_000]}});
-    let chosen = serde_json::json!(terms[..1000]).to_string();
+    let chosen = serde_json::json!(terms[..1000]).to_string().replace(',', ", ");
     bench.memory("An `enum` of 10,000 terms", Format::JsonSchema, &choices.to_string(), &chosen);
 }

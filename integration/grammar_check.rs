@@ -103,7 +103,7 @@ fn a_json_schema_is_checked_too() {
     assert!(cut.contains("the text ends too early"), "{cut}");
     let unsupported = check(r#"{"not": {"type": "string"}}"#, None);
     assert_eq!(unsupported.status, 2);
-    assert!(unsupported.stderr.contains("unsupported keywords"), "{}", unsupported.stderr);
+    assert!(unsupported.stderr.contains("\"not\" is not supported"), "{}", unsupported.stderr);
 }
 
 #[test]

@@ -26,5 +26,6 @@ mod mlx;
 mod plan;
 mod run;
 mod same_answer;
+mod schemas;
 mod traces;
 mod weights;

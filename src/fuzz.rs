@@ -43,20 +43,49 @@ pub fn gguf(input: &[u8]) {
     }
 }
 
+const END: TokenId = 256;
+const WORDS: [&str; 4] = ["ab", "\", \"", "é", "12"];
+static VOCABULARY: LazyLock<Arc<Vocabulary>> = LazyLock::new(|| {
+    let bytes: Vec<_> = (0..=u8::MAX).collect();
+    let mut tokens: Vec<_> = bytes.chunks(1).map(|byte| (byte, TokenKind::Text)).collect();
+    tokens.extend([(&b"<end>"[..], TokenKind::End), (b"<think>", TokenKind::Control)]);
+    tokens.extend(WORDS.map(|word| (word.as_bytes(), TokenKind::Text)));
+    Vocabulary::from_tokens(tokens.into_iter(), &Ledger::new(GIB)).expect("it fits")
+});
+
+/// A JSON Schema, a zero byte, and bytes that each choose among the allowed bytes.
+///
+/// The schema is refused in one line, or else it has no dead end, and a whole text is JSON that
+/// `grammar check` accepts.
+pub fn schema(input: &[u8]) {
+    let (source, choices) =
+        input.split_at(input.iter().position(|&it| it == 0).unwrap_or(input.len()));
+    let (source, ledger) = (String::from_utf8_lossy(source), Ledger::new(8 * MIB));
+    let grammar = match Grammar::compile(Format::JsonSchema, &source, &VOCABULARY, &ledger) {
+        Ok(grammar) => grammar,
+        Err(refusal) => return assert_one_line(&refusal.to_string()),
+    };
+    let (mut matcher, mut text) = (grammar.matcher(), Vec::new());
+    for choice in choices.iter().chain(input).take(100) {
+        let mask = matcher.mask(matcher.committed()).expect("a way on");
+        let bytes: Vec<_> = (0..=u8::MAX).filter(|&byte| mask.allows(byte.into())).collect();
+        let Some(&byte) = bytes.iter().cycle().nth(usize::from(*choice)) else { break };
+        matcher.commit(byte.into()).expect("what the mask allows");
+        text.push(byte);
+    }
+    if matcher.is_complete(matcher.committed()) {
+        let text = String::from_utf8(text).expect("UTF-8");
+        serde_json::from_str::<serde_json::Value>(&text).expect("JSON");
+        let report = grammar::check(Format::JsonSchema, &source, Some(&text)).expect("it compiled");
+        assert_eq!(report.verdict, Some(Verdict::Match), "{text}");
+    }
+}
+
 /// A grammar, a zero byte and a text.
 ///
 /// The grammar is refused in one line, or else its masks agree with its commits at every token, and
 /// with `grammar check` on whether the text matches.
 pub fn gbnf(input: &[u8]) {
-    const END: TokenId = 256;
-    const WORDS: [&str; 4] = ["ab", "\", \"", "é", "12"];
-    static VOCABULARY: LazyLock<Arc<Vocabulary>> = LazyLock::new(|| {
-        let bytes: Vec<_> = (0..=u8::MAX).collect();
-        let mut tokens: Vec<_> = bytes.chunks(1).map(|byte| (byte, TokenKind::Text)).collect();
-        tokens.extend([(&b"<end>"[..], TokenKind::End), (b"<think>", TokenKind::Control)]);
-        tokens.extend(WORDS.map(|word| (word.as_bytes(), TokenKind::Text)));
-        Vocabulary::from_tokens(tokens.into_iter(), &Ledger::new(GIB)).expect("it fits")
-    });
     let input = String::from_utf8_lossy(input);
     let (source, text) = input.split_once('\0').unwrap_or((&input, ""));
     let grammar = match Grammar::compile(Format::Gbnf, source, &VOCABULARY, &Ledger::new(GIB / 2)) {
@@ -144,8 +173,9 @@ fn assert_one_line(message: &str) {
 #[test]
 fn the_seeds_and_what_fuzzing_has_found_pass() {
     let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/inputs");
-    let targets: [fn(&[u8]); 4] = [gguf, gbnf, journal, template];
-    for (name, target) in ["gguf", "gbnf", "journal", "template"].into_iter().zip(targets) {
+    let targets: [fn(&[u8]); 5] = [gguf, gbnf, journal, schema, template];
+    for (name, target) in ["gguf", "gbnf", "journal", "schema", "template"].into_iter().zip(targets)
+    {
         for entry in root.join(name).read_dir().unwrap().map(Result::unwrap) {
             eprintln!("{:?}", entry.path());
             target(&std::fs::read(entry.path()).unwrap());

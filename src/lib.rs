@@ -40,7 +40,7 @@ pub mod bench {
         Segment, Span,
     };
     pub use crate::checkpoint::{Checkpoint, Factors, Tensor, TextSource, WeightType, resolve};
-    pub use crate::grammar::{Format, Grammar, GrammarError, Matcher, Vocabulary};
+    pub use crate::grammar::{Format, Grammar, Matcher, Vocabulary};
     pub use crate::memory::{Ledger, Region, system};
     pub use crate::stream::{
         BandSource, DeviceMemory, IoChoice, Matrix, Placing, ReadPlan, Streamer, StreamerSettings,

@@ -10,8 +10,6 @@ use crate::error::{Result, bad_input, failed};
 use crate::grammar::{self, Format, GrammarError, Verdict};
 
 const MAX_TEXT_BYTES: usize = 16 << 20;
-/// A larger grammar is compiled only by the engine, whose ledger counts the memory.
-const EARLY_CHECK_BYTES: usize = 64 << 10;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -70,8 +68,8 @@ impl<'a> GrammarFile<'a> {
     pub fn read(path: Option<&'a Path>, model: &str) -> Result<Option<Self>> {
         let Some(path) = path else { return Ok(None) };
         let (format, source) = input::read_grammar(path)?;
-        if !Path::new(model).exists() && source.len() <= EARLY_CHECK_BYTES {
-            grammar::check(format, &source, None)
+        if !Path::new(model).exists() {
+            grammar::check_early(format, &source)
                 .map_err(|error| bad_input!("{path:?}: {error}"))?;
         }
         Ok(Some(Self { path, format, source: source.into() }))

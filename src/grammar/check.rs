@@ -2,7 +2,10 @@
 
 use super::location::Location;
 use super::{Format, GrammarError, Summary, gbnf, prepare, schema};
+use crate::memory::{Ledger, MIB};
 use crate::show::one_line;
+
+const EARLY_BYTES: u64 = 8 * MIB;
 
 pub struct Report {
     pub summary: Summary,
@@ -28,10 +31,32 @@ pub struct Mismatch {
 
 /// Compiles a grammar, and says whether a text is a complete match of it.
 pub fn check(format: Format, source: &str, text: Option<&str>) -> Result<Report, GrammarError> {
-    let source = prepare(format, source)?;
+    check_within(format, source, text, u64::MAX)
+}
+
+/// Looks for a mistake before there is a budget to charge. A grammar that needs more than a little
+/// memory passes unchecked.
+pub fn check_early(format: Format, source: &str) -> Result<(), GrammarError> {
+    match check_within(format, source, None, EARLY_BYTES) {
+        Ok(_) | Err(GrammarError::Memory(_)) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+fn check_within(
+    format: Format,
+    source: &str,
+    text: Option<&str>,
+    bytes: u64,
+) -> Result<Report, GrammarError> {
+    let (source, ledger) = (prepare(format, source)?, Ledger::new(bytes));
     match format {
-        Format::Gbnf => gbnf::check(source, text),
-        Format::JsonSchema => schema::check(source, text),
+        Format::Gbnf => gbnf::check(gbnf::translate(source, None, &ledger)?, text),
+        // Blanks at the end are no part of a JSON value, and editors add one.
+        Format::JsonSchema => gbnf::check(
+            schema::translate(source, text.is_some(), &ledger)?,
+            text.map(|text| text.trim_end_matches([' ', '\t', '\r', '\n'])),
+        ),
     }
 }
 

@@ -52,11 +52,6 @@ impl TokenMask {
             self.words[index] &= !bits;
         }
     }
-
-    /// The tokens that both this mask and `words` allow.
-    pub(super) fn intersection(&self, words: &[u32]) -> Self {
-        Self { words: self.words.iter().zip(words).map(|(ours, theirs)| ours & theirs).collect() }
-    }
 }
 
 /// The index of each word that a range touches, with the range's bits in it.

@@ -6,6 +6,7 @@
 
 mod check;
 mod descriptions;
+mod fault;
 pub mod file;
 mod gbnf;
 mod location;
@@ -21,11 +22,11 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-pub use self::check::{Verdict, check};
+pub use self::check::{Verdict, check, check_early};
 pub use self::descriptions::{DESCRIBING_BYTES, descriptions};
-use self::gbnf::{Gbnf, GbnfWalker};
+use self::gbnf::{Gbnf, GbnfWalker, Limits, Translation};
 pub use self::mask::TokenMask;
-use self::schema::{Schema, SchemaWalker};
+pub use self::schema::with_flexible_whitespace;
 pub use self::tree::State;
 #[cfg(any(test, fuzzing))]
 pub use self::vocabulary::TokenKind;
@@ -62,16 +63,12 @@ pub struct Summary {
     pub warnings: Vec<String>,
 }
 
-enum Compiled {
-    Gbnf(Arc<Gbnf>),
-    Schema(Arc<Schema>),
-}
-
 /// A compiled grammar. It holds its own share of the memory budget, caches included.
 pub struct Grammar {
     id: String,
     summary: Summary,
-    compiled: Compiled,
+    format: Format,
+    compiled: Arc<Gbnf>,
 }
 
 impl Grammar {
@@ -81,18 +78,10 @@ impl Grammar {
         vocabulary: &Arc<Vocabulary>,
         ledger: &Arc<Ledger>,
     ) -> Result<Arc<Self>, GrammarError> {
-        let text = prepare(format, source)?;
-        let (compiled, summary) = match format {
-            Format::Gbnf => {
-                let (gbnf, summary) = Gbnf::compile(text, vocabulary, ledger)?;
-                (Compiled::Gbnf(Arc::new(gbnf)), summary)
-            }
-            Format::JsonSchema => {
-                let (schema, summary) = Schema::compile(text, vocabulary, ledger)?;
-                (Compiled::Schema(Arc::new(schema)), summary)
-            }
-        };
-        Ok(Arc::new(Self { id: content_id(format, source), summary, compiled }))
+        let (translation, limits) = translate(format, source, vocabulary, ledger)?;
+        let (compiled, summary) = Gbnf::new(translation, limits, vocabulary)?;
+        let (id, compiled) = (content_id(format, source), Arc::new(compiled));
+        Ok(Arc::new(Self { id, summary, format, compiled }))
     }
 
     /// A hash of the format and the source.
@@ -101,10 +90,7 @@ impl Grammar {
     }
 
     pub fn format(&self) -> Format {
-        match self.compiled {
-            Compiled::Gbnf(_) => Format::Gbnf,
-            Compiled::Schema(_) => Format::JsonSchema,
-        }
+        self.format
     }
 
     pub fn rules(&self) -> usize {
@@ -112,38 +98,44 @@ impl Grammar {
     }
 
     pub fn memory_bytes(&self) -> u64 {
-        match &self.compiled {
-            Compiled::Gbnf(gbnf) => gbnf.memory_bytes(),
-            Compiled::Schema(schema) => schema.memory_bytes(),
-        }
+        self.compiled.memory_bytes()
     }
 
     /// The most that compiling it had reserved.
     pub fn peak_bytes(&self) -> u64 {
-        match &self.compiled {
-            Compiled::Gbnf(gbnf) => gbnf.peak_bytes,
-            Compiled::Schema(schema) => schema.peak_bytes,
-        }
+        self.compiled.peak_bytes
     }
 
     pub fn warnings(&self) -> &[String] {
         &self.summary.warnings
     }
 
-    /// An upper bound on one matcher's own memory over this many tokens. The engine reserves it.
-    pub fn matcher_bytes(&self, max_tokens: usize) -> u64 {
-        match &self.compiled {
-            Compiled::Gbnf(gbnf) => GbnfWalker::max_bytes(gbnf),
-            Compiled::Schema(_) => SchemaWalker::max_bytes(max_tokens),
-        }
+    /// An upper bound on one matcher's own memory, whatever its length. The engine reserves it.
+    pub fn matcher_bytes(&self, _max_tokens: usize) -> u64 {
+        GbnfWalker::max_bytes(&self.compiled.limits)
     }
 
     pub fn matcher(&self) -> Matcher {
-        Matcher(match &self.compiled {
-            Compiled::Gbnf(gbnf) => Box::new(GbnfWalker::new(Arc::clone(gbnf))),
-            Compiled::Schema(schema) => Box::new(SchemaWalker::new(Arc::clone(schema))),
-        })
+        Matcher(GbnfWalker::new(Arc::clone(&self.compiled)))
     }
+}
+
+fn translate(
+    format: Format,
+    source: &str,
+    vocabulary: &Vocabulary,
+    ledger: &Arc<Ledger>,
+) -> Result<(Translation, Limits), GrammarError> {
+    let text = prepare(format, source)?;
+    let translation = match format {
+        Format::Gbnf => gbnf::translate(text, Some(vocabulary), ledger)?,
+        Format::JsonSchema => schema::translate(text, false, ledger)?,
+    };
+    let limits = match format {
+        Format::Gbnf => Limits::for_gbnf(&translation.automaton, vocabulary),
+        Format::JsonSchema => Limits::for_schema(&translation.automaton, vocabulary),
+    };
+    Ok((translation, limits))
 }
 
 /// Checks the size of a source, and drops a byte order mark.
@@ -177,20 +169,16 @@ pub fn memory_need(
     vocabulary: &Arc<Vocabulary>,
     ledger: &Arc<Ledger>,
 ) -> Result<u64, GrammarError> {
-    let grammar = Grammar::compile(format, source, vocabulary, ledger)?;
-    Ok(grammar.peak_bytes().max(grammar.memory_bytes() + grammar.matcher_bytes(0)))
-}
-
-/// The same schema, with the white space between the parts of its JSON left to the model.
-pub fn with_flexible_whitespace(source: &str) -> String {
-    const KEYWORD: &str = r#""x-whitespace":"flexible""#;
-    match source.trim_start_matches('\u{feff}').trim() {
-        "true" => format!("{{{KEYWORD}}}"),
-        schema => match schema.strip_suffix('}').map(str::trim_end) {
-            Some("{") => format!("{{{KEYWORD}}}"),
-            Some(members) => format!("{members},{KEYWORD}}}"),
-            None => source.into(),
-        },
+    match translate(format, source, vocabulary, ledger) {
+        Ok((translation, limits)) => {
+            let running =
+                translation.held_bytes(&limits, vocabulary) + GbnfWalker::max_bytes(&limits);
+            Ok(running.max(translation.reservation.bytes()))
+        }
+        Err(GrammarError::Memory(_)) if format == Format::Gbnf => {
+            gbnf::most_needed(prepare(format, source)?, vocabulary)
+        }
+        Err(error) => Err(error),
     }
 }
 
@@ -198,18 +186,8 @@ fn not_allowed(token: TokenId) -> GrammarError {
     GrammarError::Stuck(format!("the grammar does not allow token {token} here"))
 }
 
-/// What each format does for a [`Matcher`].
-trait Walker: Send {
-    fn advance(&mut self, from: State, token: TokenId) -> Result<State, GrammarError>;
-    fn mask(&mut self, state: State) -> Result<Arc<TokenMask>, GrammarError>;
-    fn is_complete(&mut self, state: State) -> Result<bool, GrammarError>;
-    fn forced_bytes(&mut self, state: State, limit: usize) -> Result<Vec<u8>, GrammarError>;
-    fn commit(&mut self, token: TokenId) -> Result<(), GrammarError>;
-    fn discard_tentative(&mut self);
-}
-
 /// One request's walk through a grammar: the committed text, and a tree of tentative continuations.
-pub struct Matcher(Box<dyn Walker>);
+pub struct Matcher(GbnfWalker);
 
 impl Matcher {
     pub fn committed(&self) -> State {

@@ -61,6 +61,16 @@ impl TokenTrie {
         Some(self.tokens[node]).filter(|&token| token != NO_TOKEN)
     }
 
+    /// The tokens that begin with a node's bytes, without their twins.
+    pub fn tokens_from(&self, node: usize) -> impl Iterator<Item = TokenId> {
+        let below = |level: &Range<usize>| {
+            let level =
+                self.first_children[level.start] as usize..self.first_children[level.end] as usize;
+            (!level.is_empty()).then_some(level)
+        };
+        std::iter::successors(Some(node..node + 1), below).flatten().filter_map(|it| self.token(it))
+    }
+
     pub fn twins(&self) -> &[(TokenId, TokenId)] {
         &self.twins
     }

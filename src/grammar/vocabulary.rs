@@ -2,9 +2,6 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use super::schema::SchemaTokens;
 use super::trie::TokenTrie;
 use super::{GrammarError, TokenMask};
 use crate::memory::{Ledger, Reservation};
@@ -39,7 +36,8 @@ pub struct Vocabulary {
     pub(super) nameable: TokenMask,
     /// The length in bytes of the longest text token.
     pub(super) longest: usize,
-    for_schemas: Mutex<Option<Arc<SchemaTokens>>>,
+    /// The text tokens with a comma, and those of them in which it follows a bracket or another.
+    pub(super) commas: [Vec<TokenId>; 2],
     /// What building it took.
     pub peak_bytes: u64,
     reservation: Reservation,
@@ -106,6 +104,14 @@ impl Vocabulary {
         specials.sort_unstable();
         let specials = specials.into_iter().map(|(_, token)| token).collect();
         let longest = texts.iter().map(|(bytes, _)| bytes.len()).max().unwrap_or(0);
+        let commas = [0, 1].map(|before| {
+            let has_comma = |bytes: &[u8]| {
+                bytes.iter().filter(|byte| b"[{,".contains(byte)).skip(before).any(|&it| it == b',')
+            };
+            texts.iter().filter(|it| has_comma(it.0)).map(|it| it.1).collect::<Vec<_>>()
+        });
+        let tables =
+            tables + commas.iter().map(|it| it.capacity() * size_of::<TokenId>()).sum::<usize>();
         let trie = TokenTrie::new(texts);
         reservation.resize((tables + trie.nodes() * TokenTrie::BYTES_PER_NODE) as u64)?;
         Ok(Arc::new(Self {
@@ -118,21 +124,10 @@ impl Vocabulary {
             whole_text,
             nameable,
             longest,
-            for_schemas: Mutex::new(None),
+            commas,
             peak_bytes: peak as u64,
             reservation,
         }))
-    }
-
-    /// Built on first use, since it is several times the size of all else here.
-    pub(super) fn for_schemas(
-        &self,
-        ledger: &Arc<Ledger>,
-    ) -> Result<Arc<SchemaTokens>, GrammarError> {
-        match &mut *self.for_schemas.lock() {
-            Some(tokens) => Ok(Arc::clone(tokens)),
-            absent => Ok(Arc::clone(absent.insert(Arc::new(SchemaTokens::new(self, ledger)?)))),
-        }
     }
 
     pub(super) fn size(&self) -> usize {

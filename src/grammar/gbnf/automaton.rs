@@ -25,9 +25,13 @@ pub enum Node {
     Fork(u32),
     Call(u32),
     Token(u32),
+    /// Where a procedure with gates returns to. Its item's runs count the gates that were passed, up
+    /// to the `max` of this entry of the calls.
+    Counter(u32),
+    Gate(u32),
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Edge {
     pub low: u8,
     pub high: u8,
@@ -43,6 +47,16 @@ pub struct Call {
     /// Zero if the procedure matches the empty text, so that only runs that match bytes count.
     pub min: u32,
     pub max: Option<u32>,
+    pub next: NodeId,
+    /// Of a counter, the most that one of its gates needs.
+    pub slack: u32,
+}
+
+/// Counts one character of a string whose length is bounded.
+#[derive(Debug, Clone, Copy)]
+pub struct Gate {
+    /// It opens if the counter has room for this many: the character, and the shortest ending.
+    pub needs: u32,
     pub next: NodeId,
 }
 
@@ -60,10 +74,16 @@ pub struct Automaton {
     /// For each fork, the number of its targets and then the targets.
     pub forks: Vec<u32>,
     pub calls: Vec<Call>,
+    pub gates: Vec<Gate>,
     pub token_edges: Vec<TokenEdge>,
+    /// A node that reads nothing. It is open after the bracket or comma before a JSON key or item
+    /// that must differ from the others.
+    pub distinct: Option<NodeId>,
     /// About how many alternatives can be open at once with no ambiguity. Limits grow with it.
     pub breadth: usize,
     pub has_classes: bool,
+    /// What one mask may add to the cache in the strings of a schema.
+    pub wide_mask_bytes: usize,
 }
 
 impl Automaton {
@@ -113,6 +133,7 @@ impl Automaton {
             + size_of_val(&self.edges[..])
             + size_of_val(&self.forks[..])
             + size_of_val(&self.calls[..])
+            + size_of_val(&self.gates[..])
             + size_of_val(&self.token_edges[..])
     }
 }

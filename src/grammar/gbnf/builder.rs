@@ -157,7 +157,7 @@ impl<'a> Builder<'a> {
         let entry = self.procedure(body);
         let rank = self.analysis.ranks[body as usize];
         let min = if self.analysis.nullable[body as usize] { 0 } else { min };
-        self.automaton.calls.push(Call { entry, rank, min, max, next });
+        self.automaton.calls.push(Call { entry, rank, min, max, next, slack: 0 });
         Node::Call(self.automaton.calls.len() as u32 - 1)
     }
 

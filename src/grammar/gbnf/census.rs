@@ -19,11 +19,13 @@ const RANGE_BYTES: usize = 64;
 /// Upper bounds.
 pub struct Census {
     pub nodes: usize,
+    /// No more alternatives than this are open at once.
+    pub bars: usize,
     pub peak_bytes: u64,
 }
 
 pub fn take(source: &str) -> Result<Census, Fault> {
-    let mut census = Census { nodes: 2, peak_bytes: 64 * KIB };
+    let mut census = Census { nodes: 2, bars: 0, peak_bytes: 64 * KIB };
     let mut lexer = Lexer::new(source);
     let mut items_in_alternative = 0;
     loop {
@@ -51,6 +53,7 @@ pub fn take(source: &str) -> Result<Census, Fault> {
             _ => items_in_alternative + 1,
         };
         census.nodes += nodes;
+        census.bars += usize::from(lexeme == Lexeme::Bar);
         census.peak_bytes += (nodes * NODE_BYTES + bytes) as u64;
         if census.peak_bytes > MAX_PEAK_BYTES {
             let limit = Bytes(MAX_PEAK_BYTES);

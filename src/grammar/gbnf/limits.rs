@@ -20,29 +20,55 @@ pub struct Limits {
     pub masks: usize,
     /// A mask is worth keeping if it took this many steps in the token trie.
     pub costly_mask_steps: usize,
+    /// Whether a request remembers JSON keys and items.
+    pub has_distinct: bool,
 }
 
 impl Limits {
-    pub fn for_decoding(automaton: &Automaton, vocabulary: &Vocabulary) -> Self {
+    pub fn for_gbnf(automaton: &Automaton, vocabulary: &Vocabulary) -> Self {
+        Self::for_size(automaton.bytes(), automaton.breadth, automaton.has_classes, vocabulary)
+    }
+
+    /// The same from the facts of an automaton. No limit shrinks as one of them grows.
+    pub fn for_size(
+        bytes: usize,
+        breadth: usize,
+        has_classes: bool,
+        vocabulary: &Vocabulary,
+    ) -> Self {
         // A mask reaches no more states than the grammar has places, or the tokens have prefixes.
         // Only a class lets every prefix through, each perhaps into the middle of several terms.
-        let per_prefix = if automaton.has_classes { 224 } else { 48 };
-        let for_wide_masks = (8 * automaton.bytes()).min(per_prefix * vocabulary.trie.nodes());
-        Self { masks: 128, ..Self::with_cache(automaton, 5 * MIB / 2 + for_wide_masks) }
+        let per_prefix = if has_classes { 224 } else { 48 };
+        let for_wide_masks = (8 * bytes).min(per_prefix * vocabulary.trie.nodes());
+        Self { masks: 128, ..Self::with_cache(breadth, 5 * MIB / 2 + for_wide_masks) }
+    }
+
+    /// Far smaller, since each request may bring a schema of its own. JSON is read in one way, or in
+    /// one for each option of a union, and it nests less deeply than what GBNF is used for.
+    pub fn for_schema(automaton: &Automaton, vocabulary: &Vocabulary) -> Self {
+        let for_size = (4 * automaton.bytes()).min(16 * vocabulary.trie.nodes());
+        Self {
+            open_items: 1024 + 8 * automaton.breadth,
+            masks: (16 + automaton.calls.len()).min(128),
+            has_distinct: automaton.distinct.is_some(),
+            ..Self::with_cache(automaton.breadth, MIB / 2 + for_size + automaton.wide_mask_bytes)
+        }
     }
 
     /// Checking a text has the process to itself, so it can nest deeper.
     pub fn for_checking(automaton: &Automaton) -> Self {
-        Self::with_cache(automaton, 64 * MIB)
+        let limits = Self::with_cache(automaton.breadth, 64 * MIB);
+        Self { open_items: limits.open_items + 4 * automaton.breadth, ..limits }
     }
 
-    fn with_cache(automaton: &Automaton, cache_bytes: usize) -> Self {
+    fn with_cache(breadth: usize, cache_bytes: usize) -> Self {
         Self {
-            cache_bytes: cache_bytes + 512 * automaton.breadth,
-            work: 2_000_000 + 256 * automaton.breadth,
-            open_items: 16_384 + 4 * automaton.breadth,
+            cache_bytes: cache_bytes + 512 * breadth,
+            work: 2_000_000 + 256 * breadth,
+            open_items: 16_384 + 4 * breadth,
             masks: 0,
             costly_mask_steps: 128,
+            has_distinct: false,
         }
     }
 

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::automaton::{ACCEPT, Automaton, ByteSet, Node, NodeId, RETURN, TokenEdge};
 use super::limits::Limits;
-use super::store::{EMPTY, Item, SetId, Store};
+use super::store::{EMPTY, Item, SetId, Store, call_at};
 
 /// What a remembered transition is charged: an entry of a hash table that has just grown.
 const TRANSITION_BYTES: usize = 40;
@@ -92,6 +92,12 @@ impl Machine {
 
     pub fn accepts(&self, position: Position) -> bool {
         self.open_items(position).next().is_some_and(|item| item.node == ACCEPT)
+    }
+
+    /// See [`Automaton::distinct`]. Its node is among the first, and items are sorted by node.
+    pub fn wants_distinct(&self, position: Position) -> bool {
+        let mut nodes = self.open_items(position).map(|item| Some(item.node));
+        nodes.find(|&node| node >= self.automaton.distinct) == Some(self.automaton.distinct)
     }
 
     pub fn open_items(&self, position: Position) -> impl Iterator<Item = Item> {
@@ -226,6 +232,22 @@ impl Machine {
                     if let Some(runs) = item.runs.again(call) {
                         let caller = if runs.is_last(call) { after } else { Item { runs, ..item } };
                         closure.calls.push((call.rank, call.entry, caller));
+                    }
+                }
+                Node::Counter(call) => {
+                    closure.visit(Item::new(self.automaton.calls[call as usize].next, item.then));
+                }
+                Node::Gate(gate) => {
+                    let gate = self.automaton.gates[gate as usize];
+                    let counters = self.store.items(item.then);
+                    work += counters.len();
+                    closure.members.extend(counters.iter().filter_map(|counter| {
+                        let runs = counter.runs.past(&gate, call_at(&self.automaton, counter)?)?;
+                        Some(Item { runs, ..*counter })
+                    }));
+                    if !closure.members.is_empty() {
+                        let counters = self.intern(&mut closure.members)?;
+                        closure.visit(Item::new(gate.next, counters));
                     }
                 }
                 _ => closure.open.push(item),

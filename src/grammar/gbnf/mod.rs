@@ -1,14 +1,15 @@
-//! The GBNF engine.
+//! The GBNF engine, which runs JSON Schemas too.
 //!
 //! Compiling: [`lexer`], [`parser`], [`analysis`] and [`builder`] make an [`automaton`].
 //! Matching: a [`machine`] runs it over bytes and a [`reader`] over tokens. Requests share the
-//! machine through a [`cache`], and each has a [`walker`].
+//! machine through a [`cache`], and each has a [`walker`], which keeps JSON keys [`distinct`].
 
 mod analysis;
-mod automaton;
+pub mod automaton;
 mod builder;
 mod cache;
 mod census;
+mod distinct;
 mod lexer;
 mod limits;
 mod machine;
@@ -16,6 +17,7 @@ mod parser;
 mod reader;
 mod store;
 mod syntax;
+mod text;
 mod tokens;
 mod walker;
 
@@ -25,87 +27,70 @@ use parking_lot::Mutex;
 
 use self::automaton::Automaton;
 use self::cache::{Cache, SavedPosition};
-use self::limits::Limits;
+pub use self::limits::Limits;
 use self::machine::Exhausted;
 use self::reader::TokenReader;
+pub use self::text::check;
 use self::tokens::TokenSets;
 pub use self::walker::GbnfWalker;
-use super::check::{Mismatch, Report, Verdict};
-use super::location::Location;
+use super::fault::{Fault, Warnings};
 use super::{GrammarError, Summary, Vocabulary};
 use crate::memory::{Ledger, Reservation};
 use crate::show::one_line;
 
-const MAX_WARNINGS: usize = 20;
-
 const TOO_MUCH_WORK: &str = "one step is beyond the grammar's work limit: \
     the text nests too deeply, or the grammar can read it in too many ways";
-
-/// What is wrong with a source, and at which byte.
-#[derive(Debug)]
-struct Fault {
-    at: usize,
-    cause: String,
-}
-
-impl Fault {
-    fn new(at: usize, cause: impl Into<String>) -> Self {
-        Self { at, cause: cause.into() }
-    }
-
-    fn describe(&self, source: &str) -> String {
-        format!("{}: {}", Location::of(source, self.at), self.cause)
-    }
-}
-
-#[derive(Default)]
-struct Warnings {
-    first: Vec<Fault>,
-    others: usize,
-}
-
-impl Warnings {
-    fn add(&mut self, at: usize, cause: impl FnOnce() -> String) {
-        if self.first.len() < MAX_WARNINGS {
-            self.first.push(Fault::new(at, cause()));
-        } else {
-            self.others += 1;
-        }
-    }
-
-    fn describe(mut self, source: &str) -> Vec<String> {
-        self.first.sort_by_key(|warning| warning.at);
-        let others = (self.others > 0).then(|| format!("and {} more warnings", self.others));
-        self.first.iter().map(|warning| warning.describe(source)).chain(others).collect()
-    }
-}
 
 /// A name from the source, fit for a message.
 fn quote(name: &str) -> String {
     one_line(name, 64)
 }
 
+/// An automaton, and the reservation that it was made under, still at its peak.
+pub struct Translation {
+    pub automaton: Automaton,
+    pub literals: TokenSets,
+    pub summary: Summary,
+    pub reservation: Reservation,
+}
+
+impl Translation {
+    /// What it holds once it runs, with its caches at their full size.
+    pub fn held_bytes(&self, limits: &Limits, vocabulary: &Vocabulary) -> u64 {
+        (self.automaton.bytes() + self.literals.bytes()) as u64
+            + limits.bytes(vocabulary.mask_bytes())
+    }
+}
+
 /// Without a vocabulary, token literals stay unresolved.
-fn translate(
+pub fn translate(
     source: &str,
-    node_bound: usize,
     vocabulary: Option<&Vocabulary>,
-) -> Result<(Automaton, TokenSets, Summary), Fault> {
+    ledger: &Arc<Ledger>,
+) -> Result<Translation, GrammarError> {
+    let invalid = |fault: Fault| fault.into_error(source);
+    let census = census::take(source).map_err(invalid)?;
+    let reservation = ledger.reserve(census.peak_bytes)?;
     let mut warnings = Warnings::default();
-    let syntax = parser::parse(source, &mut warnings)?;
-    let analysis = analysis::analyse(&syntax, &mut warnings)?;
+    let syntax = parser::parse(source, &mut warnings).map_err(invalid)?;
+    let analysis = analysis::analyse(&syntax, &mut warnings).map_err(invalid)?;
     let mut literals = TokenSets::default();
     if let Some(vocabulary) = vocabulary {
-        literals = TokenSets::resolve(&syntax, vocabulary)?;
+        literals = TokenSets::resolve(&syntax, vocabulary).map_err(invalid)?;
         tokens::warn_of_unspellable(&syntax, vocabulary, &mut warnings);
     }
     let rules = syntax.rules.iter().filter(|rule| rule.body.is_some()).count();
     let summary = Summary { rules, warnings: warnings.describe(source) };
-    Ok((builder::build(&syntax, &analysis, node_bound), literals, summary))
+    let automaton = builder::build(&syntax, &analysis, census.nodes);
+    Ok(Translation { automaton, literals, summary, reservation })
 }
 
-fn invalid(source: &str) -> impl Fn(Fault) -> GrammarError {
-    |fault| GrammarError::Invalid(fault.describe(source))
+/// An upper bound on what compiling a source and running one request take, found with no memory.
+pub fn most_needed(source: &str, vocabulary: &Vocabulary) -> Result<u64, GrammarError> {
+    let census = census::take(source).map_err(|fault| fault.into_error(source))?;
+    // The automaton is part of the peak.
+    let limits = Limits::for_size(census.peak_bytes as usize, census.bars, true, vocabulary);
+    Ok(census.peak_bytes + limits.bytes(vocabulary.mask_bytes()) + GbnfWalker::max_bytes(&limits))
 }
 
 fn too_wide_at_the_start(_: Exhausted) -> GrammarError {
@@ -116,7 +101,7 @@ fn too_wide_at_the_start(_: Exhausted) -> GrammarError {
 /// A grammar compiled for one vocabulary.
 pub struct Gbnf {
     reader: TokenReader,
-    limits: Limits,
+    pub limits: Limits,
     start: Arc<SavedPosition>,
     cache: Mutex<Cache>,
     pub peak_bytes: u64,
@@ -124,29 +109,15 @@ pub struct Gbnf {
 }
 
 impl Gbnf {
-    pub fn compile(
-        source: &str,
+    pub fn new(
+        translation: Translation,
+        limits: Limits,
         vocabulary: &Arc<Vocabulary>,
-        ledger: &Arc<Ledger>,
     ) -> Result<(Self, Summary), GrammarError> {
-        Self::compile_within(source, vocabulary, ledger, Limits::for_decoding)
-    }
-
-    fn compile_within(
-        source: &str,
-        vocabulary: &Arc<Vocabulary>,
-        ledger: &Arc<Ledger>,
-        limits: impl FnOnce(&Automaton, &Vocabulary) -> Limits,
-    ) -> Result<(Self, Summary), GrammarError> {
-        let census = census::take(source).map_err(invalid(source))?;
-        let mut reservation = ledger.reserve(census.peak_bytes)?;
-        let (automaton, literals, summary) =
-            translate(source, census.nodes, Some(vocabulary)).map_err(invalid(source))?;
-        let limits = limits(&automaton, vocabulary);
-        let held =
-            (automaton.bytes() + literals.bytes()) as u64 + limits.bytes(vocabulary.mask_bytes());
+        let held = translation.held_bytes(&limits, vocabulary);
+        let Translation { automaton, literals, summary, mut reservation } = translation;
+        let peak_bytes = held.max(reservation.bytes());
         reservation.resize(held)?;
-        let peak_bytes = held.max(census.peak_bytes);
 
         let reader = TokenReader { vocabulary: Arc::clone(vocabulary), literals };
         let mut cache = Cache::new(automaton, limits, vocabulary.longest);
@@ -166,54 +137,6 @@ impl Gbnf {
     }
 }
 
-pub fn check(source: &str, text: Option<&str>) -> Result<Report, GrammarError> {
-    let census = census::take(source).map_err(invalid(source))?;
-    let (automaton, _, summary) = translate(source, census.nodes, None).map_err(invalid(source))?;
-    if text.is_some() && !automaton.token_edges.is_empty() {
-        let cause = "the grammar names tokens, so only a model's tokens can match it, not a text";
-        return Err(GrammarError::Invalid(cause.into()));
-    }
-    let limits = Limits::for_checking(&automaton);
-    let mut cache = Cache::new(automaton, limits, usize::MAX);
-    let start = cache.machine.start().map_err(too_wide_at_the_start)?;
-    let verdict = text.map(|text| match_text(&mut cache, start, text)).transpose()?;
-    Ok(Report { summary, verdict })
-}
-
-fn match_text(
-    cache: &mut Cache,
-    mut position: machine::Position,
-    text: &str,
-) -> Result<Verdict, GrammarError> {
-    let mut offset = 0;
-    for character in text.split_inclusive(|_| true) {
-        let read = cache.run(position, |machine, from| {
-            let mut here = from;
-            for byte in character.bytes() {
-                let Some(next) = machine.read(here, byte)? else { return Ok((from, false)) };
-                here = next;
-            }
-            Ok((here, true))
-        });
-        let Ok((here, allowed)) = read else {
-            let location = Location::of(text, offset);
-            return Err(GrammarError::Stuck(format!("{location}: {TOO_MUCH_WORK}")));
-        };
-        position = here;
-        if !allowed {
-            break;
-        }
-        offset += character.len();
-    }
-    let may_end = cache.machine.accepts(position);
-    if may_end && offset == text.len() {
-        return Ok(Verdict::Match);
-    }
-    let next_bytes = cache.machine.next_bytes(position);
-    let expected = (0..=u8::MAX).filter(|&byte| next_bytes.contains(byte)).collect();
-    Ok(Verdict::Mismatch(Mismatch { offset, expected, may_end }))
-}
-
 #[cfg(test)]
 impl Gbnf {
     /// With a cache so small that it is evicted all the time, and that keeps every mask it can.
@@ -222,13 +145,11 @@ impl Gbnf {
         vocabulary: &Arc<Vocabulary>,
         cache_bytes: usize,
     ) -> Result<Self, GrammarError> {
-        let limits = |automaton: &Automaton, vocabulary: &Vocabulary| Limits {
-            cache_bytes,
-            masks: 3,
-            costly_mask_steps: 0,
-            ..Limits::for_decoding(automaton, vocabulary)
-        };
-        Ok(Self::compile_within(source, vocabulary, &Ledger::new(u64::MAX), limits)?.0)
+        let format = super::file::format(std::path::Path::new(""), source);
+        let (translation, limits) =
+            super::translate(format, source, vocabulary, &Ledger::new(u64::MAX))?;
+        let limits = Limits { cache_bytes, masks: 3, costly_mask_steps: 0, ..limits };
+        Ok(Self::new(translation, limits, vocabulary)?.0)
     }
 
     pub fn evictions(&self) -> u64 {

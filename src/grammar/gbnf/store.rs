@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::automaton::{Automaton, ByteSet, Call, Node, NodeId};
+use super::automaton::{Automaton, ByteSet, Call, Gate, Node, NodeId};
 
 pub type SetId = u32;
 
@@ -44,6 +44,13 @@ impl Runs {
         }
     }
 
+    /// The count after a gate, if the counter has room for what the gate needs.
+    pub fn past(self, gate: &Gate, counter: &Call) -> Option<Self> {
+        let has_room =
+            self.0 < 0 || counter.max.is_none_or(|max| self.0 as u32 + gate.needs <= max);
+        self.again(counter).filter(|_| has_room)
+    }
+
     /// Whether this run is the last that the repeat allows.
     pub fn is_last(self, call: &Call) -> bool {
         call.max.is_some_and(|max| self.0 == max as i32)
@@ -52,11 +59,12 @@ impl Runs {
     /// Forgets a count that makes no difference within the next `horizon` bytes.
     fn blurred(self, call: &Call, horizon: usize) -> Self {
         let beyond = |bound: u32| usize::try_from(bound as i32 - self.0).is_ok_and(|n| n > horizon);
+        let max = call.max.map(|max| max.saturating_sub(call.slack));
         if self <= Self::NONE {
             self
         } else if beyond(call.min) {
             Self::FAR_SHORT
-        } else if self.may_leave(call) && call.max.is_none_or(beyond) {
+        } else if self.may_leave(call) && max.is_none_or(beyond) {
             Self::FREE
         } else {
             self
@@ -217,9 +225,9 @@ impl Store {
     }
 }
 
-fn call_at<'a>(automaton: &'a Automaton, item: &Item) -> Option<&'a Call> {
+pub fn call_at<'a>(automaton: &'a Automaton, item: &Item) -> Option<&'a Call> {
     match automaton.node(item.node) {
-        Node::Call(call) => Some(&automaton.calls[call as usize]),
+        Node::Call(call) | Node::Counter(call) => Some(&automaton.calls[call as usize]),
         _ => None,
     }
 }

@@ -1,4 +1,4 @@
-//! One request's way through a GBNF grammar.
+//! One request's way through a grammar.
 //!
 //! A walker owns nothing in the shared cache. It keeps a recent position in saved form and the
 //! tokens since, so after an eviction it finds any of its states again by reading them once more.
@@ -6,11 +6,12 @@
 use std::sync::Arc;
 
 use super::cache::{Cache, SavedPosition};
-use super::machine::{Exhausted, Position};
+use super::distinct::{self, Cursor, Seen};
+use super::machine::{Exhausted, Machine, Position};
 use super::store::Snapshot;
-use super::{Gbnf, TOO_MUCH_WORK};
+use super::{Gbnf, Limits, TOO_MUCH_WORK};
 use crate::grammar::tree::Tree;
-use crate::grammar::{GrammarError, State, TokenMask, Walker, not_allowed};
+use crate::grammar::{GrammarError, State, TokenMask, not_allowed};
 use crate::text::TokenId;
 
 /// The committed position is saved, and its size checked, once in this many tokens.
@@ -28,6 +29,8 @@ pub struct GbnfWalker {
     saved: Arc<SavedPosition>,
     since_saved: Vec<TokenId>,
     tree: Tree<Sighting>,
+    /// Present if the grammar wants JSON keys or items to differ.
+    seen: Option<Seen>,
     /// Spent on the present tentative states. Without a bound, a large tree would stall the pass.
     tentative_work: u64,
 }
@@ -45,11 +48,37 @@ impl GbnfWalker {
         let tree = Tree::new(Sighting { generation: cache.generation(), position });
         drop(cache);
         let saved = Arc::clone(&grammar.start);
-        Self { grammar, saved, since_saved: Vec::new(), tree, tentative_work: 0 }
+        let seen = grammar.limits.has_distinct.then(Seen::default);
+        Self { grammar, saved, since_saved: Vec::new(), tree, seen, tentative_work: 0 }
     }
 
-    pub fn max_bytes(grammar: &Gbnf) -> u64 {
-        Tree::<Sighting>::MAX_BYTES + (grammar.limits.open_items * Snapshot::BYTES_PER_ITEM) as u64
+    pub fn max_bytes(limits: &Limits) -> u64 {
+        let seen = if limits.has_distinct { distinct::MAX_BYTES } else { 0 };
+        Tree::<Sighting>::MAX_BYTES + (limits.open_items * Snapshot::BYTES_PER_ITEM + seen) as u64
+    }
+
+    /// Runs an operation after a state's text and perhaps one more token, if keys must differ.
+    fn beside_seen<T>(
+        &mut self,
+        state: State,
+        token: Option<TokenId>,
+        operation: impl Fn(&Seen, &mut Machine, (Position, Cursor)) -> Result<T, Exhausted>,
+    ) -> Result<Option<T>, GrammarError> {
+        self.tree.check(state)?;
+        let Some(seen) = self.seen.take() else { return Ok(None) };
+        let path = std::iter::successors(self.tree.origin(state), |&(up, _)| self.tree.origin(up));
+        let tokens: Vec<_> = token.into_iter().chain(path.map(|(_, token)| token)).collect();
+        let vocabulary = &self.grammar.reader.vocabulary;
+        let bytes: Vec<_> =
+            tokens.iter().rev().flat_map(|&it| vocabulary.spelling(it)).copied().collect();
+        let result = self.at(State::COMMITTED, |_, cache, committed| {
+            Ok(cache.run(committed, |machine, from| {
+                let place = seen.follow(machine, from, &bytes)?;
+                place.map(|place| operation(&seen, machine, place)).transpose()
+            })?)
+        });
+        self.seen = Some(seen);
+        result?.ok_or_else(|| not_allowed(token.unwrap_or_default())).map(Some)
     }
 
     /// Runs an operation at a state's position.
@@ -120,23 +149,29 @@ fn read(
     })
 }
 
-impl Walker for GbnfWalker {
-    fn advance(&mut self, from: State, token: TokenId) -> Result<State, GrammarError> {
+impl GbnfWalker {
+    pub fn advance(&mut self, from: State, token: TokenId) -> Result<State, GrammarError> {
         let sighting = self.at(from, |grammar, cache, from| read(grammar, cache, from, token))?;
+        self.beside_seen(from, Some(token), |_, _, _| Ok(()))?;
         self.tree.add(from, token, sighting)
     }
 
-    fn mask(&mut self, state: State) -> Result<Arc<TokenMask>, GrammarError> {
-        self.at(state, |grammar, cache, position| {
+    pub fn mask(&mut self, state: State) -> Result<Arc<TokenMask>, GrammarError> {
+        let mask = self.at(state, |grammar, cache, position| {
             Ok(cache.mask(position, |machine, from| grammar.reader.mask(machine, from))?)
-        })
+        })?;
+        let grammar = Arc::clone(&self.grammar);
+        let narrowed = self.beside_seen(state, None, |seen, machine, place| {
+            seen.narrow(machine, place, &grammar.reader.vocabulary, Arc::clone(&mask))
+        })?;
+        Ok(narrowed.unwrap_or(mask))
     }
 
-    fn is_complete(&mut self, state: State) -> Result<bool, GrammarError> {
+    pub fn is_complete(&mut self, state: State) -> Result<bool, GrammarError> {
         self.at(state, |_, cache, position| Ok(cache.machine.accepts(position)))
     }
 
-    fn forced_bytes(&mut self, state: State, limit: usize) -> Result<Vec<u8>, GrammarError> {
+    pub fn forced_bytes(&mut self, state: State, limit: usize) -> Result<Vec<u8>, GrammarError> {
         self.at(state, |_, cache, position| {
             Ok(cache.run(position, |machine, from| {
                 let (mut forced, mut next) = (Vec::new(), Some(from));
@@ -154,7 +189,12 @@ impl Walker for GbnfWalker {
         })
     }
 
-    fn commit(&mut self, token: TokenId) -> Result<(), GrammarError> {
+    pub fn commit(&mut self, token: TokenId) -> Result<(), GrammarError> {
+        let cursor = self.beside_seen(State::COMMITTED, Some(token), |_, _, place| Ok(place.1))?;
+        if self.seen.as_ref().is_some_and(|seen| seen.bytes() > distinct::MAX_BYTES) {
+            let cause = "the open objects and sets have more keys and items than can be told apart";
+            return Err(GrammarError::Stuck(cause.into()));
+        }
         let saving = self.since_saved.len() + 1 == SAVE_INTERVAL;
         let (sighting, saved) = self.at(State::COMMITTED, |grammar, cache, from| {
             let sighting = read(grammar, cache, from, token)?;
@@ -170,11 +210,14 @@ impl Walker for GbnfWalker {
             }
             None => self.since_saved.push(token),
         }
+        if let (Some(seen), Some(cursor)) = (&mut self.seen, cursor) {
+            seen.commit(cursor);
+        }
         *self.tree.note(State::COMMITTED) = sighting;
         Ok(())
     }
 
-    fn discard_tentative(&mut self) {
+    pub fn discard_tentative(&mut self) {
         self.tree.discard_tentative();
         self.tentative_work = 0;
     }

@@ -75,7 +75,7 @@ fn lists_reach_no_new_states_as_they_grow() {
     for root in [r#"term ("," term)*"#, r#"term ("," root)?"#, r#"term "," root "" | term"#] {
         let source = format!("root ::= {root}\nterm ::= \"u\" | \"uv\"");
         let grammar = Arc::new(Gbnf::cramped(&source, &vocabulary, 4000).unwrap());
-        let mut matcher = Matcher(Box::new(GbnfWalker::new(Arc::clone(&grammar))));
+        let mut matcher = Matcher(GbnfWalker::new(Arc::clone(&grammar)));
         for token in tokenize(&vocabulary, &"u,uv,".repeat(500)) {
             assert!(matcher.mask(matcher.committed()).unwrap().allows(token));
             matcher.commit(token).unwrap();
@@ -117,7 +117,7 @@ fn a_grammar_holds_its_share_of_the_budget_until_it_is_dropped() {
         drop(matcher);
         assert_eq!(ledger.promised(), promised - held);
 
-        let tight = Grammar::compile(format, source, &vocabulary, &Ledger::new(MIB));
+        let tight = Grammar::compile(format, source, &vocabulary, &Ledger::new(held - 1));
         assert!(matches!(tight, Err(GrammarError::Memory(_))));
     }
 }

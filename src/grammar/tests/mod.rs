@@ -4,6 +4,10 @@ mod cases;
 mod limits;
 mod oracle;
 mod properties;
+#[cfg(not(target_os = "macos"))]
+mod schema_memory;
+mod schema_oracle;
+mod schema_refusals;
 mod schemas;
 
 use std::sync::Arc;
@@ -37,6 +41,36 @@ fn bytes_and(words: &[&str]) -> Arc<Vocabulary> {
 
 fn gbnf(source: &str, vocabulary: &Arc<Vocabulary>) -> Result<Arc<Grammar>, GrammarError> {
     Grammar::compile(Format::Gbnf, source, vocabulary, &Ledger::new(GIB))
+}
+
+fn schema(source: &str, vocabulary: &Arc<Vocabulary>) -> Result<Arc<Grammar>, GrammarError> {
+    Grammar::compile(Format::JsonSchema, source, vocabulary, &Ledger::new(GIB))
+}
+
+/// With tokens that span the parts of JSON.
+fn json_vocabulary() -> Arc<Vocabulary> {
+    bytes_and(&[
+        "{\"",
+        "\":",
+        "\",",
+        "\": \"",
+        "\", \"",
+        ", \"a\"",
+        "a\", \"a\"",
+        "[1, 1",
+        ", 1",
+        "1,",
+        "10]",
+        "a\"",
+        "ab",
+        "año",
+        "12",
+        "]}",
+        "}, {",
+        "  ",
+        "ö",
+        "a",
+    ])
 }
 
 fn refusal(outcome: Result<Arc<Grammar>, GrammarError>) -> String {

@@ -15,7 +15,7 @@ fn vocabulary() -> Arc<Vocabulary> {
 }
 
 fn matcher_of(grammar: &Arc<Gbnf>) -> Matcher {
-    Matcher(Box::new(GbnfWalker::new(Arc::clone(grammar))))
+    Matcher(GbnfWalker::new(Arc::clone(grammar)))
 }
 
 fn expected(oracle: &Oracle, vocabulary: &Vocabulary, text: &[u8]) -> Vec<TokenId> {

@@ -1,0 +1,121 @@
+//! Objects: the declared properties in the schema's order, and then any others.
+
+use super::Writer;
+use super::assembler::{DEAD, ONCE, Procedure};
+use super::constants::write_string;
+use super::keys::Others;
+use crate::grammar::gbnf::automaton::{NodeId, RETURN};
+use crate::grammar::schema::keywords::{Count, Id};
+use crate::grammar::schema::meter::{List, Result};
+use crate::grammar::schema::validation::For;
+
+#[derive(Clone, Copy)]
+struct Property {
+    /// Its key, its value and the white space after.
+    member: Procedure,
+    required: bool,
+}
+
+impl<'a> Writer<'a> {
+    /// `tags` are required too.
+    pub(super) fn object(&mut self, parts: &[Id], tags: &[&'a str]) -> Result<NodeId> {
+        let schemas = self.schemas;
+        let count = schemas.count(parts, |part| part.property_count);
+        let required = schemas.each(parts).flat_map(|part| &*part.required).chain(tags);
+        let sorted = self.meter.collect(required.clone().copied())?.into_set();
+        let (mut names, mut properties) = (self.meter.table(), self.meter.list());
+        for &name in schemas.each(parts).flat_map(|part| &*part.names).chain(required) {
+            if names.insert(name, ())? {
+                let required = sorted.binary_search(&name).is_ok();
+                properties
+                    .push(Property { member: self.declared(parts, name, required)?, required })?;
+            }
+        }
+        let names = self.meter.collect(names.keys().copied())?.into_set();
+        let others = self.others(parts, &names, count.min)?;
+        self.out.breadth += properties.len() - sorted.len();
+        self.members(&properties, others, count)
+    }
+
+    fn declared(&mut self, parts: &[Id], name: &'a str, required: bool) -> Result<Procedure> {
+        let ids = self.schemas.of_property(parts, name)?;
+        let mut entry = DEAD;
+        if self.schemas.is_valid_name(parts, name, For::EveryReader)? {
+            let mut key = self.meter.list();
+            write_string(name, &mut key)?;
+            let value = self.after_key(&ids)?;
+            entry = self.out.literal(&key, value)?;
+        }
+        if let (true, Some(&id)) = (required, ids.first()) {
+            self.required.push((entry, self.schemas.get(id).at, name))?;
+        }
+        Ok(Procedure::at(entry))
+    }
+
+    /// The rest of a member whose value has these subschemas.
+    pub(super) fn after_key(&mut self, ids: &[Id]) -> Result<NodeId> {
+        let (value, after) = (self.value(ids, None)?, self.gap(RETURN)?);
+        let value = self.out.call(value, ONCE, after)?;
+        let spaced = self.after_separator(value)?;
+        let colon = self.out.literal(b":", spaced)?;
+        self.gap(colon)
+    }
+
+    /// Built from the end backwards, for each place in the list and each number of members before it.
+    fn members(&mut self, properties: &[Property], others: Others, count: Count) -> Result<NodeId> {
+        let has_others = others.first.entry != DEAD;
+        // Beyond this, the number of members makes no difference.
+        let top = match count.max {
+            Some(max) if has_others || (max as usize) < properties.len() => max,
+            _ => count.min,
+        };
+        let top = top.max(1) as usize;
+        let close = self.out.literal(b"}", RETURN)?;
+        let mut required_before = properties.iter().filter(|it| it.required).count();
+        let mut may_close = true;
+        // By the number written: where the next member begins, and where the last one has ended.
+        let (mut begins, mut ends): (List<NodeId>, List<NodeId>) =
+            (self.meter.list(), self.meter.list());
+        let mut later_fewest = 0;
+        for place in (0..=properties.len()).rev() {
+            let property = properties.get(place);
+            if property.is_some_and(|it| it.required) {
+                (required_before, may_close) = (required_before - 1, false);
+            }
+            let fewest = required_before.min(top);
+            let (mut our_begins, mut our_ends) = (self.meter.list(), self.meter.list());
+            for written in fewest..=place.min(top) {
+                let later =
+                    |nodes: &[NodeId], written: usize| nodes[written.min(top) - later_fewest];
+                let begin = match property {
+                    _ if count.is_passed(written + 1) => DEAD,
+                    Some(property) => {
+                        let ours =
+                            self.out.call(property.member, ONCE, later(&ends, written + 1))?;
+                        let skipped =
+                            if property.required { DEAD } else { later(&begins, written) };
+                        self.out.fork(&[ours, skipped])?
+                    }
+                    None if count.after(written).min > others.capacity => DEAD,
+                    None => {
+                        let more = self.out.call(others.later, count.after(written + 1), close)?;
+                        self.out.call(others.first, ONCE, more)?
+                    }
+                };
+                let distinct = has_others && may_close;
+                let more = match written {
+                    0 => self.out.distinct(distinct, begin)?,
+                    _ => self.comma(distinct, begin)?,
+                };
+                our_begins.push(begin)?;
+                our_ends.push(self.out.fork(&[
+                    more,
+                    if may_close && count.allows(written) { close } else { DEAD },
+                ])?)?;
+            }
+            (begins, ends, later_fewest) = (our_begins, our_ends, fewest);
+        }
+        let inside = self.gap(ends[0])?;
+        self.out.literal(b"{", inside)
+    }
+}
