@@ -128,7 +128,7 @@ pub enum Failure {
     /// It gave its place in a full queue to a caller with fewer requests.
     #[error("the queue is full, and this caller had the most requests in it")]
     Displaced,
-    /// There is no room for it even alone: loaded grammars hold the memory, or the disk is full.
+    /// There is no room for it: other requests hold the memory, it has outgrown that, or the disk is full.
     #[error("{0}")]
     Memory(String),
     /// A disk failed it, or the model's files changed. The same request may work later.

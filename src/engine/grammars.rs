@@ -2,7 +2,7 @@
 //! when it is admitted. So the queue's grammars never take the memory that the first in line needs.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -27,7 +27,8 @@ pub struct GrammarSource {
     compiled: Mutex<Weak<Grammar>>,
     need: Mutex<Need>,
     loaded: Mutex<Weak<LoadedGrammar>>,
-    _memory: Reservation,
+    is_charged: AtomicBool,
+    memory: Reservation,
 }
 
 /// The free memory that it takes to compile a grammar and to run one request under it.
@@ -55,6 +56,12 @@ impl GrammarSource {
     /// Those of a schema, as lines for a prompt.
     pub fn descriptions(&self) -> &str {
         &self.descriptions
+    }
+
+    /// Its memory the first time, unless it is loaded, and nothing after that.
+    pub(super) fn charge_once(&self) -> u64 {
+        let is_paid = self.is_charged.swap(true, Relaxed) || self.loaded.lock().strong_count() > 0;
+        if is_paid { 0 } else { self.memory.bytes() }
     }
 
     /// What one more request needs now. A grammar that is compiled stays so while this is held.
@@ -142,7 +149,8 @@ impl Grammars {
             compiled: Mutex::default(),
             need: Mutex::new(Need { bytes: 0, is_lower_bound: true }),
             loaded: Mutex::default(),
-            _memory: memory,
+            is_charged: AtomicBool::new(false),
+            memory,
         });
         if sources.len() == sources.capacity() {
             sources.retain(|_, source| source.strong_count() > 0);

@@ -24,6 +24,8 @@ pub struct Claim {
 pub struct QueueLimits {
     pub depth: usize,
     pub bytes: u64,
+    /// What a front end holds for each entry, beyond `bytes`.
+    pub client_bytes: u64,
 }
 
 /// Entries are served in this order.
@@ -105,7 +107,7 @@ pub struct Queue<T> {
 impl<T> Queue<T> {
     pub fn new(depth: usize) -> Self {
         Self {
-            limits: QueueLimits { depth, bytes: u64::MAX },
+            limits: QueueLimits { depth, bytes: u64::MAX, client_bytes: 0 },
             entries: BTreeMap::new(),
             bytes: 0,
             lines: BTreeMap::new(),
@@ -173,6 +175,21 @@ impl<T> Queue<T> {
 
     pub fn remove(&mut self, id: u64) -> Option<T> {
         self.take(id, None)
+    }
+
+    /// Removes the newest entries but for the first in line, until that has freed `bytes`. If all
+    /// of them together hold less, it removes none.
+    pub fn shed(&mut self, bytes: u64) -> Vec<T> {
+        let first = self.front().map(|(id, _)| id);
+        let others = self.entries.iter().rev().filter(|(id, _)| Some(**id) != first);
+        let (mut ids, mut freed) = (Vec::new(), 0);
+        for (&id, queued) in others {
+            if freed < bytes {
+                freed += queued.bytes + self.limits.client_bytes;
+                ids.push(id);
+            }
+        }
+        ids.into_iter().filter(|_| freed >= bytes).filter_map(|id| self.remove(id)).collect()
     }
 
     /// How many entries come before this one: exactly in a short queue, and nearly in a long one.
@@ -284,6 +301,18 @@ mod tests {
         assert_eq!(push(&mut queue, "b1", 0), Ok(Some("a2")));
         queue.remove(0);
         assert_eq!(push(&mut queue, "a4", 0), Ok(None));
+    }
+
+    #[test]
+    fn the_newest_entries_make_room_for_the_first_only_if_they_can() {
+        let mut queue = Queue::new(99);
+        queue.limits.client_bytes = 2;
+        for (name, priority) in [("a1", 0), ("a2", 0), ("b1", 0), ("c1", 9)] {
+            push(&mut queue, name, priority).unwrap();
+        }
+        assert_eq!((queue.shed(10), queue.shed(0)), (vec![], vec![]));
+        assert_eq!(queue.shed(4), ["b1", "a2"]);
+        assert_eq!(order(&mut queue), ["c1", "a1"]);
     }
 
     /// Quadratic work on so many entries would take hours.

@@ -87,6 +87,10 @@ impl Shared {
         let queued = self.costs.waiting(&job);
         memory.absorb(self.ledger.reserve_soon(queued - memory.bytes()).map_err(busy)?);
 
+        // A source counts against the queue's share only for the request that brought it.
+        let source = job.constraint.as_ref().map(|rule| &rule.grammar);
+        let queued = queued + source.map_or(0, |source| source.charge_once());
+
         let mut queue = self.queue.lock();
         self.check_open()?;
         let id = queue.next_id();

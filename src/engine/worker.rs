@@ -10,7 +10,7 @@ use super::pace::Pace;
 use super::queue::Queue;
 use super::scratch::Scratch;
 use super::sequence::{Ending, Sequence};
-use super::shared::{Mode, Shared};
+use super::shared::{Mode, Shared, Waiting};
 use super::speculation::Speculator;
 use super::{EngineSettings, Failure};
 use crate::backend::Backend;
@@ -21,7 +21,9 @@ use crate::memory::{Bytes, Reservation, system};
 use crate::model::{Capacity, Model};
 use crate::stream::Streamer;
 
-/// How long an idle engine waits for the memory that its next request needs.
+/// How long an idle engine waits for the memory that its next request needs: before it takes that
+/// from the end of the queue, and before it gives up.
+const SHEDDING_PATIENCE: Duration = Duration::from_secs(1);
 const MEMORY_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Worker<B: Backend> {
@@ -141,36 +143,42 @@ impl<B: Backend> Worker<B> {
         system::release_free_pages();
     }
 
-    /// Nothing runs, and the next request does not fit beside grammars and the queue. Waits a
-    /// little, and in the end refuses it rather than let it block the queue for ever.
+    /// Nothing runs, and the next request does not fit. One that never will is refused at once.
+    /// Otherwise it is not the one to suffer for the memory that those behind it hold.
     fn starve(&self, since: &mut Option<(u64, Instant)>) {
+        let Shared { ledger, costs, arrived, .. } = &*self.shared;
         let mut queue = self.shared.queue.lock();
-        let Some((id, next)) = queue.front() else {
+        let Some((id, Waiting { job, .. })) = queue.front() else {
             *since = None;
             return;
         };
-        if let Err(refusal) = self.shared.check_job_fits(&next.job) {
-            return queue
-                .remove(id)
-                .iter()
-                .for_each(|it| it.outbox.fail(Failure::Refused(refusal.clone())));
-        }
         since.take_if(|(starved, _)| *starved != id);
-        if since.get_or_insert_with(|| (id, Instant::now())).1.elapsed() < MEMORY_PATIENCE {
-            self.shared.arrived.wait_for(&mut queue, Duration::from_millis(20));
-            return;
-        }
-        let ledger = &self.shared.ledger;
-        let message = format!(
-            "the request needs {}, but grammars and other requests leave only {} of the {} memory budget",
-            Bytes(self.shared.costs.admission(&next.job)),
-            Bytes(ledger.available()),
-            Bytes(ledger.limit()),
-        );
+        let waited = since.get_or_insert_with(|| (id, Instant::now())).1.elapsed();
+        let grammar = job.constraint.as_ref().map_or(0, |rule| rule.grammar.need_now().0);
+        let (needed, free) =
+            (costs.admission(job) + grammar, ledger.available() + self.idle_kv_bytes());
+        let failure = match self.shared.check_job_fits(job) {
+            Err(refusal) => Failure::Refused(refusal),
+            Ok(()) if waited >= MEMORY_PATIENCE => Failure::Memory(format!(
+                "the request needs {}, but other requests leave only {} of the {} memory budget",
+                Bytes(needed),
+                Bytes(free),
+                Bytes(ledger.limit()),
+            )),
+            Ok(()) => {
+                let lacking =
+                    if waited < SHEDDING_PATIENCE { 0 } else { needed.saturating_sub(free) };
+                let cause = "it gave up its memory to the request that is first in the queue";
+                queue
+                    .shed(lacking)
+                    .iter()
+                    .for_each(|it| it.outbox.fail(Failure::Memory(cause.into())));
+                arrived.wait_for(&mut queue, Duration::from_millis(50));
+                return;
+            }
+        };
         *since = None;
-        if let Some(waiting) = queue.remove(id) {
-            waiting.outbox.fail(Failure::Memory(message));
-        }
+        queue.remove(id).into_iter().for_each(|waiting| waiting.outbox.fail(failure.clone()));
     }
 
     /// Removes the requests that have an ending, and tells their callers.

@@ -56,7 +56,11 @@ impl Capacity {
             sockets,
             connections: connections.min(by_files),
             calls: LEAST_CALLS.max(depth + depth / 16 + limits.max_batch),
-            queue: QueueLimits { depth, bytes: LEAST_QUEUE_BYTES.max(free_bytes / QUEUE_SHARE) },
+            queue: QueueLimits {
+                depth,
+                bytes: LEAST_QUEUE_BYTES.max(free_bytes / QUEUE_SHARE),
+                client_bytes: CALL_BYTES,
+            },
         }
     }
 }
