@@ -155,7 +155,9 @@ def orders(item: Any) -> Iterator[Any]:
 
 
 def ecma_pattern(_: Any, pattern: str, item: Any, __: Any) -> Iterator[ValidationError]:
-    if isinstance(item, str) and not regress.Regex(pattern, "u").find(item):
+    # zod writes `\-`, which the Unicode mode allows only in a class.
+    expression = regress.Regex(pattern.replace(r"\-", r"\x2D"), "u")
+    if isinstance(item, str) and not expression.find(item):
         yield ValidationError(f"{item!r} does not match {pattern!r}")
 
 

@@ -33,6 +33,11 @@ impl Decimal {
         Self::parse(&format!("{double:e}"))
     }
 
+    /// The exact value of a double that is a whole number.
+    pub fn of_whole(double: f64) -> Self {
+        Self::parse(&format!("{double:.0}"))
+    }
+
     pub fn negated(mut self) -> Self {
         self.negative = !self.negative && !self.digits.is_empty();
         self

@@ -36,6 +36,31 @@ pub struct Number {
     pub double: f64,
 }
 
+/// From here on, a double skips integers.
+pub const EXACT_INTEGERS: f64 = (1u64 << 53) as f64;
+
+impl Number {
+    pub fn is_written_as_integer(&self) -> bool {
+        !self.text.contains(['.', 'e', 'E'])
+    }
+
+    /// The order for a reader that keeps integers exact and parses the rest as doubles, as Python does.
+    pub fn compare_mixed(&self, other: &Self) -> Ordering {
+        let value = |number: &Self| match number.is_written_as_integer() {
+            true => number.exact.clone(),
+            false => Decimal::of_whole(number.double),
+        };
+        if self.double == other.double && self.double.abs() >= EXACT_INTEGERS {
+            return value(self).cmp(&value(other));
+        }
+        self.compare_doubles(other)
+    }
+
+    pub fn compare_doubles(&self, other: &Self) -> Ordering {
+        (self.double + 0.0).total_cmp(&(other.double + 0.0))
+    }
+}
+
 pub struct Member {
     pub at: u32,
     pub name: String,
@@ -79,8 +104,10 @@ impl Json {
             Kind::Object(members) => (5, members.len()),
         };
         rank(self).cmp(&rank(other)).then_with(|| match (&self.kind, &other.kind) {
-            (Kind::Number(a), Kind::Number(b)) if exact => a.exact.cmp(&b.exact),
-            (Kind::Number(a), Kind::Number(b)) => (a.double + 0.0).total_cmp(&(b.double + 0.0)),
+            (Kind::Number(a), Kind::Number(b)) if exact => {
+                a.exact.cmp(&b.exact).then_with(|| a.compare_mixed(b))
+            }
+            (Kind::Number(a), Kind::Number(b)) => a.compare_doubles(b),
             (Kind::String(a), Kind::String(b)) => a.cmp(b),
             _ => {
                 let items = self.items().iter().zip(other.items());

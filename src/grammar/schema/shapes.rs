@@ -24,7 +24,6 @@ pub struct Shape {
 
 /// All subschemas that the root reaches.
 pub struct Schemas<'a> {
-    #[expect(clippy::vec_box, reason = "a list that grows is charged twice over")]
     keywords: List<Box<Keywords<'a>>>,
     pub patterns: List<Dfa>,
     expanded: RefCell<Table<Shared<Id>, Shared<Shape>>>,

@@ -14,17 +14,20 @@ pub enum For {
     SomeReader,
 }
 
-impl For {
-    fn agree(self, exactly: bool, as_doubles: bool) -> bool {
-        if self == Self::EveryReader { exactly && as_doubles } else { exactly || as_doubles }
-    }
-}
-
 fn is_within(number: &Number, bound: &Bound, whom: For) -> bool {
     let inside = if bound.upper { Ordering::Less } else { Ordering::Greater };
     let holds = |order: Ordering| order == inside || order.is_eq() && !bound.exclusive;
-    let as_doubles = number.double.partial_cmp(&bound.number.double).is_some_and(holds);
-    whom.agree(holds(number.exact.cmp(&bound.number.exact)), as_doubles)
+    let other = bound.number;
+    let orders = [
+        number.exact.cmp(&other.exact),
+        number.compare_mixed(other),
+        number.compare_doubles(other),
+    ];
+    if whom == For::EveryReader {
+        orders.into_iter().all(holds)
+    } else {
+        orders.into_iter().any(holds)
+    }
 }
 
 impl Schemas<'_> {

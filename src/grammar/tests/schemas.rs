@@ -93,6 +93,7 @@ fn numbers_keep_their_bounds_exactly_and_as_doubles() {
         "604800 | 0",
         "86400 | 60480",
     );
+    language(r#"{"enum": [1e23, 2e23], "minimum": 100000000000000000000000}"#, "2e23", "1e23");
     language(r#"{"minimum": 1, "exclusiveMinimum": true}"#, "1.5", "1");
 }
 

@@ -7,13 +7,12 @@ use std::cmp::Ordering;
 
 use super::dfa::{Dfa, Edge};
 use crate::grammar::schema::decimal::{Decimal, Step};
+use crate::grammar::schema::json::EXACT_INTEGERS;
 use crate::grammar::schema::keywords::Bound;
 use crate::grammar::schema::meter::{Meter, Result, Shared};
 
 /// Before the point, or zeros after it. A number that needs more is written with an exponent.
 const MAX_PLACES: i32 = 40;
-/// From here on, a double skips integers.
-const EXACT_INTEGERS: f64 = (1u64 << 53) as f64;
 const ALPHABET: &[u8] = b"+-.0123456789Ee";
 
 /// Every spelling that cannot overflow a double.
@@ -50,10 +49,10 @@ fn least(bound: &Bound, integer: bool) -> Decimal {
     if double.abs() < EXACT_INTEGERS {
         return exact;
     }
-    let rounded = Decimal::parse(&format!("{double:.0}"));
-    match number.text.contains(['.', 'e', 'E']) {
-        false if !integer && rounded < exact => next(),
-        true if integer || exact.exponent <= MAX_PLACES => exact.max(rounded),
+    let rounded = Decimal::of_whole(double);
+    match number.is_written_as_integer() {
+        true if !integer && rounded < exact => next(),
+        false if integer || exact.exponent <= MAX_PLACES => exact.max(rounded),
         _ => exact,
     }
 }
