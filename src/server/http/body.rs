@@ -6,7 +6,7 @@ use hyper::HeaderMap;
 use hyper::body::{Body, Incoming};
 use hyper::header::{CONNECTION, CONTENT_ENCODING, EXPECT, HeaderValue};
 
-use super::reply::Response;
+use super::reply::{Response, api_error};
 use crate::memory::{Bytes, Reservation};
 use crate::openai::{ApiError, Kind};
 use crate::server::message::{in_time, next_data, upload_time};
@@ -49,7 +49,7 @@ impl Upload {
         if length > limit {
             return Err(too_large());
         }
-        let mut memory = state.allowance.reserve(length, "the body").await?;
+        let mut memory = state.allowance.reserve(length, "the body").await.map_err(api_error)?;
         let mut buffer = Vec::with_capacity(length as usize);
         self.waits_to_send = false;
         let arrived = in_time(upload_time(announced.unwrap_or(limit)), async {
@@ -68,7 +68,7 @@ impl Upload {
             }
             Ok(true)
         });
-        self.is_over = arrived.await?;
+        self.is_over = arrived.await.map_err(api_error)?;
         if self.is_over { Ok((buffer, memory)) } else { Err(too_large()) }
     }
 

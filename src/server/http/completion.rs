@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use tonic::Code;
 
 use super::body::Upload;
-use super::reply::{self, Holdings, Outlet, Response};
+use super::reply::{self, Holdings, Outlet, Response, api_error};
 use super::wait::Wait;
 use super::{Door, check_model};
 use crate::engine::{GrammarSource, Phase, Progress};
@@ -55,7 +55,8 @@ pub async fn answer(
     let mut relay = Relay { answer, _memory: memory, record, call, loaded };
     // A turn for each choice, so that many long prompts do not hold up other callers.
     while !relay.answer.is_submitted() {
-        relay = door.state.tokenizing.run(move || relay.submit_next()).await??;
+        relay =
+            door.state.tokenizing.run(move || relay.submit_next()).await.map_err(api_error)??;
     }
 
     // An error has a status of its own only for as long as nothing has been sent.
@@ -88,7 +89,7 @@ async fn receive(
         let message = format!("reading the body takes {}, beyond the memory budget", Bytes(needed));
         return Err(ApiError::new(Kind::TooLarge, message));
     }
-    let parsing = state.allowance.reserve(parsing, "reading the body").await?;
+    let parsing = state.allowance.reserve(parsing, "reading the body").await.map_err(api_error)?;
     let parse = move || {
         let text = str::from_utf8(&body).map_err(|error| {
             let message = format!("the body is not UTF-8 at byte {}", error.valid_up_to() + 1);
@@ -98,11 +99,15 @@ async fn receive(
         drop((body, body_memory));
         Ok::<_, ApiError>((order, parsing))
     };
-    let (order, mut parsing) = state.tokenizing.run(parse).await??;
+    let (order, mut parsing) = state.tokenizing.run(parse).await.map_err(api_error)??;
     // Each choice takes a copy of its prompt to the tokenizer.
     parsing.shrink(2 * order.memory_bytes());
     if parsing.bytes() < 2 * order.memory_bytes() {
-        parsing = state.allowance.reserve(2 * order.memory_bytes(), "the request").await?;
+        parsing = state
+            .allowance
+            .reserve(2 * order.memory_bytes(), "the request")
+            .await
+            .map_err(api_error)?;
     }
     Ok((order, parsing))
 }
@@ -115,13 +120,13 @@ async fn find_grammar(
     loaded: &Arc<Loaded>,
 ) -> Result<(Order, Option<Arc<GrammarSource>>, Reservation), ApiError> {
     let settings = &door.state.settings;
-    let refusal = |(param, status)| ApiError::from(status).coded("grammar_required").about(param);
+    let refusal = |(param, status)| api_error(status).coded("grammar_required").about(param);
     if let Some(GrammarChoice::Loaded { name, id }) = &order.grammar {
         let extras = (order.echo, order.thinking_budget.unwrap_or(0));
         policy::check_extras(settings, &order.request, extras)
             .map_err(|(field, status)| refusal((order.parameter(field), status)))?;
-        let name = grammar_name("grammar_name", name.clone())?;
-        let grammar = loaded.grammar(&name, id).map_err(ApiError::from);
+        let name = grammar_name("grammar_name", name.clone()).map_err(api_error)?;
+        let grammar = loaded.grammar(&name, id).map_err(api_error);
         let grammar = grammar.map_err(|e| e.coded("grammar_not_found").about("grammar_name"))?;
         return Ok((order, Some(grammar), memory));
     }
@@ -132,7 +137,7 @@ async fn find_grammar(
     }
     let loaded = Arc::clone(loaded);
     let read = move || order.own_grammar(&loaded.engine).map(|grammar| (order, grammar, memory));
-    door.state.tokenizing.run(read).await?
+    door.state.tokenizing.run(read).await.map_err(api_error)?
 }
 
 /// Dropping it cancels the request.

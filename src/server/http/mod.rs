@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tonic::Status;
 
 use self::body::Upload;
-use self::reply::{Holdings, Response};
+use self::reply::{Holdings, Response, api_error};
 use self::wait::Wait;
 use super::call::{Call, Route};
 use super::connections::Peer;
@@ -118,9 +118,9 @@ impl Door {
     ) -> Result<Response, ApiError> {
         let work = self.state.work_guard();
         self.check_access(&head.headers)?;
-        refusal.map_or(Ok(()), Err)?;
-        let place = self.state.await_place().await?;
-        let loaded = self.state.accepting()?;
+        refusal.map_or(Ok(()), Err).map_err(api_error)?;
+        let place = self.state.await_place().await.map_err(api_error)?;
+        let loaded = self.state.accepting().map_err(api_error)?;
         let name = self.state.settings.model_name.as_ref().unwrap_or(&loaded.engine.info().name);
         let card = json!({
             "id": name,
@@ -155,7 +155,7 @@ impl Door {
             let message = "a request from a web page needs a server with a token (--token-file)";
             return Err(ApiError::new(Kind::Forbidden, message));
         }
-        Ok(self.state.access.check(headers)?)
+        self.state.access.check(headers).map_err(api_error)
     }
 
     fn health(&self) -> Response {

@@ -101,17 +101,15 @@ pub fn code_of(error: &ApiError) -> Code {
     }
 }
 
-/// What the parts that both doors share have refused.
-impl From<Status> for ApiError {
-    fn from(status: Status) -> Self {
-        let kind = match status.code() {
-            Code::InvalidArgument | Code::FailedPrecondition | Code::Cancelled => Kind::Invalid,
-            Code::Unauthenticated => Kind::Unauthenticated,
-            Code::DeadlineExceeded => Kind::TimedOut,
-            Code::ResourceExhausted => Kind::Busy,
-            Code::Unavailable => Kind::Unavailable,
-            _ => Kind::Internal,
-        };
-        Self::new(kind, status.message())
-    }
+/// What the code that gRPC and HTTP share has refused.
+pub fn api_error(status: Status) -> ApiError {
+    let kind = match status.code() {
+        Code::InvalidArgument | Code::FailedPrecondition | Code::Cancelled => Kind::Invalid,
+        Code::Unauthenticated => Kind::Unauthenticated,
+        Code::DeadlineExceeded => Kind::TimedOut,
+        Code::ResourceExhausted => Kind::Busy,
+        Code::Unavailable => Kind::Unavailable,
+        _ => Kind::Internal,
+    };
+    ApiError::new(kind, status.message())
 }
