@@ -11,10 +11,13 @@ use std::time::Instant;
 
 use cudarc::cublas::{self, sys as blas};
 use cudarc::driver::result as driver;
-use queuellm::bench::{
-    AttentionShape, Backend, Band, BandSource, CARRY, Cuda, DeviceMemory, Factors, IoChoice,
-    Ledger, Matrix, PAGE_SLOTS, PageRef, Placing, ReadPlan, Segment, Span, Streamer,
-    StreamerSettings, Tensor, WeightFiles, WeightType,
+use queuellm_backend::cuda::Cuda;
+use queuellm_backend::{AttentionShape, Backend, Band, CARRY, PAGE_SLOTS, PageRef, Segment, Span};
+use queuellm_base::memory::Ledger;
+use queuellm_formats::{Factors, Tensor, WeightType};
+use queuellm_io::{
+    BandSource, DeviceMemory, IoChoice, Matrix, Placing, ReadPlan, Streamer, StreamerSettings,
+    WeightFiles,
 };
 
 /// Llama-70B's shape. `dir` gets a file of `layers` layers at 4 bits, about 480 MB each.

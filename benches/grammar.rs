@@ -13,9 +13,11 @@ use std::time::{Duration, Instant};
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use queuellm::bench::{
-    Checkpoint, Format, Grammar, Ledger, Matcher, Tokenizer, Vocabulary, resolve,
-};
+use queuellm_base::memory::Ledger;
+use queuellm_formats::Checkpoint;
+use queuellm_grammar::{Format, Grammar, Matcher, Vocabulary};
+use queuellm_hub::resolve;
+use queuellm_text::Tokenizer;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const RUNS: usize = 5;

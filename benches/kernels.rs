@@ -5,10 +5,13 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use queuellm::bench::{
-    AttentionShape, Backend, Band, CARRY, Cpu, HeadPart, HeadProduct, Isa, KvType, PAGE_SLOTS,
-    PageRef, Region, Segment, Span, WeightType,
+use queuellm_backend::cpu::{Cpu, Isa};
+use queuellm_backend::{
+    AttentionShape, Backend, Band, CARRY, HeadPart, HeadProduct, KvType, PAGE_SLOTS, PageRef,
+    Segment, Span,
 };
+use queuellm_base::memory::Region;
+use queuellm_formats::WeightType;
 
 const DEFAULTS: [(&str, &str); 10] = [
     ("op", "memory,product,heads,attention"),

@@ -5,7 +5,10 @@
 use std::path::Path;
 use std::time::Instant;
 
-use queuellm::bench::{Checkpoint, Message, TextSource, Tokenizer, resolve, system};
+use queuellm_base::memory::system;
+use queuellm_formats::{Checkpoint, TextSource};
+use queuellm_hub::resolve;
+use queuellm_text::{Message, Tokenizer};
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const TEXT_BYTES: usize = 1_000_000;

@@ -3,16 +3,16 @@
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
-use crate::backend::KvType;
-use crate::backend::cpu::Cpu;
-use crate::checkpoint::Checkpoint;
-use crate::disk::DiskFile;
-use crate::error::{Error, Result};
-use crate::grammar::{self, Format, Grammar, TokenKind, Verdict, Vocabulary};
-use crate::journal::{self, Journal, Problem};
-use crate::memory::{GIB, Ledger, MIB};
-use crate::model::Blueprint;
-use crate::text::{ChatOptions, Message, Template, TokenId, Tokenizer};
+use queuellm_backend::KvType;
+use queuellm_backend::cpu::Cpu;
+use queuellm_base::disk::DiskFile;
+use queuellm_base::error::{Error, Result};
+use queuellm_base::memory::{GIB, Ledger, MIB};
+use queuellm_formats::Checkpoint;
+use queuellm_grammar::{self as grammar, Format, Grammar, TokenKind, Verdict, Vocabulary};
+use queuellm_journal::{self as journal, Journal, Problem};
+use queuellm_models::Blueprint;
+use queuellm_text::{ChatOptions, Message, Template, TokenId, Tokenizer};
 
 /// A GGUF file. One of even length is padded with zeros, which stand for its tensors.
 ///

@@ -1,5 +1,8 @@
-//! Builds the test driver, for the library's tests and for those of the binary.
+//! Builds the test driver, for the crates' tests and for those of the binary.
+#![allow(dead_code, reason = "each of those uses a part")]
 
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
@@ -15,11 +18,22 @@ pub fn is_real() -> bool {
     std::env::var_os("TEST_REAL_GPU").is_some_and(|value| !value.is_empty())
 }
 
+/// Has this process use the test driver, unless it is to use a real GPU.
+#[allow(unsafe_code)]
+pub fn load_driver() {
+    if !is_real() {
+        let path = CString::new(test_driver().join("libcuda.so").as_os_str().as_bytes()).unwrap();
+        // SAFETY: it is our own library. Once it is loaded, its name stands for it.
+        assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null());
+    }
+}
+
 /// A folder with a `libcuda.so` that runs the kernels on the CPU. It is built once for each source.
 pub fn test_driver() -> &'static Path {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     FOLDER.get_or_init(|| {
-        let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let mut folders = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors();
+        let root = folders.find(|folder| folder.join("integration").is_dir()).unwrap();
         let (own, kernels) = (root.join("integration/gpu"), root.join("src/backend/cuda/kernels"));
         let mut hash = Sha256::new();
         for path in [&own, &kernels].into_iter().flat_map(|folder| files_in(folder)) {

@@ -14,7 +14,7 @@ use self::proto::inference_service_client::InferenceServiceClient;
 use super::{queuellm, temp_dir};
 
 pub mod proto {
-    include!(concat!(env!("OUT_DIR"), "/client/queuellm.v1.rs"));
+    include!(concat!(env!("OUT_DIR"), "/queuellm.v1.rs"));
 }
 
 pub type Client = InferenceServiceClient<Channel>;

@@ -3,8 +3,8 @@
 use std::ops::{Deref, Range};
 
 use super::blocks;
-use crate::checkpoint::{Tensor, WeightType};
-use crate::stream::{Extents, Matrix};
+use queuellm_formats::{Tensor, WeightType};
+use queuellm_io::{Extents, Matrix};
 
 pub struct Band<'a, Buffer> {
     pub buffer: &'a Buffer,

@@ -6,7 +6,7 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 
 use super::{Command, output};
-use crate::error::Result;
+use queuellm_base::error::Result;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,9 +5,9 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use super::{input, output};
-use crate::engine::{Engine, LoadedGrammar};
-use crate::error::{Result, bad_input, failed};
-use crate::grammar::{self, Format, GrammarError, Verdict};
+use queuellm_base::error::{Result, bad_input, failed};
+use queuellm_engine::{Engine, LoadedGrammar};
+use queuellm_grammar::{self as grammar, Format, GrammarError, Verdict};
 
 const MAX_TEXT_BYTES: usize = 16 << 20;
 
@@ -79,7 +79,7 @@ impl<'a> GrammarFile<'a> {
         grammar::content_id(self.format, &self.source)
     }
 
-    /// As an entry of [`crate::engine::EngineSettings::grammars`].
+    /// As an entry of [`queuellm_engine::EngineSettings::grammars`].
     pub fn setting(&self) -> (Format, Arc<str>) {
         (self.format, Arc::clone(&self.source))
     }

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use crate::disk::text;
-use crate::error::Result;
-use crate::grammar::{Format, file};
+use queuellm_base::disk::text;
+use queuellm_base::error::Result;
+use queuellm_grammar::{Format, file};
 
 pub fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")

@@ -18,8 +18,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::error::Error;
-use crate::{disk, memory};
+use queuellm_base::error::Error;
+use queuellm_base::{disk, memory};
 
 #[derive(Parser)]
 #[command(name = "queuellm", version, about, max_term_width = 100)]

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 
-use crate::error::{Result, failed};
+use queuellm_base::error::{Result, failed};
 
 /// Writes results to stdout. False if its reader has gone, as `head` does, which is no failure.
 pub fn write_results(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<bool> {

@@ -11,15 +11,15 @@ use serde::Serialize;
 use super::batch::{self, span};
 use super::grammar::GrammarFile;
 use super::output::{self, printable};
-use crate::checkpoint::hub::Download;
-use crate::checkpoint::resolve_or_outline;
-use crate::config::{EngineFlags, Settings};
-use crate::engine::estimate::{
+use queuellm_base::error::{Result, bad_input};
+use queuellm_base::memory::Bytes;
+use queuellm_config::{EngineFlags, Settings};
+use queuellm_engine::estimate::{
     Counter, DeviceDivision, Estimate, JobEstimate, Speed, Workload, estimate,
 };
-use crate::error::{Result, bad_input};
-use crate::memory::Bytes;
-use crate::telemetry::{LogLevel, Telemetry};
+use queuellm_hub::Download;
+use queuellm_hub::resolve_or_outline;
+use queuellm_telemetry::{LogLevel, Telemetry};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,11 +3,11 @@
 use std::process::ExitCode;
 
 use super::output;
-use crate::checkpoint::hub::{Cached, Hub, ModelId};
-use crate::error::{Result, bad_input};
-use crate::memory::Bytes;
-use crate::show::quoted;
-use crate::text::check_tokenizer;
+use queuellm_base::error::{Result, bad_input};
+use queuellm_base::memory::Bytes;
+use queuellm_base::show::quoted;
+use queuellm_hub::{Cached, Hub, ModelId};
+use queuellm_text::check_tokenizer;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use unicode_width::UnicodeWidthChar;
 
 use crate::cli::output::{note, printable, write_results, write_stderr};
-use crate::error::Result;
+use queuellm_base::error::Result;
 
 /// Text that flows faster than this is progress enough.
 const TERMINAL_PATIENCE: Duration = Duration::from_millis(300);

@@ -2,10 +2,10 @@
 
 use std::process::ExitCode;
 
-use crate::config::{EngineFlags, ServerFlags, Settings};
-use crate::error::Result;
-use crate::server;
-use crate::telemetry::{LogLevel, Telemetry};
+use queuellm_base::error::Result;
+use queuellm_config::{EngineFlags, ServerFlags, Settings};
+use queuellm_server as server;
+use queuellm_telemetry::{LogLevel, Telemetry};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -7,9 +7,9 @@ use tracing::Span;
 use tracing::field::Empty;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use crate::engine::{Finished, ModelInfo, Prompt, Request};
-use crate::telemetry;
-use crate::telemetry::metrics::{RequestMetrics, RequestRecord};
+use queuellm_engine::{Finished, ModelInfo, Prompt, Request};
+use queuellm_telemetry as telemetry;
+use queuellm_telemetry::metrics::{RequestMetrics, RequestRecord};
 
 pub struct Trace {
     span: Span,

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::ValueHint::{AnyPath, DirPath};
 use serde::Serialize;
 
-use crate::engine::{BackendChoice, IoChoice, KernelChoice, KvType};
-use crate::telemetry::{LogFormat, LogLevel};
+use queuellm_engine::{BackendChoice, IoChoice, KernelChoice, KvType};
+use queuellm_telemetry::{LogFormat, LogLevel};
 
 const ENGINE: &str = "Engine";
 const ADVANCED: &str = "Engine (advanced)";
@@ -78,7 +78,7 @@ pub struct EngineFlags {
     /// A TOML file of settings. A flag beats a QUEUELLM_* variable, which beats the file
     #[arg(long, value_name = "FILE", help_heading = ENGINE)]
     #[serde(skip)]
-    pub(super) config: Option<PathBuf>,
+    pub(crate) config: Option<PathBuf>,
 
     /// How weights are read [default: auto]
     #[arg(long, value_name = "MODE", ignore_case = true, help_heading = ADVANCED)]

@@ -10,7 +10,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::values::{choices, count, count_u32, nonzero, parsed, switch, text};
-use crate::memory::MIB;
+use queuellm_base::memory::MIB;
 
 const DEFAULT_PORT: u16 = 50051;
 const AN_ADDRESS: &str = "an address such as 127.0.0.1:50051, [::1]:50051 or unix:PATH";

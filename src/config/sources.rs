@@ -11,9 +11,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{ServerSettings, Settings};
-use crate::disk::text::read_text;
-use crate::error::{Error, Result, bad_input};
-use crate::show::quoted;
+use queuellm_base::disk::text::read_text;
+use queuellm_base::error::{Error, Result, bad_input};
+use queuellm_base::show::quoted;
 
 const PREFIX: &str = "QUEUELLM_";
 pub const CONFIG_VARIABLE: &str = "QUEUELLM_CONFIG";

@@ -1,7 +1,7 @@
 use clap::Parser;
 
 use super::*;
-use crate::memory::MIB;
+use queuellm_base::memory::MIB;
 
 const EXAMPLE: &str = include_str!("../../config/queuellm.toml");
 

@@ -6,8 +6,8 @@ use std::num::NonZeroU32;
 use clap::ValueEnum;
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use crate::show::quoted;
-use crate::text::date::{self, A_DATE, Date};
+use queuellm_base::show::quoted;
+use queuellm_text::date::{self, A_DATE, Date};
 
 /// Accepts any scalar as its text, and names no value in its errors, since one may be a secret.
 struct AnyScalar;
@@ -198,7 +198,7 @@ fn parse_rate(text: &str) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::memory::{Bytes, GIB, MIB};
+    use queuellm_base::memory::{Bytes, GIB, MIB};
 
     #[test]
     fn sizes_read_as_people_write_them() {

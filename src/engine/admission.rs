@@ -10,12 +10,12 @@ use super::shared::Waiting;
 use super::validate::Job;
 use super::worker::Worker;
 use super::{Failure, Refusal};
-use crate::backend::{Backend, PAGE_SLOTS};
-use crate::grammar::{Grammar, GrammarError};
-use crate::kv::{Hold, KvCache, KvLayout, LEAST_SHARED_TOKENS, common_prefix};
-use crate::memory::Reservation;
-use crate::model::Capacity;
-use crate::text::TokenId;
+use queuellm_backend::{Backend, PAGE_SLOTS};
+use queuellm_base::memory::Reservation;
+use queuellm_cache::{Hold, KvCache, KvLayout, LEAST_SHARED_TOKENS, common_prefix};
+use queuellm_grammar::{Grammar, GrammarError};
+use queuellm_models::Capacity;
+use queuellm_text::TokenId;
 
 /// Rows that admission leaves room for, so that a crowd does not squeeze prefill to a crawl.
 const CROWD_ROWS: usize = 32;

@@ -2,7 +2,7 @@
 
 use super::sequence::Sequence;
 use super::worker::Worker;
-use crate::backend::{Backend, PAGE_SLOTS};
+use queuellm_backend::{Backend, PAGE_SLOTS};
 
 impl<B: Backend> Worker<B> {
     /// Saves what would be slow to compute again. So quick work never wears the disk.

@@ -1,14 +1,14 @@
 //! Opens the backend that the settings ask for, or the best one that works.
 
 use super::{BackendChoice, EngineSettings, KernelChoice};
-use crate::backend::cpu::{Cpu, Isa};
-use crate::backend::cuda::Cuda;
+use queuellm_backend::cpu::{Cpu, Isa};
+use queuellm_backend::cuda::Cuda;
 #[cfg(mlx)]
-use crate::backend::mlx::Mlx;
-use crate::backend::{Backend, conformance};
-use crate::error::{Error, Result, bad_input, failed};
-use crate::machine::compute_cores;
-use crate::memory::GIB;
+use queuellm_backend::mlx::Mlx;
+use queuellm_backend::{Backend, conformance};
+use queuellm_base::error::{Error, Result, bad_input, failed};
+use queuellm_base::machine::compute_cores;
+use queuellm_base::memory::GIB;
 
 /// In a smaller budget, a GPU's driver and its large bands would leave little or nothing.
 const LEAST_MEMORY_FOR_GPU: u64 = GIB;
@@ -85,7 +85,7 @@ fn open_mlx() -> Result<Chosen> {
 
 #[cfg(not(mlx))]
 fn open_mlx() -> Result<Chosen> {
-    Err(bad_input!("{}", crate::backend::NO_MLX))
+    Err(bad_input!("{}", queuellm_backend::NO_MLX))
 }
 
 fn check(backend: &impl Backend, name: &str) -> Result<()> {

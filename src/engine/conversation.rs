@@ -1,9 +1,9 @@
 //! From a request's messages to a prompt, and whether the output then begins as thinking.
 
 use super::{ChatRequest, Constraint};
-use crate::error::Result;
-use crate::text::date::Date;
-use crate::text::{ChatEnding, ChatOptions, Message, ReasoningFamily, TokenId, Tokenizer};
+use queuellm_base::error::Result;
+use queuellm_text::date::Date;
+use queuellm_text::{ChatEnding, ChatOptions, Message, ReasoningFamily, TokenId, Tokenizer};
 
 pub struct Encoded {
     pub tokens: Vec<TokenId>,

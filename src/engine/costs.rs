@@ -3,8 +3,8 @@
 use super::speculation::INDEXED_TOKENS;
 use super::validate::Job;
 use super::{Scored, Step};
-use crate::kv::KvLayout;
-use crate::memory::{Bytes, MIB};
+use queuellm_base::memory::{Bytes, MIB};
+use queuellm_cache::KvLayout;
 
 /// A request's own structures, its span and its stop-string matcher.
 const REQUEST_BYTES: usize = 8 << 10;

@@ -4,8 +4,8 @@ use std::hash::{BuildHasher, RandomState};
 
 use super::SamplingOptions;
 use super::sampling::Sampler;
-use crate::checkpoint::SamplingDefaults;
-use crate::text::ReasoningFamily;
+use queuellm_formats::SamplingDefaults;
+use queuellm_text::ReasoningFamily;
 
 /// Takes each setting from the request, or else from the model. One that ships no temperature gets
 /// its family's settings if it reasons, and is otherwise greedy unless the request asks for variety.

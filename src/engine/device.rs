@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::costs::Mebibytes;
 use super::scratch::SMALLEST;
 use super::speculation::STEP;
-use crate::backend::Backend;
-use crate::error::{Result, bad_input, failed};
-use crate::memory::{Bytes, Ledger, Reservation};
-use crate::model::Blueprint;
+use queuellm_backend::Backend;
+use queuellm_base::error::{Result, bad_input, failed};
+use queuellm_base::memory::{Bytes, Ledger, Reservation};
+use queuellm_models::Blueprint;
 
 pub struct DevicePlan {
     /// The account in which the workspace and KV are planned. Pins borrow what they do not fill.

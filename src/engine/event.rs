@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Refusal;
-use crate::text::TokenId;
+use queuellm_text::TokenId;
 
 /// A token with the model's own log-probability, before temperature, penalties and grammar.
 #[derive(Debug, Clone, PartialEq)]

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::grammar::{self, Format, Grammar, GrammarError, Vocabulary};
-use crate::memory::{Ledger, Reservation, Shortfall, system};
-use crate::text::Tokenizer;
+use queuellm_base::memory::{Ledger, Reservation, Shortfall, system};
+use queuellm_grammar::{self as grammar, Format, Grammar, GrammarError, Vocabulary};
+use queuellm_text::Tokenizer;
 
 /// How long loading a grammar waits for running requests to release memory.
 const LOAD_PATIENCE: Duration = Duration::from_secs(5);
@@ -59,19 +59,19 @@ impl GrammarSource {
     }
 
     /// Its memory the first time, unless it is loaded, and nothing after that.
-    pub(super) fn charge_once(&self) -> u64 {
+    pub(crate) fn charge_once(&self) -> u64 {
         let is_paid = self.is_charged.swap(true, Relaxed) || self.loaded.lock().strong_count() > 0;
         if is_paid { 0 } else { self.memory.bytes() }
     }
 
     /// What one more request needs now. A grammar that is compiled stays so while this is held.
-    pub(super) fn need_now(&self) -> (u64, Option<Arc<Grammar>>) {
+    pub(crate) fn need_now(&self) -> (u64, Option<Arc<Grammar>>) {
         let grammar = self.compiled.try_lock().and_then(|compiled| compiled.upgrade());
         (grammar.as_deref().map_or(self.need.lock().bytes, matcher_bytes), grammar)
     }
 
     /// What a request needs with nothing else running.
-    pub(super) fn need_alone(&self) -> Need {
+    pub(crate) fn need_alone(&self) -> Need {
         match self.loaded.lock().upgrade() {
             Some(loaded) => Need { bytes: matcher_bytes(&loaded.grammar), is_lower_bound: false },
             None => *self.need.lock(),

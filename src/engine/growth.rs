@@ -4,8 +4,8 @@
 use super::Failure;
 use super::validate::RESERVED_TOKENS;
 use super::worker::Worker;
-use crate::backend::Backend;
-use crate::memory::Bytes;
+use queuellm_backend::Backend;
+use queuellm_base::memory::Bytes;
 
 impl<B: Backend> Worker<B> {
     /// Gives every running request memory for at least one more token. Where there is none, the

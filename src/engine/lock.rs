@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::GrammarOutcome;
 use super::validate::Job;
-use crate::grammar::{Grammar, GrammarError, Matcher, State};
-use crate::text::{TokenId, Tokenizer};
+use queuellm_grammar::{Grammar, GrammarError, Matcher, State};
+use queuellm_text::{TokenId, Tokenizer};
 
 const BANNED: f32 = f32::NEG_INFINITY;
 

@@ -11,8 +11,8 @@ use parking_lot::{Condvar, Mutex};
 use super::shared::Shared;
 use super::validate::Job;
 use super::{Event, Failure, Phase, Progress, Terms};
-use crate::memory::Reservation;
-use crate::text::TokenId;
+use queuellm_base::memory::Reservation;
+use queuellm_text::TokenId;
 
 /// The most tokens that are merged into one event, which bounds a message on the wire.
 pub const EVENT_TOKENS: usize = 512;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::disk::Watch;
-use crate::error::{Result, failed};
-use crate::stream::WeightFiles;
+use queuellm_base::disk::Watch;
+use queuellm_base::error::{Result, failed};
+use queuellm_io::WeightFiles;
 
 /// Longer than a sleeping drive takes to wake, or the system to give up on a command.
 pub const STALL_SECONDS: u32 = 45;

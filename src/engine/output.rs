@@ -2,7 +2,7 @@
 
 use super::validate::Job;
 use super::{Delta, Drawn, OutputRules, Step};
-use crate::text::{TextStream, TokenId, Tokenizer};
+use queuellm_text::{TextStream, TokenId, Tokenizer};
 
 pub struct Output {
     /// What has not been posted yet.

@@ -1,6 +1,6 @@
 //! How long a pass will take, learnt from the passes so far.
 
-use crate::stream::ExpertTraffic;
+use queuellm_io::ExpertTraffic;
 
 /// Rows that a pass costs even when it is empty, assumed where nothing was measured nearby.
 const OVERHEAD_ROWS: f64 = 3.0;

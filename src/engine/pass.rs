@@ -9,12 +9,12 @@ use super::pace::Timing;
 use super::sequence::{Ending, Sequence};
 use super::shared::Mode;
 use super::worker::Worker;
-use crate::backend::Backend;
-use crate::error::{Result, failed};
-use crate::kv::Sweep;
-use crate::model::Batch;
-use crate::stream::Supply;
-use crate::telemetry::{self, TRACE_TARGET};
+use queuellm_backend::Backend;
+use queuellm_base::error::{Result, failed};
+use queuellm_cache::Sweep;
+use queuellm_io::Supply;
+use queuellm_models::Batch;
+use queuellm_telemetry::{self as telemetry, TRACE_TARGET};
 
 /// What a pass has cost so far.
 struct Tally {

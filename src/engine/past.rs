@@ -9,9 +9,9 @@ use super::sampling::Sampler;
 use super::sequence::Sequence;
 use super::validate::Job;
 use super::{Failure, FinishReason, Prompt, Request, SamplingOptions, Scored};
-use crate::backend::Backend;
-use crate::text::date::Date;
-use crate::text::{TokenId, Tokenizer};
+use queuellm_backend::Backend;
+use queuellm_text::date::Date;
+use queuellm_text::{TokenId, Tokenizer};
 
 /// What a request was accepted as, beside its prompt and its grammar: every default is resolved.
 /// Journals store it. A member that has a default must mean, at that default, what older ones meant.
@@ -52,17 +52,17 @@ pub struct OutputRules {
 }
 
 impl OutputRules {
-    pub(super) fn new(is_reply: bool, opens_thinking: bool, stop_controls: Vec<TokenId>) -> Self {
+    pub(crate) fn new(is_reply: bool, opens_thinking: bool, stop_controls: Vec<TokenId>) -> Self {
         Self { is_reply, opens_thinking, stop_controls, trims_answer: true, compact_json: true }
     }
 }
 
-pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
 impl Terms {
-    pub(super) fn of(job: &Job) -> Self {
+    pub(crate) fn of(job: &Job) -> Self {
         Self {
             max_tokens: job.max_tokens as u32,
             sampler: job.sampler,
@@ -118,9 +118,9 @@ pub struct Drawn {
 
 #[derive(Clone)]
 pub struct Past {
-    pub(super) rules: OutputRules,
-    pub(super) is_open_ended: bool,
-    pub(super) date: Option<Date>,
+    pub(crate) rules: OutputRules,
+    pub(crate) is_open_ended: bool,
+    pub(crate) date: Option<Date>,
     /// Of the prompt, from its second token.
     scores: Vec<Scored>,
     output: Vec<Drawn>,
@@ -132,16 +132,16 @@ impl Past {
         entries as u64 * (size_of::<Drawn>() + 16 + 8 * top) as u64
     }
 
-    pub(super) fn tokens(&self) -> usize {
+    pub(crate) fn tokens(&self) -> usize {
         self.output.len()
     }
 
-    pub(super) fn bytes(&self, top: usize) -> u64 {
+    pub(crate) fn bytes(&self, top: usize) -> u64 {
         Self::bytes_for(self.scores.len() + self.output.len(), top)
     }
 
     /// Whether a model with so many tokens can have given it.
-    pub(super) fn fits(&self, job: &Job, vocab: usize) -> bool {
+    pub(crate) fn fits(&self, job: &Job, vocab: usize) -> bool {
         let scores = if job.prompt_logprobs { job.prompt.len() - 1 } else { 0 };
         let is_scored = self.scores.len() == scores;
         (is_scored || self.scores.len() < scores && self.output.is_empty())

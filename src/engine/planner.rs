@@ -4,10 +4,10 @@ use super::scheduler::{self, Demand};
 use super::sequence::Sequence;
 use super::speculation::{Offer, Speculator};
 use super::worker::Worker;
-use crate::backend::{Backend, PAGE_SLOTS};
-use crate::error::Result;
-use crate::kv::KvLayout;
-use crate::model::Capacity;
+use queuellm_backend::{Backend, PAGE_SLOTS};
+use queuellm_base::error::Result;
+use queuellm_cache::KvLayout;
+use queuellm_models::Capacity;
 
 /// Idle KV pages make way for the drafting of this many nodes.
 const EXPECTED_NODES: usize = 256;

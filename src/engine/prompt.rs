@@ -4,9 +4,9 @@ use super::mailbox::EVENT_TOKENS;
 use super::scoring::score;
 use super::sequence::{Sequence, check_finite};
 use super::{Event, Failure, Phase, Scored};
-use crate::backend::Backend;
-use crate::error::Result;
-use crate::kv::{Score, Scoring};
+use queuellm_backend::Backend;
+use queuellm_base::error::Result;
+use queuellm_cache::{Score, Scoring};
 
 impl<B: Backend> Sequence<B> {
     /// Whether some of its prompt's scores are yet to be reported.

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::{GrammarSource, Past};
-use crate::grammar::Format;
-use crate::text::date::Date;
-use crate::text::{Message, TokenId};
+use queuellm_grammar::Format;
+use queuellm_text::date::Date;
+use queuellm_text::{Message, TokenId};
 
 #[derive(Debug, Clone)]
 pub enum Prompt {

@@ -5,11 +5,11 @@ use super::Failure;
 use super::admission::Parked;
 use super::sequence::Sequence;
 use super::worker::Worker;
-use crate::backend::{Backend, PAGE_SLOTS};
-use crate::error::Result;
-use crate::kv::{KvLayout, Prices};
-use crate::memory::{Bytes, GIB, MIB};
-use crate::model::Capacity;
+use queuellm_backend::{Backend, PAGE_SLOTS};
+use queuellm_base::error::Result;
+use queuellm_base::memory::{Bytes, GIB, MIB};
+use queuellm_cache::{KvLayout, Prices};
+use queuellm_models::Capacity;
 
 /// The share of the budget that is left free for requests that arrive in mid-pass.
 const INTAKE_SHARE: u64 = 64;

@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::scoring::{LANES, largest, log_sum_exp};
-use crate::text::TokenId;
+use queuellm_text::TokenId;
 
 const BANNED: f32 = f32::NEG_INFINITY;
 

@@ -1,7 +1,7 @@
 //! Shares a pass's rows among the requests' own tokens. Draft tokens get what is left.
 
-use crate::kv::KvLayout;
-use crate::model::Capacity;
+use queuellm_cache::KvLayout;
+use queuellm_models::Capacity;
 
 /// Rows beyond which products gain no more efficiency, unless the disk hides them.
 const EFFICIENT_ROWS: usize = 512;

@@ -1,7 +1,7 @@
 //! Log-probabilities from logits, reduced in an order that depends on the vocabulary alone.
 
 use super::Scored;
-use crate::text::TokenId;
+use queuellm_text::TokenId;
 
 /// Independent accumulators, which the compiler turns into vector instructions.
 pub const LANES: usize = 16;

@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
-use crate::backend::Backend;
-use crate::error::Result;
-use crate::memory::{MIB, Reservation};
-use crate::model::{Capacity, Widths, Workspace};
+use queuellm_backend::Backend;
+use queuellm_base::error::Result;
+use queuellm_base::memory::{MIB, Reservation};
+use queuellm_models::{Capacity, Widths, Workspace};
 
 /// What the fixed costs include, so that one request can always run.
 pub const SMALLEST: Capacity = Capacity { rows: 8, logit_rows: 1 };

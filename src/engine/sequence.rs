@@ -10,12 +10,12 @@ use super::scoring::{all_finite, log_sum_exp, score};
 use super::speculation::{Drafting, Tree};
 use super::validate::Job;
 use super::{Drawn, Event, Failure, FinishReason, Finished, Phase, Stats};
-use crate::backend::Backend;
-use crate::grammar::GrammarError;
-use crate::kv::{KvCache, LEAST_SHARED_TOKENS};
-use crate::memory::Reservation;
-use crate::model::Batch;
-use crate::text::{TokenId, Tokenizer};
+use queuellm_backend::Backend;
+use queuellm_base::memory::Reservation;
+use queuellm_cache::{KvCache, LEAST_SHARED_TOKENS};
+use queuellm_grammar::GrammarError;
+use queuellm_models::Batch;
+use queuellm_text::{TokenId, Tokenizer};
 
 /// A disk that damages pages this often will not get better.
 const MOST_REWINDS: usize = 8;

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use crate::backend::KvType;
-use crate::grammar::Format;
-pub use crate::kv::KvSettings;
-pub use crate::stream::IoChoice;
-use crate::text::date::Date;
+pub use queuellm_backend::KvType;
+pub use queuellm_cache::KvSettings;
+use queuellm_grammar::Format;
+pub use queuellm_io::IoChoice;
+use queuellm_text::date::Date;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]

@@ -13,9 +13,9 @@ use super::monitor::Monitor;
 use super::queue::{Claim, Queue};
 use super::validate::{Intake, Job};
 use super::{Failure, ModelInfo, Refusal, Request};
-use crate::grammar::{self, Format};
-use crate::memory::{Bytes, Ledger, Reservation, Shortfall};
-use crate::stream::WeightFiles;
+use queuellm_base::memory::{Bytes, Ledger, Reservation, Shortfall};
+use queuellm_grammar::{self as grammar, Format};
+use queuellm_io::WeightFiles;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {

@@ -19,11 +19,11 @@ use super::speculation::{DraftModel, Speculator};
 use super::survey::Survey;
 use super::worker::Worker;
 use super::{EngineSettings, Failure, ModelInfo, Request};
-use crate::backend::Backend;
-use crate::error::{Result, failed};
-use crate::kv::Pool;
-use crate::memory::{Ledger, Shortfall};
-use crate::stream::{Streamer, StreamerSettings, WeightFiles};
+use queuellm_backend::Backend;
+use queuellm_base::error::{Result, failed};
+use queuellm_base::memory::{Ledger, Shortfall};
+use queuellm_cache::Pool;
+use queuellm_io::{Streamer, StreamerSettings, WeightFiles};
 
 /// The backend lives on the worker's thread from first to last, as some devices require.
 pub fn spawn(

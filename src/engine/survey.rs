@@ -10,13 +10,13 @@ use super::grammars::{GrammarGauge, Need};
 use super::scratch::SMALLEST;
 use super::speculation::DraftModel;
 use super::validate::{Intake, Job};
-use crate::backend::{Backend, KvType};
-use crate::checkpoint::Checkpoint;
-use crate::error::{Result, bad_input};
-use crate::memory::{Bytes, MIB, system};
-use crate::model::Blueprint;
-use crate::stream::Streamer;
-use crate::text::{TokenId, Tokenizer};
+use queuellm_backend::{Backend, KvType};
+use queuellm_base::error::{Result, bad_input};
+use queuellm_base::memory::{Bytes, MIB, system};
+use queuellm_formats::Checkpoint;
+use queuellm_io::Streamer;
+use queuellm_models::Blueprint;
+use queuellm_text::{TokenId, Tokenizer};
 
 /// Stacks, and what the allocator holds back, beyond what is measured at the start.
 const UNTRACKED_BYTES: u64 = 4 * MIB;

@@ -8,9 +8,9 @@ use super::conversation::{self, Encoded};
 use super::queue::PRIORITIES;
 use super::sampling::Sampler;
 use super::{Constraint, Limits, OutputRules, Past, Prompt, Refusal, Request, defaults};
-use crate::checkpoint::SamplingDefaults;
-use crate::text::date::{self, Date};
-use crate::text::{Message, TokenId, Tokenizer};
+use queuellm_formats::SamplingDefaults;
+use queuellm_text::date::{self, Date};
+use queuellm_text::{Message, TokenId, Tokenizer};
 
 /// `max_tokens` for a plain completion that gives none: a base model may never end its text.
 pub const DEFAULT_MAX_TOKENS: u32 = 512;

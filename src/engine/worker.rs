@@ -13,13 +13,13 @@ use super::sequence::{Ending, Sequence};
 use super::shared::{Mode, Shared, Waiting};
 use super::speculation::Speculator;
 use super::{EngineSettings, Failure};
-use crate::backend::Backend;
-use crate::error::{Error, Result};
-use crate::kv::Pool;
-use crate::machine::Awake;
-use crate::memory::{Bytes, Reservation, system};
-use crate::model::{Capacity, Model};
-use crate::stream::Streamer;
+use queuellm_backend::Backend;
+use queuellm_base::error::{Error, Result};
+use queuellm_base::machine::Awake;
+use queuellm_base::memory::{Bytes, Reservation, system};
+use queuellm_cache::Pool;
+use queuellm_io::Streamer;
+use queuellm_models::{Capacity, Model};
 
 /// How long an idle engine waits for the memory that its next request needs: before it takes that
 /// from the end of the queue, and before it gives up.

@@ -2,8 +2,8 @@
 
 use super::location::Location;
 use super::{Format, GrammarError, Summary, gbnf, prepare, schema};
-use crate::memory::{Ledger, MIB};
-use crate::show::one_line;
+use queuellm_base::memory::{Ledger, MIB};
+use queuellm_base::show::one_line;
 
 const EARLY_BYTES: u64 = 8 * MIB;
 

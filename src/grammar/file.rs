@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::{Format, MAX_SOURCE_BYTES};
-use crate::disk::text::read_text;
-use crate::error::Result;
+use queuellm_base::disk::text::read_text;
+use queuellm_base::error::Result;
 
 /// The largest grammar, saved as UTF-16.
 pub const MAX_BYTES: usize = 2 * MAX_SOURCE_BYTES as usize + 2;

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::text::TokenId;
+use queuellm_text::TokenId;
 
 /// The tokens that may come next.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -21,32 +21,32 @@ impl TokenMask {
         &self.words
     }
 
-    pub(super) fn none(vocabulary_size: usize) -> Self {
+    pub(crate) fn none(vocabulary_size: usize) -> Self {
         Self { words: vec![0; vocabulary_size.div_ceil(32)] }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.words.iter().all(|&word| word == 0)
     }
 
-    pub(super) fn allow(&mut self, token: TokenId) {
+    pub(crate) fn allow(&mut self, token: TokenId) {
         self.words[token as usize / 32] |= 1 << (token % 32);
     }
 
     /// Allows those of `tokens` that `among` allows.
-    pub(super) fn allow_range(&mut self, tokens: &RangeInclusive<TokenId>, among: &Self) {
+    pub(crate) fn allow_range(&mut self, tokens: &RangeInclusive<TokenId>, among: &Self) {
         for (index, bits) in words_of(tokens).take_while(|&(index, _)| index < among.words.len()) {
             self.words[index] |= bits & among.words[index];
         }
     }
 
-    pub(super) fn allows_any(&self, tokens: &RangeInclusive<TokenId>) -> bool {
+    pub(crate) fn allows_any(&self, tokens: &RangeInclusive<TokenId>) -> bool {
         words_of(tokens)
             .map_while(|(index, bits)| Some(self.words.get(index)? & bits))
             .any(|bits| bits != 0)
     }
 
-    pub(super) fn forbid_range(&mut self, tokens: &RangeInclusive<TokenId>) {
+    pub(crate) fn forbid_range(&mut self, tokens: &RangeInclusive<TokenId>) {
         let len = self.words.len();
         for (index, bits) in words_of(tokens).take_while(|&(index, _)| index < len) {
             self.words[index] &= !bits;

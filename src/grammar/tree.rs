@@ -1,7 +1,7 @@
 //! The tentative continuations of a committed text.
 
 use super::GrammarError;
-use crate::text::TokenId;
+use queuellm_text::TokenId;
 
 const MAX_STATES: usize = 16_384;
 
@@ -10,7 +10,7 @@ const MAX_STATES: usize = 16_384;
 pub struct State(u32);
 
 impl State {
-    pub(super) const COMMITTED: Self = Self(0);
+    pub(crate) const COMMITTED: Self = Self(0);
 }
 
 struct Branch<T> {

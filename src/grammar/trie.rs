@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::text::TokenId;
+use queuellm_text::TokenId;
 
 const NO_TOKEN: TokenId = TokenId::MAX;
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::trie::TokenTrie;
 use super::{GrammarError, TokenMask};
-use crate::memory::{Ledger, Reservation};
-use crate::text::{TokenId, Tokenizer};
+use queuellm_base::memory::{Ledger, Reservation};
+use queuellm_text::{TokenId, Tokenizer};
 
 /// What sorting a token and queueing its trie nodes takes, while the trie is built.
 const BUILD_BYTES_PER_TOKEN: usize = 96;
@@ -26,18 +26,18 @@ pub struct Vocabulary {
     offsets: Vec<usize>,
     /// Control and end tokens, sorted by spelling.
     specials: Vec<TokenId>,
-    pub(super) trie: TokenTrie,
-    pub(super) ends: Vec<TokenId>,
+    pub(crate) trie: TokenTrie,
+    pub(crate) ends: Vec<TokenId>,
     /// The tokens that match characters.
-    pub(super) text: TokenMask,
+    pub(crate) text: TokenMask,
     /// The text tokens that split no character: what a negated token literal chooses from.
-    pub(super) whole_text: TokenMask,
+    pub(crate) whole_text: TokenMask,
     /// Text and control tokens: what a token literal chooses from.
-    pub(super) nameable: TokenMask,
+    pub(crate) nameable: TokenMask,
     /// The length in bytes of the longest text token.
-    pub(super) longest: usize,
+    pub(crate) longest: usize,
     /// The text tokens with a comma, and those of them in which it follows a bracket or another.
-    pub(super) commas: [Vec<TokenId>; 2],
+    pub(crate) commas: [Vec<TokenId>; 2],
     /// What building it took.
     pub peak_bytes: u64,
     reservation: Reservation,
@@ -130,12 +130,12 @@ impl Vocabulary {
         }))
     }
 
-    pub(super) fn size(&self) -> usize {
+    pub(crate) fn size(&self) -> usize {
         self.offsets.len() - 1
     }
 
     /// Nothing for an unknown id.
-    pub(super) fn spelling(&self, token: TokenId) -> &[u8] {
+    pub(crate) fn spelling(&self, token: TokenId) -> &[u8] {
         match self.offsets.get(token as usize..token as usize + 2) {
             Some(&[start, end]) => &self.spellings[start..end],
             _ => &[],
@@ -143,14 +143,14 @@ impl Vocabulary {
     }
 
     /// The token that is spelled exactly so. A control token goes before a text token.
-    pub(super) fn find(&self, spelling: &[u8]) -> Option<TokenId> {
+    pub(crate) fn find(&self, spelling: &[u8]) -> Option<TokenId> {
         match self.specials.binary_search_by_key(&spelling, |&token| self.spelling(token)) {
             Ok(index) => Some(self.specials[index]),
             Err(_) => self.trie.find(spelling),
         }
     }
 
-    pub(super) fn mask_bytes(&self) -> u64 {
+    pub(crate) fn mask_bytes(&self) -> u64 {
         size_of_val(self.text.words()) as u64
     }
 }

@@ -5,8 +5,8 @@ use std::io::{self, BufRead, ErrorKind, Read};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
-use crate::engine::{Finished, Scored, Terms};
-use crate::text::TokenId;
+use queuellm_engine::{Finished, Scored, Terms};
+use queuellm_text::TokenId;
 
 const MAGIC: &str = "queuellm-journal ";
 const VERSION: u32 = 1;

@@ -2,7 +2,7 @@ use super::*;
 
 /// Every later release must read it.
 fn version_1() -> Vec<u8> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("integration/data/requests-1");
+    let folder = queuellm_base::in_checkout("integration/data/requests-1");
     let mut paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     fs::read(paths.find(|path| path.is_file()).unwrap()).unwrap()
 }
@@ -76,7 +76,7 @@ fn records_that_do_not_follow_are_refused() {
 
 #[test]
 fn under_any_fault_what_was_synced_is_there_and_the_rest_can_follow() {
-    use crate::disk::faults::{FaultyDisk, sweep};
+    use queuellm_base::disk::faults::{FaultyDisk, sweep};
     let counts = sweep(|fault| {
         let folder = tempfile::tempdir().unwrap();
         let (path, disk) = (folder.path().join("a.journal"), FaultyDisk::under(folder.path()));

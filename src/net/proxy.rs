@@ -4,7 +4,7 @@
 use hyper::Uri;
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 
-use crate::error::{Error, Result, bad_input};
+use queuellm_base::error::{Error, Result, bad_input};
 
 pub struct Proxy {
     /// The variable that names it. No message shows its value, which may hold a password.

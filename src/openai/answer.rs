@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::choice::{Choice, Place};
 use super::{ApiError, Endpoint, Json, Order};
-use crate::engine::{Constraint, Engine, Finished, GrammarSource, Request, Ticket};
+use queuellm_engine::{Constraint, Engine, Finished, GrammarSource, Request, Ticket};
 
 pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())

@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 
 use super::logprobs::{self, Entry};
 use super::{Endpoint, Json, Order};
-use crate::engine::{Delta, Event, Failure, Finished, Prompt, Scored, Step, Ticket};
-use crate::text::{TextStream, TokenId, Tokenizer};
+use queuellm_engine::{Delta, Event, Failure, Finished, Prompt, Scored, Step, Ticket};
+use queuellm_text::{TextStream, TokenId, Tokenizer};
 
 /// The ticket has reserved the memory for all of this.
 pub struct Choice {

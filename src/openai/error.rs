@@ -4,8 +4,8 @@ use std::fmt::Display;
 
 use serde_json::{Value, json};
 
-use crate::engine::{Failure, Refusal};
-use crate::grammar::Format;
+use queuellm_engine::{Failure, Refusal};
+use queuellm_grammar::Format;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -74,7 +74,7 @@ impl ApiError {
     }
 
     /// `name` gives the parameter that stands for one of the engine's fields.
-    pub(super) fn of_refusal(
+    pub(crate) fn of_refusal(
         refusal: Refusal,
         name: impl Fn(&'static str) -> &'static str,
     ) -> Self {

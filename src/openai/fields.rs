@@ -10,7 +10,7 @@ use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::{ApiError, Kind};
-use crate::show::excerpt;
+use queuellm_base::show::excerpt;
 
 const MAX_MEMBERS: usize = 64;
 

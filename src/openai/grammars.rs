@@ -2,7 +2,7 @@
 
 use super::fields::{Field, Object};
 use super::{ApiError, Kind};
-use crate::grammar::Format;
+use queuellm_grammar::Format;
 
 const ANY_OBJECT: &str = r#"{"type":"object"}"#;
 
@@ -16,7 +16,7 @@ pub enum GrammarChoice {
 
 impl GrammarChoice {
     /// `description` gets that of a `response_format`.
-    pub(super) fn read(
+    pub(crate) fn read(
         body: &mut Object<'_>,
         description: &mut Option<String>,
     ) -> Result<Option<Self>, ApiError> {

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::iter::once;
 
 use super::Json;
-use crate::engine::Scored;
-use crate::text::{TokenId, Tokenizer};
+use queuellm_engine::Scored;
+use queuellm_text::{TokenId, Tokenizer};
 
 /// A token of a plain completion. A prompt's first has no score.
 pub struct Entry<'a> {

@@ -8,8 +8,8 @@ use sha2::{Digest, Sha256};
 
 use super::choice::Choice;
 use super::{ApiError, GrammarChoice};
-use crate::engine::{Engine, GrammarSource, Prompt, Refusal, Request};
-use crate::text::Message;
+use queuellm_engine::{Engine, GrammarSource, Prompt, Refusal, Request};
+use queuellm_text::Message;
 
 /// In one request: `n` for each prompt.
 pub const MAX_CHOICES: usize = 128;

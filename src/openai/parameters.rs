@@ -3,8 +3,8 @@
 use super::fields::{Field, Object};
 use super::order::{MAX_CHOICES, Order};
 use super::{ApiError, Endpoint, GrammarChoice, prompts};
-use crate::engine::{MAX_STOPS, Prompt, Request, SamplingOptions};
-use crate::text::date::{self, A_DATE, Date};
+use queuellm_engine::{MAX_STOPS, Prompt, Request, SamplingOptions};
+use queuellm_text::date::{self, A_DATE, Date};
 
 type Result<T> = std::result::Result<T, ApiError>;
 

@@ -3,8 +3,8 @@
 use super::ApiError;
 use super::fields::Field;
 use super::order::MAX_CHOICES;
-use crate::engine::{MAX_MESSAGES, Prompt};
-use crate::text::Message;
+use queuellm_engine::{MAX_MESSAGES, Prompt};
+use queuellm_text::Message;
 
 const MAX_PARTS: usize = 256;
 /// What servers, the official client and litellm put in a reply beside its content.

@@ -1,9 +1,9 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::engine::Prompt;
-use crate::grammar::Format;
-use crate::show::hex;
+use queuellm_base::show::hex;
+use queuellm_engine::Prompt;
+use queuellm_grammar::Format;
 
 fn parse(endpoint: Endpoint, more: Value) -> Result<Order, ApiError> {
     let mut body = match endpoint {

@@ -5,9 +5,9 @@ use hyper::header::AUTHORIZATION;
 use sha2::{Digest, Sha256};
 use tonic::Status;
 
-use crate::config::ServerSettings;
-use crate::disk::text::read_text;
-use crate::error::{Result, bad_input};
+use queuellm_base::disk::text::read_text;
+use queuellm_base::error::{Result, bad_input};
+use queuellm_config::ServerSettings;
 
 /// It has to fit in a call's headers.
 const MAX_TOKEN_BYTES: usize = 4096;
@@ -76,7 +76,7 @@ impl Access {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Token;
+    use queuellm_config::Token;
 
     #[test]
     fn a_remote_address_needs_a_token_or_an_explicit_setting() {

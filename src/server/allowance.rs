@@ -10,7 +10,7 @@ use tonic::Status;
 
 use super::state::starting;
 use super::workers::Workers;
-use crate::memory::{KIB, Ledger, MIB, Reservation};
+use queuellm_base::memory::{KIB, Ledger, MIB, Reservation};
 
 /// Taken from the budget at start: the pool, the reserve for Health, 3 MiB for connections that
 /// have no memory of their own, and the runtime's threads and tables.

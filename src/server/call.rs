@@ -15,7 +15,7 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 use super::connections::Peer;
 use super::proto::inference_service_server::SERVICE_NAME;
 use super::{requests, status};
-use crate::engine::Request;
+use queuellm_engine::Request;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Method {

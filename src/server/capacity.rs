@@ -10,9 +10,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::allowance::POOL_BYTES;
 use super::lobby::REFUSAL_SLOTS;
-use crate::config::Settings;
-use crate::engine::QueueLimits;
-use crate::memory::{KIB, MIB};
+use queuellm_base::memory::{KIB, MIB};
+use queuellm_config::Settings;
+use queuellm_engine::QueueLimits;
 
 /// Frame buffers and header tables.
 pub const CONNECTION_BYTES: u64 = 48 * KIB;
@@ -89,7 +89,7 @@ impl Slots {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::memory::GIB;
+    use queuellm_base::memory::GIB;
 
     #[test]
     fn limits_grow_with_memory_stop_at_the_open_files_and_obey_settings() {

@@ -22,8 +22,8 @@ use super::proto::inference_service_server::InferenceServiceServer;
 use super::service::Inference;
 use super::state::{Place, State};
 use super::{message, proto};
-use crate::error::{Result, failed};
-use crate::memory::KIB;
+use queuellm_base::error::{Result, failed};
+use queuellm_base::memory::KIB;
 
 /// Open to all, so that a probe needs no secret.
 const OPEN_PATHS: &str = "/grpc.health.v1.Health/";

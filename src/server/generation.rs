@@ -17,7 +17,7 @@ use super::record::Record;
 use super::state::Loaded;
 use super::workers::Workers;
 use super::{replies, status};
-use crate::engine::{Event, Failure, Request, Ticket};
+use queuellm_engine::{Event, Failure, Request, Ticket};
 
 /// The first comes soon, so that a caller who must wait learns why.
 pub const FIRST_PROGRESS_AFTER: Duration = Duration::from_secs(1);

@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, Join};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixSocket, UnixStream};
 
-use crate::config::Address;
+use queuellm_config::Address;
 
 /// The system lowers it to its own limit.
 const BACKLOG: u32 = 32_767;

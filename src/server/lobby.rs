@@ -10,7 +10,7 @@ use tonic::Status;
 use super::capacity::CONNECTION_BYTES;
 use super::state::State;
 use super::wire::Wire;
-use crate::memory::Reservation;
+use queuellm_base::memory::Reservation;
 
 /// Connections in the lobby, at about 1.5 KiB each. The server's fixed memory covers them.
 const LOBBY_SLOTS: usize = 1024;
@@ -94,10 +94,10 @@ mod tests {
     use tokio::net::UnixStream;
 
     use super::*;
-    use crate::config::Settings;
-    use crate::memory::{Ledger, MIB};
-    use crate::server::access::Access;
-    use crate::server::capacity::Capacity;
+    use crate::access::Access;
+    use crate::capacity::Capacity;
+    use queuellm_base::memory::{Ledger, MIB};
+    use queuellm_config::Settings;
 
     #[tokio::test]
     async fn a_post_waits_for_the_pass_that_frees_memory_and_a_health_check_does_not() {

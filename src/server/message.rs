@@ -13,7 +13,7 @@ use super::allowance::SMALL_BYTES;
 use super::call::Method;
 use super::connections::WINDOW_BYTES;
 use super::state::State;
-use crate::memory::{Bytes, MIB, Reservation};
+use queuellm_base::memory::{Bytes, MIB, Reservation};
 
 /// A flag for compression, and the length.
 const PREFIX_BYTES: usize = 5;

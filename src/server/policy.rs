@@ -3,8 +3,8 @@
 use clap::ValueEnum;
 use tonic::Status;
 
-use crate::config::{FreeText, ServerSettings};
-use crate::engine::Request;
+use queuellm_config::{FreeText, ServerSettings};
+use queuellm_engine::Request;
 
 /// Refuses a request with no loaded grammar. `remedy` says how to name one.
 pub fn check_unconstrained(settings: &ServerSettings, remedy: &str) -> Result<(), Status> {

@@ -10,8 +10,8 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 use super::call::Call;
 use super::state::Loaded;
 use super::status;
-use crate::engine::{Finished, Prompt, Request, Terms};
-use crate::telemetry::metrics::{RequestMetrics, RequestRecord};
+use queuellm_engine::{Finished, Prompt, Request, Terms};
+use queuellm_telemetry::metrics::{RequestMetrics, RequestRecord};
 
 /// Reports to the metrics when it is dropped, however the request ended.
 pub struct Record {

@@ -8,10 +8,10 @@ use parking_lot::Mutex;
 
 use super::requests::check_name;
 use super::store::{Store, StoreError, label};
-use crate::config::ServerSettings;
-use crate::engine::{Engine, LoadedGrammar};
-use crate::error::{Result, bad_input};
-use crate::grammar::{self, Format, GrammarError};
+use queuellm_base::error::{Result, bad_input};
+use queuellm_config::ServerSettings;
+use queuellm_engine::{Engine, LoadedGrammar};
+use queuellm_grammar::{self as grammar, Format, GrammarError};
 
 /// Decoding a UTF-16 file holds the file and a growing copy.
 const MEMORY_PER_FILE_BYTE: u64 = 5;

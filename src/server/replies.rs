@@ -3,11 +3,11 @@
 use super::proto::{self, constrain_response, generate_response::Event};
 use super::registry::Entry;
 use super::state::Loaded;
-use crate::engine::{
+use queuellm_engine::{
     Delta, FinishReason, Finished, ModelInfo, Phase, Progress, Scored, Stats, Terms, Ticket,
 };
-use crate::grammar::Format;
-use crate::text::{TokenId, Tokenizer};
+use queuellm_grammar::Format;
+use queuellm_text::{TokenId, Tokenizer};
 
 /// Scores go out in pieces, so that a stalled stream buffers little. Those in `top` count too.
 const SCORES_PER_EVENT: usize = 32;

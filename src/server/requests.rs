@@ -8,10 +8,10 @@ use tonic::Status;
 
 use super::durable::Claim;
 use super::{proto, status};
-use crate::engine::{ChatRequest, Prompt, Refusal, Request, SamplingOptions};
-use crate::show::{hex, quoted};
-use crate::text::Message;
-use crate::text::date::{self, A_DATE};
+use queuellm_base::show::{hex, quoted};
+use queuellm_engine::{ChatRequest, Prompt, Refusal, Request, SamplingOptions};
+use queuellm_text::Message;
+use queuellm_text::date::{self, A_DATE};
 
 const DEFAULT_GRAMMAR: &str = "terms";
 const MAX_NAME_BYTES: usize = 128;

@@ -12,8 +12,8 @@ use super::proto::inference_service_server::InferenceService;
 use super::proto::load_grammar_request::Source;
 use super::state::State;
 use super::{policy, proto, replies, requests, status};
-use crate::engine::Constraint;
-use crate::grammar::Format;
+use queuellm_engine::Constraint;
+use queuellm_grammar::Format;
 
 pub struct Inference {
     state: Arc<State>,

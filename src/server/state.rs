@@ -16,10 +16,10 @@ use super::registry::Registry;
 use super::requests::check_name;
 use super::status;
 use super::workers::Workers;
-use crate::config::ServerSettings;
-use crate::engine::{Engine, GrammarSource};
-use crate::memory::Reservation;
-use crate::telemetry::metrics::RequestMetrics;
+use queuellm_base::memory::Reservation;
+use queuellm_config::ServerSettings;
+use queuellm_engine::{Engine, GrammarSource};
+use queuellm_telemetry::metrics::RequestMetrics;
 
 /// More than one, so that a long prompt does not hold up short ones.
 const TOKENIZING_THREADS: usize = 4;

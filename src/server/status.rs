@@ -5,9 +5,9 @@ use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
 use tonic::{Code, Status};
 
 use super::registry::RegistryError;
-use crate::engine::{Failure, Refusal};
-use crate::grammar::GrammarError;
-use crate::journal::{JournalError, Problem};
+use queuellm_engine::{Failure, Refusal};
+use queuellm_grammar::GrammarError;
+use queuellm_journal::{JournalError, Problem};
 
 /// Clients refuse metadata over 8 KiB, and percent-encoding can triple a message.
 const MAX_MESSAGE_BYTES: usize = 2000;

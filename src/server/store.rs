@@ -10,11 +10,11 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use crate::disk::create_folder;
-use crate::disk::{self, DiskFile, sync_folder};
-use crate::grammar::Format;
-use crate::memory::{Ledger, Reservation, Shortfall};
-use crate::show::hex;
+use queuellm_base::disk::create_folder;
+use queuellm_base::disk::{self, DiskFile, sync_folder};
+use queuellm_base::memory::{Ledger, Reservation, Shortfall};
+use queuellm_base::show::hex;
+use queuellm_grammar::Format;
 
 const MAGIC: &str = "queuellm-grammar ";
 const VERSION: u32 = 1;
@@ -207,8 +207,8 @@ pub fn checksum(parts: &[&[u8]]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::disk::faults::{FaultyDisk, sweep};
-    use crate::memory::MIB;
+    use queuellm_base::disk::faults::{FaultyDisk, sweep};
+    use queuellm_base::memory::MIB;
 
     /// Version 1, which every later QueueLLM must still read.
     const VERSION_1: &str = include_str!("../../integration/fixtures/stored/v1.grammar");

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tonic::transport::Uri;
 
-use crate::disk::text::read_text;
-use crate::error::{Result, bad_input};
-use crate::net::Proxy;
+use queuellm_base::disk::text::read_text;
+use queuellm_base::error::{Result, bad_input};
+use queuellm_net::Proxy;
 
 const DEFAULT_TIMEOUT_MILLISECONDS: u32 = 10_000;
 const MAX_PEM_BYTES: usize = 1 << 20;

@@ -16,7 +16,7 @@ use opentelemetry_sdk::trace::SpanData;
 use opentelemetry_sdk::{Resource, trace};
 
 use super::destination::{Destination, Protocol};
-use crate::error::{Result, bad_input};
+use queuellm_base::error::{Result, bad_input};
 
 #[derive(Debug)]
 pub struct Exporter<Route> {
@@ -68,7 +68,7 @@ pub fn for_metrics(destination: Destination) -> Result<Exporter<MetricExporter>>
     exporter!("metrics", MetricExporter::builder(), destination)
 }
 
-fn misconfigured(error: ExporterBuildError) -> crate::error::Error {
+fn misconfigured(error: ExporterBuildError) -> queuellm_base::error::Error {
     bad_input!("{error}")
 }
 

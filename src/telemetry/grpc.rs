@@ -5,8 +5,8 @@ use hyper_util::client::legacy::connect::proxy::{SocksV4, SocksV5, Tunnel};
 use tonic::transport::{Channel, Endpoint, Uri};
 
 use super::destination::{Destination, Tls};
-use crate::error::{Result, bad_input};
-use crate::net::Proxy;
+use queuellm_base::error::{Result, bad_input};
+use queuellm_net::Proxy;
 
 pub fn channel(url: &str, destination: &Destination) -> Result<Channel> {
     let Destination { tls, proxy, timeout, .. } = destination;

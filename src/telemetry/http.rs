@@ -9,8 +9,8 @@ use rustls::sign::CertifiedKey;
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts};
 
 use super::destination::{Destination, Tls};
-use crate::error::{Result, bad_input};
-use crate::net::{self, Proxy};
+use queuellm_base::error::{Result, bad_input};
+use queuellm_net::Proxy;
 
 const MAX_REPLY_BYTES: u64 = 64 << 10;
 
@@ -19,7 +19,7 @@ pub struct Client(ureq::Agent);
 
 impl Client {
     pub fn new(destination: &Destination) -> Result<Self> {
-        let mut tls = net::tls();
+        let mut tls = queuellm_net::tls();
         if let Some(Tls { roots: Some(roots), .. }) = &destination.tls {
             tls = tls.root_certs(RootCerts::new_with_certs(&for_ureq(&certificates(roots))));
         }
@@ -50,7 +50,8 @@ fn identity(chain: &str, key: &str) -> Result<ClientCert> {
         |cause: &dyn Display| bad_input!("the client's certificate and key are unusable: {cause}");
     let (chain, pem) = (certificates(chain), key.as_bytes());
     let key = PrivateKeyDer::from_pem_slice(pem).map_err(|error| unusable(&error))?;
-    CertifiedKey::from_der(chain.clone(), key, &net::crypto()).map_err(|error| unusable(&error))?;
+    CertifiedKey::from_der(chain.clone(), key, &queuellm_net::crypto())
+        .map_err(|error| unusable(&error))?;
     let key = PrivateKey::from_pem(pem).map_err(|error| unusable(&error))?;
     Ok(ClientCert::new_with_certs(&for_ureq(&chain), key))
 }

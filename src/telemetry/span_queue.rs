@@ -15,7 +15,7 @@ use opentelemetry_sdk::trace::{
     BatchConfigBuilder, BatchSpanProcessor, Span, SpanData, SpanExporter, SpanProcessor,
 };
 
-use crate::net::variable;
+use queuellm_net::variable;
 
 const CAPACITY_BYTES: usize = 4 << 20;
 /// No span counts for less, so the SDK's queue has a slot for each that is let in.

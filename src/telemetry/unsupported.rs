@@ -4,7 +4,7 @@
 use hyper::header::HeaderName;
 
 use super::destination::is_otlp;
-use crate::show::quoted;
+use queuellm_base::show::quoted;
 
 /// A variable, whether a value of it is followed, and what is done if not. `*` stands for
 /// `OTEL_EXPORTER_OTLP_`, with or without a signal.

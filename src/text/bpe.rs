@@ -10,8 +10,8 @@ use rustc_hash::FxHashMap;
 
 use super::TokenId;
 use super::vocabulary::{Alphabet, Kind, Vocabulary};
-use crate::error::{Result, bad_input};
-use crate::show::quoted;
+use queuellm_base::error::{Result, bad_input};
+use queuellm_base::show::quoted;
 
 /// Which neighbours merge first: the lowest rank, and of equals the leftmost.
 pub enum Ranks {

@@ -7,7 +7,7 @@
 use super::added::{AddedToken, AddedTokens};
 use super::date::Date;
 use super::template::Template;
-use crate::error::{Result, bad_input};
+use queuellm_base::error::{Result, bad_input};
 
 /// These are noncharacters, which Unicode reserves for a program's internal use.
 const TAG: char = '\u{FDD0}';

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::checkpoint::metadata::Value as GgufValue;
-use crate::checkpoint::{self, Checkpoint, TextSource};
-use crate::error::Result;
+use queuellm_base::error::Result;
+use queuellm_formats::metadata::Value as GgufValue;
+use queuellm_formats::{Checkpoint, TextSource};
 
 /// Texts are random sequences of these.
 const AWKWARD: &[&str] = &[
@@ -55,7 +55,7 @@ const CONTROLS: &[&str] =
     &["<|im_start|>", "<|im_end|>", "<|eot_id|>", "</s>", "[INST]", "<think>", "</think>"];
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("integration/fixtures/models").join(name)
+    queuellm_base::in_checkout("integration/fixtures/models").join(name)
 }
 
 fn load(folder: impl AsRef<Path>) -> Result<Tokenizer> {
@@ -214,7 +214,7 @@ fn a_bad_gguf_tokenizer_is_refused_with_its_cause() {
 #[test]
 #[ignore = "needs HuggingFaceTB/SmolLM2-135M-Instruct, a 260 MB download"]
 fn smollm2_matches_transformers() {
-    let folder = checkpoint::resolve("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap();
+    let folder = queuellm_hub::resolve("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap();
     assert_matches_reference(&folder, &[]);
     let tokenizer = load(folder).unwrap();
     for line in include_str!("../../integration/data/prompts.jsonl").lines() {

@@ -7,10 +7,10 @@ use super::template::Template;
 use super::vocabulary::{Alphabet, Kind, Vocabulary};
 use super::words::{Space, Words, spaces_after_text};
 use super::{ChatOptions, Message, ReasoningFamily, ThinkingMarks, TokenId, chat, reasoning};
-use crate::checkpoint::TextSource;
-use crate::error::{Result, bad_input};
-use crate::memory::{Bytes, KIB, MIB};
-use crate::show;
+use queuellm_base::error::{Result, bad_input};
+use queuellm_base::memory::{Bytes, KIB, MIB};
+use queuellm_base::show;
+use queuellm_formats::TextSource;
 
 /// Control tokens that end a turn in every model that has them. Configs often name only one.
 const END_SPELLINGS: [&str; 10] = [

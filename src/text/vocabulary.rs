@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use rustc_hash::FxBuildHasher;
 
 use super::TokenId;
-use crate::error::{Result, bad_input};
+use queuellm_base::error::{Result, bad_input};
 
 /// How a tokenizer's files spell the bytes of a token.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -6,7 +6,7 @@ use tokenizers::NormalizedString;
 use tokenizers::utils::SysRegex;
 
 use super::vocabulary::Alphabet;
-use crate::error::{Result, bad_input};
+use queuellm_base::error::{Result, bad_input};
 
 pub const GPT2_WORDS: &str =
     r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";

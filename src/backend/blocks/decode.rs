@@ -6,7 +6,7 @@ use std::hint::black_box;
 use half::f16;
 
 use super::IQ4_LEVELS;
-use crate::checkpoint::{FP8_BLOCK, Float, WeightType};
+use queuellm_formats::{FP8_BLOCK, Float, WeightType};
 
 /// Fills `out` with the values of one row of any type, given its codes, scales and biases.
 pub fn dequantize_parts(ty: WeightType, parts: [&[u8]; 3], out: &mut [f32]) {

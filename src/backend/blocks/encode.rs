@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use crate::checkpoint::WeightType;
+use queuellm_formats::WeightType;
 
 /// Fills `out` with `values` as whole blocks of Q8_0.
 pub fn quantize(values: &[f32], out: &mut [u8]) {

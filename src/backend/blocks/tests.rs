@@ -1,10 +1,10 @@
 use super::{dequantize, dequantize_parts, quantize};
-use crate::backend::conformance::Random;
-use crate::checkpoint::{Float, WeightType};
+use crate::conformance::Random;
+use queuellm_formats::{Float, WeightType};
 
 /// Random blocks of a type, or what the `gguf` package makes of them.
 pub fn fixture(ty: WeightType, extension: &str) -> Vec<u8> {
-    let root = env!("CARGO_MANIFEST_DIR");
+    let root = queuellm_base::in_checkout("").display().to_string();
     std::fs::read(format!("{root}/integration/fixtures/quant/{ty}.{extension}")).unwrap()
 }
 

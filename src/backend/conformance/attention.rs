@@ -5,7 +5,7 @@ use std::ops::Range;
 use half::f16;
 
 use super::{Random, assert_close, assert_same_bits, dot, download, upload};
-use crate::backend::{
+use crate::{
     AttentionShape, Backend, CARRY, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SPAN_PAGES, Segment,
     Span,
 };

@@ -2,8 +2,8 @@
 
 use super::products::{Matrix, every_type};
 use super::{Random, assert_same_bits, dot, download, rowwise, upload};
-use crate::backend::{Backend, HeadPart, HeadProduct};
-use crate::checkpoint::WeightType;
+use crate::{Backend, HeadPart, HeadProduct};
+use queuellm_formats::WeightType;
 
 const HEADS: usize = 3;
 /// What the columns that an operation must not touch begin with.

@@ -52,7 +52,7 @@ pub(crate) use with_every_check;
 #[cfg(test)]
 macro_rules! conformance_tests {
     ($(#[$attribute:meta])* $backends:ident $arguments:tt) => {
-        $crate::backend::conformance::with_every_check!(
+        $crate::conformance::with_every_check!(
             conformance_tests,
             { $(#[$attribute])* $backends $arguments }
         );
@@ -65,8 +65,8 @@ macro_rules! conformance_tests {
         $(#[$attribute])*
         fn $check() {
             for backend in $backends $arguments {
-                println!("{}", $crate::backend::Backend::numerics_id(&backend, Default::default()));
-                $crate::backend::conformance::$module::$check(&backend);
+                println!("{}", $crate::Backend::numerics_id(&backend, Default::default()));
+                $crate::conformance::$module::$check(&backend);
             }
         }
     };

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use super::{Random, assert_same_bits, dot, download, upload};
-use crate::backend::blocks::{dequantize, dequantize_parts};
-use crate::backend::{Backend, Band};
-use crate::checkpoint::{Factors, Float, Tensor, WeightType};
-use crate::stream::Extents;
+use crate::blocks::{dequantize, dequantize_parts};
+use crate::{Backend, Band};
+use queuellm_formats::{Factors, Float, Tensor, WeightType};
+use queuellm_io::Extents;
 
 pub fn every_type() -> impl Iterator<Item = WeightType> {
     WeightType::ALL.into_iter().chain(WeightType::SCALED)

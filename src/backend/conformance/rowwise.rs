@@ -1,8 +1,8 @@
 //! Checks of the operations that work a row at a time.
 
 use super::{Random, assert_close, assert_same_bits, dot, download, upload};
-use crate::backend::Backend;
-use crate::checkpoint::RopePairing;
+use crate::Backend;
+use queuellm_formats::RopePairing;
 
 const WIDTHS: [usize; 4] = [1, 7, 50, 577];
 

@@ -5,8 +5,8 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
 use super::with_every_check;
-use crate::backend::Backend;
-use crate::error::{Result, failed};
+use crate::Backend;
+use queuellm_base::error::{Result, failed};
 
 pub struct Check<B> {
     /// The operations that it is about: its module's name.

@@ -7,9 +7,9 @@ use std::ops::Range;
 use super::pool::Pool;
 use super::simd::{Simd, with_count};
 use super::storage::Rows;
-use crate::backend::{Band, HeadProduct, blocks};
-use crate::checkpoint::{FP8_BLOCK, WeightType};
-use crate::memory::Region;
+use crate::{Band, HeadProduct, blocks};
+use queuellm_base::memory::Region;
+use queuellm_formats::{FP8_BLOCK, WeightType};
 
 /// Weights that are decoded together, and stay in the first-level cache.
 const TILE_VALUES: usize = 4096;

@@ -5,7 +5,7 @@ use super::simd::Neon;
 use super::simd::Portable;
 #[cfg(target_arch = "x86_64")]
 use super::simd::{Avx2, Avx512, Bf16Pairs};
-use crate::error::{Result, bad_input};
+use queuellm_base::error::{Result, bad_input};
 
 /// An instruction set that there are kernels for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -91,12 +91,12 @@ macro_rules! with_simd {
     ($simd:ident = $detected:expr, $body:expr) => {
         match $detected {
             #[cfg(target_arch = "x86_64")]
-            $crate::backend::cpu::isa::Detected::Avx512($simd, _) => $body,
+            $crate::cpu::isa::Detected::Avx512($simd, _) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::backend::cpu::isa::Detected::Avx2($simd) => $body,
+            $crate::cpu::isa::Detected::Avx2($simd) => $body,
             #[cfg(target_arch = "aarch64")]
-            $crate::backend::cpu::isa::Detected::Neon($simd, _) => $body,
-            $crate::backend::cpu::isa::Detected::Portable($simd) => $body,
+            $crate::cpu::isa::Detected::Neon($simd, _) => $body,
+            $crate::cpu::isa::Detected::Portable($simd) => $body,
         }
     };
 }

@@ -23,9 +23,9 @@ use product::Operand;
 use storage::Rows;
 
 use super::{AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, Segment, Span};
-use crate::checkpoint::{RopePairing, WeightType};
-use crate::error::Result;
-use crate::memory::{Arena, Region};
+use queuellm_base::error::Result;
+use queuellm_base::memory::{Arena, Region};
+use queuellm_formats::{RopePairing, WeightType};
 
 /// Goes up whenever any output changes by a bit, so that stored state is not reused across it.
 const KERNEL_VERSION: u32 = 1;

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::storage::Storage;
-use crate::error::{Result, failed};
+use queuellm_base::error::{Result, failed};
 
 /// Long enough to bridge the gaps within a pass, and short beside a wait for the disk.
 const SPIN: Duration = Duration::from_micros(150);

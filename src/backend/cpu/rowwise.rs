@@ -3,8 +3,8 @@
 use super::pool::Pool;
 use super::simd::Simd;
 use super::storage::Rows;
-use crate::backend::HeadPart;
-use crate::checkpoint::RopePairing;
+use crate::HeadPart;
+use queuellm_formats::RopePairing;
 
 /// Calls `work`, an `#[inline(always)]` closure, on every row of `out` and its number.
 fn each_row<S: Simd>(s: S, pool: &Pool, out: &mut Rows, work: impl Fn(usize, &mut [f32]) + Sync) {

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use crate::error::{Result, failed};
-use crate::memory::Region;
+use queuellm_base::error::{Result, failed};
+use queuellm_base::memory::Region;
 
 /// # Safety
 /// Any bits are a valid value, there is no padding, and the alignment is at most a page.

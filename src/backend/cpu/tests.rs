@@ -1,14 +1,12 @@
 use super::isa::Detected;
 use super::{Cpu, Isa};
-use crate::backend::blocks::dequantize;
-use crate::backend::blocks::tests::fixture;
-use crate::backend::conformance::attention::{Cache, rounded, shapes, tokens, usual_shapes};
-use crate::backend::conformance::products::Matrix;
-use crate::backend::conformance::{
-    Random, assert_same_bits, conformance_tests, heads, quick, rowwise,
-};
-use crate::backend::{AttentionShape, Backend, KvType};
-use crate::checkpoint::{RopePairing, WeightType};
+use crate::blocks::dequantize;
+use crate::blocks::tests::fixture;
+use crate::conformance::attention::{Cache, rounded, shapes, tokens, usual_shapes};
+use crate::conformance::products::Matrix;
+use crate::conformance::{Random, assert_same_bits, conformance_tests, heads, quick, rowwise};
+use crate::{AttentionShape, Backend, KvType};
+use queuellm_formats::{RopePairing, WeightType};
 
 /// Every set of kernels that this CPU can run.
 fn backends(threads: usize) -> Vec<Cpu> {

@@ -8,8 +8,8 @@ use super::driver::{Address, Grid};
 use super::kernels::{Attention, Moves, PageLayout, Store, WARP};
 use super::mail::address_words;
 use super::{Cuda, Rows};
-use crate::backend::{AttentionShape, CARRY, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, Segment, Span};
-use crate::error::Result;
+use crate::{AttentionShape, CARRY, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, Segment, Span};
+use queuellm_base::error::Result;
 
 /// A wider query would not fit in shared memory.
 pub const MAX_HEAD_DIM: usize = 2048;

@@ -6,9 +6,9 @@ use std::sync::{Arc, Once};
 
 use super::device::{Device, Memory};
 use super::driver::{Address, Event};
-use crate::error::Result;
-use crate::memory::{MIB, Region};
-use crate::stream::Placing;
+use queuellm_base::error::Result;
+use queuellm_base::memory::{MIB, Region};
+use queuellm_io::Placing;
 
 /// Each part of a copy begins at a multiple of this.
 const PART_ALIGNMENT: usize = 256;
@@ -118,7 +118,7 @@ impl Pin {
         Memory::footprint(padded_sum(parts))
     }
 
-    /// See [`crate::stream::DeviceMemory::copy`].
+    /// See [`queuellm_io::DeviceMemory::copy`].
     pub fn copy(
         buffer: &Buffer,
         parts: &[Range<usize>],

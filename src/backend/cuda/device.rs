@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::driver::{Address, Context, Stream};
-use crate::error::{Error, Result, failed};
-use crate::memory::{Bytes, Ledger, MIB, Reservation, Shortfall};
+use queuellm_base::error::{Error, Result, failed};
+use queuellm_base::memory::{Bytes, Ledger, MIB, Reservation, Shortfall};
 
 /// Freed memory that is kept, because trees take pages and drop them in every pass, and the driver
 /// stops the device to free anything.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUevent_flags, CUresult, CUstream_flags};
 
-use crate::error::{Error, failed};
+use queuellm_base::error::{Error, failed};
 
 /// CUDA 11.0, which reads the embedded PTX and has every function that is called here.
 const OLDEST_DRIVER: i32 = 11_000;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::device::Device;
 use super::driver::{Address, Context, Function, Grid, Module};
-use crate::error::Result;
+use queuellm_base::error::Result;
 
 /// PTX for each generation of instructions, newest first, with the compute capability that it needs.
 pub const PTX: [(u32, &str); 2] =

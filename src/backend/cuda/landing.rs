@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::BAND_BYTES;
 use super::device::{Device, Scratch};
 use super::driver::{Address, Event};
-use crate::error::Result;
+use queuellm_base::error::Result;
 
 /// The ring holds this many of the largest arrivals: one in use, one on the bus, one queued, and the
 /// gap where it wraps.

@@ -7,8 +7,8 @@ use super::buffer::HostMemory;
 use super::device::{Device, Scratch};
 use super::driver::{Address, Grid};
 use super::kernels::{Kernels, Words};
-use crate::error::Result;
-use crate::memory::Region;
+use queuellm_base::error::Result;
+use queuellm_base::memory::Region;
 
 /// The host can be this many messages ahead.
 const BOXES: usize = 16;

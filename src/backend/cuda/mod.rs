@@ -26,10 +26,10 @@ use product::Operand;
 use rows::Rows;
 
 use super::{AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, Segment, Span};
-use crate::checkpoint::{RopePairing, WeightType};
-use crate::error::{Result, bad_input};
-use crate::memory::{Arena, Bytes, MIB};
-use crate::stream::DeviceMemory;
+use queuellm_base::error::{Result, bad_input};
+use queuellm_base::memory::{Arena, Bytes, MIB};
+use queuellm_formats::{RopePairing, WeightType};
+use queuellm_io::DeviceMemory;
 
 /// Goes up whenever any output changes by a bit, so that stored state is not reused across it.
 const KERNEL_VERSION: u32 = 1;
@@ -60,7 +60,7 @@ impl Cuda {
     }
 
     /// Takes up to `budget` of the GPU's memory, and by default nearly all that is free. An
-    /// [`Error::Input`](crate::error::Error) says why this machine has no GPU to use.
+    /// [`Error::Input`](queuellm_base::error::Error) says why this machine has no GPU to use.
     pub fn open(budget: Option<u64>) -> Result<Self> {
         let context = Context::open().map_err(|cause| bad_input!("{cause}"))?;
         let Context { ref name, capability, .. } = *context;

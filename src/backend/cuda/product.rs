@@ -10,9 +10,9 @@ use super::kernels::{
     self, Expansion, Format, Preparation, Product, Slices, THREADS, WARP, Weights,
 };
 use super::{Cuda, Rows};
-use crate::backend::{Band, HeadPart, HeadProduct};
-use crate::checkpoint::{Float, WeightType};
-use crate::error::Result;
+use crate::{Band, HeadPart, HeadProduct};
+use queuellm_base::error::Result;
+use queuellm_formats::{Float, WeightType};
 
 /// The sums of slices, before they are added. In tests it is so small that bands need several pieces.
 const SUMS_BYTES: usize = if cfg!(test) { 128 << 10 } else { 32 << 20 };

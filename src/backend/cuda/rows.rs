@@ -8,9 +8,9 @@ use super::buffer::HostMemory;
 use super::device::{Device, Memory};
 use super::driver::{Address, Grid};
 use super::kernels::{Kernel, Norm, Picking, Rotation, Update};
-use crate::checkpoint::RopePairing;
-use crate::error::Result;
-use crate::memory::Region;
+use queuellm_base::error::Result;
+use queuellm_base::memory::Region;
+use queuellm_formats::RopePairing;
 
 pub struct Rows {
     memory: Memory,

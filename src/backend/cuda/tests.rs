@@ -4,29 +4,22 @@
 #[path = "../../../integration/gpu/mod.rs"]
 mod gpu;
 
-use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
 use super::*;
-use crate::backend::conformance::attention::{Cache, shapes, tokens};
-use crate::backend::conformance::products::{Matrix, every_type};
-use crate::backend::conformance::{self, Random, assert_same_bits, conformance_tests, rowwise};
-use crate::checkpoint::{Factors, Tensor};
+use crate::conformance::attention::{Cache, shapes, tokens};
+use crate::conformance::products::{Matrix, every_type};
+use crate::conformance::{self, Random, assert_same_bits, conformance_tests, rowwise};
+use queuellm_formats::{Factors, Tensor};
 
 fn open_with(budget: Option<u64>) -> Cuda {
-    if !gpu::is_real() {
-        let path =
-            CString::new(gpu::test_driver().join("libcuda.so").as_os_str().as_bytes()).unwrap();
-        // SAFETY: it is our own library. Once it is loaded, its name stands for it.
-        assert!(!unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) }.is_null());
-    }
+    gpu::load_driver();
     Cuda::open(budget).unwrap()
 }
 
-pub fn open() -> Cuda {
+fn open() -> Cuda {
     open_with(None)
 }
 
@@ -41,7 +34,7 @@ conformance_tests!(
 
 #[test]
 fn the_ptx_was_made_from_these_kernels() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/backend/cuda/kernels");
+    let folder = queuellm_base::in_checkout("src/backend/cuda/kernels");
     let mut hash = Sha256::new();
     for path in gpu::files_in(&folder) {
         if path.extension().is_some_and(|ending| ending.as_bytes().starts_with(b"cu")) {

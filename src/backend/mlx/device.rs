@@ -4,7 +4,7 @@
 use std::ffi::CStr;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Result, bad_input};
+use queuellm_base::error::{Result, bad_input};
 
 const LIBRARY: &str = "mlx.metallib";
 
@@ -19,7 +19,7 @@ pub struct Device {
 }
 
 impl Device {
-    /// An [`Error::Input`](crate::error::Error) says why this machine cannot run MLX.
+    /// An [`Error::Input`](queuellm_base::error::Error) says why this machine cannot run MLX.
     pub fn open() -> Result<Self> {
         let is_metal = cfg!(target_os = "macos");
         #[cfg(target_os = "macos")]

@@ -10,9 +10,9 @@ use mlx_rs::{Array, Dtype};
 use super::buffer::Buffer;
 use super::ops::{Ops, join};
 use super::weights::Weights;
-use crate::backend::blocks::IQ4_LEVELS;
-use crate::checkpoint::WeightType;
-use crate::error::Result;
+use crate::blocks::IQ4_LEVELS;
+use queuellm_base::error::Result;
+use queuellm_formats::WeightType;
 
 /// Times a byte, it is that byte in each of a word's four.
 const EACH_BYTE: u32 = 0x0101_0101;

@@ -25,9 +25,9 @@ use queue::{Progress, Queue, WINDOW_STEPS};
 use rows::Rows;
 
 use super::{AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, PageRef, Segment, Span};
-use crate::checkpoint::{RopePairing, WeightType};
-use crate::error::{Result, failed};
-use crate::memory::{MIB, Region, system};
+use queuellm_base::error::{Result, failed};
+use queuellm_base::memory::{MIB, Region, system};
+use queuellm_formats::{RopePairing, WeightType};
 
 /// Goes up whenever any output changes by a bit, so that stored state is not reused across it.
 const KERNEL_VERSION: u32 = 1;
@@ -82,7 +82,7 @@ pub struct Mlx {
 
 impl Mlx {
     /// Computes on Metal, or on Linux on MLX's CPU device, for the calling thread. An
-    /// [`Error::Input`](crate::error::Error) says why this machine cannot.
+    /// [`Error::Input`](queuellm_base::error::Error) says why this machine cannot.
     pub fn open() -> Result<Self> {
         let device = Device::open()?;
         let tiling = if device.is_metal { Tiling::METAL } else { Tiling::CPU };

@@ -8,7 +8,7 @@ use mlx_rs::error::Exception;
 use mlx_rs::{Array, Dtype, Stream};
 use mlx_sys::{mlx_array, mlx_stream};
 
-use crate::error::{Error, Result, failed};
+use queuellm_base::error::{Error, Result, failed};
 
 impl From<Exception> for Error {
     fn from(exception: Exception) -> Self {

@@ -12,7 +12,7 @@ use mlx_rs::Array;
 use parking_lot::{Condvar, Mutex};
 
 use super::ops::marker_after;
-use crate::error::{Error, Result, failed};
+use queuellm_base::error::{Error, Result, failed};
 
 /// The window holds this many steps of the largest size that we choose.
 pub const WINDOW_STEPS: usize = 4;

@@ -1,7 +1,6 @@
 //! These run on Metal on a Mac, and on MLX's CPU device on Linux.
 
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 
 use mlx_rs::{Array, memory};
@@ -9,12 +8,12 @@ use sha2::{Digest, Sha256};
 
 use super::weights::Weights;
 use super::*;
-use crate::backend::conformance::attention::{Cache, shapes, tokens, usual_shapes};
-use crate::backend::conformance::heads::Case;
-use crate::backend::conformance::products::{Matrix, every_type};
-use crate::backend::conformance::{self, Random, assert_same_bits, conformance_tests, rowwise};
-use crate::checkpoint::{Checkpoint, Factors, Tensor};
-use crate::stream::{Extents, IoChoice, WeightFiles};
+use crate::conformance::attention::{Cache, shapes, tokens, usual_shapes};
+use crate::conformance::heads::Case;
+use crate::conformance::products::{Matrix, every_type};
+use crate::conformance::{self, Random, assert_same_bits, conformance_tests, rowwise};
+use queuellm_formats::{Checkpoint, Factors, Tensor};
+use queuellm_io::{Extents, IoChoice, WeightFiles};
 
 /// The cache's limit belongs to the process, so it stays the device's own.
 fn open_with(tiling: Tiling) -> Mlx {
@@ -56,7 +55,7 @@ fn every_weight_is_decoded_in_its_place() {
 fn the_array_that_is_multiplied_points_at_the_bytes_that_were_read() {
     let mlx = Mlx::open().unwrap();
     for name in ["llama", "llama-mlx"] {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("integration/fixtures/models");
+        let folder = queuellm_base::in_checkout("integration/fixtures/models");
         let (checkpoint, _) = Checkpoint::open(&folder.join(name)).unwrap();
         let (rows, cols) = (checkpoint.config.feed_forward, checkpoint.config.hidden);
         let mut tensor =

@@ -7,9 +7,9 @@ use mlx_rs::{Array, Dtype};
 use super::buffer::Buffer;
 use super::gguf;
 use super::ops::Ops;
-use crate::backend::Band;
-use crate::checkpoint::{FP8_BLOCK, Float, WeightType};
-use crate::error::Result;
+use crate::Band;
+use queuellm_base::error::Result;
+use queuellm_formats::{FP8_BLOCK, Float, WeightType};
 
 pub enum Weights {
     Dense(Array),

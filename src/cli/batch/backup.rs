@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::storage::{Part, folder_of, is_same_file, open_locked};
-use crate::disk::{Stamp, sync_folder};
-use crate::openai::Json;
+use queuellm_base::disk::{Stamp, sync_folder};
+use queuellm_openai::Json;
 
 /// A changed output is left alone until it has been still for this long, since its writer may not
 /// have finished.

@@ -3,13 +3,13 @@
 use sha2::{Digest, Sha256};
 
 use super::input::Line;
-use crate::config::Settings;
-use crate::engine::DEFAULT_MAX_TOKENS;
-use crate::error::Result;
-use crate::grammar::content_id;
-use crate::memory::Bytes;
-use crate::openai::{ApiError, Endpoint, GrammarChoice, Kind, Object, Order, names_model};
-use crate::show::excerpt;
+use queuellm_base::error::Result;
+use queuellm_base::memory::Bytes;
+use queuellm_base::show::excerpt;
+use queuellm_config::Settings;
+use queuellm_engine::DEFAULT_MAX_TOKENS;
+use queuellm_grammar::content_id;
+use queuellm_openai::{ApiError, Endpoint, GrammarChoice, Kind, Object, Order, names_model};
 
 const MAX_ID_BYTES: usize = 512;
 

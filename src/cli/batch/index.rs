@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::entry::{Hash, hash};
 use super::storage::scratch_file;
-use crate::error::{Error, Result, failed};
+use queuellm_base::error::{Error, Result, failed};
 
 const SLOT_BYTES: usize = 64;
 

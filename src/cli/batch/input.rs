@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use super::storage::{Part, scratch_file};
 use crate::cli::input::is_stdin;
-use crate::disk::text::Encoding;
-use crate::error::{Result, bad_input, failed};
+use queuellm_base::disk::text::Encoding;
+use queuellm_base::error::{Result, bad_input, failed};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Ctrl-Z, with which `copy` on Windows ends a file.

@@ -6,9 +6,9 @@ use super::entry::{Defaults, Entry, Origin, Reader};
 use super::index::{Index, Key, Slot};
 use super::input::Input;
 use super::report::Problems;
-use crate::error::{Result, failed};
-use crate::memory::MIB;
-use crate::openai::{ApiError, Order};
+use queuellm_base::error::{Result, failed};
+use queuellm_base::memory::MIB;
+use queuellm_openai::{ApiError, Order};
 
 const MAX_LINE_BYTES: u64 = 16 * MIB;
 /// Tokenizing a longer line than this share of the budget would take nearly all of it.

@@ -7,12 +7,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::entry::{Hash, Origin, hash};
-use crate::engine::{Engine, ModelInfo, Phase, Request, Terms};
-use crate::journal::{self, EXTENSION, Journal, Opening};
-use crate::memory::Reservation;
-use crate::openai::Answer;
-use crate::show::hex;
-use crate::text::date::Date;
+use queuellm_base::memory::Reservation;
+use queuellm_base::show::hex;
+use queuellm_engine::{Engine, ModelInfo, Phase, Request, Terms};
+use queuellm_journal::{self as journal, EXTENSION, Journal, Opening};
+use queuellm_openai::Answer;
+use queuellm_text::date::Date;
 
 pub struct Journals {
     folder: PathBuf,

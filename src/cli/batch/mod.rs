@@ -33,12 +33,12 @@ use super::grammar::GrammarFile;
 use super::output::{note, print_line};
 use super::screen::Screen;
 use super::{input as files, interrupt};
-use crate::config::{EngineFlags, Settings};
-use crate::engine::Engine;
-use crate::error::{Result, bad_input};
-use crate::memory::MIB;
-use crate::telemetry::{LogLevel, Telemetry};
-use crate::text::date::today;
+use queuellm_base::error::{Result, bad_input};
+use queuellm_base::memory::MIB;
+use queuellm_config::{EngineFlags, Settings};
+use queuellm_engine::Engine;
+use queuellm_telemetry::{LogLevel, Telemetry};
+use queuellm_text::date::today;
 
 /// File buffers, and the record that is being written.
 const BUFFER_BYTES: u64 = MIB;

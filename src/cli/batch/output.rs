@@ -11,10 +11,10 @@ use super::job::Job;
 use super::record;
 use super::resume::{self, Held};
 use super::storage::{Part, folder_of, is_same_file, open_locked, scratch_file};
-use crate::disk::sync_folder;
-use crate::engine::ModelInfo;
-use crate::error::{Error, Result, bad_input, failed};
-use crate::openai::Json;
+use queuellm_base::disk::sync_folder;
+use queuellm_base::error::{Error, Result, bad_input, failed};
+use queuellm_engine::ModelInfo;
+use queuellm_openai::Json;
 
 const SYNC_EVERY: Duration = Duration::from_secs(1);
 

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::{Origin, hash};
 use super::storage::Part;
-use crate::engine::Engine;
-use crate::openai::{Answer, ApiError, Json};
-use crate::show::hex;
-use crate::text::date::Date;
+use queuellm_base::show::hex;
+use queuellm_engine::Engine;
+use queuellm_openai::{Answer, ApiError, Json};
+use queuellm_text::date::Date;
 
 pub const VERSION: u32 = 1;
 /// How every record begins, apart from white space.

@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 use super::entry::Origin;
 use super::job::Job;
 use super::resume::Held;
-use crate::engine::{Engine, FinishReason, Phase, RESERVED_TOKENS, Ticket};
-use crate::memory::{Bytes, system};
-use crate::openai::{Answer, ApiError, Order};
-use crate::show::excerpt;
+use queuellm_base::memory::{Bytes, system};
+use queuellm_base::show::excerpt;
+use queuellm_engine::{Engine, FinishReason, Phase, RESERVED_TOKENS, Ticket};
+use queuellm_openai::{Answer, ApiError, Order};
 
 const MOST_SHOWN: u64 = 10;
 

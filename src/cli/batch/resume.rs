@@ -8,10 +8,10 @@ use std::fs::File;
 use super::index::Key;
 use super::job::Job;
 use super::record::{self, Content, Stamp, Stored, StoredLine};
-use crate::engine::ModelInfo;
-use crate::error::{Error, Result, bad_input};
-use crate::show::{excerpt, hex};
-use crate::text::date::Date;
+use queuellm_base::error::{Error, Result, bad_input};
+use queuellm_base::show::{excerpt, hex};
+use queuellm_engine::ModelInfo;
+use queuellm_text::date::Date;
 
 const ADVICE: &str = "give another --output";
 

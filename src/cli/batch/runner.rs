@@ -13,10 +13,10 @@ use super::record;
 use super::report::Tally;
 use super::window::Window;
 use crate::cli::trace::Trace;
-use crate::engine::{Engine, Limits, LoadedGrammar, Request};
-use crate::error::{Result, failed};
-use crate::memory::{KIB, Reservation};
-use crate::openai::{Answer, ApiError, Kind, Order};
+use queuellm_base::error::{Result, failed};
+use queuellm_base::memory::{KIB, Reservation};
+use queuellm_engine::{Engine, Limits, LoadedGrammar, Request};
+use queuellm_openai::{Answer, ApiError, Kind, Order};
 
 /// Admission makes room in the queue and sends no event, so the queue is looked at this often.
 const TICK: Duration = Duration::from_millis(50);

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use crate::error::{Result, bad_input};
+use queuellm_base::error::{Result, bad_input};
 
 /// A file with no name, which goes when the process does.
 pub fn scratch_file(folder: &Path) -> Result<File> {

@@ -5,9 +5,9 @@ use std::cmp::Ordering;
 
 use super::entry::Entry;
 use super::job::Job;
-use crate::error::Result;
-use crate::memory::MIB;
-use crate::openai::Order;
+use queuellm_base::error::Result;
+use queuellm_base::memory::MIB;
+use queuellm_openai::Order;
 
 const MAX_LINES: usize = 2048;
 const MAX_BYTES: u64 = 32 * MIB;

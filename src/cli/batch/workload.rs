@@ -7,10 +7,10 @@ use super::entry::{Defaults, Entry};
 use super::job::Job;
 use super::report::Problems;
 use crate::cli::output::note;
-use crate::config::Settings;
-use crate::engine::estimate::{Counter, Workload};
-use crate::error::{Result, bad_input};
-use crate::openai::{ApiError, GrammarChoice, Order};
+use queuellm_base::error::{Result, bad_input};
+use queuellm_config::Settings;
+use queuellm_engine::estimate::{Counter, Workload};
+use queuellm_openai::{ApiError, GrammarChoice, Order};
 
 /// Each choice is a request that runs to its `max_tokens`, if it has one. Bad lines are shown, and left out.
 pub fn workload(path: &Path, settings: &Settings, counter: &Counter) -> Result<Workload> {

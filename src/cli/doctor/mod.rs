@@ -13,18 +13,18 @@ use runs::Runs;
 use table::Table;
 
 use super::{interrupt, output};
-use crate::backend::conformance::every_check;
-use crate::backend::cpu::Cpu;
-use crate::backend::cuda::Cuda;
-use crate::backend::{Backend, KvType};
-use crate::checkpoint::random;
-use crate::config::{EngineFlags, Settings, parse_size};
-use crate::disk;
-use crate::engine::{BackendChoice, IoChoice};
-use crate::error::{Error, Result, bad_input, failed};
-use crate::machine;
-use crate::memory::{Bytes, GIB, MIB, Region, system};
-use crate::stream::{Extent, WeightFiles};
+use queuellm_backend::conformance::every_check;
+use queuellm_backend::cpu::Cpu;
+use queuellm_backend::cuda::Cuda;
+use queuellm_backend::{Backend, KvType};
+use queuellm_base::disk;
+use queuellm_base::error::{Error, Result, bad_input, failed};
+use queuellm_base::machine;
+use queuellm_base::memory::{Bytes, GIB, MIB, Region, system};
+use queuellm_config::{EngineFlags, Settings, parse_size};
+use queuellm_engine::{BackendChoice, IoChoice};
+use queuellm_formats::random;
+use queuellm_io::{Extent, WeightFiles};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,7 +49,7 @@ fn model_size(text: &str) -> Result<u64, &'static str> {
 pub fn run(args: &Args) -> Result<ExitCode> {
     #[cfg(not(mlx))]
     if args.backend == BackendChoice::Mlx {
-        return Err(bad_input!("{}", crate::backend::NO_MLX));
+        return Err(bad_input!("{}", queuellm_backend::NO_MLX));
     }
     let parent = match &args.dir {
         Some(folder) => folder.clone(),
@@ -142,7 +142,7 @@ impl Doctor<'_> {
 
     #[cfg(mlx)]
     fn mlx(&mut self) -> Result<()> {
-        match crate::backend::mlx::Mlx::open() {
+        match queuellm_backend::mlx::Mlx::open() {
             Ok(mlx) => {
                 let budget = Bytes(mlx.default_budget());
                 let device = format!("{}, a default budget of {budget}", mlx.describe());

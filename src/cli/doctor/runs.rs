@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 
 use serde::Deserialize;
 
-use crate::error::{Result, failed};
-use crate::memory::{Bytes, MIB};
+use queuellm_base::error::{Result, failed};
+use queuellm_base::memory::{Bytes, MIB};
 
 /// A token for each byte, so it crosses a block of attention.
 const PROMPT: &str = "The same answer, bit for bit, however the work happens to be scheduled:";

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use crate::cli::output;
-use crate::error::Result;
+use queuellm_base::error::Result;
 
 pub struct Table {
     pub failures: usize,

@@ -13,11 +13,11 @@ use super::grammar::GrammarFile;
 use super::screen::Screen;
 use super::trace::Trace;
 use super::{interrupt, output};
-use crate::config::Settings;
-use crate::engine::{Constraint, Engine, Event, Finished, Ticket};
-use crate::error::{Result, failed};
-use crate::memory::system;
-use crate::telemetry::{LogLevel, Telemetry};
+use queuellm_base::error::{Result, failed};
+use queuellm_base::memory::system;
+use queuellm_config::Settings;
+use queuellm_engine::{Constraint, Engine, Event, Finished, Ticket};
+use queuellm_telemetry::{LogLevel, Telemetry};
 
 const REDRAW: Duration = Duration::from_millis(100);
 

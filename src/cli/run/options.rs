@@ -4,10 +4,10 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use crate::cli::input;
-use crate::config::EngineFlags;
-use crate::engine::{ChatRequest, Prompt, Refusal, Request, SamplingOptions};
-use crate::error::{Error, Result, bad_input};
-use crate::text::Message;
+use queuellm_base::error::{Error, Result, bad_input};
+use queuellm_config::EngineFlags;
+use queuellm_engine::{ChatRequest, Prompt, Refusal, Request, SamplingOptions};
+use queuellm_text::Message;
 
 const SAMPLING: &str = "Sampling (by default, as the model ships)";
 const OUTPUT: &str = "Output";

@@ -6,12 +6,12 @@ use std::time::Duration;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-use crate::engine::{
+use queuellm_base::memory::{Bytes, system};
+use queuellm_engine::{
     Delta, Engine, FinishReason, Finished, Phase, Progress, Request, Scored, Stats, Ticket,
 };
-use crate::memory::{Bytes, system};
-use crate::text::date::Date;
-use crate::text::{TokenId, Tokenizer};
+use queuellm_text::date::Date;
+use queuellm_text::{TokenId, Tokenizer};
 
 /// The part of an answer that is printed only at the end. The request's ticket has reserved its memory.
 #[derive(Default)]
@@ -232,7 +232,7 @@ fn tokens(count: usize) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::memory::{GIB, MIB};
+    use queuellm_base::memory::{GIB, MIB};
 
     #[test]
     fn the_summary_counts_speed_from_the_second_token() {

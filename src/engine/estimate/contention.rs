@@ -4,11 +4,11 @@
 use std::time::Duration;
 
 use super::trial::Bench;
-use crate::backend::Backend;
-use crate::engine::EngineSettings;
-use crate::error::Result;
-use crate::stream::StreamerSettings;
-use crate::stream::gauge::Gauge;
+use crate::EngineSettings;
+use queuellm_backend::Backend;
+use queuellm_base::error::Result;
+use queuellm_io::StreamerSettings;
+use queuellm_io::gauge::Gauge;
 
 const READING: Duration = Duration::from_millis(1000);
 const COMPUTING: Duration = Duration::from_millis(400);

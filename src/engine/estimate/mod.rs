@@ -18,11 +18,11 @@ use super::grammars::{GrammarGauge, Need};
 use super::survey::{Survey, TOKENS_TO_START};
 use super::validate::{Intake, Job};
 use super::{EngineSettings, Prompt, Refusal, Request};
-use crate::backend::Backend;
-use crate::error::{Result, bad_input};
-use crate::grammar::Format;
-use crate::stream::gauge::Gauge;
 use contention::Contention;
+use queuellm_backend::Backend;
+use queuellm_base::error::{Result, bad_input};
+use queuellm_grammar::Format;
+use queuellm_io::gauge::Gauge;
 use trial::{Bench, Trial};
 use wave::Simulator;
 

@@ -3,12 +3,12 @@
 use std::slice;
 use std::time::{Duration, Instant};
 
-use crate::backend::{AttentionShape, Backend, Band, CARRY, PAGE_SLOTS, PageRef, Segment, Span};
-use crate::engine::pace::Curve;
-use crate::error::Result;
-use crate::memory::MIB;
-use crate::model::{Blueprint, Capacity, Role};
-use crate::stream::{Extents, Matrix, Mixture};
+use crate::pace::Curve;
+use queuellm_backend::{AttentionShape, Backend, Band, CARRY, PAGE_SLOTS, PageRef, Segment, Span};
+use queuellm_base::error::Result;
+use queuellm_base::memory::MIB;
+use queuellm_io::{Extents, Matrix, Mixture};
+use queuellm_models::{Blueprint, Capacity, Role};
 
 /// Rows of activations to try. Kernels change their ways among the first few.
 const ROWS: [usize; 7] = [1, 2, 4, 8, 16, 48, 128];

@@ -4,17 +4,17 @@
 use super::contention::Contention;
 use super::trial::{Load, Trial};
 use super::{DeviceDivision, Division, JobEstimate, Speed, Workload};
-use crate::backend::{Backend, PAGE_SLOTS};
-use crate::engine::admission::{CROWD_HEADROOM_SHARE, is_worth_spilling, seats_beside};
-use crate::engine::costs::RequestCosts;
-use crate::engine::pace::Pace;
-use crate::engine::scheduler::{self, Demand};
-use crate::engine::scratch::SMALLEST;
-use crate::engine::survey::Survey;
-use crate::engine::validate::Job;
-use crate::engine::{EngineSettings, room};
-use crate::model::Capacity;
-use crate::stream::{ExpertTraffic, Forecast};
+use crate::admission::{CROWD_HEADROOM_SHARE, is_worth_spilling, seats_beside};
+use crate::costs::RequestCosts;
+use crate::pace::Pace;
+use crate::scheduler::{self, Demand};
+use crate::scratch::SMALLEST;
+use crate::survey::Survey;
+use crate::validate::Job;
+use crate::{EngineSettings, room};
+use queuellm_backend::{Backend, PAGE_SLOTS};
+use queuellm_io::{ExpertTraffic, Forecast};
+use queuellm_models::Capacity;
 
 /// Passes grow dearer with the context, so each phase is added up in this many stretches.
 const STRETCHES: usize = 16;

@@ -1,8 +1,8 @@
 //! What the engine says of itself while its disk is away, and afterwards.
 
 use super::*;
-use crate::disk::faults::{Fault, FaultyDisk};
-use crate::engine::monitor::STALL_SECONDS;
+use crate::monitor::STALL_SECONDS;
+use queuellm_base::disk::faults::{Fault, FaultyDisk};
 
 #[test]
 fn a_lasting_error_is_a_fault_until_the_disk_is_back() {

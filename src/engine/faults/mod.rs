@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
 use super::*;
-use crate::memory::{GIB, Reservation};
+use queuellm_base::memory::{GIB, Reservation};
 
 /// Only there to turn a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -26,7 +26,7 @@ struct Outcome {
 
 /// A copy of a fixture, so that no other test's reads are under its folder.
 fn copy_model(name: &str) -> TempDir {
-    let models = Path::new(env!("CARGO_MANIFEST_DIR")).join("integration/fixtures/models");
+    let models = queuellm_base::in_checkout("integration/fixtures/models");
     let folder = TempDir::new().unwrap();
     for entry in fs::read_dir(models.join(name)).unwrap().map(Result::unwrap) {
         fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();

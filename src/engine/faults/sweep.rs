@@ -1,11 +1,11 @@
 //! Every read, write and sync fails in its turn.
 
 use super::*;
-use crate::checkpoint::{Checkpoint, random};
-use crate::disk::faults::{Fault, FaultyDisk, sweep};
-use crate::error::Error;
-use crate::memory::{KIB, MIB};
-use crate::stream::WeightFiles;
+use queuellm_base::disk::faults::{Fault, FaultyDisk, sweep};
+use queuellm_base::error::Error;
+use queuellm_base::memory::{KIB, MIB};
+use queuellm_formats::{Checkpoint, random};
+use queuellm_io::WeightFiles;
 
 /// One request, and a disk to fail under it.
 struct Trial<'a> {

@@ -3,11 +3,11 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use crate::backend::Backend;
-use crate::error::Result;
-use crate::kv::{KvLayout, OpenPages};
-use crate::memory::{Ledger, Reservation};
-use crate::text::TokenId;
+use queuellm_backend::Backend;
+use queuellm_base::error::Result;
+use queuellm_base::memory::{Ledger, Reservation};
+use queuellm_cache::{KvLayout, OpenPages};
+use queuellm_text::TokenId;
 
 /// Attention leans on a context's first tokens whatever they are, so these are never skipped.
 const OPENING_TOKENS: usize = 4;

@@ -6,17 +6,17 @@ use std::time::Instant;
 use super::DEEPEST;
 use super::draft_cache::DraftCache;
 use super::tree::{NodeId, ROOT};
-use crate::backend::{Backend, PAGE_SLOTS};
-use crate::engine::EngineSettings;
-use crate::engine::pace::{Curve, memory_scan_seconds};
-use crate::engine::sequence::Sequence;
-use crate::engine::shared::{Mode, Shared};
-use crate::error::{Error, Result};
-use crate::kv::Attending;
-use crate::memory::{Ledger, Reservation};
-use crate::model::{Batch, Blueprint, Capacity, Model, Workspace};
-use crate::stream::WeightFiles;
-use crate::text::TokenId;
+use crate::EngineSettings;
+use crate::pace::{Curve, memory_scan_seconds};
+use crate::sequence::Sequence;
+use crate::shared::{Mode, Shared};
+use queuellm_backend::{Backend, PAGE_SLOTS};
+use queuellm_base::error::{Error, Result};
+use queuellm_base::memory::{Ledger, Reservation};
+use queuellm_cache::Attending;
+use queuellm_io::WeightFiles;
+use queuellm_models::{Batch, Blueprint, Capacity, Model, Workspace};
+use queuellm_text::TokenId;
 
 /// A step's rows: nodes, which want logits, and tokens that the draft has yet to catch up on.
 pub const STEP: Capacity = Capacity { rows: 96, logit_rows: 32 };

@@ -22,14 +22,14 @@ pub use tree::Tree;
 use super::lock::Lock;
 use super::sequence::Sequence;
 use super::shared::{Mode, Shared};
-use crate::backend::Backend;
-use crate::error::Result;
-use crate::memory::{Ledger, Reservation};
-use crate::telemetry::TRACE_TARGET;
 use auction::{Award, Bid};
 use calibration::Calibration;
 use draft_cache::DraftCache;
 use ngram::NgramIndex;
+use queuellm_backend::Backend;
+use queuellm_base::error::Result;
+use queuellm_base::memory::{Ledger, Reservation};
+use queuellm_telemetry::TRACE_TARGET;
 use tree::{Node, NodeId, ROOT};
 
 const DEEPEST: usize = 128;

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::text::TokenId;
+use queuellm_text::TokenId;
 
 const OCCURRENCES_SEARCHED: usize = 48;
 const LONGEST_MATCH: usize = 16;

@@ -2,11 +2,11 @@
 
 use super::calibration::{Calibration, Guess, Hint};
 use super::tree::{NodeId, ROOT};
-use crate::backend::Backend;
-use crate::engine::lock::Place;
-use crate::engine::sequence::Sequence;
-use crate::engine::validate::Intake;
-use crate::text::{TokenId, Tokenizer};
+use crate::lock::Place;
+use crate::sequence::Sequence;
+use crate::validate::Intake;
+use queuellm_backend::Backend;
+use queuellm_text::{TokenId, Tokenizer};
 
 const MOST_CHILDREN: usize = 16;
 /// The most nodes that one expansion adds, hints included.

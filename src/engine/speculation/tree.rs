@@ -5,10 +5,10 @@ use std::ops::Range;
 use tracing::Span;
 
 use super::calibration::Guess;
-use crate::engine::lock::Place;
-use crate::model::Batch;
-use crate::telemetry::TRACE_TARGET;
-use crate::text::TokenId;
+use crate::lock::Place;
+use queuellm_models::Batch;
+use queuellm_telemetry::TRACE_TARGET;
+use queuellm_text::TokenId;
 
 pub type NodeId = usize;
 pub const ROOT: NodeId = 0;

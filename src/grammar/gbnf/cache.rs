@@ -12,7 +12,7 @@ use super::automaton::{Automaton, NodeId};
 use super::limits::Limits;
 use super::machine::{Exhausted, Machine, Position};
 use super::store::Snapshot;
-use crate::grammar::TokenMask;
+use crate::TokenMask;
 
 /// A position that belongs to no machine.
 pub struct SavedPosition {

@@ -3,7 +3,7 @@
 use super::Fault;
 use super::builder::utf8_sequences;
 use super::lexer::{Lexeme, Lexer, TokenName};
-use crate::memory::{Bytes, GIB, KIB};
+use queuellm_base::memory::{Bytes, GIB, KIB};
 
 const MAX_PEAK_BYTES: u64 = GIB;
 

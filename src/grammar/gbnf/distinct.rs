@@ -8,9 +8,9 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use super::machine::{Exhausted, Machine, Position};
-use crate::grammar::trie::TokenTrie;
-use crate::grammar::{TokenMask, Vocabulary};
-use crate::text::TokenId;
+use crate::trie::TokenTrie;
+use crate::{TokenMask, Vocabulary};
+use queuellm_text::TokenId;
 
 /// What a request may hold of the entries in its open objects and sets.
 pub const MAX_BYTES: usize = 384 << 10;

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::Fault;
-use crate::show::one_line;
+use queuellm_base::show::one_line;
 
 pub const MAX_REPEAT: u32 = 100_000;
 /// Of one character class or token set.

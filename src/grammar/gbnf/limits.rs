@@ -1,7 +1,7 @@
 //! How much memory and work a grammar may use. They follow from the grammar and the vocabulary.
 
 use super::automaton::Automaton;
-use crate::grammar::Vocabulary;
+use crate::Vocabulary;
 
 const MIB: usize = 1 << 20;
 

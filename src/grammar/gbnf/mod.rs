@@ -35,8 +35,8 @@ use self::tokens::TokenSets;
 pub use self::walker::GbnfWalker;
 use super::fault::{Fault, Warnings};
 use super::{GrammarError, Summary, Vocabulary};
-use crate::memory::{Ledger, Reservation};
-use crate::show::one_line;
+use queuellm_base::memory::{Ledger, Reservation};
+use queuellm_base::show::one_line;
 
 const TOO_MUCH_WORK: &str = "one step is beyond the grammar's work limit: \
     the text nests too deeply, or the grammar can read it in too many ways";

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::machine::{Exhausted, Machine, Position};
 use super::store::Item;
 use super::tokens::TokenSets;
-use crate::grammar::trie::TokenTrie;
-use crate::grammar::{TokenMask, Vocabulary};
-use crate::text::TokenId;
+use crate::trie::TokenTrie;
+use crate::{TokenMask, Vocabulary};
+use queuellm_text::TokenId;
 
 pub struct TokenReader {
     pub vocabulary: Arc<Vocabulary>,

@@ -4,9 +4,9 @@ use super::cache::Cache;
 use super::distinct::{Cursor, Seen};
 use super::machine::{Exhausted, Machine, Position};
 use super::{Limits, TOO_MUCH_WORK, Translation, too_wide_at_the_start};
-use crate::grammar::GrammarError;
-use crate::grammar::check::{Mismatch, Report, Verdict};
-use crate::grammar::location::Location;
+use crate::GrammarError;
+use crate::check::{Mismatch, Report, Verdict};
+use crate::location::Location;
 
 pub fn check(translation: Translation, text: Option<&str>) -> Result<Report, GrammarError> {
     let Translation { automaton, summary, .. } = translation;

@@ -3,8 +3,8 @@
 use super::lexer::{Ranges, TokenName, complement, merged};
 use super::syntax::{Expr, Syntax, TokenLiteral};
 use super::{Fault, Warnings, quote};
-use crate::grammar::{TokenMask, Vocabulary};
-use crate::text::TokenId;
+use crate::{TokenMask, Vocabulary};
+use queuellm_text::TokenId;
 
 /// The tokens that one token literal matches.
 pub struct TokenSet {

@@ -10,9 +10,9 @@ use super::distinct::{self, Cursor, Seen};
 use super::machine::{Exhausted, Machine, Position};
 use super::store::Snapshot;
 use super::{Gbnf, Limits, TOO_MUCH_WORK};
-use crate::grammar::tree::Tree;
-use crate::grammar::{GrammarError, State, TokenMask, not_allowed};
-use crate::text::TokenId;
+use crate::tree::Tree;
+use crate::{GrammarError, State, TokenMask, not_allowed};
+use queuellm_text::TokenId;
 
 /// The committed position is saved, and its size checked, once in this many tokens.
 const SAVE_INTERVAL: usize = 16;

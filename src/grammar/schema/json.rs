@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 use super::decimal::Decimal;
 use super::meter::{List, Meter, Result, Stop, refuse};
-use crate::show::one_line;
+use queuellm_base::show::one_line;
 
 const MAX_NESTING: usize = 100;
 const MAX_MEMBERS: usize = 2000;

@@ -11,7 +11,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use crate::memory::{Bytes, KIB, MIB, Reservation, Shortfall};
+use queuellm_base::memory::{Bytes, KIB, MIB, Reservation, Shortfall};
 
 pub const MAX_BYTES: u64 = 128 * MIB;
 const MAX_STEPS: u64 = 100_000_000;

@@ -25,7 +25,7 @@ use super::fault::{Fault, Warnings};
 use super::gbnf::Translation;
 use super::gbnf::automaton::Automaton;
 use super::{GrammarError, Summary};
-use crate::memory::{Ledger, MIB};
+use queuellm_base::memory::{Ledger, MIB};
 
 pub const MAX_SOURCE_BYTES: u64 = MIB;
 

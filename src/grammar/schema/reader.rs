@@ -7,8 +7,8 @@ use super::meter::{List, Meter, Result, Table, refuse};
 use super::references::References;
 use super::regular::{self, Dfa, formats};
 use super::shapes::Schemas;
-use crate::grammar::fault::Warnings;
-use crate::show::one_line;
+use crate::fault::Warnings;
+use queuellm_base::show::one_line;
 
 const MAX_COUNT: u32 = 1_000_000;
 /// Of all different patterns together.

@@ -2,7 +2,7 @@
 
 use super::json::{Json, Kind};
 use super::meter::{List, Meter, Result, refuse};
-use crate::show::one_line;
+use queuellm_base::show::one_line;
 
 const MAX_URI_BYTES: usize = 2048;
 /// Keywords whose values are data, and those whose members' names are not keywords.

@@ -1,9 +1,9 @@
 //! Large, deep and ambiguous grammars, and the memory that grammars hold.
 
 use super::*;
-use crate::grammar::MAX_SOURCE_BYTES;
-use crate::grammar::gbnf::{Gbnf, GbnfWalker};
-use crate::memory::MIB;
+use crate::MAX_SOURCE_BYTES;
+use crate::gbnf::{Gbnf, GbnfWalker};
+use queuellm_base::memory::MIB;
 
 #[test]
 fn sources_beyond_a_limit_are_refused() {

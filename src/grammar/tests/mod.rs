@@ -14,8 +14,8 @@ use std::sync::Arc;
 
 use super::vocabulary::TokenKind;
 use super::{Format, Grammar, GrammarError, Matcher, TokenMask, Vocabulary};
-use crate::memory::{GIB, Ledger};
-use crate::text::TokenId;
+use queuellm_base::memory::{GIB, Ledger};
+use queuellm_text::TokenId;
 
 const END: TokenId = 0;
 /// Tokens 1 to 6, as in SmolLM2.

@@ -2,8 +2,8 @@
 
 use super::oracle::{ALPHABET, Oracle};
 use super::*;
-use crate::grammar::gbnf::{Gbnf, GbnfWalker};
-use crate::grammar::{State, Verdict, check};
+use crate::gbnf::{Gbnf, GbnfWalker};
+use crate::{State, Verdict, check};
 
 /// Each byte of the alphabet, and tokens that span and split its characters.
 fn vocabulary() -> Arc<Vocabulary> {

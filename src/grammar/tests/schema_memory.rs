@@ -7,8 +7,8 @@ use std::cell::Cell;
 use serde_json::{Map, Value, json};
 
 use super::*;
-use crate::grammar::memory_need;
-use crate::memory::MIB;
+use crate::memory_need;
+use queuellm_base::memory::MIB;
 
 thread_local! {
     /// The bytes that this thread has allocated and not freed, and the most that they have been.

@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::grammar::with_flexible_whitespace;
+use crate::with_flexible_whitespace;
 
 const SAMPLES: usize = 12;
 const MAX_TOKENS: usize = 400;

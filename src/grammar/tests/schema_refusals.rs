@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::*;
-use crate::grammar::check;
+use crate::check;
 
 #[test]
 fn bad_schemas_are_refused_with_place_and_cause_by_check_and_by_compile() {

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::properties::explore;
 use super::*;
-use crate::grammar::gbnf::{Gbnf, GbnfWalker};
-use crate::grammar::{State, Verdict, check, with_flexible_whitespace};
+use crate::gbnf::{Gbnf, GbnfWalker};
+use crate::{State, Verdict, check, with_flexible_whitespace};
 
 const TREE: &str = r#"{
   "type": "object",

@@ -5,9 +5,9 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use crate::disk::create_folder;
-use crate::journal::{self, EXTENSION, Journal, at};
-use crate::server::store::{Store, checksum};
+use crate::store::{Store, checksum};
+use queuellm_base::disk::create_folder;
+use queuellm_journal::{self as journal, EXTENSION, Journal, at};
 
 pub struct Folder {
     root: PathBuf,

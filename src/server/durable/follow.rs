@@ -7,12 +7,12 @@ use tokio::time::{Instant, timeout_at};
 use tonic::{Code, Status};
 
 use super::live::{Live, Standing};
-use crate::engine::Delta;
-use crate::journal::{Ending, Reader, Record, Summary, Token};
-use crate::server::generation::{FIRST_PROGRESS_AFTER, Outlet, PROGRESS_EVERY, send};
-use crate::server::proto::generate_response::Event as WireEvent;
-use crate::server::state::Loaded;
-use crate::server::{proto, record, replies, status};
+use crate::generation::{FIRST_PROGRESS_AFTER, Outlet, PROGRESS_EVERY, send};
+use crate::proto::generate_response::Event as WireEvent;
+use crate::state::Loaded;
+use crate::{proto, record, replies, status};
+use queuellm_engine::Delta;
+use queuellm_journal::{Ending, Reader, Record, Summary, Token};
 
 pub struct Attachment {
     pub summary: Summary,

@@ -10,10 +10,10 @@ use tokio::sync::watch;
 use tonic::Status;
 
 use super::Durables;
-use crate::engine::{Event, Failure, Phase, Ticket};
-use crate::journal::{self, Ending, Journal, Problem, Record};
-use crate::server::state::Loaded;
-use crate::server::status;
+use crate::state::Loaded;
+use crate::status;
+use queuellm_engine::{Event, Failure, Phase, Ticket};
+use queuellm_journal::{self as journal, Ending, Journal, Problem, Record};
 
 /// How often a long prefill's progress is noted.
 const TICK: Duration = Duration::from_secs(1);

@@ -25,8 +25,8 @@ use self::live::{Halt, Live};
 use super::state::Loaded;
 use super::workers::Workers;
 use super::{proto, status};
-use crate::engine::{Constraint, GrammarSource, Request, Ticket};
-use crate::journal::{self, Ending, GrammarUse, Journal, Opening, Record, Summary};
+use queuellm_engine::{Constraint, GrammarSource, Request, Ticket};
+use queuellm_journal::{self as journal, Ending, GrammarUse, Journal, Opening, Record, Summary};
 
 /// How often requests that wait for room or for the disk are tried again.
 const RETRY_EVERY: Duration = Duration::from_secs(1);

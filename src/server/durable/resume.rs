@@ -5,10 +5,10 @@ use std::sync::Arc;
 use tonic::{Code, Status};
 
 use super::live::Halt;
-use crate::engine::{Constraint, GrammarSource, Refusal, Ticket};
-use crate::journal::{GrammarUse, Journal, Record};
-use crate::server::state::Loaded;
-use crate::server::status::status;
+use crate::state::Loaded;
+use crate::status::status;
+use queuellm_engine::{Constraint, GrammarSource, Refusal, Ticket};
+use queuellm_journal::{GrammarUse, Journal, Record};
 
 /// After so many crashes with no progress between them, a request is resumed only while no other such
 /// request is, so that those that merely rode beside the culprit are cleared.

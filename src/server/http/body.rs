@@ -7,10 +7,10 @@ use hyper::body::{Body, Incoming};
 use hyper::header::{CONNECTION, CONTENT_ENCODING, EXPECT, HeaderValue};
 
 use super::reply::{Response, api_error};
-use crate::memory::{Bytes, Reservation};
-use crate::openai::{ApiError, Kind};
-use crate::server::message::{in_time, next_data, upload_time};
-use crate::server::state::State;
+use crate::message::{in_time, next_data, upload_time};
+use crate::state::State;
+use queuellm_base::memory::{Bytes, Reservation};
+use queuellm_openai::{ApiError, Kind};
 
 /// How long the rest of a refused body may take to arrive.
 const LINGER: Duration = Duration::from_secs(2);

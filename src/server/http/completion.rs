@@ -12,15 +12,15 @@ use super::body::Upload;
 use super::reply::{self, Holdings, Outlet, Response, api_error};
 use super::wait::Wait;
 use super::{Door, check_model};
-use crate::engine::{GrammarSource, Phase, Progress};
-use crate::memory::{Bytes, Reservation};
-use crate::openai::{Answer, ApiError, Endpoint, GrammarChoice, Json, Kind, Order};
-use crate::server::call::Call;
-use crate::server::generation::PROGRESS_EVERY;
-use crate::server::policy;
-use crate::server::record::Record;
-use crate::server::requests::{check_name, grammar_name, random_id};
-use crate::server::state::{Loaded, State};
+use crate::call::Call;
+use crate::generation::PROGRESS_EVERY;
+use crate::policy;
+use crate::record::Record;
+use crate::requests::{check_name, grammar_name, random_id};
+use crate::state::{Loaded, State};
+use queuellm_base::memory::{Bytes, Reservation};
+use queuellm_engine::{GrammarSource, Phase, Progress};
+use queuellm_openai::{Answer, ApiError, Endpoint, GrammarChoice, Json, Kind, Order};
 
 /// Lets an error's text leave before its connection is broken off.
 const LAST_WORDS: Duration = Duration::from_millis(100);

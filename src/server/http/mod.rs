@@ -21,8 +21,8 @@ use super::connections::Peer;
 use super::proto;
 use super::state::State;
 use super::wire::Control;
-use crate::openai::{ApiError, Endpoint, Kind, names_model, unix_time};
-use crate::show::excerpt;
+use queuellm_base::show::excerpt;
+use queuellm_openai::{ApiError, Endpoint, Kind, names_model, unix_time};
 
 const MODELS: &str = "/v1/models";
 

@@ -14,9 +14,9 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
-use crate::openai::{ApiError, Kind};
-use crate::server::call::Call;
-use crate::server::state::Place;
+use crate::call::Call;
+use crate::state::Place;
+use queuellm_openai::{ApiError, Kind};
 
 pub const JSON: &str = "application/json";
 pub const EVENTS: &str = "text/event-stream";

@@ -11,8 +11,8 @@ use hyper::{HeaderMap, Version};
 use tokio::time::{Instant, sleep};
 
 use super::reply::Response;
-use crate::server::generation::PROGRESS_EVERY;
-use crate::server::wire::Control;
+use crate::generation::PROGRESS_EVERY;
+use crate::wire::Control;
 
 /// The first interim response, and the later ones. nginx takes the first for the final response and
 /// passes on the rest as its body, which it must not buffer.

@@ -8,12 +8,12 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{Definition, json, sentencepiece};
-use crate::disk::text::read_text;
-use crate::error::{Result, bad_input};
-use crate::memory::Bytes;
-use crate::text::TokenId;
-use crate::text::added::AddedToken;
-use crate::text::vocabulary::Vocabulary;
+use crate::TokenId;
+use crate::added::AddedToken;
+use crate::vocabulary::Vocabulary;
+use queuellm_base::disk::text::read_text;
+use queuellm_base::error::{Result, bad_input};
+use queuellm_base::memory::Bytes;
 
 const TOKENIZER: &str = "tokenizer.json";
 const SENTENCEPIECE: &str = "tokenizer.model";

@@ -1,14 +1,14 @@
 //! The tokenizer inside a GGUF header.
 
 use super::{Definition, Usage, define_added, define_typed, published, token_type, word_rules};
-use crate::checkpoint::metadata::{Metadata, Value};
-use crate::error::{Result, bad_input};
-use crate::show::quoted;
-use crate::text::TokenId;
-use crate::text::added::AddedToken;
-use crate::text::bpe::{Bpe, MergeList, Ranks};
-use crate::text::vocabulary::{Alphabet, Vocabulary};
-use crate::text::words::{Space, Words};
+use crate::TokenId;
+use crate::added::AddedToken;
+use crate::bpe::{Bpe, MergeList, Ranks};
+use crate::vocabulary::{Alphabet, Vocabulary};
+use crate::words::{Space, Words};
+use queuellm_base::error::{Result, bad_input};
+use queuellm_base::show::quoted;
+use queuellm_formats::metadata::{Metadata, Value};
 
 pub fn definition(metadata: &Metadata) -> Result<Definition> {
     read(Keys(metadata)).map_err(|error| bad_input!("the GGUF file's tokenizer: {error}"))

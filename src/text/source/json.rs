@@ -11,13 +11,13 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use super::{Definition, Usage, define_added, published, word_rules};
-use crate::error::{Error, Result, bad_input};
-use crate::show::quoted;
-use crate::text::TokenId;
-use crate::text::added::AddedToken;
-use crate::text::bpe::{Bpe, MergeList};
-use crate::text::vocabulary::{Alphabet, Vocabulary};
-use crate::text::words::{GPT2_WORDS, Space, Words};
+use crate::TokenId;
+use crate::added::AddedToken;
+use crate::bpe::{Bpe, MergeList};
+use crate::vocabulary::{Alphabet, Vocabulary};
+use crate::words::{GPT2_WORDS, Space, Words};
+use queuellm_base::error::{Error, Result, bad_input};
+use queuellm_base::show::quoted;
 
 #[derive(Deserialize)]
 struct File<'a> {

@@ -14,8 +14,8 @@ use super::added::{AddedToken, has_control_spelling};
 use super::bpe::Bpe;
 use super::vocabulary::Vocabulary;
 use super::words::Words;
-use crate::checkpoint::TextSource;
-use crate::error::Result;
+use queuellm_base::error::Result;
+use queuellm_formats::TextSource;
 
 pub struct Definition {
     pub vocabulary: Vocabulary,

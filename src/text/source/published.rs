@@ -3,8 +3,8 @@
 //! The ids were read from the vocabularies in llama.cpp's `models/`, from mistral-common's
 //! `tekken_240911.json`, and from SmolLM2's `tokenizer.json`.
 
-use crate::text::TokenId;
-use crate::text::vocabulary::Vocabulary;
+use crate::TokenId;
+use crate::vocabulary::Vocabulary;
 
 pub struct Published {
     /// GGUF's name for the pre-tokenizer that the vocabulary was trained with.

@@ -3,12 +3,12 @@
 use prost::Message;
 
 use super::{Definition, Usage, define_added, define_typed, token_type};
-use crate::error::{Result, bad_input};
-use crate::text::TokenId;
-use crate::text::added::AddedToken;
-use crate::text::bpe::{Bpe, Ranks};
-use crate::text::vocabulary::{Alphabet, Vocabulary};
-use crate::text::words::{Space, Words};
+use crate::TokenId;
+use crate::added::AddedToken;
+use crate::bpe::{Bpe, Ranks};
+use crate::vocabulary::{Alphabet, Vocabulary};
+use crate::words::{Space, Words};
+use queuellm_base::error::{Result, bad_input};
 
 const BPE_MODEL: i32 = 2;
 

@@ -1,20 +1,20 @@
 //! Tokenizers whose files omit their pre-tokenizer, or have a wrong one.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::json;
 
 use super::{published, word_rules};
-use crate::checkpoint::metadata::Value;
-use crate::checkpoint::{Checkpoint, TextSource};
-use crate::error::Result;
-use crate::text::{TokenId, Tokenizer};
+use crate::{TokenId, Tokenizer};
+use queuellm_base::error::Result;
+use queuellm_formats::metadata::Value;
+use queuellm_formats::{Checkpoint, TextSource};
 
 const TEXT: &str = "'The' other,\n\nShe'll 12345 WheThe";
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("integration/fixtures/models").join(name)
+    queuellm_base::in_checkout("integration/fixtures/models").join(name)
 }
 
 /// `llama3.gguf`, with these tokens added and this name for its pre-tokenizer.

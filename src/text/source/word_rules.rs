@@ -1,8 +1,8 @@
 //! The pre-tokenizers that GGUF knows only by name, as their models' tokenizer.json define them.
 
-use crate::error::{Result, bad_input};
-use crate::show::quoted;
-use crate::text::words::GPT2_WORDS;
+use crate::words::GPT2_WORDS;
+use queuellm_base::error::{Result, bad_input};
+use queuellm_base::show::quoted;
 
 pub struct WordRules {
     names: &'static [&'static str],
@@ -88,7 +88,7 @@ pub fn named(name: &str) -> Result<&'static WordRules> {
 #[test]
 fn every_pattern_compiles() {
     for pattern in KNOWN.iter().flat_map(|rules| rules.patterns) {
-        assert_eq!(crate::text::words::Words::default().add_rule(pattern, true), Ok(()));
+        assert_eq!(crate::words::Words::default().add_rule(pattern, true), Ok(()));
     }
 }
 

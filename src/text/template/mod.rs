@@ -12,7 +12,7 @@ use minijinja::{Environment, ErrorKind, State, Value, context};
 use self::tojson::to_json;
 use super::date::Date;
 use super::{ChatEnding, ChatOptions, Message};
-use crate::error::{Error, Result, bad_input};
+use queuellm_base::error::{Error, Result, bad_input};
 
 const NAME: &str = "chat_template";
 const MAX_SOURCE_BYTES: usize = 256 << 10;

@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use crate::backend::cpu::simd::{LINE, Simd, prefetch};
-use crate::backend::{PAGE_SLOTS, SPAN_PAGES};
+use crate::cpu::simd::{LINE, Simd, prefetch};
+use crate::{PAGE_SLOTS, SPAN_PAGES};
 
 /// Positions between two updates of the softmax.
 pub const BLOCK: usize = SPAN_PAGES * PAGE_SLOTS;

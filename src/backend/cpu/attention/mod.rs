@@ -22,7 +22,7 @@ use super::Cpu;
 use super::pool::Pool;
 use super::simd::Simd;
 use super::storage::Rows;
-use crate::backend::{AttentionShape, CARRY, PAGE_SLOTS, SPAN_PAGES, Span};
+use crate::{AttentionShape, CARRY, PAGE_SLOTS, SPAN_PAGES, Span};
 
 pub fn attend<S: Simd>(
     s: S,

@@ -8,11 +8,11 @@ use std::ops::Range;
 
 use half::f16;
 
-use crate::backend::cpu::pool::Pool;
-use crate::backend::cpu::simd::{LINE, MAX_LANES, Simd};
-use crate::backend::cpu::storage::{Rows, Storage};
-use crate::backend::{AttentionShape, KvType, PAGE_SLOTS, Q8_GROUP, Segment};
-use crate::error::{Result, bad_input};
+use crate::cpu::pool::Pool;
+use crate::cpu::simd::{LINE, MAX_LANES, Simd};
+use crate::cpu::storage::{Rows, Storage};
+use crate::{AttentionShape, KvType, PAGE_SLOTS, Q8_GROUP, Segment};
+use queuellm_base::error::{Result, bad_input};
 
 /// Larger heads would not fit a thread's scratch memory.
 pub const MAX_HEAD_DIM: usize = 2048;

@@ -6,10 +6,10 @@
 use std::ops::Range;
 
 use super::page::{Layout, Part};
-use crate::backend::cpu::Cpu;
-use crate::backend::cpu::simd::Simd;
-use crate::backend::cpu::storage::as_bytes;
-use crate::backend::{AttentionShape, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SPAN_PAGES, Span};
+use crate::cpu::Cpu;
+use crate::cpu::simd::Simd;
+use crate::cpu::storage::as_bytes;
+use crate::{AttentionShape, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SPAN_PAGES, Span};
 
 pub struct Reader<'a, S> {
     s: S,

@@ -1,7 +1,7 @@
 //! The online softmax, which takes a block of scores at a time.
 
 use super::kernels::BLOCK;
-use crate::backend::cpu::simd::{MAX_LANES, Simd};
+use crate::cpu::simd::{MAX_LANES, Simd};
 
 /// One query's softmax so far.
 #[derive(Clone, Copy)]

@@ -11,8 +11,8 @@ use super::kernels::{self, Ahead, BLOCK, Run, Scores};
 use super::reader::Reader;
 use super::softmax::{self, Softmax};
 use super::view::{Tree, View};
-use crate::backend::cpu::simd::{LINE, Simd};
-use crate::backend::{PAGE_SLOTS, SPAN_PAGES};
+use crate::cpu::simd::{LINE, Simd};
+use crate::{PAGE_SLOTS, SPAN_PAGES};
 
 /// The most queries in a tile.
 pub const QUERIES: usize = 6;

@@ -9,11 +9,11 @@ use super::reader::{Reader, scratch_halves};
 use super::softmax::Softmax;
 use super::tile::{Lookahead, QUERIES, Tile};
 use super::view::{Tree, View};
-use crate::backend::cpu::Cpu;
-use crate::backend::cpu::pool::SCRATCH_BYTES;
-use crate::backend::cpu::simd::{MAX_LANES, Simd, with_count};
-use crate::backend::cpu::storage::{Rows, Storage};
-use crate::backend::{AttentionShape, CARRY, PAGE_SLOTS, Span};
+use crate::cpu::Cpu;
+use crate::cpu::pool::SCRATCH_BYTES;
+use crate::cpu::simd::{MAX_LANES, Simd, with_count};
+use crate::cpu::storage::{Rows, Storage};
+use crate::{AttentionShape, CARRY, PAGE_SLOTS, Span};
 
 /// So many queries share each block that is fetched or unpacked.
 const MOST_QUERIES: usize = 8 * QUERIES;

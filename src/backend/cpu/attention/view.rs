@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::backend::Segment;
+use crate::Segment;
 
 /// A sequence's slots, with the opening chain of its tree counted as trunk.
 #[derive(Clone, Copy)]

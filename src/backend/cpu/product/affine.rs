@@ -2,8 +2,8 @@
 
 use super::Product;
 use super::scheme::{Factors, PANEL};
-use crate::backend::cpu::simd::{LINE, MAX_LANES, Simd, prefetch};
-use crate::checkpoint::{Float, WeightType};
+use crate::cpu::simd::{LINE, MAX_LANES, Simd, prefetch};
+use queuellm_formats::{Float, WeightType};
 
 /// Groups whose factors are transposed together. They last for one, two or four panels.
 const GROUPS: usize = 8;

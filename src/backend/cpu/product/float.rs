@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use super::format::{Floats, Format};
 use super::{BLOCKS_EACH, Product, Split};
-use crate::backend::cpu::pool::Pool;
-use crate::backend::cpu::simd::{LINE, Simd, prefetch, with_count};
-use crate::checkpoint::FP8_BLOCK;
+use crate::cpu::pool::Pool;
+use crate::cpu::simd::{LINE, Simd, prefetch, with_count};
+use queuellm_formats::FP8_BLOCK;
 
 /// Rows of activations in a tile.
 const TILE_ROWS: usize = 6;

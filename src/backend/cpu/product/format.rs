@@ -1,8 +1,8 @@
 //! How each type of floating-point weights is read and multiplied.
 
-use crate::backend::cpu::simd::Simd;
+use crate::cpu::simd::Simd;
 #[cfg(target_arch = "x86_64")]
-use crate::backend::cpu::simd::{Avx512, Bf16Pairs};
+use crate::cpu::simd::{Avx512, Bf16Pairs};
 
 pub type Floats<F> = <<F as Format>::Simd as Simd>::Floats;
 

@@ -16,12 +16,12 @@ pub use operand::Operand;
 use super::isa::{Detected, with_simd};
 use super::pool::Pool;
 use super::storage::{Rows, Storage};
-use crate::backend::Band;
-use crate::backend::blocks::dequantize;
-use crate::checkpoint::{FP8_BLOCK, WeightType};
-use crate::memory::Region;
+use crate::Band;
+use crate::blocks::dequantize;
 use format::{Bf16, F16, F32, Fp8};
 use operand::Form;
+use queuellm_base::memory::Region;
+use queuellm_formats::{FP8_BLOCK, WeightType};
 
 /// Blocks for each thread that let all of them finish at about the same time.
 const BLOCKS_EACH: usize = 4;

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use super::scheme::{PANEL, Scheme};
-use crate::backend::cpu::isa::{Detected, with_simd};
-use crate::backend::cpu::pool::Pool;
-use crate::backend::cpu::simd::{LINE, Simd};
-use crate::backend::cpu::storage::{Plain, Rows, Storage};
-use crate::checkpoint::WeightType;
-use crate::error::Result;
+use crate::cpu::isa::{Detected, with_simd};
+use crate::cpu::pool::Pool;
+use crate::cpu::simd::{LINE, Simd};
+use crate::cpu::storage::{Plain, Rows, Storage};
+use queuellm_base::error::Result;
+use queuellm_formats::WeightType;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Form {

@@ -3,9 +3,9 @@
 use super::operand::Strip;
 use super::scheme::{Factors, PANEL, Scheme, TYPES};
 use super::unpack::{Ahead, Sink, Source, unpack};
-use crate::backend::cpu::simd::{LINE, Simd, prefetch, with_count};
-use crate::backend::cpu::storage::Plain;
-use crate::checkpoint::WeightType;
+use crate::cpu::simd::{LINE, Simd, prefetch, with_count};
+use crate::cpu::storage::Plain;
+use queuellm_formats::WeightType;
 
 /// Vectors of weights in a tile.
 pub const WIDE: usize = 2;

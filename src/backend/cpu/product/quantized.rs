@@ -11,10 +11,10 @@ use super::panel::{Kernels, Panel, WIDE, few_rows, tile_rows};
 use super::scheme::{PANEL, Scheme};
 use super::unpack::{Ahead, Source};
 use super::{Product, Split};
-use crate::backend::cpu::pool::Pool;
-use crate::backend::cpu::simd::{MAX_LANES, Simd};
-use crate::backend::cpu::storage::Storage;
-use crate::checkpoint::WeightType;
+use crate::cpu::pool::Pool;
+use crate::cpu::simd::{MAX_LANES, Simd};
+use crate::cpu::storage::Storage;
+use queuellm_formats::WeightType;
 
 /// Rows of activations that share the unpacking of a panel.
 const BLOCK_ROWS: usize = 192;

@@ -4,8 +4,8 @@
 //! 32 columns. A group's dot product with 8-bit activations is an exact integer.
 
 use super::operand::Strip;
-use crate::backend::cpu::simd::Simd;
-use crate::checkpoint::{Float, WeightType};
+use crate::cpu::simd::Simd;
+use queuellm_formats::{Float, WeightType};
 
 /// Columns that are unpacked at a time.
 pub const PANEL: usize = 256;

@@ -1,12 +1,12 @@
 //! Reads blocks of every quantised type as groups of codes, with a row of weights in each lane.
 //!
-//! [`blocks`](crate::backend::blocks) has the same layouts in scalar code.
+//! [`blocks`](crate::blocks) has the same layouts in scalar code.
 
 use super::affine::PanelFactors;
 use super::scheme::{Factors, PANEL, TYPES};
-use crate::backend::blocks::IQ4_LEVELS;
-use crate::backend::cpu::simd::{Simd, prefetch};
-use crate::checkpoint::WeightType;
+use crate::blocks::IQ4_LEVELS;
+use crate::cpu::simd::{Simd, prefetch};
+use queuellm_formats::WeightType;
 
 /// A `for` that is sure to be unrolled, so that its shifts and indices are constants.
 macro_rules! unrolled {

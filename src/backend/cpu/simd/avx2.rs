@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{E4M3_IN_F16, Simd, intrinsics};
-use crate::backend::cpu::storage::Plain;
+use crate::cpu::storage::Plain;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Avx2(());

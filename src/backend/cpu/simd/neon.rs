@@ -7,7 +7,7 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use std::mem::transmute;
 
 use super::{E4M3_IN_F16, Simd, intrinsics};
-use crate::backend::cpu::storage::Plain;
+use crate::cpu::storage::Plain;
 
 /// `SDOT` is whether it multiplies bytes with that instruction.
 #[derive(Debug, Clone, Copy)]

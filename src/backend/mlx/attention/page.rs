@@ -9,12 +9,12 @@ use std::ops::Range;
 use mlx_rs::ops::select;
 use mlx_rs::{Array, Dtype};
 
-use crate::backend::mlx::Tiling;
-use crate::backend::mlx::ops::{Ops, dims, join, runs, zeros};
-use crate::backend::mlx::queue::Queue;
-use crate::backend::mlx::rows::Rows;
-use crate::backend::{AttentionShape, KvType, PAGE_SLOTS, Q8_GROUP, Segment};
-use crate::error::Result;
+use crate::mlx::Tiling;
+use crate::mlx::ops::{Ops, dims, join, runs, zeros};
+use crate::mlx::queue::Queue;
+use crate::mlx::rows::Rows;
+use crate::{AttentionShape, KvType, PAGE_SLOTS, Q8_GROUP, Segment};
+use queuellm_base::error::Result;
 
 /// The largest f16 that stays finite when its 8-bit scale is rounded up.
 const LARGEST: f32 = 65_472.0;

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use crate::backend::mlx::Mlx;
-use crate::backend::{PAGE_SLOTS, SPAN_PAGES, Span};
+use crate::mlx::Mlx;
+use crate::{PAGE_SLOTS, SPAN_PAGES, Span};
 
 /// The positions whose keys are scored together. A span is never cut inside them.
 pub const BLOCK: usize = SPAN_PAGES * PAGE_SLOTS;

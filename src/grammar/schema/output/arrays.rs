@@ -3,9 +3,9 @@
 use super::Writer;
 use super::assembler::{DEAD, ONCE, Procedure};
 use super::constants::Texts;
-use crate::grammar::gbnf::automaton::{NodeId, RETURN};
-use crate::grammar::schema::keywords::{ARRAY, Id, NUMBER, OBJECT, STRING, type_of};
-use crate::grammar::schema::meter::{Result, refuse};
+use crate::gbnf::automaton::{NodeId, RETURN};
+use crate::schema::keywords::{ARRAY, Id, NUMBER, OBJECT, STRING, type_of};
+use crate::schema::meter::{Result, refuse};
 
 impl Writer<'_> {
     pub(super) fn array(&mut self, parts: &[Id]) -> Result<NodeId> {

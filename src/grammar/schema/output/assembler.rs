@@ -5,9 +5,9 @@ use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
 
-use crate::grammar::gbnf::automaton::{Automaton, Call, Edge, Gate, Node, NodeId};
-use crate::grammar::schema::keywords::Count;
-use crate::grammar::schema::meter::{List, Meter, Result, Table};
+use crate::gbnf::automaton::{Automaton, Call, Edge, Gate, Node, NodeId};
+use crate::schema::keywords::Count;
+use crate::schema::meter::{List, Meter, Result, Table};
 
 /// Matches nothing.
 pub const DEAD: NodeId = 2;

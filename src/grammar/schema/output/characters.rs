@@ -3,9 +3,9 @@
 use regex_syntax::utf8::Utf8Sequences;
 
 use super::assembler::{Assembler, DEAD};
-use crate::grammar::gbnf::automaton::{Edge, NodeId, RETURN};
-use crate::grammar::schema::meter::{List, Result};
-use crate::grammar::schema::regular::{self, Dfa};
+use crate::gbnf::automaton::{Edge, NodeId, RETURN};
+use crate::schema::meter::{List, Result};
+use crate::schema::regular::{self, Dfa};
 
 /// The one way in which a character of a key, a constant or a patterned string is written.
 pub fn escape(character: char) -> Option<String> {

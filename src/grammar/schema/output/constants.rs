@@ -3,10 +3,10 @@
 use super::assembler::{DEAD, ONCE};
 use super::characters::escape;
 use super::{Spacing, Writer};
-use crate::grammar::gbnf::automaton::{Edge, NodeId, RETURN};
-use crate::grammar::schema::json::{Json, Kind, Number};
-use crate::grammar::schema::keywords::Count;
-use crate::grammar::schema::meter::{List, Meter, Result, refuse};
+use crate::gbnf::automaton::{Edge, NodeId, RETURN};
+use crate::schema::json::{Json, Kind, Number};
+use crate::schema::keywords::Count;
+use crate::schema::meter::{List, Meter, Result, refuse};
 
 /// Stands in a text where white space may come. UTF-8 has no such byte.
 const GAP: u8 = 0xFF;

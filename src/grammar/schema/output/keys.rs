@@ -2,11 +2,11 @@
 
 use super::Writer;
 use super::assembler::{DEAD, ONCE, Procedure};
-use crate::grammar::gbnf::automaton::{NodeId, RETURN};
-use crate::grammar::schema::keywords::{Id, PatternId, STRING};
-use crate::grammar::schema::meter::{List, Result, Shared, refuse};
-use crate::grammar::schema::regular::Dfa;
-use crate::grammar::schema::validation::For;
+use crate::gbnf::automaton::{NodeId, RETURN};
+use crate::schema::keywords::{Id, PatternId, STRING};
+use crate::schema::meter::{List, Result, Shared, refuse};
+use crate::schema::regular::Dfa;
+use crate::schema::validation::For;
 
 #[derive(Clone, Copy)]
 pub struct Others {

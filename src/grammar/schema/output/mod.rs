@@ -18,8 +18,8 @@ use super::meter::{List, Meter, Result, Shared, Table, refuse};
 use super::regular::numbers::Numbers;
 use super::shapes::{Schemas, Shape};
 use super::validation::For;
-use crate::grammar::gbnf::automaton::{Automaton, NodeId};
-use crate::show::one_line;
+use crate::gbnf::automaton::{Automaton, NodeId};
+use queuellm_base::show::one_line;
 
 /// Enough for indented JSON, and too little to pad with.
 const SPACE: &str = r"[ \t]|\r?\n[ \t]{0,64}";

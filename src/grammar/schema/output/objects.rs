@@ -4,10 +4,10 @@ use super::Writer;
 use super::assembler::{DEAD, ONCE, Procedure};
 use super::constants::write_string;
 use super::keys::Others;
-use crate::grammar::gbnf::automaton::{NodeId, RETURN};
-use crate::grammar::schema::keywords::{Count, Id};
-use crate::grammar::schema::meter::{List, Result};
-use crate::grammar::schema::validation::For;
+use crate::gbnf::automaton::{NodeId, RETURN};
+use crate::schema::keywords::{Count, Id};
+use crate::schema::meter::{List, Result};
+use crate::schema::validation::For;
 
 #[derive(Clone, Copy)]
 struct Property {

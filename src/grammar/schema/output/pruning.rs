@@ -1,8 +1,8 @@
 //! Cuts the ways that cannot finish, so that every prefix that is allowed can be completed.
 
 use super::assembler::Assembler;
-use crate::grammar::gbnf::automaton::{Node, NodeId, RETURN};
-use crate::grammar::schema::meter::{List, Result};
+use crate::gbnf::automaton::{Node, NodeId, RETURN};
+use crate::schema::meter::{List, Result};
 
 /// Moves the items that pass to the front, and counts them.
 fn retain<T: Copy>(items: &mut [T], test: impl Fn(T) -> bool) -> usize {

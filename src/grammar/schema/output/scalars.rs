@@ -2,12 +2,12 @@
 
 use super::assembler::Procedure;
 use super::{Piece, Writer};
-use crate::grammar::gbnf::automaton::{NodeId, RETURN};
-use crate::grammar::schema::keywords::{Count, FRACTION, Id, PatternId};
-use crate::grammar::schema::meter::{Result, Shared};
-use crate::grammar::schema::regular::numbers::Numbers;
-use crate::grammar::schema::regular::{self, Dfa};
-use crate::grammar::schema::shapes::Shape;
+use crate::gbnf::automaton::{NodeId, RETURN};
+use crate::schema::keywords::{Count, FRACTION, Id, PatternId};
+use crate::schema::meter::{Result, Shared};
+use crate::schema::regular::numbers::Numbers;
+use crate::schema::regular::{self, Dfa};
+use crate::schema::shapes::Shape;
 
 /// A character of a string in any spelling, other than half of a surrogate pair.
 const CHARACTER: &str = r#"[^"\\\x00-\x1F]|\\["\\/bfnrt]|\\u([0-9a-cA-CefEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"#;

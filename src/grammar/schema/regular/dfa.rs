@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, Hash};
 
 use rustc_hash::FxBuildHasher;
 
-use crate::grammar::schema::meter::{List, Meter, Numbering, Result};
+use crate::schema::meter::{List, Meter, Numbering, Result};
 
 pub const LAST: u32 = char::MAX as u32;
 const SURROGATES: std::ops::RangeInclusive<u32> = 0xD800..=0xDFFF;

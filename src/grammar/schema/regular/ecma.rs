@@ -3,7 +3,7 @@
 use regex_syntax::ParserBuilder;
 use regex_syntax::hir::Hir;
 
-use crate::grammar::schema::meter::{Charge, Meter, Result, refuse};
+use crate::schema::meter::{Charge, Meter, Result, refuse};
 
 /// regex-syntax has no lookahead, so each becomes a group whose name starts with one of these.
 pub const AHEAD: &str = "ahead";

@@ -4,7 +4,7 @@ use regex_syntax::hir::{Class, Hir, HirKind, Look};
 
 use super::dfa::LAST;
 use super::ecma::{AHEAD, NOT_AHEAD};
-use crate::grammar::schema::meter::{List, Meter, Numbering, Result, Shared, refuse};
+use crate::schema::meter::{List, Meter, Numbering, Result, Shared, refuse};
 
 /// The node at which the pattern has matched, whatever follows.
 pub const MATCH: u32 = 0;

@@ -6,10 +6,10 @@
 use std::cmp::Ordering;
 
 use super::dfa::{Dfa, Edge};
-use crate::grammar::schema::decimal::{Decimal, Step};
-use crate::grammar::schema::json::EXACT_INTEGERS;
-use crate::grammar::schema::keywords::Bound;
-use crate::grammar::schema::meter::{Meter, Result, Shared};
+use crate::schema::decimal::{Decimal, Step};
+use crate::schema::json::EXACT_INTEGERS;
+use crate::schema::keywords::Bound;
+use crate::schema::meter::{Meter, Result, Shared};
 
 /// Before the point, or zeros after it. A number that needs more is written with an exponent.
 const MAX_PLACES: i32 = 40;

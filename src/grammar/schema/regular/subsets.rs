@@ -5,7 +5,7 @@
 
 use super::dfa::{Dfa, Edge, LAST};
 use super::nfa::{MATCH, Nfa, Node};
-use crate::grammar::schema::meter::{List, Meter, Numbering, Result, Shared, Table};
+use crate::schema::meter::{List, Meter, Numbering, Result, Shared, Table};
 
 /// The states that accept no text, and every text.
 const NEVER: u32 = 0;

@@ -1,0 +1,160 @@
+//! The operations that a model is written in, on activations that stay on the device.
+//!
+//! Every output element is a function of its own row's inputs alone. Its reduction order never
+//! depends on the number of rows, the thread or where a key is stored.
+
+mod attention;
+mod band;
+pub mod blocks;
+pub mod conformance;
+pub mod cpu;
+pub mod cuda;
+mod heads;
+#[cfg(mlx)]
+pub mod mlx;
+
+use std::ops::DerefMut;
+use std::time::Duration;
+
+pub use attention::{
+    AttentionShape, CARRY, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SPAN_PAGES, Segment, Span,
+};
+pub use band::Band;
+pub use heads::{HeadPart, HeadProduct};
+use queuellm_base::error::Result;
+use queuellm_base::memory::{Region, system};
+use queuellm_formats::{RopePairing, WeightType};
+use queuellm_io::DeviceMemory;
+
+#[cfg(not(mlx))]
+pub const NO_MLX: &str =
+    "this build has no MLX, which needs Apple Silicon or the cargo feature mlx";
+
+/// A device. Work may be queued; [`Backend::download`] waits for it.
+pub trait Backend: Sized + Send + 'static {
+    /// Page-aligned host memory that the streamer fills with weights.
+    type Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static;
+    /// A matrix of f32 with a fixed capacity. An operation sets the shape of its output.
+    type Rows: Send;
+    /// Activations in the form that products with one weight type consume.
+    type Operand: Send;
+    /// Keys and values of one layer for [`PAGE_SLOTS`] slots.
+    type Page: Send;
+
+    /// As `--backend` spells it.
+    const NAME: &str;
+    /// The most bytes of weights in one band.
+    const BAND_BYTES: usize;
+    /// How far a product may round each weight, relative to its neighbours' size.
+    const WEIGHT_ROUNDING: f64 = 0.0;
+    /// What a buffer may take beyond [`Region::footprint`].
+    const BUFFER_PADDING: u64 = 0;
+    /// Whether a product's bits depend on where its bands are cut, which is the same in every run.
+    const BANDS_DECIDE_BITS: bool = false;
+
+    /// Names everything that decides the bits: backend, instruction set, KV type, kernel version.
+    fn numerics_id(&self, kv_type: KvType) -> String;
+
+    /// The memory budget when none is given.
+    fn default_budget(&self) -> u64 {
+        system::default_budget()
+    }
+
+    /// Says what share of its speed the work ahead needs, from zero to one, so that a backend may
+    /// leave the rest of the machine to the disk. Returns the share that it will use.
+    fn set_effort(&self, _share: f64) -> f64 {
+        1.0
+    }
+
+    /// The memory in which a device holds activations, pages and pins, if that is not the host's.
+    fn device_memory(&self) -> Option<DeviceMemory<Self::Buffer>> {
+        None
+    }
+
+    /// Waits for queued work. Returns how long the device has worked on streamed bytes since the last
+    /// call, which it may have done while its caller waited for the disk.
+    fn finish(&self) -> Result<Duration> {
+        Ok(Duration::ZERO)
+    }
+
+    /// Makes buffers for the streamer's threads.
+    fn buffer_allocator(&self) -> Box<dyn Fn(usize) -> Result<Self::Buffer> + Send + Sync>;
+    fn new_rows(&self, capacity: usize) -> Result<Self::Rows>;
+    fn new_operand(&self, max_rows: usize, max_cols: usize) -> Result<Self::Operand>;
+    fn new_page(&self, shape: AttentionShape) -> Result<Self::Page>;
+    fn rows_bytes(&self, capacity: usize) -> u64 {
+        Region::footprint(4 * capacity)
+    }
+    fn operand_bytes(&self, max_rows: usize, max_cols: usize) -> u64;
+    fn page_bytes(&self, shape: AttentionShape) -> u64;
+    /// An upper bound on the backend's own host memory (stacks, scratch) for such a model.
+    fn overhead_bytes(&self, shape: AttentionShape) -> u64;
+
+    fn upload(&self, values: &[f32], cols: usize, out: &mut Self::Rows);
+    /// The values in row-major order, once all queued work is done.
+    fn download<'a>(&self, rows: &'a mut Self::Rows) -> Result<&'a [f32]>;
+    /// Reports any failure so far, before a buffer is refilled. The buffer itself waits for the work
+    /// that reads it, whenever it is changed or dropped.
+    fn fence(&self, buffer: &Self::Buffer) -> Result<()>;
+
+    /// `out[r] = x[r] / rms(x[r]) * weight`, for each head as wide as `weight`, which has one row.
+    fn rms_norm(&self, x: &Self::Rows, weight: &Self::Rows, eps: f32, out: &mut Self::Rows);
+    /// Readies `x` for products with weights of type `ty`.
+    fn prepare(&self, x: &Self::Rows, ty: WeightType, out: &mut Self::Operand);
+    /// Fills columns `band.rows` of `out`, which is `out_cols` wide, with `x` times the band's transpose.
+    /// A matrix's bands come in order, and `out` is read only after the last.
+    fn product(
+        &self,
+        x: &Self::Operand,
+        band: Band<'_, Self::Buffer>,
+        out_cols: usize,
+        out: &mut Self::Rows,
+    );
+    /// Does a band's share of a product by heads, with `x` unrounded. A matrix's bands come in
+    /// order, and may end within a head. Columns of `out` outside `map.to` keep their values.
+    fn head_product(
+        &self,
+        x: &Self::Rows,
+        band: Band<'_, Self::Buffer>,
+        map: HeadProduct,
+        out: &mut Self::Rows,
+    );
+    /// Copies a part of every head. Columns of `out` outside `to` keep their values.
+    fn copy_heads(&self, x: &Self::Rows, from: HeadPart, to: HeadPart, out: &mut Self::Rows);
+    /// Rotates every head of `x`. A row of `angles` holds a head's cosines, then its sines.
+    fn rope(&self, x: &mut Self::Rows, angles: &Self::Rows, pairing: RopePairing);
+    /// Stores each segment's keys and values in its pages, which begin with the sequence's page of
+    /// the given number. Latent attention ignores the values.
+    fn store(
+        &self,
+        shape: AttentionShape,
+        kv: [&Self::Rows; 2],
+        sequences: &mut [(&Segment, usize, &mut [Self::Page])],
+    );
+    /// Attends over one span of each of some sequences, and leaves the others' rows as they are.
+    /// Until a span closes, its rows of `out` and of `carry` ([`CARRY`] values for each head) hold
+    /// the softmax so far. The bits do not depend on where a context is cut.
+    fn attend(
+        &self,
+        shape: AttentionShape,
+        q: &Self::Rows,
+        spans: &[Span<'_, Self>],
+        carry: &mut Self::Rows,
+        out: &mut Self::Rows,
+    );
+    /// Copies slots as `(from, to)`, in order, to put an accepted path where its positions belong.
+    fn move_slots(&self, shape: AttentionShape, pages: &mut [Self::Page], moves: &[(usize, usize)]);
+    /// The length of a saved page: a multiple of 64. Its form belongs to the numerics id.
+    fn saved_page_bytes(&self, shape: AttentionShape) -> usize;
+    /// Fills `out` with a page, once all queued work on it is done.
+    fn save_page(&self, shape: AttentionShape, page: &Self::Page, out: &mut [u8]) -> Result<()>;
+    fn load_page(&self, shape: AttentionShape, saved: &[u8], page: &mut Self::Page) -> Result<()>;
+    /// `gate = silu(gate) * up`.
+    fn swiglu(&self, gate: &mut Self::Rows, up: &Self::Rows);
+    /// `x += y`. A `y` of one row is added to every row.
+    fn add(&self, x: &mut Self::Rows, y: &Self::Rows);
+    /// `x[rows[i]] += weights[i] * y[i]`, with the product rounded first. `rows` strictly ascend.
+    fn scatter_add(&self, x: &mut Self::Rows, y: &Self::Rows, rows: &[usize], weights: &[f32]);
+    /// `out[i] = x[rows[i]]`.
+    fn gather(&self, x: &Self::Rows, rows: &[usize], out: &mut Self::Rows);
+}

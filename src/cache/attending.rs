@@ -1,0 +1,106 @@
+//! One layer's caches, as a model sees them during a pass.
+
+use std::ops::Range;
+
+use super::{KvLayout, OpenPages, Sweep};
+use queuellm_backend::{Backend, PageRef, Segment, Span};
+use queuellm_base::error::Result;
+
+pub struct Attending<'a, B: Backend> {
+    backend: &'a B,
+    layout: KvLayout,
+    layer: usize,
+    /// Each sequence's place in the pass, the index of its first open page, and its open pages.
+    sequences: Vec<(&'a Segment, usize, &'a mut [B::Page])>,
+    sweep: Option<&'a mut Sweep<B>>,
+}
+
+impl<'a, B: Backend> Attending<'a, B> {
+    /// For sequences whose pages are all open.
+    pub fn new(
+        backend: &'a B,
+        layout: KvLayout,
+        layer: usize,
+        sequences: impl IntoIterator<Item = (&'a Segment, &'a mut OpenPages<B>)>,
+    ) -> Self {
+        let sequences = sequences.into_iter().map(|(segment, open)| {
+            let (first_page, pages) = open.layer(layer);
+            (segment, first_page, pages)
+        });
+        Self { backend, layout, layer, sequences: sequences.collect(), sweep: None }
+    }
+
+    /// With the sealed pages that come before the open ones.
+    pub(crate) fn after(self, sweep: &'a mut Sweep<B>) -> Self {
+        Self { sweep: Some(sweep), ..self }
+    }
+
+    /// Stores the rows' keys and values, and then attends. Latent attention ignores `v`.
+    pub fn attend(
+        &mut self,
+        [q, k, v]: [&B::Rows; 3],
+        carry: &mut B::Rows,
+        out: &mut B::Rows,
+    ) -> Result<()> {
+        let window = self.layout.shape.window;
+        self.backend.store(self.layout.shape, [k, v], &mut self.sequences);
+        let mut unseen: Vec<_> =
+            self.sequences.iter().map(|(segment, ..)| segment.pages_seen(window)).collect();
+
+        // Each read takes its sequences as far as the end of its shard.
+        let mut visit = 0;
+        while let Some(sweep) = self.sweep.as_mut().filter(|sweep| visit < sweep.visits.len()) {
+            let buffer = sweep.receive(visit)?;
+            let end = sweep.visits[visit].end;
+            let parts = sweep.visits[visit].sequences.iter().map(|&sequence| {
+                let (pages, first_open) = (&mut unseen[sequence], self.sequences[sequence].1);
+                let end = if end > first_open { pages.end } else { end };
+                (sequence, std::mem::replace(&mut pages.start, end)..end)
+            });
+            let parts: Vec<_> = parts.collect();
+            self.attend_to(&parts, Some(&buffer), q, carry, out);
+            self.backend.fence(&buffer)?;
+            self.sweep.as_mut().expect("it gave the buffer").recycle(buffer);
+            visit += 1;
+        }
+        let rest = unseen.into_iter().enumerate().filter(|(_, pages)| !pages.is_empty());
+        self.attend_to(&rest.collect::<Vec<_>>(), None, q, carry, out);
+        Ok(())
+    }
+
+    /// Attends over some pages of some sequences. Those that are not in memory are in `buffer`.
+    fn attend_to(
+        &self,
+        parts: &[(usize, Range<usize>)],
+        buffer: Option<&B::Buffer>,
+        q: &B::Rows,
+        carry: &mut B::Rows,
+        out: &mut B::Rows,
+    ) {
+        let page = |sequence: usize, index: usize| {
+            let (_, first_open, open) = &self.sequences[sequence];
+            let sealed = self.sweep.as_ref().and_then(|sweep| sweep.held[sequence].get(index));
+            match sealed {
+                None => PageRef::Held(&open[index - first_open]),
+                Some(Some(stack)) => PageRef::Held(&stack[self.layer]),
+                Some(None) => PageRef::Read {
+                    buffer: buffer.expect("a page that is not held has a visit"),
+                    start: index % self.layout.shard_pages() * self.layout.saved_bytes,
+                },
+            }
+        };
+        let lists = parts.iter().map(|(sequence, pages)| {
+            pages.clone().map(|index| page(*sequence, index)).collect::<Vec<_>>()
+        });
+        let lists: Vec<_> = lists.collect();
+        let spans = parts.iter().zip(&lists).map(|((sequence, range), pages)| {
+            let segment = self.sequences[*sequence].0;
+            let seen = segment.pages_seen(self.layout.shape.window);
+            let (opens, closes) = (range.start == seen.start, range.end == seen.end);
+            Span { segment, first_page: range.start, pages, opens, closes }
+        });
+        if !parts.is_empty() {
+            self.backend.attend(self.layout.shape, q, &spans.collect::<Vec<_>>(), carry, out);
+        }
+    }
+}

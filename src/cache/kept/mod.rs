@@ -1,0 +1,266 @@
+//! Prefixes that outlive the process: a folder of files that never change, under a quota.
+//!
+//! A file holds a run of pages and is named by the key of the first. It appears whole, by a rename, and
+//! stays readable to whoever has it open, so processes can share the folder with no lock.
+
+pub mod format;
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::KvLayout;
+use super::catalog::{Key, common_prefix};
+use super::file::{PageFile, Place, checksum, create_unfinished, files_with_extension};
+use format::Record;
+use queuellm_backend::PAGE_SLOTS;
+use queuellm_base::disk::{self, DiskFile};
+use queuellm_base::memory::GIB;
+use queuellm_text::TokenId;
+
+/// Why a file is kept, which its extension tells. Later ones outlast earlier ones.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    /// For one request, until it ends.
+    Checkpoint,
+    /// A second request began with these tokens, so a third may.
+    Reused,
+    /// A request asked for it.
+    Prefix,
+}
+
+impl Purpose {
+    const ALL: [Self; 3] = [Self::Checkpoint, Self::Reused, Self::Prefix];
+
+    fn extension(self) -> &'static str {
+        match self {
+            Self::Checkpoint => "checkpoint",
+            Self::Reused => "reused",
+            Self::Prefix => "prefix",
+        }
+    }
+}
+
+/// A copy is a luxury, so it never takes the last of a disk.
+const FREE_BYTES_LEFT: u64 = GIB;
+/// For the checkpoints of a request that is never resumed.
+const CHECKPOINT_EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
+
+pub struct Kept {
+    pub folder: PathBuf,
+    pub direct: bool,
+    pub layout: KvLayout,
+    pub quota: u64,
+    /// How long a [`Purpose::Reused`] file lasts after its last use.
+    pub expiry: Duration,
+}
+
+/// The pages of one file.
+pub struct Run {
+    pub pages: Vec<(Record, Place)>,
+    /// The use counts against its expiry. Sharing a file's start must not keep its end for ever.
+    pub is_renewed: bool,
+}
+
+impl Kept {
+    /// The run of pages after `parent` that has the most of `tokens`, among the files that last as
+    /// long as those for `least`.
+    pub fn open(&self, parent: Key, tokens: &[TokenId], least: Purpose) -> Option<Run> {
+        let first = parent.then(&tokens[..tokens.len().min(PAGE_SLOTS)]);
+        let purposes = Purpose::ALL.into_iter().filter(|&it| it >= least && self.quota > 0);
+        let runs = purposes.filter_map(|purpose| {
+            let pages = self.open_file(self.path(first, purpose), parent, first)?;
+            let held = Vec::from_iter(pages.iter().flat_map(|(it, _)| it.tokens.iter().copied()));
+            let scores: u64 = pages.iter().map(|(record, _)| record.scores.bytes()).sum();
+            let shared = common_prefix(&held, tokens);
+            let is_renewed = purpose == Purpose::Prefix || shared == held.len();
+            Some(((shared, scores), Run { pages, is_renewed }))
+        });
+        runs.max_by_key(|(rank, _)| *rank).map(|(_, run)| run)
+    }
+
+    fn open_file(&self, path: PathBuf, parent: Key, first: Key) -> Option<Vec<(Record, Place)>> {
+        let file = path.is_file().then(|| DiskFile::open(&path))?.ok()?;
+        if format::is_newer(&file).ok()? {
+            tracing::warn!("{} has a newer version, and is left as it is", path.display());
+            return None;
+        }
+        let decoded = format::decode(&file, self.layout, parent)
+            .filter(|(records, _)| parent.then(&records[0].tokens) == first);
+        let file = Arc::new(PageFile::new(file, Some(path), self.direct));
+        let Some((records, offset)) = decoded else {
+            discard(&file);
+            return None;
+        };
+        Some(self.place(records, &file, offset))
+    }
+
+    /// Writes a run of pages, whose checksums it fills in. `save` fills `buffer` with a page's layer.
+    pub fn write(
+        &self,
+        (parent, purpose): (Key, Purpose),
+        mut records: Vec<Record>,
+        buffer: &mut [u8],
+        mut save: impl FnMut(usize, usize, &mut [u8]) -> io::Result<()>,
+    ) -> io::Result<Vec<(Record, Place)>> {
+        let KvLayout { layers, saved_bytes, .. } = self.layout;
+        let offset = format::data_offset(format::encode(self.layout, parent, &records).len() - 8);
+        let size = offset + records.len() as u64 * self.layout.saved_stack_bytes();
+        let path = self.path(parent.then(&records[0].tokens), purpose);
+        if is_newer(&path) {
+            return Err(io::Error::other(format!("{} has a newer version", path.display())));
+        }
+        let (file, unfinished) = create_unfinished(&self.folder)?;
+        let file = Arc::new(PageFile::new(file, Some(path.clone()), self.direct));
+
+        let mut fill = || {
+            self.trim(self.quota.saturating_sub(size));
+            if disk::free_bytes(&self.folder).is_some_and(|free| free < size + FREE_BYTES_LEFT) {
+                return Err(io::Error::other("the disk is nearly full"));
+            }
+            let pages = records.len();
+            for (layer, page) in (0..layers).flat_map(|l| (0..pages).map(move |page| (l, page))) {
+                save(page, layer, buffer)?;
+                Arc::make_mut(&mut records[page].checksums)[layer] = checksum(buffer);
+                file.write(offset + ((layer * pages + page) * saved_bytes) as u64, buffer)?;
+            }
+            let header = format::encode(self.layout, parent, &records);
+            for (at, part) in (0..).step_by(saved_bytes).zip(header.chunks(saved_bytes)) {
+                let padded = &mut buffer[..part.len().next_multiple_of(disk::ALIGNMENT)];
+                padded.fill(0);
+                padded[..part.len()].copy_from_slice(part);
+                file.write(at, padded)?;
+            }
+            file.file.settle()?;
+            disk::rename(&unfinished, &path)
+        };
+        fill().inspect_err(|_| drop(fs::remove_file(&unfinished)))?;
+        // Another process may have written one meanwhile.
+        self.trim(self.quota);
+        Ok(self.place(records, &file, offset))
+    }
+
+    /// Removes the files that were used longest ago, until the rest take at most `bytes`. Those of a
+    /// newer version are passed over.
+    pub fn trim(&self, bytes: u64) {
+        let describe = |path: PathBuf| {
+            let metadata = path.metadata().ok()?;
+            Some((metadata.modified().ok()?, metadata.len(), path))
+        };
+        let of_one = |purpose: Purpose| files_with_extension(&self.folder, purpose.extension());
+        let files = Purpose::ALL.into_iter().flat_map(of_one);
+        let mut files: Vec<_> = files.filter_map(describe).collect();
+        files.sort_unstable();
+        let mut total: u64 = files.iter().map(|(_, len, _)| len).sum();
+        for (_, len, path) in files {
+            if total > bytes && (is_newer(&path) || fs::remove_file(path).is_ok()) {
+                total -= len;
+            }
+        }
+    }
+
+    /// Removes the files that nobody asked to keep, once they have gone unused for long enough.
+    pub fn remove_expired(&self) {
+        for (purpose, expiry) in
+            [(Purpose::Reused, self.expiry), (Purpose::Checkpoint, CHECKPOINT_EXPIRY)]
+        {
+            for path in files_with_extension(&self.folder, purpose.extension()) {
+                let age = path.metadata().and_then(|it| it.modified()).map(|used| used.elapsed());
+                if matches!(age, Ok(Ok(age)) if age >= expiry) && !is_newer(&path) {
+                    let _ = fs::remove_file(path);
+                }
+            }
+        }
+    }
+
+    /// Removes the checkpoint that begins with this page, if there is one.
+    pub fn remove_checkpoint(&self, first: Key) {
+        let _ = fs::remove_file(self.path(first, Purpose::Checkpoint));
+    }
+
+    fn path(&self, first: Key, purpose: Purpose) -> PathBuf {
+        self.folder.join(format!("{:032x}.{}", u128::from_be_bytes(first.0), purpose.extension()))
+    }
+
+    fn place(&self, records: Vec<Record>, file: &Arc<PageFile>, at: u64) -> Vec<(Record, Place)> {
+        let layer_stride = (records.len() * self.layout.saved_bytes) as u64;
+        let offsets = (at..).step_by(self.layout.saved_bytes);
+        let placed = records.into_iter().zip(offsets).map(|(record, offset)| {
+            let (file, checksums) = (Arc::clone(file), Arc::clone(&record.checksums));
+            (record, Place { file, offset, layer_stride, checksums })
+        });
+        placed.collect()
+    }
+}
+
+/// A file that cannot be read might be, too.
+fn is_newer(path: &Path) -> bool {
+    path.is_file() && DiskFile::open(path).is_ok_and(|file| format::is_newer(&file).unwrap_or(true))
+}
+
+/// Marks a prefix's files as just used, the first one last, since the others need it.
+pub fn touch<'a>(places: impl DoubleEndedIterator<Item = &'a Place>) {
+    let mut files: Vec<_> = places.rev().map(|place| &place.file).collect();
+    files.dedup_by(|a, b| Arc::ptr_eq(a, b));
+    for file in files {
+        let _ = file.file.handle().set_modified(SystemTime::now());
+    }
+}
+
+/// Removes a file that cannot be trusted, unless another has taken its name.
+pub fn discard(file: &PageFile) {
+    let Some(path) = &file.path else { return };
+    tracing::warn!("{} is damaged or foreign; its pages will be computed again", path.display());
+    let inode = |metadata: io::Result<fs::Metadata>| metadata.ok().map(|metadata| metadata.ino());
+    if inode(path.metadata()) == inode(file.file.handle().metadata()) {
+        let _ = fs::remove_file(path);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use queuellm_backend::AttentionShape;
+
+    /// Written by another program, from the documented layout.
+    const VERSION_1: &[u8] = include_bytes!("../../../integration/fixtures/stored/v1.prefix");
+
+    #[test]
+    fn version_1_is_read_and_written() {
+        let folder = tempfile::tempdir().unwrap();
+        let shape = AttentionShape::new(1, 1, 16);
+        let layout = KvLayout { shape, layers: 2, stack_bytes: 8192, saved_bytes: 4096 };
+        let kept = Kept {
+            folder: folder.path().into(),
+            direct: false,
+            layout,
+            quota: GIB,
+            expiry: Duration::ZERO,
+        };
+        let (root, mut page) = (Key::root("model"), [0; 4096]);
+        let first = root.then(&Vec::from_iter(0..32));
+        fs::write(kept.path(first, Purpose::Prefix), VERSION_1).unwrap();
+
+        let (records, places): (Vec<_>, Vec<_>) = kept
+            .open(root, &Vec::from_iter(0..32), Purpose::Prefix)
+            .unwrap()
+            .pages
+            .into_iter()
+            .unzip();
+        assert_eq!(
+            (&records[1].tokens[..], records[0].scores.at(1)),
+            (&[7, 8][..], &[(1, -0.5)][..])
+        );
+        assert!(places[1].read(0, &mut page) && page == [b'c'; 4096]);
+        fs::remove_file(kept.path(first, Purpose::Prefix)).unwrap();
+        let copy = |index: usize, layer, buffer: &mut [u8]| {
+            assert!(places[index].read(layer, buffer));
+            Ok(())
+        };
+        kept.write((root, Purpose::Prefix), records, &mut page, copy).unwrap();
+        assert!(fs::read(kept.path(first, Purpose::Prefix)).unwrap() == VERSION_1);
+    }
+}

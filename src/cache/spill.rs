@@ -1,0 +1,156 @@
+//! The file that holds the pages which memory cannot.
+//!
+//! It loses its name as soon as it is made, so a crash leaves nothing behind and no other process can
+//! open it. It is a row of shelves, each with one shard of every layer, so that a sequence's pages
+//! are written one at a time and still come back a shard in one read. Unused slots are holes.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::KvLayout;
+use super::file::{PageFile, Place, checksum, create_unfinished};
+use queuellm_base::disk;
+use queuellm_base::error::{Error, Result, failed};
+
+#[derive(Clone, Copy, Default)]
+struct Shelf {
+    /// A bit for each slot that holds a page.
+    live: u64,
+    /// A bit for each slot that takes room on the disk.
+    written: u64,
+}
+
+pub struct Spill {
+    folder: PathBuf,
+    direct: bool,
+    layout: KvLayout,
+    /// In stacks.
+    quota: usize,
+    used: usize,
+    file: Option<Arc<PageFile>>,
+    shelves: Vec<Shelf>,
+    /// Why the last write failed. No other is tried until this is cleared.
+    pub fault: Option<Error>,
+}
+
+impl Spill {
+    pub fn new(folder: PathBuf, direct: bool, layout: KvLayout, quota_bytes: u64) -> Self {
+        let quota = (quota_bytes / layout.saved_stack_bytes()) as usize;
+        Self {
+            folder,
+            direct,
+            layout,
+            quota,
+            used: 0,
+            file: None,
+            shelves: Vec::new(),
+            fault: None,
+        }
+    }
+
+    pub fn used(&self) -> usize {
+        self.used
+    }
+
+    /// How many more stacks it can take.
+    pub fn room(&self) -> usize {
+        if self.fault.is_some() { 0 } else { self.quota - self.used }
+    }
+
+    /// Writes page `index` of a sequence, beside the page before it if it can. `save` fills `buffer`
+    /// with a layer's page.
+    pub fn write(
+        &mut self,
+        index: usize,
+        previous: Option<&Place>,
+        buffer: &mut [u8],
+        mut save: impl FnMut(usize, &mut [u8]) -> Result<()>,
+    ) -> Result<Place> {
+        self.punch_holes();
+        let slot = index % self.layout.shard_pages();
+        let beside = previous.filter(|place| slot > 0 && place.is_spill());
+        let shelf = (beside.map(|place| self.locate(place).0))
+            .filter(|&shelf| self.shelves[shelf].live & 1 << slot == 0)
+            .or_else(|| self.shelves.iter().position(|shelf| shelf.live == 0))
+            .unwrap_or(self.shelves.len());
+        let file = self.open().map_err(|cause| self.explain(&cause))?;
+        self.shelves.resize(self.shelves.len().max(shelf + 1), Shelf::default());
+        self.shelves[shelf].written |= 1 << slot;
+
+        let (offset, layer_stride) = (self.offset(shelf, slot), self.shard_bytes());
+        let write_layer = |layer: usize| {
+            save(layer, buffer)?;
+            let written = file.write(offset + layer as u64 * layer_stride, buffer);
+            written.map(|()| checksum(buffer)).map_err(|cause| self.explain(&cause))
+        };
+        let checksums = (0..self.layout.layers).map(write_layer).collect::<Result<_>>()?;
+        file.settle().map_err(|cause| self.explain(&cause))?;
+        self.shelves[shelf].live |= 1 << slot;
+        self.used += 1;
+        Ok(Place { file, offset, layer_stride, checksums })
+    }
+
+    pub fn free(&mut self, place: &Place) {
+        let (shelf, slot) = self.locate(place);
+        self.shelves[shelf].live &= !(1 << slot);
+        self.used -= 1;
+    }
+
+    /// Gives the room of freed pages back to the file system.
+    pub fn punch_holes(&mut self) {
+        let Some(file) = self.file.clone().filter(|_| self.used > 0) else {
+            (self.file, self.shelves) = (None, Vec::new());
+            return;
+        };
+        let (shard_bytes, layers) = (self.shard_bytes(), self.layout.layers as u64);
+        for index in 0..self.shelves.len() {
+            let Shelf { live, written } = self.shelves[index];
+            let mut dead = written & !live;
+            if live == 0 && dead != 0 {
+                disk::punch_hole(file.file.handle(), self.offset(index, 0), shard_bytes * layers);
+            }
+            while live != 0 && dead != 0 {
+                let slot = dead.trailing_zeros();
+                let count = (dead >> slot).trailing_ones();
+                dead &= u64::MAX << (slot + count);
+                let len = u64::from(count) * self.layout.saved_bytes as u64;
+                for layer in 0..layers {
+                    let offset = self.offset(index, slot as usize) + layer * shard_bytes;
+                    disk::punch_hole(file.file.handle(), offset, len);
+                }
+            }
+            self.shelves[index].written = live;
+        }
+    }
+
+    fn open(&mut self) -> io::Result<Arc<PageFile>> {
+        if let Some(file) = &self.file {
+            return Ok(Arc::clone(file));
+        }
+        let (file, path) = create_unfinished(&self.folder)?;
+        // This fails only if another process has swept the name away already.
+        let _ = std::fs::remove_file(path);
+        Ok(Arc::clone(self.file.insert(Arc::new(PageFile::new(file, None, self.direct)))))
+    }
+
+    fn explain(&self, cause: &io::Error) -> Error {
+        failed!("cannot spill the KV cache to {}: {cause}", self.folder.display())
+    }
+
+    fn shard_bytes(&self) -> u64 {
+        (self.layout.shard_pages() * self.layout.saved_bytes) as u64
+    }
+
+    fn offset(&self, shelf: usize, slot: usize) -> u64 {
+        let shelf_bytes = self.shard_bytes() * self.layout.layers as u64;
+        shelf as u64 * shelf_bytes + (slot * self.layout.saved_bytes) as u64
+    }
+
+    /// The shelf and the slot.
+    fn locate(&self, place: &Place) -> (usize, usize) {
+        let shelf_bytes = self.offset(1, 0);
+        let within = (place.offset % shelf_bytes) as usize;
+        ((place.offset / shelf_bytes) as usize, within / self.layout.saved_bytes)
+    }
+}

@@ -1,0 +1,277 @@
+//! Random crowds of sequences in too little memory, against attention over pages that never move.
+
+use std::cell::RefCell;
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::file::{checksum, files_with_extension};
+use super::*;
+use queuellm_backend::cpu::Cpu;
+use queuellm_backend::{CARRY, Segment};
+use queuellm_base::memory::{KIB, Ledger};
+use queuellm_io::{IoChoice, WeightFiles};
+
+const LAYERS: usize = 2;
+const HEADS: usize = 2;
+const DIM: usize = 16;
+
+struct Dice(u64);
+
+impl Dice {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0 = checksum(&self.0.to_le_bytes());
+        (self.0 % bound as u64) as usize
+    }
+}
+
+/// Stands in for a model: a row's query, key and value depend on every token up to it.
+fn rows(cpu: &Cpu, tokens: &[u32], first: usize, layer: usize) -> [<Cpu as Backend>::Rows; 3] {
+    let seeds = tokens.iter().scan(layer as u64, |seed, &token| {
+        *seed = checksum(&(*seed ^ u64::from(token) << 8).to_le_bytes());
+        Some(*seed)
+    });
+    let seeds: Vec<_> = seeds.skip(first).collect();
+    [(0, HEADS * DIM), (1, DIM), (2, DIM)].map(|(part, cols)| {
+        let values = seeds.iter().flat_map(|seed| {
+            let mut dice = Dice(seed ^ part);
+            (0..cols).map(move |_| dice.below(2000) as f32 / 1000.0 - 1.0)
+        });
+        let mut rows = cpu.new_rows(seeds.len() * cols).unwrap();
+        cpu.upload(&values.collect::<Vec<_>>(), cols, &mut rows);
+        rows
+    })
+}
+
+fn segment(first_slot: usize, trunk: usize) -> Segment {
+    Segment { rows: 0..trunk - first_slot, first_slot, trunk, parents: Vec::new() }
+}
+
+fn attend(
+    cpu: &Cpu,
+    mut caches: Attending<'_, Cpu>,
+    tokens: &[u32],
+    first: usize,
+    layer: usize,
+) -> Vec<f32> {
+    let [q, k, v] = rows(cpu, tokens, first, layer);
+    let new = |width| cpu.new_rows((tokens.len() - first) * HEADS * width).unwrap();
+    let (mut carry, mut out) = (new(CARRY), new(DIM));
+    caches.attend([&q, &k, &v], &mut carry, &mut out).unwrap();
+    cpu.download(&mut out).unwrap().to_vec()
+}
+
+struct Rig {
+    cpu: Rc<Cpu>,
+    layout: KvLayout,
+    ledger: Arc<Ledger>,
+    pool: Rc<RefCell<Pool<Cpu>>>,
+}
+
+impl Rig {
+    fn new(folder: &Path, identity: &str, window: Option<usize>, stacks: u64, spill: u64) -> Self {
+        let cpu = Rc::new(Cpu::new(1, None).unwrap());
+        let shape = AttentionShape { window, ..AttentionShape::new(HEADS, 1, DIM) };
+        let layout = KvLayout::new(&*cpu, shape, LAYERS);
+        let ledger = Ledger::new(layout.buffer_bytes() + stacks * layout.stack_bytes());
+        let settings = KvSettings {
+            state_dir: Some(folder.to_owned()),
+            spill_quota: Some(spill * layout.saved_stack_bytes()),
+            prefix_quota: Some(600 * KIB),
+            ..KvSettings::default()
+        };
+        let meter = Arc::new(WeightFiles::open(&[], IoChoice::Auto, None).unwrap());
+        let pool = Pool::new(cpu.clone(), layout, &settings, identity, meter, &ledger).unwrap();
+        Self { cpu, layout, ledger, pool }
+    }
+
+    /// The last layer's output for every token, with all pages open.
+    fn reference(&self, tokens: &[u32]) -> Vec<f32> {
+        let mut pages = OpenPages::new(self.cpu.clone(), self.layout);
+        pages.grow(tokens.len()).unwrap();
+        let (layer, segment) = (LAYERS - 1, segment(0, tokens.len()));
+        let caches = Attending::new(&*self.cpu, self.layout, layer, [(&segment, &mut pages)]);
+        attend(&self.cpu, caches, tokens, 0, layer)
+    }
+
+    fn adopt(&self, tokens: &[u32]) -> KvCache<Cpu> {
+        let mut cache = KvCache::new(&self.pool, tokens.len());
+        cache.adopt(tokens, None, true, |_| unreachable!("no scores were asked for")).unwrap();
+        cache
+    }
+
+    /// Takes a cache to the end of `tokens`. `None` if it has no room, or had to go back instead.
+    fn advance(&self, cache: &mut KvCache<Cpu>, tokens: &[u32]) -> Option<Vec<f32>> {
+        cache.rewind_to_loss();
+        let (first, mut out) = (cache.len(), Vec::new());
+        cache.grow(tokens.len()).unwrap().then_some(())?;
+        let segment = segment(first, tokens.len());
+        let mut sweep = Sweep::begin(&self.pool, [(&segment, &*cache)].into_iter(), 0).unwrap();
+        for layer in 0..LAYERS {
+            let caches = sweep.layer(&*self.cpu, layer, [(&segment, &mut *cache)].into_iter());
+            out = attend(&self.cpu, caches, tokens, first, layer);
+        }
+        drop(sweep);
+        (!cache.rewind_to_loss()).then_some(())?;
+        cache.commit(tokens.len() - first);
+        cache.seal(tokens);
+        Some(out)
+    }
+
+    /// Runs a sequence alone, and returns how many of its tokens were cached.
+    fn run(&self, tokens: &[u32], keep: bool) -> usize {
+        let (mut cache, expected) = (self.adopt(tokens), self.reference(tokens));
+        cache.rewind_to_loss();
+        let mut cached = cache.len();
+        while cache.len() < tokens.len() {
+            let end = tokens.len().min(cache.len() + 50);
+            match self.advance(&mut cache, &tokens[..end]) {
+                Some(out) => assert!(expected[..end * HEADS * DIM].ends_with(&out)),
+                None => cached = cached.min(cache.len()),
+            }
+        }
+        cache.close(tokens, keep.then_some(tokens.len()));
+        cached
+    }
+}
+
+fn kept_files(folder: &Path) -> Vec<std::path::PathBuf> {
+    files_with_extension(&folder.join("kv"), "prefix").collect()
+}
+
+fn flip_a_bit(path: &Path, offset: u64) {
+    let (file, mut byte) = (fs::File::options().read(true).write(true).open(path).unwrap(), [0]);
+    file.read_exact_at(&mut byte, offset).unwrap();
+    file.write_all_at(&[byte[0] ^ 4], offset).unwrap();
+}
+
+#[test]
+fn bits_and_books_survive_sharing_spilling_restarts_and_damage() {
+    let (mut cached, mut streamed, mut refused) = (0, 0, 0);
+    for seed in 0..6 {
+        let (folder, mut dice) = (tempfile::tempdir().unwrap(), Dice(seed));
+        let window = (seed % 3 == 2).then_some(70);
+        for _restart in 0..2 {
+            let (stacks, spill) = (8 + dice.below(8) as u64, dice.below(30) as u64);
+            let rig = Rig::new(folder.path(), "model", window, stacks, spill);
+            let mut crowd = Vec::new();
+            for _ in 0..45 {
+                if crowd.is_empty() || crowd.len() < 3 && dice.below(3) == 0 {
+                    let mut tokens = vec![dice.below(2) as u32; 40 + dice.below(300)];
+                    let fork = dice.below(tokens.len());
+                    tokens[fork] += dice.below(3) as u32;
+                    let cache = rig.adopt(&tokens);
+                    cached += cache.len();
+                    crowd.push((cache, rig.reference(&tokens), tokens));
+                }
+                let turn = dice.below(crowd.len());
+                let (cache, expected, tokens) = &mut crowd[turn];
+                cache.rewind_to_loss();
+                let end = tokens.len().min(cache.len() + 1 + dice.below(90));
+                let out = rig.advance(cache, &tokens[..end]);
+                assert!(
+                    out.iter().all(|out| expected[..end * HEADS * DIM].ends_with(out)),
+                    "{seed}"
+                );
+                refused += usize::from(out.is_none());
+                streamed += rig.pool.borrow().usage().streamed;
+                if out.is_none() || end == tokens.len() {
+                    cache.close(tokens, (dice.below(2) == 0).then_some(end));
+                    crowd.remove(turn);
+                }
+
+                let mut pool = rig.pool.borrow_mut();
+                pool.charge_rent(Prices { byte_seconds: 1e-6, row_seconds: 1e-2 });
+                pool.reload(dice.below(2) as u64 * rig.ledger.available()).unwrap();
+                assert!(pool.resident_bytes() <= stacks * rig.layout.stack_bytes());
+                assert!(pool.spilled_bytes() <= spill * rig.layout.saved_stack_bytes());
+                let files = kept_files(folder.path());
+                let sizes: Vec<_> =
+                    files.iter().map(|path| path.metadata().unwrap().len()).collect();
+                assert!(sizes.iter().sum::<u64>() <= 600 * KIB);
+                if let Some(victim) = Some(dice.below(30)).filter(|&victim| victim < files.len()) {
+                    flip_a_bit(&files[victim], dice.below(sizes[victim] as usize) as u64);
+                }
+            }
+            drop(crowd);
+            let mut pool = rig.pool.borrow_mut();
+            pool.make_room(0, rig.ledger.limit());
+            let usage = pool.usage();
+            assert_eq!([usage.resident, usage.streamed], [0; 2]);
+            assert_eq!([pool.held_bytes(), pool.resident_bytes()], [0; 2]);
+        }
+    }
+    assert!(cached > 5000 && streamed > 500 && refused > 5, "{cached} {streamed} {refused}");
+}
+
+#[test]
+fn a_kept_prefix_is_found_to_the_token_by_its_own_model_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let rig = |identity| Rig::new(folder.path(), identity, None, 6, 20);
+    let first: Vec<_> = (0..210).collect();
+    let second = [&first[..171], &[7; 30]].concat();
+    assert_eq!(rig("model").run(&first, false), 0);
+    assert_eq!(kept_files(folder.path()).len(), 0);
+    assert_eq!(rig("model").run(&first, true), 0);
+    assert_eq!(rig("model").run(&second, false), 171);
+    assert_eq!(rig("model").run(&first, false), 209);
+    assert_eq!(rig("another").run(&first, false), 0);
+}
+
+#[test]
+fn no_damage_to_a_kept_file_is_believed() {
+    let folder = tempfile::tempdir().unwrap();
+    let (rig, tokens) = (|| Rig::new(folder.path(), "model", None, 4, 20), [5; 96]);
+    rig().run(&tokens, true);
+    let path = kept_files(folder.path()).remove(0);
+    let whole = fs::read(&path).unwrap();
+    // Each field of the preamble and of a record, the checksum, and each layer's first and last page.
+    let header = [0, 12, 16, 32, 36, 40, 44, 48, 52, 56, 184, 512];
+    for offset in header.into_iter().chain([4096, 3 * 4096, 4 * 4096, 6 * 4096]) {
+        fs::write(&path, &whole).unwrap();
+        flip_a_bit(&path, offset);
+        assert_eq!(rig().run(&tokens, false), 0, "at {offset}");
+        assert!(!path.exists(), "at {offset}");
+    }
+    for len in [0, 43, 4096, whole.len() - 1] {
+        fs::write(&path, &whole[..len]).unwrap();
+        assert_eq!(rig().run(&tokens, false), 0, "cut at {len}");
+    }
+    fs::write(&path, &whole).unwrap();
+    assert_eq!(rig().run(&tokens, false), 95);
+}
+
+#[test]
+fn a_lost_page_sends_its_user_back_though_a_kept_file_has_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let (rig, tokens) = (|| Rig::new(folder.path(), "model", None, 4, 20), [5; 320]);
+    let own = rig();
+    let mut cache = own.adopt(&tokens);
+    (32..=320).step_by(32).for_each(|end| drop(own.advance(&mut cache, &tokens[..end]).unwrap()));
+    rig().run(&tokens, true);
+    let mut pool = own.pool.borrow_mut();
+    let spilled = pool.catalog.entries().find(|(_, entry)| entry.stack.is_none()).unwrap().0;
+    pool.condemn(spilled);
+    let found = pool.find_kept(&tokens, super::kept::Purpose::Prefix);
+    pool.release(&found.keys, true);
+    drop(pool);
+    assert!(cache.rewind_to_loss());
+}
+
+#[test]
+fn a_newer_file_is_never_read_replaced_or_removed() {
+    let folder = tempfile::tempdir().unwrap();
+    let (rig, tokens) = (|| Rig::new(folder.path(), "model", None, 4, 20), [5; 96]);
+    rig().run(&tokens, true);
+    let path = kept_files(folder.path()).remove(0);
+    let mut newer = fs::read(&path).unwrap();
+    newer[8] += 1;
+    fs::write(&path, &newer).unwrap();
+    assert_eq!(rig().run(&tokens, true), 0);
+    // These overflow the quota, and it is the oldest.
+    (6..30).for_each(|token| assert_eq!(rig().run(&[token; 96], true), 0));
+    assert!(kept_files(folder.path()).len() < 25);
+    assert!(fs::read(&path).unwrap() == newer);
+}

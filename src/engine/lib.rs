@@ -1,0 +1,189 @@
+//! The engine: a queue whose requests share each pass over the weights.
+//!
+//! Callers' threads validate and queue. One worker thread owns the backend, and runs passes.
+
+mod admission;
+mod checkpoint;
+mod choice;
+mod conversation;
+mod costs;
+mod defaults;
+mod device;
+pub mod estimate;
+mod event;
+#[cfg(test)]
+mod faults;
+mod grammars;
+mod growth;
+mod lock;
+mod mailbox;
+mod monitor;
+mod output;
+mod pace;
+mod pass;
+mod past;
+mod planner;
+mod prompt;
+mod queue;
+mod request;
+mod room;
+mod sampling;
+mod scheduler;
+mod scoring;
+mod scratch;
+mod sequence;
+mod settings;
+mod shared;
+mod speculation;
+mod startup;
+mod survey;
+mod validate;
+mod worker;
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+pub use event::*;
+pub use grammars::{GrammarSource, LoadedGrammar};
+pub use mailbox::Ticket;
+pub use past::{Drawn, OutputRules, Past, Terms};
+pub use queue::QueueLimits;
+pub use request::*;
+pub use settings::*;
+pub use validate::{DEFAULT_MAX_TOKENS, MAX_MESSAGES, MAX_STOPS, RESERVED_TOKENS};
+
+use queuellm_base::error::Result;
+use queuellm_base::memory::{Ledger, system};
+use queuellm_grammar::{Format, GrammarError};
+use queuellm_text::Tokenizer;
+use queuellm_text::date::Date;
+use shared::{Mode, Shared};
+
+/// A running engine. Dropping it stops its threads.
+pub struct Engine {
+    shared: Arc<Shared>,
+    worker: Option<JoinHandle<()>>,
+}
+
+impl Engine {
+    /// Opens the model, plans the memory and starts reading. Blocks while a draft model loads.
+    pub fn start(settings: EngineSettings) -> Result<Self> {
+        Self::launch(settings, None)
+    }
+
+    /// As [`Engine::start`], for one request. A budget that is too small is refused with the
+    /// smallest that this request needs.
+    pub fn start_for(mut settings: EngineSettings, request: &Request) -> Result<Self> {
+        settings.limits.max_batch = 1;
+        Self::launch(settings, Some(request.clone()))
+    }
+
+    fn launch(settings: EngineSettings, request: Option<Request>) -> Result<Self> {
+        let (shared, worker) = startup::spawn(settings, request)?;
+        Ok(Self { shared, worker: Some(worker) })
+    }
+
+    pub fn info(&self) -> &ModelInfo {
+        &self.shared.info
+    }
+
+    /// Never waits for a pass.
+    pub fn status(&self) -> Status {
+        let Shared { ledger, files, queue, gauges, .. } = &*self.shared;
+        let queued = queue.lock().len();
+        let gauges = gauges.lock().clone();
+        Status {
+            fault: gauges.fault.or_else(|| self.shared.monitor.fault()),
+            queued,
+            running: gauges.running,
+            memory_budget: ledger.limit(),
+            memory_resident: system::resident_bytes(),
+            memory_reserved: ledger.promised(),
+            pinned_bytes: gauges.pinned_bytes,
+            kv_resident_bytes: gauges.kv_resident_bytes,
+            kv_spilled_bytes: gauges.kv_spilled_bytes,
+            passes: gauges.passes,
+            bytes_read: files.bytes_read(),
+            read_rate: gauges.read_rate,
+            since_last_layer: gauges.last_layer.map(|finished| finished.elapsed()),
+        }
+    }
+
+    /// Requests that wait for a place in a pass.
+    pub fn queued(&self) -> usize {
+        self.shared.queue.lock().len()
+    }
+
+    /// Whether a new request would find a place in the queue without displacing one.
+    pub fn has_room(&self) -> bool {
+        !self.shared.queue.lock().is_full()
+    }
+
+    /// For a server, whose limits follow from the memory that the engine has left.
+    pub fn limit_queue(&self, limits: QueueLimits) {
+        self.shared.queue.lock().limits = limits;
+    }
+
+    /// How long the request that is next in the queue has waited.
+    pub fn queue_wait(&self) -> Option<std::time::Duration> {
+        self.shared.queue.lock().front().map(|(_, next)| next.since.elapsed())
+    }
+
+    /// What chat templates take for today, if that is fixed.
+    pub fn date(&self) -> Option<Date> {
+        self.shared.intake.date
+    }
+
+    pub fn ledger(&self) -> &Arc<Ledger> {
+        &self.shared.ledger
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.shared.intake.tokenizer
+    }
+
+    /// A grammar for requests to bring. It is compiled only while one of them runs.
+    pub fn grammar_source(
+        &self,
+        format: Format,
+        text: &str,
+    ) -> Result<Arc<GrammarSource>, Refusal> {
+        self.shared.grammar_source(format, text)
+    }
+
+    /// Compiles a grammar on the calling thread. It stays compiled for as long as the result is held.
+    pub fn load_grammar(
+        &self,
+        format: Format,
+        text: &str,
+    ) -> Result<Arc<LoadedGrammar>, GrammarError> {
+        let Shared { grammars, ledger, costs, .. } = &*self.shared;
+        let most = ledger.limit().saturating_sub(costs.fixed + grammars.loaded_bytes());
+        grammars.load(grammars.source(format, text)?, self.tokenizer(), most)
+    }
+
+    /// Validates, tokenizes and queues, on the calling thread.
+    pub fn submit(&self, request: Request) -> Result<Ticket, Refusal> {
+        self.shared.submit(request)
+    }
+
+    /// Refuses new requests from now on. Those already accepted go on.
+    pub fn drain(&self) {
+        self.shared.advance_to(Mode::Draining);
+    }
+
+    /// Fails every request with [`Failure::Stopped`], and ends the pass within a layer.
+    pub fn stop(&self) {
+        self.shared.advance_to(Mode::Stopped);
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.stop();
+        if let Some(worker) = self.worker.take() {
+            // The worker reports its own panics.
+            let _ = worker.join();
+        }
+    }
+}

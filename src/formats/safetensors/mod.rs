@@ -1,0 +1,175 @@
+//! A transformers folder: `config.json` beside one safetensors file or several.
+
+pub mod config;
+mod family;
+mod header;
+mod quantised;
+mod rope;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path, PathBuf};
+
+use serde::Deserialize;
+
+pub use self::header::header_bytes;
+use super::fields::read_json;
+use super::file::{ModelFile, excerpt, problem};
+use super::fingerprint::Fingerprint;
+use super::layout::{self, EMBEDDING, Format, HEAD};
+use super::locate::{distinct_models, only_model, visible_names};
+use super::shards::{ShardName, require_all};
+use super::stored::Inventory;
+use super::{Checkpoint, TextSource};
+use queuellm_base::error::Result;
+
+pub const CONFIG: &str = "config.json";
+pub const INDEX: &str = "model.safetensors.index.json";
+pub const SINGLE: &str = "model.safetensors";
+const GENERATION_CONFIG: &str = "generation_config.json";
+const TOKENIZER_FILES: [&str; 6] = [
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
+pub const MAX_INDEX_BYTES: u64 = 32 << 20;
+
+/// The parts of a multimodal model that text never passes through.
+const OTHER_MODALITIES: [&str; 6] =
+    ["vision_tower", "vision_model", "visual", "audio_tower", "multi_modal_projector", "connector"];
+
+pub fn open(folder: &Path, chosen: Option<&Path>) -> Result<(Checkpoint, TextSource)> {
+    if folder.join("adapter_config.json").exists() {
+        return Err(problem!(
+            folder,
+            "holds an adapter (adapter_config.json), which is not supported; merge it into its \
+             base model first"
+        ));
+    }
+    let config_path = folder.join(CONFIG);
+    if !config_path.exists() {
+        return Err(problem!(&config_path, "is missing, and safetensors weights need it"));
+    }
+    let mut config = config::read_model(&config_path)?;
+    let sampling = config::read_sampling(&folder.join(GENERATION_CONFIG))?;
+
+    let mut fingerprint = Fingerprint::default();
+    let mut inventory = Inventory::default();
+    let (paths, index) = weight_files(folder, chosen)?;
+    for path in paths {
+        let file = ModelFile::open(&path)?;
+        let header = header::read(&file)?;
+        fingerprint.add_weights(&file, header.bytes, &header.tensors)?;
+        inventory.add_file(&file, header.tensors)?;
+    }
+    if let Some(index) = index {
+        index.check(folder, &inventory)?;
+    }
+
+    quantised::join(&config_path, &mut inventory)?;
+    keep_language_model(&mut inventory)?;
+    if config.tied_head {
+        config.tied_head = tie_head(&mut inventory);
+    }
+    let tensors = layout::index(folder, &mut config, &mut inventory, Format::Transformers)?;
+
+    for name in [CONFIG, GENERATION_CONFIG].into_iter().chain(TOKENIZER_FILES) {
+        fingerprint.add_text(folder, name)?;
+    }
+    let fingerprint = fingerprint.finish();
+    let Inventory { files, stamps, .. } = inventory;
+    let checkpoint =
+        Checkpoint { files, stamps, config, sampling, fingerprint, correction: None, tensors };
+    Ok((checkpoint, TextSource::Folder(folder.to_owned())))
+}
+
+/// Like transformers, prefers `model.safetensors` to an index, which is then often stale.
+fn weight_files(folder: &Path, chosen: Option<&Path>) -> Result<(Vec<PathBuf>, Option<Index>)> {
+    let member = if let Some(chosen) = chosen {
+        chosen.to_owned()
+    } else if folder.join(SINGLE).exists() {
+        folder.join(SINGLE)
+    } else if folder.join(INDEX).exists() {
+        let index: Index = read_json(&folder.join(INDEX), MAX_INDEX_BYTES)?;
+        return Ok((index.shards(folder)?, Some(index)));
+    } else {
+        // `consolidated` is a second copy, under Mistral's own tensor names.
+        let is_weights =
+            |name: &&String| name.ends_with(".safetensors") && !name.starts_with("consolidated");
+        let models = distinct_models(folder, visible_names(folder)?.iter().filter(is_weights));
+        only_model(folder, models)?.ok_or_else(|| {
+            problem!(folder, "has only `consolidated` weights; download the model-*.safetensors")
+        })?
+    };
+    match ShardName::parse(&member) {
+        Some(shard) => Ok((shard.all()?, None)),
+        None => Ok((vec![member], None)),
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Index {
+    /// The file that holds each tensor.
+    pub weight_map: BTreeMap<String, String>,
+}
+
+impl Index {
+    fn shards(&self, folder: &Path) -> Result<Vec<PathBuf>> {
+        let names: BTreeSet<&Path> = self.weight_map.values().map(Path::new).collect();
+        let stays_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        if let Some(name) = names.iter().find(|name| !name.components().all(stays_inside)) {
+            let (index, name) = (folder.join(INDEX), excerpt(&name.to_string_lossy()));
+            return Err(problem!(&index, "names `{name}`, a file outside the model's folder"));
+        }
+        require_all(names.iter().map(|name| folder.join(name)).collect())
+    }
+
+    fn check(&self, folder: &Path, inventory: &Inventory) -> Result<()> {
+        match self.weight_map.iter().find(|(tensor, _)| !inventory.tensors.contains_key(*tensor)) {
+            Some((tensor, shard)) => Err(problem!(
+                &folder.join(shard),
+                "tensor `{}` is missing, though {INDEX} places it in this shard",
+                excerpt(tensor)
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Renames the language model's tensors to those of a plain causal model, whatever wraps it.
+fn keep_language_model(inventory: &mut Inventory) -> Result<()> {
+    let mut tensors = std::mem::take(&mut inventory.tensors);
+    // Old checkpoints store `inv_freq`, which transformers too recomputes from the config.
+    tensors.retain(|name, _| {
+        !name.ends_with("rotary_emb.inv_freq")
+            && !name.split('.').take(2).any(|part| OTHER_MODALITIES.contains(&part))
+    });
+    let prefix = ["embed_tokens.weight", "layers.0.input_layernorm.weight"]
+        .iter()
+        .find_map(|landmark| tensors.keys().find_map(|name| name.strip_suffix(landmark)))
+        .unwrap_or("model.")
+        .to_owned();
+    for (name, (file, tensor)) in tensors {
+        let plain = if name.ends_with(HEAD.transformers) {
+            HEAD.transformers.to_owned()
+        } else {
+            name.strip_prefix(&prefix).map_or_else(|| name.clone(), |rest| format!("model.{rest}"))
+        };
+        inventory.insert(plain, file, tensor)?;
+    }
+    Ok(())
+}
+
+/// Whether one tensor is both embedding and head. When both are stored, transformers uses both;
+/// when one is, it may have either name.
+fn tie_head(inventory: &mut Inventory) -> bool {
+    let tensors = &mut inventory.tensors;
+    if !tensors.contains_key(EMBEDDING.transformers)
+        && let Some(head) = tensors.remove(HEAD.transformers)
+    {
+        tensors.insert(EMBEDDING.transformers.to_owned(), head);
+    }
+    !tensors.contains_key(HEAD.transformers)
+}

@@ -1,0 +1,72 @@
+//! Weights as bands of bytes: where they lie, how they are read, and which of them stay in memory.
+
+mod device;
+mod division;
+mod experts;
+mod extents;
+mod files;
+pub mod gauge;
+mod plan;
+mod resident;
+mod shelf;
+mod streamer;
+mod supply;
+mod throttle;
+mod weight_file;
+
+use std::ops::Range;
+
+pub use device::{DeviceMemory, Placing};
+pub use division::Forecast;
+pub use experts::{Demand, ExpertTraffic};
+pub use extents::Extents;
+pub use files::{Extent, IoChoice, WeightFiles};
+pub use plan::{Matrix, Mixture, ReadPlan};
+pub use resident::Resident;
+pub use streamer::{Streamer, StreamerSettings};
+pub use supply::Supply;
+
+use queuellm_base::error::Result;
+
+/// Makes the page-aligned buffers that bands are read into.
+pub type Allocator<Buffer> = Box<dyn Fn(usize) -> Result<Buffer> + Send + Sync>;
+
+/// Hands out the bands of a [`ReadPlan`].
+pub trait BandSource<Buffer> {
+    /// Calls `visit` with the buffer that holds a band, and the band's start in it.
+    fn visit(&self, band: usize, visit: &mut dyn FnMut(&Buffer, usize) -> Result<()>)
+    -> Result<()>;
+
+    /// Calls `visit` with a few bytes of one part of a band, without loading the rest of it. They
+    /// count from the band's start.
+    fn peek(&self, band: usize, bytes: Range<usize>, visit: &mut dyn FnMut(&[u8])) -> Result<()>;
+
+    /// Visits a band ahead of its turn, if that takes no read. False if it would.
+    fn glance(
+        &self,
+        band: usize,
+        visit: &mut dyn FnMut(&Buffer, usize) -> Result<()>,
+    ) -> Result<bool> {
+        self.visit(band, visit).map(|()| true)
+    }
+
+    /// Starts reading the experts that `rows` rows have chosen, each of which will be visited once.
+    /// They are read in ascending order, so a visit out of that order should be to one that is in.
+    fn request_experts(&self, _mixture: usize, _rows: usize, _demands: &[Demand]) {}
+
+    /// Offers idle disk time to the experts that will probably be requested next, likeliest first.
+    fn expect_experts(&self, _mixture: usize, _experts: &[usize]) {}
+
+    /// Whether an expert can be visited without waiting.
+    fn has_expert(&self, _mixture: usize, _expert: usize) -> bool {
+        true
+    }
+
+    /// Whether any of a mixture's experts would have to be read.
+    fn lacks_experts(&self, _mixture: usize) -> bool {
+        false
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,238 @@
+//! Which of the trunk's bands are in memory, and which to read next. No threads and no I/O.
+//!
+//! A band is held as a pin, in a buffer of its own, or in one of the ring's buffers. A cyclic scan
+//! defeats LRU, so pins are a fixed subset, and a ring buffer is taken from the band that is needed
+//! furthest in the future: normally the one just used.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::ReadPlan;
+use queuellm_base::error::Error;
+use queuellm_base::memory::Region;
+
+/// Ring buffers that the budget always has: one being computed and two being read.
+pub const FIRM_RING: usize = 3;
+const DEFAULT_RING: usize = 12;
+const LARGEST_RING: usize = 1024;
+
+/// How many buffers the ring may have, given the most bytes to hold ahead of compute.
+pub fn ring_limit(plan: &ReadPlan, read_ahead: Option<u64>) -> usize {
+    read_ahead.map_or(DEFAULT_RING, |bytes| {
+        (bytes / plan.buffer_len() as u64).min(LARGEST_RING as u64) as usize + 1
+    })
+}
+
+/// The spare memory that a full ring takes.
+pub fn extra_ring_bytes(plan: &ReadPlan, ring_limit: usize) -> u64 {
+    ring_limit.saturating_sub(FIRM_RING) as u64 * Region::footprint(plan.buffer_len())
+}
+
+/// The bands of a cycle, by multiples of the golden ratio. Every stretch of this order is spread evenly
+/// along the pass, so the disk has work to do while pinned bands are computed.
+pub fn pin_order(cycle: usize) -> Vec<usize> {
+    let mut order: Vec<_> = (0..cycle).collect();
+    order.sort_by_key(|&band| (band as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15));
+    order
+}
+
+pub enum Slot<Buffer> {
+    Absent,
+    Reading,
+    /// `fresh` is when it was read, until its first use.
+    Ready {
+        buffer: Arc<Buffer>,
+        fresh: Option<Range<Instant>>,
+    },
+    Failed(Error),
+}
+
+/// A read to carry out.
+pub struct Order<Buffer> {
+    pub band: usize,
+    /// A buffer to refill. Without one, allocate `buffer_len` bytes.
+    pub buffer: Option<Buffer>,
+    pub buffer_len: usize,
+}
+
+pub struct Shelf<Buffer> {
+    pub slots: Vec<Slot<Buffer>>,
+    /// The band that compute is using, or will use next.
+    pub cursor: usize,
+    pub in_use: bool,
+    /// A band that compute is using ahead of its turn.
+    pub glanced: Option<usize>,
+    /// What the end of the pins' order would take, where a device holds that or is going to.
+    pub relief_bytes: u64,
+    /// Bands that a device holds, which are not read.
+    elsewhere: BTreeSet<usize>,
+    /// The spare memory at which the whole cycle is pinned.
+    cycle_threshold: u64,
+    cycle: usize,
+    buffer_lens: Vec<usize>,
+    absent: BTreeSet<usize>,
+    /// The spare memory at which each band gets pinned.
+    pin_thresholds: Vec<u64>,
+    /// Pinned bands, by threshold.
+    pins: BTreeSet<(u64, usize)>,
+    pinned_bytes: u64,
+    /// The bands that hold ring buffers.
+    ring: Vec<usize>,
+    ring_limit: usize,
+    ring_buffer_len: usize,
+}
+
+impl<Buffer> Shelf<Buffer> {
+    pub fn new(plan: &ReadPlan, ring_limit: usize) -> Self {
+        let trunk = &plan.bands[..plan.first_expert_band()];
+        let buffer_lens: Vec<_> = trunk.iter().map(|band| band.buffer_len()).collect();
+        let order = [pin_order(plan.cycle), (plan.cycle..buffer_lens.len()).collect()].concat();
+        let mut pin_thresholds = vec![0; order.len()];
+        let ring_buffer_len = plan.buffer_len();
+        let mut total = extra_ring_bytes(plan, ring_limit);
+        for band in order {
+            total += Region::footprint(buffer_lens[band]);
+            pin_thresholds[band] = total;
+        }
+        Self {
+            slots: buffer_lens.iter().map(|_| Slot::Absent).collect(),
+            cursor: 0,
+            in_use: false,
+            glanced: None,
+            relief_bytes: 0,
+            elsewhere: BTreeSet::new(),
+            cycle_threshold: pin_thresholds[..plan.cycle].iter().copied().max().unwrap_or(0),
+            cycle: plan.cycle,
+            absent: (0..buffer_lens.len()).collect(),
+            buffer_lens,
+            pin_thresholds,
+            pins: BTreeSet::new(),
+            pinned_bytes: 0,
+            ring: Vec::new(),
+            ring_limit,
+            ring_buffer_len,
+        }
+    }
+
+    pub fn pinned_bytes(&self) -> u64 {
+        self.pinned_bytes
+    }
+
+    /// Memory held beyond the firm part of the ring.
+    pub fn borrowed_bytes(&self) -> u64 {
+        let extra_buffers = self.ring.len().saturating_sub(FIRM_RING) as u64;
+        self.pinned_bytes + extra_buffers * Region::footprint(self.ring_buffer_len)
+    }
+
+    pub fn has_absent(&self) -> bool {
+        !self.absent.is_empty()
+    }
+
+    /// Picks the next read that there is memory for, and marks its band as being read.
+    pub fn next_order(&mut self, spare: u64) -> Option<Order<Buffer>> {
+        let ahead = self.absent.range(self.cursor..self.cycle);
+        let order = match ahead.chain(self.absent.range(..self.cursor)).next() {
+            Some(&band) => self.pin(band, spare).or_else(|| self.put_in_ring(band, spare)),
+            None => {
+                let table_band = *self.absent.first()?;
+                self.pin(table_band, spare)
+            }
+        }?;
+        self.absent.remove(&order.band);
+        self.slots[order.band] = Slot::Reading;
+        Some(order)
+    }
+
+    fn pin(&mut self, band: usize, spare: u64) -> Option<Order<Buffer>> {
+        let (threshold, buffer_len) = (self.pin_thresholds[band], self.buffer_lens[band]);
+        let bytes = Region::footprint(buffer_len);
+        let is_due = match band < self.cycle {
+            true => threshold <= spare.min(self.cycle_threshold - self.relief_bytes),
+            false => threshold - self.relief_bytes <= spare,
+        };
+        (is_due && self.borrowed_bytes() + bytes <= spare).then(|| {
+            self.pins.insert((threshold, band));
+            self.pinned_bytes += bytes;
+            Order { band, buffer: None, buffer_len }
+        })
+    }
+
+    fn put_in_ring(&mut self, band: usize, spare: u64) -> Option<Order<Buffer>> {
+        let buffer_len = self.ring_buffer_len;
+        let affordable = self.ring.len() < FIRM_RING
+            || self.borrowed_bytes() + Region::footprint(buffer_len) <= spare;
+        let buffer = if self.ring.len() < self.ring_limit && affordable {
+            None
+        } else {
+            let victim = self.furthest_in_ring()?;
+            if self.distance(victim) < self.distance(band) {
+                return None;
+            }
+            self.evict(victim)
+        };
+        self.ring.push(band);
+        Some(Order { band, buffer, buffer_len })
+    }
+
+    /// Frees pins, and then ring buffers, down to `spare`. False if some are busy and must be awaited.
+    pub fn shrink_to(&mut self, spare: u64) -> bool {
+        while self.borrowed_bytes() > spare {
+            let pin =
+                self.pins.iter().rev().map(|&(_, band)| band).find(|&band| self.is_idle(band));
+            let extra = || self.furthest_in_ring().filter(|_| self.ring.len() > FIRM_RING);
+            let Some(victim) = pin.or_else(extra) else { return false };
+            self.evict(victim);
+        }
+        true
+    }
+
+    /// Makes a band absent, and returns its buffer.
+    pub fn evict(&mut self, band: usize) -> Option<Buffer> {
+        self.ring.retain(|&holder| holder != band);
+        if self.pins.remove(&(self.pin_thresholds[band], band)) {
+            self.pinned_bytes -= Region::footprint(self.buffer_lens[band]);
+        }
+        if !self.elsewhere.contains(&band) {
+            self.absent.insert(band);
+        }
+        match std::mem::replace(&mut self.slots[band], Slot::Absent) {
+            Slot::Ready { buffer, .. } => Arc::into_inner(buffer),
+            _ => None,
+        }
+    }
+
+    /// Stops reading an idle band that a device has taken. A ring buffer stays, to be refilled.
+    pub fn send_away(&mut self, band: usize) {
+        self.elsewhere.insert(band);
+        self.absent.remove(&band);
+        if !self.ring.contains(&band) {
+            self.evict(band);
+        }
+    }
+
+    pub fn take_back(&mut self, band: usize) {
+        if self.elsewhere.remove(&band) && matches!(self.slots[band], Slot::Absent) {
+            self.absent.insert(band);
+        }
+    }
+
+    fn furthest_in_ring(&self) -> Option<usize> {
+        let idle = self.ring.iter().copied().filter(|&band| self.is_idle(band));
+        idle.max_by_key(|&band| self.distance(band))
+    }
+
+    fn is_idle(&self, band: usize) -> bool {
+        let in_use = self.in_use && band == self.cursor || self.glanced == Some(band);
+        !(in_use || matches!(self.slots[band], Slot::Reading))
+    }
+
+    /// How many bands come before this one is needed.
+    fn distance(&self, band: usize) -> usize {
+        match self.elsewhere.contains(&band) {
+            true => self.cycle,
+            false => (band + self.cycle - self.cursor) % self.cycle,
+        }
+    }
+}

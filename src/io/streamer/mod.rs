@@ -1,0 +1,383 @@
+//! Reader threads that run ahead of compute, across layers and across passes.
+//!
+//! A free reader takes an expert that a router has asked for, or else the trunk's next band, or else
+//! an expert that is only expected.
+
+mod tier;
+
+use std::ops::{DerefMut, Range};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::division::{Division, Shares};
+use super::experts::{Demand, ExpertCache, ExpertTraffic, Footprints};
+use super::shelf::{FIRM_RING, Order, Shelf, Slot, ring_limit};
+use super::supply::RateMeter;
+use super::{Allocator, BandSource, DeviceMemory, ReadPlan, Supply, WeightFiles};
+use queuellm_base::error::{Result, failed};
+use queuellm_base::memory::{Ledger, Region, SpareUser};
+use tier::Tier;
+
+const READERS: usize = 4;
+/// The bands of experts are often small, and it takes more of them to keep a disk busy.
+const READERS_WITH_EXPERTS: usize = 12;
+/// Past two reads, they keep only this much under way. More would delay what is needed first.
+const QUEUE_BYTES: usize = 8_000_000;
+const READER_STACK: usize = 128 << 10;
+
+fn readers(plan: &ReadPlan) -> usize {
+    if plan.mixtures.is_empty() { READERS } else { READERS_WITH_EXPERTS }
+}
+
+pub struct StreamerSettings<Buffer> {
+    pub allocator: Allocator<Buffer>,
+    /// The most bytes to hold ahead of compute.
+    pub read_ahead: Option<u64>,
+    pub device: Option<DeviceMemory<Buffer>>,
+}
+
+pub struct Streamer<Buffer> {
+    plan: Arc<ReadPlan>,
+    division: Division,
+    files: Arc<WeightFiles>,
+    ledger: Arc<Ledger>,
+    allocator: Allocator<Buffer>,
+    state: Mutex<State<Buffer>>,
+    /// Set if a device has memory of its own.
+    tier: OnceLock<Arc<Tier<Buffer>>>,
+    /// Readers wait here for something to read.
+    wanted: Condvar,
+    /// Others wait here for a read to end, or for compute to let go of a band.
+    settled: Condvar,
+}
+
+type Guard<'a, Buffer> = MutexGuard<'a, State<Buffer>>;
+type Visit<'a, Buffer> = dyn FnMut(&Buffer, usize) -> Result<()> + 'a;
+
+struct State<Buffer> {
+    shelf: Shelf<Buffer>,
+    experts: ExpertCache<Buffer>,
+    supply: Supply,
+    meter: RateMeter,
+    /// The reads under way, and their bytes.
+    reads: usize,
+    reading_bytes: usize,
+    closed: bool,
+}
+
+impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
+    /// The memory to reserve for a streamer. Anything more, it borrows from what is spare.
+    pub fn firm_bytes(plan: &ReadPlan) -> u64 {
+        let bookkeeping = 240 * plan.bands.len() + readers(plan) * READER_STACK;
+        FIRM_RING as u64 * Region::footprint(plan.buffer_len())
+            + Footprints::of(plan).firm
+            + bookkeeping as u64
+    }
+
+    /// Starts reading at once. The readers run until [`Streamer::close`].
+    pub fn start(
+        plan: ReadPlan,
+        files: Arc<WeightFiles>,
+        ledger: Arc<Ledger>,
+        settings: StreamerSettings<Buffer>,
+    ) -> Result<Arc<Self>> {
+        let (ring, plan) = (ring_limit(&plan, settings.read_ahead), Arc::new(plan));
+        let window = Footprints::of(&plan).window(&plan, ring);
+        let division = Division::new(&plan, ring);
+        let state = State {
+            shelf: Shelf::new(&plan, ring),
+            experts: ExpertCache::new(Arc::clone(&plan), window),
+            supply: Supply::default(),
+            meter: RateMeter::default(),
+            reads: 0,
+            reading_bytes: 0,
+            closed: false,
+        };
+        let streamer = Arc::new(Self {
+            plan,
+            division,
+            files,
+            ledger,
+            allocator: settings.allocator,
+            state: Mutex::new(state),
+            tier: OnceLock::new(),
+            wanted: Condvar::new(),
+            settled: Condvar::new(),
+        });
+        streamer.ledger.lend_spare_to(Arc::downgrade(&streamer) as _);
+        if let Some(device) = settings.device {
+            streamer.add_tier(device);
+        }
+        for _ in 0..readers(&streamer.plan) {
+            let reader = Arc::clone(&streamer);
+            let thread = std::thread::Builder::new().name("reader".into()).stack_size(READER_STACK);
+            if let Err(cause) = thread.spawn(move || reader.read_until_closed()) {
+                streamer.close();
+                return Err(failed!("cannot start a reader thread: {cause}"));
+            }
+        }
+        Ok(streamer)
+    }
+
+    pub fn close(&self) {
+        self.state.lock().closed = true;
+        self.wanted.notify_all();
+        self.settled.notify_all();
+    }
+
+    /// Points read-ahead at the start of a pass, after one that ended early or skipped the head.
+    pub fn rewind(&self) {
+        let mut state = self.state.lock();
+        state.shelf.cursor = 0;
+        state.experts.cancel();
+        self.wanted.notify_all();
+    }
+
+    /// What it took to supply the bands used since the last call.
+    pub fn take_supply(&self) -> Supply {
+        let mut state = self.state.lock();
+        std::mem::take(&mut state.supply).join(state.experts.take_supply())
+    }
+
+    /// Pins, and the experts that are in memory.
+    pub fn pinned_bytes(&self) -> u64 {
+        let on_device = self.device_bytes();
+        let state = self.state.lock();
+        state.shelf.pinned_bytes() + state.experts.held_bytes() + on_device
+    }
+
+    /// Bytes a second while reads were under way. Zero before the first has ended.
+    pub fn read_rate(&self) -> f64 {
+        self.state.lock().meter.rate()
+    }
+
+    pub fn expert_traffic(&self) -> ExpertTraffic {
+        self.state.lock().experts.traffic()
+    }
+
+    fn read_until_closed(&self) {
+        let mut state = self.state.lock();
+        while !state.closed {
+            let Some(order) = self.next_order(&mut state) else {
+                self.wanted.wait(&mut state);
+                continue;
+            };
+            // There may be more to read than this thread can take.
+            self.wanted.notify_one();
+            let (band, started) = (order.band, Instant::now());
+            let bytes = self.plan.bands[band].bytes();
+            (state.reads, state.reading_bytes) = (state.reads + 1, state.reading_bytes + bytes);
+            let outcome = MutexGuard::unlocked(&mut state, || self.read(order));
+            (state.reads, state.reading_bytes) = (state.reads - 1, state.reading_bytes - bytes);
+            let reading = started..Instant::now();
+            if outcome.is_ok() {
+                state.meter.record(&reading, bytes);
+            }
+            if band >= self.plan.first_expert_band() {
+                state.experts.finish(band, outcome, reading);
+            } else {
+                state.shelf.slots[band] = match outcome {
+                    Ok(buffer) => Slot::Ready { buffer: Arc::new(buffer), fresh: Some(reading) },
+                    Err(error) => Slot::Failed(error),
+                };
+            }
+            self.settled.notify_all();
+        }
+    }
+
+    fn next_order(&self, state: &mut State<Buffer>) -> Option<Order<Buffer>> {
+        let is_full = state.reads >= 2 && state.reading_bytes >= QUEUE_BYTES;
+        if is_full && !self.plan.mixtures.is_empty() {
+            return None;
+        }
+        let Shares { trunk, experts } = self.shares(state);
+        let demanded = state.experts.next_demanded(experts);
+        let needed = demanded.or_else(|| state.shelf.next_order(trunk));
+        needed.or_else(|| state.experts.next_guessed(experts))
+    }
+
+    fn read(&self, order: Order<Buffer>) -> Result<Buffer> {
+        let mut buffer = order.buffer.map_or_else(|| (self.allocator)(order.buffer_len), Ok)?;
+        self.files.read_band(self.plan.bands[order.band], &mut buffer, false)?;
+        Ok(buffer)
+    }
+
+    /// Waits for a read to end, and counts the time as a stall.
+    fn stall(&self, state: &mut Guard<'_, Buffer>) -> Result<()> {
+        if state.closed {
+            return Err(failed!("the engine was stopped"));
+        }
+        let since = Instant::now();
+        self.settled.wait(state);
+        state.supply.stall += since.elapsed();
+        Ok(())
+    }
+
+    fn visit_on_host(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<()> {
+        if band >= self.plan.first_expert_band() {
+            return self.visit_expert(band, visit);
+        }
+        let buffer = self.acquire(band)?;
+        let outcome = visit(&buffer, self.plan.bands[band].start());
+        drop(buffer);
+        self.release(band);
+        outcome
+    }
+
+    fn visit_expert(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.experts.begin_use(band) {
+            self.wanted.notify_one();
+        }
+        // As in `acquire`, the read may have failed before this pass.
+        let mut retried = false;
+        let buffer = loop {
+            match state.experts.poll() {
+                Some(Err(_)) if !std::mem::replace(&mut retried, true) => {
+                    state.experts.begin_use(band);
+                    self.wanted.notify_one();
+                }
+                Some(outcome) => break outcome,
+                None => {}
+            }
+            if let Err(stopped) = self.stall(&mut state) {
+                break Err(stopped);
+            }
+        };
+        let start = self.plan.bands[band].start();
+        let outcome = MutexGuard::unlocked(&mut state, || visit(&*buffer?, start));
+        state.experts.end_use();
+        if state.experts.has_reads() {
+            self.wanted.notify_one();
+        }
+        self.settled.notify_all();
+        outcome
+    }
+
+    fn acquire(&self, band: usize) -> Result<Arc<Buffer>> {
+        let mut guard = self.state.lock();
+        guard.shelf.cursor = band;
+        // A failure found waiting may be hours old, so the band gets one more try.
+        let mut retried = false;
+        loop {
+            let State { shelf, supply, .. } = &mut *guard;
+            match &mut shelf.slots[band] {
+                Slot::Ready { buffer, fresh } => {
+                    supply.count(self.plan.bands[band].bytes(), fresh.take());
+                    shelf.in_use = true;
+                    return Ok(Arc::clone(buffer));
+                }
+                Slot::Failed(error) if retried => return Err(error.clone()),
+                Slot::Failed(_) => {
+                    retried = true;
+                    shelf.evict(band);
+                }
+                Slot::Absent | Slot::Reading => {}
+            }
+            if matches!(shelf.slots[band], Slot::Absent) {
+                self.wanted.notify_one();
+            }
+            self.stall(&mut guard)?;
+        }
+    }
+
+    fn release(&self, band: usize) {
+        let mut state = self.state.lock();
+        state.shelf.in_use = false;
+        state.shelf.cursor = (band + 1) % self.plan.cycle;
+        if state.shelf.has_absent() {
+            self.wanted.notify_one();
+        }
+        self.settled.notify_all();
+    }
+}
+
+impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
+    for Arc<Streamer<Buffer>>
+{
+    fn visit(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<()> {
+        match self.tier.get() {
+            Some(tier) => self.visit_through(tier, band, visit),
+            None => self.visit_on_host(band, visit),
+        }
+    }
+
+    fn peek(&self, band: usize, bytes: Range<usize>, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
+        let whole = self.plan.bands[band];
+        if let Slot::Ready { buffer, .. } = &self.state.lock().shelf.slots[band] {
+            visit(&buffer[whole.start()..][bytes]);
+            return Ok(());
+        }
+        let part = whole.locate(bytes);
+        let started = Instant::now();
+        self.files.read_now(part, visit)?;
+        let supply = &mut self.state.lock().supply;
+        supply.stall += started.elapsed();
+        supply.count(part.buffer_len(), Some(started..Instant::now()));
+        Ok(())
+    }
+
+    fn glance(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<bool> {
+        if let Some((buffer, start)) = self.on_device(band) {
+            return visit(&buffer, start).map(|()| true);
+        }
+        let mut state = self.state.lock();
+        let Slot::Ready { buffer, .. } = &state.shelf.slots[band] else { return Ok(false) };
+        let (buffer, start) = (Arc::clone(buffer), self.plan.bands[band].start());
+        state.shelf.glanced = Some(band);
+        let outcome = MutexGuard::unlocked(&mut state, || visit(&buffer, start));
+        drop(buffer);
+        state.shelf.glanced = None;
+        self.settled.notify_all();
+        outcome.map(|()| true)
+    }
+
+    fn request_experts(&self, mixture: usize, rows: usize, demands: &[Demand]) {
+        let mut state = self.state.lock();
+        state.experts.request(mixture, rows, demands);
+        if state.experts.has_reads() {
+            self.wanted.notify_one();
+        }
+    }
+
+    fn expect_experts(&self, mixture: usize, experts: &[usize]) {
+        let mut state = self.state.lock();
+        state.experts.expect(mixture, experts);
+        if state.experts.has_reads() {
+            self.wanted.notify_one();
+        }
+    }
+
+    fn has_expert(&self, mixture: usize, expert: usize) -> bool {
+        self.state.lock().experts.has(mixture, expert)
+    }
+
+    fn lacks_experts(&self, mixture: usize) -> bool {
+        self.state.lock().experts.lacks_any(mixture)
+    }
+}
+
+impl<Buffer> Streamer<Buffer> {
+    fn shares(&self, state: &State<Buffer>) -> Shares {
+        self.division.relieved(state.shelf.relief_bytes).of(self.ledger.spare())
+    }
+}
+
+impl<Buffer: Send + Sync> SpareUser for Streamer<Buffer> {
+    fn fit_spare(&self) {
+        let mut state = self.state.lock();
+        loop {
+            let shares = self.shares(&state);
+            let fit =
+                [state.experts.shrink_to(shares.experts), state.shelf.shrink_to(shares.trunk)];
+            if fit == [true; 2] || state.closed {
+                break;
+            }
+            self.settled.wait(&mut state);
+        }
+        // Compute may be waiting for a band that was just evicted.
+        self.wanted.notify_one();
+    }
+}

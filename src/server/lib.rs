@@ -1,0 +1,180 @@
+//! The server's two doors to the engine: gRPC, and OpenAI's API over HTTP.
+//!
+//! A gRPC call goes from `connections` through the `gate` to its handler in `service`, and an HTTP
+//! request from `connections` to `http`. What they share is in `state`. This file has the server's
+//! life: listen, start the engine, serve, drain. Its settings are in `queuellm_config`.
+
+mod access;
+mod allowance;
+mod authority;
+mod call;
+mod capacity;
+mod connections;
+mod durable;
+mod gate;
+mod generation;
+mod health;
+mod http;
+mod listener;
+mod lobby;
+mod message;
+mod policy;
+mod proto;
+mod record;
+mod registry;
+mod replies;
+mod requests;
+mod service;
+mod signals;
+mod state;
+mod status;
+mod store;
+mod wire;
+mod workers;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use self::access::Access;
+use self::capacity::Capacity;
+use self::connections::Door;
+use self::durable::Durables;
+use self::gate::Gate;
+use self::listener::Listener;
+use self::registry::Registry;
+use self::state::{Loaded, State};
+use queuellm_base::error::{Result, bad_input, failed};
+use queuellm_config::{Address, Settings};
+use queuellm_engine::Engine;
+use queuellm_telemetry::metrics::{self, EngineReading, RequestMetrics};
+
+/// They only move bytes. Tokenizing, compiling and the model have other threads.
+const ASYNC_THREADS: usize = 2;
+/// Blocking jobs go to the idle threads in turn, so with a long life a trickle of jobs would keep
+/// every thread that a burst ever started.
+const SPARE_THREAD_LIFE: Duration = Duration::from_millis(50);
+/// How long what is still under way after the drain has to end.
+const LAST_WAIT: Duration = Duration::from_secs(2);
+
+/// Serves until a signal, and returns after the drain. `caller_bytes` is memory that the rest of the
+/// process needs.
+pub fn serve(settings: Settings, caller_bytes: u64) -> Result<()> {
+    // Whatever can be refused without a model is refused before a download.
+    settings.model()?;
+    let access = Access::new(&settings.server)?;
+    let state_dir = settings.state_dir()?;
+    let files = queuellm_base::disk::allow_many_files();
+    let starting = Capacity::of(&settings, 0, files);
+    let state = Arc::new(State::new(settings.server.clone(), access, starting));
+
+    let cannot_start = |error| failed!("cannot start the server's threads: {error}");
+    let signalled = signals::watch().map_err(cannot_start)?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(ASYNC_THREADS)
+        .thread_keep_alive(SPARE_THREAD_LIFE)
+        .thread_name("grpc")
+        .enable_all()
+        .build()
+        .map_err(cannot_start)?;
+    let outcome = runtime.block_on(async {
+        let gate = Door::Grpc(Arc::new(Gate::new(&state)?));
+        let mut doors = vec![(listen(&state.settings.listen, "listening").await?, gate)];
+        if let Some(address) = &state.settings.http {
+            let door = Door::Http(Arc::new(http::Door::new(&state)));
+            doors.push((listen(address, "listening for HTTP").await?, door));
+        }
+
+        // A plain thread, which a signal during a long download need not wait for.
+        let (done, loading) = oneshot::channel();
+        std::thread::Builder::new()
+            .name("start".into())
+            .spawn(move || done.send(load(&settings, &state_dir, caller_bytes, files)).is_ok())
+            .map_err(cannot_start)?;
+        connections::serve(doors, &state, starting.sockets, live(&state, loading, signalled)).await
+    });
+    runtime.shutdown_timeout(LAST_WAIT);
+    outcome
+}
+
+async fn listen(address: &Address, announcement: &str) -> Result<Listener> {
+    let cannot_listen = |error| bad_input!("cannot listen on {address}: {error}");
+    let listener = Listener::bind(address).await.map_err(cannot_listen)?;
+    tracing::info!("{announcement} on {}", listener.address().map_err(cannot_listen)?);
+    Ok(listener)
+}
+
+fn load(
+    settings: &Settings,
+    state_dir: &Path,
+    caller_bytes: u64,
+    files: usize,
+) -> Result<Arc<Loaded>> {
+    let mut engine_settings = settings.engine()?;
+    engine_settings.caller_bytes = caller_bytes + allowance::FIXED_BYTES;
+    engine_settings.grammars = registry::preloaded_sources(&settings.server);
+    let engine = Engine::start(engine_settings)?;
+    let grammars = Registry::open(&engine, &settings.server, state_dir)?;
+    let metrics = RequestMetrics::new(&engine.info().name);
+    let capacity = Capacity::of(settings, engine.ledger().available(), files);
+    engine.limit_queue(capacity.queue);
+    let retention = Duration::from_secs(settings.server.retention_seconds.get().into());
+    let durables = Durables::open(state_dir, retention, &engine.info().fingerprint);
+    let loaded = Arc::new(Loaded { engine, grammars, durables, metrics, capacity });
+    let observed = Arc::downgrade(&loaded);
+    metrics::observe_engine(move || Some(reading(&observed.upgrade()?.engine)));
+    Ok(loaded)
+}
+
+fn reading(engine: &Engine) -> EngineReading {
+    let status = engine.status();
+    EngineReading {
+        queued: status.queued as u64,
+        running: status.running as u64,
+        memory_budget: status.memory_budget,
+        memory_resident: status.memory_resident,
+        memory_reserved: status.memory_reserved,
+        pinned_bytes: status.pinned_bytes,
+        kv_resident_bytes: status.kv_resident_bytes,
+        kv_spilled_bytes: status.kv_spilled_bytes,
+        read_rate: status.read_rate as u64,
+        passes: status.passes,
+        bytes_read: status.bytes_read,
+    }
+}
+
+/// Takes the server from starting to drained. It listens throughout, so that Health can say so.
+async fn live(
+    state: &State,
+    loading: oneshot::Receiver<Result<Arc<Loaded>>>,
+    mut signalled: oneshot::Receiver<()>,
+) -> Result<()> {
+    let loaded = tokio::select! {
+        loaded = loading => loaded.map_err(|_| failed!("the engine crashed while starting"))??,
+        _ = &mut signalled => return Ok(()),
+    };
+    state.become_ready(Arc::clone(&loaded));
+    let (engine, info) = (&loaded.engine, loaded.engine.info());
+    let Capacity { queue, connections, .. } = loaded.capacity;
+    tracing::info!("up to {} requests may wait, on up to {connections} connections", queue.depth);
+    tracing::info!(model = ?info.name, backend = info.backend, io = info.io_mode, "ready");
+
+    tokio::select! {
+        _ = signalled => {}
+        _ = durable::tend(&loaded) => {}
+    }
+    state.begin_drain();
+    engine.drain();
+    let seconds = state.settings.drain_seconds;
+    tracing::info!("draining for up to {seconds} s; a second signal stops at once");
+    if timeout(Duration::from_secs(seconds.into()), state.idle()).await.is_err() {
+        tracing::warn!("the drain is over, so the requests that are left fail");
+    }
+    engine.stop();
+    let _ = timeout(LAST_WAIT, durable::pause_all(&loaded)).await;
+    let _ = timeout(LAST_WAIT, state.idle()).await;
+    Ok(())
+}
