@@ -25,7 +25,7 @@ pub use attending::Attending;
 pub use cache::{Hold, KvCache, Scoring};
 pub use catalog::common_prefix;
 pub use open::OpenPages;
-pub use pool::{Pool, Prices};
+pub use pool::{Pool, Prices, Usage};
 pub use scores::Score;
 pub use sweep::Sweep;
 

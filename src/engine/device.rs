@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::costs::Mebibytes;
-use super::scratch::SMALLEST;
 use super::speculation::STEP;
+use super::worker::SMALLEST;
 use queuellm_backend::Backend;
 use queuellm_base::error::{Result, bad_input, failed};
 use queuellm_base::memory::{Bytes, Ledger, Reservation};

@@ -2,8 +2,6 @@
 //!
 //! Callers' threads validate and queue. One worker thread owns the backend, and runs passes.
 
-mod admission;
-mod checkpoint;
 mod choice;
 mod conversation;
 mod costs;
@@ -14,23 +12,18 @@ mod event;
 #[cfg(test)]
 mod faults;
 mod grammars;
-mod growth;
 mod lock;
 mod mailbox;
 mod monitor;
 mod output;
 mod pace;
-mod pass;
 mod past;
-mod planner;
 mod prompt;
 mod queue;
 mod request;
-mod room;
 mod sampling;
 mod scheduler;
 mod scoring;
-mod scratch;
 mod sequence;
 mod settings;
 mod shared;

@@ -2,17 +2,19 @@
 
 use std::time::Instant;
 
+use super::costs::RequestCosts;
 use super::lock::Lock;
 use super::mailbox::Outbox;
 use super::output::Output;
 use super::sampling::Occurrences;
+use super::scheduler::SequenceState;
 use super::scoring::{all_finite, log_sum_exp, score};
 use super::speculation::{Drafting, Tree};
 use super::validate::Job;
 use super::{Drawn, Event, Failure, FinishReason, Finished, Phase, Stats};
 use queuellm_backend::Backend;
 use queuellm_base::memory::Reservation;
-use queuellm_cache::{KvCache, LEAST_SHARED_TOKENS};
+use queuellm_cache::{KvCache, KvLayout, LEAST_SHARED_TOKENS};
 use queuellm_grammar::GrammarError;
 use queuellm_models::Batch;
 use queuellm_text::{TokenId, Tokenizer};
@@ -84,6 +86,20 @@ impl<B: Backend> Sequence<B> {
         }
     }
 
+    /// What the scheduler needs to know of it.
+    pub fn state(&self) -> SequenceState<'_> {
+        SequenceState {
+            shareable: &self.tokens,
+            length: self.tokens.len(),
+            computed: self.kv.len(),
+            sealed_blocks: KvLayout::pages(self.kv.len()) - self.kv.stacks_for(0),
+            final_slots: RequestCosts::kv_slots(&self.job),
+            score_width: self.job.score_width(),
+            is_decoding: self.is_at_its_tip(),
+            is_scoring: self.is_scoring(),
+        }
+    }
+
     /// Tokens that have not been through the model.
     pub fn pending(&self) -> usize {
         self.tokens.len() - self.kv.len()
@@ -102,6 +118,12 @@ impl<B: Backend> Sequence<B> {
             self.discard_checkpoints();
         }
         false
+    }
+
+    fn discard_checkpoints(&mut self) {
+        if self.was_resumed || self.kv.has_checkpointed() {
+            self.kv.discard_checkpoints(&self.tokens);
+        }
     }
 
     /// Goes back to before any page that was found damaged. `None` if there is none, and an error

@@ -13,11 +13,10 @@ use super::grammars::Grammars;
 use super::monitor::Monitor;
 use super::pace::Pace;
 use super::queue::Queue;
-use super::scratch::{SMALLEST, Scratch};
 use super::shared::{Mode, Shared};
 use super::speculation::{DraftModel, Speculator};
 use super::survey::Survey;
-use super::worker::Worker;
+use super::worker::{MemoryManager, Runner, SMALLEST, Scratch, Worker};
 use super::{EngineSettings, Failure, ModelInfo, Request};
 use queuellm_backend::Backend;
 use queuellm_base::error::{Result, failed};
@@ -52,7 +51,7 @@ fn serve<B: Backend>(built: Result<Worker<B>>, report: &mpsc::SyncSender<Result<
         Ok(worker) => worker,
         Err(error) => return drop(report.send(Err(error))),
     };
-    let shared = Arc::clone(&worker.shared);
+    let shared = Arc::clone(worker.shared());
     let _ = report.send(Ok(Arc::clone(&shared)));
     let failure = match catch_unwind(AssertUnwindSafe(|| worker.run())) {
         Ok(()) => Failure::Stopped,
@@ -149,19 +148,9 @@ fn build<B: Backend>(
     });
     let idler = Arc::downgrade(&shared);
     shared.ledger.announce_waiters(move || idler.upgrade().iter().for_each(|it| it.wake_worker()));
-    Ok(Worker {
-        shared,
-        running: Vec::new(),
-        parked: Vec::new(),
-        pool,
-        streamer,
-        cycle_bytes,
-        scratch: Scratch::new(backend, model.widths, scratch_memory, scratch_on_host),
-        pace: Pace::new(target.plan.touched_bytes(1), settings.max_read_rate),
-        speculator,
-        sampling_row: vec![0.0; model.config.vocab],
-        model,
-        settings,
-        _fixed_memory: fixed_memory,
-    })
+    let scratch = Scratch::new(backend, model.widths, scratch_memory, scratch_on_host);
+    let memory = MemoryManager::new(Arc::clone(&shared), pool, scratch, cycle_bytes);
+    let pace = Pace::new(target.plan.touched_bytes(1), settings.max_read_rate);
+    let runner = Runner::new(Arc::clone(&shared), model, streamer, pace, settings.layer_span_every);
+    Ok(Worker::new((shared, settings), memory, runner, speculator, fixed_memory))
 }

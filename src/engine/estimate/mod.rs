@@ -216,7 +216,7 @@ fn on<B: Backend>(
     let trial = Trial::run(bench, target)?;
     let simulator =
         Simulator { survey: &survey, settings: &settings, trial, contention, job: typical };
-    let crowd = simulator.crowd(workload.map_or(u64::MAX, |workload| workload.requests));
+    let batch_size = simulator.batch_size(workload.map_or(u64::MAX, |workload| workload.requests));
     let file_bytes = |path| std::fs::metadata(path).map_or(0, |file| file.len());
     Ok(Estimate {
         layers: target.checkpoint.config.layers,
@@ -229,7 +229,7 @@ fn on<B: Backend>(
         io_mode: gauge.mode,
         read_rate: simulator.contention.read_rate,
         alone: simulator.speed(1),
-        together: simulator.speed(crowd),
-        job: workload.map(|workload| simulator.job(workload, crowd)),
+        together: simulator.speed(batch_size),
+        job: workload.map(|workload| simulator.job(workload, batch_size)),
     })
 }

@@ -1,18 +1,18 @@
-//! Follows a wave of like requests through the engine's rules: they are admitted together, share the
+//! Follows a wave of like requests through the engine's scheduler: they are admitted together, share the
 //! rows of their prompts, and then decode side by side. A job is so many waves.
 
 use super::contention::Contention;
 use super::trial::{Load, Trial};
 use super::{DeviceDivision, Division, JobEstimate, Speed, Workload};
-use crate::admission::{CROWD_HEADROOM_SHARE, is_worth_spilling, seats_beside};
+use crate::EngineSettings;
 use crate::costs::RequestCosts;
 use crate::pace::Pace;
-use crate::scheduler::{self, Demand};
-use crate::scratch::SMALLEST;
+use crate::scheduler::{Candidate, KvState, SequenceState, Snapshot, WorkspaceCosts, largest};
 use crate::survey::Survey;
 use crate::validate::Job;
-use crate::{EngineSettings, room};
+use crate::worker::SMALLEST;
 use queuellm_backend::{Backend, PAGE_SLOTS};
+use queuellm_cache::Usage;
 use queuellm_io::{ExpertTraffic, Forecast};
 use queuellm_models::Capacity;
 
@@ -81,27 +81,66 @@ impl Tally {
 
 impl<B: Backend> Simulator<'_, B> {
     /// How many of so many requests admission lets share a pass.
-    pub fn crowd(&self, requests: u64) -> usize {
-        let Survey { costs, budget, target, .. } = self.survey;
-        let (stack, whole) =
-            (costs.kv.stack_bytes(), costs.kv.bytes(RequestCosts::kv_slots(&self.job)));
-        let prompt = costs.kv.bytes(self.job.prompt.len() + PAGE_SLOTS);
+    pub fn batch_size(&self, requests: u64) -> usize {
+        let (costs, length) = (self.survey.costs, self.job.prompt.len());
+        let next = Candidate {
+            shareable: &[],
+            length,
+            final_slots: RequestCosts::kv_slots(&self.job),
+            score_width: 0,
+            host_bytes: self.request_bytes(),
+            least_kv_bytes: costs.least_kv(&self.job),
+        };
         let most = requests.min(self.settings.limits.max_batch as u64) as usize;
-        scheduler::largest(1, most, |crowd| {
-            let (riders, count) = (crowd - 1, crowd as u64);
-            let memory = self
-                .flexible_bytes(crowd)
-                .saturating_sub(self.workspace_bytes(seats_beside(riders)));
-            let has_seat = (count * stack).max(costs.least_kv(&self.job))
-                + self.unless_on_device(budget / CROWD_HEADROOM_SHARE)
-                <= memory;
-            // Riders that outgrow the quota take turns, which gains nothing over fewer of them.
-            let has_room = count * whole.max(prompt) <= memory.saturating_add(costs.spill_quota)
-                && 2 * riders as u64 * stack < memory;
-            let spills_well =
-                has_room && is_worth_spilling(riders, whole, target.plan.cycle_bytes());
-            has_seat && (count * whole <= memory || spills_well)
+        largest(1, most, |size| {
+            let others = self.snapshot(size - 1, length, 0);
+            // Those that outgrow the quota are preempted in turn, which gains nothing over fewer of them.
+            let all_kv = size as u64 * costs.kv.bytes(next.final_slots);
+            let stay = all_kv <= others.usable_bytes().saturating_add(costs.spill_quota);
+            others.is_worth_admitting(&next) && others.has_memory_for(&next) && stay
         })
+    }
+
+    /// The engine with so many sequences of one length, of which so many tokens are computed.
+    fn snapshot(&self, sequences: usize, length: usize, computed: usize) -> Snapshot<'_> {
+        let Survey { costs, budget, target, device, .. } = self.survey;
+        let sequence = SequenceState {
+            shareable: &[],
+            length,
+            computed,
+            sealed_blocks: computed / PAGE_SLOTS,
+            final_slots: RequestCosts::kv_slots(&self.job),
+            score_width: 0,
+            is_decoding: false,
+            is_scoring: false,
+        };
+        let (free_bytes, block_bytes) = (self.free_bytes(sequences), costs.kv.stack_bytes());
+        let sealed = sequences * sequence.sealed_blocks;
+        let resident = sealed.min((free_bytes / block_bytes) as usize);
+        let streamed = sealed - resident;
+        let spill_room = ((costs.spill_quota / block_bytes) as usize).saturating_sub(streamed);
+        Snapshot {
+            running: vec![sequence; sequences],
+            max_batch: sequences,
+            budget: *budget,
+            free_bytes,
+            is_on_device: device.is_some(),
+            workspace: self,
+            kv: KvState {
+                block_bytes,
+                usage: Usage {
+                    resident,
+                    spillable: resident.min(spill_room),
+                    streamed,
+                    spill_room,
+                },
+                floor_bytes: costs.least_kv(&self.job),
+                spilled_bytes: streamed as u64 * block_bytes,
+            },
+            weight_bytes: target.plan.cycle_bytes(),
+            draft_held_bytes: 0,
+            draft_wanted_bytes: 0,
+        }
     }
 
     pub fn speed(&self, requests: usize) -> Speed {
@@ -123,18 +162,19 @@ impl<B: Backend> Simulator<'_, B> {
         }
     }
 
-    pub fn job(&self, workload: Workload, crowd: usize) -> JobEstimate {
+    pub fn job(&self, workload: Workload, batch_size: usize) -> JobEstimate {
         let (mut prompts, mut all) = (Tally::default(), Tally::default());
-        let (full, rest) = (workload.requests / crowd as u64, workload.requests % crowd as u64);
+        let (full, rest) =
+            (workload.requests / batch_size as u64, workload.requests % batch_size as u64);
         for (size, waves) in
-            [(crowd, full), (rest as usize, 1)].into_iter().filter(|wave| wave.0 > 0)
+            [(batch_size, full), (rest as usize, 1)].into_iter().filter(|wave| wave.0 > 0)
         {
             prompts.absorb(self.prompts(size), waves as f64);
             all.absorb(self.outputs(size), waves as f64);
         }
         all.absorb(prompts, 1.0);
         // What stays in memory is read once, by the first pass.
-        let first = self.pass(self.prompt_load(crowd, 0));
+        let first = self.pass(self.prompt_load(batch_size, 0));
         let on_device = first.gpu_memory.map_or(0, |memory| memory.weights);
         let kept = first.memory.pinned_weights + first.memory.cached_experts + on_device;
         let loading =
@@ -178,10 +218,7 @@ impl<B: Backend> Simulator<'_, B> {
 
     /// What the scheduler gives prompts of which so many tokens are done.
     fn prompt_load(&self, sequences: usize, done: usize) -> Load {
-        let (kv, pending) = (self.survey.costs.kv, self.job.prompt.len() - done);
-        let (usable, overflows) = self.usable_bytes(sequences, self.job.prompt.len());
-        let beside_kv = usable.saturating_sub(sequences as u64 * kv.bytes(done));
-        let room = beside_kv.max(room::pass_share(usable, overflows));
+        let length = self.job.prompt.len();
         let least = self.decoding_pass(sequences, done + 1);
         let seconds = |rows_each| {
             let (compute_seconds, _) = self.trial.seconds(Load {
@@ -193,33 +230,26 @@ impl<B: Backend> Simulator<'_, B> {
             Pass { compute_seconds, expert_bytes: least.experts.absent_bytes as u64, ..least }
                 .seconds()
         };
-        let fits = |needed, stacks| {
-            self.workspace_bytes(needed) + stacks as u64 * kv.stack_bytes() <= room
-        };
-        let demand = Demand { pending, filled: done % PAGE_SLOTS, decoding: false, scoring: false };
-        let rows_each = scheduler::share_rows(
-            &vec![demand; sequences],
-            self.settings.prefill_chunk,
-            seconds,
-            fits,
-        )[0];
+        let snapshot = self.snapshot(sequences, length, done);
+        let rows_each = snapshot.share_rows(self.settings.prefill_chunk, seconds)[0];
         Load {
             sequences,
             rows_each,
             context: done + rows_each / 2,
-            wants_logits: rows_each == pending,
+            wants_logits: rows_each == length - done,
         }
     }
 
     fn pass(&self, load: Load) -> Pass {
         let Survey { costs, budget, fixed, target, device, .. } = self.survey;
         let (count, slots) = (load.sequences as u64, load.context + load.rows_each.div_ceil(2));
-        let activations = self.workspace_bytes(load.capacity());
+        let activations = self.bytes(load.capacity());
         let all_kv = count * costs.kv.bytes(slots);
-        let for_kv = self.usable_bytes(load.sequences, slots).0.saturating_sub(activations);
+        let for_kv =
+            self.snapshot(load.sequences, slots, 0).usable_bytes().saturating_sub(activations);
         let kv = all_kv.min(for_kv.max(count * costs.kv.stack_bytes()));
         let seen = costs.kv.shape.window.map_or(all_kv, |window| count * costs.kv.bytes(window));
-        let left = self.flexible_bytes(load.sequences).saturating_sub(activations + kv);
+        let left = self.free_bytes(load.sequences).saturating_sub(activations + kv);
         let (on_host, host_kv, device_room) = match device {
             Some(_) => (target.widths.host_bytes(load.capacity().union(SMALLEST)), 0, left),
             None => (activations, kv, 0),
@@ -279,10 +309,6 @@ impl<B: Backend> Simulator<'_, B> {
         costs.queued(job) + costs.running(job) + costs.output(job)
     }
 
-    fn workspace_bytes(&self, capacity: Capacity) -> u64 {
-        self.survey.target.workspace_bytes(capacity.union(SMALLEST))
-    }
-
     /// What the budget has for passes and weights, beside so many requests.
     fn host_bytes(&self, requests: usize) -> u64 {
         let Survey { costs, budget, fixed, .. } = self.survey;
@@ -290,22 +316,19 @@ impl<B: Backend> Simulator<'_, B> {
     }
 
     /// What the workspace and KV could hold together.
-    fn flexible_bytes(&self, requests: usize) -> u64 {
+    fn free_bytes(&self, requests: usize) -> u64 {
         let on_device = self.survey.device.as_ref().map(|device| device.working.limit());
         on_device.unwrap_or_else(|| self.host_bytes(requests))
     }
+}
 
-    /// Memory that the engine leaves for arrivals, which need none of a device's.
-    fn unless_on_device(&self, bytes: u64) -> u64 {
-        if self.survey.device.is_some() { 0 } else { bytes }
+impl<B: Backend> WorkspaceCosts for Simulator<'_, B> {
+    fn bytes(&self, capacity: Capacity) -> u64 {
+        self.survey.target.workspace_bytes(capacity.union(SMALLEST))
     }
 
-    /// The same without the engine's headroom, and whether so many slots each outgrow memory.
-    fn usable_bytes(&self, requests: usize, slots: usize) -> (u64, bool) {
-        let flexible = self.flexible_bytes(requests);
-        let overflows = requests as u64 * self.survey.costs.kv.bytes(slots) > flexible;
-        let intake = self.unless_on_device(room::intake_bytes(self.survey.budget, requests));
-        let headroom = intake + u64::from(overflows) * room::read_ahead_bytes(flexible);
-        (flexible.saturating_sub(headroom), overflows)
+    /// The host's part of a device's workspace is not modelled as a limit.
+    fn suits_host(&self, _: Capacity, _: u64) -> bool {
+        true
     }
 }

@@ -1,20 +1,35 @@
-//! One pass over the weights, with every running request aboard.
+//! Runs one pass over the weights, with the rows of every running sequence.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tracing::Span;
-use tracing::field::Empty;
-
-use super::pace::Timing;
-use super::sequence::{Ending, Sequence};
-use super::shared::Mode;
-use super::worker::Worker;
 use queuellm_backend::Backend;
 use queuellm_base::error::{Result, failed};
 use queuellm_cache::Sweep;
-use queuellm_io::Supply;
-use queuellm_models::Batch;
+use queuellm_io::{Streamer, Supply};
+use queuellm_models::{Batch, Model};
 use queuellm_telemetry::{self as telemetry, TRACE_TARGET};
+use tracing::Span;
+use tracing::field::Empty;
+
+use super::MemoryManager;
+use super::requests::Requests;
+use crate::pace::{Pace, Timing};
+use crate::sequence::{Ending, Sequence};
+use crate::shared::{Mode, Shared};
+use crate::speculation::Speculator;
+
+pub struct Runner<B: Backend> {
+    shared: Arc<Shared>,
+    model: Model<B>,
+    streamer: Arc<Streamer<B::Buffer>>,
+    /// Learns from each pass.
+    pub pace: Pace,
+    /// One row of logits, for sampling to work on.
+    sampling_row: Vec<f32>,
+    /// One pass in this many gets spans for its layers. Zero means none.
+    layer_span_every: u64,
+}
 
 /// What a pass has cost so far.
 struct Tally {
@@ -30,15 +45,44 @@ struct Tally {
     thinned: bool,
 }
 
-impl<B: Backend> Worker<B> {
-    pub fn pass(&mut self) -> Result<()> {
-        let span = self.open_span();
-        let _entered = span.enter();
-        self.plan()?;
-        let mut batch = self.batch();
+impl<B: Backend> Runner<B> {
+    pub fn new(
+        shared: Arc<Shared>,
+        model: Model<B>,
+        streamer: Arc<Streamer<B::Buffer>>,
+        pace: Pace,
+        layer_span_every: u64,
+    ) -> Self {
+        let sampling_row = vec![0.0; model.config.vocab];
+        Self { shared, model, streamer, pace, sampling_row, layer_span_every }
+    }
+
+    /// What a pass would read with no spare host memory.
+    pub fn weight_bytes(&self) -> u64 {
+        self.streamer.host_cycle_bytes()
+    }
+
+    pub fn refresh_expert_traffic(&mut self) {
+        self.pace.experts = self.streamer.expert_traffic();
+    }
+
+    /// The cost model, and a row for the draft model's logits.
+    pub fn lend_to_draft(&mut self) -> (&Pace, &mut [f32]) {
+        (&self.pace, &mut self.sampling_row)
+    }
+
+    /// Says for each sequence that is left how it has ended, if it has.
+    pub(super) fn run(
+        &mut self,
+        requests: &mut Requests<B>,
+        memory: &mut MemoryManager<B>,
+        speculator: Option<&mut Speculator<B>>,
+        span: &Span,
+    ) -> Result<Vec<Option<Ending>>> {
+        let mut batch = batch_of(&requests.running);
         span.record("rows", batch.tokens.len() as i64);
 
-        let effort = self.pace.effort(batch.tokens.len(), self.unpinned_bytes());
+        let effort = self.pace.effort(batch.tokens.len(), memory.read_bytes());
         self.model.backend().finish()?;
         let mut tally = Tally {
             began: Instant::now(),
@@ -50,9 +94,11 @@ impl<B: Backend> Worker<B> {
             stall: Duration::ZERO,
             thinned: false,
         };
-        let outcome = self.forward(&mut batch, &mut tally).and_then(|aboard| match aboard {
-            true => self.conclude(&batch, &mut tally),
-            false => Ok(Vec::new()),
+        let outcome = self.forward(requests, memory, &mut batch, &mut tally).and_then(|any_left| {
+            match any_left {
+                true => self.conclude(requests, memory, speculator, &batch, &mut tally),
+                false => Ok(Vec::new()),
+            }
         });
         self.model.backend().set_effort(1.0);
         self.streamer.rewind();
@@ -63,41 +109,22 @@ impl<B: Backend> Worker<B> {
             let mut gauges = self.shared.gauges.lock();
             (gauges.layer, gauges.passes) = (0, gauges.passes + 1);
         }
-        self.retire(endings);
-        self.checkpoint();
-        Ok(())
-    }
-
-    fn open_span(&self) -> Span {
-        let requests = || self.running.iter().map(|sequence| &sequence.job.span);
-        let span = tracing::info_span!(
-            target: TRACE_TARGET,
-            parent: requests().find_map(Span::id),
-            "pass",
-            requests = self.running.len() as i64,
-            rows = Empty,
-            bytes_read = Empty,
-            stall_seconds = Empty,
-        );
-        for request in requests() {
-            span.follows_from(request);
-        }
-        span
-    }
-
-    fn batch(&self) -> Batch {
-        let mut batch = Batch::default();
-        self.running.iter().for_each(|sequence| sequence.board(&mut batch));
-        batch
+        Ok(endings)
     }
 
     /// Runs the layers. False if every request left on the way.
-    fn forward(&mut self, batch: &mut Batch, tally: &mut Tally) -> Result<bool> {
-        let every = self.settings.layer_span_every;
+    fn forward(
+        &mut self,
+        requests: &mut Requests<B>,
+        memory: &mut MemoryManager<B>,
+        batch: &mut Batch,
+        tally: &mut Tally,
+    ) -> Result<bool> {
+        let every = self.layer_span_every;
         let traced = every > 0 && self.shared.gauges.lock().passes.is_multiple_of(every);
         self.shared.gauges.lock().layer = 0;
-        let mut sweep = self.begin_sweep(batch, 0)?;
-        self.model.begin(batch, self.scratch.workspace()?)?;
+        let mut sweep = self.begin_sweep(requests, memory, batch, 0)?;
+        self.model.begin(batch, memory.scratch.workspace()?)?;
         for layer in 0..self.model.config.layers {
             let span = traced.then(|| {
                 tracing::info_span!(
@@ -109,10 +136,10 @@ impl<B: Backend> Worker<B> {
                 )
             });
             let began = Instant::now();
-            let caches = self.running.iter_mut().map(|sequence| &mut sequence.kv);
+            let caches = requests.running.iter_mut().map(|sequence| &mut sequence.kv);
             let backend = &**self.model.backend();
             let mut caches = sweep.layer(backend, layer, batch.segments.iter().zip(caches));
-            self.model.layer(layer, &mut caches, self.scratch.workspace()?)?;
+            self.model.layer(layer, &mut caches, memory.scratch.workspace()?)?;
 
             let (mut supply, kv) = (self.streamer.take_supply(), sweep.take_effort());
             (supply.read_bytes, supply.stall) =
@@ -127,21 +154,27 @@ impl<B: Backend> Worker<B> {
             if self.shared.mode() == Mode::Stopped {
                 return Err(failed!("the engine was stopped"));
             }
-            if self.drop_cancelled(batch)? {
+            if self.drop_cancelled(requests, memory, batch)? {
                 tally.thinned = true;
                 drop(sweep);
-                sweep = self.begin_sweep(batch, layer + 1)?;
+                sweep = self.begin_sweep(requests, memory, batch, layer + 1)?;
             }
-            if self.running.is_empty() {
+            if requests.running.is_empty() {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    fn begin_sweep(&self, batch: &Batch, layer: usize) -> Result<Sweep<B>> {
-        let caches = self.running.iter().map(|sequence| &sequence.kv);
-        Sweep::begin(&self.pool, batch.segments.iter().zip(caches), layer)
+    fn begin_sweep(
+        &self,
+        requests: &Requests<B>,
+        memory: &MemoryManager<B>,
+        batch: &Batch,
+        layer: usize,
+    ) -> Result<Sweep<B>> {
+        let caches = requests.running.iter().map(|sequence| &sequence.kv);
+        Sweep::begin(&memory.pool, batch.segments.iter().zip(caches), layer)
     }
 
     fn publish_layer(&self, finished: usize) {
@@ -152,28 +185,40 @@ impl<B: Backend> Worker<B> {
     }
 
     /// Frees the requests whose callers have gone, and takes their rows out of the pass.
-    fn drop_cancelled(&mut self, batch: &mut Batch) -> Result<bool> {
-        self.parked.retain_mut(|parked| parked.sequence.stays());
-        if !self.running.iter().any(|sequence| sequence.outbox.is_abandoned()) {
+    fn drop_cancelled(
+        &mut self,
+        requests: &mut Requests<B>,
+        memory: &mut MemoryManager<B>,
+        batch: &mut Batch,
+    ) -> Result<bool> {
+        requests.paused.retain_mut(|paused| paused.sequence.stays());
+        if !requests.running.iter().any(|sequence| sequence.outbox.is_abandoned()) {
             return Ok(false);
         }
         let (mut segments, mut kept_rows) = (batch.segments.iter(), Vec::new());
-        self.running.retain_mut(|sequence| {
+        requests.running.retain_mut(|sequence| {
             let rows = segments.next().filter(|_| sequence.stays());
             rows.map(|segment| kept_rows.extend(segment.rows.clone())).is_some()
         });
-        self.publish_running();
-        *batch = self.batch();
+        requests.publish();
+        *batch = batch_of(&requests.running);
         if !kept_rows.is_empty() {
-            self.model.keep_rows(&kept_rows, batch, self.scratch.workspace()?);
+            self.model.keep_rows(&kept_rows, batch, memory.scratch.workspace()?);
         }
         Ok(true)
     }
 
     /// Computes the logits, and hands each request its own.
-    fn conclude(&mut self, batch: &Batch, tally: &mut Tally) -> Result<Vec<Option<Ending>>> {
-        let mut rewound = self.rewind_losses().unwrap_or_default().into_iter();
-        let logits = self.model.logits(batch, self.scratch.workspace()?)?;
+    fn conclude(
+        &mut self,
+        requests: &mut Requests<B>,
+        memory: &mut MemoryManager<B>,
+        mut speculator: Option<&mut Speculator<B>>,
+        batch: &Batch,
+        tally: &mut Tally,
+    ) -> Result<Vec<Option<Ending>>> {
+        let mut rewound = requests.rewind_losses().unwrap_or_default().into_iter();
+        let logits = self.model.logits(batch, memory.scratch.workspace()?)?;
         tally.add(self.streamer.take_supply());
         let device_time = self.model.backend().finish()?;
         self.shared.files.check_unchanged()?;
@@ -195,11 +240,11 @@ impl<B: Backend> Worker<B> {
         let vocab = self.model.config.vocab;
         let logits_before = |row| vocab * batch.logit_rows.partition_point(|&wanted| wanted < row);
         let mut endings = Vec::new();
-        for (sequence, segment) in self.running.iter_mut().zip(&batch.segments) {
+        for (sequence, segment) in requests.running.iter_mut().zip(&batch.segments) {
             tally.charge(sequence);
             if let Some(ending) = rewound.next().flatten() {
                 // Its rows attended to a damaged page, so nothing that they gave is used.
-                self.speculator.iter_mut().for_each(|speculator| speculator.learn(sequence));
+                speculator.iter_mut().for_each(|speculator| speculator.learn(sequence));
                 endings.push(ending);
                 continue;
             }
@@ -212,7 +257,7 @@ impl<B: Backend> Worker<B> {
                 "accepted_tokens",
                 (sequence.stats.accepted_tokens - accepted_before) as i64,
             );
-            if let Some(speculator) = &mut self.speculator {
+            if let Some(speculator) = &mut speculator {
                 speculator.learn(sequence);
             }
             sequence.kv.seal(&sequence.tokens);
@@ -220,6 +265,30 @@ impl<B: Backend> Worker<B> {
         }
         Ok(endings)
     }
+}
+
+/// The span of a pass, under the first of its requests and linked to all of them.
+pub fn pass_span<B: Backend>(running: &[Sequence<B>]) -> Span {
+    let requests = || running.iter().map(|sequence| &sequence.job.span);
+    let span = tracing::info_span!(
+        target: TRACE_TARGET,
+        parent: requests().find_map(Span::id),
+        "pass",
+        requests = running.len() as i64,
+        rows = Empty,
+        bytes_read = Empty,
+        stall_seconds = Empty,
+    );
+    for request in requests() {
+        span.follows_from(request);
+    }
+    span
+}
+
+fn batch_of<B: Backend>(running: &[Sequence<B>]) -> Batch {
+    let mut batch = Batch::default();
+    running.iter().for_each(|sequence| sequence.board(&mut batch));
+    batch
 }
 
 impl Tally {

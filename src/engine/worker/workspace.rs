@@ -1,4 +1,4 @@
-//! The workspace of a pass, resized as the load changes. What it lets go of, pins may borrow.
+//! The workspace of a pass, resized as the load changes. Resident weights may borrow what it frees.
 
 use std::rc::Rc;
 
@@ -6,6 +6,8 @@ use queuellm_backend::Backend;
 use queuellm_base::error::Result;
 use queuellm_base::memory::{MIB, Reservation};
 use queuellm_models::{Capacity, Widths, Workspace};
+
+use crate::scheduler::WorkspaceCosts;
 
 /// What the fixed costs include, so that one request can always run.
 pub const SMALLEST: Capacity = Capacity { rows: 8, logit_rows: 1 };
@@ -36,12 +38,8 @@ impl<B: Backend> Scratch<B> {
     }
 
     /// From now on keeps a row with logits for each of so many requests. It must hold them already.
-    pub fn keep_seats(&mut self, requests: usize) {
+    pub fn keep_batch_slots(&mut self, requests: usize) {
         self.floor = SMALLEST.union(Capacity::default().plus(requests));
-    }
-
-    pub fn bytes(&self, capacity: Capacity) -> u64 {
-        self.widths.workspace_bytes(&*self.backend, capacity.union(self.floor))
     }
 
     pub fn floor_bytes(&self) -> u64 {
@@ -50,13 +48,6 @@ impl<B: Backend> Scratch<B> {
 
     pub fn held_bytes(&self) -> u64 {
         self.memory.bytes()
-    }
-
-    /// Whether the host has room for its part of a workspace on a device, and for `others` beside it.
-    pub fn suits_host(&self, capacity: Capacity, others: u64) -> bool {
-        let [bytes, seats] =
-            [capacity.union(self.floor), self.floor].map(|it| self.widths.host_bytes(it));
-        self.host.as_ref().is_none_or(|host| bytes == seats || bytes + others <= host.ceiling())
     }
 
     /// What the host could have back of a workspace on a device.
@@ -100,5 +91,17 @@ impl<B: Backend> Scratch<B> {
             Some(workspace) => Ok(workspace),
             none => Ok(none.insert(Workspace::new(&*self.backend, self.widths, self.capacity)?)),
         }
+    }
+}
+
+impl<B: Backend> WorkspaceCosts for Scratch<B> {
+    fn bytes(&self, capacity: Capacity) -> u64 {
+        self.widths.workspace_bytes(&*self.backend, capacity.union(self.floor))
+    }
+
+    fn suits_host(&self, capacity: Capacity, others: u64) -> bool {
+        let [bytes, least] =
+            [capacity.union(self.floor), self.floor].map(|it| self.widths.host_bytes(it));
+        self.host.as_ref().is_none_or(|host| bytes == least || bytes + others <= host.ceiling())
     }
 }

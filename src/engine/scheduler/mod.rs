@@ -1,0 +1,90 @@
+//! Decides who is admitted, how memory is divided, and how many rows each sequence gets in a pass.
+//!
+//! Every decision is a function of a [`Snapshot`], which is plain numbers. The worker takes one from
+//! the running engine and applies the decision, and `plan` makes one up for a simulated job.
+
+mod admission;
+mod memory;
+mod rows;
+#[cfg(test)]
+mod tests;
+
+pub use admission::{Candidate, batch_slots};
+use queuellm_cache::{KvLayout, Usage};
+use queuellm_models::Capacity;
+use queuellm_text::TokenId;
+pub use rows::{MOST_ROWS, largest};
+
+/// What the activations of a pass take.
+pub trait WorkspaceCosts {
+    fn bytes(&self, capacity: Capacity) -> u64;
+
+    /// Whether the host has room for its part of a workspace on a device, and for `others` beside it.
+    fn suits_host(&self, capacity: Capacity, others: u64) -> bool;
+}
+
+pub struct Snapshot<'a> {
+    /// Oldest first.
+    pub running: Vec<SequenceState<'a>>,
+    pub max_batch: usize,
+    /// `--memory`.
+    pub budget: u64,
+    /// What the workspace and KV could hold together, on the device if they are there.
+    pub free_bytes: u64,
+    pub is_on_device: bool,
+    pub workspace: &'a dyn WorkspaceCosts,
+    pub kv: KvState,
+    /// The weights that a pass would read with no spare memory.
+    pub weight_bytes: u64,
+    /// What the draft model's caches hold, and what they have yet to take.
+    pub draft_held_bytes: u64,
+    pub draft_wanted_bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct KvState {
+    pub block_bytes: u64,
+    pub usage: Usage,
+    /// Stays promised, so that any one request can finish alone.
+    pub floor_bytes: u64,
+    /// What a pass reads of spilled blocks.
+    pub spilled_bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct SequenceState<'a> {
+    /// The tokens that others may share. Empty if prefixes are not shared.
+    pub shareable: &'a [TokenId],
+    /// Its prompt and its output so far, and how many of those have been through the model.
+    pub length: usize,
+    pub computed: usize,
+    /// Its full blocks, which [`KvState::usage`] counts.
+    pub sealed_blocks: usize,
+    /// The KV slots that its reserved output will fill.
+    pub final_slots: usize,
+    /// The entries in each of its prompt's scores.
+    pub score_width: usize,
+    /// It has output, and only its last token is still to compute.
+    pub is_decoding: bool,
+    /// Every row wants logits, not just the last.
+    pub is_scoring: bool,
+}
+
+impl SequenceState<'_> {
+    pub fn pending(&self) -> usize {
+        self.length - self.computed
+    }
+}
+
+impl Snapshot<'_> {
+    /// The blocks that the sequences have open or will add, until each holds its `slots`.
+    fn blocks_to_come(&self, slots: impl Fn(&SequenceState<'_>) -> usize) -> usize {
+        let blocks =
+            |it: &SequenceState<'_>| KvLayout::pages(slots(it).max(it.computed)) - it.sealed_blocks;
+        self.running.iter().map(blocks).sum()
+    }
+
+    fn kv_bytes(&self, blocks: usize) -> u64 {
+        blocks as u64 * self.kv.block_bytes
+    }
+}

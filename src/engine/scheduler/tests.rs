@@ -1,0 +1,189 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use queuellm_backend::PAGE_SLOTS;
+
+use super::*;
+
+const BLOCK: u64 = 1000;
+const AMPLE: u64 = 1 << 40;
+
+/// A row takes a byte, and its logits a hundred.
+struct Linear;
+
+impl WorkspaceCosts for Linear {
+    fn bytes(&self, capacity: Capacity) -> u64 {
+        (capacity.rows + 100 * capacity.logit_rows) as u64
+    }
+
+    fn suits_host(&self, _: Capacity, _: u64) -> bool {
+        true
+    }
+}
+
+/// One that has computed five tokens, and has so many to go.
+fn prompt(pending: usize) -> SequenceState<'static> {
+    let length = 5 + pending;
+    SequenceState {
+        shareable: &[],
+        length,
+        computed: 5,
+        sealed_blocks: 0,
+        final_slots: length,
+        score_width: 0,
+        is_decoding: false,
+        is_scoring: false,
+    }
+}
+
+fn decoding() -> SequenceState<'static> {
+    SequenceState { is_decoding: true, ..prompt(1) }
+}
+
+fn candidate(length: usize, final_slots: usize) -> Candidate<'static> {
+    let (shareable, least_kv_bytes) = (&[][..], BLOCK);
+    Candidate { shareable, length, final_slots, score_width: 0, host_bytes: 0, least_kv_bytes }
+}
+
+/// With every sealed block resident, no spill quota and no headroom.
+fn snapshot<'a>(running: &[SequenceState<'a>], free_bytes: u64) -> Snapshot<'a> {
+    let resident = running.iter().map(|sequence| sequence.sealed_blocks).sum();
+    let usage = Usage { resident, spillable: 0, streamed: 0, spill_room: 0 };
+    Snapshot {
+        running: running.to_vec(),
+        max_batch: 64,
+        budget: 0,
+        free_bytes,
+        is_on_device: false,
+        workspace: &Linear,
+        kv: KvState { block_bytes: BLOCK, usage, floor_bytes: 0, spilled_bytes: 0 },
+        weight_bytes: AMPLE,
+        draft_held_bytes: 0,
+        draft_wanted_bytes: 0,
+    }
+}
+
+#[test]
+fn a_long_prompt_does_not_starve_those_decoding() {
+    let compute_bound = |rows| 30.0 + rows as f64;
+    let running = [prompt(5000), decoding(), prompt(10)];
+    assert_eq!(snapshot(&running, AMPLE).share_rows(None, compute_bound), [21, 1, 10]);
+    assert_eq!(snapshot(&running[..1], AMPLE).share_rows(None, compute_bound), [512]);
+}
+
+#[test]
+fn prompts_take_the_rows_that_the_disk_hides() {
+    let disk_bound = |rows: usize| rows.max(1000) as f64;
+    let engine = snapshot(&[prompt(5000), decoding()], AMPLE);
+    assert_eq!(engine.share_rows(None, disk_bound), [1999, 1]);
+    assert_eq!(engine.share_rows(Some(7), disk_bound), [7, 1]);
+}
+
+#[test]
+fn rows_are_limited_by_the_memory_for_their_logits_and_their_blocks() {
+    let scoring = [SequenceState { is_scoring: true, ..prompt(20) }, decoding()];
+    assert_eq!(snapshot(&scoring, 2 * BLOCK + 909).share_rows(None, |_| 1.0), [8, 1]);
+    // Its KV overflows, so a sixth is kept for read-ahead.
+    let rows = snapshot(&[prompt(300), decoding()], 54 * BLOCK / 10).share_rows(None, |_| 1.0);
+    assert_eq!(rows, [3 * PAGE_SLOTS - 5, 1]);
+}
+
+#[test]
+fn kv_that_must_spill_is_admitted_only_if_it_costs_less_than_a_share_of_the_pass() {
+    let (mut engine, long) =
+        (snapshot(&[decoding(); 2], 9 * BLOCK), candidate(10, 50 * PAGE_SLOTS));
+    for (weight_bytes, is_admitted) in [(200 * BLOCK, true), (199 * BLOCK, false)] {
+        engine.weight_bytes = weight_bytes;
+        assert_eq!(engine.is_worth_admitting(&long), is_admitted);
+        assert!(engine.is_worth_admitting(&candidate(10, 6 * PAGE_SLOTS)));
+    }
+    engine.weight_bytes = AMPLE;
+    let long_prompt = candidate(20 * PAGE_SLOTS, 20 * PAGE_SLOTS);
+    assert!(!engine.is_worth_admitting(&long_prompt));
+    engine.kv.usage.spill_room = 20;
+    assert!(engine.is_worth_admitting(&long_prompt));
+}
+
+#[test]
+fn a_request_goes_before_draft_caches_and_after_the_headroom() {
+    let mut engine = snapshot(&[decoding()], 10 * BLOCK);
+    let large = Candidate { host_bytes: 8 * BLOCK, ..candidate(1, 1) };
+    assert!(!engine.has_memory_for(&large));
+    engine.draft_held_bytes = BLOCK;
+    assert!(engine.has_memory_for(&large));
+    engine.budget = 16 * BLOCK;
+    assert!(!engine.has_memory_for(&large));
+    engine.is_on_device = true;
+    assert!(engine.has_memory_for(&large), "none of that is the device's");
+}
+
+#[test]
+fn a_shared_prefix_is_awaited_if_it_is_long_or_its_rows_are_not_free() {
+    let tokens = Vec::from_iter(0..400);
+    let engine = snapshot(&[SequenceState { shareable: &tokens, ..prompt(395) }], AMPLE);
+    let sharing = |length| Candidate { shareable: &tokens[..length], ..candidate(length, length) };
+    let awaits =
+        |length, seconds: fn(usize) -> f64| engine.should_await_prefix(&sharing(length), seconds);
+    assert!(awaits(257, |_| 1.0) && !awaits(256, |_| 1.0));
+    assert!(awaits(65, |rows| rows as f64) && !awaits(64, |rows| rows as f64));
+    assert_eq!(engine.coming_tokens(&Candidate { score_width: 1, ..sharing(257) }), 0);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+    })]
+
+    /// With weights that cost nothing to read, no KV is worth spilling, so all of it must fit.
+    #[test]
+    fn every_job_ends_and_no_pass_exceeds_the_memory(
+        jobs in prop::collection::vec((1..400usize, 1..40usize), 1..30),
+        blocks in 16..80u64,
+        prefill_chunk in prop::option::of(1..300usize),
+    ) {
+        let free_bytes = blocks * BLOCK;
+        let (mut waiting, mut running) = (jobs.iter().peekable(), Vec::new());
+        let take = |running: &[_]| Snapshot { weight_bytes: 0, ..snapshot(running, free_bytes) };
+        let mut rows_left: usize = jobs.iter().map(|(length, output)| length + output - 1).sum();
+        while rows_left > 0 {
+            while let Some(&&(length, output)) = waiting.peek() {
+                let (engine, next) = (take(&running), candidate(length, length + output - 1));
+                if !(engine.is_worth_admitting(&next) && engine.has_memory_for(&next)) {
+                    break;
+                }
+                let final_slots = next.final_slots;
+                running.push(SequenceState { length, computed: 0, final_slots, ..prompt(0) });
+                waiting.next();
+            }
+            prop_assert!(!running.is_empty(), "an idle engine admits");
+
+            let engine = take(&running);
+            let rows = engine.share_rows(prefill_chunk, |rows| 50.0 + rows as f64);
+            let kv_bytes = engine.kv_bytes(engine.kv.usage.resident + engine.open_blocks(&rows));
+            prop_assert!(Linear.bytes(engine.capacity(&rows)) + kv_bytes <= free_bytes);
+            for (sequence, rows) in running.iter_mut().zip(rows) {
+                prop_assert!((1..=sequence.pending()).contains(&rows));
+                (sequence.computed, rows_left) = (sequence.computed + rows, rows_left - rows);
+                sequence.sealed_blocks = sequence.computed / PAGE_SLOTS;
+                sequence.is_decoding = sequence.pending() == 0;
+                sequence.length += usize::from(sequence.is_decoding);
+            }
+            running.retain(|sequence| sequence.computed < sequence.final_slots);
+        }
+    }
+
+    #[test]
+    fn more_memory_never_turns_a_request_away(
+        prompts in prop::collection::vec(1..900usize, 0..12),
+        (length, output) in (1..900usize, 0..900usize),
+        (free, more) in (0..200 * BLOCK, 0..50 * BLOCK),
+        spill_room in 0..100usize,
+    ) {
+        let running = Vec::from_iter(prompts.into_iter().map(prompt));
+        let admits = |free_bytes| {
+            let (mut engine, next) = (snapshot(&running, free_bytes), candidate(length, length + output));
+            engine.kv.usage.spill_room = spill_room;
+            engine.is_worth_admitting(&next) && engine.has_memory_for(&next)
+        };
+        prop_assert!(admits(free + more) || !admits(free));
+    }
+}

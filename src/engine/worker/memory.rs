@@ -1,0 +1,260 @@
+//! Applies the scheduler's decisions to the ledger, the workspace and the KV pool.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use queuellm_backend::{Backend, PAGE_SLOTS};
+use queuellm_base::error::Result;
+use queuellm_base::memory::{GIB, system};
+use queuellm_cache::{KvLayout, Pool, Prices};
+use queuellm_models::Capacity;
+
+use super::workspace::Scratch;
+use crate::pace::Pace;
+use crate::scheduler::{Candidate, KvState, SequenceState, Snapshot, WorkspaceCosts, batch_slots};
+use crate::sequence::Sequence;
+use crate::shared::Shared;
+use crate::validate::RESERVED_TOKENS;
+
+/// Memory that no weight wants still costs this share of its price, so that idle blocks go in the end.
+const UNWANTED_PRICE: f64 = 1.0 / 16.0;
+
+pub struct MemoryManager<B: Backend> {
+    shared: Arc<Shared>,
+    pub pool: Rc<RefCell<Pool<B>>>,
+    pub scratch: Scratch<B>,
+    /// What a pass would read with no spare host memory.
+    pub weight_bytes: u64,
+}
+
+impl<B: Backend> MemoryManager<B> {
+    pub fn new(
+        shared: Arc<Shared>,
+        pool: Rc<RefCell<Pool<B>>>,
+        scratch: Scratch<B>,
+        weight_bytes: u64,
+    ) -> Self {
+        Self { shared, pool, scratch, weight_bytes }
+    }
+
+    /// The state of things, as if the draft model wanted nothing more.
+    pub fn snapshot<'a>(&'a self, running: &'a [Sequence<B>]) -> Snapshot<'a> {
+        let (shared, pool) = (&self.shared, self.pool.borrow());
+        let state = |sequence: &'a Sequence<B>| {
+            let state = sequence.state();
+            SequenceState {
+                shareable: if pool.shares_prefixes() { state.shareable } else { &[] },
+                ..state
+            }
+        };
+        Snapshot {
+            running: running.iter().map(state).collect(),
+            max_batch: shared.intake.limits.max_batch,
+            budget: shared.ledger.limit(),
+            free_bytes: shared
+                .working()
+                .available_beside(self.scratch.held_bytes() + pool.held_bytes()),
+            is_on_device: shared.device.is_some(),
+            workspace: &self.scratch,
+            kv: KvState {
+                block_bytes: self.block_bytes(),
+                usage: pool.usage(),
+                floor_bytes: pool.floor_bytes(),
+                spilled_bytes: pool.streamed_bytes(),
+            },
+            weight_bytes: self.weight_bytes,
+            draft_held_bytes: running.iter().map(|it| it.drafting.cache_bytes()).sum(),
+            draft_wanted_bytes: 0,
+        }
+    }
+
+    fn block_bytes(&self) -> u64 {
+        self.shared.costs.kv.stack_bytes()
+    }
+
+    /// What a pass reads: weights and KV that are not resident.
+    pub fn read_bytes(&self) -> u64 {
+        self.weight_bytes.saturating_sub(self.shared.ledger.spare())
+            + self.pool.borrow().streamed_bytes()
+    }
+
+    /// What weights could have if passes took no memory.
+    pub fn bytes_for_weights(&self, running: &[Sequence<B>]) -> u64 {
+        let unused = |Sequence { kv, .. }: &Sequence<B>| kv.open_stacks() - kv.stacks_for(0);
+        let blocks = running.iter().map(unused).sum::<usize>() as u64;
+        self.shared.ledger.spare() + self.scratch.held_bytes() + blocks * self.block_bytes()
+    }
+
+    /// Gives a candidate a row of the workspace, promises it its least KV, and frees its host bytes
+    /// if it can.
+    pub fn add_batch_slot(
+        &mut self,
+        running: &mut [Sequence<B>],
+        candidate: &Candidate<'_>,
+    ) -> bool {
+        let (slots, mut bytes) = (batch_slots(running.len() + 1), candidate.host_bytes);
+        // On a device, only the host's part of the workspace is in their way.
+        if self.shared.device.is_some()
+            && std::mem::take(&mut bytes) > self.shared.ledger.available()
+        {
+            self.scratch.fit(slots, 0);
+        }
+        let floor = candidate.least_kv_bytes.max(self.pool.borrow().floor_bytes());
+        let beside_workspace = bytes + floor.saturating_sub(self.pool.borrow().held_bytes());
+        let workspace = self.scratch.bytes(slots);
+        let is_short = |scratch: &Scratch<B>| workspace + beside_workspace > scratch.ceiling();
+        if is_short(&self.scratch) {
+            running.iter_mut().for_each(|sequence| sequence.kv.shrink(sequence.kv.len() + 1));
+            self.scratch.fit(slots, 0);
+            let growth = (workspace + bytes).saturating_sub(self.scratch.held_bytes());
+            self.pool.borrow_mut().make_room(0, growth);
+        }
+        // A request goes before the others' speculation.
+        for sequence in running.iter_mut().rev() {
+            if is_short(&self.scratch) {
+                sequence.drafting.drop_cache();
+            }
+        }
+        let limit = self.scratch.ceiling().saturating_sub(beside_workspace);
+        self.scratch.fit(slots, limit) && self.pool.borrow_mut().set_floor(floor)
+    }
+
+    /// Keeps promised only what the most demanding request needs to finish alone.
+    pub fn set_floor<'a>(&mut self, admitted: impl Iterator<Item = &'a Sequence<B>>) {
+        let floor = admitted.map(|sequence| self.shared.costs.least_kv(&sequence.job)).max();
+        self.pool.borrow_mut().set_floor(floor.unwrap_or(0));
+    }
+
+    /// Gives every sequence a KV slot for one more row. False if memory and disk cannot.
+    pub fn grow_by_a_row(&mut self, running: &mut [Sequence<B>]) -> Result<bool> {
+        grow_each(running, |sequence| sequence.kv.len() + 1)
+    }
+
+    /// Reserves for an open-ended answer's next tokens. Reserving for the whole context at admission
+    /// would leave room for few of them in a batch. False, with no change, if there is no memory.
+    pub fn extend_output(&mut self, sequence: &mut Sequence<B>) -> bool {
+        let (costs, ledger) = (&self.shared.costs, &self.shared.ledger);
+        let (generated, job) = (sequence.generated(), &mut sequence.job);
+        let (had_bytes, had_tokens) = (costs.running(job), job.reserved_tokens);
+        job.reserved_tokens = job.max_tokens.min(generated + RESERVED_TOKENS);
+        let own = costs.running(job) - had_bytes;
+        let output =
+            costs.queued(job) + costs.output_after(job, generated, sequence.output.text_bytes);
+        let output = output.saturating_sub(sequence.outbox.reserved_bytes());
+        if self.shared.device.is_none() {
+            self.pool.borrow_mut().make_room(0, own + output);
+        }
+        let [Ok(own), Ok(output)] = [own, output].map(|bytes| ledger.reserve(bytes)) else {
+            job.reserved_tokens = had_tokens;
+            return false;
+        };
+        sequence.memory.absorb(own);
+        sequence.outbox.pay_with(output);
+        true
+    }
+
+    /// Frees all that a pass of one row for each sequence can do without.
+    pub fn shrink(&mut self, running: &mut [Sequence<B>]) {
+        self.scratch.keep_batch_slots(running.len());
+        self.scratch.fit(Capacity::default(), 0);
+        for sequence in running {
+            sequence.kv.shrink(sequence.kv.len() + 1);
+            sequence.drafting.drop_cache();
+        }
+    }
+
+    /// Sizes the workspace and the caches for the scheduled rows. False if they do not fit.
+    pub fn allocate(
+        &mut self,
+        running: &mut [Sequence<B>],
+        needed: Capacity,
+        draft_wanted_bytes: u64,
+    ) -> Result<bool> {
+        let open = open_blocks(running, Sequence::slots);
+        let snapshot = Snapshot { draft_wanted_bytes, ..self.snapshot(running) };
+        let (limit, headroom) = (snapshot.pass_budget().beside(open), snapshot.headroom());
+        let has_trees = running.iter().any(|sequence| sequence.tree.riders() > 0);
+        if has_trees && self.scratch.bytes(needed) > limit {
+            return Ok(false);
+        }
+        running.iter_mut().for_each(|sequence| sequence.kv.shrink(sequence.slots()));
+        let more = open - running.iter().map(|it| it.kv.open_stacks()).sum::<usize>();
+        let others = more as u64 * self.block_bytes() + headroom;
+        // A workspace that can shrink does so before any block is spilled.
+        self.scratch.fit(needed, limit.min(self.scratch.ceiling().saturating_sub(others)));
+        let growth = self.scratch.bytes(needed).saturating_sub(self.scratch.held_bytes());
+        self.pool.borrow_mut().make_room(more, growth + headroom);
+        let slack = self.scratch.held_bytes();
+        Ok(grow_each(running, Sequence::slots)? && self.scratch.fit(needed, limit.min(slack)))
+    }
+
+    /// Evicts idle blocks that are no longer worth their memory, and takes spilled ones back into
+    /// memory that no weight has a use for.
+    pub fn rebalance(&mut self, pace: &Pace, headroom: u64) -> Result<()> {
+        let (spare, mut pool) = (self.shared.ledger.spare(), self.pool.borrow_mut());
+        let unwanted = spare.saturating_sub(self.weight_bytes + self.weight_bytes / 8);
+        let discount = if spare > self.weight_bytes { UNWANTED_PRICE } else { 1.0 };
+        let row_seconds = pace.compute.seconds(4 * PAGE_SLOTS) / (4 * PAGE_SLOTS) as f64;
+        pool.expire();
+        pool.charge_rent(Prices { byte_seconds: discount * pace.read_seconds(1), row_seconds });
+        // A little at a time, since no pass runs meanwhile.
+        let available = unwanted.min(self.shared.working().available());
+        pool.reload(available.saturating_sub(2 * headroom).min(GIB))
+    }
+
+    /// Tells callers that wait for memory how much they can have once this pass ends.
+    pub fn announce_yield(&self, running: &[Sequence<B>]) {
+        let bytes = self.scratch.optional_host_bytes().unwrap_or_else(|| {
+            let pool = self.pool.borrow();
+            let usage = pool.usage();
+            let open = open_blocks(running, |sequence| sequence.slots() + 1).max(running.len());
+            let trees: usize = running.iter().map(|it| KvLayout::pages(it.tree.riders())).sum();
+            let staying = (usage.resident + open - trees).saturating_sub(usage.spillable) as u64;
+            let kv = pool
+                .held_bytes()
+                .saturating_sub(pool.floor_bytes().max(staying * self.block_bytes()));
+            kv + self.scratch.held_bytes().saturating_sub(self.scratch.floor_bytes())
+        });
+        self.shared.ledger.set_yielding(bytes);
+    }
+
+    /// What an idle engine's blocks hold of the budget.
+    pub fn idle_kv_bytes(&self) -> u64 {
+        if self.shared.device.is_some() { 0 } else { self.pool.borrow().held_bytes() }
+    }
+
+    /// Gives back what passes took, once no request is left.
+    pub fn release(&mut self) {
+        self.shrink(&mut []);
+        self.set_floor(std::iter::empty());
+        let arrivals = self.snapshot(&[]).arrivals_bytes();
+        let mut pool = self.pool.borrow_mut();
+        pool.clear_fault();
+        pool.make_room(0, arrivals);
+        pool.tidy();
+        drop(pool);
+        self.shared.ledger.set_yielding(self.idle_kv_bytes());
+        system::release_free_pages();
+    }
+}
+
+/// The blocks that the sequences have open or will add, until each holds its `slots`.
+fn open_blocks<B: Backend>(
+    running: &[Sequence<B>],
+    slots: impl Fn(&Sequence<B>) -> usize,
+) -> usize {
+    running.iter().map(|sequence| sequence.kv.stacks_for(slots(sequence))).sum()
+}
+
+fn grow_each<B: Backend>(
+    running: &mut [Sequence<B>],
+    slots: impl Fn(&Sequence<B>) -> usize,
+) -> Result<bool> {
+    for sequence in running {
+        if !sequence.kv.grow(slots(sequence))? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,149 @@
+//! Prepares the next pass: memory for every sequence, then their rows, and then draft tokens.
+
+use queuellm_backend::{Backend, PAGE_SLOTS};
+use queuellm_base::error::Result;
+use queuellm_base::memory::Bytes;
+use queuellm_cache::KvLayout;
+use queuellm_models::Capacity;
+
+use super::Worker;
+use crate::Failure;
+use crate::scheduler::{MOST_ROWS, Snapshot, WorkspaceCosts, largest};
+use crate::speculation::{Offer, Speculator};
+use crate::validate::RESERVED_TOKENS;
+
+/// Idle KV blocks make way for the drafting of this many nodes.
+const EXPECTED_NODES: usize = 256;
+
+impl<B: Backend> Worker<B> {
+    pub(super) fn snapshot(&self) -> Snapshot<'_> {
+        let snapshot = self.memory.snapshot(&self.requests.running);
+        Snapshot { draft_wanted_bytes: self.draft_wanted_bytes(), ..snapshot }
+    }
+
+    fn draft_wanted_bytes(&self) -> u64 {
+        self.speculator.as_ref().map_or(0, |speculator| speculator.appetite(&self.requests.running))
+    }
+
+    /// Gives every open-ended answer memory for at least one more token. Where there is none, the
+    /// youngest are preempted, and in the end fail.
+    pub(super) fn extend_outputs(&mut self) {
+        let mut index = 0;
+        while let Some(sequence) = self.requests.running.get_mut(index) {
+            let left = sequence.job.reserved_tokens - sequence.generated();
+            // Extending early keeps draft trees at their full depth.
+            let is_due = sequence.job.reserved_tokens < sequence.job.max_tokens
+                && left < RESERVED_TOKENS / 2;
+            if !is_due || self.memory.extend_output(sequence) || left > 0 {
+                index += 1;
+                continue;
+            }
+            self.shrink();
+            if self.memory.extend_output(&mut self.requests.running[index]) {
+                index += 1;
+            } else if self.requests.running.len() > 1 {
+                self.requests.preempt_youngest();
+            } else {
+                let budget = Bytes(self.shared.ledger.limit());
+                let cause = format!("the answer has outgrown the {budget} memory budget");
+                match self.requests.paused.pop() {
+                    Some(youngest) => youngest.sequence.outbox.fail(Failure::Memory(cause)),
+                    None => self.fail_running(&Failure::Memory(cause)),
+                }
+            }
+        }
+    }
+
+    /// Gives every sequence a KV slot for one row. Where memory and disk cannot, the youngest are
+    /// preempted, and one that is left alone fails.
+    pub(super) fn secure_one_row_each(&mut self) -> Result<()> {
+        let mut has_shrunk = false;
+        while !self.memory.grow_by_a_row(&mut self.requests.running)? {
+            if !std::mem::replace(&mut has_shrunk, true) {
+                self.shrink();
+            } else if self.requests.running.len() > 1 {
+                self.requests.preempt_youngest();
+            } else {
+                let cause = self.memory.pool.borrow().fault().map(|fault| format!(": {fault}"));
+                self.fail_running(&Failure::Memory(format!(
+                    "the request's KV cache has outgrown the {} memory budget{}",
+                    Bytes(self.shared.working().limit()),
+                    cause.unwrap_or_else(|| " and the spill quota".into()),
+                )));
+            }
+        }
+        self.memory.scratch.keep_batch_slots(self.requests.running.len());
+        Ok(())
+    }
+
+    fn shrink(&mut self) {
+        self.speculator.iter_mut().for_each(Speculator::rest);
+        self.memory.shrink(&mut self.requests.running);
+    }
+
+    /// Decides every sequence's rows, drafts included, and allocates for them.
+    pub(super) fn plan(&mut self) -> Result<()> {
+        self.runner.refresh_expert_traffic();
+        let (snapshot, read_bytes) = (self.snapshot(), self.memory.read_bytes());
+        let seconds = |rows| self.runner.pace.prompt_seconds(rows, read_bytes);
+        let rows = snapshot.share_rows(self.settings.prefill_chunk, seconds);
+        let (base, open_blocks) = (snapshot.capacity(&rows), snapshot.open_blocks(&rows));
+        self.requests
+            .running
+            .iter_mut()
+            .zip(rows)
+            .for_each(|(sequence, rows)| sequence.rows = rows);
+
+        let mut nodes = self.draft(base, open_blocks)?;
+        // The estimate of a node's memory is rough, other threads reserve too, and disks fill.
+        while !self.allocate(base.plus(nodes))? {
+            if nodes == 0 {
+                self.requests.running.iter_mut().for_each(|sequence| sequence.rows = 1);
+                let is_allocated = self.allocate(Capacity::default())?;
+                assert!(is_allocated, "every sequence has memory for one row");
+                break;
+            }
+            nodes = Speculator::select(&mut self.requests.running, nodes * 15 / 16);
+        }
+        self.memory.announce_yield(&self.requests.running);
+        Ok(())
+    }
+
+    fn allocate(&mut self, needed: Capacity) -> Result<bool> {
+        let draft_wanted_bytes = self.draft_wanted_bytes();
+        self.memory.allocate(&mut self.requests.running, needed, draft_wanted_bytes)
+    }
+
+    /// Grows draft trees, and returns how many of their nodes are worth a row.
+    fn draft(&mut self, base: Capacity, open_blocks: usize) -> Result<usize> {
+        let Some(speculator) = &self.speculator else { return Ok(0) };
+        let (snapshot, memory, running) = (self.snapshot(), &self.memory, &self.requests.running);
+        // A tree's slots come first out of what is left of its sequence's last block.
+        let decoding = running.iter().filter(|sequence| sequence.is_at_its_tip());
+        let unfilled: usize = decoding.map(|it| it.slots().wrapping_neg() % PAGE_SLOTS).sum();
+        let (budget, own_bytes) = (snapshot.pass_budget(), speculator.node_bytes());
+        let most_nodes = largest(0, MOST_ROWS, |nodes| {
+            let blocks = open_blocks + KvLayout::pages(nodes.saturating_sub(unfilled));
+            snapshot.fits(budget, base.plus(nodes), blocks, nodes as u64 * own_bytes)
+        });
+        let drafting = most_nodes.min(EXPECTED_NODES) as u64 * own_bytes + snapshot.headroom();
+        memory.pool.borrow_mut().drop_idle_for(drafting);
+
+        // Memory for nodes is taken from resident weights, which costs reads.
+        let slot_bytes = self.shared.costs.kv.bytes_per_slot() + own_bytes;
+        let bytes =
+            |nodes: usize| memory.scratch.bytes(base.plus(nodes)) + nodes as u64 * slot_bytes;
+        let node_bytes = (bytes(64) - bytes(0)) / 64;
+        let for_weights = memory.bytes_for_weights(running).saturating_sub(bytes(0));
+        let (weight_bytes, kv_bytes) = (memory.weight_bytes, memory.pool.borrow().streamed_bytes());
+        let (pace, logits) = self.runner.lend_to_draft();
+        let byte_seconds = pace.byte_seconds(base.rows, for_weights >= weight_bytes);
+        let seconds = |nodes: usize| {
+            let resident = for_weights.saturating_sub(nodes as u64 * node_bytes);
+            pace.seconds(base.rows + nodes, weight_bytes.saturating_sub(resident) + kv_bytes)
+        };
+        let offer = Offer { most_nodes, seconds: &seconds, byte_seconds };
+        let speculator = self.speculator.as_mut().expect("checked above");
+        speculator.draft(&mut self.requests.running, &offer, &self.shared, logits)
+    }
+}
