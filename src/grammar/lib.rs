@@ -11,6 +11,7 @@ pub mod file;
 mod gbnf;
 mod location;
 mod mask;
+mod plain;
 mod schema;
 #[cfg(test)]
 mod tests;

@@ -25,6 +25,10 @@ impl TokenMask {
         Self { words: vec![0; vocabulary_size.div_ceil(32)] }
     }
 
+    pub(crate) fn from_words(words: Vec<u32>) -> Self {
+        Self { words }
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.words.iter().all(|&word| word == 0)
     }

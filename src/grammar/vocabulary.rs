@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::plain::{self, PlainTokens};
 use super::trie::TokenTrie;
 use super::{GrammarError, TokenMask};
 use queuellm_base::memory::{Ledger, Reservation};
@@ -27,6 +28,7 @@ pub struct Vocabulary {
     /// Control and end tokens, sorted by spelling.
     specials: Vec<TokenId>,
     pub(crate) trie: TokenTrie,
+    pub(crate) plain: PlainTokens,
     pub(crate) ends: Vec<TokenId>,
     /// The tokens that match characters.
     pub(crate) text: TokenMask,
@@ -69,8 +71,10 @@ impl Vocabulary {
     ) -> Result<Arc<Self>, GrammarError> {
         let size = tokens.len();
         let spelled: usize = tokens.clone().map(|(bytes, _)| bytes.len()).sum();
-        let tables = spelled + size * (size_of::<usize>() + 2);
-        let peak = tables + spelled * TokenTrie::BYTES_PER_NODE + size * BUILD_BYTES_PER_TOKEN;
+        let tables = spelled + size * (size_of::<usize>() + 3);
+        let others = tokens.clone().filter(|it| plain::length(it.0) == 0);
+        let nodes = spelled + others.map(|it| it.0.len()).sum::<usize>();
+        let peak = tables + nodes * TokenTrie::BYTES_PER_NODE + size * BUILD_BYTES_PER_TOKEN;
         let mut reservation = ledger.reserve(peak as u64)?;
 
         let mut spellings = Vec::with_capacity(spelled);
@@ -112,13 +116,16 @@ impl Vocabulary {
         });
         let tables =
             tables + commas.iter().map(|it| it.capacity() * size_of::<TokenId>()).sum::<usize>();
+        let plain = PlainTokens::new(&texts, size);
         let trie = TokenTrie::new(texts);
-        reservation.resize((tables + trie.nodes() * TokenTrie::BYTES_PER_NODE) as u64)?;
+        let nodes = trie.nodes() + plain.others.nodes();
+        reservation.resize((tables + nodes * TokenTrie::BYTES_PER_NODE) as u64)?;
         Ok(Arc::new(Self {
             spellings,
             offsets,
             specials,
             trie,
+            plain,
             ends,
             text,
             whole_text,

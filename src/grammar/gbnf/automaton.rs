@@ -82,6 +82,10 @@ pub struct Automaton {
     /// About how many alternatives can be open at once with no ambiguity. Limits grow with it.
     pub breadth: usize,
     pub has_classes: bool,
+    /// Sorted. From these nodes of a JSON string, any text that needs no escape may come.
+    pub free_text: Vec<NodeId>,
+    /// The entry of the procedure that reads any one character of a JSON string.
+    pub any_character: Option<NodeId>,
     /// What one mask may add to the cache in the strings of a schema.
     pub wide_mask_bytes: usize,
 }
@@ -134,6 +138,7 @@ impl Automaton {
             + size_of_val(&self.forks[..])
             + size_of_val(&self.calls[..])
             + size_of_val(&self.gates[..])
+            + size_of_val(&self.free_text[..])
             + size_of_val(&self.token_edges[..])
     }
 }

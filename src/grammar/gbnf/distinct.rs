@@ -46,6 +46,16 @@ pub struct Cursor {
     later: Vec<Entry>,
 }
 
+impl Cursor {
+    /// A clone that allocates nothing, once it has been used.
+    fn copied_from(&mut self, other: &Self) -> &mut Self {
+        (self.depth, self.lexeme, self.intact) = (other.depth, other.lexeme, other.intact);
+        self.entry.clone_from(&other.entry);
+        self.later.clone_from(&other.later);
+        self
+    }
+}
+
 /// The entries of the committed text, in the objects and sets that are still open.
 #[derive(Default)]
 pub struct Seen {
@@ -208,10 +218,11 @@ impl Seen {
         // A token does so by beginning an entry, which takes a comma,
         let is_first =
             self.entries.is_empty() && cursor.later.is_empty() && cursor.entry.is_empty();
+        let mut after = Cursor::default();
         for &token in &vocabulary.commas[usize::from(is_first)] {
             if mask.allows(token)
                 && self
-                    .read(machine, from, &mut cursor.clone(), vocabulary.spelling(token))?
+                    .read(machine, from, after.copied_from(&cursor), vocabulary.spelling(token))?
                     .is_none()
             {
                 forbid(&mut mask, token);
@@ -225,8 +236,8 @@ impl Seen {
         while let Some((node, position, cursor)) = waiting.pop() {
             let (allowed, children) = (machine.next_bytes(position), trie.children(node));
             for (child, &byte) in children.clone().zip(trie.bytes(children)) {
-                let mut after = cursor.clone();
                 if allowed.contains(byte) {
+                    let mut after = cursor.clone();
                     match self.read(machine, position, &mut after, &[byte])? {
                         Some(next) => waiting
                             .extend(self.is_repeating(&after).then_some((child, next, after))),

@@ -12,6 +12,8 @@ const SCRATCH_BYTES_PER_ITEM: usize = 64;
 pub struct Limits {
     /// Of the cache of states. One mask or token must fit it when it is otherwise empty.
     pub cache_bytes: usize,
+    /// Reserved beside the cache, for the moments when a table grows or the cache is replaced.
+    pub spare_bytes: usize,
     /// Items that one mask or token may follow, starting from an empty cache.
     pub work: usize,
     /// Items that may be open at one place in the text, those of its stacks included.
@@ -47,11 +49,14 @@ impl Limits {
     /// one for each option of a union, and it nests less deeply than what GBNF is used for.
     pub fn for_schema(automaton: &Automaton, vocabulary: &Vocabulary) -> Self {
         let for_size = (4 * automaton.bytes()).min(16 * vocabulary.trie.nodes());
+        let limits =
+            Self::with_cache(automaton.breadth, MIB / 2 + for_size + automaton.wide_mask_bytes);
         Self {
+            spare_bytes: limits.cache_bytes / 2,
             open_items: 1024 + 8 * automaton.breadth,
             masks: (16 + automaton.calls.len()).min(128),
             has_distinct: automaton.distinct.is_some(),
-            ..Self::with_cache(automaton.breadth, MIB / 2 + for_size + automaton.wide_mask_bytes)
+            ..limits
         }
     }
 
@@ -64,6 +69,7 @@ impl Limits {
     fn with_cache(breadth: usize, cache_bytes: usize) -> Self {
         Self {
             cache_bytes: cache_bytes + 512 * breadth,
+            spare_bytes: 0,
             work: 2_000_000 + 256 * breadth,
             open_items: 16_384 + 4 * breadth,
             masks: 0,
@@ -74,7 +80,7 @@ impl Limits {
 
     /// The most that the caches and working lists hold.
     pub fn bytes(&self, mask_bytes: u64) -> u64 {
-        (self.cache_bytes + self.open_items * SCRATCH_BYTES_PER_ITEM) as u64
+        (self.cache_bytes + self.spare_bytes + self.open_items * SCRATCH_BYTES_PER_ITEM) as u64
             + self.masks as u64 * mask_bytes
     }
 }

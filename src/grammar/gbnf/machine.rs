@@ -1,6 +1,7 @@
 //! Runs the automaton as a deterministic one, whose states are made when they are first reached.
 
 use std::collections::BinaryHeap;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -30,8 +31,9 @@ pub struct Machine {
     automaton: Arc<Automaton>,
     limits: Limits,
     pub store: Store,
-    /// Keyed by a set, and a byte to read from it or, from 256 on, a node to enter before it.
-    transitions: FxHashMap<(SetId, u32), Position>,
+    /// Keyed by a set, and a byte to read from it or, from 256 on, a node to enter before it. The
+    /// value is a position in eight bytes: node 0 returns, so it is never the one that is open.
+    transitions: FxHashMap<(SetId, u32), (Option<NonZeroU32>, SetId)>,
     work: usize,
     closure: Closure,
 }
@@ -100,6 +102,29 @@ impl Machine {
         nodes.find(|&node| node >= self.automaton.distinct) == Some(self.automaton.distinct)
     }
 
+    /// A count such that a text with nothing to escape may come if and only if it is no longer.
+    pub fn free_characters(&self, position: Position) -> Option<u32> {
+        let automaton = &self.automaton;
+        let is_free = |item: Item| automaton.free_text.binary_search(&item.node).is_ok();
+        if !automaton.free_text.is_empty() && self.open_items(position).any(is_free) {
+            return Some(u32::MAX);
+        }
+        let (character, mut count) = (automaton.any_character?, None);
+        for item in self.open_items(position) {
+            if item.node == character {
+                let left =
+                    |caller: &Item| call_at(automaton, caller).map_or(0, |it| caller.runs.left(it));
+                count = self.store.items(item.then).iter().map(left).max();
+            } else if !matches!(
+                automaton.node(item.node),
+                Node::Range { low: b'"', high: b'"', .. }
+            ) {
+                return None;
+            }
+        }
+        count.map(|after_this| after_this.saturating_add(1))
+    }
+
     pub fn open_items(&self, position: Position) -> impl Iterator<Item = Item> {
         let alone = position.node.map(|node| Item::new(node, position.set));
         let set = if alone.is_some() { EMPTY } else { position.set };
@@ -138,7 +163,7 @@ impl Machine {
             None => (from.set, byte.into()),
         };
         match self.transitions.get(&key) {
-            Some(&known) => Ok(Some(known)),
+            Some(&(node, set)) => Ok(Some(Position { node: node.map(NonZeroU32::get), set })),
             None => self.learn(key, from, byte),
         }
     }
@@ -158,7 +183,7 @@ impl Machine {
         let moved: Vec<_> = self.open_items(from).filter_map(follow).collect();
         self.charge(self.open_items(from).count())?;
         let position = self.close(&moved)?;
-        self.transitions.insert(key, position);
+        self.transitions.insert(key, (position.node.and_then(NonZeroU32::new), position.set));
         Ok(Some(position))
     }
 

@@ -69,9 +69,11 @@ impl TokenReader {
         machine: &mut Machine,
         from: Position,
     ) -> Result<(TokenMask, usize), Exhausted> {
-        let trie = &self.vocabulary.trie;
-        let mut mask = TokenMask::none(self.vocabulary.size());
-        let mut steps = 0;
+        let (plain, size) = (&self.vocabulary.plain, self.vocabulary.size());
+        let (trie, mut mask, mut steps) = match machine.free_characters(from) {
+            Some(count) => (&plain.others, plain.up_to(count), size / 32),
+            None => (&self.vocabulary.trie, TokenMask::none(size), 0),
+        };
         let mut waiting = Vec::with_capacity(64);
         waiting.push((TokenTrie::ROOT, from));
         while let Some((node, position)) = waiting.pop() {

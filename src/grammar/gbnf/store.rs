@@ -51,6 +51,11 @@ impl Runs {
         self.again(counter).filter(|_| has_room)
     }
 
+    /// How many more runs the repeat allows.
+    pub fn left(self, call: &Call) -> u32 {
+        call.max.filter(|_| self.0 >= 0).map_or(u32::MAX, |max| max - self.0 as u32)
+    }
+
     /// Whether this run is the last that the repeat allows.
     pub fn is_last(self, call: &Call) -> bool {
         call.max.is_some_and(|max| self.0 == max as i32)

@@ -168,10 +168,11 @@ impl<'a> Reader<'a, '_> {
         self.patterns.push(regular::search(source, at, self.meter)?)
     }
 
-    fn format(&mut self, member: &'a Member, into: &mut Keywords) -> Result<()> {
+    fn format(&mut self, json: &Json, member: &'a Member, into: &mut Keywords) -> Result<()> {
         let name = string(member)?;
         let Some(pattern) = formats::pattern(name) else {
-            if !formats::ANNOTATIONS.contains(&name) {
+            // zod gives each of its own formats a pattern.
+            if !formats::ANNOTATIONS.contains(&name) && json.get("pattern").is_none() {
                 let cause = || format!("the format \"{}\" is not enforced", one_line(name, 64));
                 self.warnings.add(member.value.at as usize, cause);
             }
@@ -227,7 +228,7 @@ impl<'a> Reader<'a, '_> {
                 return refuse(member.at, format!("the keyword \"{name}\" is not supported"));
             }
             _ if self.number_keyword(json, member, into)? => into.narrowed |= NUMBER,
-            _ if self.string_keyword(member, into)? => into.narrowed |= STRING,
+            _ if self.string_keyword(json, member, into)? => into.narrowed |= STRING,
             _ if self.array_keyword(json, member, into)? => into.narrowed |= ARRAY,
             _ if self.object_keyword(member, into)? => into.narrowed |= OBJECT,
             _ => {}
@@ -267,11 +268,16 @@ impl<'a> Reader<'a, '_> {
         Ok(true)
     }
 
-    fn string_keyword(&mut self, member: &'a Member, into: &mut Keywords) -> Result<bool> {
+    fn string_keyword(
+        &mut self,
+        json: &Json,
+        member: &'a Member,
+        into: &mut Keywords,
+    ) -> Result<bool> {
         match &*member.name {
             "minLength" | "maxLength" => narrow(&mut into.length, member)?,
             "pattern" => into.pattern = Some(self.pattern(string(member)?, member.value.at)?),
-            "format" => self.format(member, into)?,
+            "format" => self.format(json, member, into)?,
             _ => return Ok(false),
         }
         Ok(true)

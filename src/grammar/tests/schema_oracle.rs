@@ -35,6 +35,17 @@ fn sample(grammar: &Grammar, vocabulary: &Vocabulary, random: &mut Random) -> Op
     for _ in 0..MAX_TOKENS {
         let mask = matcher.mask(matcher.committed());
         let mask = mask.unwrap_or_else(|error| panic!("{error} after {}", text.escape_ascii()));
+        if random.below(16) == 0 {
+            for token in FIRST_TEXT..vocabulary.size() as TokenId {
+                let read = matcher.advance(matcher.committed(), token);
+                assert_eq!(
+                    read.is_ok(),
+                    mask.allows(token),
+                    "{token} after {}",
+                    text.escape_ascii()
+                );
+            }
+        }
         let mut tokens = allowed(&mask);
         if mask.allows(END) && (tokens.len() == 1 || random.below(6) == 0) {
             return Some(String::from_utf8(text).unwrap());

@@ -171,6 +171,37 @@ fn lengths_count_characters_and_leave_room_for_a_pattern_to_end() {
 }
 
 #[test]
+fn in_free_text_a_mask_allows_exactly_the_tokens_that_can_be_read() {
+    let long = "a".repeat(300);
+    let vocabulary =
+        bytes_and(&["ab", "año", "😀😀", "abcd", "ab\"", "a\\n", "a\n", "a\",", &long]);
+    for source in [
+        r#"{"maxLength": 4}"#,
+        r#"{"minLength": 3}"#,
+        r#"{"minLength": 2, "maxLength": 302}"#,
+        r#"{"anyOf": [{"maxLength": 2}, {"minLength": 3, "maxLength": 5}]}"#,
+        r#"{"anyOf": [{"maxLength": 2}, {"const": "aaabcd"}]}"#,
+        r#"{"pattern": "^aa[^b]"}"#,
+    ] {
+        let mut matcher = after(&schema(source, &vocabulary).unwrap(), &vocabulary, "\"");
+        for count in 0..6 {
+            let mask = matcher.mask(matcher.committed()).unwrap();
+            for token in FIRST_TEXT..vocabulary.size() as TokenId {
+                let read = matcher.advance(matcher.committed(), token);
+                assert_eq!(
+                    read.is_ok(),
+                    mask.allows(token),
+                    "{token} after {count} under {source}"
+                );
+            }
+            if matcher.commit(vocabulary.find(b"a").unwrap()).is_err() {
+                break;
+            }
+        }
+    }
+}
+
+#[test]
 fn keys_have_one_spelling_and_come_once() {
     language(
         r#"{"type": "object", "properties": {"año": {"type": "integer"}}}"#,

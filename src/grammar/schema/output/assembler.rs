@@ -37,6 +37,8 @@ pub struct Assembler {
     pub(super) forks: List<u32>,
     pub(super) calls: List<Call>,
     pub(super) gates: List<Gate>,
+    /// See [`Automaton::free_text`].
+    pub(super) free_text: List<NodeId>,
     /// Branches by the hash of their edges.
     branches: Table<u64, NodeId>,
     has_distinct: bool,
@@ -53,6 +55,7 @@ impl Assembler {
             forks: meter.list(),
             calls: meter.list(),
             gates: meter.list(),
+            free_text: meter.list(),
             branches: meter.table(),
             has_distinct: false,
             breadth: 0,
@@ -160,6 +163,7 @@ impl Assembler {
             forks: self.forks.into_vec()?,
             calls: self.calls.into_vec()?,
             gates: self.gates.into_vec()?,
+            free_text: self.free_text.into_vec()?,
             distinct: self.has_distinct.then_some(DISTINCT),
             breadth: self.breadth,
             ..Automaton::default()

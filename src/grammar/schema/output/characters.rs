@@ -96,12 +96,18 @@ impl Assembler {
         (1..dfa.len()).try_for_each(|_| self.allot().map(drop)).map(|()| first)
     }
 
+    fn note_free_text(&mut self, dfa: &Dfa, first: NodeId) -> Result<()> {
+        let free = dfa.free_states()?;
+        self.free_text.extend((first..).zip(free.iter()).filter(|it| *it.1).map(|it| it.0))
+    }
+
     /// The entry of a procedure that reads the characters as they are.
     pub fn verbatim(&mut self, dfa: &Dfa) -> Result<NodeId> {
         if dfa.is_empty() {
             return Ok(DEAD);
         }
         let first = self.allot_states(dfa)?;
+        self.note_free_text(dfa, first)?;
         let node = |state| if dfa.edges(state).is_empty() { RETURN } else { first + state };
         for state in 0..dfa.len() as u32 {
             let mut paths = self.meter.list();
@@ -125,6 +131,9 @@ impl Assembler {
             return Ok(DEAD);
         }
         let first = self.allot_states(dfa)?;
+        if max.is_none() {
+            self.note_free_text(dfa, first)?;
+        }
         for state in 0..dfa.len() as u32 {
             let close = dfa.accepts(state).then(|| Path::of("\"", RETURN));
             if max.is_none() {

@@ -99,7 +99,12 @@ pub fn write(schemas: &Schemas, spacing: Spacing) -> Result<Automaton> {
         };
     }
     writer.supplies.iter().try_for_each(|supply| supply.check(&live))?;
-    Ok(Automaton { wide_mask_bytes: writer.wide_mask_bytes, ..writer.out.finish(start, &live)? })
+    let any_character = writer.pieces.get(&Piece::Character).map(|it| it.entry);
+    Ok(Automaton {
+        any_character,
+        wide_mask_bytes: writer.wide_mask_bytes,
+        ..writer.out.finish(start, &live)?
+    })
 }
 
 impl<'a> Writer<'a> {

@@ -208,6 +208,30 @@ impl Dfa {
         Ok(distances)
     }
 
+    /// For each state, whether it can read any text that JSON does not escape.
+    pub fn free_states(&self) -> Result<List<bool>> {
+        let mut free = self.meter.filled(true, self.len())?;
+        let mut changed = true;
+        while std::mem::take(&mut changed) {
+            self.meter.work(self.edges.len())?;
+            for state in (0..self.len()).rev() {
+                // The first character for which no edge to a free state has been seen.
+                let mut wanted = 0x20;
+                for edge in self.edges(state as u32).iter().filter(|it| free[it.next as usize]) {
+                    if (edge.low..=edge.high).contains(&wanted) {
+                        wanted = match edge.high + 1 {
+                            escaped @ (0x22 | 0x5C) => escaped + 1,
+                            0xD800 => 0xE000,
+                            next => next,
+                        };
+                    }
+                }
+                changed |= wanted <= LAST && std::mem::take(&mut free[state]);
+            }
+        }
+        Ok(free)
+    }
+
     pub fn and(&self, other: &Self) -> Result<Self> {
         self.product(other, true)
     }
