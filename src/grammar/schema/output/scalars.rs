@@ -10,7 +10,11 @@ use crate::schema::regular::{self, Dfa};
 use crate::schema::shapes::Shape;
 
 /// A character of a string in any spelling, other than half of a surrogate pair.
-const CHARACTER: &str = r#"[^"\\\x00-\x1F]|\\["\\/bfnrt]|\\u([0-9a-cA-CefEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"#;
+const CHARACTER: &str = concat!(
+    r#"[^"\\\x00-\x1F]|\\["\\/bfnrt]"#,
+    r"|\\u([0-9a-cA-CefEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}",
+    r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
+);
 
 /// A state from which this many characters lead on lets much of a vocabulary through.
 const WIDE_STATE: u32 = 26;

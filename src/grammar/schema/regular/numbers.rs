@@ -16,7 +16,11 @@ const MAX_PLACES: i32 = 40;
 const ALPHABET: &[u8] = b"+-.0123456789Ee";
 
 /// Every spelling that cannot overflow a double.
-const ANY_NUMBER: &str = r"-?((0|[1-9]\d{0,39})(\.\d+)?([eE](-\d{1,3}|\+?[01]?\d\d?))?|[1-9](\.\d+)?[eE]\+?(2\d\d|30[0-7])|1(\.[0-6]\d*|\.7([0-8]\d*)?)?[eE]\+?308)";
+const ANY_NUMBER: &str = concat!(
+    r"-?((0|[1-9]\d{0,39})(\.\d+)?([eE](-\d{1,3}|\+?[01]?\d\d?))?",
+    r"|[1-9](\.\d+)?[eE]\+?(2\d\d|30[0-7])",
+    r"|1(\.[0-6]\d*|\.7([0-8]\d*)?)?[eE]\+?308)"
+);
 /// No two of these are the same number, nor the same double.
 const ONE_SPELLING: &str = r"-?(\d{1,15}|\d{1,9}\.\d{0,5}[1-9])";
 
