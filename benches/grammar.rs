@@ -226,7 +226,7 @@ impl Bench {
         let (grammar, time, compiling) = measure(|| self.compile(format, source));
         let compiled = (LIVE.load(Relaxed) - before) as f64 / 1e6;
         let (mean, _, growth) = measure(|| walk(&mut grammar.matcher(), &tokens));
-        let held = (grammar.memory_bytes() + grammar.matcher_bytes(tokens.len())) as f64 / 1e6;
+        let held = (grammar.memory_bytes() + grammar.matcher_bytes()) as f64 / 1e6;
         let reserved = grammar.peak_bytes() as f64 / 1e6;
         let (count, used, time) = (tokens.len(), compiled + growth, time.as_secs_f64() * 1e3);
         println!(

@@ -117,7 +117,7 @@ fn a_stream_adds_up_to_the_whole_answer() {
         let sums = Value::from(sums).to_string().replace(r#""delta":"#, r#""message":"#);
         assert_eq!(serde_json::from_str::<Value>(&sums).unwrap(), whole["choices"]);
         if path == CHAT {
-            let run = run_json(&model("thinker"), &["-n30", "Hello"]);
+            let run = run_json(&model("thinker"), &["-n30", "--seed=1", "Hello"]);
             assert_eq!(whole["choices"][0]["message"]["reasoning_content"], run["reasoning"]);
             assert_eq!(chunks[0]["object"], "chat.completion.chunk");
         }

@@ -67,20 +67,16 @@ impl GrammarSource {
     /// What one more request needs now. A grammar that is compiled stays so while this is held.
     pub(crate) fn need_now(&self) -> (u64, Option<Arc<Grammar>>) {
         let grammar = self.compiled.try_lock().and_then(|compiled| compiled.upgrade());
-        (grammar.as_deref().map_or(self.need.lock().bytes, matcher_bytes), grammar)
+        (grammar.as_deref().map_or(self.need.lock().bytes, Grammar::matcher_bytes), grammar)
     }
 
     /// What a request needs with nothing else running.
     pub(crate) fn need_alone(&self) -> Need {
         match self.loaded.lock().upgrade() {
-            Some(loaded) => Need { bytes: matcher_bytes(&loaded.grammar), is_lower_bound: false },
+            Some(loaded) => Need { bytes: loaded.grammar.matcher_bytes(), is_lower_bound: false },
             None => *self.need.lock(),
         }
     }
-}
-
-pub fn matcher_bytes(grammar: &Grammar) -> u64 {
-    grammar.matcher_bytes(0)
 }
 
 /// A grammar that stays compiled whether or not a request runs under it.
@@ -178,7 +174,7 @@ impl Grammars {
             Ok(grammar) => {
                 *compiled = Arc::downgrade(grammar);
                 let bytes =
-                    grammar.peak_bytes().max(grammar.memory_bytes() + matcher_bytes(grammar));
+                    grammar.peak_bytes().max(grammar.memory_bytes() + grammar.matcher_bytes());
                 *need = Need { bytes, is_lower_bound: false };
             }
             Err(GrammarError::Memory(shortfall)) => need.bytes = need.bytes.max(shortfall.wanted),

@@ -46,14 +46,20 @@ pub struct OutputRules {
     /// White space around a thought is no part of the answer.
     #[serde(default, skip_serializing_if = "is_default")]
     pub trims_answer: bool,
-    /// A schema allows white space between the parts of its JSON only if it asks for that.
+    /// The white space between the parts of JSON is fixed, unless the schema says otherwise.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub compact_json: bool,
+    pub fixes_json_spacing: bool,
 }
 
 impl OutputRules {
     pub(crate) fn new(is_reply: bool, opens_thinking: bool, stop_controls: Vec<TokenId>) -> Self {
-        Self { is_reply, opens_thinking, stop_controls, trims_answer: true, compact_json: true }
+        Self {
+            is_reply,
+            opens_thinking,
+            stop_controls,
+            trims_answer: true,
+            fixes_json_spacing: true,
+        }
     }
 }
 

@@ -127,7 +127,7 @@ impl Shared {
             return Ok(());
         };
         let format = source.format();
-        if format == Format::JsonSchema && !job.rules.compact_json {
+        if format == Format::JsonSchema && !job.rules.fixes_json_spacing {
             *source =
                 self.grammar_source(format, &grammar::with_flexible_whitespace(source.text()))?;
         }

@@ -111,7 +111,7 @@ impl Grammar {
     }
 
     /// An upper bound on one matcher's own memory, whatever its length. The engine reserves it.
-    pub fn matcher_bytes(&self, _max_tokens: usize) -> u64 {
+    pub fn matcher_bytes(&self) -> u64 {
         GbnfWalker::max_bytes(&self.compiled.limits)
     }
 

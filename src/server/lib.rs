@@ -115,7 +115,8 @@ fn load(
 ) -> Result<Arc<Loaded>> {
     let mut engine_settings = settings.engine()?;
     engine_settings.caller_bytes = caller_bytes + allowance::FIXED_BYTES;
-    engine_settings.grammars = registry::preloaded_sources(&settings.server);
+    engine_settings.grammars =
+        registry::preloaded_sources(&settings.server, settings.memory_budget());
     let engine = Engine::start(engine_settings)?;
     let grammars = Registry::open(&engine, &settings.server, state_dir)?;
     let metrics = RequestMetrics::new(&engine.info().name);

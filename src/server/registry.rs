@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::requests::check_name;
 use super::store::{Store, StoreError, label};
 use queuellm_base::error::{Result, bad_input};
+use queuellm_base::memory::MIB;
 use queuellm_config::ServerSettings;
 use queuellm_engine::{Engine, LoadedGrammar};
 use queuellm_grammar::{self as grammar, Format, GrammarError};
@@ -37,10 +38,16 @@ pub struct Entry {
     pub preloaded: bool,
 }
 
-/// The sources that the configuration names, for the engine to check its budget against. One that
-/// cannot be read is reported when it is loaded.
-pub fn preloaded_sources(settings: &ServerSettings) -> Vec<(Format, Arc<str>)> {
-    let sources = settings.grammars.values().filter_map(|path| grammar::file::read(path).ok());
+/// The sources that the configuration names, for the engine to check its budget against. A pipe can
+/// be read only once, and a large file only under the ledger, so those are left until they are loaded.
+pub fn preloaded_sources(settings: &ServerSettings, budget: u64) -> Vec<(Format, Arc<str>)> {
+    let files = settings.grammars.values().filter_map(|path| Some((path, path.metadata().ok()?)));
+    let mut left = (budget / 4).max(8 * MIB);
+    let small = files.filter(|(_, file)| {
+        let rest = left.checked_sub(MEMORY_PER_FILE_BYTE.saturating_mul(file.len()));
+        rest.filter(|_| file.is_file()).inspect(|&rest| left = rest).is_some()
+    });
+    let sources = small.filter_map(|(path, _)| grammar::file::read(path).ok());
     sources.map(|(format, source)| (format, source.into())).collect()
 }
 

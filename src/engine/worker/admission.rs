@@ -12,7 +12,6 @@ use queuellm_text::TokenId;
 use super::Worker;
 use super::requests::Paused;
 use crate::costs::RequestCosts;
-use crate::grammars::matcher_bytes;
 use crate::lock::Lock;
 use crate::scheduler::Candidate;
 use crate::sequence::Sequence;
@@ -112,7 +111,7 @@ impl<B: Backend> Worker<B> {
                 return true;
             }
         };
-        let needs = [own + grammar.as_deref().map_or(0, matcher_bytes), output];
+        let needs = [own + grammar.as_deref().map_or(0, Grammar::matcher_bytes), output];
         let [Ok(own), Ok(output)] = needs.map(|bytes| shared.ledger.reserve(bytes)) else {
             return false;
         };

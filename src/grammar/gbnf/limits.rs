@@ -42,7 +42,12 @@ impl Limits {
         // Only a class lets every prefix through, each perhaps into the middle of several terms.
         let per_prefix = if has_classes { 224 } else { 48 };
         let for_wide_masks = (8 * bytes).min(per_prefix * vocabulary.trie.nodes());
-        Self { masks: 128, ..Self::with_cache(breadth, 5 * MIB / 2 + for_wide_masks) }
+        // A table that grows is held twice for a moment, which matters once the cache is large.
+        Self {
+            masks: 128,
+            spare_bytes: for_wide_masks / 2,
+            ..Self::with_cache(breadth, 5 * MIB / 2 + for_wide_masks)
+        }
     }
 
     /// Far smaller, since each request may bring a schema of its own. JSON is read in one way, or in

@@ -110,7 +110,7 @@ fn a_grammar_holds_its_share_of_the_budget_until_it_is_dropped() {
     for (format, source) in [(Format::Gbnf, "root ::= [a-z]+"), (Format::JsonSchema, "{}")] {
         let grammar = Grammar::compile(format, source, &vocabulary, &ledger).unwrap();
         let (promised, held) = (ledger.promised(), grammar.memory_bytes());
-        assert!(held < 5 * MIB && grammar.matcher_bytes(256) < MIB);
+        assert!(held < 5 * MIB && grammar.matcher_bytes() < MIB);
         let matcher = grammar.matcher();
         drop(grammar);
         assert_eq!(ledger.promised(), promised);

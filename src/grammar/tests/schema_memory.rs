@@ -148,7 +148,7 @@ fn a_request_stays_within_what_its_grammar_and_matcher_hold() {
                 matcher.commit(token).unwrap();
             }
         });
-        let held = grammar.memory_bytes() + grammar.matcher_bytes(tokens.len());
+        let held = grammar.memory_bytes() + grammar.matcher_bytes();
         assert!(compiled + running <= held, "{compiled} + {running} of {held} for {source}");
     }
 }
@@ -166,7 +166,7 @@ fn the_need_that_is_named_is_enough() {
         let run = |budget| {
             let ledger = Ledger::new(budget);
             let grammar = Grammar::compile(format, source, &vocabulary, &ledger).ok()?;
-            ledger.reserve(grammar.matcher_bytes(1)).ok().map(drop)
+            ledger.reserve(grammar.matcher_bytes()).ok().map(drop)
         };
         assert!(run(need).is_some());
         assert_eq!(run(need - 1).is_none(), free > 0, "exact if there was room to translate");
