@@ -2,10 +2,12 @@
 #![allow(unsafe_code, reason = "an allocator is unsafe to implement")]
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 
+use memmap2::MmapMut;
+
 use super::LARGE_BLOCK_BYTES;
-use super::region::map_pages;
 
 /// No page is smaller, so a mapping has at least this alignment.
 const PAGE_ALIGNMENT: usize = 4096;
@@ -21,7 +23,8 @@ fn is_mapped(layout: Layout) -> bool {
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         match is_mapped(layout) {
-            true => map_pages(layout.size()).map_or(null_mut(), |start| start.as_ptr()),
+            true => MmapMut::map_anon(layout.size())
+                .map_or(null_mut(), |block| ManuallyDrop::new(block).as_mut_ptr()),
             // SAFETY: the caller's promises are the same.
             false => unsafe { System.alloc(layout) },
         }

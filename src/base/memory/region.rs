@@ -1,154 +1,102 @@
 //! Anonymous memory that goes back to the system the moment it is dropped.
-#![allow(unsafe_code, reason = "no safe wrapper can unmap a part of a mapping")]
 
-use std::ops::{Deref, DerefMut};
-use std::ptr::NonNull;
+use std::ops::{Deref, DerefMut, Range};
 
-use parking_lot::Mutex;
+use memmap2::MmapMut;
 
 use super::Bytes;
+use super::arena::Pages;
 use super::system::{PAGE_ENTRY_BYTES, page_bytes};
 use crate::error::{Result, failed};
 
-const HUGE_PAGE: usize = 2 << 20;
-/// An arena maps this much at a time.
-const ARENA_STEP: usize = 64 * HUGE_PAGE;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 
 /// Zeroed, page-aligned bytes, on huge pages where the system has them.
-pub struct Region {
-    start: NonNull<u8>,
-    len: usize,
-    /// The whole pages from `start` on that this region, and no other, has mapped.
-    mapped: usize,
-}
+pub struct Region(pub(super) Backing);
 
-// SAFETY: a region owns its bytes, as a `Box<[u8]>` does.
-unsafe impl Send for Region {}
-// SAFETY: a shared region gives out only shared slices.
-unsafe impl Sync for Region {}
+pub(super) enum Backing {
+    /// The bytes outside the range are never touched, so they are never resident.
+    Mapping(MmapMut, Range<usize>),
+    Arena(Pages),
+}
 
 impl Region {
     pub fn new(len: usize) -> Result<Self> {
-        let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
-        let mut whole = Self::map(len.max(1).saturating_add(slack))
-            .map_err(|cause| failed!("cannot allocate {}: {cause}", Bytes(len as u64)))?;
-        if slack > 0 {
-            drop(whole.take_front(whole.start.align_offset(HUGE_PAGE)));
-        }
-        let region = whole.take_front(len);
-        // Only whole huge pages are asked for: a partly used one would be resident in full.
-        #[cfg(target_os = "linux")]
-        for (len, advice) in
-            [(region.mapped, libc::MADV_NOHUGEPAGE), (len - len % HUGE_PAGE, libc::MADV_HUGEPAGE)]
-        {
-            if len > 0 {
-                // SAFETY: the range is the region's, and this advice changes none of its bytes.
-                // A kernel without huge pages refuses it, which costs speed and nothing else.
-                unsafe { libc::madvise(region.start.as_ptr().cast(), len, advice) };
-            }
-        }
-        Ok(region)
+        map_aligned(len).map(|(mapping, range)| Self(Backing::Mapping(mapping, range)))
     }
 
     /// What a region of `len` bytes adds to the resident set once it is filled.
     pub fn footprint(len: usize) -> u64 {
         (len.div_ceil(page_bytes()) * (page_bytes() + PAGE_ENTRY_BYTES)) as u64
     }
-
-    fn map(len: usize) -> std::io::Result<Self> {
-        let mapped = len.checked_next_multiple_of(page_bytes());
-        let mapped = mapped.ok_or(std::io::ErrorKind::OutOfMemory)?;
-        let start = map_pages(mapped).ok_or_else(std::io::Error::last_os_error)?;
-        Ok(Self { start, len: mapped, mapped })
-    }
-
-    /// Splits off the first `len` bytes, with the rest of their last page.
-    fn take_front(&mut self, len: usize) -> Self {
-        let front = Self { start: self.start, len, mapped: len.next_multiple_of(page_bytes()) };
-        self.mapped =
-            self.mapped.checked_sub(front.mapped).expect("the front is within the region");
-        // SAFETY: that is within the mapping, or at its end.
-        (self.start, self.len) = (unsafe { self.start.add(front.mapped) }, self.mapped);
-        front
-    }
 }
 
-/// New pages of zeros, for the caller to unmap.
-pub(super) fn map_pages(len: usize) -> Option<NonNull<u8>> {
-    let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
-    // SAFETY: a new anonymous mapping, at an address of the system's choice, aliases nothing.
-    let start = unsafe { libc::mmap(std::ptr::null_mut(), len, access, kind, -1, 0) };
-    NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED)
-}
-
-impl Drop for Region {
-    fn drop(&mut self) {
-        if self.mapped > 0 {
-            // SAFETY: the pages are this region's alone, and no borrow of them outlives it.
-            unsafe { libc::munmap(self.start.as_ptr().cast(), self.mapped) };
+/// A mapping, and `len` bytes of it that begin on a huge page if they can fill one.
+pub(super) fn map_aligned(len: usize) -> Result<(MmapMut, Range<usize>)> {
+    let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
+    let mapping = MmapMut::map_anon(len.saturating_add(slack))
+        .map_err(|cause| failed!("cannot allocate {}: {cause}", Bytes(len as u64)))?;
+    let start = if slack > 0 { mapping.as_ptr().align_offset(HUGE_PAGE) } else { 0 };
+    // Only whole huge pages are asked for: a partly used one would be resident in full.
+    // A kernel without huge pages refuses the advice, which costs speed and nothing else.
+    #[cfg(target_os = "linux")]
+    {
+        let _ = mapping.advise(memmap2::Advice::NoHugePage);
+        if slack > 0 {
+            let _ = mapping.advise_range(memmap2::Advice::HugePage, start, len - len % HUGE_PAGE);
         }
     }
+    Ok((mapping, start..start + len))
 }
 
 impl Deref for Region {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are mapped and initialised, and are borrowed with the region.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+        match &self.0 {
+            Backing::Mapping(mapping, range) => &mapping[range.clone()],
+            Backing::Arena(pages) => pages.bytes(),
+        }
     }
 }
 
 impl DerefMut for Region {
+    #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`, and the borrow is exclusive.
-        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
-    }
-}
-
-/// Cuts regions one after another from huge pages, so that one of any length lies wholly on them.
-/// A direct read pays for each scattered page: a virtual disk fills small ones five times slower.
-#[derive(Default)]
-pub struct Arena {
-    rest: Mutex<Option<Region>>,
-}
-
-impl Arena {
-    /// The most that is resident beyond its regions: the rest of the last one's huge page.
-    pub const OVERHEAD_BYTES: u64 = HUGE_PAGE as u64;
-
-    pub fn region(&self, len: usize) -> Result<Region> {
-        if len > ARENA_STEP / 4 {
-            return Region::new(len);
+        match &mut self.0 {
+            Backing::Mapping(mapping, range) => &mut mapping[range.clone()],
+            Backing::Arena(pages) => pages.bytes_mut(),
         }
-        let mut rest = self.rest.lock();
-        let fitting = rest.take().filter(|rest| rest.mapped >= len);
-        Ok(rest.insert(fitting.map_or_else(|| Region::new(ARENA_STEP), Ok)?).take_front(len))
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod tests {
     use super::*;
 
+    /// The flags that the kernel lists for the mapping at an address.
+    fn flags_at(byte: &u8) -> String {
+        let holds = |line: &str| {
+            let (start, end) = line.split(' ').next()?.split_once('-')?;
+            let [start, end] = [start, end].map(|edge| usize::from_str_radix(edge, 16).ok());
+            Some((start?..end?).contains(&std::ptr::from_ref(byte).addr()))
+        };
+        let listing = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let mut lines = listing.lines().skip_while(|line| holds(line) != Some(true));
+        lines.find(|line| line.starts_with("VmFlags")).unwrap().to_owned()
+    }
+
     #[test]
-    fn neighbours_in_an_arena_are_zeroed_aligned_and_freed_alone() {
-        let (arena, mut kept) = (Arena::default(), Vec::new());
-        let lens = [0, 1, 4097, 3_000_001, ARENA_STEP / 4, ARENA_STEP / 4 + 1];
-        for (mark, len) in (1..=31).zip(lens.into_iter().cycle()) {
-            let mut region = arena.region(len).unwrap();
-            assert!(region.len() == len && region.as_ptr().addr().is_multiple_of(page_bytes()));
-            for end in [0, len.saturating_sub(1)].into_iter().take(len.min(2)) {
-                assert_eq!(std::mem::replace(&mut region[end], mark), 0);
-            }
-            if mark % 5 < 3 {
-                kept.push((mark, region));
+    fn only_the_huge_pages_that_a_region_fills_are_asked_for() {
+        let (large, small) = (Region::new(2 * HUGE_PAGE + 1).unwrap(), Region::new(1).unwrap());
+        assert!(large.as_ptr().addr().is_multiple_of(HUGE_PAGE));
+        assert_eq!((large.len(), small.len()), (2 * HUGE_PAGE + 1, 1));
+        if std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists() {
+            let places = [&large[0], &large[2 * HUGE_PAGE - 1], &large[2 * HUGE_PAGE], &small[0]];
+            for (byte, advice) in places.into_iter().zip([" hg", " hg", " nh", " nh"]) {
+                assert!(flags_at(byte).contains(advice), "{}", flags_at(byte));
             }
         }
-        drop(arena);
-        for (mark, region) in kept.iter().filter(|(_, region)| !region.is_empty()) {
-            assert_eq!([region[0], region[region.len() - 1]], [*mark; 2]);
-        }
-        assert!(Region::new(usize::MAX).is_err());
     }
 }
