@@ -1,8 +1,11 @@
 //! Text files as editors and shells save them: UTF-8 or UTF-16, with or without a byte order mark.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
+
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::error::{Result, bad_input};
 use crate::memory::Bytes;
@@ -15,61 +18,72 @@ pub fn read_text(path: &Path, limit: usize) -> Result<String> {
 
 /// Reads at most `limit` bytes from what messages call `name`.
 pub fn read_text_from(source: impl Read, name: &str, limit: usize) -> Result<String> {
-    let mut bytes = Vec::new();
-    source
-        .take((limit as u64).saturating_add(1))
-        .read_to_end(&mut bytes)
-        .map_err(|error| bad_input!("cannot read {name}: {error}"))?;
-    if bytes.len() > limit {
+    let unreadable = |error| bad_input!("cannot read {name}: {error}");
+    let mut source = source.take((limit as u64).saturating_add(1));
+    let text = decode_all(&mut source).map_err(unreadable)?;
+    if source.limit() == 0 {
         return Err(bad_input!("{name} is larger than the limit of {}", Bytes(limit as u64)));
     }
-    decode(bytes).map_err(|problem| bad_input!("{name} {problem}; save it as UTF-8"))
-}
-
-#[derive(Clone, Copy)]
-pub enum Encoding {
-    Utf8,
-    /// With the function that puts a unit's bytes together.
-    Utf16(fn([u8; 2]) -> u16),
-}
-
-impl Encoding {
-    /// Tells it from a file's first four bytes, and gives the length of its byte order mark.
-    pub fn of(start: &[u8]) -> Result<(Self, usize), &'static str> {
-        let (little, big) = (Self::Utf16(u16::from_le_bytes), Self::Utf16(u16::from_be_bytes));
-        Ok(match start {
-            [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] => return Err("is UTF-32"),
-            [0xFF, 0xFE, ..] => (little, 2),
-            [0xFE, 0xFF, ..] => (big, 2),
-            // With no mark, UTF-16 shows in the zero halves of its first two characters.
-            [1..=0x7F, 0, 1..=0xFF, 0, ..] => (little, 0),
-            [0, 1..=0x7F, 0, 1..=0xFF, ..] => (big, 0),
-            [0xEF, 0xBB, 0xBF, ..] => (Self::Utf8, 3),
-            _ => (Self::Utf8, 0),
-        })
-    }
+    text.map_err(|problem| bad_input!("{name} {problem}; save it as UTF-8"))
 }
 
 /// The error says what the bytes are instead.
-pub fn decode(mut bytes: Vec<u8>) -> Result<String, String> {
-    match Encoding::of(&bytes)? {
-        (Encoding::Utf16(unit), mark) => return decode_utf16(&bytes[mark..], unit),
-        (Encoding::Utf8, mark) => drop(bytes.drain(..mark)),
-    }
-    String::from_utf8(bytes).map_err(|error| {
-        let (good, bad) = error.as_bytes().split_at(error.utf8_error().valid_up_to());
-        let line = 1 + good.iter().filter(|&&byte| byte == b'\n').count();
-        format!("is not UTF-8 text (byte {:#04x} on line {line})", bad[0])
-    })
+pub fn decode(bytes: Vec<u8>) -> Result<String, String> {
+    decode_all(&bytes[..]).map_err(|error| error.to_string())?
 }
 
-fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
-    let (pairs, []) = bytes.as_chunks() else {
-        return Err("is UTF-16 that ends in the middle of a character".into());
+fn decode_all(mut source: impl Read) -> io::Result<Result<String, String>> {
+    let (mut start, mut bytes) = (Vec::new(), Vec::new());
+    source.by_ref().take(4).read_to_end(&mut start)?;
+    let encoding = match Encoding::of(&start) {
+        Ok(encoding) => encoding,
+        Err(problem) => return Ok(Err(problem.into())),
     };
-    char::decode_utf16(pairs.iter().copied().map(unit))
-        .collect::<Result<_, _>>()
-        .map_err(|_| "is UTF-16 with half of a surrogate pair".into())
+    encoding.to_utf8(start.chain(source)).read_to_end(&mut bytes)?;
+    let line = |before: &[u8]| 1 + before.iter().filter(|&&byte| byte == b'\n').count();
+    if let Some(at) = encoding.find_replacement(&bytes) {
+        let line = line(&bytes[..at]);
+        return Ok(Err(format!("is UTF-16 with a broken character or U+FFFD on line {line}")));
+    }
+    Ok(String::from_utf8(bytes).map_err(|error| {
+        let (good, bad) = error.as_bytes().split_at(error.utf8_error().valid_up_to());
+        format!("is not UTF-8 text (byte {:#04x} on line {})", bad[0], line(good))
+    }))
+}
+
+#[derive(Clone, Copy)]
+pub struct Encoding(&'static encoding_rs::Encoding);
+
+impl Encoding {
+    /// Tells it from a file's first four bytes.
+    pub fn of(start: &[u8]) -> Result<Self, &'static str> {
+        Ok(Self(match start {
+            [0xFF, 0xFE, 0, 0] | [0, 0, 0xFE, 0xFF] => return Err("is UTF-32"),
+            // With no mark, UTF-16 shows in the zero halves of its first two characters.
+            [1..=0x7F, 0, 1..=0xFF, 0] => UTF_16LE,
+            [0, 1..=0x7F, 0, 1..=0xFF] => UTF_16BE,
+            _ => encoding_rs::Encoding::for_bom(start).map_or(UTF_8, |(marked, _)| marked),
+        }))
+    }
+
+    pub fn is_utf16(self) -> bool {
+        self.0 != UTF_8
+    }
+
+    /// Drops the byte order mark and transcodes UTF-16. UTF-8 passes unchecked.
+    pub fn to_utf8(self, source: impl Read) -> impl Read {
+        DecodeReaderBytesBuilder::new()
+            .encoding(self.is_utf16().then_some(self.0))
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(source)
+    }
+
+    /// Where [`Self::to_utf8`] has written U+FFFD, which is its only sign of broken UTF-16.
+    pub fn find_replacement(self, utf8: &[u8]) -> Option<usize> {
+        let mut triples = self.is_utf16().then(|| utf8.windows(3))?;
+        triples.position(|triple| triple == "\u{fffd}".as_bytes())
+    }
 }
 
 #[cfg(test)]
@@ -78,8 +92,9 @@ mod tests {
 
     #[test]
     fn every_usual_encoding_gives_the_same_text() {
-        let text = "root ::= \"é🦀\"\r\n";
-        for marked in [text.to_owned(), format!("\u{feff}{text}")] {
+        let rule = "root ::= \"é🦀\"\r\n";
+        for (mark, text) in [("", rule), ("\u{feff}", rule), ("\u{feff}", "a"), ("\u{feff}", "")] {
+            let marked = format!("{mark}{text}");
             let little = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
             let big = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
             for bytes in [little, big, marked.into_bytes()] {
@@ -92,8 +107,13 @@ mod tests {
     fn other_encodings_are_refused_with_the_place() {
         let error = read_text_from(&b"one\ncaf\xe9"[..], "it", 100).unwrap_err().to_string();
         assert_eq!(error, "it is not UTF-8 text (byte 0xe9 on line 2); save it as UTF-8");
-        assert!(decode(vec![0xFF, 0xFE, b'a']).is_err());
-        assert!(decode(vec![0xFF, 0xFE, 0x00, 0xD8]).is_err());
+        assert!(decode(b"\xef\xbb\xbfcaf\xe9".into()).unwrap_err().contains("byte 0xe9"));
+        assert_eq!(decode(b"\xff\xfe\0\0a\0\0\0".into()).unwrap_err(), "is UTF-32");
+        for rest in [&b"a"[..], b"\0\xd8", b"\0\xd8a\0", b"\0\xdca\0", b"\xfd\xff"] {
+            let error = decode([b"\xff\xfe\n\0", rest].concat()).unwrap_err();
+            assert_eq!(error, "is UTF-16 with a broken character or U+FFFD on line 2");
+        }
+        assert_eq!(decode("\u{fffd}".into()).unwrap(), "\u{fffd}");
     }
 
     #[test]

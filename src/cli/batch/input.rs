@@ -2,8 +2,7 @@
 
 use std::cell::OnceCell;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Cursor, Read};
-use std::ops::Range;
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use super::storage::{Part, scratch_file};
@@ -23,8 +22,8 @@ pub struct Input {
     /// A longer line is cut here.
     pub line_limit: usize,
     file: File,
-    /// The text, as far as it went when the file was opened.
-    range: Range<u64>,
+    /// How far the text went when the file was opened.
+    length: u64,
     encoding: Encoding,
     /// For a regular file: its path, and the digest of what it held when it was opened.
     original: Option<(PathBuf, u64)>,
@@ -61,12 +60,15 @@ impl Input {
         if let [0x1F, 0x8B, ..] | [b'P', b'K', 3, 4] | [0x28, 0xB5, 0x2F, 0xFD] = start[..] {
             return Err(bad_input!("{name} is compressed: unpack it, or pipe it to --input -"));
         }
-        let (encoding, mark) = Encoding::of(&start)
+        let encoding = Encoding::of(&start)
             .map_err(|problem| bad_input!("{name} {problem}; save it as UTF-8"))?;
         let digest = is_regular.then(|| Part(&file, 0..length).digest()).transpose();
         let original = digest.map_err(unreadable)?.map(|digest| (path.to_owned(), digest));
-        let (range, count) = (mark as u64..length, OnceCell::new());
-        Ok(Self { name, line_limit, file, range, encoding, original, count })
+        // A tool that knows no UTF-16 adds a last newline of one byte.
+        let mut odd = Vec::new();
+        Part(&file, length & !1..length).read_to_end(&mut odd).map_err(unreadable)?;
+        let length = length - u64::from(encoding.is_utf16() && odd == b"\n");
+        Ok(Self { name, line_limit, file, length, encoding, original, count: OnceCell::new() })
     }
 
     /// Fails if the path now holds other text, which may have lines that were not answered. A file
@@ -88,13 +90,7 @@ impl Input {
     }
 
     pub fn lines(&self) -> Lines<'_> {
-        let bytes = Part(&self.file, self.range.clone());
-        let text: Box<dyn Read> = match self.encoding {
-            Encoding::Utf8 => Box::new(bytes),
-            Encoding::Utf16(unit) => {
-                Box::new(FromUtf16 { bytes, unit, decoded: Cursor::default() })
-            }
-        };
+        let text: Box<dyn Read> = Box::new(self.encoding.to_utf8(Part(&self.file, 0..self.length)));
         Lines { input: self, text: BufReader::with_capacity(64 << 10, text), number: 0, given: 0 }
     }
 }
@@ -131,6 +127,9 @@ impl Lines<'_> {
                     line.bytes.drain(..BYTE_ORDER_MARK.len());
                 }
                 line.bytes.pop_if(|last| *last == END_MARK);
+                if let Some(at) = self.input.encoding.find_replacement(&line.bytes) {
+                    line.bytes[at] = BROKEN;
+                }
                 return Ok(Some(line));
             }
         }
@@ -157,47 +156,6 @@ impl Iterator for Lines<'_> {
     }
 }
 
-struct FromUtf16<'a> {
-    bytes: Part<'a>,
-    unit: fn([u8; 2]) -> u16,
-    decoded: Cursor<Vec<u8>>,
-}
-
-impl FromUtf16<'_> {
-    fn decode_more(&mut self) -> io::Result<Vec<u8>> {
-        const BLOCK_BYTES: usize = 16 << 10;
-        let mut block = Vec::with_capacity(BLOCK_BYTES);
-        (&mut self.bytes).take(BLOCK_BYTES as u64).read_to_end(&mut block)?;
-        // The first half of a pair waits for the next block.
-        let last =
-            block.last_chunk().filter(|_| block.len() == BLOCK_BYTES).copied().map(self.unit);
-        if let Some(0xD800..0xDC00) = last {
-            block.truncate(BLOCK_BYTES - 2);
-            self.bytes.1.start -= 2;
-        }
-        let (pairs, odd) = block.as_chunks();
-        let mut text = Vec::new();
-        for letter in char::decode_utf16(pairs.iter().copied().map(self.unit)) {
-            match letter {
-                Ok(letter) => text.extend(letter.encode_utf8(&mut [0; 4]).bytes()),
-                Err(_) => text.push(BROKEN),
-            }
-        }
-        // A tool that knows no UTF-16 adds a last newline of one byte.
-        text.extend(odd.iter().map(|&byte| if byte == b'\n' { byte } else { BROKEN }));
-        Ok(text)
-    }
-}
-
-impl Read for FromUtf16<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.decoded.fill_buf()?.is_empty() {
-            self.decoded = Cursor::new(self.decode_more()?);
-        }
-        self.decoded.read(buffer)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -216,6 +174,15 @@ mod tests {
         let lines = lines_of("a\r\n\r\n \t\nb\rlong line\n\u{feff}c\n\u{1a}".as_bytes(), 4);
         let expected = [(1, "a", false), (4, "b", false), (5, "long", true), (6, "c", false)];
         assert_eq!(lines, expected.map(|(number, text, cut)| (number, text.to_owned(), cut)));
+    }
+
+    #[test]
+    fn broken_utf16_spoils_only_its_own_line() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, b"\xff\xfea\0\n\0b\0\0\xd8\n\0c\0\n").unwrap();
+        let input = Input::open(file.path(), 9, &std::env::temp_dir()).unwrap();
+        let texts = input.lines().map(|line| String::from_utf8(line.unwrap().bytes).ok());
+        assert_eq!(Vec::from_iter(texts), [Some("a".into()), None, Some("c".into())]);
     }
 
     #[test]
