@@ -3,8 +3,9 @@
 //! Any program may move `refs/main`, so this is kept apart from it, in `queuellm.json`. Each pinned
 //! commit also gets a ref, because `hf cache prune` deletes the snapshots that have none.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -95,10 +96,13 @@ fn set_refs(repository: &Repository, pins: &[Pin]) -> io::Result<()> {
 
 /// Writes a file of the repository in one step.
 pub fn replace(repository: &Repository, path: &Path, content: &[u8]) -> io::Result<()> {
-    let draft = repository.folder.join(format!(".draft-{}", std::process::id()));
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let mut file = File::create(&draft)?;
-    file.write_all(content)?;
-    file.sync_all()?;
-    fs::rename(&draft, path)
+    // Users may share a cache, so the umask decides who can read the file.
+    let mut draft = tempfile::Builder::new()
+        .prefix(".draft-")
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(&repository.folder)?;
+    draft.write_all(content)?;
+    draft.as_file().sync_all()?;
+    Ok(draft.into_temp_path().persist(path)?)
 }

@@ -6,6 +6,8 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use tempfile::TempPath;
+
 use super::backup::{BackedFile, write_record};
 use super::job::Job;
 use super::record;
@@ -117,25 +119,23 @@ fn unwritable(name: &str) -> impl Fn(io::Error) -> Error {
 
 /// Replaces the file in one step, so that a crash leaves either the old one or the new.
 fn rewrite(path: &Path, old: &File, job: &Job, held: &Held) -> io::Result<File> {
-    let draft = path.with_added_extension("queuellm-tmp");
+    // The draft has one name, so crashes leave at most one such file.
+    let draft = TempPath::try_from_path(path.with_added_extension("queuellm-tmp"))?;
     let _ = fs::remove_file(&draft);
-    let write = || {
-        let file = open_locked(&draft, true)?;
-        file.set_permissions(old.metadata()?.permissions())?;
-        let mut copy = BufWriter::new(file);
-        for line in record::read_all(old, held.whole_bytes) {
-            let line = line?;
-            if resume::stays(&line, job).map_err(io::Error::other)? {
-                io::copy(&mut Part(old, line.bytes), &mut copy)?;
-                copy.write_all(if line.is_ended { b"" } else { b"\n" })?;
-            }
+    let file = open_locked(&draft, true)?;
+    file.set_permissions(old.metadata()?.permissions())?;
+    let mut copy = BufWriter::new(file);
+    for line in record::read_all(old, held.whole_bytes) {
+        let line = line?;
+        if resume::stays(&line, job).map_err(io::Error::other)? {
+            io::copy(&mut Part(old, line.bytes), &mut copy)?;
+            copy.write_all(if line.is_ended { b"" } else { b"\n" })?;
         }
-        let file = copy.into_inner()?;
-        file.sync_all()?;
-        fs::rename(&draft, path)?;
-        sync_folder(folder_of(path)).map(|()| file)
-    };
-    write().inspect_err(|_| drop(fs::remove_file(&draft)))
+    }
+    let file = copy.into_inner()?;
+    file.sync_all()?;
+    draft.persist(path)?;
+    sync_folder(folder_of(path)).map(|()| file)
 }
 
 pub struct Output {

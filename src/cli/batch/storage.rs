@@ -1,19 +1,17 @@
 //! Scratch files, locked files, and reading a part of a file.
 
 use std::fs::{self, File, TryLockError};
-use std::hash::{BuildHasher, Hasher, RandomState};
+use std::hash::Hasher;
 use std::io::{self, Read};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use queuellm_base::error::{Result, bad_input};
 
 /// A file with no name, which goes when the process does.
 pub fn scratch_file(folder: &Path) -> Result<File> {
-    let path = folder.join(format!(".queuellm-{:016x}", RandomState::new().hash_one(())));
-    let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path);
-    file.and_then(|file| fs::remove_file(&path).map(|()| file))
+    tempfile::tempfile_in(folder)
         .map_err(|error| bad_input!("cannot write in the folder {folder:?}: {error}"))
 }
 

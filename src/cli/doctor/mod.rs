@@ -7,7 +7,9 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
+
+use tempfile::TempDir;
 
 use runs::Runs;
 use table::Table;
@@ -56,7 +58,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         None => Settings::load(&EngineFlags::default())?.state_dir()?,
     };
     interrupt::defer();
-    let outcome = Scratch::new(&parent, args.size).and_then(|scratch| examine(args, &scratch.0));
+    let outcome = scratch_folder(&parent, args.size).and_then(|folder| {
+        let outcome = examine(args, folder.path());
+        if let Err(cause) = folder.close() {
+            output::note(format_args!("warning: cannot remove the scratch folder: {cause}"));
+        }
+        outcome
+    });
     interrupt::deliver();
     let failures = outcome?;
     if failures > 0 {
@@ -193,33 +201,17 @@ fn measure_disk(folder: &Path) -> Result<String> {
     Ok(format!("{rate:.2} GB/s over {}, {} I/O", Bytes(len), files.mode()))
 }
 
-/// A new folder, which is removed with all that it holds.
-struct Scratch(PathBuf);
-
-impl Scratch {
-    fn new(parent: &Path, bytes: u64) -> Result<Self> {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
-        let unusable = |cause| bad_input!("cannot write in {parent:?}: {cause}; give --dir");
-        // A relative path might be taken for a hub id or for an option.
-        let parent = std::path::absolute(parent).map_err(unusable)?;
-        let folder = parent.join(format!("doctor-{}-{now}", std::process::id()));
-        fs::create_dir_all(&parent).and_then(|()| fs::create_dir(&folder)).map_err(unusable)?;
-        let scratch = Self(folder);
-        match disk::free_bytes(&parent) {
-            Some(free) if free < bytes => Err(bad_input!(
-                "{parent:?} has {} free, and the model takes {}; give --dir or a smaller --size",
-                Bytes(free),
-                Bytes(bytes)
-            )),
-            _ => Ok(scratch),
-        }
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        if let Err(cause) = fs::remove_dir_all(&self.0) {
-            output::note(format_args!("warning: cannot remove {:?}: {cause}", self.0));
-        }
+/// A new folder with room for `bytes`. Its path is absolute, and so is no hub id or option.
+fn scratch_folder(parent: &Path, bytes: u64) -> Result<TempDir> {
+    let folder = fs::create_dir_all(parent)
+        .and_then(|()| TempDir::with_prefix_in("doctor-", parent))
+        .map_err(|cause| bad_input!("cannot write in {parent:?}: {cause}; give --dir"))?;
+    match disk::free_bytes(parent) {
+        Some(free) if free < bytes => Err(bad_input!(
+            "{parent:?} has {} free, and the model takes {}; give --dir or a smaller --size",
+            Bytes(free),
+            Bytes(bytes)
+        )),
+        _ => Ok(folder),
     }
 }
