@@ -12,8 +12,10 @@ use queuellm_text::{Message, Tokenizer};
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const TEXT_BYTES: usize = 1_000_000;
-/// Prose, then what costs most: one long word, a token for each byte, tags, and text that NFC expands.
-const REPEATED: [&str; 6] = ["The sky is blue. ", " ", "1", "<", "日", "\u{1D160}"];
+/// Prose, then what costs most: one long word, a token for each byte, tags, a word for each
+/// byte, and text that normalisers expand.
+const REPEATED: [&str; 9] =
+    ["The sky is blue. ", " ", "1", "<", "<1", "日", "한", "\u{1D160}", "\u{FDFA}<1<1<1<1<1<1<1<1"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     system::configure_allocator();

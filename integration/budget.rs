@@ -1,8 +1,8 @@
 //! The second promise: the peak resident set stays within `--memory`, and so does the page cache.
 
 use crate::support::{
-    arg, json_of, long_model, model, output_and_peak_rss, random_deepseek, random_model, refusal,
-    run_command, run_json, stderr_of, temp_dir,
+    arg, copy_model, fixture, json_of, long_model, model, output_and_peak_rss, random_deepseek,
+    random_model, refusal, run_command, run_json, stderr_of, temp_dir,
 };
 use crate::weights::random_quantised_models;
 
@@ -43,6 +43,26 @@ fn the_smallest_budget_works_and_spare_memory_saves_reads() {
 
     let reads = [0, 80, 160].map(|spare| run_within(smallest + spare, model, &args));
     assert!(reads[0] > 90 * MIB && reads[1] < reads[0] - 30 * MIB && reads[2] == 0, "{reads:?}");
+}
+
+#[test]
+fn the_smallest_budget_holds_the_tokenizers_crates_work() {
+    let folder = copy_model("llama");
+    let (model, path) = (arg(folder.path()), folder.path().join("tokenizer.json"));
+    for name in ["unigram-bytes", "wordpiece", "bpe-lowercase"] {
+        std::fs::copy(fixture(&format!("tokenizers/{name}/tokenizer.json")), &path).unwrap();
+        for unit in ["<1", "한"] {
+            let args = ["--raw", &unit.repeat(60_000 / unit.len())];
+            let smallest = smallest_budget(model, &args);
+            let mut command = run_command(model, &args);
+            let (output, peak) =
+                output_and_peak_rss(command.arg(format!("--memory={smallest}MiB")));
+            assert!(peak <= smallest * MIB, "{name}, {unit}: {peak} bytes in {smallest} MiB");
+            // The whole text was encoded, whether or not its tokens then fit.
+            let message = stderr_of(&output);
+            assert!(output.status.success() || message.contains("context of"), "{message}");
+        }
+    }
 }
 
 #[test]

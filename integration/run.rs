@@ -8,7 +8,8 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 
 use crate::support::{
-    arg, json_of, model, queuellm, refusal, run_command, run_json, stderr_of, temp_dir,
+    arg, copy_model, fixture, json_of, model, queuellm, refusal, run_command, run_json, stderr_of,
+    temp_dir,
 };
 
 /// `queuellm run --model MODEL ARGS`, which streams text.
@@ -233,4 +234,14 @@ fn a_signal_ends_the_run_as_that_signal() {
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     assert!(Command::new("sh").args(["-c", &format!("kill {}", child.id())]).status().is_ok());
     assert_eq!(child.wait_with_output().unwrap().status.signal(), Some(libc::SIGTERM));
+}
+
+#[test]
+fn a_grammar_holds_with_a_unigram_tokenizer() {
+    let folder = copy_model("llama");
+    let (tokenizer, grammar) = (folder.path().join("tokenizer.json"), folder.path().join("a.gbnf"));
+    std::fs::copy(fixture("tokenizers/unigram-bytes/tokenizer.json"), tokenizer).unwrap();
+    std::fs::write(&grammar, "root ::= \"the 🦀 weights\\n\"").unwrap();
+    let args = ["--max-tokens=40", "--raw", "--grammar", arg(&grammar), "hello"];
+    assert_eq!(run_json(arg(folder.path()), &args)["text"], "the 🦀 weights\n");
 }

@@ -59,7 +59,7 @@ fn a_folder_is_checked_as_if_it_were_here() {
 
     for (file, key, value, cause) in [
         ("config.json", "/num_hidden_layers", json!(99), "is missing"),
-        ("tokenizer.json", "/model/type", json!("Unigram"), "only BPE is supported"),
+        ("tokenizer.json", "/model/type", json!("Trigram"), "unsupported kind"),
     ] {
         let mut settings = support::read_json(&folder.path().join(file));
         *settings.pointer_mut(key).unwrap() = value;

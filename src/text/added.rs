@@ -17,6 +17,8 @@ pub struct AddedToken {
     pub rstrip: bool,
     /// It does not match inside a word.
     pub single_word: bool,
+    /// It is looked for after normalisation. Only [`crate::pipeline`] heeds this.
+    pub normalized: bool,
 }
 
 impl AddedToken {

@@ -4,6 +4,7 @@ mod added;
 mod bpe;
 mod chat;
 pub mod date;
+mod pipeline;
 mod reasoning;
 mod source;
 mod stream;

@@ -1,11 +1,12 @@
 //! A model's tokenizer: text and conversations to token ids, and ids to bytes.
 
 use super::added::AddedTokens;
-use super::bpe::{Bpe, Scratch};
-use super::source::{self, Definition};
+use super::bpe::Scratch;
+use super::pipeline::Pipeline;
+use super::source::{self, Definition, Encoder};
 use super::template::Template;
 use super::vocabulary::{Alphabet, Kind, Vocabulary};
-use super::words::{Space, Words, spaces_after_text};
+use super::words::{Space, spaces_after_text};
 use super::{ChatOptions, Message, ReasoningFamily, ThinkingMarks, TokenId, chat, reasoning};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Bytes, KIB, MIB};
@@ -33,8 +34,7 @@ const MAX_WORD_BYTES: u64 = MIB;
 pub struct Tokenizer {
     vocabulary: Vocabulary,
     added: AddedTokens,
-    words: Words,
-    bpe: Bpe,
+    encoder: Encoder,
     /// The token that every text starts with, if the model wants one.
     bos: Option<TokenId>,
     end_tokens: Vec<TokenId>,
@@ -46,14 +46,9 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn load(source: TextSource) -> Result<Self> {
-        let Definition { vocabulary, added, mut words, bpe, usage } = source::definition(&source)?;
+        let Definition { vocabulary, added, mut encoder, usage } = source::definition(&source)?;
         let added = AddedTokens::new(added);
         let ids = 0..vocabulary.size() as TokenId;
-        let mut pieces = ids.clone().filter(|&id| vocabulary.kind(id) == Kind::Piece);
-        words.cut_before_spaces = vocabulary.alphabet() == Alphabet::SentencePiece
-            && !bpe.whole_words
-            && pieces.all(|id| spaces_after_text(vocabulary.bytes(id)).next().is_none());
-
         let known_ends = END_SPELLINGS.iter().filter_map(|spelling| added.get(spelling));
         let mut end_tokens = usage.end_tokens;
         end_tokens.extend(known_ends.filter(|token| token.is_control()).map(|token| token.id));
@@ -62,6 +57,18 @@ impl Tokenizer {
         end_tokens.dedup();
         if let Some(bos) = usage.bos.filter(|id| !ids.contains(id)) {
             return Err(bad_input!("the tokenizer's BOS token, {bos}, is not in its vocabulary"));
+        }
+        match &mut encoder {
+            Encoder::Bpe(words, bpe) => {
+                let mut pieces = ids.filter(|&id| vocabulary.kind(id) == Kind::Piece);
+                words.cut_before_spaces = vocabulary.alphabet() == Alphabet::SentencePiece
+                    && !bpe.whole_words
+                    && pieces.all(|id| spaces_after_text(vocabulary.bytes(id)).next().is_none());
+            }
+            // A rare character in a message must not end its turn.
+            Encoder::Pipeline(pipeline) => {
+                pipeline.unknown.take_if(|id| end_tokens.contains(id) || usage.bos == Some(*id));
+            }
         }
         let (thinking_marks, reasoning_family) =
             reasoning::identify(&added, usage.template.as_deref().unwrap_or_default());
@@ -72,8 +79,7 @@ impl Tokenizer {
         Ok(Self {
             vocabulary,
             added,
-            words,
-            bpe,
+            encoder,
             bos: usage.bos,
             end_tokens,
             thinking_marks,
@@ -101,7 +107,8 @@ impl Tokenizer {
 
     /// The pre-tokenizer that is used in place of what the model's files say.
     pub fn correction(&self) -> Option<&'static str> {
-        self.words.correction
+        let Encoder::Bpe(words, _) = &self.encoder else { return None };
+        words.correction
     }
 
     /// One more than the highest id.
@@ -124,7 +131,11 @@ impl Tokenizer {
 
     /// Text that continues other text: no BOS, no added space, no control tokens.
     pub fn encode_fragment(&self, text: &str) -> Result<Vec<TokenId>> {
-        self.encode(text, [Space::Never; 2], |_| false)
+        let tokens = self.encode(text, true, |_| false)?;
+        Ok(match self.encoder {
+            Encoder::Bpe(..) => tokens,
+            Encoder::Pipeline(_) => Pipeline::respell(&self.vocabulary, text, tokens),
+        })
     }
 
     fn encode_prompt(
@@ -132,8 +143,7 @@ impl Tokenizer {
         text: &str,
         may_control: impl Fn(usize) -> bool,
     ) -> Result<Vec<TokenId>> {
-        let spaces = [self.words.space_at_start, self.words.space_after_token];
-        let mut tokens = self.encode(text, spaces, may_control)?;
+        let mut tokens = self.encode(text, false, may_control)?;
         if let Some(bos) = self.bos {
             let spelled = tokens.iter().take_while(|&&id| id == bos).count();
             tokens.splice(..spelled, [bos]);
@@ -145,7 +155,7 @@ impl Tokenizer {
     fn encode(
         &self,
         text: &str,
-        [mut space, space_after_token]: [Space; 2],
+        is_fragment: bool,
         may_control: impl Fn(usize) -> bool,
     ) -> Result<Vec<TokenId>> {
         if text.len() as u64 > MAX_TEXT_BYTES {
@@ -155,17 +165,32 @@ impl Tokenizer {
         loop {
             let found = self.added.find(text, done, &may_control);
             let stretch = &text[done..found.as_ref().map_or(text.len(), |(_, span)| span.start)];
-            self.words.split(stretch, self.vocabulary.alphabet(), space, &mut |word| {
-                if word.len() as u64 > MAX_WORD_BYTES {
-                    let limit = Bytes(MAX_WORD_BYTES);
-                    return Err(bad_input!("the text has an unbroken run of more than {limit}"));
+            match &self.encoder {
+                Encoder::Bpe(words, bpe) => {
+                    let space = match done {
+                        _ if is_fragment => Space::Never,
+                        0 => words.space_at_start,
+                        _ => words.space_after_token,
+                    };
+                    words.split(stretch, self.vocabulary.alphabet(), space, &mut |word| {
+                        if word.len() as u64 > MAX_WORD_BYTES {
+                            let limit = Bytes(MAX_WORD_BYTES);
+                            return Err(bad_input!(
+                                "the text has an unbroken run of more than {limit}"
+                            ));
+                        }
+                        bpe.encode(&self.vocabulary, word, &mut scratch, &mut tokens);
+                        Ok(())
+                    })?;
                 }
-                self.bpe.encode(&self.vocabulary, word, &mut scratch, &mut tokens);
-                Ok(())
-            })?;
+                Encoder::Pipeline(pipeline) => {
+                    let is_first = done == 0 && !is_fragment;
+                    pipeline.encode(&self.vocabulary, stretch, is_first, &mut tokens)?;
+                }
+            }
             let Some((id, span)) = found else { return Ok(tokens) };
             tokens.push(id);
-            (done, space) = (span.end, space_after_token);
+            done = span.end;
         }
     }
 
@@ -173,8 +198,9 @@ impl Tokenizer {
     /// For a conversation, count each turn's markup too. `benches/text.rs` checks the figures.
     pub fn encoding_bytes(&self, text_bytes: usize) -> u64 {
         let text = text_bytes as u64;
+        let Encoder::Bpe(words, _) = &self.encoder else { return Pipeline::encoding_bytes(text) };
         // NFC can treble a text, and keeps offsets for each byte of the result.
-        let (per_byte, per_word_byte) = if self.words.nfc { (112, 32) } else { (24, 32) };
+        let (per_byte, per_word_byte) = if words.nfc { (112, 32) } else { (24, 32) };
         let word = text.min(MAX_WORD_BYTES);
         text.saturating_mul(per_byte).saturating_add(word * per_word_byte + 512 * KIB)
     }
@@ -220,6 +246,9 @@ impl Tokenizer {
 
     /// SentencePiece puts a space before a text, which is not part of a reply.
     pub fn adds_leading_space(&self) -> bool {
-        self.words.space_at_start != Space::Never
+        match &self.encoder {
+            Encoder::Bpe(words, _) => words.space_at_start != Space::Never,
+            Encoder::Pipeline(pipeline) => pipeline.adds_leading_space,
+        }
     }
 }

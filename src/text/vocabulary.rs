@@ -84,6 +84,25 @@ impl Vocabulary {
         self.record(id, start, kind)
     }
 
+    /// Defines a token by what a decoder made of it. A part of a character came out as U+FFFD, and
+    /// then the spelling tells the bytes.
+    pub fn define_decoded(&mut self, id: TokenId, spelling: &str, text: &str) -> Result<()> {
+        let start = self.bytes.len();
+        let is_partial = text.contains('\u{fffd}') && !spelling.contains('\u{fffd}');
+        let kind = match fallback_byte(spelling) {
+            Some(byte) if is_partial || text.as_bytes() == [byte] => {
+                self.bytes.push(byte);
+                Kind::Byte
+            }
+            _ if is_partial => Alphabet::ByteLevel.decode(spelling, &mut self.bytes),
+            _ => {
+                self.bytes.extend_from_slice(text.as_bytes());
+                Kind::Piece
+            }
+        };
+        self.record(id, start, kind)
+    }
+
     /// Defines an added token, spelled as it appears in a text.
     pub fn define_added(&mut self, id: TokenId, text: &str, control: bool) -> Result<()> {
         let start = self.bytes.len();

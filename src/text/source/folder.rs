@@ -6,8 +6,9 @@ use std::path::Path;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tokenizers::Model;
 
-use super::{Definition, json, sentencepiece};
+use super::{Definition, Encoder, json, sentencepiece};
 use crate::TokenId;
 use crate::added::AddedToken;
 use crate::vocabulary::Vocabulary;
@@ -79,7 +80,7 @@ pub fn definition(folder: &Path) -> Result<Definition> {
     } else {
         without_json(folder)?
     };
-    let Definition { vocabulary, added, usage, .. } = &mut definition;
+    let Definition { vocabulary, added, encoder, usage } = &mut definition;
     let config: Settings = optional(folder, CONFIG)?;
     let older: Settings = optional(folder, "special_tokens_map.json")?;
     for (name, spelling) in [
@@ -95,7 +96,10 @@ pub fn definition(folder: &Path) -> Result<Definition> {
     let id_of = |variable| {
         let (_, spelling) = usage.template_tokens.iter().find(|(name, _)| *name == variable)?;
         let token = added.iter().find(|token| token.content == *spelling);
-        token.map(|token| token.id).or_else(|| vocabulary.spelled(spelling, &mut Vec::new()))
+        token.map(|token| token.id).or_else(|| match &*encoder {
+            Encoder::Bpe(..) => vocabulary.spelled(spelling, &mut Vec::new()),
+            Encoder::Pipeline(pipeline) => pipeline.model.token_to_id(spelling),
+        })
     };
     if config.add_bos_token == Some(true) {
         usage.bos = usage.bos.or(id_of("bos_token"));

@@ -1,6 +1,8 @@
 //! The tokenizer inside a GGUF header.
 
-use super::{Definition, Usage, define_added, define_typed, published, token_type, word_rules};
+use super::{
+    Definition, Encoder, Usage, define_added, define_typed, published, token_type, word_rules,
+};
 use crate::TokenId;
 use crate::added::AddedToken;
 use crate::bpe::{Bpe, MergeList, Ranks};
@@ -79,7 +81,7 @@ fn read(keys: Keys) -> Result<Definition> {
             .filter_map(|(name, id)| Some((name, spell(id?))))
             .collect(),
     };
-    Ok(Definition { vocabulary, added, words, bpe, usage })
+    Ok(Definition { vocabulary, added, encoder: Encoder::Bpe(words, bpe), usage })
 }
 
 /// Also says whether such models start a text with BOS.

@@ -1,6 +1,7 @@
 //! Hugging Face's `tokenizer.json`. Its vocabulary and merges are visited where they lie in the file.
 //!
-//! Its truncation and padding settings are for training, and are not read.
+//! Its truncation and padding settings are for training, and are not read. A file with a model or a
+//! step that is not known here goes to [`general`].
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -10,14 +11,13 @@ use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::{Definition, Usage, define_added, published, word_rules};
+use super::{Definition, Encoder, Usage, define_added, general, id_limit, published, word_rules};
 use crate::TokenId;
 use crate::added::AddedToken;
 use crate::bpe::{Bpe, MergeList};
 use crate::vocabulary::{Alphabet, Vocabulary};
 use crate::words::{GPT2_WORDS, Space, Words};
 use queuellm_base::error::{Error, Result, bad_input};
-use queuellm_base::show::quoted;
 
 #[derive(Deserialize)]
 struct File<'a> {
@@ -111,14 +111,18 @@ struct TemplateToken {
 }
 
 pub fn vocabulary(json: &str) -> Result<Vocabulary> {
-    let (file, mut vocabulary, _) = read_tokens(json)?;
+    let Some((file, alphabet, _)) = covered(json) else {
+        return Ok(general::definition(json)?.vocabulary);
+    };
+    let mut vocabulary = read_tokens(json, &file.model, alphabet)?;
     define_added(&mut vocabulary, &file.added_tokens)?;
     Ok(vocabulary)
 }
 
 pub fn definition(json: &str) -> Result<Definition> {
-    let (File { added_tokens: added, post_processor, model, .. }, mut vocabulary, steps) =
-        read_tokens(json)?;
+    let Some((file, alphabet, steps)) = covered(json) else { return general::definition(json) };
+    let File { added_tokens: added, post_processor, model, .. } = file;
+    let mut vocabulary = read_tokens(json, &model, alphabet)?;
     let Steps { mut words, mut patterns, .. } = steps;
     // transformers' converter gave Mistral's vocabulary Llama 3's pattern, as in Mistral Small 3.1.
     if let [(pattern, _)] = &mut patterns[..]
@@ -142,40 +146,36 @@ pub fn definition(json: &str) -> Result<Definition> {
     };
     define_added(&mut vocabulary, &added)?;
     let usage = Usage { bos: post_processor.as_ref().and_then(leading_token), ..Usage::default() };
-    Ok(Definition { vocabulary, added, words, bpe, usage })
+    Ok(Definition { vocabulary, added, encoder: Encoder::Bpe(words, bpe), usage })
 }
 
-fn read_tokens(json: &str) -> Result<(File<'_>, Vocabulary, Steps)> {
-    let file: File = serde_json::from_str(json).map_err(malformed)?;
+/// The file, if it is byte-level or SentencePiece-style BPE with steps that [`Words`] has.
+fn covered(json: &str) -> Option<(File<'_>, Alphabet, Steps)> {
+    let file: File = serde_json::from_str(json).ok()?;
     let model = &file.model;
-    if let Some(ty) = model.ty.as_ref().filter(|ty| *ty != "BPE") {
-        return Err(bad_input!("its model is {}, and only BPE is supported", quoted(ty)));
-    }
+    let is_bpe = model.ty.as_ref().map_or(model.merges.is_some(), |ty| ty == "BPE");
     let affixes = [&model.continuing_subword_prefix, &model.end_of_word_suffix];
-    if affixes.into_iter().flatten().any(|affix| !affix.is_empty()) {
-        return Err(unsupported("BPE with word prefixes or suffixes"));
+    if !is_bpe || affixes.into_iter().flatten().any(|affix| !affix.is_empty()) {
+        return None;
     }
     let mut steps = Steps::default();
     file.normalizer.iter().try_for_each(|step| steps.add_normalizer(step))?;
     file.pre_tokenizer.iter().try_for_each(|step| steps.add_pre_tokenizer(step))?;
-    let alphabet = steps
-        .alphabet
-        .ok_or_else(|| unsupported("BPE that is neither byte-level nor SentencePiece"))?;
-    // No entry of a large vocabulary is shorter than eight bytes.
-    let mut vocabulary = Vocabulary::new(alphabet, json.len() / 8 + (1 << 18));
+    Some((file, steps.alphabet?, steps))
+}
+
+fn read_tokens(json: &str, model: &Model, alphabet: Alphabet) -> Result<Vocabulary> {
+    let mut vocabulary = Vocabulary::new(alphabet, id_limit(json));
     model.vocab.deserialize_map(VocabVisitor(&mut vocabulary)).map_err(malformed)?;
-    Ok((file, vocabulary, steps))
+    Ok(vocabulary)
 }
 
 fn malformed(error: serde_json::Error) -> Error {
-    bad_input!("it is malformed or of an unsupported kind: {error}")
+    bad_input!("it is malformed: {error}")
 }
 
-fn unsupported(what: &str) -> Error {
-    bad_input!("{what} is not supported")
-}
-
-/// The normalizer and the pre-tokenizer, in the terms of [`Words`].
+/// The normalizer and the pre-tokenizer, in the terms of [`Words`]. Adding a step that has no
+/// such terms gives `None`.
 #[derive(Default)]
 struct Steps {
     alphabet: Option<Alphabet>,
@@ -185,7 +185,7 @@ struct Steps {
 }
 
 impl Steps {
-    fn add_normalizer(&mut self, step: &Normalizer) -> Result<()> {
+    fn add_normalizer(&mut self, step: &Normalizer) -> Option<()> {
         match step {
             Normalizer::Sequence { normalizers } => {
                 normalizers.iter().try_for_each(|step| self.add_normalizer(step))?;
@@ -199,25 +199,23 @@ impl Steps {
             {
                 self.alphabet = Some(Alphabet::SentencePiece);
             }
-            _ => return Err(unsupported("a normalizer that adds or replaces anything but spaces")),
+            _ => return None,
         }
-        Ok(())
+        Some(())
     }
 
-    fn add_pre_tokenizer(&mut self, step: &PreTokenizer) -> Result<()> {
+    fn add_pre_tokenizer(&mut self, step: &PreTokenizer) -> Option<()> {
         match step {
             PreTokenizer::Sequence { pretokenizers } => {
                 pretokenizers.iter().try_for_each(|step| self.add_pre_tokenizer(step))?;
             }
             // Such a step would see the alphabet's letters, where ours see the text.
-            _ if self.alphabet.is_some() => {
-                return Err(unsupported("a pre-tokenizer after the step that respells the text"));
-            }
+            _ if self.alphabet.is_some() => return None,
             PreTokenizer::Split { pattern, behavior, invert } => {
                 let keep_gaps = match (behavior.as_str(), invert) {
                     ("Isolated", _) => true,
                     ("Removed", true) => false,
-                    _ => return Err(unsupported(&format!("splitting as {}", quoted(behavior)))),
+                    _ => return None,
                 };
                 let pattern = match pattern {
                     Pattern::String(text) => regex_syntax::escape(text),
@@ -231,7 +229,7 @@ impl Steps {
             }
             PreTokenizer::ByteLevel { add_prefix_space, use_regex } => {
                 if *add_prefix_space {
-                    self.check_first("ByteLevel with add_prefix_space")?;
+                    self.check_first()?;
                     self.add_space(Space::IfMissing, Space::IfMissing);
                 }
                 self.patterns.extend(use_regex.unwrap_or(true).then(|| (GPT2_WORDS.into(), true)));
@@ -239,13 +237,13 @@ impl Steps {
             }
             PreTokenizer::Metaspace(step) => self.add_metaspace(step)?,
         }
-        Ok(())
+        Some(())
     }
 
-    fn add_metaspace(&mut self, step: &Metaspace) -> Result<()> {
-        self.check_first("Metaspace")?;
+    fn add_metaspace(&mut self, step: &Metaspace) -> Option<()> {
+        self.check_first()?;
         if step.replacement != '▁' {
-            return Err(unsupported("Metaspace with a replacement other than ▁"));
+            return None;
         }
         match (step.prepend_scheme.as_deref(), step.add_prefix_space) {
             (Some("never"), _) | (_, Some(false)) => {}
@@ -254,7 +252,7 @@ impl Steps {
         }
         self.patterns.extend(step.split.unwrap_or(true).then(|| (" [^ ]*".into(), true)));
         self.alphabet = Some(Alphabet::SentencePiece);
-        Ok(())
+        Some(())
     }
 
     fn add_space(&mut self, at_start: Space, after_token: Space) {
@@ -262,11 +260,8 @@ impl Steps {
     }
 
     /// A later step would put its space before every word.
-    fn check_first(&self, step: &str) -> Result<()> {
-        if self.patterns.is_empty() {
-            return Ok(());
-        }
-        Err(unsupported(&format!("{step} after another pre-tokenizer")))
+    fn check_first(&self) -> Option<()> {
+        self.patterns.is_empty().then_some(())
     }
 }
 

@@ -1,6 +1,7 @@
 //! Reads a tokenizer from wherever a checkpoint keeps it, into one form.
 
 mod folder;
+mod general;
 mod gguf;
 mod json;
 mod published;
@@ -12,6 +13,7 @@ mod word_rules;
 use super::TokenId;
 use super::added::{AddedToken, has_control_spelling};
 use super::bpe::Bpe;
+use super::pipeline::Pipeline;
 use super::vocabulary::Vocabulary;
 use super::words::Words;
 use queuellm_base::error::Result;
@@ -20,9 +22,14 @@ use queuellm_formats::TextSource;
 pub struct Definition {
     pub vocabulary: Vocabulary,
     pub added: Vec<AddedToken>,
-    pub words: Words,
-    pub bpe: Bpe,
+    pub encoder: Encoder,
     pub usage: Usage,
+}
+
+/// What turns the text between added tokens into ids.
+pub enum Encoder {
+    Bpe(Words, Bpe),
+    Pipeline(Box<Pipeline>),
 }
 
 /// How the model expects its tokens to be used.
@@ -54,6 +61,11 @@ pub fn vocabulary(source: &TextSource) -> Result<Vocabulary> {
         TextSource::Folder(path) => folder::vocabulary(path),
         TextSource::Gguf(metadata) => gguf::vocabulary(metadata),
     }
+}
+
+/// Above every id of a sound `tokenizer.json`. No entry of a large vocabulary is under eight bytes.
+fn id_limit(json: &str) -> usize {
+    json.len() / 8 + (1 << 18)
 }
 
 /// SentencePiece's numbers for the types of token, which GGUF shares.

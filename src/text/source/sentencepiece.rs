@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use super::{Definition, Usage, define_added, define_typed, token_type};
+use super::{Definition, Encoder, Usage, define_added, define_typed, token_type};
 use crate::TokenId;
 use crate::added::AddedToken;
 use crate::bpe::{Bpe, Ranks};
@@ -82,5 +82,5 @@ pub fn definition(file: &[u8], extra: Vec<AddedToken>) -> Result<Definition> {
     let bpe = Bpe { ranks: Ranks::from_scores(&scores), whole_words: false, unknown };
     let [bos, eos] = [trainer.bos_id(), trainer.eos_id()].map(|id| TokenId::try_from(id).ok());
     let usage = Usage { bos, end_tokens: Vec::from_iter(eos), ..Usage::default() };
-    Ok(Definition { vocabulary, added, words, bpe, usage })
+    Ok(Definition { vocabulary, added, encoder: Encoder::Bpe(words, bpe), usage })
 }

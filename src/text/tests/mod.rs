@@ -1,5 +1,7 @@
 //! The tokenizer as a whole, against the `tokenizers` crate's own pipeline.
 
+mod pipelines;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -217,7 +219,7 @@ fn smollm2_matches_transformers() {
     let folder = queuellm_hub::resolve("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap();
     assert_matches_reference(&folder, &[]);
     let tokenizer = load(folder).unwrap();
-    for line in include_str!("../../integration/data/prompts.jsonl").lines() {
+    for line in include_str!("../../../integration/data/prompts.jsonl").lines() {
         let case: Value = serde_json::from_str(line).unwrap();
         let tokens = tokenizer.encode_chat(
             &chat(&[("user", case["prompt"].as_str().unwrap())]),
@@ -365,11 +367,11 @@ fn a_template_is_found_wherever_it_is_kept() {
 #[test]
 fn a_bad_file_is_refused_with_its_cause() {
     for (pointer, value, cause) in [
-        ("/model/type", json!("Unigram"), "only BPE"),
+        ("/model/type", json!("Trigram"), "unsupported kind"),
         ("/model/vocab/a", json!(4_000_000_000u32), "far beyond the vocabulary"),
         ("/model/merges/0", json!("no such"), "that the vocabulary lacks"),
-        ("/normalizer", json!({"type": "Lowercase"}), "Lowercase"),
-        ("/pre_tokenizer", Value::Null, "neither byte-level nor SentencePiece"),
+        ("/normalizer", json!({"type": "Uppercase"}), "unsupported kind"),
+        ("/pre_tokenizer", json!({"type": "Syllables"}), "unsupported kind"),
     ] {
         let folder =
             edited("llama", "tokenizer.json", |json| *json.pointer_mut(pointer).unwrap() = value);
