@@ -1,12 +1,13 @@
 //! NVIDIA's driver API, loaded at run time, as owned handles and errors that never panic.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUevent_flags, CUresult, CUstream_flags};
+use cudarc::driver::result::{self, DriverError, ctx, device, event, module, primary_ctx, stream};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUevent_flags, CUevent_wait_flags, CUresult};
 
 use queuellm_base::error::{Error, failed};
 
@@ -19,32 +20,21 @@ pub type Address = u64;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Refusal {
     call: &'static str,
-    code: CUresult,
+    cause: DriverError,
 }
 
 type Result<T> = std::result::Result<T, Refusal>;
 
 impl Refusal {
     pub fn is_out_of_memory(self) -> bool {
-        self.code == CUresult::CUDA_ERROR_OUT_OF_MEMORY
+        self.cause.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY
     }
 }
 
 impl std::fmt::Display for Refusal {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut text = std::ptr::null();
-        // SAFETY: the driver gives a static string, or null for a code that it does not know.
-        let text = unsafe {
-            let _ = sys::cuGetErrorString(self.code, &mut text);
-            if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
-        };
-        write!(
-            f,
-            "{} (CUDA error {}, from {})",
-            text.to_string_lossy(),
-            self.code as u32,
-            self.call
-        )
+        let text = self.cause.error_string().unwrap_or(c"unknown error").to_string_lossy();
+        write!(f, "{text} (CUDA error {}, from {})", self.cause.0 as u32, self.call)
     }
 }
 
@@ -54,16 +44,18 @@ impl From<Refusal> for Error {
     }
 }
 
-/// Calls the driver, with a context made current on this thread if one is given.
+/// Calls the driver, with a context made current on this thread if one is given. `sys` is for the
+/// calls that cudarc's `result` layer lacks.
 macro_rules! call {
-    ($name:ident($($argument:expr),*)) => {
-        match sys::$name($($argument),*) {
-            CUresult::CUDA_SUCCESS => Ok(()),
-            code => Err(Refusal { call: stringify!($name), code }),
-        }
+    (sys::$name:ident $arguments:tt) => {
+        sys::$name $arguments.result().map_err(|cause| Refusal { call: stringify!($name), cause })
     };
-    ($context:expr, $name:ident($($argument:expr),*)) => {
-        call!(cuCtxSetCurrent($context.handle.0)).and_then(|()| call!($name($($argument),*)))
+    ($module:ident::$name:ident $arguments:tt) => {
+        $module::$name $arguments
+            .map_err(|cause| Refusal { call: stringify!($module::$name), cause })
+    };
+    ($context:expr, $($call:tt)+) => {
+        call!(ctx::set_current($context.handle.0)).and_then(|()| call!($($call)+))
     };
 }
 
@@ -103,8 +95,10 @@ impl Context {
         }
         let mut version = 0;
         // SAFETY: the pointer is to a live local.
-        unsafe { call!(cuInit(0)).and_then(|()| call!(cuDriverGetVersion(&mut version))) }
-            .map_err(|refusal| refusal.to_string())?;
+        unsafe {
+            call!(result::init()).and_then(|()| call!(sys::cuDriverGetVersion(&mut version)))
+        }
+        .map_err(|refusal| refusal.to_string())?;
         if version < OLDEST_DRIVER {
             let (major, minor) = (version / 1000, version % 1000 / 10);
             return Err(format!("NVIDIA's driver is for CUDA {major}.{minor}, and 11.0 is needed"));
@@ -114,41 +108,34 @@ impl Context {
 
     fn retain(driver_version: i32) -> Result<Self> {
         use CUdevice_attribute::*;
-        let (mut device, mut handle, mut name) = (0, null_mut(), [0u8; 256]);
-        // SAFETY: every pointer is to a live local, and the name's length leaves its last zero.
+        let device = call!(device::get(0))?;
+        let name = call!(device::get_name(device))?;
+        // SAFETY: the driver gave the device.
         unsafe {
-            call!(cuDeviceGet(&mut device, 0))?;
-            call!(cuDeviceGetName(name.as_mut_ptr().cast::<c_char>(), 255, device))?;
-            let attribute = |which| {
-                let mut value = 0;
-                call!(cuDeviceGetAttribute(&mut value, which, device)).map(|()| value as u32)
-            };
+            let attribute =
+                |which| call!(device::get_attribute(device, which)).map(|value| value as u32);
             let capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                 + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
             let multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
-            call!(cuDevicePrimaryCtxRetain(&mut handle, device))?;
-            let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
-            let (handle, name) = (Handle(handle), name.to_string_lossy().into_owned());
+            let handle = Handle(call!(primary_ctx::retain(device))?);
             Ok(Self { handle, device, name, capability, multiprocessors, driver_version })
         }
     }
 
     pub fn free_bytes(&self) -> Result<u64> {
-        let (mut free, mut total) = (0, 0);
-        // SAFETY: the pointers are to live locals.
-        unsafe { call!(self, cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| free as u64)
+        // SAFETY: the context is alive.
+        unsafe { call!(self, result::mem_get_info()) }.map(|(free, _)| free as u64)
     }
 
     pub fn allocate(&self, len: usize) -> Result<Address> {
-        let mut address = 0;
-        // SAFETY: the pointer is to a live local.
-        unsafe { call!(self, cuMemAlloc_v2(&mut address, len)) }.map(|()| address)
+        // SAFETY: the host never follows a device address.
+        unsafe { call!(self, result::malloc_sync(len)) }
     }
 
     /// No queued work may still use the memory.
     pub fn free(&self, address: Address) {
         // SAFETY: the host never follows a device address.
-        let _ = unsafe { call!(self, cuMemFree_v2(address)) };
+        let _ = unsafe { call!(self, result::free_sync(address)) };
     }
 
     /// Locks pages in memory, so that the device can copy them while the host goes on.
@@ -158,19 +145,19 @@ impl Context {
     pub unsafe fn lock(&self, bytes: &mut [u8]) -> Result<()> {
         let (start, flags) = (bytes.as_mut_ptr().cast(), sys::CU_MEMHOSTREGISTER_DEVICEMAP);
         // SAFETY: the caller's promise.
-        unsafe { call!(self, cuMemHostRegister_v2(start, bytes.len(), flags)) }
+        unsafe { call!(self, sys::cuMemHostRegister_v2(start, bytes.len(), flags)) }
     }
 
     pub fn unlock(&self, bytes: &mut [u8]) {
         // SAFETY: the driver only looks the address up.
-        let _ = unsafe { call!(self, cuMemHostUnregister(bytes.as_mut_ptr().cast())) };
+        let _ = unsafe { call!(self, sys::cuMemHostUnregister(bytes.as_mut_ptr().cast())) };
     }
 
     /// Where a kernel finds locked host memory.
     pub fn address_of(&self, locked: &[u8]) -> Result<Address> {
         let (mut address, start) = (0, locked.as_ptr().cast_mut().cast());
         // SAFETY: the driver only looks the address up.
-        unsafe { call!(self, cuMemHostGetDevicePointer_v2(&mut address, start, 0)) }?;
+        unsafe { call!(self, sys::cuMemHostGetDevicePointer_v2(&mut address, start, 0)) }?;
         Ok(address)
     }
 }
@@ -178,7 +165,7 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: every handle of the context holds it alive.
-        let _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.device)) };
+        let _ = unsafe { call!(primary_ctx::release(self.device)) };
     }
 }
 
@@ -193,18 +180,16 @@ pub struct Function(Handle<sys::CUfunc_st>);
 impl Module {
     /// The driver compiles the PTX for its GPU, and keeps the result on disk for the next time.
     pub fn load(context: &Arc<Context>, ptx: &str) -> Result<Self> {
-        let (mut handle, ptx) = (null_mut(), CString::new(ptx).unwrap_or_default());
+        let ptx = CString::new(ptx).unwrap_or_default();
         // SAFETY: the text ends in a zero, and is not used after the call.
-        unsafe { call!(context, cuModuleLoadData(&mut handle, ptx.as_ptr().cast())) }?;
+        let handle = unsafe { call!(context, module::load_data(ptx.as_ptr().cast())) }?;
         Ok(Self { context: Arc::clone(context), handle: Handle(handle) })
     }
 
     pub fn function(&self, name: &str) -> Result<Function> {
-        let (mut handle, name) = (null_mut(), CString::new(name).unwrap_or_default());
-        // SAFETY: the name ends in a zero, and the module is loaded.
-        unsafe {
-            call!(self.context, cuModuleGetFunction(&mut handle, self.handle.0, name.as_ptr()))
-        }?;
+        let name = CString::new(name).unwrap_or_default();
+        // SAFETY: the module is loaded.
+        let handle = unsafe { call!(self.context, module::get_function(self.handle.0, name)) }?;
         Ok(Function(Handle(handle)))
     }
 }
@@ -212,7 +197,7 @@ impl Module {
 impl Drop for Module {
     fn drop(&mut self) {
         // SAFETY: the handle is not used again.
-        let _ = unsafe { call!(self.context, cuModuleUnload(self.handle.0)) };
+        let _ = unsafe { call!(self.context, module::unload(self.handle.0)) };
     }
 }
 
@@ -232,9 +217,8 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let (mut handle, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
-        // SAFETY: the pointer is to a live local.
-        unsafe { call!(context, cuStreamCreate(&mut handle, flags)) }?;
+        // SAFETY: the context is alive.
+        let handle = unsafe { call!(context, stream::create(stream::StreamKind::NonBlocking)) }?;
         Ok(Self { context: Arc::clone(context), handle: Handle(handle) })
     }
 
@@ -243,15 +227,15 @@ impl Stream {
     pub unsafe fn launch<A>(&self, function: &Function, grid: Grid, arguments: &A) -> Result<()> {
         // A size that does not fit becomes one that the driver refuses.
         let size = |size: usize| u32::try_from(size).unwrap_or(u32::MAX);
-        let ([x, y, z], threads) = (grid.blocks.map(size), size(grid.threads));
+        let (blocks, threads) = (grid.blocks.map(size).into(), (size(grid.threads), 1, 1));
         let (shared, stream) = (size(grid.shared_bytes), self.handle.0);
         let mut all = [std::ptr::from_ref(arguments).cast_mut().cast::<c_void>()];
-        let (function, all) = (function.0.0, all.as_mut_ptr());
+        let (function, all) = (function.0.0, &mut all);
         // SAFETY: the caller's promise. The driver copies the arguments before it returns.
         unsafe {
             call!(
                 self.context,
-                cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, stream, all, null_mut())
+                result::launch_kernel(function, blocks, threads, shared, stream, all)
             )
         }
     }
@@ -259,9 +243,8 @@ impl Stream {
     /// # Safety
     /// The bytes must live, unchanged, until the stream has passed this point.
     pub unsafe fn copy_in(&self, from: &[u8], to: Address) -> Result<()> {
-        let (start, stream) = (from.as_ptr().cast(), self.handle.0);
         // SAFETY: the caller's promise.
-        unsafe { call!(self.context, cuMemcpyHtoDAsync_v2(to, start, from.len(), stream)) }
+        unsafe { call!(self.context, result::memcpy_htod_async(to, from, self.handle.0)) }
     }
 
     /// Copies to the device after all queued work, and waits for that.
@@ -272,34 +255,34 @@ impl Stream {
 
     /// Copies from the device after all queued work, and waits for that.
     pub fn read(&self, from: Address, to: &mut [u8]) -> Result<()> {
-        let (start, stream) = (to.as_mut_ptr().cast(), self.handle.0);
         // SAFETY: the bytes are borrowed until the stream is empty.
-        unsafe { call!(self.context, cuMemcpyDtoHAsync_v2(start, from, to.len(), stream)) }
+        unsafe { call!(self.context, result::memcpy_dtoh_async(to, from, self.handle.0)) }
             .and(self.finish())
     }
 
     /// Makes the event stand for all that is queued so far.
     pub fn record(&self, event: &Event) -> Result<()> {
         // SAFETY: both handles are alive.
-        unsafe { call!(self.context, cuEventRecord(event.handle.0, self.handle.0)) }
+        unsafe { call!(self.context, event::record(event.handle.0, self.handle.0)) }
     }
 
     /// Holds later work back until what the event stands for now is done.
     pub fn follow(&self, event: &Event) -> Result<()> {
+        let flags = CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: both handles are alive.
-        unsafe { call!(self.context, cuStreamWaitEvent(self.handle.0, event.handle.0, 0)) }
+        unsafe { call!(self.context, stream::wait_event(self.handle.0, event.handle.0, flags)) }
     }
 
     pub fn finish(&self) -> Result<()> {
         // SAFETY: the handle is alive.
-        unsafe { call!(self.context, cuStreamSynchronize(self.handle.0)) }
+        unsafe { call!(self.context, stream::synchronize(self.handle.0)) }
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
         // SAFETY: the handle is not used again.
-        let _ = unsafe { call!(self.context, cuStreamDestroy_v2(self.handle.0)) };
+        let _ = unsafe { call!(self.context, stream::destroy(self.handle.0)) };
     }
 }
 
@@ -320,25 +303,23 @@ impl Event {
 
     fn with_flags(context: &Arc<Context>, flags: CUevent_flags) -> Result<Self> {
         let mut handle = null_mut();
+        // `event::create` takes only one flag.
         let flags = flags as u32 | CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
         // SAFETY: the pointer is to a live local.
-        unsafe { call!(context, cuEventCreate(&mut handle, flags)) }?;
+        unsafe { call!(context, sys::cuEventCreate(&mut handle, flags)) }?;
         Ok(Self { context: Arc::clone(context), handle: Handle(handle) })
     }
 
     /// Returns at once if the event was never recorded.
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the handle is alive.
-        unsafe { call!(self.context, cuEventSynchronize(self.handle.0)) }
+        unsafe { call!(self.context, event::synchronize(self.handle.0)) }
     }
 
     /// Both events must be timed, and passed.
     pub fn since(&self, start: &Self) -> Result<Duration> {
-        let mut millis = 0.0;
-        // SAFETY: both handles are alive, and the pointer is to a live local.
-        unsafe {
-            call!(self.context, cuEventElapsedTime(&mut millis, start.handle.0, self.handle.0))
-        }?;
+        // SAFETY: both handles are alive.
+        let millis = unsafe { call!(self.context, event::elapsed(start.handle.0, self.handle.0)) }?;
         Ok(Duration::try_from_secs_f32(millis / 1000.0).unwrap_or_default())
     }
 }
@@ -346,6 +327,6 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the handle is not used again. The driver lets queued work keep what it needs.
-        let _ = unsafe { call!(self.context, cuEventDestroy_v2(self.handle.0)) };
+        let _ = unsafe { call!(self.context, event::destroy(self.handle.0)) };
     }
 }
