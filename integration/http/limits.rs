@@ -75,6 +75,24 @@ fn bad_requests_get_errors_that_name_the_cause() {
 }
 
 #[test]
+fn a_path_may_end_in_one_slash_and_takes_one_method() {
+    let (_server, address) = http_server(&model("llama"), &["--model-name=a/b"]);
+    let ask = |start: &str| request(&address, start, &[], b"");
+    for path in ["/health", "/health/", "/v1/models", "/v1/models/?a=b", "/v1/models/a/b"] {
+        let length = format!("content-length: {}\r\n", ask(&format!("GET {path}")).text().len());
+        let reply = ask(&format!("HEAD {path}"));
+        assert!(reply.status == 200 && reply.head.contains(&length), "{}", reply.head);
+        assert_eq!(reply.text(), "");
+        let reply = ask(&format!("POST {path}"));
+        assert!(reply.head.contains("allow: get\r\n"), "{}", reply.head);
+        assert_error(reply, 405, "method_not_allowed", "takes GET");
+    }
+    assert_error(ask("POST /v1/completions/"), 400, "invalid_json", "must be a JSON object");
+    assert_error(ask("GET /health//"), 404, "unknown_url", "/health//");
+    assert_error(ask("GET /v1/models/%ff%2"), 404, "model_not_found", "\u{fffd}%2");
+}
+
+#[test]
 fn a_server_that_requires_a_grammar_takes_only_a_loaded_one() {
     let flags = ["--require-grammar", "--preload-grammar=terms=config/terms.gbnf"];
     let (_server, address) = http_server(&model("llama"), &flags);

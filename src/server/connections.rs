@@ -177,9 +177,7 @@ async fn converse(
             let control = wire.control();
             let service = service_fn(|request| {
                 called.store(true, Relaxed);
-                let answer =
-                    Arc::clone(&door).answer(request, peer, control.clone(), refusal.cloned());
-                async { Ok::<_, Infallible>(answer.await) }
+                door.route(request, peer, control.clone(), refusal.cloned())
             });
             let mut builder = http1_builder();
             let connection =

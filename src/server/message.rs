@@ -80,7 +80,10 @@ pub fn upload_time(bytes: u64) -> Duration {
     UPLOAD_TIME + Duration::from_secs(bytes / MIB)
 }
 
-pub async fn next_data(body: &mut Incoming) -> Result<Option<hyper::body::Bytes>, Status> {
+pub async fn next_data<B>(body: &mut B) -> Result<Option<B::Data>, Status>
+where
+    B: hyper::body::Body<Error: std::error::Error> + Unpin,
+{
     let frame = body.frame().await.transpose();
     let frame = frame.map_err(|error| Status::cancelled(error.to_string()))?;
     Ok(frame.and_then(|frame| frame.into_data().ok()))

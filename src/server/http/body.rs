@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use axum::body::{Body, HttpBody};
 use hyper::HeaderMap;
-use hyper::body::{Body, Incoming};
 use hyper::header::{CONNECTION, CONTENT_ENCODING, EXPECT, HeaderValue};
 
 use super::reply::{Response, api_error};
@@ -16,7 +16,7 @@ use queuellm_openai::{ApiError, Kind};
 const LINGER: Duration = Duration::from_secs(2);
 
 pub struct Upload {
-    body: Incoming,
+    body: Body,
     is_compressed: bool,
     /// The client sends the body only when we ask for it, which reading does.
     waits_to_send: bool,
@@ -24,7 +24,7 @@ pub struct Upload {
 }
 
 impl Upload {
-    pub fn new(body: Incoming, headers: &HeaderMap) -> Self {
+    pub fn new(body: Body, headers: &HeaderMap) -> Self {
         Self {
             is_compressed: headers.get(CONTENT_ENCODING).is_some_and(|name| name != "identity"),
             waits_to_send: headers.contains_key(EXPECT),

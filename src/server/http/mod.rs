@@ -5,13 +5,20 @@ mod completion;
 mod reply;
 mod wait;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
+use axum::extract::Request;
+use axum::routing::future::RouteFuture;
+use axum::routing::{get, post};
+use axum::{Extension, Router};
+use hyper::HeaderMap;
 use hyper::body::Incoming;
 use hyper::header::{ORIGIN, RETRY_AFTER};
-use hyper::{HeaderMap, Method, Request};
+use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 use tonic::Status;
+use tonic::codegen::Service;
 
 use self::body::Upload;
 use self::reply::{Holdings, Response, api_error};
@@ -36,15 +43,6 @@ enum Resource {
 }
 
 impl Resource {
-    fn of_path(path: &str) -> Option<Self> {
-        match path.strip_prefix(MODELS) {
-            Some("") => Some(Self::Models),
-            Some(rest) if rest.starts_with('/') => Some(Self::Model),
-            _ if path == "/health" => Some(Self::Health),
-            _ => Endpoint::of_path(path).map(Self::Completions),
-        }
-    }
-
     fn route(self) -> (&'static str, &'static str) {
         match self {
             Self::Health => ("GET", "/health"),
@@ -55,39 +53,81 @@ impl Resource {
     }
 }
 
+/// What the router makes of a request's method and path.
+#[derive(Clone, Copy)]
+enum Routed {
+    To(Resource),
+    WrongMethod(Resource),
+    Nowhere,
+}
+
+fn router() -> Router {
+    use Resource::{Completions, Health, Model, Models};
+    let handler = |routed| {
+        move |Extension((door, client)): Extension<(Arc<Door>, Client)>, request| {
+            door.answer(routed, request, client)
+        }
+    };
+    let completions = [Endpoint::Chat, Endpoint::Completion].map(Completions);
+    let mut router = Router::new().fallback(handler(Routed::Nowhere));
+    for resource in [Health, Models, Model].into_iter().chain(completions) {
+        let ((method, path), answer) = (resource.route(), handler(Routed::To(resource)));
+        let methods = if method == "GET" { get(answer) } else { post(answer) };
+        let methods = methods.fallback(handler(Routed::WrongMethod(resource)));
+        router = match resource {
+            // A model's name may have slashes.
+            Model => router.route("/v1/models/{*model}", methods),
+            _ => router.route(path, methods.clone()).route(&format!("{path}/"), methods),
+        };
+    }
+    router
+}
+
+#[derive(Clone)]
+struct Client {
+    peer: Peer,
+    wire: Control,
+    refusal: Option<Status>,
+}
+
 pub struct Door {
     state: Arc<State>,
+    router: Router,
     opened: u64,
 }
 
 impl Door {
     pub fn new(state: &Arc<State>) -> Self {
-        Self { state: Arc::clone(state), opened: unix_time() }
+        Self { state: Arc::clone(state), router: router().with_state(()), opened: unix_time() }
     }
 
     /// `refusal` is set on a connection beyond the limits, where only health checks are answered.
-    pub async fn answer(
-        self: Arc<Self>,
-        request: Request<Incoming>,
+    pub fn route(
+        self: &Arc<Self>,
+        mut request: Request<Incoming>,
         peer: Peer,
         wire: Control,
         refusal: Option<Status>,
-    ) -> Response {
+    ) -> RouteFuture<Infallible> {
+        request.extensions_mut().insert((Arc::clone(self), Client { peer, wire, refusal }));
+        self.router.clone().call(request)
+    }
+
+    async fn answer(self: Arc<Self>, routed: Routed, request: Request, client: Client) -> Response {
+        let Client { peer, wire, refusal } = client;
         let (head, body) = request.into_parts();
         let mut upload = Upload::new(body, &head.headers);
         let wait = Wait::new(head.version, &head.headers, wire);
         let path = head.uri.path();
-        let mut response = match Resource::of_path(path.strip_suffix('/').unwrap_or(path)) {
-            None => {
+        let mut response = match routed {
+            Routed::Nowhere => {
                 let known = "/v1/chat/completions, /v1/completions, /v1/models and /health";
                 let message = format!("there is no {:?} here, only {known}", excerpt(path));
                 reply::error(&ApiError::new(Kind::NotFound, message).coded("unknown_url"))
             }
-            Some(resource) if !allows(resource, &head.method) => {
-                reply::wrong_method(resource.route())
-            }
-            Some(Resource::Health) => self.health(),
-            Some(resource) => {
+            Routed::WrongMethod(resource) => reply::wrong_method(resource.route()),
+            Routed::To(Resource::Health) => self.health(),
+            Routed::To(resource) => {
                 let (method, path) = resource.route();
                 let call = Arc::new(Call::begin(Route::Http { method, path }, &head.headers, peer));
                 // Boxed, or each future that wraps it would hold a copy.
@@ -137,9 +177,9 @@ impl Door {
                     .await;
             }
             Resource::Model => {
-                let asked =
-                    percent_decoded(head.uri.path()[MODELS.len() + 1..].trim_end_matches('/'));
-                check_model(&asked, name)?;
+                // axum's `Path` would answer bytes that are not UTF-8 with an error of its own.
+                let asked = head.uri.path()[MODELS.len() + 1..].trim_end_matches('/');
+                check_model(&percent_decode_str(asked).decode_utf8_lossy(), name)?;
                 card
             }
             Resource::Models | Resource::Health => json!({"object": "list", "data": [card]}),
@@ -165,26 +205,10 @@ impl Door {
     }
 }
 
-fn allows(resource: Resource, method: &Method) -> bool {
-    resource.route().0 == if method == Method::HEAD { "GET" } else { method.as_str() }
-}
-
 fn check_model(asked: &str, name: &str) -> Result<(), ApiError> {
     if names_model(asked, name) {
         return Ok(());
     }
     let message = format!("there is no model {:?} here, only {name:?}", excerpt(asked));
     Err(ApiError::new(Kind::NotFound, message).coded("model_not_found").about("model"))
-}
-
-fn percent_decoded(text: &str) -> String {
-    let mut parts = text.split('%');
-    let mut bytes = Vec::from(parts.next().unwrap_or_default());
-    for part in parts {
-        match part.get(..2).and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
-            Some(byte) => bytes.extend([byte].into_iter().chain(part[2..].bytes())),
-            None => bytes.extend("%".bytes().chain(part.bytes())),
-        }
-    }
-    String::from_utf8_lossy(&bytes).into_owned()
 }
