@@ -1,8 +1,10 @@
 //! The second promise: the peak resident set stays within `--memory`, and so does the page cache.
 
+use serde_json::json;
+
 use crate::support::{
     arg, copy_model, fixture, json_of, long_model, model, output_and_peak_rss, random_deepseek,
-    random_model, refusal, run_command, run_json, stderr_of, temp_dir,
+    random_model, read_json, refusal, run_command, run_json, stderr_of, temp_dir,
 };
 use crate::weights::random_quantised_models;
 
@@ -63,6 +65,20 @@ fn the_smallest_budget_holds_the_tokenizers_crates_work() {
             assert!(output.status.success() || message.contains("context of"), "{message}");
         }
     }
+}
+
+#[test]
+fn a_tokenizer_too_large_for_the_budget_is_refused_before_it_is_loaded() {
+    let folder = copy_model("llama");
+    let mut tokenizer = read_json(&fixture("tokenizers/unigram/tokenizer.json"));
+    let pieces = (0..200_000_u64).map(|index| json!([format!("{:x}", index << 24), -20.0]));
+    tokenizer["model"]["vocab"].as_array_mut().unwrap().extend(pieces);
+    std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    let mut command = run_command(arg(folder.path()), &["--memory=128MiB", "hi"]);
+    let (output, peak) = output_and_peak_rss(&mut command);
+    let message = stderr_of(&output);
+    assert!(message.contains("tokenizer.json") && message.contains("raise --memory"), "{message}");
+    assert!(peak <= 128 * MIB, "{peak} bytes");
 }
 
 #[test]

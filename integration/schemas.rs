@@ -39,7 +39,8 @@ fn a_schema_that_multiplies_out_stays_within_the_budget_of_a_run() {
         let (output, peak) = output_and_peak_rss(&mut run_command(&model("llama"), &args));
         let message = stderr_of(&output);
         assert_eq!(output.status.code(), Some(if compiles { 0 } else { 2 }), "{message}");
-        assert!(compiles || message.contains("too complex") || message.contains("does not fit"));
+        let causes = ["too complex", "the grammar stopped compiling"];
+        assert!(compiles || causes.iter().any(|cause| message.contains(cause)), "{message}");
         assert!(peak <= BUDGET, "{peak} bytes for {schema}");
     }
 }

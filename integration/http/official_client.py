@@ -39,11 +39,14 @@ def check_chat(client: openai.OpenAI, model: str) -> None:
     assert chunk.usage.total_tokens == whole.usage.total_tokens
 
     with client.chat.completions.stream(messages=HELLO, **options) as stream:
-        assert [one.logprobs.content for one in stream.get_final_completion().choices] == scores
+        assembled = stream.until_done().current_completion_snapshot
+        assert [one.logprobs.content for one in assembled.choices] == scores
 
     inert = {"metadata": {"run": "7"}, "store": True, "service_tier": "flex"}
     inert |= {"prompt_cache_key": "key", "safety_identifier": "someone"}
-    assert client.chat.completions.create(messages=HELLO, **options, **inert).choices == whole.choices
+    assert (
+        client.chat.completions.create(messages=HELLO, **options, **inert).choices == whole.choices
+    )
 
     # A reply goes back into the conversation as it came.
     history = [*HELLO, whole.choices[0].message.model_dump(), *HELLO]

@@ -22,7 +22,8 @@ use queuellm_text::{TokenId, Tokenizer};
 const UNTRACKED_BYTES: u64 = 4 * MIB;
 /// Sampling's copies of one row of logits, for each token of the vocabulary.
 const SAMPLING_BYTES: u64 = 48;
-/// What measuring a grammar may take in a budget that opening the model has already exceeded.
+/// What a tokenizer or a grammar may take in a budget that is exceeded already, so that the refusal
+/// can name one that works.
 const GAUGE_BYTES: u64 = 64 * MIB;
 /// With no request known, the budget must hold one of this many tokens.
 pub const TOKENS_TO_START: usize = 128;
@@ -54,7 +55,8 @@ impl<B: Backend> Survey<B> {
         let spill_quota = *settings.kv.spill_quota.insert(settings.kv.spill_quota());
         let (checkpoint, text) = Checkpoint::open(&settings.model)?;
         let target = Blueprint::exact(Rc::clone(backend), checkpoint, settings.kv_type)?;
-        let tokenizer = Tokenizer::load(text)?;
+        let budget = settings.memory.unwrap_or_else(|| backend.default_budget());
+        let tokenizer = Tokenizer::load_within(text, room_in(budget))?;
         let Checkpoint { config, sampling, .. } = &target.checkpoint;
         let intake = Intake {
             tokenizer,
@@ -64,7 +66,7 @@ impl<B: Backend> Survey<B> {
             context: config.context,
             vocab: config.vocab,
         };
-        let draft = open_draft(backend, settings, &intake.tokenizer)?;
+        let draft = open_draft(backend, settings, &intake.tokenizer, budget)?;
         let least_kv =
             target.kv.least_resident_bytes(TOKENS_TO_START.min(config.context), spill_quota);
         let device = DevicePlan::new(&**backend, &target, draft.as_ref(), least_kv)?;
@@ -97,7 +99,6 @@ impl<B: Backend> Survey<B> {
             longest_token_bytes: 2
                 + (0..intake.tokenizer.vocab_size()).map(token_len).max().unwrap_or(1),
         };
-        let budget = settings.memory.unwrap_or_else(|| backend.default_budget());
         Ok(Self { target, draft, intake, device, costs, budget, fixed })
     }
 
@@ -113,11 +114,7 @@ impl<B: Backend> Survey<B> {
     }
 
     pub fn grammar_gauge(&self) -> GrammarGauge {
-        let free = match system::peak_resident_bytes() > self.budget {
-            true => GAUGE_BYTES,
-            false => self.budget.saturating_sub(system::resident_bytes()),
-        };
-        GrammarGauge::new(&self.intake.tokenizer, free)
+        GrammarGauge::new(&self.intake.tokenizer, room_in(self.budget))
     }
 
     /// The smallest budget that works for a request, which takes `tokenizing` bytes to read, and for
@@ -158,15 +155,23 @@ impl<B: Backend> Survey<B> {
     }
 }
 
+fn room_in(budget: u64) -> u64 {
+    match system::peak_resident_bytes() > budget {
+        true => GAUGE_BYTES,
+        false => budget.saturating_sub(system::resident_bytes()),
+    }
+}
+
 fn open_draft<B: Backend>(
     backend: &Rc<B>,
     settings: &EngineSettings,
     tokenizer: &Tokenizer,
+    budget: u64,
 ) -> Result<Option<Blueprint<B>>> {
     let Some(path) = settings.draft.as_ref().filter(|_| !settings.no_speculation) else {
         return Ok(None);
     };
     let (checkpoint, text) = Checkpoint::open(path)?;
-    tokenizer.check_draft(text)?;
+    tokenizer.check_draft(text, room_in(budget))?;
     Blueprint::approximate(Rc::clone(backend), checkpoint, settings.kv_type).map(Some)
 }

@@ -46,7 +46,13 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn load(source: TextSource) -> Result<Self> {
-        let Definition { vocabulary, added, mut encoder, usage } = source::definition(&source)?;
+        Self::load_within(source, u64::MAX)
+    }
+
+    /// Refuses a file of the general pipeline that would take more than `room` bytes to load.
+    pub fn load_within(source: TextSource, room: u64) -> Result<Self> {
+        let Definition { vocabulary, added, mut encoder, usage } =
+            source::definition(&source, room)?;
         let added = AddedTokens::new(added);
         let ids = 0..vocabulary.size() as TokenId;
         let known_ends = END_SPELLINGS.iter().filter_map(|spelling| added.get(spelling));
@@ -90,8 +96,8 @@ impl Tokenizer {
 
     /// Checks that a draft model's ids stand for the same text as this model's. Either may have
     /// more ids than the other, and control tokens may differ: such a guess is merely wrong.
-    pub fn check_draft(&self, source: TextSource) -> Result<()> {
-        let (own, draft) = (&self.vocabulary, source::vocabulary(&source)?);
+    pub fn check_draft(&self, source: TextSource, room: u64) -> Result<()> {
+        let (own, draft) = (&self.vocabulary, source::vocabulary(&source, room)?);
         let differs = |&id: &TokenId| {
             !own.is_control(id) && !draft.is_control(id) && own.bytes(id) != draft.bytes(id)
         };

@@ -1,14 +1,15 @@
 //! Text files as editors and shells save them: UTF-8 or UTF-16, with or without a byte order mark.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use encoding_rs::{Decoder, DecoderResult, UTF_8, UTF_16BE, UTF_16LE};
 
 use crate::error::{Result, bad_input};
 use crate::memory::Bytes;
+
+pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Reads a file of at most `limit` bytes.
 pub fn read_text(path: &Path, limit: usize) -> Result<String> {
@@ -40,14 +41,16 @@ fn decode_all(mut source: impl Read) -> io::Result<Result<String, String>> {
         Err(problem) => return Ok(Err(problem.into())),
     };
     encoding.to_utf8(start.chain(source)).read_to_end(&mut bytes)?;
-    let line = |before: &[u8]| 1 + before.iter().filter(|&&byte| byte == b'\n').count();
-    if let Some(at) = encoding.find_replacement(&bytes) {
-        let line = line(&bytes[..at]);
-        return Ok(Err(format!("is UTF-16 with a broken character or U+FFFD on line {line}")));
+    if bytes.starts_with(BYTE_ORDER_MARK) {
+        bytes.drain(..BYTE_ORDER_MARK.len());
     }
     Ok(String::from_utf8(bytes).map_err(|error| {
         let (good, bad) = error.as_bytes().split_at(error.utf8_error().valid_up_to());
-        format!("is not UTF-8 text (byte {:#04x} on line {})", bad[0], line(good))
+        let line = 1 + good.iter().filter(|&&byte| byte == b'\n').count();
+        match encoding.is_utf16() {
+            true => format!("is UTF-16 with a broken character on line {line}"),
+            false => format!("is not UTF-8 text (byte {:#04x} on line {line})", bad[0]),
+        }
     }))
 }
 
@@ -70,19 +73,45 @@ impl Encoding {
         self.0 != UTF_8
     }
 
-    /// Drops the byte order mark and transcodes UTF-16. UTF-8 passes unchecked.
-    pub fn to_utf8(self, source: impl Read) -> impl Read {
-        DecodeReaderBytesBuilder::new()
-            .encoding(self.is_utf16().then_some(self.0))
-            .utf8_passthru(true)
-            .strip_bom(true)
-            .build(source)
+    /// The result is UTF-8 only where the source is whole, and keeps its byte order mark.
+    pub fn to_utf8<'a>(self, source: impl Read + 'a) -> Box<dyn BufRead + 'a> {
+        let source = BufReader::with_capacity(64 << 10, source);
+        if !self.is_utf16() {
+            return Box::new(source);
+        }
+        let decoder = Some(self.0.new_decoder_without_bom_handling());
+        Box::new(BufReader::new(Transcoder { source, decoder }))
     }
+}
 
-    /// Where [`Self::to_utf8`] has written U+FFFD, which is its only sign of broken UTF-16.
-    pub fn find_replacement(self, utf8: &[u8]) -> Option<usize> {
-        let mut triples = self.is_utf16().then(|| utf8.windows(3))?;
-        triples.position(|triple| triple == "\u{fffd}".as_bytes())
+/// Writes a byte that UTF-8 never has for a broken character. `encoding_rs_io` writes U+FFFD,
+/// which a good file may hold too.
+struct Transcoder<R> {
+    source: R,
+    decoder: Option<Decoder>,
+}
+
+impl<R: BufRead> Read for Transcoder<R> {
+    /// `output` is at least the buffer of the reader around this one, so any character fits.
+    fn read(&mut self, output: &mut [u8]) -> io::Result<usize> {
+        let (mut written, room) = (0, output.len() - 1);
+        while let Some(decoder) = self.decoder.as_mut().filter(|_| written == 0) {
+            let input = self.source.fill_buf()?;
+            let is_last = input.is_empty();
+            let (result, read);
+            (result, read, written) =
+                decoder.decode_to_utf8_without_replacement(input, &mut output[..room], is_last);
+            self.source.consume(read);
+            match result {
+                DecoderResult::Malformed(..) => {
+                    output[written] = 0xFF;
+                    written += 1;
+                }
+                DecoderResult::InputEmpty if is_last => self.decoder = None,
+                _ => {}
+            }
+        }
+        Ok(written)
     }
 }
 
@@ -92,7 +121,7 @@ mod tests {
 
     #[test]
     fn every_usual_encoding_gives_the_same_text() {
-        let rule = "root ::= \"é🦀\"\r\n";
+        let rule = &*"root ::= \"é🦀\u{fffd}\"\r\n".repeat(5_000);
         for (mark, text) in [("", rule), ("\u{feff}", rule), ("\u{feff}", "a"), ("\u{feff}", "")] {
             let marked = format!("{mark}{text}");
             let little = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -109,11 +138,10 @@ mod tests {
         assert_eq!(error, "it is not UTF-8 text (byte 0xe9 on line 2); save it as UTF-8");
         assert!(decode(b"\xef\xbb\xbfcaf\xe9".into()).unwrap_err().contains("byte 0xe9"));
         assert_eq!(decode(b"\xff\xfe\0\0a\0\0\0".into()).unwrap_err(), "is UTF-32");
-        for rest in [&b"a"[..], b"\0\xd8", b"\0\xd8a\0", b"\0\xdca\0", b"\xfd\xff"] {
+        for rest in [&b"a"[..], b"\0\xd8", b"\0\xd8a\0", b"\0\xdca\0"] {
             let error = decode([b"\xff\xfe\n\0", rest].concat()).unwrap_err();
-            assert_eq!(error, "is UTF-16 with a broken character or U+FFFD on line 2");
+            assert_eq!(error, "is UTF-16 with a broken character on line 2");
         }
-        assert_eq!(decode("\u{fffd}".into()).unwrap(), "\u{fffd}");
     }
 
     #[test]

@@ -2,19 +2,16 @@
 
 use std::cell::OnceCell;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, Read};
 use std::path::{Path, PathBuf};
 
 use super::storage::{Part, scratch_file};
 use crate::cli::input::is_stdin;
-use queuellm_base::disk::text::Encoding;
+use queuellm_base::disk::text::{BYTE_ORDER_MARK, Encoding};
 use queuellm_base::error::{Result, bad_input, failed};
 
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Ctrl-Z, with which `copy` on Windows ends a file.
 const END_MARK: u8 = 0x1A;
-/// Stands for what UTF-16 has broken. It is no part of any UTF-8.
-const BROKEN: u8 = 0xFF;
 
 /// A file that can be read more than once.
 pub struct Input {
@@ -90,14 +87,14 @@ impl Input {
     }
 
     pub fn lines(&self) -> Lines<'_> {
-        let text: Box<dyn Read> = Box::new(self.encoding.to_utf8(Part(&self.file, 0..self.length)));
-        Lines { input: self, text: BufReader::with_capacity(64 << 10, text), number: 0, given: 0 }
+        let text = self.encoding.to_utf8(Part(&self.file, 0..self.length));
+        Lines { input: self, text, number: 0, given: 0 }
     }
 }
 
 pub struct Lines<'a> {
     input: &'a Input,
-    text: BufReader<Box<dyn Read + 'a>>,
+    text: Box<dyn BufRead + 'a>,
     number: u64,
     given: u64,
 }
@@ -127,9 +124,6 @@ impl Lines<'_> {
                     line.bytes.drain(..BYTE_ORDER_MARK.len());
                 }
                 line.bytes.pop_if(|last| *last == END_MARK);
-                if let Some(at) = self.input.encoding.find_replacement(&line.bytes) {
-                    line.bytes[at] = BROKEN;
-                }
                 return Ok(Some(line));
             }
         }

@@ -66,17 +66,17 @@ struct NamedTemplate {
     template: String,
 }
 
-pub fn vocabulary(folder: &Path) -> Result<Vocabulary> {
+pub fn vocabulary(folder: &Path, room: u64) -> Result<Vocabulary> {
     if folder.join(TOKENIZER).exists() {
-        parse(&folder.join(TOKENIZER), json::vocabulary)
+        parse(&folder.join(TOKENIZER), |text| json::vocabulary(text, room))
     } else {
         Ok(without_json(folder)?.vocabulary)
     }
 }
 
-pub fn definition(folder: &Path) -> Result<Definition> {
+pub fn definition(folder: &Path, room: u64) -> Result<Definition> {
     let mut definition = if folder.join(TOKENIZER).exists() {
-        parse(&folder.join(TOKENIZER), json::definition)?
+        parse(&folder.join(TOKENIZER), |text| json::definition(text, room))?
     } else {
         without_json(folder)?
     };

@@ -12,7 +12,8 @@ use crate::TokenId;
 use crate::added::{AddedToken, AddedTokens};
 use crate::pipeline::{Pipeline, guarded};
 use crate::vocabulary::{Alphabet, Vocabulary};
-use queuellm_base::error::Result;
+use queuellm_base::error::{Result, bad_input};
+use queuellm_base::memory::Bytes;
 use queuellm_base::show::quoted;
 
 #[derive(Deserialize)]
@@ -38,7 +39,17 @@ struct Unknown {
     unk_token: Option<String>,
 }
 
-pub fn definition(json: &str) -> Result<Definition> {
+/// The peak of loading, for each byte of the file. BERT's, T5's and XLM-R's take 32 to 41.
+const LOADING_BYTES: u64 = 56;
+
+pub fn definition(json: &str, room: u64) -> Result<Definition> {
+    // Indentation costs nothing, and may be most of a file.
+    let needed =
+        LOADING_BYTES * json.bytes().filter(|byte| !byte.is_ascii_whitespace()).count() as u64;
+    if needed > room {
+        let needed = Bytes(needed.next_multiple_of(1 << 20));
+        return Err(bad_input!("loading it takes up to {needed} beside the rest; raise --memory"));
+    }
     guarded(|| read(json))
 }
 

@@ -110,17 +110,19 @@ struct TemplateToken {
     ids: Vec<TokenId>,
 }
 
-pub fn vocabulary(json: &str) -> Result<Vocabulary> {
+pub fn vocabulary(json: &str, room: u64) -> Result<Vocabulary> {
     let Some((file, alphabet, _)) = covered(json) else {
-        return Ok(general::definition(json)?.vocabulary);
+        return Ok(general::definition(json, room)?.vocabulary);
     };
     let mut vocabulary = read_tokens(json, &file.model, alphabet)?;
     define_added(&mut vocabulary, &file.added_tokens)?;
     Ok(vocabulary)
 }
 
-pub fn definition(json: &str) -> Result<Definition> {
-    let Some((file, alphabet, steps)) = covered(json) else { return general::definition(json) };
+pub fn definition(json: &str, room: u64) -> Result<Definition> {
+    let Some((file, alphabet, steps)) = covered(json) else {
+        return general::definition(json, room);
+    };
     let File { added_tokens: added, post_processor, model, .. } = file;
     let mut vocabulary = read_tokens(json, &model, alphabet)?;
     let Steps { mut words, mut patterns, .. } = steps;

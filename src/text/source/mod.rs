@@ -43,22 +43,23 @@ pub struct Usage {
     pub template_tokens: Vec<(&'static str, String)>,
 }
 
-pub fn definition(source: &TextSource) -> Result<Definition> {
+/// `room` is the memory that loading may take.
+pub fn definition(source: &TextSource, room: u64) -> Result<Definition> {
     match source {
-        TextSource::Folder(path) => folder::definition(path),
+        TextSource::Folder(path) => folder::definition(path, room),
         TextSource::Gguf(metadata) => gguf::definition(metadata),
     }
 }
 
 /// Refuses a tokenizer that cannot be read.
 pub fn check_tokenizer(source: &TextSource) -> Result<()> {
-    definition(source).map(drop)
+    definition(source, u64::MAX).map(drop)
 }
 
 /// The tokens alone, without merges, patterns or template.
-pub fn vocabulary(source: &TextSource) -> Result<Vocabulary> {
+pub fn vocabulary(source: &TextSource, room: u64) -> Result<Vocabulary> {
     match source {
-        TextSource::Folder(path) => folder::vocabulary(path),
+        TextSource::Folder(path) => folder::vocabulary(path, room),
         TextSource::Gguf(metadata) => gguf::vocabulary(metadata),
     }
 }

@@ -191,7 +191,7 @@ fn a_gguf_tokenizer_matches_its_folder() {
         });
         assert_eq!(gguf.encode_raw("Hello"), folder.encode_raw("Hello"));
         assert_eq!(gguf.end_tokens(), folder.end_tokens());
-        assert_eq!(folder.check_draft(source()), Ok(()));
+        assert_eq!(folder.check_draft(source(), u64::MAX), Ok(()));
     }
 }
 
@@ -388,7 +388,7 @@ fn a_bad_file_is_refused_with_its_cause() {
 #[test]
 fn a_draft_must_mean_the_same_by_each_id() {
     let tokenizer = load(fixture("llama")).unwrap();
-    let check = |folder: &Path| tokenizer.check_draft(TextSource::Folder(folder.into()));
+    let check = |folder: &Path| tokenizer.check_draft(TextSource::Folder(folder.into()), u64::MAX);
     let padded = edited("draft", "tokenizer.json", |json| {
         json["added_tokens"][0]["content"] = "<|other|>".into();
         json["model"]["vocab"]["extra"] = 500.into();

@@ -116,6 +116,6 @@ fn a_file_that_cannot_be_followed_is_refused() {
 #[test]
 fn a_draft_is_compared_by_its_decoded_tokens() {
     let tokenizer = load(folder_of("unigram")).unwrap();
-    tokenizer.check_draft(TextSource::Folder(folder_of("unigram"))).unwrap();
-    assert!(tokenizer.check_draft(TextSource::Folder(folder_of("wordpiece"))).is_err());
+    tokenizer.check_draft(TextSource::Folder(folder_of("unigram")), u64::MAX).unwrap();
+    assert!(tokenizer.check_draft(TextSource::Folder(folder_of("wordpiece")), u64::MAX).is_err());
 }
