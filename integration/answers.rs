@@ -134,6 +134,16 @@ fn fp8_and_mlx() {
 }
 
 #[test]
+fn granite_mixtral_and_smollm3_as_folders_and_as_gguf() {
+    for name in ["granite", "granitemoe", "mixtral", "smollm3"] {
+        for suffix in ["", ".gguf"] {
+            matches_in_form(name, suffix, FLOAT_TOLERANCE);
+        }
+    }
+    matches_transformers("qwen2_windows", FLOAT_TOLERANCE);
+}
+
+#[test]
 fn qwen_and_deepseek_as_folders_and_as_gguf() {
     for name in ["qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3"] {
         for suffix in ["", ".gguf"] {

@@ -221,7 +221,10 @@ fn an_index_that_leads_outside_the_folder() {
 
 #[test]
 fn an_unknown_architecture() {
-    assert_refused(with_setting("model_type", json!("mamba")), &["mamba", "llama, mistral, qwen2"]);
+    assert_refused(
+        with_setting("model_type", json!("mamba")),
+        &["mamba", "llama, mistral, mixtral"],
+    );
     assert_refused(patched_gguf("general.architecture", 12, b"mamba"), &["mamba", "are llama"]);
 }
 

@@ -153,6 +153,15 @@ fn experts_and_latent_attention_stay_within_the_budget() {
 }
 
 #[test]
+fn scaled_residuals_and_layers_that_differ_stay_within_the_budget() {
+    let prompt = "the sky is blue. ".repeat(40);
+    for model in crate::same_answer::VARIED.map(model) {
+        let args = ["--max-tokens=3", "--draft", &model, "--draft-nodes=24", &prompt];
+        run_within(smallest_budget(&model, &args), &model, &args);
+    }
+}
+
+#[test]
 fn fp8_and_mlx_stay_within_the_budget_as_target_and_as_draft() {
     let [fp8, mlx] = random_quantised_models(12 * MIB);
     for (target, draft) in [(&fp8, &mlx), (&mlx, &fp8)] {

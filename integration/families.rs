@@ -1,4 +1,4 @@
-//! What Qwen and DeepSeek add to loading and prompting, through the real binary.
+//! What the families beside Llama add to loading and prompting, through the real binary.
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -55,6 +55,8 @@ fn any_missing_or_misshapen_tensor_is_named_at_start() {
         ("qwen2", "model.layers.1.self_attn.v_proj.bias"),
         ("qwen3", "model.layers.1.self_attn.k_norm.weight"),
         ("qwen3_moe", "model.layers.1.mlp.experts.7.down_proj.weight"),
+        ("mixtral", "model.layers.1.block_sparse_moe.experts.6.w3.weight"),
+        ("granitemoe", "model.layers.1.block_sparse_moe.input_linear.weight"),
         ("deepseek_v2", "model.layers.2.mlp.shared_experts.up_proj.weight"),
         ("deepseek_v3", "model.layers.0.self_attn.kv_b_proj.weight"),
         ("deepseek_v3", "model.layers.2.mlp.gate.e_score_correction_bias"),

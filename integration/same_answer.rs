@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::support::server::{Answer, Server, chat, generate, proto};
-use crate::support::{arg, model, random_deepseek, random_model, run_json, temp_dir};
+use crate::support::{arg, fixture, model, random_deepseek, random_model, run_json, temp_dir};
 use crate::weights::random_quantised_models;
 
 /// Repeats itself, so that n-gram drafts have something to find.
@@ -22,6 +22,10 @@ const SHAPED: &[&str] = &[
     "--frequency-penalty=0.2",
 ];
 
+/// Scaled residuals, layers that differ in RoPE or in their windows, and other names for experts.
+pub const VARIED: [&str; 5] =
+    ["granite.gguf", "granitemoe", "smollm3", "mixtral.gguf", "qwen2_windows"];
+
 /// The answer without its statistics, and the statistics.
 fn run(model: &str, args: &[&[&str]]) -> (Value, Value) {
     let mut answer = run_json(model, &[&args.concat()[..], &["--top-logprobs=3", PROMPT]].concat());
@@ -33,6 +37,26 @@ fn run(model: &str, args: &[&[&str]]) -> (Value, Value) {
 
 fn count(stats: &Value, name: &str) -> u64 {
     stats[name].as_u64().unwrap()
+}
+
+#[test]
+fn as_the_released_binary_gave_it() {
+    let recorded = std::fs::read_to_string(fixture("stored/answers-23c0586.jsonl")).unwrap();
+    let lines = Vec::from_iter(recorded.lines().map(|line| line.parse::<Value>().unwrap()));
+    let options = lines[0]["options"].as_array().unwrap();
+    let options = Vec::from_iter(options.iter().filter_map(Value::as_str));
+    let floats = |list: &Value| serde_json::from_value::<Vec<f32>>(list.clone()).unwrap();
+    assert!(lines.len() > 20);
+    for then in &lines[1..] {
+        let name = then["model"].as_str().unwrap();
+        let now = run_json(&model(name), &options);
+        for key in ["fingerprint", "numerics_id", "token_ids"] {
+            assert_eq!(now[key], then[key], "{name}");
+        }
+        for key in ["logprobs", "prompt_logprobs"] {
+            assert_eq!(floats(&now[key]), floats(&then[key]), "{name}");
+        }
+    }
 }
 
 #[test]
@@ -89,7 +113,7 @@ fn across_threads_and_prefill_chunks() {
     let routed = ["qwen3_moe", "deepseek_v2.gguf", "deepseek_v3", "deepseek_q8.gguf"];
     let dense = ["llama", "llama3", "mistral.gguf", "quantised.gguf"];
     let scaled = ["llama-fp8", "llama-mlx", "deepseek-fp8", "deepseek-mlx"];
-    for name in dense.into_iter().chain(routed).chain(scaled) {
+    for name in dense.into_iter().chain(routed).chain(scaled).chain(VARIED) {
         let (whole, _) = run(&model(name), &[request, SEEDED, &["--threads=1"]]);
         for schedule in [["--threads=2", "--prefill-chunk=1"], ["--threads=5", "--prefill-chunk=7"]]
         {
@@ -153,6 +177,13 @@ fn with_speculation_through_experts_and_latent_attention() {
 }
 
 #[test]
+fn with_speculation_through_scaled_residuals_and_layers_that_differ() {
+    for name in VARIED {
+        compare_drafts(name, &[SEEDED, &["--max-tokens=30", "--ignore-eos"]]);
+    }
+}
+
+#[test]
 fn with_speculation_up_to_a_stop_string() {
     let request = &["--max-tokens=40", "--ignore-eos"][..];
     let (free, _) = run(&model("llama"), &[GREEDY, request]);
@@ -207,6 +238,12 @@ async fn in_a_batch_with_speculation() {
 #[tokio::test]
 async fn in_a_batch_with_experts_and_latent_attention() {
     compare_batched("deepseek_v3").await;
+}
+
+#[tokio::test]
+async fn in_a_batch_with_scaled_residuals_and_with_windows() {
+    compare_batched("granitemoe").await;
+    compare_batched("qwen2_windows").await;
 }
 
 async fn compare_batched(name: &str) {

@@ -40,6 +40,13 @@ impl Safetensors {
         self.header.insert(name.to_owned(), entry);
     }
 
+    /// Adds an F32 vector.
+    pub fn add_values(&mut self, name: &str, values: &[f32]) {
+        let start = self.data.len();
+        self.add(name, values.len());
+        self.data.splice(start.., values.iter().flat_map(|value| value.to_le_bytes()));
+    }
+
     /// The bytes of one row of a matrix.
     pub fn row(&mut self, name: &str, index: usize) -> &mut [u8] {
         let number = |key: &str, at: usize| self.header[name][key][at].as_u64().unwrap() as usize;

@@ -56,6 +56,37 @@ fn kv_at_eight_bits_spills_to_the_same_bits_within_the_budget() {
 }
 
 #[test]
+fn a_windowed_layer_beside_full_ones_reads_only_its_window() {
+    let shape =
+        Shape { layers: 2, hidden: 32, feed_forward: 32, heads: 4, kv_heads: 4, head_dim: 256 };
+    let (folder, prompt) = (random_model_of(shape), text(1, 900));
+    // Qwen3 is a Llama with these, and may have a window in some layers.
+    crate::weights::Safetensors::edit(folder.path(), |file| {
+        for (layer, norm) in [(0, "q"), (0, "k"), (1, "q"), (1, "k")] {
+            let name = format!("model.layers.{layer}.self_attn.{norm}_norm.weight");
+            file.add_values(&name, &[0.5; 256]);
+        }
+    });
+    let model = arg(folder.path());
+    let request = ["--seed=3", "--max-tokens=12", "--ignore-eos", "--no-speculation", &prompt];
+    let [full, mixed] = [2, 1].map(|full_layers| {
+        edit_json(&folder.path().join("config.json"), |config| {
+            config["model_type"] = json!("qwen3");
+            config["architectures"] = json!(["Qwen3ForCausalLM"]);
+            config["use_sliding_window"] = json!(true);
+            config["sliding_window"] = json!(40);
+            config["max_window_layers"] = json!(full_layers);
+        });
+        let budget = smallest_budget(model, &request);
+        let (answer, stats, peak) = run(model, &[&request, &[&format!("--memory={budget}MiB")]]);
+        assert_eq!(answer, run(model, &[&request]).0);
+        assert!(peak <= budget * MIB, "{peak} bytes in {budget} MiB");
+        stats["kv_bytes_read"].as_u64().unwrap()
+    });
+    assert!(mixed > full / 4 && mixed < full * 4 / 5, "{mixed} bytes against {full}");
+}
+
+#[test]
 fn peak_memory_is_flat_in_the_context() {
     let shape =
         Shape { layers: 1, hidden: 32, feed_forward: 32, heads: 2, kv_heads: 2, head_dim: 256 };

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{KvLayout, OpenPages, Sweep};
-use queuellm_backend::{Backend, PageRef, Segment, Span};
+use queuellm_backend::{AttentionShape, Backend, PageRef, Segment, Span};
 use queuellm_base::error::Result;
 
 pub struct Attending<'a, B: Backend> {
@@ -38,18 +38,19 @@ impl<'a, B: Backend> Attending<'a, B> {
     /// Stores the rows' keys and values, and then attends. Latent attention ignores `v`.
     pub fn attend(
         &mut self,
+        shape: AttentionShape,
         [q, k, v]: [&B::Rows; 3],
         carry: &mut B::Rows,
         out: &mut B::Rows,
     ) -> Result<()> {
-        let window = self.layout.shape.window;
-        self.backend.store(self.layout.shape, [k, v], &mut self.sequences);
+        self.backend.store(shape, [k, v], &mut self.sequences);
         let mut unseen: Vec<_> =
-            self.sequences.iter().map(|(segment, ..)| segment.pages_seen(window)).collect();
+            self.sequences.iter().map(|(segment, ..)| segment.pages_seen(shape.window)).collect();
 
         // Each read takes its sequences as far as the end of its shard.
-        let mut visit = 0;
-        while let Some(sweep) = self.sweep.as_mut().filter(|sweep| visit < sweep.visits.len()) {
+        let visits = self.sweep.as_ref().map_or(0..0, |sweep| sweep.visits_of(self.layer));
+        for visit in visits {
+            let sweep = self.sweep.as_mut().expect("it has the visits");
             let buffer = sweep.receive(visit)?;
             let end = sweep.visits[visit].end;
             let parts = sweep.visits[visit].sequences.iter().map(|&sequence| {
@@ -58,19 +59,19 @@ impl<'a, B: Backend> Attending<'a, B> {
                 (sequence, std::mem::replace(&mut pages.start, end)..end)
             });
             let parts: Vec<_> = parts.collect();
-            self.attend_to(&parts, Some(&buffer), q, carry, out);
+            self.attend_to(shape, &parts, Some(&buffer), q, carry, out);
             self.backend.fence(&buffer)?;
             self.sweep.as_mut().expect("it gave the buffer").recycle(buffer);
-            visit += 1;
         }
         let rest = unseen.into_iter().enumerate().filter(|(_, pages)| !pages.is_empty());
-        self.attend_to(&rest.collect::<Vec<_>>(), None, q, carry, out);
+        self.attend_to(shape, &rest.collect::<Vec<_>>(), None, q, carry, out);
         Ok(())
     }
 
     /// Attends over some pages of some sequences. Those that are not in memory are in `buffer`.
     fn attend_to(
         &self,
+        shape: AttentionShape,
         parts: &[(usize, Range<usize>)],
         buffer: Option<&B::Buffer>,
         q: &B::Rows,
@@ -95,12 +96,12 @@ impl<'a, B: Backend> Attending<'a, B> {
         let lists: Vec<_> = lists.collect();
         let spans = parts.iter().zip(&lists).map(|((sequence, range), pages)| {
             let segment = self.sequences[*sequence].0;
-            let seen = segment.pages_seen(self.layout.shape.window);
+            let seen = segment.pages_seen(shape.window);
             let (opens, closes) = (range.start == seen.start, range.end == seen.end);
             Span { segment, first_page: range.start, pages, opens, closes }
         });
         if !parts.is_empty() {
-            self.backend.attend(self.layout.shape, q, &spans.collect::<Vec<_>>(), carry, out);
+            self.backend.attend(shape, q, &spans.collect::<Vec<_>>(), carry, out);
         }
     }
 }

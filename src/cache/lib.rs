@@ -47,6 +47,7 @@ type Stack<B> = std::rc::Rc<[<B as Backend>::Page]>;
 /// The size of a model's cache.
 #[derive(Debug, Clone, Copy)]
 pub struct KvLayout {
+    /// That of the layer which sees furthest. The others have the same pages.
     pub shape: AttentionShape,
     layers: usize,
     /// One page of every layer, in memory.
@@ -60,6 +61,15 @@ impl KvLayout {
         let stack_bytes = backend.page_bytes(shape) * layers as u64;
         let saved_bytes = backend.saved_page_bytes(shape).next_multiple_of(ALIGNMENT);
         Self { shape, layers, stack_bytes, saved_bytes }
+    }
+
+    /// For layers that differ in their windows and scales, and in nothing that a page depends on.
+    pub fn of_layers(backend: &impl Backend, shapes: &[AttentionShape]) -> Self {
+        let reach = |shape: &&AttentionShape| shape.window.unwrap_or(usize::MAX);
+        let furthest = *shapes.iter().max_by_key(reach).expect("a model has a layer");
+        let page = |it: &AttentionShape| (it.kv_heads, it.head_dim, it.latent, it.kv_type);
+        assert!(shapes.iter().all(|shape| page(shape) == page(&furthest)), "pages differ");
+        Self::new(backend, furthest, shapes.len())
     }
 
     /// The pages of one layer that so many slots fill.

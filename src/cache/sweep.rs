@@ -2,16 +2,17 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::catalog::Key;
+use super::catalog::{Catalog, Key};
 use super::reader::{Reader, Shard};
 use super::{Attending, KvCache, KvLayout, Pool, Stack};
-use queuellm_backend::{Backend, Segment};
+use queuellm_backend::{AttentionShape, Backend, Segment};
 use queuellm_base::error::Result;
 
-/// One read in every layer, and the sequences that share it.
+/// One read in every layer of some window, and the sequences that share it.
 pub(crate) struct Visit {
     /// The page after its shard.
     pub end: usize,
@@ -32,30 +33,60 @@ pub struct Sweep<B: Backend> {
     layout: KvLayout,
     /// For each sequence, its sealed pages, where they are in memory.
     pub(crate) held: Vec<Vec<Option<Stack<B>>>>,
-    /// In the order of their pages.
+    /// For each window that a layer has, its reads in the order of their pages.
     pub(crate) visits: Vec<Visit>,
+    /// Which of those each layer makes.
+    layers: Vec<Range<usize>>,
     reader: Option<Reader<B>>,
-    /// Counts the visits of all layers, up to the next one to order.
-    ordered: usize,
+    /// The layer of the next read to order, and how many of that layer's are ordered.
+    ordered: (usize, usize),
     effort: Effort,
 }
 
 impl<B: Backend> Sweep<B> {
-    /// Starts reading for a pass that goes on from `layer`.
+    /// Starts reading for a pass that goes on from `layer`. There is a shape for every layer.
     pub fn begin<'a>(
         pool: &Rc<RefCell<Pool<B>>>,
+        shapes: &[AttentionShape],
         sequences: impl Iterator<Item = (&'a Segment, &'a KvCache<B>)>,
         layer: usize,
     ) -> Result<Self> {
         let mut shared = pool.borrow_mut();
         let (layout, catalog) = (shared.layout, &shared.catalog);
-        let (mut held, mut visits) = (Vec::new(), BTreeMap::new());
-        for (sequence, (segment, cache)) in sequences.enumerate() {
-            let stacks: Vec<_> =
-                cache.sealed.iter().map(|&key| catalog[key].stack.clone()).collect();
-            let seen = segment.pages_seen(layout.shape.window).start..stacks.len();
+        let sequences: Vec<_> = sequences.collect();
+        let stacks = |(_, cache): &(_, &KvCache<B>)| -> Vec<_> {
+            cache.sealed.iter().map(|&key| catalog[key].stack.clone()).collect()
+        };
+        let held: Vec<_> = sequences.iter().map(stacks).collect();
+        let (mut visits, mut by_window) = (Vec::new(), BTreeMap::new());
+        let layers = shapes.iter().map(|&AttentionShape { window, .. }| {
+            let plan = || {
+                let first = visits.len();
+                visits.extend(Self::plan(layout, catalog, window, &sequences, &held));
+                first..visits.len()
+            };
+            by_window.entry(window).or_insert_with(plan).clone()
+        });
+        let layers = layers.collect();
+        let reader = (!visits.is_empty()).then(|| shared.lend_reader()).transpose()?;
+        let (pool, ordered, effort) = (Rc::clone(pool), (layer, 0), Effort::default());
+        let mut sweep = Self { pool, layout, held, visits, layers, reader, ordered, effort };
+        sweep.order_more();
+        Ok(sweep)
+    }
+
+    /// The reads that a layer with this window needs.
+    fn plan(
+        layout: KvLayout,
+        catalog: &Catalog<B>,
+        window: Option<usize>,
+        sequences: &[(&Segment, &KvCache<B>)],
+        held: &[Vec<Option<Stack<B>>>],
+    ) -> Vec<Visit> {
+        let (size, mut visits) = (layout.shard_pages(), BTreeMap::new());
+        for (sequence, ((segment, cache), stacks)) in sequences.iter().zip(held).enumerate() {
+            let seen = segment.pages_seen(window).start..stacks.len();
             let streamed: Vec<_> = seen.filter(|&page| stacks[page].is_none()).collect();
-            let size = layout.shard_pages();
             for pages in streamed.chunk_by(|a, b| a / size == b / size) {
                 let keys: Vec<_> = pages.iter().map(|&page| cache.sealed[page]).collect();
                 // A key stands for all the pages before it too.
@@ -70,14 +101,12 @@ impl<B: Backend> Sweep<B> {
                 });
                 visit.sequences.push(sequence);
             }
-            held.push(stacks);
         }
-        let reader = (!visits.is_empty()).then(|| shared.lend_reader()).transpose()?;
-        let (ordered, visits) = (layer * visits.len(), visits.into_values().collect());
-        let (pool, effort) = (Rc::clone(pool), Effort::default());
-        let mut sweep = Self { pool, layout, held, visits, reader, ordered, effort };
-        sweep.order_more();
-        Ok(sweep)
+        visits.into_values().collect()
+    }
+
+    pub(crate) fn visits_of(&self, layer: usize) -> Range<usize> {
+        self.layers[layer].clone()
     }
 
     /// The next layer's caches. The sequences are those that the sweep began with.
@@ -116,11 +145,13 @@ impl<B: Backend> Sweep<B> {
     }
 
     fn order_more(&mut self) {
-        let (Some(reader), count) = (&mut self.reader, self.visits.len()) else { return };
-        while self.ordered < self.layout.layers * count
-            && reader.order(&self.visits[self.ordered % count].pages, self.ordered / count)
-        {
-            self.ordered += 1;
+        let (Some(reader), (layer, count)) = (&mut self.reader, &mut self.ordered) else { return };
+        while let Some(visits) = self.layers.get(*layer) {
+            match self.visits[visits.clone()].get(*count) {
+                None => (*layer, *count) = (*layer + 1, 0),
+                Some(visit) if reader.order(&visit.pages, *layer) => *count += 1,
+                Some(_) => break,
+            }
         }
     }
 }

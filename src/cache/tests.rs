@@ -51,6 +51,7 @@ fn segment(first_slot: usize, trunk: usize) -> Segment {
 
 fn attend(
     cpu: &Cpu,
+    shape: AttentionShape,
     mut caches: Attending<'_, Cpu>,
     tokens: &[u32],
     first: usize,
@@ -59,22 +60,30 @@ fn attend(
     let [q, k, v] = rows(cpu, tokens, first, layer);
     let new = |width| cpu.new_rows((tokens.len() - first) * HEADS * width).unwrap();
     let (mut carry, mut out) = (new(CARRY), new(DIM));
-    caches.attend([&q, &k, &v], &mut carry, &mut out).unwrap();
+    caches.attend(shape, [&q, &k, &v], &mut carry, &mut out).unwrap();
     cpu.download(&mut out).unwrap().to_vec()
 }
 
 struct Rig {
     cpu: Rc<Cpu>,
+    shapes: [AttentionShape; LAYERS],
     layout: KvLayout,
     ledger: Arc<Ledger>,
     pool: Rc<RefCell<Pool<Cpu>>>,
 }
 
 impl Rig {
-    fn new(folder: &Path, identity: &str, window: Option<usize>, stacks: u64, spill: u64) -> Self {
+    fn new(
+        folder: &Path,
+        identity: &str,
+        windows: [Option<usize>; LAYERS],
+        stacks: u64,
+        spill: u64,
+    ) -> Self {
         let cpu = Rc::new(Cpu::new(1, None).unwrap());
-        let shape = AttentionShape { window, ..AttentionShape::new(HEADS, 1, DIM) };
-        let layout = KvLayout::new(&*cpu, shape, LAYERS);
+        let shapes =
+            windows.map(|window| AttentionShape { window, ..AttentionShape::new(HEADS, 1, DIM) });
+        let layout = KvLayout::of_layers(&*cpu, &shapes);
         let ledger = Ledger::new(layout.buffer_bytes() + stacks * layout.stack_bytes());
         let settings = KvSettings {
             state_dir: Some(folder.to_owned()),
@@ -84,7 +93,7 @@ impl Rig {
         };
         let meter = Arc::new(WeightFiles::open(&[], IoChoice::Auto, None).unwrap());
         let pool = Pool::new(cpu.clone(), layout, &settings, identity, meter, &ledger).unwrap();
-        Self { cpu, layout, ledger, pool }
+        Self { cpu, shapes, layout, ledger, pool }
     }
 
     /// The last layer's output for every token, with all pages open.
@@ -93,7 +102,7 @@ impl Rig {
         pages.grow(tokens.len()).unwrap();
         let (layer, segment) = (LAYERS - 1, segment(0, tokens.len()));
         let caches = Attending::new(&*self.cpu, self.layout, layer, [(&segment, &mut pages)]);
-        attend(&self.cpu, caches, tokens, 0, layer)
+        attend(&self.cpu, self.shapes[layer], caches, tokens, 0, layer)
     }
 
     fn adopt(&self, tokens: &[u32]) -> KvCache<Cpu> {
@@ -108,10 +117,11 @@ impl Rig {
         let (first, mut out) = (cache.len(), Vec::new());
         cache.grow(tokens.len()).unwrap().then_some(())?;
         let segment = segment(first, tokens.len());
-        let mut sweep = Sweep::begin(&self.pool, [(&segment, &*cache)].into_iter(), 0).unwrap();
+        let mut sweep =
+            Sweep::begin(&self.pool, &self.shapes, [(&segment, &*cache)].into_iter(), 0).unwrap();
         for layer in 0..LAYERS {
             let caches = sweep.layer(&*self.cpu, layer, [(&segment, &mut *cache)].into_iter());
-            out = attend(&self.cpu, caches, tokens, first, layer);
+            out = attend(&self.cpu, self.shapes[layer], caches, tokens, first, layer);
         }
         drop(sweep);
         (!cache.rewind_to_loss()).then_some(())?;
@@ -150,12 +160,13 @@ fn flip_a_bit(path: &Path, offset: u64) {
 #[test]
 fn bits_and_books_survive_sharing_spilling_restarts_and_damage() {
     let (mut cached, mut streamed, mut refused) = (0, 0, 0);
-    for seed in 0..6 {
+    for seed in 0..8 {
         let (folder, mut dice) = (tempfile::tempdir().unwrap(), Dice(seed));
-        let window = (seed % 3 == 2).then_some(70);
+        let windows =
+            [[None, None], [None, Some(70)], [Some(70); 2], [Some(40), None]][seed as usize % 4];
         for _restart in 0..2 {
             let (stacks, spill) = (8 + dice.below(8) as u64, dice.below(30) as u64);
-            let rig = Rig::new(folder.path(), "model", window, stacks, spill);
+            let rig = Rig::new(folder.path(), "model", windows, stacks, spill);
             let mut crowd = Vec::new();
             for _ in 0..45 {
                 if crowd.is_empty() || crowd.len() < 3 && dice.below(3) == 0 {
@@ -209,7 +220,7 @@ fn bits_and_books_survive_sharing_spilling_restarts_and_damage() {
 #[test]
 fn a_kept_prefix_is_found_to_the_token_by_its_own_model_alone() {
     let folder = tempfile::tempdir().unwrap();
-    let rig = |identity| Rig::new(folder.path(), identity, None, 6, 20);
+    let rig = |identity| Rig::new(folder.path(), identity, [None; LAYERS], 6, 20);
     let first: Vec<_> = (0..210).collect();
     let second = [&first[..171], &[7; 30]].concat();
     assert_eq!(rig("model").run(&first, false), 0);
@@ -223,7 +234,7 @@ fn a_kept_prefix_is_found_to_the_token_by_its_own_model_alone() {
 #[test]
 fn no_damage_to_a_kept_file_is_believed() {
     let folder = tempfile::tempdir().unwrap();
-    let (rig, tokens) = (|| Rig::new(folder.path(), "model", None, 4, 20), [5; 96]);
+    let (rig, tokens) = (|| Rig::new(folder.path(), "model", [None; LAYERS], 4, 20), [5; 96]);
     rig().run(&tokens, true);
     let path = kept_files(folder.path()).remove(0);
     let whole = fs::read(&path).unwrap();
@@ -246,7 +257,7 @@ fn no_damage_to_a_kept_file_is_believed() {
 #[test]
 fn a_lost_page_sends_its_user_back_though_a_kept_file_has_it() {
     let folder = tempfile::tempdir().unwrap();
-    let (rig, tokens) = (|| Rig::new(folder.path(), "model", None, 4, 20), [5; 320]);
+    let (rig, tokens) = (|| Rig::new(folder.path(), "model", [None; LAYERS], 4, 20), [5; 320]);
     let own = rig();
     let mut cache = own.adopt(&tokens);
     (32..=320).step_by(32).for_each(|end| drop(own.advance(&mut cache, &tokens[..end]).unwrap()));
@@ -263,7 +274,7 @@ fn a_lost_page_sends_its_user_back_though_a_kept_file_has_it() {
 #[test]
 fn a_newer_file_is_never_read_replaced_or_removed() {
     let folder = tempfile::tempdir().unwrap();
-    let (rig, tokens) = (|| Rig::new(folder.path(), "model", None, 4, 20), [5; 96]);
+    let (rig, tokens) = (|| Rig::new(folder.path(), "model", [None; LAYERS], 4, 20), [5; 96]);
     rig().run(&tokens, true);
     let path = kept_files(folder.path()).remove(0);
     let mut newer = fs::read(&path).unwrap();

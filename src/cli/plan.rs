@@ -19,6 +19,7 @@ use queuellm_engine::estimate::{
 };
 use queuellm_hub::Download;
 use queuellm_hub::resolve_or_outline;
+use queuellm_models::check_settings;
 use queuellm_telemetry::{LogLevel, Telemetry};
 
 #[derive(clap::Args)]
@@ -89,8 +90,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let grammar = GrammarFile::read(args.grammar.as_deref(), settings.model()?)?;
     let (mut outline, mut draft_outline) = (None, None);
     let mut engine = settings.engine_with(
-        |model| resolve_or_outline(model, &mut outline),
-        |draft| resolve_or_outline(draft, &mut draft_outline),
+        |model| resolve_or_outline(model, check_settings, &mut outline),
+        |draft| resolve_or_outline(draft, check_settings, &mut draft_outline),
     )?;
     engine.caller_bytes = telemetry.memory_bytes();
     engine.grammars.extend(grammar.as_ref().map(GrammarFile::setting));

@@ -6,8 +6,8 @@ use super::output;
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::Bytes;
 use queuellm_base::show::quoted;
+use queuellm_config::TARGET_CHECKS;
 use queuellm_hub::{Cached, Hub, ModelId};
-use queuellm_text::check_tokenizer;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +34,7 @@ pub fn run(Args { model, update }: Args) -> Result<ExitCode> {
             ));
             path
         }
-        None => hub.download(&id, update, check_tokenizer)?,
+        None => hub.download(&id, update, TARGET_CHECKS)?,
     };
     output::print_line(path.display())?;
     Ok(ExitCode::SUCCESS)

@@ -1,5 +1,6 @@
 //! Settings: a flag beats a `QUEUELLM_*` variable, which beats the TOML file.
 
+mod checks;
 mod flags;
 mod server;
 mod sources;
@@ -15,6 +16,7 @@ use figment::Figment;
 use figment::value::Value;
 use serde::Deserialize;
 
+pub use checks::TARGET_CHECKS;
 pub use flags::EngineFlags;
 pub use server::Token;
 pub use server::{Address, FreeText, ServerFlags, ServerSettings};
@@ -214,9 +216,10 @@ impl Settings {
     /// Finds the models, which downloads any that is not cached. The caller sets `caller_bytes`
     /// and `grammars`.
     pub fn engine(&self) -> Result<EngineSettings> {
-        let find_model =
-            |model: &str| queuellm_hub::resolve_checked(model, queuellm_text::check_tokenizer);
-        self.engine_with(find_model, queuellm_hub::resolve)
+        self.engine_with(
+            |model| queuellm_hub::resolve_checked(model, TARGET_CHECKS),
+            |draft| queuellm_hub::resolve_checked(draft, checks::DRAFT_CHECKS),
+        )
     }
 
     /// The same, with other ways to find the model and the draft.

@@ -88,7 +88,7 @@ fn build<B: Backend>(
     survey.check_budget(job.as_ref(), tokenizing, grammar_need)?;
     let numerics_id = survey.numerics_id(&backend, settings.kv_type);
     let Survey { target, draft, intake, device, costs, budget, fixed } = survey;
-    let config = &target.checkpoint.config;
+    let config = &target.config;
     let files = WeightFiles::of(&target.checkpoint, settings.io, settings.max_read_rate)?;
     let (files, ledger) = (Arc::new(files), Ledger::new(budget));
 

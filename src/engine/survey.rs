@@ -13,9 +13,8 @@ use super::worker::SMALLEST;
 use queuellm_backend::{Backend, KvType};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Bytes, MIB, system};
-use queuellm_formats::Checkpoint;
 use queuellm_io::Streamer;
-use queuellm_models::Blueprint;
+use queuellm_models::{Blueprint, ModelSpec};
 use queuellm_text::{TokenId, Tokenizer};
 
 /// Stacks, and what the allocator holds back, beyond what is measured at the start.
@@ -53,11 +52,11 @@ impl<B: Backend> Survey<B> {
     pub fn new(backend: &Rc<B>, settings: &mut EngineSettings) -> Result<Self> {
         // The free space is looked at once, so that admission and the spill file agree.
         let spill_quota = *settings.kv.spill_quota.insert(settings.kv.spill_quota());
-        let (checkpoint, text) = Checkpoint::open(&settings.model)?;
-        let target = Blueprint::exact(Rc::clone(backend), checkpoint, settings.kv_type)?;
+        let (spec, text) = ModelSpec::open(&settings.model)?;
+        let target = Blueprint::exact(Rc::clone(backend), spec, settings.kv_type);
         let budget = settings.memory.unwrap_or_else(|| backend.default_budget());
         let tokenizer = Tokenizer::load_within(text, room_in(budget))?;
-        let Checkpoint { config, sampling, .. } = &target.checkpoint;
+        let (config, sampling) = (&target.config, &target.checkpoint.sampling);
         let intake = Intake {
             tokenizer,
             limits: settings.limits,
@@ -106,7 +105,7 @@ impl<B: Backend> Survey<B> {
     /// that was stored without a correction is known for this model's, and for other numerics.
     pub fn numerics_id(&self, backend: &B, kv_type: KvType) -> String {
         let corrections =
-            [self.target.checkpoint.correction.as_deref(), self.intake.tokenizer.correction()];
+            [self.target.config.correction.as_deref(), self.intake.tokenizer.correction()];
         corrections
             .into_iter()
             .flatten()
@@ -171,7 +170,7 @@ fn open_draft<B: Backend>(
     let Some(path) = settings.draft.as_ref().filter(|_| !settings.no_speculation) else {
         return Ok(None);
     };
-    let (checkpoint, text) = Checkpoint::open(path)?;
+    let (spec, text) = ModelSpec::open(path)?;
     tokenizer.check_draft(text, room_in(budget))?;
-    Blueprint::approximate(Rc::clone(backend), checkpoint, settings.kv_type).map(Some)
+    Ok(Some(Blueprint::approximate(Rc::clone(backend), spec, settings.kv_type)))
 }

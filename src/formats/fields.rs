@@ -1,5 +1,8 @@
 //! Typed reading of a model's settings, with errors that name the file, the key and the value.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -24,19 +27,38 @@ pub fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<T> {
 }
 
 /// An object of settings. A null counts as absent.
+///
+/// It remembers the keys that were asked for, so that the others can be refused.
 pub struct Fields<'a> {
     pub path: &'a Path,
     /// What stands before a key in its full name.
     prefix: String,
     object: &'a Object,
+    asked: RefCell<BTreeSet<&'a str>>,
 }
 
 impl<'a> Fields<'a> {
     pub fn new(path: &'a Path, prefix: &str, object: &'a Object) -> Self {
-        Self { path, prefix: prefix.to_owned(), object }
+        Self { path, prefix: prefix.to_owned(), object, asked: RefCell::default() }
+    }
+
+    /// The same settings, to look at a key without its counting as asked for.
+    pub fn peek(&self) -> Self {
+        Self::new(self.path, &self.prefix, self.object)
+    }
+
+    /// Counts keys as asked for, whatever their values.
+    pub fn accept(&self, keys: &[&str]) {
+        let present = keys.iter().filter_map(|&key| self.object.get_key_value(key));
+        self.asked.borrow_mut().extend(present.map(|(key, _)| key.as_str()));
+    }
+
+    pub fn was_asked(&self, key: &str) -> bool {
+        self.asked.borrow().contains(key)
     }
 
     pub fn get(&self, key: &str) -> Option<&'a Value> {
+        self.accept(&[key]);
         self.object.get(key).filter(|value| !value.is_null())
     }
 
@@ -61,11 +83,25 @@ impl<'a> Fields<'a> {
     pub fn nested(&self, key: &str) -> Result<Option<Self>> {
         let object = self.typed(key, "an object", Value::as_object)?;
         let prefix = format!("{}{key}.", self.prefix);
-        Ok(object.map(|object| Self { path: self.path, prefix, object }))
+        Ok(object.map(|object| Self::new(self.path, &prefix, object)))
     }
 
     pub fn text(&self, key: &str) -> Result<Option<&'a str>> {
         self.typed(key, "a string", Value::as_str)
+    }
+
+    /// One of the `allowed` strings, of which the first is the default.
+    pub fn choice(&self, key: &str, allowed: &[&'a str]) -> Result<&'a str> {
+        let text = self.text(key)?.unwrap_or(allowed[0]);
+        if allowed.contains(&text) {
+            return Ok(text);
+        }
+        Err(self.refuse(key, &format!("but this architecture supports {}", allowed.join(" and "))))
+    }
+
+    /// A list, of what `wanted` puts into words.
+    pub fn list<T: DeserializeOwned>(&self, key: &str, wanted: &str) -> Result<Option<Vec<T>>> {
+        self.typed(key, wanted, |value| serde_json::from_value(value.clone()).ok())
     }
 
     pub fn flag(&self, key: &str) -> Result<Option<bool>> {
@@ -119,6 +155,11 @@ impl<'a> Fields<'a> {
 
     pub fn missing(&self, key: &str) -> Error {
         problem!(self.path, "`{}{key}` is missing", self.prefix)
+    }
+
+    /// Refuses settings that do not go together.
+    pub fn problem(&self, what: impl Display) -> Error {
+        problem!(self.path, "{what}")
     }
 
     /// Refuses the value that `key` has. `why` completes the sentence.

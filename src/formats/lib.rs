@@ -1,34 +1,40 @@
-//! GGUF and safetensors checkpoints, read in place as one tensor index and one config.
+//! GGUF and safetensors checkpoints, read in place as settings and tensors. What those mean is up
+//! to a model's family, which this module does not know.
 
-mod config;
 pub mod fields;
 pub mod file;
 mod fingerprint;
 pub mod gguf;
-mod layout;
 pub mod locate;
 pub mod metadata;
-pub mod random;
-mod rope;
 pub mod safetensors;
+mod sampling;
 mod shards;
 mod stored;
 mod tensor;
-#[cfg(test)]
-mod tests;
+mod tensors;
 mod weight_type;
 
 use std::path::{Path, PathBuf};
 
-pub use config::{
-    ExpertsConfig, LatentConfig, ModelConfig, RopePairing, SamplingDefaults, Scoring,
-};
-pub use tensor::{Factors, Tensor};
+pub use fields::Fields;
+pub use gguf::ROPE_DIVISORS;
+pub use sampling::SamplingDefaults;
+pub use stored::MAX_TENSORS;
+pub use tensor::{Factors, RopePairing, Tensor};
+pub use tensors::Tensors;
 pub use weight_type::{FP8_BLOCK, Float, WeightType};
 
 use self::locate::{Location, locate};
 use queuellm_base::disk::Stamp;
-use queuellm_base::error::{Result, bad_input};
+use queuellm_base::error::Result;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    /// A folder of `config.json` and safetensors.
+    Transformers,
+    Gguf,
+}
 
 /// Where a checkpoint keeps its tokenizer and chat template.
 pub enum TextSource {
@@ -36,40 +42,53 @@ pub enum TextSource {
     Gguf(metadata::Metadata),
 }
 
+/// What `config.json` says. Of a GGUF, three sections of keys: `general`, `tokenizer.ggml`, and the
+/// one that is named for its architecture.
+pub struct Settings {
+    pub format: Format,
+    path: PathBuf,
+    object: fields::Object,
+}
+
+impl Settings {
+    pub fn fields(&self) -> Fields<'_> {
+        Fields::new(&self.path, "", &self.object)
+    }
+}
+
+/// Refuses a model by its settings alone.
+pub type SettingsCheck = fn(&Settings) -> Result<()>;
+
+/// What is needed only while a model loads.
+pub struct Contents {
+    pub settings: Settings,
+    pub tensors: Tensors,
+    pub text: TextSource,
+}
+
 pub struct Checkpoint {
     pub files: Vec<PathBuf>,
     /// Of each file, from before its header was read.
     pub stamps: Vec<Stamp>,
-    pub config: ModelConfig,
     pub sampling: SamplingDefaults,
     /// Hex digest of the config, the tokenizer, the headers and samples of every tensor.
     pub fingerprint: String,
-    /// A setting that the files lack, and that we supply.
-    pub correction: Option<String>,
-    tensors: layout::Index,
 }
 
 impl Checkpoint {
-    /// Opens a folder or a file, and checks that it is whole.
-    pub fn open(path: &Path) -> Result<(Self, TextSource)> {
+    /// Opens a folder or a file, and checks that it is whole. `check` comes before the other shards
+    /// are read, so that nobody is told to mend a model that would not run anyway.
+    pub fn read(path: &Path, check: SettingsCheck) -> Result<(Self, Contents)> {
         match locate(path)? {
-            Location::Gguf(file) => gguf::open(&file),
+            Location::Gguf(file) => gguf::open(&file, check),
             Location::Safetensors { folder, chosen } => {
-                safetensors::open(&folder, chosen.as_deref())
+                safetensors::open(&folder, chosen.as_deref(), check)
             }
         }
     }
 
-    /// The tensor that transformers calls `name`, which must have this shape.
-    pub fn tensor(&self, name: &str, rows: usize, cols: usize) -> Result<Tensor> {
-        let found = self.tensors.single.get(name).filter(|t| (t.rows, t.cols) == (rows, cols));
-        found.copied().ok_or_else(|| bad_input!("the model has no {rows} x {cols} tensor `{name}`"))
-    }
-
-    /// One projection of each of a layer's routed experts, by a name such as
-    /// `model.layers.3.mlp.experts.up_proj`.
-    pub fn experts(&self, name: &str) -> Result<&[Tensor]> {
-        let found = self.tensors.experts.get(name).map(Vec::as_slice);
-        found.ok_or_else(|| bad_input!("the model has no experts `{name}`"))
+    /// Opens a checkpoint of any family, for its files and its tokenizer.
+    pub fn open(path: &Path) -> Result<(Self, TextSource)> {
+        Self::read(path, |_| Ok(())).map(|(checkpoint, contents)| (checkpoint, contents.text))
     }
 }

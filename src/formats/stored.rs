@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::file::{ModelFile, excerpt, problem, shown, truncated};
-use super::{Factors, WeightType};
+use super::fingerprint::Fingerprint;
+use super::{Checkpoint, Factors, SamplingDefaults, WeightType};
 use queuellm_base::disk::Stamp;
 use queuellm_base::error::Result;
 
@@ -66,6 +67,11 @@ impl Inventory {
         self.files.push(path.to_owned());
         self.stamps.push(*stamp);
         tensors.into_iter().try_for_each(|tensor| self.insert(tensor.name.clone(), file, tensor))
+    }
+
+    pub fn checkpoint(&self, sampling: SamplingDefaults, fingerprint: Fingerprint) -> Checkpoint {
+        let (files, stamps) = (self.files.clone(), self.stamps.clone());
+        Checkpoint { files, stamps, sampling, fingerprint: fingerprint.finish() }
     }
 
     pub fn insert(&mut self, key: String, file: usize, tensor: StoredTensor) -> Result<()> {

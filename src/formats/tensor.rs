@@ -65,3 +65,12 @@ impl Tensor {
         self.parts().iter().map(|&(_, len)| len as u64).sum()
     }
 }
+
+/// Which two rows of a head of queries or keys rotate together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RopePairing {
+    /// `i` with `i + head_dim / 2`.
+    Halves,
+    /// `2i` with `2i + 1`.
+    Adjacent,
+}

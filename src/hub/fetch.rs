@@ -12,23 +12,23 @@ use super::outline::hollow_copy;
 use super::pins::{self, Pin};
 use super::progress::Progress;
 use super::store::Store;
-use super::{Download, ModelId, Outline, TextCheck, say};
+use super::{Checks, Download, ModelId, Outline, say};
 use queuellm_base::error::{Error, Result, bad_input};
 use queuellm_base::machine::Awake;
 use queuellm_base::memory::Bytes;
-use queuellm_formats::Checkpoint;
+use queuellm_formats::SettingsCheck;
 use queuellm_formats::file::shown;
 
 pub fn fetch(
     id: &ModelId,
     repository: &Repository,
     is_update: bool,
-    check: TextCheck,
+    checks: Checks,
 ) -> Result<PathBuf> {
     let (client, pin) = (Client::new(id)?, repository.pin(id)?);
     let (commit, files) = list(id, &client, pin.as_ref().filter(|_| !is_update))?;
     let store = Store { repository, client: &client, commit: &commit };
-    let needed = needed(id, pin.as_ref().map(|pin| &*pin.model), &files, &store)?;
+    let needed = needed(id, pin.as_ref().map(|pin| &*pin.model), &files, &store, checks.settings)?;
     let Download { bytes, lacking_bytes, folder, .. } = measure(&needed, &store);
     say(format_args!(
         "{id} is {}: downloading {} to {}",
@@ -41,7 +41,7 @@ pub fn fetch(
     let mut progress = Progress::new(bytes);
     let (weights, others) = needed.split();
     others.iter().try_for_each(|file| store.add(file, &mut progress))?;
-    match check_headers(id, &needed, &store, check) {
+    match check_headers(id, &needed, &store, checks) {
         Err(refusal @ Error::Input(_)) => return Err(refusal),
         Err(trouble) => progress.note(format_args!("the headers go unchecked: {trouble}")),
         Ok(()) => {}
@@ -57,11 +57,11 @@ pub fn fetch(
 }
 
 /// The same as far as the headers.
-pub fn outline(id: &ModelId, repository: &Repository) -> Result<Outline> {
+pub fn outline(id: &ModelId, repository: &Repository, check: SettingsCheck) -> Result<Outline> {
     let (client, pin) = (Client::new(id)?, repository.pin(id)?);
     let (commit, files) = list(id, &client, pin.as_ref())?;
     let store = Store { repository, client: &client, commit: &commit };
-    let needed = needed(id, pin.as_ref().map(|pin| &*pin.model), &files, &store)?;
+    let needed = needed(id, pin.as_ref().map(|pin| &*pin.model), &files, &store, check)?;
     needed.split().1.iter().try_for_each(|file| add_description(id, &store, file))?;
     say(format_args!("{id} is not downloaded; reading its headers"));
     let folder = hollow_copy(&needed.files, &store)?;
@@ -104,9 +104,9 @@ fn measure(needed: &Needed, store: &Store) -> Download {
 }
 
 /// Refuses a model that would be refused once it was downloaded.
-fn check_headers(id: &ModelId, needed: &Needed, store: &Store, check: TextCheck) -> Result<()> {
+fn check_headers(id: &ModelId, needed: &Needed, store: &Store, checks: Checks) -> Result<()> {
     let folder = hollow_copy(&needed.files, store)?;
-    let open = || check(&Checkpoint::open(&folder.path().join(needed.model))?.1);
+    let open = || (checks.model)(&folder.path().join(needed.model));
     // Its warnings come when the model itself is opened.
     with_default(NoSubscriber::default(), open).map_err(|error| match error {
         Error::Input(cause) => {

@@ -26,7 +26,7 @@ mod transfer;
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cache::Repository;
 pub use id::ModelId;
@@ -35,10 +35,17 @@ pub use snapshot::Cached;
 use snapshot::{Gaps, Snapshot};
 
 use queuellm_base::error::{Error, Result, bad_input};
-use queuellm_formats::TextSource;
+use queuellm_formats::SettingsCheck;
 
-/// Refuses a tokenizer that cannot be read, so that its model's weights are not downloaded.
-pub type TextCheck = fn(&TextSource) -> Result<()>;
+/// What refuses a model that could not run, so that its weights are not downloaded.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "hub"), allow(dead_code))]
+pub struct Checks {
+    /// For `config.json`, before any other file is fetched.
+    pub settings: SettingsCheck,
+    /// For a copy of the model whose weights are only headers.
+    pub model: fn(&Path) -> Result<()>,
+}
 
 pub struct Hub {
     cache: PathBuf,
@@ -98,19 +105,19 @@ impl Hub {
 
     /// Downloads what the cache lacks of the model, reporting on stderr. Only an update leaves the
     /// commit that the id is pinned to.
-    pub fn download(&self, id: &ModelId, is_update: bool, check: TextCheck) -> Result<PathBuf> {
+    pub fn download(&self, id: &ModelId, is_update: bool, checks: Checks) -> Result<PathBuf> {
         #[cfg(feature = "hub")]
         if environment::offline().is_none() {
-            return fetch::fetch(id, &Repository::new(&self.cache, id), is_update, check);
+            return fetch::fetch(id, &Repository::new(&self.cache, id), is_update, checks);
         }
         Err(self.out_of_reach(id))
     }
 
     /// Fetches all of a model but the values of its weights.
-    pub fn outline(&self, id: &ModelId) -> Result<Outline> {
+    pub fn outline(&self, id: &ModelId, check: SettingsCheck) -> Result<Outline> {
         #[cfg(feature = "hub")]
         if environment::offline().is_none() {
-            return fetch::outline(id, &Repository::new(&self.cache, id));
+            return fetch::outline(id, &Repository::new(&self.cache, id), check);
         }
         Err(self.out_of_reach(id))
     }

@@ -8,6 +8,7 @@ use super::store::Store;
 use queuellm_base::error::{Error, Result, bad_input};
 use queuellm_base::memory::{Bytes, MIB};
 use queuellm_base::show::quoted;
+use queuellm_formats::SettingsCheck;
 use queuellm_formats::safetensors::{self, CONFIG, INDEX};
 
 /// For a file that is fetched before the model's size is announced.
@@ -36,13 +37,14 @@ pub fn needed<'a>(
     pinned: Option<&str>,
     files: &'a [RemoteFile],
     store: &Store,
+    check: SettingsCheck,
 ) -> Result<Needed<'a>> {
     let paths: Vec<_> = files.iter().map(|file| file.path.as_str()).collect();
     let source = Source { id, files, paths: &paths, store };
     let quants = files::quants(&paths);
     let kept = quants.iter().find(|quant| Some(quant.shards[0]) == pinned);
     if kept.is_none() && id.quant.is_none() && files::is_safetensors_model(&paths) {
-        return Ok(Needed { files: source.safetensors_files()?, model: "" });
+        return Ok(Needed { files: source.safetensors_files(check)?, model: "" });
     }
     let quant = kept.or_else(|| files::choose(&quants, id.quant.as_deref()));
     let shards = &quant.ok_or_else(|| source.choices(&quants))?.shards;
@@ -79,9 +81,9 @@ impl<'a> Source<'a, '_> {
             .ok_or_else(|| bad_input!("{} lacks the file {}", self.id.repository, quoted(path)))
     }
 
-    fn safetensors_files(&self) -> Result<Vec<&'a RemoteFile>> {
+    fn safetensors_files(&self, check: SettingsCheck) -> Result<Vec<&'a RemoteFile>> {
         let mut needed = vec![self.fetch_description(CONFIG)?];
-        safetensors::config::read_model(&self.store.snapshot().join(CONFIG))?;
+        safetensors::settings::read(&self.store.snapshot().join(CONFIG), check)?;
         let tokenizer = TOKENIZERS.iter().find_map(|name| self.find(name));
         needed.push(tokenizer.map_or_else(|| self.require(TOKENIZERS[0]), Ok)?);
         needed.extend(OPTIONAL.iter().filter_map(|name| self.find(name)));

@@ -3,24 +3,29 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::{Hub, ModelId, Outline, TextCheck};
+use super::{Checks, Hub, ModelId, Outline};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::show::one_line;
+use queuellm_formats::SettingsCheck;
 
-/// The local path of a `--model` value. A hub id is downloaded unless it is cached.
-pub fn resolve(model: &str) -> Result<PathBuf> {
-    resolve_checked(model, |_| Ok(()))
+/// The local path of a `--model` value. A hub id is downloaded unless it is cached or fails `checks`.
+pub fn resolve_checked(model: &str, checks: Checks) -> Result<PathBuf> {
+    find(model, |hub, id| hub.download(id, false, checks))
 }
 
-/// The same, but weights are downloaded only if the model's tokenizer passes `check`.
-pub fn resolve_checked(model: &str, check: TextCheck) -> Result<PathBuf> {
-    find(model, |hub, id| hub.download(id, false, check))
+/// The same, for a model of any family.
+pub fn resolve(model: &str) -> Result<PathBuf> {
+    resolve_checked(model, Checks { settings: |_| Ok(()), model: |_| Ok(()) })
 }
 
 /// The same, but a model that would be downloaded is only outlined. Its path lasts as long as
 /// `outline`, which receives it.
-pub fn resolve_or_outline(model: &str, outline: &mut Option<Outline>) -> Result<PathBuf> {
-    find(model, |hub, id| Ok(outline.insert(hub.outline(id)?).path.clone()))
+pub fn resolve_or_outline(
+    model: &str,
+    check: SettingsCheck,
+    outline: &mut Option<Outline>,
+) -> Result<PathBuf> {
+    find(model, |hub, id| Ok(outline.insert(hub.outline(id, check)?).path.clone()))
 }
 
 fn find(model: &str, fetch: impl FnOnce(&Hub, &ModelId) -> Result<PathBuf>) -> Result<PathBuf> {

@@ -56,10 +56,11 @@ fn the_array_that_is_multiplied_points_at_the_bytes_that_were_read() {
     let mlx = Mlx::open().unwrap();
     for name in ["llama", "llama-mlx"] {
         let folder = queuellm_base::in_checkout("integration/fixtures/models");
-        let (checkpoint, _) = Checkpoint::open(&folder.join(name)).unwrap();
-        let (rows, cols) = (checkpoint.config.feed_forward, checkpoint.config.hidden);
+        let (checkpoint, mut contents) = Checkpoint::read(&folder.join(name), |_| Ok(())).unwrap();
+        let size = |key| contents.settings.fields().required_count(key, 1 << 20).unwrap();
+        let (rows, cols) = (size("intermediate_size"), size("hidden_size"));
         let mut tensor =
-            checkpoint.tensor("model.layers.0.mlp.up_proj.weight", rows, cols).unwrap();
+            contents.tensors.take("model.layers.0.mlp.up_proj.weight", &[rows, cols]).unwrap();
         // The copy's weights lie at a multiple of four, whatever the length of the header.
         let (copy, file) =
             (tempfile::NamedTempFile::new().unwrap(), &checkpoint.files[tensor.file]);

@@ -25,8 +25,8 @@ use queuellm_base::machine;
 use queuellm_base::memory::{Bytes, GIB, MIB, Region, system};
 use queuellm_config::{EngineFlags, Settings, parse_size};
 use queuellm_engine::{BackendChoice, IoChoice};
-use queuellm_formats::random;
 use queuellm_io::{Extent, WeightFiles};
+use queuellm_models::random;
 
 #[derive(clap::Args)]
 pub struct Args {

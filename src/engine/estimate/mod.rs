@@ -219,7 +219,7 @@ fn on<B: Backend>(
     let batch_size = simulator.batch_size(workload.map_or(u64::MAX, |workload| workload.requests));
     let file_bytes = |path| std::fs::metadata(path).map_or(0, |file| file.len());
     Ok(Estimate {
-        layers: target.checkpoint.config.layers,
+        layers: target.config.layers,
         context: counter.context(),
         weight_bytes: target.checkpoint.files.iter().map(file_bytes).sum(),
         budget_bytes: survey.budget,

@@ -148,7 +148,7 @@ impl Trial {
         let cold_bytes = weights.len();
         drop(weights);
 
-        let (shape, layers) = (model.kv.shape, model.checkpoint.config.layers as f64);
+        let (shape, layers) = (model.kv.shape, model.config.layers as f64);
         let context_bytes = backend.page_bytes(shape) as usize * CONTEXT / PAGE_SLOTS;
         let sequences = (cold_bytes / context_bytes).clamp(1, MOST_SEQUENCES);
         let [one, many] =

@@ -4,8 +4,9 @@ use super::*;
 use queuellm_base::disk::faults::{Fault, FaultyDisk, sweep};
 use queuellm_base::error::Error;
 use queuellm_base::memory::{KIB, MIB};
-use queuellm_formats::{Checkpoint, random};
+use queuellm_formats::Checkpoint;
 use queuellm_io::WeightFiles;
+use queuellm_models::random;
 
 /// One request, and a disk to fail under it.
 struct Trial<'a> {

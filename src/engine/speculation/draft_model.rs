@@ -66,7 +66,7 @@ impl<B: Backend> DraftModel<B> {
         let files =
             Arc::new(WeightFiles::of(&blueprint.checkpoint, settings.io, settings.max_read_rate)?);
         let cost = Curve::guess(memory_scan_seconds(blueprint.resident_bytes()));
-        let context = blueprint.checkpoint.config.context;
+        let context = blueprint.config.context;
         let affordable = (ledger.limit() / WINDOW_SHARE / blueprint.kv.bytes_per_slot()) as usize;
         let window = affordable.max(LEAST_WINDOW).min(context - DEEPEST.min(context / 4));
         let mut draft = Self {
@@ -132,7 +132,7 @@ impl<B: Backend> DraftModel<B> {
 
     /// Whether a node lies within this model's context.
     pub fn reaches(&self, sequence: &Sequence<B>, node: NodeId) -> bool {
-        let context = self.blueprint.checkpoint.config.context;
+        let context = self.blueprint.config.context;
         sequence.tokens.len().min(self.window) + sequence.tree.nodes[node].depth <= context
     }
 

@@ -174,7 +174,7 @@ impl<B: Backend> Runner<B> {
         layer: usize,
     ) -> Result<Sweep<B>> {
         let caches = requests.running.iter().map(|sequence| &sequence.kv);
-        Sweep::begin(&memory.pool, batch.segments.iter().zip(caches), layer)
+        Sweep::begin(&memory.pool, &self.model.attention, batch.segments.iter().zip(caches), layer)
     }
 
     fn publish_layer(&self, finished: usize) {

@@ -1,8 +1,7 @@
 //! A GGUF model, in one file or split into shards.
 
-mod config;
-mod deepseek;
 mod header;
+mod settings;
 
 use std::path::Path;
 
@@ -11,17 +10,18 @@ pub use self::header::MAX_HEADER_BYTES;
 use super::fields::Fields;
 use super::file::{ModelFile, problem};
 use super::fingerprint::Fingerprint;
-use super::layout::{self, Format};
 use super::metadata::Metadata;
 use super::shards::ShardName;
 use super::stored::Inventory;
-use super::{Checkpoint, TextSource};
+use super::{Checkpoint, Contents, SettingsCheck, Tensors, TextSource};
 use queuellm_base::error::Result;
 
 pub const MAGIC: &[u8; 4] = b"GGUF";
+/// The tensor that holds a divisor for each RoPE frequency.
+pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 /// `path` is the model's one file, or any of its shards.
-pub fn open(path: &Path) -> Result<(Checkpoint, TextSource)> {
+pub fn open(path: &Path, check: SettingsCheck) -> Result<(Checkpoint, Contents)> {
     let given = Shard::read(path)?;
     let (first, others) = if given.split.count == 1 {
         (given, Vec::new())
@@ -32,7 +32,8 @@ pub fn open(path: &Path) -> Result<(Checkpoint, TextSource)> {
     };
     let (path, split) = (first.file.path.clone(), first.split);
     first.require_place(1, others.len() + 1)?;
-    config::check_architecture(&path, &first.header.metadata)?;
+    let settings = settings::read(&path, &first.header.metadata)?;
+    check(&settings)?;
 
     let mut fingerprint = Fingerprint::default();
     let mut inventory = Inventory::default();
@@ -43,24 +44,16 @@ pub fn open(path: &Path) -> Result<(Checkpoint, TextSource)> {
         shard.add_to(&mut inventory, &mut fingerprint)?;
     }
 
-    let mut config = config::read_model(&path, &metadata, &mut inventory)?;
-    let sampling = config::read_sampling(&path, &metadata)?;
-    let tensors = layout::index(&path, &mut config, &mut inventory, Format::Gguf)?;
-    let fingerprint = fingerprint.finish();
-    let Inventory { files, stamps, .. } = inventory;
-    let window = config::omitted_window(&metadata, &config);
-    config.sliding_window = window.or(config.sliding_window);
-    let correction = window.map(|window| format!("window{window}"));
-    let checkpoint =
-        Checkpoint { files, stamps, config, sampling, fingerprint, correction, tensors };
-    Ok((checkpoint, TextSource::Gguf(metadata)))
+    let checkpoint = inventory.checkpoint(settings::read_sampling(&path, &metadata)?, fingerprint);
+    let (tensors, text) = (Tensors::new(&path, inventory), TextSource::Gguf(metadata));
+    Ok((checkpoint, Contents { settings, tensors, text }))
 }
 
 /// The few bytes of values that opening a file reads, if its header ends within `present` bytes.
 pub fn needed_to_open(path: &Path, present: u64) -> Option<std::ops::Range<u64>> {
     const MOST_BYTES: u64 = 1 << 20;
     let header = header::read(&ModelFile::open(path).ok()?).ok()?;
-    let divisors = header.tensors.into_iter().find(|tensor| tensor.name == config::ROPE_DIVISORS);
+    let divisors = header.tensors.into_iter().find(|tensor| tensor.name == ROPE_DIVISORS);
     let bytes = divisors.map_or(0..0, |tensor| tensor.bytes);
     (header.bytes <= present).then(|| bytes.start..bytes.end.min(bytes.start + MOST_BYTES))
 }
@@ -74,7 +67,7 @@ struct Split {
 
 impl Split {
     fn read(path: &Path, metadata: &Metadata) -> Result<Self> {
-        let split = config::section(metadata, "split.");
+        let split = settings::section(metadata, "split.");
         let fields = Fields::new(path, "split.", &split);
         // A merged file keeps these keys, set to 0.
         let read = |key| fields.whole(key, u16::MAX.into()).map(Option::unwrap_or_default);

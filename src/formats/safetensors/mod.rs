@@ -1,10 +1,8 @@
 //! A transformers folder: `config.json` beside one safetensors file or several.
 
-pub mod config;
-mod family;
 mod header;
 mod quantised;
-mod rope;
+pub mod settings;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
@@ -15,11 +13,10 @@ pub use self::header::header_bytes;
 use super::fields::read_json;
 use super::file::{ModelFile, excerpt, problem};
 use super::fingerprint::Fingerprint;
-use super::layout::{self, EMBEDDING, Format, HEAD};
 use super::locate::{distinct_models, only_model, visible_names};
 use super::shards::{ShardName, require_all};
 use super::stored::Inventory;
-use super::{Checkpoint, TextSource};
+use super::{Checkpoint, Contents, SettingsCheck, Tensors, TextSource};
 use queuellm_base::error::Result;
 
 pub const CONFIG: &str = "config.json";
@@ -36,11 +33,17 @@ const TOKENIZER_FILES: [&str; 6] = [
 ];
 pub const MAX_INDEX_BYTES: u64 = 32 << 20;
 
+/// transformers keeps the output head outside the model that it belongs to.
+const HEAD: &str = "lm_head.weight";
 /// The parts of a multimodal model that text never passes through.
 const OTHER_MODALITIES: [&str; 6] =
     ["vision_tower", "vision_model", "visual", "audio_tower", "multi_modal_projector", "connector"];
 
-pub fn open(folder: &Path, chosen: Option<&Path>) -> Result<(Checkpoint, TextSource)> {
+pub fn open(
+    folder: &Path,
+    chosen: Option<&Path>,
+    check: SettingsCheck,
+) -> Result<(Checkpoint, Contents)> {
     if folder.join("adapter_config.json").exists() {
         return Err(problem!(
             folder,
@@ -52,8 +55,8 @@ pub fn open(folder: &Path, chosen: Option<&Path>) -> Result<(Checkpoint, TextSou
     if !config_path.exists() {
         return Err(problem!(&config_path, "is missing, and safetensors weights need it"));
     }
-    let mut config = config::read_model(&config_path)?;
-    let sampling = config::read_sampling(&folder.join(GENERATION_CONFIG))?;
+    let settings = settings::read(&config_path, check)?;
+    let sampling = settings::read_sampling(&folder.join(GENERATION_CONFIG))?;
 
     let mut fingerprint = Fingerprint::default();
     let mut inventory = Inventory::default();
@@ -68,21 +71,15 @@ pub fn open(folder: &Path, chosen: Option<&Path>) -> Result<(Checkpoint, TextSou
         index.check(folder, &inventory)?;
     }
 
-    quantised::join(&config_path, &mut inventory)?;
+    quantised::join(&settings.fields(), &mut inventory)?;
     keep_language_model(&mut inventory)?;
-    if config.tied_head {
-        config.tied_head = tie_head(&mut inventory);
-    }
-    let tensors = layout::index(folder, &mut config, &mut inventory, Format::Transformers)?;
 
     for name in [CONFIG, GENERATION_CONFIG].into_iter().chain(TOKENIZER_FILES) {
         fingerprint.add_text(folder, name)?;
     }
-    let fingerprint = fingerprint.finish();
-    let Inventory { files, stamps, .. } = inventory;
-    let checkpoint =
-        Checkpoint { files, stamps, config, sampling, fingerprint, correction: None, tensors };
-    Ok((checkpoint, TextSource::Folder(folder.to_owned())))
+    let checkpoint = inventory.checkpoint(sampling, fingerprint);
+    let (tensors, text) = (Tensors::new(folder, inventory), TextSource::Folder(folder.to_owned()));
+    Ok((checkpoint, Contents { settings, tensors, text }))
 }
 
 /// Like transformers, prefers `model.safetensors` to an index, which is then often stale.
@@ -152,24 +149,12 @@ fn keep_language_model(inventory: &mut Inventory) -> Result<()> {
         .unwrap_or("model.")
         .to_owned();
     for (name, (file, tensor)) in tensors {
-        let plain = if name.ends_with(HEAD.transformers) {
-            HEAD.transformers.to_owned()
+        let plain = if name.ends_with(HEAD) {
+            HEAD.to_owned()
         } else {
             name.strip_prefix(&prefix).map_or_else(|| name.clone(), |rest| format!("model.{rest}"))
         };
         inventory.insert(plain, file, tensor)?;
     }
     Ok(())
-}
-
-/// Whether one tensor is both embedding and head. When both are stored, transformers uses both;
-/// when one is, it may have either name.
-fn tie_head(inventory: &mut Inventory) -> bool {
-    let tensors = &mut inventory.tensors;
-    if !tensors.contains_key(EMBEDDING.transformers)
-        && let Some(head) = tensors.remove(HEAD.transformers)
-    {
-        tensors.insert(EMBEDDING.transformers.to_owned(), head);
-    }
-    !tensors.contains_key(HEAD.transformers)
 }

@@ -2,12 +2,11 @@
 //! joined as one tensor of the shape that the model knows.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::config::MAX_CONFIG_BYTES;
-use crate::fields::{Fields, Object, read_json};
+use crate::fields::Fields;
 use crate::file::{excerpt, problem};
 use crate::stored::{Inventory, StoredTensor, byte_size};
 use crate::tensor::Place;
@@ -89,9 +88,8 @@ fn affine_group(fields: &Fields) -> Result<Option<u8>> {
 }
 
 /// Gives each quantised tensor its true type and shape, and takes its factors out of the inventory.
-pub fn join(config_path: &Path, inventory: &mut Inventory) -> Result<()> {
-    let config: Object = read_json(config_path, MAX_CONFIG_BYTES)?;
-    let Some(method) = Method::of(&Fields::new(config_path, "", &config))? else { return Ok(()) };
+pub fn join(config: &Fields, inventory: &mut Inventory) -> Result<()> {
+    let Some(method) = Method::of(config)? else { return Ok(()) };
     let dtype = if matches!(method, Method::Fp8) { "F8_E4M3" } else { "U32" };
     let is_coded = |tensor: &StoredTensor| tensor.ty.as_ref().is_err_and(|name| name == dtype);
     let coded = inventory.tensors.extract_if(.., |_, (_, tensor)| is_coded(tensor));

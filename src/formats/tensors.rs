@@ -1,0 +1,109 @@
+//! A checkpoint's tensors, which a model takes one by one. Each is checked as it is taken.
+
+use std::path::{Path, PathBuf};
+
+use super::file::{ModelFile, excerpt, problem};
+use super::stored::{Inventory, StoredTensor};
+use super::{Tensor, WeightType};
+use queuellm_base::error::{Error, Result};
+
+/// The tensors that nobody has taken yet.
+pub struct Tensors {
+    /// The folder, or the first file.
+    model: PathBuf,
+    inventory: Inventory,
+}
+
+impl Tensors {
+    pub(crate) fn new(model: &Path, inventory: Inventory) -> Self {
+        Self { model: model.to_owned(), inventory }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.inventory.tensors.contains_key(name)
+    }
+
+    /// Takes a tensor, which must have this shape. All dimensions but the last become rows.
+    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let (file, stored) =
+            self.inventory.tensors.remove(name).ok_or_else(|| self.missing(name))?;
+        let ty = check(&self.inventory.files[file], &stored, shape)?;
+        let cols = shape[shape.len() - 1];
+        let rows = shape.iter().product::<usize>() / cols;
+        Ok(Tensor { file, offset: stored.bytes.start, ty, rows, cols, factors: stored.factors })
+    }
+
+    /// Takes and reads a tensor that is really a setting, if it is there.
+    pub fn take_positive(&mut self, name: &str, count: usize) -> Result<Option<Vec<f32>>> {
+        let Some((file, tensor)) = self.inventory.tensors.remove(name) else { return Ok(None) };
+        let path = &self.inventory.files[file];
+        let refusal = || problem!(path, "tensor `{name}` must be {count} F32 values above 0");
+        if tensor.ty != Ok(WeightType::F32) || tensor.shape != [count as u64] {
+            return Err(refusal());
+        }
+        let bytes = ModelFile::open(path)?.read(tensor.bytes)?;
+        let values = bytes.as_chunks().0.iter().map(|value| f32::from_le_bytes(*value));
+        values.map(|value| if value > 0.0 { Ok(Some(value)) } else { Err(refusal()) }).collect()
+    }
+
+    /// The rows of a matrix, which may be at most `max`.
+    pub fn rows(&self, name: &str, max: usize) -> Result<usize> {
+        let (_, tensor) = self.inventory.tensors.get(name).ok_or_else(|| self.missing(name))?;
+        match tensor.shape[..] {
+            [rows, _] if (1..=max as u64).contains(&rows) => Ok(rows as usize),
+            ref shape => Err(problem!(
+                &self.model,
+                "tensor `{name}` has shape {}, but must be a matrix of 1 to {max} rows",
+                excerpt(&format!("{shape:?}"))
+            )),
+        }
+    }
+
+    /// Passes over the tensors whose names begin so.
+    pub fn discard(&mut self, prefix: &str) {
+        let from = self.inventory.tensors.range(prefix.to_owned()..).map(|(name, _)| name);
+        let names: Vec<_> = from.take_while(|name| name.starts_with(prefix)).cloned().collect();
+        names.iter().for_each(|name| drop(self.inventory.tensors.remove(name)));
+    }
+
+    /// A tensor left over is an error: a model of so many layers would run without it, and be wrong.
+    pub fn finish(self, layers: usize) -> Result<()> {
+        let Some((file, extra)) = self.inventory.tensors.values().next() else { return Ok(()) };
+        Err(problem!(
+            &self.inventory.files[*file],
+            "tensor `{}` is not supported: a model of {layers} layers with this config has no use \
+             for it",
+            excerpt(&extra.name)
+        ))
+    }
+
+    fn missing(&self, name: &str) -> Error {
+        problem!(&self.model, "tensor `{name}` is missing")
+    }
+}
+
+fn check(path: &Path, tensor: &StoredTensor, shape: &[usize]) -> Result<WeightType> {
+    let name = excerpt(&tensor.name);
+    let ty = tensor.ty.as_ref().map_err(|ty| {
+        problem!(
+            path,
+            "tensor `{name}` has type {}, which is not supported; the supported types are F32, F16 \
+             and BF16; FP8 and MLX's affine, if config.json declares them; and in GGUF also {}",
+            excerpt(ty),
+            quantised_types()
+        )
+    })?;
+    if !tensor.shape.iter().copied().eq(shape.iter().map(|&length| length as u64)) {
+        let found = excerpt(&format!("{:?}", tensor.shape));
+        return Err(problem!(
+            path,
+            "tensor `{name}` has shape {found}, but the model's config implies {shape:?}"
+        ));
+    }
+    Ok(*ty)
+}
+
+fn quantised_types() -> String {
+    let quantised = WeightType::ALL.iter().filter(|ty| ty.block().0 > 1);
+    quantised.map(|ty| format!("{ty:?}")).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,254 @@
+//! From a model's spec to the model itself, on one backend. The blueprint between them reads nothing.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use super::config::RopeConfig;
+use super::loader::Parts;
+use super::mixture::MixtureState;
+use super::pass::{Network, Norm, Weight};
+use super::predictor::Predictor;
+use super::{Capacity, Model, ModelConfig, ModelSpec, Role, Widths};
+use queuellm_backend::{AttentionShape, Backend, Band, KvType, blocks};
+use queuellm_base::error::Result;
+use queuellm_base::memory::Region;
+use queuellm_cache::KvLayout;
+use queuellm_formats::{Checkpoint, Tensor, WeightType};
+use queuellm_io::{BandSource, Extent, Matrix, Mixture, Placing, ReadPlan, Resident, WeightFiles};
+
+/// A model's matrices cut into a backend's bands, and what it will take there.
+pub struct Blueprint<B: Backend> {
+    pub checkpoint: Checkpoint,
+    pub config: ModelConfig,
+    pub plan: ReadPlan,
+    pub kv: KvLayout,
+    pub widths: Widths,
+    backend: Rc<B>,
+    network: Rc<Network>,
+    /// Without its matrices, which have become `matrices`.
+    parts: Parts,
+    /// By handle, each in the type that the model holds it in.
+    matrices: Rc<[Matrix]>,
+    /// The order of their bands. A table that is only looked up has no role.
+    order: Vec<(Weight, Option<Role>)>,
+    attention: Vec<AttentionShape>,
+    predicted_through: Vec<Option<Norm>>,
+    /// The memory of the vectors, wherever they are held.
+    vector_bytes: u64,
+}
+
+impl<B: Backend> Blueprint<B> {
+    /// A model that computes with its weights exactly as they are stored.
+    pub fn exact(backend: Rc<B>, spec: ModelSpec, kv_type: KvType) -> Self {
+        Self::new(backend, spec, kv_type, |tensor| tensor.ty)
+    }
+
+    /// A model that only proposes, so that its float weights may be quantised as they load.
+    pub fn approximate(backend: Rc<B>, spec: ModelSpec, kv_type: KvType) -> Self {
+        // Eight bits halve a draft's memory and time. Four would cost it too many right guesses.
+        const QUANTIZED: WeightType = WeightType::Q8_0;
+        Self::new(backend, spec, kv_type, |Tensor { ty, cols, .. }| {
+            if ty.is_float() && cols.is_multiple_of(QUANTIZED.block().0) { QUANTIZED } else { ty }
+        })
+    }
+
+    fn new(
+        backend: Rc<B>,
+        spec: ModelSpec,
+        kv_type: KvType,
+        held_as: fn(Tensor) -> WeightType,
+    ) -> Self {
+        let ModelSpec { checkpoint, config, network, mut parts, trace } = spec;
+        let widths = Widths::of(&trace, &parts);
+        let tensors = std::mem::take(&mut parts.matrices);
+
+        // What every pass reads comes first, in the order of use. What a pass may not need follows.
+        let mut order: Vec<_> = trace.cycle.iter().map(|&(it, role)| (it, Some(role))).collect();
+        if !trace.cycle.iter().any(|&(weight, _)| weight == network.embedding) {
+            order.push((network.embedding, None));
+        }
+        let routed = parts.mixtures.iter().flat_map(|experts| &experts.routed);
+        order.extend(routed.flat_map(|expert| expert.weights.map(|it| (it, Some(Role::Routed)))));
+        assert_eq!(order.len(), tensors.len(), "a pass uses each matrix once");
+
+        let (mut plan, mut matrices) = (ReadPlan::new(B::BAND_BYTES), vec![None; tensors.len()]);
+        for (index, &(weight, _)) in order.iter().enumerate() {
+            let (tensor, is_in_cycle) = (tensors[weight.0], index < trace.cycle.len());
+            let matrix = if is_in_cycle { plan.add(tensor) } else { plan.add_table(tensor) };
+            matrices[weight.0].insert(matrix).ty = held_as(tensor);
+        }
+        let matrices: Rc<[Matrix]> =
+            matrices.into_iter().map(|it| it.expect("a pass uses each matrix once")).collect();
+        for experts in &parts.mixtures {
+            let bands = experts.routed.iter().map(|expert| {
+                let [gate, _, down] = expert.weights.map(|weight| matrices[weight.0].band_ids());
+                gate.start..down.end
+            });
+            plan.mixtures.push(Mixture { experts: bands.collect(), used: experts.config.used });
+        }
+
+        let attention: Vec<_> =
+            trace.attention.iter().map(|&shape| AttentionShape { kv_type, ..shape }).collect();
+        let vectors = parts.vectors.iter().map(|vector| vector.tensor);
+        let vectors = vectors.chain(parts.mixtures.iter().filter_map(|experts| experts.bias));
+        Self {
+            checkpoint,
+            config,
+            plan,
+            kv: KvLayout::of_layers(&*backend, &attention),
+            widths,
+            vector_bytes: vectors.map(|tensor| Region::footprint(4 * tensor.cols)).sum(),
+            backend,
+            network,
+            parts,
+            matrices,
+            order,
+            attention,
+            predicted_through: trace.predicted_through,
+        }
+    }
+
+    /// The memory of the model without its matrices, its activations and its KV.
+    pub fn fixed_bytes(&self) -> u64 {
+        let overheads = self.attention.iter().map(|&shape| self.backend.overhead_bytes(shape));
+        self.vector_bytes
+            + overheads.fold(0, u64::max)
+            + self.plan.bands.len() as u64 * B::BUFFER_PADDING
+    }
+
+    /// At least what the norms and biases take of a device, which rounds its allocations up.
+    pub fn vector_bytes(&self) -> u64 {
+        self.vector_bytes / 8 * 9
+    }
+
+    pub fn workspace_bytes(&self, capacity: Capacity) -> u64 {
+        self.widths.workspace_bytes(&*self.backend, capacity)
+    }
+
+    /// Every matrix that a pass may multiply by.
+    pub fn products(&self) -> impl Iterator<Item = (Matrix, Role)> {
+        self.order.iter().filter_map(|&(weight, role)| Some((self.stored(weight), role?)))
+    }
+
+    /// A matrix as the file has it.
+    fn stored(&self, weight: Weight) -> Matrix {
+        let mut matrix = self.matrices[weight.0];
+        matrix.ty = matrix.tensor.ty;
+        matrix
+    }
+
+    /// In the order of their bands, each stored matrix and the type that the model holds it in.
+    fn conversions(&self) -> impl Iterator<Item = (Matrix, WeightType)> {
+        self.order.iter().map(|&(weight, _)| (self.stored(weight), self.matrices[weight.0].ty))
+    }
+
+    /// The memory that [`Blueprint::load_resident`] keeps.
+    pub fn resident_bytes(&self) -> u64 {
+        Region::footprint(self.resident_len())
+    }
+
+    fn resident_len(&self) -> usize {
+        let held_len = |(matrix, ty): (Matrix, WeightType)| match ty == matrix.ty {
+            true => matrix.bands().map(|(band, _)| self.plan.bands[band].span()).sum(),
+            false => matrix.rows * ty.row_bytes(matrix.cols),
+        };
+        self.conversions().map(held_len).sum()
+    }
+
+    /// Reads every matrix into memory, with one band's buffer to spare.
+    pub fn load_resident(&self, files: &WeightFiles) -> Result<Resident<B::Buffer>> {
+        let mut buffer = self.backend.buffer_allocator()(self.resident_len())?;
+        let mut stored = Region::new(self.plan.buffer_len())?;
+        let (mut starts, mut filled) = (Vec::new(), 0);
+        for (matrix, ty) in self.conversions() {
+            let mut values = vec![0.0; matrix.cols];
+            for (band, _) in matrix.bands() {
+                let extents = self.plan.bands[band];
+                files.read_band(extents, &mut stored, false)?;
+                starts.push(filled);
+                let rows = &stored[extents.start()..][..extents.span()];
+                if ty == matrix.ty {
+                    buffer[filled..][..rows.len()].copy_from_slice(rows);
+                    filled += rows.len();
+                    continue;
+                }
+                for row in rows.chunks(matrix.ty.row_bytes(matrix.cols)) {
+                    let held = &mut buffer[filled..][..ty.row_bytes(matrix.cols)];
+                    filled += held.len();
+                    blocks::dequantize(matrix.ty, row, &mut values);
+                    blocks::quantize(&values, held);
+                }
+            }
+        }
+        Ok(Resident { buffer, starts, on_device: None })
+    }
+
+    /// At least what [`Blueprint::copy_to_device`] takes there.
+    pub fn device_bytes(&self) -> u64 {
+        /// What aligns a band's parts.
+        const BAND_PADDING: usize = 1 << 10;
+        self.backend.rows_bytes((self.resident_len() + BAND_PADDING * self.plan.bands.len()) / 4)
+    }
+
+    /// Gives resident matrices a copy in the device's own memory, if there is room.
+    pub fn copy_to_device(&self, resident: &mut Resident<B::Buffer>) -> Result<()> {
+        let Some(device) = self.backend.device_memory() else { return Ok(()) };
+        let mut parts = Vec::new();
+        for (mut matrix, ty) in self.conversions() {
+            matrix.ty = ty;
+            for (band, rows) in matrix.bands() {
+                let whole = 0..rows.len();
+                parts.extend(Band::of(matrix, rows, &(), resident.starts[band]).parts(whole));
+            }
+        }
+        if let Ok(memory) = device.ledger.reserve((device.footprint)(&parts)) {
+            let copy = (device.copy)(&resident.buffer, &parts, Placing::Alone)?;
+            resident.on_device = copy.map(|(copy, _)| (copy, memory));
+        }
+        Ok(())
+    }
+
+    /// Reads the norms, and joins them to a source of the bands in [`Blueprint::plan`].
+    pub fn build(
+        &self,
+        files: &WeightFiles,
+        bands: impl BandSource<B::Buffer> + 'static,
+    ) -> Result<Model<B>> {
+        let Parts { vectors, ropes, mixtures, .. } = &self.parts;
+        let vectors = vectors.iter().map(|vector| {
+            let mut values = read_vector(files, vector.tensor)?;
+            values.iter_mut().for_each(|value| *value *= vector.scale);
+            let mut rows = self.backend.new_rows(values.len())?;
+            self.backend.upload(&values, values.len(), &mut rows);
+            Ok(rows)
+        });
+        let mixtures = mixtures.iter().zip(&self.predicted_through).map(|(experts, &norm)| {
+            Ok(MixtureState {
+                experts: Rc::clone(experts),
+                bias: experts.bias.map_or(Ok(Vec::new()), |bias| read_vector(files, bias))?,
+                predicted_through: norm,
+                predictor: RefCell::new(Predictor::new(experts.config.used)),
+            })
+        });
+        Ok(Model {
+            config: self.config.clone(),
+            kv: self.kv,
+            attention: self.attention.clone(),
+            widths: self.widths,
+            backend: Rc::clone(&self.backend),
+            bands: Box::new(bands),
+            network: Rc::clone(&self.network),
+            matrices: Rc::clone(&self.matrices),
+            vectors: vectors.collect::<Result<_>>()?,
+            ropes: ropes.iter().map(RopeConfig::table).collect(),
+            mixtures: mixtures.collect::<Result<_>>()?,
+        })
+    }
+}
+
+fn read_vector(files: &WeightFiles, tensor: Tensor) -> Result<Vec<f32>> {
+    let Tensor { file, offset, ty, cols, .. } = tensor;
+    let (extent, mut values) = (Extent { file, offset, len: ty.row_bytes(cols) }, vec![0.0; cols]);
+    files.read_now(extent, |bytes| blocks::dequantize(ty, bytes, &mut values))?;
+    Ok(values)
+}

@@ -1,0 +1,163 @@
+//! Goes through a forward pass without computing, to learn what a real one needs.
+//!
+//! A panic here is a mistake in a family's code: the tensors' shapes have been checked already.
+
+use super::loader::Parts;
+use super::mixture::ROUTER_LOGITS;
+use super::pass::{
+    BUFFERS, Buffer, EXPERT, HIDDEN, Mixture, Network, Norm, Pass, RESIDUAL, Rope, Vector, Weight,
+};
+use queuellm_backend::{AttentionShape, HeadPart, HeadProduct};
+use queuellm_base::error::Result;
+
+/// Which of a pass's rows a matrix multiplies, and how.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Role {
+    EveryRow,
+    ByHeads(HeadProduct),
+    /// Those that chose its expert.
+    Routed,
+    Logits,
+}
+
+/// What a dry run found.
+#[derive(Default)]
+pub struct Trace {
+    /// The matrices that every pass uses, in the order of use.
+    pub cycle: Vec<(Weight, Role)>,
+    /// One for each layer.
+    pub attention: Vec<AttentionShape>,
+    /// The most values that a row of each buffer holds.
+    pub widest: [usize; BUFFERS],
+    /// The widest input to any product.
+    pub operand: usize,
+    /// For each mixture, the norm of the residual that came last before it, if the layer before has
+    /// a mixture too. From there its experts can be predicted.
+    pub predicted_through: Vec<Option<Norm>>,
+}
+
+pub fn trace(network: &Network, parts: &Parts) -> Result<Trace> {
+    let mut run = DryRun {
+        parts,
+        trace: Trace::default(),
+        role: Role::EveryRow,
+        widths: [0; BUFFERS],
+        residual_norm: None,
+        mixture_layer: None,
+    };
+    let hidden = parts.matrices[network.embedding.0].cols;
+    run.set(RESIDUAL, hidden);
+    for (index, layer) in network.layers.iter().enumerate() {
+        layer(&mut run)?;
+        assert_eq!(run.trace.attention.len(), index + 1, "a layer attends once");
+    }
+    run.set(HIDDEN, hidden);
+    run.role = Role::Logits;
+    (network.head)(&mut run)?;
+    // These two change places when rows leave a pass.
+    run.set(RESIDUAL, run.trace.widest[HIDDEN.0]);
+    Ok(run.trace)
+}
+
+struct DryRun<'a> {
+    parts: &'a Parts,
+    trace: Trace,
+    /// That of the products now being made.
+    role: Role,
+    /// Of each buffer, as it is now.
+    widths: [usize; BUFFERS],
+    residual_norm: Option<Norm>,
+    /// The latest layer that had a mixture.
+    mixture_layer: Option<usize>,
+}
+
+impl DryRun<'_> {
+    fn set(&mut self, buffer: Buffer, width: usize) {
+        self.widths[buffer.0] = width;
+        self.trace.widest[buffer.0] = self.trace.widest[buffer.0].max(width);
+    }
+
+    fn require(&self, buffer: Buffer, width: usize) {
+        assert_eq!(self.widths[buffer.0], width, "{buffer:?} has the wrong width");
+    }
+}
+
+impl Pass for DryRun<'_> {
+    fn norm(&mut self, x: Buffer, norm: Norm, out: Buffer) {
+        if x == RESIDUAL {
+            self.residual_norm = Some(norm);
+        }
+        self.set(out, self.widths[x.0]);
+    }
+
+    fn project(&mut self, x: Buffer, products: &[(Weight, Buffer)]) -> Result<()> {
+        for &(weight, out) in products {
+            let matrix = self.parts.matrices[weight.0];
+            self.require(x, matrix.cols);
+            self.set(out, matrix.rows);
+            self.trace.operand = self.trace.operand.max(matrix.cols);
+            self.trace.cycle.extend((self.role != Role::Routed).then_some((weight, self.role)));
+        }
+        Ok(())
+    }
+
+    fn project_heads(
+        &mut self,
+        x: Buffer,
+        weight: Weight,
+        map: HeadProduct,
+        out: Buffer,
+    ) -> Result<()> {
+        self.copy_heads(x, map.from, map.to, out);
+        self.trace.cycle.push((weight, Role::ByHeads(map)));
+        Ok(())
+    }
+
+    fn copy_heads(&mut self, x: Buffer, from: HeadPart, to: HeadPart, out: Buffer) {
+        self.set(out, from.heads_in(self.widths[x.0]) * to.stride);
+    }
+
+    fn rope(&mut self, _x: Buffer, _rope: Rope) {}
+
+    fn attend(&mut self, shape: AttentionShape, [q, k, _]: [Buffer; 3], out: Buffer) -> Result<()> {
+        self.require(q, shape.heads * shape.head_dim);
+        self.require(k, shape.kv_heads * shape.head_dim);
+        self.set(out, shape.heads * shape.value_dim());
+        self.trace.attention.push(shape);
+        Ok(())
+    }
+
+    fn swiglu(&mut self, gate: Buffer, up: Buffer) {
+        self.require(gate, self.widths[up.0]);
+    }
+
+    fn add(&mut self, x: Buffer, y: Buffer) {
+        self.require(x, self.widths[y.0]);
+    }
+
+    fn add_scaled(&mut self, x: Buffer, y: Buffer, _scale: f32) {
+        self.add(x, y);
+    }
+
+    fn add_bias(&mut self, x: Buffer, bias: Vector) {
+        self.require(x, self.parts.vectors[bias.0].tensor.cols);
+    }
+
+    fn add_experts(&mut self, x: Buffer, mixture: Mixture) -> Result<()> {
+        assert_eq!(mixture.0, self.trace.predicted_through.len(), "mixtures run as they load");
+        let (experts, layer) = (&self.parts.mixtures[mixture.0], self.trace.attention.len());
+        let follows_one = self.mixture_layer.replace(layer).is_some_and(|last| last + 1 == layer);
+        self.trace.predicted_through.push(self.residual_norm.filter(|_| follows_one));
+
+        self.project(x, &[(experts.router, ROUTER_LOGITS)])?;
+        self.set(EXPERT, self.widths[x.0]);
+        if let Some(shared) = experts.shared {
+            shared.forward(self, EXPERT)?;
+        }
+        // The routed experts are all of one size.
+        let role = std::mem::replace(&mut self.role, Role::Routed);
+        experts.routed[0].forward(self, EXPERT)?;
+        self.role = role;
+        Ok(())
+    }
+}

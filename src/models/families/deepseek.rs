@@ -1,0 +1,292 @@
+//! DeepSeek-V2 and V3: latent attention, and after a few dense layers a shared expert beside routed
+//! ones in groups. V3 scores its experts with a sigmoid and a bias. GGUF calls both `deepseek2`.
+
+use super::llama::{ATTENTION_NORM, ENDS, MLP, MLP_NORM};
+use super::{Architecture, Definition, Family, ModelType};
+use crate::config::gguf::{self, Gguf};
+use crate::config::transformers::{self, Defaults};
+use crate::config::{MAX_EXPERTS, MAX_HEAD_DIM, MAX_LAYERS, MAX_WIDTH, ModelConfig};
+use crate::layers::{
+    Ends, ExpertNames, Experts, ExpertsConfig, FeedForward, LatentAttention, LatentConfig,
+    LatentNames, Mlp, Scoring,
+};
+use crate::loader::{Loader, Name};
+use crate::pass::{HIDDEN, Layer, Mixture, Network, RESIDUAL};
+use queuellm_base::error::Result;
+use queuellm_formats::{Fields, RopePairing};
+
+pub(super) const FAMILY: Family = Family {
+    model_types: &[
+        ModelType { name: "deepseek_v2", classes: &["DeepseekV2"], read: read_v2 },
+        ModelType { name: "deepseek_v3", classes: &["DeepseekV3"], read: read_v3 },
+    ],
+    architectures: &[Architecture { name: "deepseek2", marker: None, read: read_gguf }],
+};
+
+const ATTENTION: LatentNames = LatentNames {
+    q_proj: ["self_attn.q_proj.weight", "attn_q.weight"],
+    q_a_proj: ["self_attn.q_a_proj.weight", "attn_q_a.weight"],
+    q_a_norm: ["self_attn.q_a_layernorm.weight", "attn_q_a_norm.weight"],
+    q_b_proj: ["self_attn.q_b_proj.weight", "attn_q_b.weight"],
+    kv_a_proj: ["self_attn.kv_a_proj_with_mqa.weight", "attn_kv_a_mqa.weight"],
+    kv_a_norm: ["self_attn.kv_a_layernorm.weight", "attn_kv_a_norm.weight"],
+    kv_b_proj: ["self_attn.kv_b_proj.weight", "attn_kv_b.weight"],
+    // transformers has no names for the halves, so these are MLX's.
+    kv_b_halves: [
+        ["self_attn.embed_q.weight", "attn_k_b.weight"],
+        ["self_attn.unembed_out.weight", "attn_v_b.weight"],
+    ],
+    o_proj: ["self_attn.o_proj.weight", "attn_output.weight"],
+};
+pub const EXPERTS: ExpertNames = ExpertNames {
+    router: ["mlp.gate.weight", "ffn_gate_inp.weight"],
+    fused: [
+        ["mlp.experts.gate_up_proj", "ffn_gate_up_exps.weight"],
+        ["mlp.experts.down_proj", "ffn_down_exps.weight"],
+    ],
+    stacked: [
+        ["mlp.switch_mlp.gate_proj.weight", "ffn_gate_exps.weight"],
+        ["mlp.switch_mlp.up_proj.weight", "ffn_up_exps.weight"],
+        ["mlp.switch_mlp.down_proj.weight", "ffn_down_exps.weight"],
+    ],
+    apart: Some([
+        "mlp.experts.{}.gate_proj.weight",
+        "mlp.experts.{}.up_proj.weight",
+        "mlp.experts.{}.down_proj.weight",
+    ]),
+};
+const ROUTER_BIAS: Name = ["mlp.gate.e_score_correction_bias", "exp_probs_b.bias"];
+const SHARED_EXPERT: [Name; 3] = [
+    ["mlp.shared_experts.gate_proj.weight", "ffn_gate_shexp.weight"],
+    ["mlp.shared_experts.up_proj.weight", "ffn_up_shexp.weight"],
+    ["mlp.shared_experts.down_proj.weight", "ffn_down_shexp.weight"],
+];
+/// Only a multi-token prediction layer has this.
+const PREDICTION_NORM: Name = ["enorm.weight", "nextn.enorm.weight"];
+
+/// The two norms inside attention do not follow the config.
+const LATENT_NORM_EPS: f32 = 1e-6;
+/// Most GGUFs in use are older than the keys for groups. These are the groups, and how many are
+/// used, of DeepSeek's models with so many layers and experts: V2 and V2.5, then V3 and R1.
+const PUBLISHED_GROUPS: [([usize; 2], [usize; 2]); 2] = [([60, 160], [8, 3]), ([61, 256], [8, 4])];
+
+#[derive(Clone, Copy)]
+struct Deepseek {
+    latent: LatentConfig,
+    experts: ExpertsConfig,
+    /// How many of the first layers have no experts.
+    dense_layers: usize,
+    /// How many routed experts the shared one is as wide as.
+    shared_experts: usize,
+}
+
+fn read_v2(fields: &Fields) -> Result<Definition> {
+    let mut config = transformers::read(fields, &Defaults::USUAL)?;
+    config.rope.pairing = RopePairing::Adjacent;
+    fields.choice("scoring_func", &["softmax"])?;
+    if fields.flag("norm_topk_prob")? == Some(true) {
+        let why = "which is not supported for deepseek_v2, whose implementations disagree on it";
+        return Err(fields.refuse("norm_topk_prob", why));
+    }
+    let mut deepseek = Deepseek::from_transformers(fields, &config, (0, 2, 1.0))?;
+    deepseek.experts.normalise = false;
+    if fields.choice("topk_method", &["greedy", "group_limited_greedy"])? != "greedy" {
+        deepseek.experts.groups = fields.required_count("n_group", MAX_EXPERTS)?;
+        deepseek.experts.groups_used = fields.required_count("topk_group", MAX_EXPERTS)?;
+    }
+    deepseek.define(fields, config)
+}
+
+fn read_v3(fields: &Fields) -> Result<Definition> {
+    let mut config = transformers::read(fields, &Defaults { context: 4096, ..Defaults::USUAL })?;
+    if fields.flag("rope_interleave")?.unwrap_or(true) {
+        config.rope.pairing = RopePairing::Adjacent;
+    }
+    fields.choice("scoring_func", &["sigmoid"])?;
+    fields.choice("topk_method", &["noaux_tc"])?;
+    let mut deepseek = Deepseek::from_transformers(fields, &config, (3, 1, 2.5))?;
+    deepseek.experts = ExpertsConfig {
+        scoring: Scoring::Sigmoid,
+        groups: fields.whole("n_group", MAX_EXPERTS)?.unwrap_or(8).max(1),
+        groups_used: fields.whole("topk_group", MAX_EXPERTS)?.unwrap_or(4).max(1),
+        normalise: fields.flag("norm_topk_prob")?.unwrap_or(true),
+        ..deepseek.experts
+    };
+    deepseek.define(fields, config)
+}
+
+fn read_gguf(gguf: &mut Gguf) -> Result<Definition> {
+    let mut config = gguf::read(gguf, RopePairing::Adjacent)?;
+    let fields = &gguf.fields;
+    // The RoPE scaling has read the first. The others are read only where they apply.
+    fields.accept(&[
+        "rope.scaling.yarn_log_multiplier",
+        "attention.value_length",
+        "attention.value_length_mla",
+        "expert_group_used_count",
+    ]);
+    config.layers -= fields.whole("nextn_predict_layers", config.layers - 1)?.unwrap_or(0);
+    config.windows.truncate(config.layers);
+    let dense_layers = fields.whole("leading_dense_block_count", MAX_LAYERS)?.unwrap_or(0);
+    let has_bias = gguf.tensors.has(&format!("blk.{dense_layers}.{}", ROUTER_BIAS[1]));
+    let deepseek = Deepseek {
+        latent: gguf_latent(fields)?,
+        experts: gguf_experts(fields, config.layers, has_bias)?,
+        dense_layers,
+        shared_experts: fields.whole("expert_shared_count", MAX_EXPERTS)?.unwrap_or(0),
+    };
+    deepseek.define(fields, config)
+}
+
+fn gguf_latent(fields: &Fields) -> Result<LatentConfig> {
+    // In newer files the plain keys give the latent's sizes, and a head's have keys of their own.
+    let [head_key, value_key] = match fields.whole("attention.key_length_mla", MAX_HEAD_DIM)? {
+        None | Some(0) => ["attention.key_length", "attention.value_length"],
+        Some(_) => ["attention.key_length_mla", "attention.value_length_mla"],
+    };
+    let head = fields.required_count(head_key, MAX_HEAD_DIM)?;
+    let rotary = fields.required_count("rope.dimension_count", MAX_HEAD_DIM)?;
+    if head <= rotary {
+        return Err(fields.refuse(head_key, &format!("but must exceed the {rotary} rotary values")));
+    }
+    Ok(LatentConfig {
+        query_rank: fields.whole("attention.q_lora_rank", MAX_WIDTH)?.filter(|&rank| rank > 0),
+        rank: fields.required_count("attention.kv_lora_rank", MAX_HEAD_DIM)?,
+        plain: head - rotary,
+        rotary,
+        value: fields.required_count(value_key, MAX_HEAD_DIM)?,
+        norm_eps: LATENT_NORM_EPS,
+    })
+}
+
+fn gguf_experts(fields: &Fields, layers: usize, has_bias: bool) -> Result<ExpertsConfig> {
+    let width = fields.required_count("expert_feed_forward_length", MAX_WIDTH)?;
+    let plain = ExpertsConfig::from_gguf(fields, width)?;
+    let scoring = match fields.whole("expert_gating_func", u32::MAX as usize)? {
+        Some(2) => Scoring::Sigmoid,
+        None | Some(0) if has_bias => Scoring::Sigmoid,
+        None | Some(0 | 1) => Scoring::Softmax,
+        Some(_) => {
+            let why = "but only 1 (softmax) and 2 (sigmoid) are supported";
+            return Err(fields.refuse("expert_gating_func", why));
+        }
+    };
+    let published = PUBLISHED_GROUPS.iter().find(|(shape, _)| *shape == [layers, plain.count]);
+    let [groups, groups_used] = match fields.whole("expert_group_count", MAX_EXPERTS)? {
+        None | Some(0) => published.map_or([1, 1], |&(_, groups)| groups),
+        Some(1) => [1, 1],
+        Some(groups) => [groups, fields.required_count("expert_group_used_count", MAX_EXPERTS)?],
+    };
+    Ok(ExpertsConfig {
+        scoring,
+        groups,
+        groups_used,
+        normalise: fields.flag("expert_weights_norm")?.unwrap_or(false),
+        scale: fields.positive("expert_weights_scale")?.unwrap_or(1.0),
+        ..plain
+    })
+}
+
+impl Deepseek {
+    /// What V2 and V3 spell alike. They differ in their default dense layers, shared experts and scale.
+    fn from_transformers(
+        fields: &Fields,
+        &ModelConfig { heads, kv_heads, .. }: &ModelConfig,
+        (dense, shared, scale): (usize, usize, f32),
+    ) -> Result<Self> {
+        if kv_heads != heads {
+            let why = format!("but latent attention has a key for each of its {heads} heads");
+            return Err(fields.refuse("num_key_value_heads", &why));
+        }
+        let size = |key, default| fields.count(key, MAX_HEAD_DIM).map(|n| n.unwrap_or(default));
+        let query_rank = fields.whole("q_lora_rank", MAX_WIDTH)?.filter(|&rank| rank > 0);
+        let width = fields.required_count("moe_intermediate_size", MAX_WIDTH)?;
+        let counts = ["n_routed_experts", "num_experts", "num_local_experts"];
+        let shared = if fields.mentions("n_shared_experts") { 0 } else { shared };
+        Ok(Self {
+            latent: LatentConfig {
+                query_rank: if fields.mentions("q_lora_rank") { query_rank } else { Some(1536) },
+                rank: size("kv_lora_rank", 512)?,
+                plain: size("qk_nope_head_dim", 128)?,
+                rotary: size("qk_rope_head_dim", 64)?,
+                value: size("v_head_dim", 128)?,
+                norm_eps: LATENT_NORM_EPS,
+            },
+            experts: ExpertsConfig {
+                scale: fields.positive("routed_scaling_factor")?.unwrap_or(scale),
+                ..ExpertsConfig::from_transformers(fields, &counts, width)?
+            },
+            dense_layers: fields.whole("first_k_dense_replace", MAX_LAYERS)?.unwrap_or(dense),
+            shared_experts: fields.whole("n_shared_experts", MAX_EXPERTS)?.unwrap_or(shared),
+        })
+    }
+
+    fn define(self, fields: &Fields, mut config: ModelConfig) -> Result<Definition> {
+        self.latent.apply(fields, &mut config)?;
+        self.experts.check(fields, config.layers.saturating_sub(self.dense_layers))?;
+        if self.shared_experts * self.experts.width > MAX_WIDTH {
+            let what = format_args!("the shared experts are wider than {MAX_WIDTH}");
+            return Err(fields.problem(what));
+        }
+        Ok(Definition::new(config, move |loader| self.load(loader)))
+    }
+
+    fn load(self, loader: &mut Loader) -> Result<Network> {
+        let ends = Ends::load(loader, &ENDS)?;
+        let layers = loader.layers(|loader, index| self.layer(loader, index))?;
+        // V3 ends with a layer that guesses a second token, which generation does not need.
+        let mut next = layers.len();
+        while loader.in_layer(next, |loader| loader.has(PREDICTION_NORM)) {
+            loader.in_layer(next, |loader| loader.discard(["", ""]));
+            next += 1;
+        }
+        Ok(ends.around(layers))
+    }
+
+    fn layer(self, loader: &mut Loader, index: usize) -> Result<Layer> {
+        let config = loader.config;
+        let attention_norm = loader.norm(ATTENTION_NORM, config.hidden)?;
+        let attention = LatentAttention::load(loader, &ATTENTION, self.latent, index)?;
+        let mlp_norm = loader.norm(MLP_NORM, config.hidden)?;
+        let mlp = match index < self.dense_layers {
+            true => Mlp::Dense(FeedForward::load(loader, MLP, config.feed_forward)?),
+            false => Mlp::Routed(self.mixture(loader)?),
+        };
+        Ok(Box::new(move |pass| {
+            pass.norm(RESIDUAL, attention_norm, HIDDEN);
+            attention.forward(pass, HIDDEN)?;
+            pass.add(RESIDUAL, HIDDEN);
+
+            pass.norm(RESIDUAL, mlp_norm, HIDDEN);
+            mlp.add_to_residual(pass, HIDDEN)
+        }))
+    }
+
+    fn mixture(self, loader: &mut Loader) -> Result<Mixture> {
+        let ExpertsConfig { count, width, scoring, .. } = self.experts;
+        let mut experts = Experts::load(loader, &EXPERTS, self.experts)?;
+        if scoring == Scoring::Sigmoid {
+            experts.bias = Some(loader.tensor(ROUTER_BIAS, &[count])?);
+        }
+        if self.shared_experts > 0 {
+            let width = self.shared_experts * width;
+            experts.shared = Some(FeedForward::load(loader, SHARED_EXPERT, width)?);
+        }
+        Ok(loader.mixture(experts))
+    }
+}
+
+#[test]
+fn an_older_file_of_a_published_shape_gets_its_groups() {
+    let groups = |layers, count: usize, stated: Option<usize>| {
+        let keys = serde_json::json!({
+            "expert_count": count, "expert_used_count": 6, "expert_feed_forward_length": 8,
+            "expert_group_count": stated,
+        });
+        let fields = Fields::new("model.gguf".as_ref(), "", keys.as_object().unwrap());
+        let config = gguf_experts(&fields, layers, false).unwrap();
+        [config.groups, config.groups_used]
+    };
+    assert_eq!([groups(61, 256, None), groups(60, 160, None)], [[8, 4], [8, 3]]);
+    assert_eq!([groups(27, 64, None), groups(61, 256, Some(1))], [[1, 1]; 2]);
+}

@@ -1,0 +1,41 @@
+//! What comes before a model's layers and after them: the embedding, the last norm and the head.
+
+use crate::config::ModelConfig;
+use crate::loader::{Loader, Name};
+use crate::pass::{HIDDEN, INTERMEDIATE, LOGITS, Layer, Network, Norm, Weight};
+use queuellm_base::error::Result;
+
+pub struct EndNames {
+    pub embedding: Name<'static>,
+    pub norm: Name<'static>,
+    pub head: Name<'static>,
+}
+
+pub struct Ends {
+    embedding: Weight,
+    pub norm: Norm,
+    head: Weight,
+}
+
+impl Ends {
+    pub fn load(loader: &mut Loader, names: &EndNames) -> Result<Self> {
+        let ModelConfig { vocab, hidden, may_tie_head, .. } = *loader.config;
+        // When both are stored, transformers uses both. When one is, it may have either name.
+        let has_head = loader.has(names.head);
+        let is_tied = may_tie_head && !(has_head && loader.has(names.embedding));
+        let name = if is_tied && has_head { names.head } else { names.embedding };
+        let embedding = loader.matrix(name, &[vocab, hidden])?;
+        let norm = loader.norm(names.norm, hidden)?;
+        let head = if is_tied { embedding } else { loader.matrix(names.head, &[vocab, hidden])? };
+        Ok(Self { embedding, norm, head })
+    }
+
+    pub fn around(self, layers: Vec<Layer>) -> Network {
+        let Self { embedding, norm, head } = self;
+        let head: Layer = Box::new(move |pass| {
+            pass.norm(HIDDEN, norm, INTERMEDIATE[0]);
+            pass.project(INTERMEDIATE[0], &[(head, LOGITS)])
+        });
+        Network { embedding, embedding_scale: 1.0, layers, head }
+    }
+}

@@ -1,0 +1,45 @@
+//! The gated feed-forward: a dense layer's, and each expert's.
+
+use crate::loader::{Loader, Name};
+use crate::pass::{Buffer, INTERMEDIATE, Mixture, Pass, RESIDUAL, Weight};
+use queuellm_base::error::Result;
+
+#[derive(Clone, Copy)]
+pub struct FeedForward {
+    /// The gate, up and down projections.
+    pub weights: [Weight; 3],
+}
+
+impl FeedForward {
+    pub fn load(loader: &mut Loader, [gate, up, down]: [Name; 3], width: usize) -> Result<Self> {
+        let hidden = loader.config.hidden;
+        let gate = loader.matrix(gate, &[width, hidden])?;
+        let up = loader.matrix(up, &[width, hidden])?;
+        Ok(Self { weights: [gate, up, loader.matrix(down, &[hidden, width])?] })
+    }
+
+    /// Replaces `x` with the result.
+    pub fn forward(self, pass: &mut dyn Pass, x: Buffer) -> Result<()> {
+        let ([gate_proj, up_proj, down_proj], [gate, up]) = (self.weights, INTERMEDIATE);
+        pass.project(x, &[(gate_proj, gate), (up_proj, up)])?;
+        pass.swiglu(gate, up);
+        pass.project(gate, &[(down_proj, x)])
+    }
+}
+
+/// For a family in which only some layers have experts.
+#[derive(Clone, Copy)]
+pub enum Mlp {
+    Dense(FeedForward),
+    Routed(Mixture),
+}
+
+impl Mlp {
+    /// May overwrite `x`.
+    pub fn add_to_residual(self, pass: &mut dyn Pass, x: Buffer) -> Result<()> {
+        match self {
+            Self::Dense(mlp) => mlp.forward(pass, x).map(|()| pass.add(RESIDUAL, x)),
+            Self::Routed(experts) => pass.add_experts(x, experts),
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! What a forward pass is written in: operations on named buffers, with handles for weights.
+//!
+//! The same code runs twice over. A [dry run](super::dry_run) follows only the widths, and so learns
+//! the size of each buffer, the order of reading and each layer's cache. A [run](super::run) computes.
+
+use queuellm_backend::{AttentionShape, HeadPart, HeadProduct};
+use queuellm_base::error::Result;
+use queuellm_formats::RopePairing;
+
+/// Activations, with a row for each row of the pass. An operation sets the width of its output.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Buffer(pub(crate) usize);
+
+/// The residual stream: the only buffer that lasts from one layer to the next.
+pub const RESIDUAL: Buffer = Buffer(0);
+/// What goes into attention or a feed-forward, and what comes out of it.
+pub const HIDDEN: Buffer = Buffer(1);
+/// Queries and what they attend to; then a feed-forward's gate and its other half.
+pub const INTERMEDIATE: [Buffer; 2] = [Buffer(2), Buffer(3)];
+pub const KEYS: Buffer = Buffer(4);
+pub const VALUES: Buffer = Buffer(5);
+/// The rows that go into one expert, and what comes out of it.
+pub(crate) const EXPERT: Buffer = Buffer(6);
+/// Has only the rows that want logits.
+pub const LOGITS: Buffer = Buffer(7);
+pub(crate) const BUFFERS: usize = 8;
+
+/// A matrix that a pass multiplies by once.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Weight(pub(crate) usize);
+
+/// A norm's weights, or a bias.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Vector(pub(crate) usize);
+
+/// An RMS norm, of each head that is as wide as its weights.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Norm {
+    pub weight: Vector,
+    pub eps: f32,
+}
+
+/// A table of rotary angles, and the values that they turn.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Rope {
+    pub(crate) table: usize,
+    pub(crate) pairing: RopePairing,
+}
+
+/// A layer's router and experts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Mixture(pub(crate) usize);
+
+/// No operation's output may be one of its inputs, unless it works in place.
+pub trait Pass {
+    fn norm(&mut self, x: Buffer, norm: Norm, out: Buffer);
+    /// Multiplies `x` by each matrix in turn, into the buffer beside it.
+    fn project(&mut self, x: Buffer, products: &[(Weight, Buffer)]) -> Result<()>;
+    /// Multiplies each head of `x` by its own part of the matrix.
+    fn project_heads(
+        &mut self,
+        x: Buffer,
+        weight: Weight,
+        map: HeadProduct,
+        out: Buffer,
+    ) -> Result<()>;
+    /// Copies a part of every head. Columns of `out` outside `to` keep their values.
+    fn copy_heads(&mut self, x: Buffer, from: HeadPart, to: HeadPart, out: Buffer);
+    /// Rotates every head of `x` by its row's position.
+    fn rope(&mut self, x: Buffer, rope: Rope);
+    /// Stores the keys and values in the layer's cache, and attends. A layer does this once.
+    fn attend(&mut self, shape: AttentionShape, qkv: [Buffer; 3], out: Buffer) -> Result<()>;
+    /// `gate = silu(gate) * up`.
+    fn swiglu(&mut self, gate: Buffer, up: Buffer);
+    /// `x += y`.
+    fn add(&mut self, x: Buffer, y: Buffer);
+    /// `x += scale * y`.
+    fn add_scaled(&mut self, x: Buffer, y: Buffer, scale: f32);
+    fn add_bias(&mut self, x: Buffer, bias: Vector);
+    /// Routes each row of `x`, and adds its experts' results to [`RESIDUAL`].
+    fn add_experts(&mut self, x: Buffer, mixture: Mixture) -> Result<()>;
+}
+
+/// One step of the forward pass, with the weights that it needs.
+pub type Layer = Box<dyn Fn(&mut dyn Pass) -> Result<()>>;
+
+/// A model's forward pass.
+pub struct Network {
+    pub embedding: Weight,
+    /// What an embedding is multiplied by on its way into [`RESIDUAL`].
+    pub embedding_scale: f32,
+    pub layers: Vec<Layer>,
+    /// Goes from [`HIDDEN`], which holds the last layer's residual, to [`LOGITS`].
+    pub head: Layer,
+}

@@ -1,0 +1,131 @@
+//! The operations of a pass, computed on a backend with weights that arrive a band at a time.
+
+use std::cell::{Ref, RefMut};
+
+use super::pass::{Buffer, Mixture, Norm, Pass, Rope, Vector, Weight};
+use super::{Model, Workspace};
+use queuellm_backend::{AttentionShape, Backend, Band, HeadPart, HeadProduct};
+use queuellm_base::error::Result;
+use queuellm_cache::Attending;
+use queuellm_io::Matrix;
+
+pub struct Run<'a, 'c, B: Backend> {
+    pub model: &'a Model<B>,
+    /// Unset outside a layer.
+    pub caches: Option<&'a mut Attending<'c, B>>,
+    pub work: &'a mut Workspace<B>,
+}
+
+impl<B: Backend> Run<'_, '_, B> {
+    pub fn read(&self, buffer: Buffer) -> Ref<'_, B::Rows> {
+        self.work.buffers[buffer.0].borrow()
+    }
+
+    pub fn write(&self, buffer: Buffer) -> RefMut<'_, B::Rows> {
+        self.work.buffers[buffer.0].borrow_mut()
+    }
+
+    pub fn gather(&mut self, x: Buffer, rows: &[usize], out: Buffer) {
+        self.model.backend.gather(&self.read(x), rows, &mut self.write(out));
+    }
+
+    pub fn download(&mut self, buffer: Buffer) -> Result<&[f32]> {
+        self.model.backend.download(self.work.buffers[buffer.0].get_mut())
+    }
+
+    /// Multiplies `x` by a matrix ahead of its turn. False if that would take a read.
+    pub fn project_if_resident(&mut self, x: Buffer, weight: Weight, out: Buffer) -> Result<bool> {
+        let (backend, matrix) = (&self.model.backend, self.model.matrices[weight.0]);
+        backend.prepare(self.work.buffers[x.0].get_mut(), matrix.ty, &mut self.work.operand);
+        for (band, rows) in matrix.bands() {
+            let mut multiply = |buffer: &B::Buffer, start| {
+                let band = Band::of(matrix, rows.clone(), buffer, start);
+                backend.product(&self.work.operand, band, matrix.rows, &mut self.write(out));
+                backend.fence(buffer)
+            };
+            if !self.model.bands.glance(band, &mut multiply)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn each_band(&self, matrix: Matrix, mut work: impl FnMut(Band<'_, B::Buffer>)) -> Result<()> {
+        matrix.bands().try_for_each(|(band, rows)| {
+            self.model.bands.visit(band, &mut |buffer, start| {
+                work(Band::of(matrix, rows.clone(), buffer, start));
+                self.model.backend.fence(buffer)
+            })
+        })
+    }
+}
+
+impl<B: Backend> Pass for Run<'_, '_, B> {
+    fn norm(&mut self, x: Buffer, Norm { weight, eps }: Norm, out: Buffer) {
+        let weight = &self.model.vectors[weight.0];
+        self.model.backend.rms_norm(&self.read(x), weight, eps, &mut self.write(out));
+    }
+
+    fn project(&mut self, x: Buffer, products: &[(Weight, Buffer)]) -> Result<()> {
+        let (backend, mut prepared_for) = (&self.model.backend, None);
+        for &(weight, out) in products {
+            let matrix = self.model.matrices[weight.0];
+            if prepared_for.replace(matrix.ty) != Some(matrix.ty) {
+                let Workspace { buffers, operand, .. } = self.work;
+                backend.prepare(buffers[x.0].get_mut(), matrix.ty, operand);
+            }
+            let (operand, out) = (&self.work.operand, &mut *self.write(out));
+            self.each_band(matrix, |band| backend.product(operand, band, matrix.rows, out))?;
+        }
+        Ok(())
+    }
+
+    fn project_heads(
+        &mut self,
+        x: Buffer,
+        weight: Weight,
+        map: HeadProduct,
+        out: Buffer,
+    ) -> Result<()> {
+        let (x, out) = (&*self.read(x), &mut *self.write(out));
+        let multiply = |band: Band<'_, _>| self.model.backend.head_product(x, band, map, out);
+        self.each_band(self.model.matrices[weight.0], multiply)
+    }
+
+    fn copy_heads(&mut self, x: Buffer, from: HeadPart, to: HeadPart, out: Buffer) {
+        self.model.backend.copy_heads(&self.read(x), from, to, &mut self.write(out));
+    }
+
+    fn rope(&mut self, x: Buffer, Rope { table, pairing }: Rope) {
+        self.model.backend.rope(&mut self.write(x), &self.work.angles[table], pairing);
+    }
+
+    fn attend(&mut self, shape: AttentionShape, qkv: [Buffer; 3], out: Buffer) -> Result<()> {
+        let Workspace { buffers, softmax, .. } = self.work;
+        let shape = AttentionShape { kv_type: self.model.kv.shape.kv_type, ..shape };
+        let [q, k, v] = qkv.map(|buffer| buffers[buffer.0].borrow());
+        let caches = self.caches.as_mut().expect("only a layer attends");
+        caches.attend(shape, [&q, &k, &v], softmax, &mut buffers[out.0].borrow_mut())
+    }
+
+    fn swiglu(&mut self, gate: Buffer, up: Buffer) {
+        self.model.backend.swiglu(&mut self.write(gate), &self.read(up));
+    }
+
+    fn add(&mut self, x: Buffer, y: Buffer) {
+        self.model.backend.add(&mut self.write(x), &self.read(y));
+    }
+
+    fn add_scaled(&mut self, x: Buffer, y: Buffer, scale: f32) {
+        let (rows, scales) = (Vec::from_iter(0..self.work.rows), vec![scale; self.work.rows]);
+        self.model.backend.scatter_add(&mut self.write(x), &self.read(y), &rows, &scales);
+    }
+
+    fn add_bias(&mut self, x: Buffer, bias: Vector) {
+        self.model.backend.add(&mut self.write(x), &self.model.vectors[bias.0]);
+    }
+
+    fn add_experts(&mut self, x: Buffer, mixture: Mixture) -> Result<()> {
+        self.run_mixture(x, mixture.0)
+    }
+}

@@ -1,0 +1,175 @@
+//! The settings that each family adds to Llama's.
+
+use std::fs;
+
+use serde_json::json;
+use tempfile::NamedTempFile;
+
+use super::config::{assert_close, changed, with_key};
+use super::{fixture, open, refusal, with_json};
+use crate::{ModelConfig, ModelSpec};
+use queuellm_backend::AttentionShape;
+use queuellm_formats::RopePairing;
+
+#[test]
+fn a_gguf_agrees_with_the_folder_it_was_converted_from() {
+    let reordered = ["granite", "granitemoe", "mixtral", "smollm3"];
+    let others = ["qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3", "deepseek_v3_older"];
+    for name in reordered.into_iter().chain(others) {
+        let folder = open(&fixture(name.trim_end_matches("_older")));
+        let gguf = open(&fixture(&format!("{name}.gguf")));
+        let ModelConfig { attention_scale, ref rope, .. } = gguf.config;
+        assert_close(&[attention_scale], &[folder.config.attention_scale]);
+        assert_eq!(rope.table(), folder.config.rope.table(), "{name}");
+        assert_eq!(rope.pairing != folder.config.rope.pairing, reordered.contains(&name), "{name}");
+        assert_eq!(gguf.routers(), folder.routers(), "{name}");
+        assert_eq!(gguf.has_tied_head(), folder.has_tied_head(), "{name}");
+        let shapes = |spec: &ModelSpec| {
+            Vec::from_iter(
+                spec.trace.attention.iter().map(|&it| AttentionShape { scale: 1.0, ..it }),
+            )
+        };
+        assert_eq!(shapes(&gguf), shapes(&folder), "{name}");
+        let expected = ModelConfig {
+            attention_scale,
+            rope: rope.clone(),
+            may_tie_head: true,
+            ..folder.config
+        };
+        assert_eq!(gguf.config, expected, "{name}");
+    }
+}
+
+#[test]
+fn experts_are_predicted_from_the_layer_before_if_it_has_experts_too() {
+    for (name, expected) in [("deepseek_v3", [None, Some(12)]), ("mixtral", [None, Some(4)])] {
+        let spec = open(&fixture(name));
+        // The last vector to be loaded is the last layer's norm before its experts.
+        assert_eq!(expected[1], Some(spec.parts.vectors.len() - 1), "{name}");
+        let norms = spec.trace.predicted_through.iter().map(|norm| norm.map(|it| it.weight.0));
+        assert_eq!(Vec::from_iter(norms), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_gguf_that_does_not_name_its_scoring_shows_it_by_its_bias() {
+    let mut bytes = fs::read(fixture("deepseek_v3.gguf")).unwrap();
+    let key = b"deepseek2.expert_gating_func";
+    let at = bytes.windows(key.len()).position(|window| window == key).unwrap();
+    bytes[at] = b'x';
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, bytes).unwrap();
+    assert_eq!(open(file.path()).routers(), open(&fixture("deepseek_v3.gguf")).routers());
+}
+
+/// The figures are what transformers derives from the same settings.
+#[test]
+fn yarn_as_deepseek_v3_sets_it() {
+    let rope = json!({
+        "type": "yarn", "factor": 40, "original_max_position_embeddings": 4096,
+        "beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0,
+    });
+    let config = changed("deepseek_v3", json!({"rope_theta": 10000, "rope_scaling": rope})).config;
+    let table = config.rope.table();
+    assert_close(
+        &[5, 6, 11, 12].map(|pair| table.frequencies[pair]),
+        &[5.623413e-02, 2.7218176e-02, 2.921459e-04, 2.5e-05],
+    );
+    assert_close(&[config.attention_scale], &[0.28249416]);
+    assert_eq!((table.magnitude, config.context), (1.0, 163_840));
+}
+
+#[test]
+fn yarn_takes_a_stated_magnitude() {
+    let magnitude = |key: &str, value: f64| {
+        let rope = json!({"rope_type": "yarn", "factor": 4, key: value});
+        changed("qwen3", json!({"rope_scaling": rope})).config.rope.table().magnitude
+    };
+    assert_close(
+        &[magnitude("attention_factor", 0.5), magnitude("attn_factor", 0.878_248_856)],
+        &[0.5, 1.0],
+    );
+}
+
+#[test]
+fn qwen_has_a_window_only_where_it_is_switched_on() {
+    let window = |on: bool, first: usize| {
+        let changes = json!({
+            "sliding_window": 9, "use_sliding_window": on, "max_window_layers": first, "layer_types": null,
+        });
+        changed("qwen2", changes).windows()
+    };
+    assert_eq!([window(false, 0), window(true, 2)], [[None; 2]; 2]);
+    assert_eq!([window(true, 1), window(true, 0)], [[None, Some(9)], [Some(9); 2]]);
+    assert_eq!(open(&fixture("qwen2_windows")).windows(), [Some(19), None, Some(19)]);
+}
+
+#[test]
+fn granite_without_rope_is_refused() {
+    let gguf = with_key("granite.gguf", "granite.rope.scaling.finetuned", 7, &[0]);
+    assert!(refusal(gguf.path()).contains("`granite.rope.scaling.finetuned` is false"));
+}
+
+#[test]
+fn settings_that_change_the_model_are_applied() {
+    let chunks = json!({"dual_chunk_attention_config": {"chunk_size": 256, "local_size": 8}});
+    assert_eq!(changed("qwen2", chunks).config.context, 256);
+    let halves = changed("deepseek_v3", json!({"rope_interleave": false})).config;
+    assert_eq!(halves.rope.pairing, RopePairing::Halves);
+    assert_eq!(changed("deepseek_v2", json!({"topk_method": "greedy"})).routers()[0].groups, 1);
+    assert_eq!(changed("mixtral", json!({"sliding_window": 9})).windows(), [Some(9); 2]);
+    // The fixture has experts where these settings want a plain feed-forward.
+    for (changes, layer) in
+        [(json!({"decoder_sparse_step": 2}), 0), (json!({"mlp_only_layers": [1, 99]}), 1)]
+    {
+        let message = refusal(with_json("qwen3_moe", "config.json", changes).path());
+        assert!(
+            message.contains(&format!("layers.{layer}.mlp.gate_proj.weight` is missing")),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn a_refused_setting_is_named() {
+    let cases = json!([
+        ["qwen2", {"use_mrope": true}, "`use_mrope`"],
+        ["qwen2", {"num_experts": 4}, "`num_experts`"],
+        ["qwen2", {"architectures": ["Qwen2ForRewardModel"]}, "`architectures`"],
+        ["qwen2_windows", {"layer_types": ["sliding_attention"]}, "has 3 layers"],
+        ["qwen2_windows", {"layer_types": ["full_attention", "linear_attention", "full_attention"]}, "`layer_types`"],
+        ["qwen2_windows", {"use_sliding_window": false}, "`layer_types`"],
+        ["mistral", {"use_sliding_window": false}, "`use_sliding_window`"],
+        ["mixtral", {"num_experts_per_tok": 8}, "8 experts out of 7"],
+        ["mixtral", {"residual_multiplier": 0.5}, "`residual_multiplier`"],
+        ["granite", {"num_local_experts": 4}, "`num_local_experts`"],
+        ["granite", {"mlp_bias": true}, "`mlp_bias`"],
+        ["granite", {"logits_scaling": 0}, "`logits_scaling`"],
+        ["granitemoe", {"architectures": ["GraniteMoeSharedForCausalLM"]}, "`architectures`"],
+        ["smollm3", {"no_rope_layers": [1, 0]}, "has 5 layers"],
+        ["smollm3", {"no_rope_layers": "all"}, "`no_rope_layers`"],
+        ["smollm3", {"use_sliding_window": true, "sliding_window": 9}, "`sliding_window`"],
+        ["qwen2", {"rope_scaling": {"type": "yarn", "factor": 2, "low_freq_factor": 1}}, "low_freq_factor`"],
+        ["qwen3", {"rope_interleave": true}, "`rope_interleave`"],
+        ["qwen3_moe", {"shared_expert_intermediate_size": 16}, "`shared_expert_intermediate_size`"],
+        ["qwen3_moe", {"mlp_only_layers": [-1]}, "`mlp_only_layers`"],
+        ["qwen3_moe", {"num_experts_per_tok": 9}, "9 experts out of 8"],
+        ["deepseek_v2", {"norm_topk_prob": true}, "`norm_topk_prob`"],
+        ["deepseek_v2", {"topk_method": "noaux_tc"}, "`topk_method`"],
+        ["deepseek_v2", {"scoring_func": "sigmoid"}, "`scoring_func`"],
+        ["deepseek_v3", {"attention_bias": true}, "`attention_bias`"],
+        ["deepseek_v3", {"moe_layer_freq": 2}, "`moe_layer_freq`"],
+        ["deepseek_v3", {"index_topk": 2048}, "`index_topk`"],
+        ["deepseek_v3", {"num_key_value_heads": 2}, "`num_key_value_heads`"],
+        ["deepseek_v3", {"n_group": 5}, "5 equal groups"],
+        ["deepseek_v3", {"topk_group": 5}, "5 are used"],
+        ["deepseek_v3", {"num_experts_per_tok": 7}, "7 experts out of 6"],
+        ["deepseek_v3", {"kv_lora_rank": 1024}, "at most 1024"],
+        ["deepseek_v3", {"n_routed_experts": 4096, "num_hidden_layers": 4096}, "the limit is 87381"],
+    ]);
+    for case in cases.as_array().unwrap() {
+        let [name, cause] = [0, 2].map(|at| case[at].as_str().unwrap());
+        let message = refusal(with_json(name, "config.json", case[1].clone()).path());
+        assert!(message.contains("config.json") && message.contains(cause), "{case}: {message}");
+    }
+}

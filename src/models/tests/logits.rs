@@ -1,0 +1,315 @@
+//! Every position's logits against transformers, for each fixture and each instruction set.
+
+#[path = "../../../integration/gpu/mod.rs"]
+mod gpu;
+
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::{open, with_json};
+use crate::{Batch, Blueprint, Capacity, Workspace};
+use queuellm_backend::cpu::{Cpu, Isa};
+use queuellm_backend::{Backend, KvType};
+use queuellm_base::memory::Ledger;
+use queuellm_cache::{Attending, OpenPages};
+use queuellm_io::{IoChoice, Streamer, StreamerSettings, WeightFiles};
+
+/// The logits after each token, with `chunk` tokens in a pass. One at a time, the weights are
+/// streamed with no memory to spare.
+fn logits_of<B: Backend>(
+    backend: &B,
+    blueprint: Blueprint<B>,
+    tokens: &[u32],
+    chunk: usize,
+) -> Vec<f32> {
+    let files = WeightFiles::open(&blueprint.checkpoint.files, IoChoice::Auto, None).unwrap();
+    let (files, ledger) = (Arc::new(files), Ledger::new(0));
+    let streamer = (chunk == 1).then(|| {
+        let allocator = backend.buffer_allocator();
+        let settings = StreamerSettings { allocator, read_ahead: None, device: None };
+        Streamer::start(blueprint.plan.clone(), files.clone(), ledger, settings).unwrap()
+    });
+    let model = match streamer.clone() {
+        Some(streamer) => blueprint.build(&files, streamer).unwrap(),
+        None => blueprint.build(&files, blueprint.load_resident(&files).unwrap()).unwrap(),
+    };
+    let capacity = Capacity::default().plus(chunk);
+    let mut work = Workspace::new(&**model.backend(), model.widths, capacity).unwrap();
+    let mut kv = OpenPages::new(Rc::clone(model.backend()), model.kv);
+    kv.grow(tokens.len()).unwrap();
+    let mut logits = Vec::new();
+    for tokens in tokens.chunks(chunk) {
+        let mut batch = Batch::default();
+        batch.begin_sequence(kv.len());
+        tokens.iter().for_each(|&token| batch.push_token(token, true));
+        model.begin(&batch, &mut work).unwrap();
+        for layer in 0..model.config.layers {
+            let pages = [(&batch.segments[0], &mut kv)];
+            let mut caches = Attending::new(&**model.backend(), model.kv, layer, pages);
+            model.layer(layer, &mut caches, &mut work).unwrap();
+        }
+        kv.commit(tokens.len());
+        logits.extend(model.logits(&batch, &mut work).unwrap());
+    }
+    if let Some(streamer) = streamer {
+        assert!(files.bytes_read() > tokens.len() as u64 * blueprint.plan.cycle_bytes() / 4);
+        streamer.close();
+    }
+    logits
+}
+
+/// `tolerance` bounds each position's error, relative to the size of its logits.
+fn check(name: &str, tolerance: f32) {
+    check_forms(name, &[], tolerance);
+}
+
+fn fixtures() -> PathBuf {
+    queuellm_base::in_checkout("integration/fixtures")
+}
+
+/// `others` are more files that hold the same weights.
+fn check_forms(name: &str, others: &[&str], tolerance: f32) {
+    let others = others.iter().map(|&other| (Some(other), None));
+    for (form, isa) in Isa::ALL.map(|isa| (None, Some(isa))).into_iter().chain(others) {
+        if let Ok(cpu) = Cpu::new(1, isa) {
+            check_on(&Rc::new(cpu), name, form, tolerance);
+        }
+    }
+}
+
+struct Reference {
+    /// Under `fixtures()`.
+    model: String,
+    tokens: Vec<u32>,
+    logits: Vec<f32>,
+}
+
+impl Reference {
+    fn read(name: &str) -> Self {
+        let read =
+            |suffix| std::fs::read(fixtures().join(format!("reference/{name}.{suffix}"))).unwrap();
+        let case: serde_json::Value = serde_json::from_slice(&read("json")).unwrap();
+        Self {
+            model: case["model"].as_str().unwrap().into(),
+            tokens: serde_json::from_value(case["tokens"].clone()).unwrap(),
+            logits: read("logits").as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
+        }
+    }
+
+    /// What a model makes of the same tokens.
+    fn run<B: Backend>(&self, backend: &Rc<B>, model: &Path, chunk: usize) -> Vec<f32> {
+        let blueprint = Blueprint::exact(Rc::clone(backend), open(model), KvType::F16);
+        logits_of(&**backend, blueprint, &self.tokens, chunk)
+    }
+
+    /// At each position, relative to the size of its logits.
+    fn errors(&self, actual: &[f32]) -> Vec<f32> {
+        assert_eq!(actual.len(), self.logits.len());
+        let vocab = actual.len() / self.tokens.len();
+        let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|x| x * x).sum::<f32>();
+        let relative = |(actual, expected): (&[f32], &[f32])| {
+            let error = squares(&mut actual.iter().zip(expected).map(|(a, b)| a - b));
+            (error / squares(&mut expected.iter().copied())).sqrt()
+        };
+        actual.chunks(vocab).zip(self.logits.chunks(vocab)).map(relative).collect()
+    }
+}
+
+/// Compares the model that a reference was made from, or another `form` of it.
+fn check_on<B: Backend>(backend: &Rc<B>, name: &str, form: Option<&str>, tolerance: f32) {
+    let reference = Reference::read(name);
+    let model = form.map_or(reference.model.clone(), |form| format!("models/{form}"));
+    let what = format!("{model} on {}", backend.numerics_id(KvType::F16));
+    let run = |chunk| reference.run(backend, &fixtures().join(&model), chunk);
+    let actual = run(reference.tokens.len());
+    for (position, error) in reference.errors(&actual).into_iter().enumerate() {
+        assert!(error < tolerance, "{what} at position {position}: {error}");
+    }
+    assert!(actual == run(1), "{what}: one row at a time");
+}
+
+fn check_every_fixture(backend: impl Backend, tolerance: f32) {
+    let backend = &Rc::new(backend);
+    let files = std::fs::read_dir(fixtures().join("reference")).unwrap();
+    let files = files.map(|file| file.unwrap().file_name().into_string().unwrap());
+    let names: Vec<_> =
+        files.filter_map(|file| Some(file.strip_suffix(".logits")?.to_owned())).collect();
+    assert!(names.len() > 10);
+    for name in &names {
+        // That reference was made before its weights were quantised.
+        check_on(
+            backend,
+            name,
+            None,
+            if name == "deepseek_q8.gguf" { QUANTIZED } else { tolerance },
+        );
+    }
+    for name in ["deepseek_v3", "granite", "granitemoe", "mixtral", "smollm3"] {
+        check_on(backend, name, Some(&format!("{name}.gguf")), tolerance);
+    }
+}
+
+#[test]
+#[ignore = "needs g++ or a GPU"]
+fn every_fixture_on_cuda() {
+    /// Weights and activations are rounded to f16, whatever their type.
+    const HALVES: f32 = 0.008;
+    gpu::load_driver();
+    check_every_fixture(queuellm_backend::cuda::Cuda::open(None).unwrap(), HALVES);
+}
+
+#[test]
+#[cfg(mlx)]
+fn every_fixture_on_mlx() {
+    check_every_fixture(queuellm_backend::mlx::Mlx::open().unwrap(), FLOAT);
+}
+
+/// Keys and values are rounded to 16 bits.
+const FLOAT: f32 = 0.004;
+/// Activations may be rounded to BF16 too.
+const BF16: f32 = 0.03;
+/// Activations are rounded to 8 bits.
+const QUANTIZED: f32 = 0.08;
+
+#[test]
+fn llama_with_grouped_queries_and_an_untied_head() {
+    check("llama", FLOAT);
+}
+
+#[test]
+fn llama_3_with_scaled_rope_and_a_tied_head() {
+    check("llama3", BF16);
+    check("llama3.gguf", BF16);
+}
+
+#[test]
+fn mistral_with_a_sliding_window() {
+    check("mistral", FLOAT);
+    check("mistral.gguf", FLOAT);
+}
+
+#[test]
+fn a_split_gguf() {
+    check("split", BF16);
+}
+
+#[test]
+fn a_gguf_of_mixed_quantized_types() {
+    check("quantised.gguf", QUANTIZED);
+}
+
+#[test]
+fn fp8_with_partial_blocks_and_scales_in_another_shard() {
+    check("llama-fp8", BF16);
+}
+
+#[test]
+fn mlx_with_every_width_and_a_quantised_embedding() {
+    check("llama-mlx", QUANTIZED);
+}
+
+#[test]
+fn qwen2_with_biases_and_yarn() {
+    check_forms("qwen2", &["qwen2.gguf"], FLOAT);
+}
+
+#[test]
+fn qwen3_with_normalised_heads() {
+    check_forms("qwen3", &["qwen3.gguf"], FLOAT);
+}
+
+#[test]
+fn qwen3_with_experts() {
+    check_forms("qwen3_moe", &["qwen3_moe.gguf"], FLOAT);
+}
+
+#[test]
+fn deepseek_v2_with_no_query_rank() {
+    check_forms("deepseek_v2", &["deepseek_v2.gguf"], FLOAT);
+}
+
+#[test]
+fn deepseek_v3_in_both_layouts() {
+    check_forms("deepseek_v3", &["deepseek_v3.gguf", "deepseek_v3_older.gguf"], FLOAT);
+}
+
+#[test]
+fn deepseek_with_quantized_heads_and_experts() {
+    check("deepseek_q8.gguf", QUANTIZED);
+}
+
+#[test]
+fn deepseek_in_fp8_and_in_mlx_layout() {
+    check("deepseek-fp8", BF16);
+    check("deepseek-mlx", QUANTIZED);
+}
+
+#[test]
+fn granite_dense_and_with_experts() {
+    check_forms("granite", &["granite.gguf"], FLOAT);
+    check_forms("granitemoe", &["granitemoe.gguf"], FLOAT);
+}
+
+#[test]
+fn smollm3_with_a_layer_that_has_no_rope() {
+    check_forms("smollm3", &["smollm3.gguf"], FLOAT);
+}
+
+#[test]
+fn a_gguf_of_smollm3_follows_its_list_of_layers_or_else_the_interval() {
+    let (cpu, reference) = (Rc::new(Cpu::new(1, None).unwrap()), Reference::read("smollm3"));
+    let original = std::fs::read(fixtures().join("models/smollm3.gguf")).unwrap();
+    let key = b"smollm3.attention.rope_pattern";
+    let at = original.windows(key.len()).position(|window| window == key).unwrap();
+    // After the key come two types and a count, and then a byte for each layer.
+    let fourth_layer = at + key.len() + 16 + 3;
+    for (place, byte, is_same) in [(at, b'x', true), (fourth_layer, 1, false)] {
+        let (mut bytes, file) = (original.clone(), tempfile::NamedTempFile::new().unwrap());
+        bytes[place] = byte;
+        std::fs::write(&file, bytes).unwrap();
+        let errors = reference.errors(&reference.run(&cpu, file.path(), reference.tokens.len()));
+        assert_eq!(errors.iter().all(|&error| error < FLOAT), is_same);
+    }
+}
+
+#[test]
+fn mixtral() {
+    check_forms("mixtral", &["mixtral.gguf"], FLOAT);
+}
+
+#[test]
+fn qwen2_with_windowed_and_full_layers() {
+    check("qwen2_windows", FLOAT);
+}
+
+#[test]
+fn a_fixture_without_one_of_its_features_is_far_from_its_reference() {
+    let (full, sliding) = ("full_attention", "sliding_attention");
+    let cases = json!([
+        ["granite", {"embedding_multiplier": 1}],
+        ["granite", {"attention_multiplier": 8f32.sqrt().recip()}],
+        ["granite", {"residual_multiplier": 1}],
+        ["granite", {"logits_scaling": 1}],
+        ["granitemoe", {"residual_multiplier": 1}],
+        ["granitemoe", {"num_experts_per_tok": 2}],
+        ["mixtral", {"num_experts_per_tok": 2}],
+        ["smollm3", {"no_rope_layers": [1, 1, 1, 1, 1]}],
+        ["smollm3", {"no_rope_layers": [1, 1, 1, 0, 0]}],
+        ["smollm3", {"no_rope_layers": null, "no_rope_layer_interval": 5}],
+        ["qwen2_windows", {"layer_types": [sliding, sliding, sliding]}],
+        ["qwen2_windows", {"layer_types": [sliding, full, full]}],
+        ["qwen2_windows", {"sliding_window": 20}],
+    ]);
+    let cpu = Rc::new(Cpu::new(1, None).unwrap());
+    for case in cases.as_array().unwrap() {
+        let name = case[0].as_str().unwrap();
+        let (reference, folder) =
+            (Reference::read(name), with_json(name, "config.json", case[1].clone()));
+        let actual = reference.run(&cpu, folder.path(), reference.tokens.len());
+        let worst = reference.errors(&actual).into_iter().fold(0.0, f32::max);
+        assert!(worst > 5.0 * FLOAT, "{case}: {worst}");
+    }
+}
