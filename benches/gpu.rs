@@ -191,7 +191,7 @@ impl Layers<'_> {
         let mut pages: Vec<_> =
             (0..tokens.div_ceil(PAGE_SLOTS)).map(|_| cuda.new_page(shape).unwrap()).collect();
         let segment =
-            Segment { rows: 0..tokens, first_slot: 0, trunk: tokens, parents: Vec::new() };
+            Segment { rows: 0..tokens, first_slot: 0, committed: tokens, parents: Vec::new() };
         seconds(|| {
             for &[query, key, value, output, gate, up, down] in layers {
                 cuda.rms_norm(&residual, &norm, 1e-5, &mut x);

@@ -148,7 +148,7 @@ fn attention_shape(text: &str, kv_type: KvType) -> AttentionShape {
 fn layers(cpu: &Cpu, shape: AttentionShape, slots: usize) -> Vec<Vec<<Cpu as Backend>::Page>> {
     let kv = activations(cpu, PAGE_SLOTS, shape.kv_heads * shape.head_dim);
     let all =
-        Segment { rows: 0..PAGE_SLOTS, first_slot: 0, trunk: PAGE_SLOTS, parents: Vec::new() };
+        Segment { rows: 0..PAGE_SLOTS, first_slot: 0, committed: PAGE_SLOTS, parents: Vec::new() };
     let page = |_| {
         let mut page = cpu.new_page(shape).unwrap();
         cpu.store(shape, [&kv, &kv], &mut [(&all, 0, std::slice::from_mut(&mut page))]);
@@ -172,7 +172,7 @@ fn attention(
         [heads * head_dim, kv_heads * head_dim, heads * CARRY, heads * head_dim]
             .map(|cols| activations(cpu, rows, cols));
     let parents = (0..rows).map(|node| (context + node.div_ceil(2) - 1) as u32).collect();
-    let segment = &Segment { rows: 0..rows, first_slot: context, trunk: context, parents };
+    let segment = &Segment { rows: 0..rows, first_slot: context, committed: context, parents };
     let mut turns = (0..layers.len()).cycle();
     let time = seconds(|| {
         let pages = &mut layers[turns.next().unwrap()];

@@ -10,7 +10,7 @@ use queuellm_base::error::{Error, Result};
 use queuellm_base::memory::{GIB, Ledger, MIB};
 use queuellm_grammar::{self as grammar, Format, Grammar, TokenKind, Verdict, Vocabulary};
 use queuellm_journal::{self as journal, Journal, Problem};
-use queuellm_models::{Blueprint, ModelSpec};
+use queuellm_models::{ModelBuilder, ModelSpec};
 use queuellm_text::{ChatOptions, Message, Template, TokenId, Tokenizer};
 
 /// A GGUF file. One of even length is padded with zeros, which stand for its tensors.
@@ -24,7 +24,7 @@ pub fn gguf(input: &[u8]) {
 
     let open = || -> Result<()> {
         let (spec, text) = ModelSpec::open(file.path())?;
-        let plan = Blueprint::exact(Rc::new(Cpu::new(1, None)?), spec, KvType::F16).plan;
+        let plan = ModelBuilder::exact(Rc::new(Cpu::new(1, None)?), spec, KvType::F16).plan;
         for (extent, _) in plan.bands.iter().flat_map(|band| band.windows()) {
             assert!(extent.file == 0 && extent.offset + extent.len as u64 <= size);
         }

@@ -67,22 +67,22 @@ impl AttentionShape {
 
 /// One sequence's rows in a pass, and what each of them attends to.
 ///
-/// Row `i` is stored in slot `first_slot + i`. Slots below `trunk` hold the positions of the same
-/// number. Slots from `trunk` on hold a tree: slot `trunk + j` follows slot `parents[j]`, which is
-/// `trunk - 1` or an earlier slot of the tree. A row sees its own slot and that slot's ancestors.
+/// Row `i` is stored in slot `first_slot + i`. Slots below `committed` hold the positions of the same
+/// number. Slots from `committed` on hold a tree: slot `committed + j` follows slot `parents[j]`, which is
+/// `committed - 1` or an earlier slot of the tree. A row sees its own slot and that slot's ancestors.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Segment {
     /// Which rows of the activations belong to the sequence.
     pub rows: Range<usize>,
     pub first_slot: usize,
-    pub trunk: usize,
+    pub committed: usize,
     pub parents: Vec<u32>,
 }
 
 impl Segment {
     /// The pages that the rows need, from the latest one at which their first span may begin.
     pub fn pages_seen(&self, window: Option<usize>) -> Range<usize> {
-        let earliest_row = self.first_slot.min(self.trunk);
+        let earliest_row = self.first_slot.min(self.committed);
         let position = window.map_or(0, |window| (earliest_row + 1).saturating_sub(window));
         let first = position / (SPAN_PAGES * PAGE_SLOTS) * SPAN_PAGES;
         first..(self.first_slot + self.rows.len()).div_ceil(PAGE_SLOTS)
@@ -116,7 +116,7 @@ pub struct Span<'a, B: Backend> {
     pub pages: &'a [PageRef<'a, B>],
     /// The first span, which begins no later than [`Segment::pages_seen`].
     pub opens: bool,
-    /// The last span, which holds every slot from the trunk's end to the last row's. Any other
+    /// The last span, which holds every slot from the committed prefix's end to the last row's. Any other
     /// has a multiple of [`SPAN_PAGES`] pages.
     pub closes: bool,
 }
@@ -126,14 +126,14 @@ impl<B: Backend> Span<'_, B> {
     pub fn check(&self, shape: AttentionShape) {
         let (seen, end) =
             (self.segment.pages_seen(shape.window), self.first_page + self.pages.len());
-        let in_trunk = |page: usize| page * PAGE_SLOTS <= self.segment.trunk;
+        let in_committed = |page: usize| page * PAGE_SLOTS <= self.segment.committed;
         assert!(self.first_page.is_multiple_of(SPAN_PAGES), "a span begins inside a block");
         assert!(!self.opens || self.first_page <= seen.start, "the first span begins too late");
         if self.closes {
-            assert!(in_trunk(self.first_page) && end >= seen.end, "the last span lacks a slot");
+            assert!(in_committed(self.first_page) && end >= seen.end, "the last span lacks a slot");
         } else {
             assert!(end.is_multiple_of(SPAN_PAGES), "a span ends inside a block");
-            assert!(in_trunk(end), "a span ends inside the tree");
+            assert!(in_committed(end), "a span ends inside the tree");
         }
     }
 }

@@ -62,11 +62,11 @@ pub trait Backend: Sized + Send + 'static {
 
     /// Says what share of its speed the work ahead needs, from zero to one, so that a backend may
     /// leave the rest of the machine to the disk. Returns the share that it will use.
-    fn set_effort(&self, _share: f64) -> f64 {
+    fn set_thread_share(&self, _share: f64) -> f64 {
         1.0
     }
 
-    /// The memory in which a device holds activations, pages and pins, if that is not the host's.
+    /// The memory in which a device holds activations, pages and resident weights, if that is not the host's.
     fn device_memory(&self) -> Option<DeviceMemory<Self::Buffer>> {
         None
     }

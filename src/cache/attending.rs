@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{KvLayout, OpenPages, Sweep};
+use super::{KvLayout, KvReadPlan, OpenPages};
 use queuellm_backend::{AttentionShape, Backend, PageRef, Segment, Span};
 use queuellm_base::error::Result;
 
@@ -12,7 +12,7 @@ pub struct Attending<'a, B: Backend> {
     layer: usize,
     /// Each sequence's place in the pass, the index of its first open page, and its open pages.
     sequences: Vec<(&'a Segment, usize, &'a mut [B::Page])>,
-    sweep: Option<&'a mut Sweep<B>>,
+    read_plan: Option<&'a mut KvReadPlan<B>>,
 }
 
 impl<'a, B: Backend> Attending<'a, B> {
@@ -27,12 +27,12 @@ impl<'a, B: Backend> Attending<'a, B> {
             let (first_page, pages) = open.layer(layer);
             (segment, first_page, pages)
         });
-        Self { backend, layout, layer, sequences: sequences.collect(), sweep: None }
+        Self { backend, layout, layer, sequences: sequences.collect(), read_plan: None }
     }
 
     /// With the sealed pages that come before the open ones.
-    pub(crate) fn after(self, sweep: &'a mut Sweep<B>) -> Self {
-        Self { sweep: Some(sweep), ..self }
+    pub(crate) fn after(self, read_plan: &'a mut KvReadPlan<B>) -> Self {
+        Self { read_plan: Some(read_plan), ..self }
     }
 
     /// Stores the rows' keys and values, and then attends. Latent attention ignores `v`.
@@ -48,12 +48,13 @@ impl<'a, B: Backend> Attending<'a, B> {
             self.sequences.iter().map(|(segment, ..)| segment.pages_seen(shape.window)).collect();
 
         // Each read takes its sequences as far as the end of its shard.
-        let visits = self.sweep.as_ref().map_or(0..0, |sweep| sweep.visits_of(self.layer));
-        for visit in visits {
-            let sweep = self.sweep.as_mut().expect("it has the visits");
-            let buffer = sweep.receive(visit)?;
-            let end = sweep.visits[visit].end;
-            let parts = sweep.visits[visit].sequences.iter().map(|&sequence| {
+        let kv_reads =
+            self.read_plan.as_ref().map_or(0..0, |read_plan| read_plan.reads_of(self.layer));
+        for kv_read in kv_reads {
+            let read_plan = self.read_plan.as_mut().expect("it has the reads");
+            let buffer = read_plan.receive(kv_read)?;
+            let end = read_plan.kv_reads[kv_read].end;
+            let parts = read_plan.kv_reads[kv_read].sequences.iter().map(|&sequence| {
                 let (pages, first_open) = (&mut unseen[sequence], self.sequences[sequence].1);
                 let end = if end > first_open { pages.end } else { end };
                 (sequence, std::mem::replace(&mut pages.start, end)..end)
@@ -61,7 +62,7 @@ impl<'a, B: Backend> Attending<'a, B> {
             let parts: Vec<_> = parts.collect();
             self.attend_to(shape, &parts, Some(&buffer), q, carry, out);
             self.backend.fence(&buffer)?;
-            self.sweep.as_mut().expect("it gave the buffer").recycle(buffer);
+            self.read_plan.as_mut().expect("it gave the buffer").recycle(buffer);
         }
         let rest = unseen.into_iter().enumerate().filter(|(_, pages)| !pages.is_empty());
         self.attend_to(shape, &rest.collect::<Vec<_>>(), None, q, carry, out);
@@ -80,12 +81,13 @@ impl<'a, B: Backend> Attending<'a, B> {
     ) {
         let page = |sequence: usize, index: usize| {
             let (_, first_open, open) = &self.sequences[sequence];
-            let sealed = self.sweep.as_ref().and_then(|sweep| sweep.held[sequence].get(index));
+            let sealed =
+                self.read_plan.as_ref().and_then(|read_plan| read_plan.held[sequence].get(index));
             match sealed {
                 None => PageRef::Held(&open[index - first_open]),
-                Some(Some(stack)) => PageRef::Held(&stack[self.layer]),
+                Some(Some(block)) => PageRef::Held(&block[self.layer]),
                 Some(None) => PageRef::Read {
-                    buffer: buffer.expect("a page that is not held has a visit"),
+                    buffer: buffer.expect("a page that is not held has a read"),
                     start: index % self.layout.shard_pages() * self.layout.saved_bytes,
                 },
             }

@@ -86,18 +86,18 @@ impl<B: Backend> KvCache<B> {
         self.number
     }
 
-    pub fn open_stacks(&self) -> usize {
+    pub fn open_blocks(&self) -> usize {
         self.open.pages()
     }
 
-    /// The open stacks that holding `slots` takes.
-    pub fn stacks_for(&self, slots: usize) -> usize {
+    /// The open blocks that holding `slots` takes.
+    pub fn blocks_for(&self, slots: usize) -> usize {
         self.open.pages_for(slots)
     }
 
     /// Makes room for `slots`, which may spill any sequence's pages. False if there is none.
     pub fn grow(&mut self, slots: usize) -> Result<bool> {
-        let wanted = self.stacks_for(slots);
+        let wanted = self.blocks_for(slots);
         let more = wanted.saturating_sub(self.open.pages());
         if more == 0 || !self.pool.borrow_mut().add_open(more) {
             return Ok(more == 0);
@@ -215,8 +215,8 @@ impl<B: Backend> KvCache<B> {
         let copy = if partial > 0 { pool.reopen(rest[0]) } else { Ok(None) };
         pool.release(rest, true);
         pool.release(&on_disk.keys, true);
-        if let Some(stack) = copy? {
-            self.open.push(stack);
+        if let Some(block) = copy? {
+            self.open.push(block);
             self.open.commit(partial);
         }
         Ok(())
@@ -243,7 +243,7 @@ impl<B: Backend> KvCache<B> {
                 index,
                 tokens,
                 scores: self.scores.take(tokens.len()),
-                stack: self.open.take_first(),
+                block: self.open.take_first(),
                 maker: self.number,
                 is_private: self.is_private,
             });

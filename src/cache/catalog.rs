@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use sha2::{Digest, Sha256};
 
-use super::Stack;
+use super::Block;
 use super::file::Place;
 use super::scores::Scores;
 use queuellm_backend::{AttentionShape, Backend, PAGE_SLOTS};
@@ -50,7 +50,7 @@ pub struct Entry<B: Backend> {
     /// Fewer than a page holds, if a sequence ended here.
     pub tokens: Rc<[TokenId]>,
     pub scores: Scores,
-    pub stack: Option<Stack<B>>,
+    pub block: Option<Block<B>>,
     pub place: Option<Place>,
     /// Counts the sequences, up to the one that computed it.
     pub maker: u64,
@@ -70,7 +70,7 @@ impl<B: Backend> Entry<B> {
             index,
             tokens,
             scores: Scores::default(),
-            stack: None,
+            block: None,
             place: None,
             maker,
             users: 1,
@@ -82,7 +82,7 @@ impl<B: Backend> Entry<B> {
 
     /// Its only copy was damaged.
     pub fn is_lost(&self) -> bool {
-        self.stack.is_none() && self.place.is_none()
+        self.block.is_none() && self.place.is_none()
     }
 
     /// Fills `buffer` with one layer's page as it is saved. False if there is no sound copy.
@@ -94,14 +94,14 @@ impl<B: Backend> Entry<B> {
         meter: &WeightFiles,
         buffer: &mut [u8],
     ) -> Result<bool> {
-        let Some(stack) = &self.stack else {
+        let Some(block) = &self.block else {
             let read =
                 |place: &Place| meter.metered(buffer.len(), true, || place.read(layer, buffer));
             return Ok(self.place.as_ref().is_some_and(read));
         };
         let (page, padding) = buffer.split_at_mut(backend.saved_page_bytes(shape));
         padding.fill(0);
-        backend.save_page(shape, &stack[layer], page).map(|()| true)
+        backend.save_page(shape, &block[layer], page).map(|()| true)
     }
 
     /// Busy pages leave memory in this order: those that need no write; then the youngest sequence's,
@@ -134,7 +134,7 @@ pub struct Census {
 
 impl Census {
     fn count<B: Backend>(&mut self, entry: &Entry<B>, sign: isize) {
-        let (is_busy, is_resident) = (entry.users > 0, entry.stack.is_some());
+        let (is_busy, is_resident) = (entry.users > 0, entry.block.is_some());
         let is_spilled = entry.place.as_ref().is_some_and(Place::is_spill);
         for (sum, amount) in [
             (&mut self.busy_resident, isize::from(is_busy && is_resident)),
@@ -205,7 +205,7 @@ impl<B: Backend> Catalog<B> {
         self.census.count(&entry, 1);
         if entry.users == 0 {
             self.idle.insert((entry.rank, key));
-        } else if entry.stack.is_some() {
+        } else if entry.block.is_some() {
             self.busy_resident.insert(entry.spill_turn(key));
         }
         self.entries.insert(key, entry);

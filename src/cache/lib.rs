@@ -11,10 +11,10 @@ mod file;
 mod kept;
 mod open;
 mod pool;
+mod read_plan;
 mod reader;
 mod scores;
 mod spill;
-mod sweep;
 #[cfg(test)]
 mod tests;
 
@@ -25,9 +25,9 @@ pub use attending::Attending;
 pub use cache::{Hold, KvCache, Scoring};
 pub use catalog::common_prefix;
 pub use open::OpenPages;
-pub use pool::{Pool, Prices, Usage};
+pub use pool::{EvictionCosts, Pool, Usage};
+pub use read_plan::KvReadPlan;
 pub use scores::Score;
-pub use sweep::Sweep;
 
 use queuellm_backend::{AttentionShape, Backend, PAGE_SLOTS, SPAN_PAGES};
 use queuellm_base::disk::{self, ALIGNMENT};
@@ -42,7 +42,7 @@ const DEFAULT_PREFIX_QUOTA: u64 = 32 * GIB;
 const DEFAULT_PREFIX_EXPIRY: Duration = Duration::from_secs(24 * 3600);
 
 /// One page's slots in every layer.
-type Stack<B> = std::rc::Rc<[<B as Backend>::Page]>;
+type Block<B> = std::rc::Rc<[<B as Backend>::Page]>;
 
 /// The size of a model's cache.
 #[derive(Debug, Clone, Copy)]
@@ -51,16 +51,16 @@ pub struct KvLayout {
     pub shape: AttentionShape,
     layers: usize,
     /// One page of every layer, in memory.
-    stack_bytes: u64,
+    block_bytes: u64,
     /// One page of one layer on disk, padded for direct I/O.
     saved_bytes: usize,
 }
 
 impl KvLayout {
     pub fn new(backend: &impl Backend, shape: AttentionShape, layers: usize) -> Self {
-        let stack_bytes = backend.page_bytes(shape) * layers as u64;
+        let block_bytes = backend.page_bytes(shape) * layers as u64;
         let saved_bytes = backend.saved_page_bytes(shape).next_multiple_of(ALIGNMENT);
-        Self { shape, layers, stack_bytes, saved_bytes }
+        Self { shape, layers, block_bytes, saved_bytes }
     }
 
     /// For layers that differ in their windows and scales, and in nothing that a page depends on.
@@ -78,21 +78,21 @@ impl KvLayout {
     }
 
     pub fn bytes(self, slots: usize) -> u64 {
-        Self::pages(slots) as u64 * self.stack_bytes
+        Self::pages(slots) as u64 * self.block_bytes
     }
 
-    pub fn stack_bytes(self) -> u64 {
-        self.stack_bytes
+    pub fn block_bytes(self) -> u64 {
+        self.block_bytes
     }
 
     pub fn bytes_per_slot(self) -> u64 {
-        self.stack_bytes / PAGE_SLOTS as u64
+        self.block_bytes / PAGE_SLOTS as u64
     }
 
     /// What a sequence of so many slots must hold in memory, if it has the spill quota to itself.
     pub fn least_resident_bytes(self, slots: usize, spill_quota: u64) -> u64 {
-        let spilled = (spill_quota / self.saved_stack_bytes()) as usize;
-        Self::pages(slots).saturating_sub(spilled).max(1) as u64 * self.stack_bytes
+        let spilled = (spill_quota / self.saved_block_bytes()) as usize;
+        Self::pages(slots).saturating_sub(spilled).max(1) as u64 * self.block_bytes
     }
 
     /// What it takes to know where so many slots are, apart from their prompt scores.
@@ -105,7 +105,7 @@ impl KvLayout {
         reader::memory_bytes(self) + self.saved_bytes as u64
     }
 
-    fn saved_stack_bytes(self) -> u64 {
+    fn saved_block_bytes(self) -> u64 {
         self.saved_bytes as u64 * self.layers as u64
     }
 

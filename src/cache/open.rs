@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::{KvLayout, Stack};
+use super::{Block, KvLayout};
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::Result;
 
@@ -39,7 +39,7 @@ impl<B: Backend> OpenPages<B> {
 
     pub fn grow(&mut self, slots: usize) -> Result<()> {
         while self.pages() < self.pages_for(slots) {
-            self.push(new_stack(&*self.backend, self.layout)?);
+            self.push(new_block(&*self.backend, self.layout)?);
         }
         Ok(())
     }
@@ -80,17 +80,17 @@ impl<B: Backend> OpenPages<B> {
         (self.first_page, self.len) = (pages, pages * PAGE_SLOTS);
     }
 
-    pub(crate) fn push(&mut self, stack: Vec<B::Page>) {
-        self.layers.iter_mut().zip(stack).for_each(|(pages, page)| pages.push(page));
+    pub(crate) fn push(&mut self, block: Vec<B::Page>) {
+        self.layers.iter_mut().zip(block).for_each(|(pages, page)| pages.push(page));
     }
 
     /// Hands over the first page of every layer.
-    pub(crate) fn take_first(&mut self) -> Stack<B> {
+    pub(crate) fn take_first(&mut self) -> Block<B> {
         self.first_page += 1;
         self.layers.iter_mut().map(|pages| pages.remove(0)).collect()
     }
 }
 
-pub fn new_stack<B: Backend>(backend: &B, layout: KvLayout) -> Result<Vec<B::Page>> {
+pub fn new_block<B: Backend>(backend: &B, layout: KvLayout) -> Result<Vec<B::Page>> {
     (0..layout.layers).map(|_| backend.new_page(layout.shape)).collect()
 }

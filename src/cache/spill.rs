@@ -1,7 +1,7 @@
 //! The file that holds the pages which memory cannot.
 //!
 //! It loses its name as soon as it is made, so a crash leaves nothing behind and no other process can
-//! open it. It is a row of shelves, each with one shard of every layer, so that a sequence's pages
+//! open it. It is a row of extents, each with one shard of every layer, so that a sequence's pages
 //! are written one at a time and still come back a shard in one read. Unused slots are holes.
 
 use std::io;
@@ -14,7 +14,7 @@ use queuellm_base::disk;
 use queuellm_base::error::{Error, Result, failed};
 
 #[derive(Clone, Copy, Default)]
-struct Shelf {
+struct Extent {
     /// A bit for each slot that holds a page.
     live: u64,
     /// A bit for each slot that takes room on the disk.
@@ -25,18 +25,18 @@ pub struct Spill {
     folder: PathBuf,
     direct: bool,
     layout: KvLayout,
-    /// In stacks.
+    /// In blocks.
     quota: usize,
     used: usize,
     file: Option<Arc<PageFile>>,
-    shelves: Vec<Shelf>,
+    extents: Vec<Extent>,
     /// Why the last write failed. No other is tried until this is cleared.
     pub fault: Option<Error>,
 }
 
 impl Spill {
     pub fn new(folder: PathBuf, direct: bool, layout: KvLayout, quota_bytes: u64) -> Self {
-        let quota = (quota_bytes / layout.saved_stack_bytes()) as usize;
+        let quota = (quota_bytes / layout.saved_block_bytes()) as usize;
         Self {
             folder,
             direct,
@@ -44,7 +44,7 @@ impl Spill {
             quota,
             used: 0,
             file: None,
-            shelves: Vec::new(),
+            extents: Vec::new(),
             fault: None,
         }
     }
@@ -53,7 +53,7 @@ impl Spill {
         self.used
     }
 
-    /// How many more stacks it can take.
+    /// How many more blocks it can take.
     pub fn room(&self) -> usize {
         if self.fault.is_some() { 0 } else { self.quota - self.used }
     }
@@ -70,15 +70,15 @@ impl Spill {
         self.punch_holes();
         let slot = index % self.layout.shard_pages();
         let beside = previous.filter(|place| slot > 0 && place.is_spill());
-        let shelf = (beside.map(|place| self.locate(place).0))
-            .filter(|&shelf| self.shelves[shelf].live & 1 << slot == 0)
-            .or_else(|| self.shelves.iter().position(|shelf| shelf.live == 0))
-            .unwrap_or(self.shelves.len());
+        let extent = (beside.map(|place| self.locate(place).0))
+            .filter(|&extent| self.extents[extent].live & 1 << slot == 0)
+            .or_else(|| self.extents.iter().position(|extent| extent.live == 0))
+            .unwrap_or(self.extents.len());
         let file = self.open().map_err(|cause| self.explain(&cause))?;
-        self.shelves.resize(self.shelves.len().max(shelf + 1), Shelf::default());
-        self.shelves[shelf].written |= 1 << slot;
+        self.extents.resize(self.extents.len().max(extent + 1), Extent::default());
+        self.extents[extent].written |= 1 << slot;
 
-        let (offset, layer_stride) = (self.offset(shelf, slot), self.shard_bytes());
+        let (offset, layer_stride) = (self.offset(extent, slot), self.shard_bytes());
         let write_layer = |layer: usize| {
             save(layer, buffer)?;
             let written = file.write(offset + layer as u64 * layer_stride, buffer);
@@ -86,26 +86,26 @@ impl Spill {
         };
         let checksums = (0..self.layout.layers).map(write_layer).collect::<Result<_>>()?;
         file.settle().map_err(|cause| self.explain(&cause))?;
-        self.shelves[shelf].live |= 1 << slot;
+        self.extents[extent].live |= 1 << slot;
         self.used += 1;
         Ok(Place { file, offset, layer_stride, checksums })
     }
 
     pub fn free(&mut self, place: &Place) {
-        let (shelf, slot) = self.locate(place);
-        self.shelves[shelf].live &= !(1 << slot);
+        let (extent, slot) = self.locate(place);
+        self.extents[extent].live &= !(1 << slot);
         self.used -= 1;
     }
 
     /// Gives the room of freed pages back to the file system.
     pub fn punch_holes(&mut self) {
         let Some(file) = self.file.clone().filter(|_| self.used > 0) else {
-            (self.file, self.shelves) = (None, Vec::new());
+            (self.file, self.extents) = (None, Vec::new());
             return;
         };
         let (shard_bytes, layers) = (self.shard_bytes(), self.layout.layers as u64);
-        for index in 0..self.shelves.len() {
-            let Shelf { live, written } = self.shelves[index];
+        for index in 0..self.extents.len() {
+            let Extent { live, written } = self.extents[index];
             let mut dead = written & !live;
             if live == 0 && dead != 0 {
                 disk::punch_hole(file.file.handle(), self.offset(index, 0), shard_bytes * layers);
@@ -120,7 +120,7 @@ impl Spill {
                     disk::punch_hole(file.file.handle(), offset, len);
                 }
             }
-            self.shelves[index].written = live;
+            self.extents[index].written = live;
         }
     }
 
@@ -142,15 +142,15 @@ impl Spill {
         (self.layout.shard_pages() * self.layout.saved_bytes) as u64
     }
 
-    fn offset(&self, shelf: usize, slot: usize) -> u64 {
-        let shelf_bytes = self.shard_bytes() * self.layout.layers as u64;
-        shelf as u64 * shelf_bytes + (slot * self.layout.saved_bytes) as u64
+    fn offset(&self, extent: usize, slot: usize) -> u64 {
+        let extent_bytes = self.shard_bytes() * self.layout.layers as u64;
+        extent as u64 * extent_bytes + (slot * self.layout.saved_bytes) as u64
     }
 
-    /// The shelf and the slot.
+    /// The extent and the slot.
     fn locate(&self, place: &Place) -> (usize, usize) {
-        let shelf_bytes = self.offset(1, 0);
-        let within = (place.offset % shelf_bytes) as usize;
-        ((place.offset / shelf_bytes) as usize, within / self.layout.saved_bytes)
+        let extent_bytes = self.offset(1, 0);
+        let within = (place.offset % extent_bytes) as usize;
+        ((place.offset / extent_bytes) as usize, within / self.layout.saved_bytes)
     }
 }

@@ -1,4 +1,4 @@
-//! Random crowds of sequences in too little memory, against attention over pages that never move.
+//! Random batches of sequences in too little memory, against attention over pages that never move.
 
 use std::cell::RefCell;
 use std::fs;
@@ -45,8 +45,8 @@ fn rows(cpu: &Cpu, tokens: &[u32], first: usize, layer: usize) -> [<Cpu as Backe
     })
 }
 
-fn segment(first_slot: usize, trunk: usize) -> Segment {
-    Segment { rows: 0..trunk - first_slot, first_slot, trunk, parents: Vec::new() }
+fn segment(first_slot: usize, committed: usize) -> Segment {
+    Segment { rows: 0..committed - first_slot, first_slot, committed, parents: Vec::new() }
 }
 
 fn attend(
@@ -77,17 +77,17 @@ impl Rig {
         folder: &Path,
         identity: &str,
         windows: [Option<usize>; LAYERS],
-        stacks: u64,
+        blocks: u64,
         spill: u64,
     ) -> Self {
         let cpu = Rc::new(Cpu::new(1, None).unwrap());
         let shapes =
             windows.map(|window| AttentionShape { window, ..AttentionShape::new(HEADS, 1, DIM) });
         let layout = KvLayout::of_layers(&*cpu, &shapes);
-        let ledger = Ledger::new(layout.buffer_bytes() + stacks * layout.stack_bytes());
+        let ledger = Ledger::new(layout.buffer_bytes() + blocks * layout.block_bytes());
         let settings = KvSettings {
             state_dir: Some(folder.to_owned()),
-            spill_quota: Some(spill * layout.saved_stack_bytes()),
+            spill_quota: Some(spill * layout.saved_block_bytes()),
             prefix_quota: Some(600 * KIB),
             ..KvSettings::default()
         };
@@ -117,13 +117,14 @@ impl Rig {
         let (first, mut out) = (cache.len(), Vec::new());
         cache.grow(tokens.len()).unwrap().then_some(())?;
         let segment = segment(first, tokens.len());
-        let mut sweep =
-            Sweep::begin(&self.pool, &self.shapes, [(&segment, &*cache)].into_iter(), 0).unwrap();
+        let mut read_plan =
+            KvReadPlan::begin(&self.pool, &self.shapes, [(&segment, &*cache)].into_iter(), 0)
+                .unwrap();
         for layer in 0..LAYERS {
-            let caches = sweep.layer(&*self.cpu, layer, [(&segment, &mut *cache)].into_iter());
+            let caches = read_plan.layer(&*self.cpu, layer, [(&segment, &mut *cache)].into_iter());
             out = attend(&self.cpu, self.shapes[layer], caches, tokens, first, layer);
         }
-        drop(sweep);
+        drop(read_plan);
         (!cache.rewind_to_loss()).then_some(())?;
         cache.commit(tokens.len() - first);
         cache.seal(tokens);
@@ -165,20 +166,20 @@ fn bits_and_books_survive_sharing_spilling_restarts_and_damage() {
         let windows =
             [[None, None], [None, Some(70)], [Some(70); 2], [Some(40), None]][seed as usize % 4];
         for _restart in 0..2 {
-            let (stacks, spill) = (8 + dice.below(8) as u64, dice.below(30) as u64);
-            let rig = Rig::new(folder.path(), "model", windows, stacks, spill);
-            let mut crowd = Vec::new();
+            let (blocks, spill) = (8 + dice.below(8) as u64, dice.below(30) as u64);
+            let rig = Rig::new(folder.path(), "model", windows, blocks, spill);
+            let mut sequences = Vec::new();
             for _ in 0..45 {
-                if crowd.is_empty() || crowd.len() < 3 && dice.below(3) == 0 {
+                if sequences.is_empty() || sequences.len() < 3 && dice.below(3) == 0 {
                     let mut tokens = vec![dice.below(2) as u32; 40 + dice.below(300)];
                     let fork = dice.below(tokens.len());
                     tokens[fork] += dice.below(3) as u32;
                     let cache = rig.adopt(&tokens);
                     cached += cache.len();
-                    crowd.push((cache, rig.reference(&tokens), tokens));
+                    sequences.push((cache, rig.reference(&tokens), tokens));
                 }
-                let turn = dice.below(crowd.len());
-                let (cache, expected, tokens) = &mut crowd[turn];
+                let turn = dice.below(sequences.len());
+                let (cache, expected, tokens) = &mut sequences[turn];
                 cache.rewind_to_loss();
                 let end = tokens.len().min(cache.len() + 1 + dice.below(90));
                 let out = rig.advance(cache, &tokens[..end]);
@@ -190,14 +191,14 @@ fn bits_and_books_survive_sharing_spilling_restarts_and_damage() {
                 streamed += rig.pool.borrow().usage().streamed;
                 if out.is_none() || end == tokens.len() {
                     cache.close(tokens, (dice.below(2) == 0).then_some(end));
-                    crowd.remove(turn);
+                    sequences.remove(turn);
                 }
 
                 let mut pool = rig.pool.borrow_mut();
-                pool.charge_rent(Prices { byte_seconds: 1e-6, row_seconds: 1e-2 });
+                pool.age_idle_pages(EvictionCosts { byte_seconds: 1e-6, row_seconds: 1e-2 });
                 pool.reload(dice.below(2) as u64 * rig.ledger.available()).unwrap();
-                assert!(pool.resident_bytes() <= stacks * rig.layout.stack_bytes());
-                assert!(pool.spilled_bytes() <= spill * rig.layout.saved_stack_bytes());
+                assert!(pool.resident_bytes() <= blocks * rig.layout.block_bytes());
+                assert!(pool.spilled_bytes() <= spill * rig.layout.saved_block_bytes());
                 let files = kept_files(folder.path());
                 let sizes: Vec<_> =
                     files.iter().map(|path| path.metadata().unwrap().len()).collect();
@@ -206,7 +207,7 @@ fn bits_and_books_survive_sharing_spilling_restarts_and_damage() {
                     flip_a_bit(&files[victim], dice.below(sizes[victim] as usize) as u64);
                 }
             }
-            drop(crowd);
+            drop(sequences);
             let mut pool = rig.pool.borrow_mut();
             pool.make_room(0, rig.ledger.limit());
             let usage = pool.usage();
@@ -263,7 +264,7 @@ fn a_lost_page_sends_its_user_back_though_a_kept_file_has_it() {
     (32..=320).step_by(32).for_each(|end| drop(own.advance(&mut cache, &tokens[..end]).unwrap()));
     rig().run(&tokens, true);
     let mut pool = own.pool.borrow_mut();
-    let spilled = pool.catalog.entries().find(|(_, entry)| entry.stack.is_none()).unwrap().0;
+    let spilled = pool.catalog.entries().find(|(_, entry)| entry.block.is_none()).unwrap().0;
     pool.condemn(spilled);
     let found = pool.find_kept(&tokens, super::kept::Purpose::Prefix);
     pool.release(&found.keys, true);

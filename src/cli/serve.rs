@@ -1,4 +1,4 @@
-//! `queuellm serve`: the gRPC stage, and the HTTP door beside it.
+//! `queuellm serve`: the gRPC stage, and the HTTP front end beside it.
 
 use std::process::ExitCode;
 

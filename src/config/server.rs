@@ -92,7 +92,7 @@ impl Default for ServerSettings {
 }
 
 impl ServerSettings {
-    /// Those of both doors.
+    /// Those of both front ends.
     pub fn addresses(&self) -> impl Iterator<Item = &Address> {
         [&self.listen].into_iter().chain(&self.http)
     }

@@ -32,9 +32,9 @@ impl RequestCosts {
         (REQUEST_BYTES + journal + size_of_val(&job.prompt[..]) + 20 * stops) as u64
     }
 
-    /// The same, with a past that it holds until it is admitted.
+    /// The same, with saved output that it holds until it is admitted.
     pub fn waiting(&self, job: &Job) -> u64 {
-        self.queued(job) + job.past.as_ref().map_or(0, |past| past.bytes(job.top_logprobs))
+        self.queued(job) + job.replay.as_ref().map_or(0, |replay| replay.bytes(job.top_logprobs))
     }
 
     /// The slots that its reserved output fills. Its last token is never fed back.
@@ -49,7 +49,7 @@ impl RequestCosts {
 
     /// Names a request's size, and the quota too if a larger one would save memory.
     pub fn describe(&self, job: &Job) -> String {
-        if self.least_kv(job) == self.kv.stack_bytes() {
+        if self.least_kv(job) == self.kv.block_bytes() {
             return job.describe();
         }
         let (kv, quota) = (Bytes(self.kv.bytes(Self::kv_slots(job))), Bytes(self.spill_quota));

@@ -8,10 +8,10 @@ use super::worker::SMALLEST;
 use queuellm_backend::Backend;
 use queuellm_base::error::{Result, bad_input, failed};
 use queuellm_base::memory::{Bytes, Ledger, Reservation};
-use queuellm_models::Blueprint;
+use queuellm_models::ModelBuilder;
 
 pub struct DevicePlan {
-    /// The account in which the workspace and KV are planned. Pins borrow what they do not fill.
+    /// The account in which the workspace and KV are planned. Resident weights borrow what they do not fill.
     pub working: Arc<Ledger>,
     /// What that leaves for KV beside the smallest workspace.
     pub kv_bytes: u64,
@@ -25,28 +25,28 @@ impl DevicePlan {
     /// refused, with the smallest one that does.
     pub fn new<B: Backend>(
         backend: &B,
-        target: &Blueprint<B>,
-        draft: Option<&Blueprint<B>>,
+        target: &ModelBuilder<B>,
+        draft: Option<&ModelBuilder<B>>,
         least_kv: u64,
     ) -> Result<Option<Self>> {
         let Some(memory) = backend.device_memory() else { return Ok(None) };
         let drafting = draft.map_or(0, |draft| draft.vector_bytes() + draft.workspace_bytes(STEP));
         let fixed = memory.scratch_bytes + target.vector_bytes() + drafting;
-        let (limit, seats) = (memory.ledger.limit(), target.workspace_bytes(SMALLEST));
-        let Some(flexible) = limit.checked_sub(fixed + seats + least_kv) else {
+        let (limit, workspace) = (memory.ledger.limit(), target.workspace_bytes(SMALLEST));
+        let Some(free) = limit.checked_sub(fixed + workspace + least_kv) else {
             return Err(bad_input!(
                 "{} of GPU memory is too small for this model; the smallest --gpu-memory that works is {}",
                 Bytes(limit),
-                Mebibytes::holding(fixed + seats + least_kv),
+                Mebibytes::holding(fixed + workspace + least_kv),
             ));
         };
         let draft_bytes =
-            draft.map(Blueprint::device_bytes).filter(|&bytes| bytes <= flexible / 3 * 2);
+            draft.map(ModelBuilder::device_bytes).filter(|&bytes| bytes <= free / 3 * 2);
         let working = limit - fixed - draft_bytes.unwrap_or(0);
         let scratch = memory.ledger.reserve(memory.scratch_bytes);
         Ok(Some(Self {
             working: Ledger::new(working),
-            kv_bytes: working - seats,
+            kv_bytes: working - workspace,
             holds_draft: draft_bytes.is_some(),
             _scratch: scratch
                 .map_err(|shortfall| failed!("cannot start on the GPU: {shortfall}"))?,

@@ -89,7 +89,7 @@ pub struct Stats {
     /// The part of `bytes_read` that was KV.
     pub kv_bytes_read: u64,
     /// The tokens of prompt and output whose KV a resumed request did not compute again.
-    #[serde(skip_serializing_if = "super::past::is_default")]
+    #[serde(skip_serializing_if = "super::replay::is_default")]
     pub restored_tokens: u64,
 }
 
@@ -97,7 +97,7 @@ pub struct Stats {
 pub struct GrammarOutcome {
     /// The text is a whole match, not a prefix of one.
     pub complete: bool,
-    /// The share of the model's probability that the mask removed, averaged over the locked tokens.
+    /// The share of the model's probability that the mask removed, averaged over the constrained tokens.
     pub mean_removed: f32,
     /// The same, at the token where it was largest.
     pub max_removed: f32,
@@ -199,7 +199,7 @@ pub struct Status {
     pub running: usize,
     pub memory_budget: u64,
     pub memory_resident: u64,
-    /// Promised in the ledger, without pins.
+    /// Promised in the ledger, without resident weights.
     pub memory_reserved: u64,
     pub pinned_bytes: u64,
     /// KV in memory and in the spill file, with what is held for later requests.

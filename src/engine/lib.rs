@@ -2,8 +2,11 @@
 //!
 //! Callers' threads validate and queue. One worker thread owns the backend, and runs passes.
 
+mod channel;
 mod choice;
+mod constraint;
 mod conversation;
+mod cost_model;
 mod costs;
 mod defaults;
 mod device;
@@ -12,14 +15,12 @@ mod event;
 #[cfg(test)]
 mod faults;
 mod grammars;
-mod lock;
-mod mailbox;
 mod monitor;
 mod output;
-mod pace;
-mod past;
+mod profile;
 mod prompt;
 mod queue;
+mod replay;
 mod request;
 mod sampling;
 mod scheduler;
@@ -29,18 +30,17 @@ mod settings;
 mod shared;
 mod speculation;
 mod startup;
-mod survey;
 mod validate;
 mod worker;
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+pub use channel::RequestHandle;
 pub use event::*;
 pub use grammars::{GrammarSource, LoadedGrammar};
-pub use mailbox::Ticket;
-pub use past::{Drawn, OutputRules, Past, Terms};
 pub use queue::QueueLimits;
+pub use replay::{OutputRules, Replay, ResolvedParams, SampledToken};
 pub use request::*;
 pub use settings::*;
 pub use validate::{DEFAULT_MAX_TOKENS, MAX_MESSAGES, MAX_STOPS, RESERVED_TOKENS};
@@ -124,7 +124,7 @@ impl Engine {
 
     /// What chat templates take for today, if that is fixed.
     pub fn date(&self) -> Option<Date> {
-        self.shared.intake.date
+        self.shared.processor.date
     }
 
     pub fn ledger(&self) -> &Arc<Ledger> {
@@ -132,7 +132,7 @@ impl Engine {
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {
-        &self.shared.intake.tokenizer
+        &self.shared.processor.tokenizer
     }
 
     /// A grammar for requests to bring. It is compiled only while one of them runs.
@@ -156,7 +156,7 @@ impl Engine {
     }
 
     /// Validates, tokenizes and queues, on the calling thread.
-    pub fn submit(&self, request: Request) -> Result<Ticket, Refusal> {
+    pub fn submit(&self, request: Request) -> Result<RequestHandle, Refusal> {
         self.shared.submit(request)
     }
 

@@ -1,7 +1,7 @@
 //! Tokens to text on two channels: a reasoning model's thinking, and its answer.
 
 use super::validate::Job;
-use super::{Delta, Drawn, OutputRules, Step};
+use super::{Delta, OutputRules, SampledToken, Step};
 use queuellm_text::{TextStream, TokenId, Tokenizer};
 
 pub struct Output {
@@ -45,7 +45,11 @@ impl Output {
     }
 
     /// Adds a token. True if it completes a stop string.
-    pub fn push(&mut self, Drawn { token, scored, removed }: Drawn, tokenizer: &Tokenizer) -> bool {
+    pub fn push(
+        &mut self,
+        SampledToken { token, scored, removed }: SampledToken,
+        tokenizer: &Tokenizer,
+    ) -> bool {
         self.delta.tokens.push(token);
         self.delta.logprobs.extend(scored);
         self.delta.steps.extend(self.has_steps.then_some(Step { removed, ..Step::default() }));

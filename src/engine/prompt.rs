@@ -1,6 +1,6 @@
 //! A running request's prompt: the part that the cache has already, and its scores.
 
-use super::mailbox::EVENT_TOKENS;
+use super::channel::EVENT_TOKENS;
 use super::scoring::score;
 use super::sequence::{Sequence, check_finite};
 use super::{Event, Failure, Phase, Scored};
@@ -28,7 +28,7 @@ impl<B: Backend> Sequence<B> {
             self.cached_tokens = self.kv.len().min(self.job.prompt.len());
             self.stats.restored_tokens = if self.was_resumed { self.kv.len() as u64 } else { 0 };
             if !self.is_decoding() {
-                self.outbox.set_phase(Phase::Prefill { done: self.kv.len() });
+                self.sender.set_phase(Phase::Prefill { done: self.kv.len() });
             }
         }
         Ok(())
@@ -55,7 +55,7 @@ impl<B: Backend> Sequence<B> {
             let scores: Vec<_> = rest.by_ref().take(EVENT_TOKENS).collect();
             let offset = self.scored;
             self.scored += scores.len();
-            self.outbox.post(Event::PromptScores { offset, scores });
+            self.sender.post(Event::PromptScores { offset, scores });
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{GrammarSource, Past};
+use super::{GrammarSource, Replay};
 use queuellm_grammar::Format;
 use queuellm_text::date::Date;
 use queuellm_text::{Message, TokenId};
@@ -37,7 +37,7 @@ pub struct SamplingOptions {
 #[derive(Clone)]
 pub struct Constraint {
     pub grammar: Arc<GrammarSource>,
-    /// Tokens of free thinking before the answer is locked. Zero locks everything.
+    /// Tokens of free thinking before the answer is constrained. Zero constrains everything.
     pub thinking_budget: u32,
 }
 
@@ -78,8 +78,8 @@ pub struct Request {
     pub constraint: Option<Constraint>,
     /// Report what a journal needs, and keep checkpoints of the KV.
     pub durable: bool,
-    /// Set by [`super::Terms::resume`].
-    pub past: Option<Past>,
+    /// Set by [`super::ResolvedParams::resume`].
+    pub replay: Option<Replay>,
     /// Higher goes first among one caller's requests, and weighs the turns between callers.
     pub priority: i32,
     /// Callers take turns in the queue.
@@ -104,7 +104,7 @@ impl Request {
             is_private: false,
             constraint: None,
             durable: false,
-            past: None,
+            replay: None,
             priority: 0,
             caller: String::new(),
             span: tracing::Span::none(),

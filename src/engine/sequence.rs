@@ -2,16 +2,16 @@
 
 use std::time::Instant;
 
+use super::channel::EventSender;
+use super::constraint::GrammarConstraint;
 use super::costs::RequestCosts;
-use super::lock::Lock;
-use super::mailbox::Outbox;
 use super::output::Output;
 use super::sampling::Occurrences;
 use super::scheduler::SequenceState;
 use super::scoring::{all_finite, log_sum_exp, score};
 use super::speculation::{Drafting, Tree};
 use super::validate::Job;
-use super::{Drawn, Event, Failure, FinishReason, Finished, Phase, Stats};
+use super::{Event, Failure, FinishReason, Finished, Phase, SampledToken, Stats};
 use queuellm_backend::Backend;
 use queuellm_base::memory::Reservation;
 use queuellm_cache::{KvCache, KvLayout, LEAST_SHARED_TOKENS};
@@ -27,16 +27,16 @@ pub type Ending = Result<FinishReason, Failure>;
 
 pub struct Sequence<B: Backend> {
     pub job: Job,
-    pub outbox: Outbox,
+    pub sender: EventSender,
     /// The prompt, and then the output.
     pub tokens: Vec<TokenId>,
     pub kv: KvCache<B>,
     pub seen: Occurrences,
-    pub lock: Option<Lock>,
+    pub constraint: Option<GrammarConstraint>,
     pub drafting: Drafting<B>,
-    /// How many of its pending tokens ride the current pass.
+    /// How many of its pending tokens are in the current pass.
     pub rows: usize,
-    /// The draft tokens that ride after them.
+    /// The draft tokens that are scheduled after them.
     pub tree: Tree,
     pub stats: Stats,
     /// The first token of its prompt whose score is yet to be reported, or else the prompt's length.
@@ -56,13 +56,13 @@ pub struct Sequence<B: Backend> {
 impl<B: Backend> Sequence<B> {
     pub fn new(
         job: Job,
-        outbox: Outbox,
+        sender: EventSender,
         kv: KvCache<B>,
-        lock: Option<Lock>,
+        constraint: Option<GrammarConstraint>,
         memory: Reservation,
         tokenizer: &Tokenizer,
     ) -> Self {
-        outbox.set_phase(Phase::Prefill { done: 0 });
+        sender.set_phase(Phase::Prefill { done: 0 });
         let penalized = job.prompt.iter().filter(|_| job.sampler.penalizes());
         Self {
             tokens: job.prompt.to_vec(),
@@ -73,9 +73,9 @@ impl<B: Backend> Sequence<B> {
             rewinds: 0,
             was_resumed: false,
             job,
-            outbox,
+            sender,
             kv,
-            lock,
+            constraint,
             drafting: Drafting::default(),
             rows: 0,
             tree: Tree::default(),
@@ -92,7 +92,7 @@ impl<B: Backend> Sequence<B> {
             shareable: &self.tokens,
             length: self.tokens.len(),
             computed: self.kv.len(),
-            sealed_blocks: KvLayout::pages(self.kv.len()) - self.kv.stacks_for(0),
+            sealed_blocks: KvLayout::pages(self.kv.len()) - self.kv.blocks_for(0),
             final_slots: RequestCosts::kv_slots(&self.job),
             score_width: self.job.score_width(),
             is_decoding: self.is_at_its_tip(),
@@ -111,10 +111,10 @@ impl<B: Backend> Sequence<B> {
 
     /// False if its caller has let go of it. One that is cancelled for good gives up its checkpoints.
     pub fn stays(&mut self) -> bool {
-        if !self.outbox.is_abandoned() {
+        if !self.sender.is_abandoned() {
             return true;
         }
-        if self.outbox.is_renounced() {
+        if self.sender.is_renounced() {
             self.discard_checkpoints();
         }
         false
@@ -152,9 +152,9 @@ impl<B: Backend> Sequence<B> {
         self.kv.number() < other.kv.number()
     }
 
-    /// The KV slots that its ride fills.
+    /// The KV slots that its rows fill.
     pub fn slots(&self) -> usize {
-        self.kv.len() + self.rows + self.tree.riders()
+        self.kv.len() + self.rows + self.tree.scheduled()
     }
 
     /// Whether the logits after the token at this position are needed.
@@ -164,15 +164,15 @@ impl<B: Backend> Sequence<B> {
         if is_last { self.job.max_tokens > 0 } else { is_scored }
     }
 
-    pub fn board(&self, batch: &mut Batch) {
+    pub fn add_to_batch(&self, batch: &mut Batch) {
         batch.begin_sequence(self.kv.len());
         for position in self.kv.len()..self.kv.len() + self.rows {
             batch.push_token(self.tokens[position], self.wants_logits(position));
         }
-        self.tree.board(batch, self.tokens.len() - 1);
+        self.tree.add_to_batch(batch, self.tokens.len() - 1);
     }
 
-    /// Takes the logits of its ride. `scratch` is as long as one row of them.
+    /// Takes the logits of its rows. `scratch` is as long as one row of them.
     pub fn advance(
         &mut self,
         logits: &[f32],
@@ -186,7 +186,7 @@ impl<B: Backend> Sequence<B> {
         self.score_prompt(prompt_logits, vocab)?;
         if self.pending() > 0 {
             if !self.is_decoding() {
-                self.outbox.set_phase(Phase::Prefill { done: self.kv.len() });
+                self.sender.set_phase(Phase::Prefill { done: self.kv.len() });
             }
             return Ok(None);
         }
@@ -199,16 +199,16 @@ impl<B: Backend> Sequence<B> {
         let (mut row, mut path) = (0, Vec::new());
         let reason = loop {
             let logits = &logits[row * vocab..][..vocab];
-            let drawn = self.draw(logits, scratch, tokenizer)?;
-            let token = drawn.token;
-            let reason = self.accept(drawn, tokenizer)?;
+            let sampled = self.draw(logits, scratch, tokenizer)?;
+            let token = sampled.token;
+            let reason = self.accept(sampled, tokenizer)?;
             match self.tree.follow(token) {
                 Some(next) if reason.is_none() => row = next,
                 _ => break reason,
             }
             path.push(root_slot + row);
         };
-        self.stats.drafted_tokens += self.tree.riders() as u64;
+        self.stats.drafted_tokens += self.tree.scheduled() as u64;
         self.stats.accepted_tokens += path.len() as u64;
         self.kv.commit_path(path);
         if reason.is_none() {
@@ -222,46 +222,46 @@ impl<B: Backend> Sequence<B> {
         logits: &[f32],
         scratch: &mut [f32],
         tokenizer: &Tokenizer,
-    ) -> Result<Drawn, Failure> {
+    ) -> Result<SampledToken, Failure> {
         check_finite(logits)?;
         scratch.copy_from_slice(logits);
         let mut removed = 0.0;
-        if let Some(lock) = &mut self.lock {
-            lock.restrict(lock.place(), scratch, tokenizer.end_tokens())?;
+        if let Some(constraint) = &mut self.constraint {
+            constraint.restrict(constraint.place(), scratch, tokenizer.end_tokens())?;
             removed = 1.0 - (log_sum_exp(scratch) - log_sum_exp(logits)).min(0.0).exp();
         }
         self.job.sampler.penalize(scratch, &self.seen, &[]);
         let dead_end = || Failure::Grammar("the grammar allows no token that the model has".into());
         let token = self.job.sampler.draw(scratch, self.generated()).ok_or_else(dead_end)?;
         let scored = self.job.logprobs.then(|| score(logits, token, self.job.top_logprobs));
-        Ok(Drawn { token, scored, removed })
+        Ok(SampledToken { token, scored, removed })
     }
 
     pub fn accept(
         &mut self,
-        drawn: Drawn,
+        sampled: SampledToken,
         tokenizer: &Tokenizer,
     ) -> Result<Option<FinishReason>, Failure> {
         if !self.is_decoding() {
             self.close_phase();
-            self.outbox.set_phase(Phase::Decode);
+            self.sender.set_phase(Phase::Decode);
         }
-        let token = drawn.token;
+        let token = sampled.token;
         self.tokens.push(token);
         if self.job.sampler.penalizes() {
             *self.seen.entry(token).or_default() += 1;
         }
         let ends = tokenizer.end_tokens().contains(&token);
-        if let Some(lock) = &mut self.lock {
-            lock.note_removed(drawn.removed);
+        if let Some(constraint) = &mut self.constraint {
+            constraint.note_removed(sampled.removed);
             if !ends {
-                lock.commit(token)?;
+                constraint.commit(token)?;
             }
         }
-        self.cut_by_stop_string = self.output.push(drawn, tokenizer);
+        self.cut_by_stop_string = self.output.push(sampled, tokenizer);
         // Under a grammar an end token is final: nothing may follow it.
         let stops =
-            self.cut_by_stop_string || ends && (!self.job.ignore_eos || self.lock.is_some());
+            self.cut_by_stop_string || ends && (!self.job.ignore_eos || self.constraint.is_some());
         let is_full = self.generated() == self.job.max_tokens;
         Ok(if stops { Some(FinishReason::Stop) } else { is_full.then_some(FinishReason::Length) })
     }
@@ -278,13 +278,13 @@ impl<B: Backend> Sequence<B> {
 
     pub fn post_output(&mut self) {
         if let Some(delta) = self.output.take() {
-            self.outbox.post(Event::Delta(delta));
+            self.sender.post(Event::Delta(delta));
         }
     }
 
     /// Frees the request, and returns its last event. That is posted once the books are up to date,
     /// so that a caller who has seen it also sees its memory back.
-    pub fn end(mut self, ending: Ending) -> (Outbox, Event) {
+    pub fn end(mut self, ending: Ending) -> (EventSender, Event) {
         self.close_phase();
         let Job { ref prompt, keep_prefix, .. } = self.job;
         let is_reply = self.job.rules.is_reply;
@@ -295,7 +295,7 @@ impl<B: Backend> Sequence<B> {
         if matches!(ending, Ok(_) | Err(Failure::Grammar(_))) {
             self.discard_checkpoints();
         }
-        let mut grammar = self.lock.as_mut().map(Lock::outcome);
+        let mut grammar = self.constraint.as_mut().map(GrammarConstraint::outcome);
         if let Some(outcome) = &mut grammar {
             outcome.complete &= !self.cut_by_stop_string;
         }
@@ -315,7 +315,7 @@ impl<B: Backend> Sequence<B> {
                 stats: self.stats,
             })
         });
-        (self.outbox, event)
+        (self.sender, event)
     }
 }
 

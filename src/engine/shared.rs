@@ -5,13 +5,13 @@ use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::channel::{EventSender, RequestHandle};
 use super::costs::{RequestCosts, advice};
 use super::device::DevicePlan;
 use super::grammars::{GrammarSource, Grammars, Need};
-use super::mailbox::{Outbox, Ticket};
 use super::monitor::Monitor;
 use super::queue::{Claim, Queue};
-use super::validate::{Intake, Job};
+use super::validate::{InputProcessor, Job};
 use super::{Failure, ModelInfo, Refusal, Request};
 use queuellm_base::memory::{Bytes, Ledger, Reservation, Shortfall};
 use queuellm_grammar::{self as grammar, Format};
@@ -41,14 +41,14 @@ pub struct Gauges {
 /// A request in the queue.
 pub struct Waiting {
     pub job: Job,
-    pub outbox: Outbox,
+    pub sender: EventSender,
     pub since: Instant,
     pub memory: Reservation,
 }
 
 pub struct Shared {
     pub info: ModelInfo,
-    pub intake: Intake,
+    pub processor: InputProcessor,
     pub costs: RequestCosts,
     pub grammars: Grammars,
     pub ledger: Arc<Ledger>,
@@ -67,16 +67,16 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn submit(self: &Arc<Self>, mut request: Request) -> Result<Ticket, Refusal> {
+    pub fn submit(self: &Arc<Self>, mut request: Request) -> Result<RequestHandle, Refusal> {
         self.check_open()?;
         let claim =
             Claim { caller: std::mem::take(&mut request.caller), priority: request.priority };
-        let checked = self.intake.check(request)?;
+        let checked = self.processor.check(request)?;
 
-        let intake_bytes = self.intake.working_bytes(&checked);
-        self.check_fits(intake_bytes, || "tokenizing this prompt".into())?;
-        let mut memory = self.ledger.reserve_soon(intake_bytes).map_err(busy)?;
-        let mut job = self.intake.tokenize(checked)?;
+        let processing_bytes = self.processor.working_bytes(&checked);
+        self.check_fits(processing_bytes, || "tokenizing this prompt".into())?;
+        let mut memory = self.ledger.reserve_soon(processing_bytes).map_err(busy)?;
+        let mut job = self.processor.tokenize(checked)?;
         memory.shrink(self.costs.waiting(&job));
 
         self.prepare_grammar(&mut job)?;
@@ -94,13 +94,13 @@ impl Shared {
         let mut queue = self.queue.lock();
         self.check_open()?;
         let id = queue.next_id();
-        let (outbox, ticket) = Outbox::open(self, id, &job);
-        match queue.push(claim, queued, Waiting { job, outbox, since: Instant::now(), memory }) {
+        let (sender, handle) = EventSender::open(self, id, &job);
+        match queue.push(claim, queued, Waiting { job, sender, since: Instant::now(), memory }) {
             Ok(None) => {}
-            Ok(Some(displaced)) => displaced.outbox.fail(Failure::Displaced),
+            Ok(Some(displaced)) => displaced.sender.fail(Failure::Displaced),
             Err(_) => {
                 let depth = queue.len();
-                // The ticket takes this lock as it drops.
+                // The request handle takes this lock as it drops.
                 drop(queue);
                 return Err(Refusal::Busy(format!(
                     "the queue is full: {depth} requests are waiting"
@@ -108,7 +108,7 @@ impl Shared {
             }
         }
         self.arrived.notify_one();
-        Ok(ticket)
+        Ok(handle)
     }
 
     pub fn grammar_source(
@@ -131,7 +131,7 @@ impl Shared {
             *source =
                 self.grammar_source(format, &grammar::with_flexible_whitespace(source.text()))?;
         }
-        let checked = self.grammars.check(source, &self.intake.tokenizer);
+        let checked = self.grammars.check(source, &self.processor.tokenizer);
         checked.map_err(|error| Refusal::Grammar(format, error.to_string()))
     }
 
@@ -146,7 +146,7 @@ impl Shared {
             return Ok(());
         }
         if need.is_lower_bound
-            && let Some(bytes) = self.grammars.bound(source, &self.intake.tokenizer)
+            && let Some(bytes) = self.grammars.bound(source, &self.processor.tokenizer)
         {
             need = Need { bytes, is_lower_bound: false };
         }

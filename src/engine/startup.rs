@@ -1,4 +1,4 @@
-//! Starts the worker: reserves what the survey found, and refuses what cannot work before any long
+//! Starts the worker: reserves what the memory profile found, and refuses what cannot work before any long
 //! work begins.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -9,13 +9,13 @@ use std::thread::JoinHandle;
 use parking_lot::{Condvar, Mutex};
 
 use super::choice::{Chosen, open_backend};
+use super::cost_model::CostModel;
 use super::grammars::Grammars;
 use super::monitor::Monitor;
-use super::pace::Pace;
+use super::profile::MemoryProfile;
 use super::queue::Queue;
 use super::shared::{Mode, Shared};
 use super::speculation::{DraftModel, Speculator};
-use super::survey::Survey;
 use super::worker::{MemoryManager, Runner, SMALLEST, Scratch, Worker};
 use super::{EngineSettings, Failure, ModelInfo, Request};
 use queuellm_backend::Backend;
@@ -62,7 +62,7 @@ fn serve<B: Backend>(built: Result<Worker<B>>, report: &mpsc::SyncSender<Result<
     };
     shared.advance_to(Mode::Stopped);
     let waiting = shared.queue.lock().take_all();
-    waiting.for_each(|waiting| waiting.outbox.fail(failure.clone()));
+    waiting.for_each(|waiting| waiting.sender.fail(failure.clone()));
     drop(worker);
     shared.files.close();
     shared.ledger.set_yielding(0);
@@ -75,19 +75,19 @@ fn build<B: Backend>(
     request: Option<Request>,
 ) -> Result<Worker<B>> {
     let backend = Rc::new(backend);
-    let survey = Survey::new(&backend, &mut settings)?;
+    let profile = MemoryProfile::new(&backend, &mut settings)?;
     // What is wrong with the request itself is reported when it is submitted.
-    let checked = request.and_then(|request| survey.intake.check(request).ok());
-    let tokenizing = checked.as_ref().map_or(0, |checked| survey.intake.working_bytes(checked));
-    let job = checked.and_then(|checked| survey.intake.tokenize(checked).ok());
+    let checked = request.and_then(|request| profile.processor.check(request).ok());
+    let tokenizing = checked.as_ref().map_or(0, |checked| profile.processor.working_bytes(checked));
+    let job = checked.and_then(|checked| profile.processor.tokenize(checked).ok());
     let grammars = std::mem::take(&mut settings.grammars);
     let grammar_need = (!grammars.is_empty()).then(|| {
-        survey.grammar_gauge().need(grammars.iter().map(|(format, text)| (*format, &**text)))
+        profile.grammar_gauge().need(grammars.iter().map(|(format, text)| (*format, &**text)))
     });
     drop(grammars);
-    survey.check_budget(job.as_ref(), tokenizing, grammar_need)?;
-    let numerics_id = survey.numerics_id(&backend, settings.kv_type);
-    let Survey { target, draft, intake, device, costs, budget, fixed } = survey;
+    profile.check_budget(job.as_ref(), tokenizing, grammar_need)?;
+    let numerics_id = profile.numerics_id(&backend, settings.kv_type);
+    let MemoryProfile { target, draft, processor, device, costs, budget, fixed } = profile;
     let config = &target.config;
     let files = WeightFiles::of(&target.checkpoint, settings.io, settings.max_read_rate)?;
     let (files, ledger) = (Arc::new(files), Ledger::new(budget));
@@ -118,7 +118,7 @@ fn build<B: Backend>(
     let identity = format!("{} {}", info.fingerprint, info.numerics_id);
     let pool =
         Pool::new(backend.clone(), target.kv, &settings.kv, &identity, files.clone(), &ledger)?;
-    pool.borrow_mut().hold_stacks_in(working);
+    pool.borrow_mut().hold_blocks_in(working);
     pool.borrow_mut().expire();
     let cycle_bytes = target.plan.cycle_bytes();
     let streaming = StreamerSettings {
@@ -133,7 +133,7 @@ fn build<B: Backend>(
     let readers = Arc::clone(&streamer);
     let shared = Arc::new(Shared {
         info,
-        intake,
+        processor,
         costs,
         grammars: Grammars::new(&ledger),
         ledger,
@@ -150,7 +150,8 @@ fn build<B: Backend>(
     shared.ledger.announce_waiters(move || idler.upgrade().iter().for_each(|it| it.wake_worker()));
     let scratch = Scratch::new(backend, model.widths, scratch_memory, scratch_on_host);
     let memory = MemoryManager::new(Arc::clone(&shared), pool, scratch, cycle_bytes);
-    let pace = Pace::new(target.plan.touched_bytes(1), settings.max_read_rate);
-    let runner = Runner::new(Arc::clone(&shared), model, streamer, pace, settings.layer_span_every);
+    let cost_model = CostModel::new(target.plan.touched_bytes(1), settings.max_read_rate);
+    let runner =
+        Runner::new(Arc::clone(&shared), model, streamer, cost_model, settings.layer_span_every);
     Ok(Worker::new((shared, settings), memory, runner, speculator, fixed_memory))
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::conversation::{self, Encoded};
 use super::queue::PRIORITIES;
 use super::sampling::Sampler;
-use super::{Constraint, Limits, OutputRules, Past, Prompt, Refusal, Request, defaults};
+use super::{Constraint, Limits, OutputRules, Prompt, Refusal, Replay, Request, defaults};
 use queuellm_formats::SamplingDefaults;
 use queuellm_text::date::{self, Date};
 use queuellm_text::{Message, TokenId, Tokenizer};
@@ -42,7 +42,7 @@ pub struct Job {
     pub is_private: bool,
     pub constraint: Option<Constraint>,
     pub durable: bool,
-    pub past: Option<Past>,
+    pub replay: Option<Replay>,
     pub rules: OutputRules,
     /// What the chat template took for today, if it asked.
     pub date: Option<Date>,
@@ -67,7 +67,7 @@ impl Job {
 /// A request that has passed every check that needs no tokenizing.
 pub struct Checked(Request);
 
-pub struct Intake {
+pub struct InputProcessor {
     pub tokenizer: Tokenizer,
     pub limits: Limits,
     pub defaults: SamplingDefaults,
@@ -76,7 +76,7 @@ pub struct Intake {
     pub vocab: usize,
 }
 
-impl Intake {
+impl InputProcessor {
     pub fn check(&self, request: Request) -> Result<Checked, Refusal> {
         request.check_options()?;
         let (field, bytes) = (request.prompt.field(), request.text_bytes());
@@ -96,7 +96,7 @@ impl Intake {
                 }
             }
         }
-        let budget = request.constraint.as_ref().map_or(0, |lock| lock.thinking_budget);
+        let budget = request.constraint.as_ref().map_or(0, |constraint| constraint.thinking_budget);
         if budget > 0 && self.tokenizer.thinking_marks().is_none() {
             let problem = format!("must be 0 for a model with no thinking tokens, but is {budget}");
             return Err(invalid("thinking_budget", problem));
@@ -111,7 +111,7 @@ impl Intake {
         Ok(Checked(request))
     }
 
-    /// The memory that [`Intake::tokenize`] takes while it runs.
+    /// The memory that [`InputProcessor::tokenize`] takes while it runs.
     pub fn working_bytes(&self, Checked(request): &Checked) -> u64 {
         let text_bytes = request.text_bytes();
         match &request.prompt {
@@ -128,7 +128,7 @@ impl Intake {
         let (field, is_chat) = (request.prompt.field(), matches!(request.prompt, Prompt::Chat(_)));
         let date = request.chat.date.or(self.date).unwrap_or_else(date::today);
         let encoded = match request.prompt {
-            Prompt::Tokens(tokens) if request.past.is_some() => {
+            Prompt::Tokens(tokens) if request.replay.is_some() => {
                 Ok(Encoded { tokens, is_reply: false, thinking: false })
             }
             Prompt::Tokens(tokens) => conversation::plain(tokenizer, tokens, constraint),
@@ -153,8 +153,8 @@ impl Intake {
         let room = self.room(field, prompt.len(), request.max_tokens)?;
         let max_tokens = limit.map_or(room, |limit| room.min(limit as usize));
         let switch = conversation::thinking_switch(tokenizer, &request.chat, constraint);
-        let (is_open_ended, rules, date) = match &request.past {
-            Some(past) => (past.is_open_ended, past.rules.clone(), past.date),
+        let (is_open_ended, rules, date) = match &request.replay {
+            Some(replay) => (replay.is_open_ended, replay.rules.clone(), replay.date),
             None => {
                 let goes_past_ends = request.ignore_eos && constraint.is_none();
                 let stop_controls = self.stop_controls(&request.stop, goes_past_ends);
@@ -162,7 +162,7 @@ impl Intake {
                 (limit.is_none(), rules, (is_chat && tokenizer.shows_date()).then_some(date))
             }
         };
-        let ahead = request.past.as_ref().map_or(0, Past::tokens) + RESERVED_TOKENS;
+        let ahead = request.replay.as_ref().map_or(0, Replay::tokens) + RESERVED_TOKENS;
         let job = Job {
             prompt: prompt.into(),
             max_tokens,
@@ -183,12 +183,12 @@ impl Intake {
             is_private: request.is_private,
             constraint: request.constraint,
             durable: request.durable,
-            past: request.past,
+            replay: request.replay,
             rules,
             date,
             span: request.span,
         };
-        if job.past.as_ref().is_some_and(|past| !past.fits(&job, self.vocab)) {
+        if job.replay.as_ref().is_some_and(|replay| !replay.fits(&job, self.vocab)) {
             return Err(invalid(field, "has a journal that this model cannot have written".into()));
         }
         Ok(job)

@@ -1,6 +1,6 @@
 //! Which bands stay in a device's own memory. No threads and no I/O: only the decisions.
 //!
-//! The trunk goes first, from the far end of the order in which the host pins, so that each tier and
+//! The dense weights go first, from the far end of the order in which the host holds them, so that each tier and
 //! what is streamed are all spread evenly along the pass. Experts fill the rest as they are first used.
 
 use std::collections::BTreeSet;
@@ -10,13 +10,13 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::ReadPlan;
-use super::shelf::pin_order;
+use super::weight_cache::residency_order;
 use queuellm_base::error::Result;
 use queuellm_base::memory::{Ledger, Region};
 
 /// The memory of a backend that has its own.
 pub struct DeviceMemory<Buffer> {
-    /// What the backend allocates, it reserves here. Pins borrow the rest.
+    /// What the backend allocates, it reserves here. Resident weights borrow the rest.
     pub ledger: Arc<Ledger>,
     /// The most that it takes for purposes of its own.
     pub scratch_bytes: u64,
@@ -40,23 +40,23 @@ pub enum Placing<'a, Buffer> {
     },
 }
 
-struct Pin<Buffer> {
+struct ResidentBand<Buffer> {
     band: usize,
     bytes: u64,
     buffer: Arc<Buffer>,
 }
 
-pub struct DevicePins<Buffer> {
+pub struct DeviceWeights<Buffer> {
     memory: DeviceMemory<Buffer>,
-    /// For each band of the cycle, the spare memory at which it is pinned.
+    /// For each band of the cycle, the spare memory at which it is resident.
     thresholds: Vec<u64>,
     /// The thresholds in ascending order, each with the host memory that the bands so far would take.
     relief: Vec<(u64, u64)>,
-    /// Each pinned band's buffer, and its start there.
+    /// Each resident band's buffer, and its start there.
     bands: FxHashMap<usize, (Arc<Buffer>, usize)>,
-    trunk: BTreeSet<(u64, usize)>,
+    dense: BTreeSet<(u64, usize)>,
     /// In the order of their making.
-    experts: Vec<Pin<Buffer>>,
+    experts: Vec<ResidentBand<Buffer>>,
     expert_bytes: u64,
     /// Spare memory that the device turned out not to have.
     refused_bytes: u64,
@@ -68,10 +68,10 @@ fn parts(plan: &ReadPlan, band: usize, start: usize) -> impl Iterator<Item = Ran
     plan.bands[band].parts().into_iter().map(move |part| start + part.start..start + part.end)
 }
 
-impl<Buffer> DevicePins<Buffer> {
+impl<Buffer> DeviceWeights<Buffer> {
     pub fn new(plan: &ReadPlan, memory: DeviceMemory<Buffer>) -> Self {
         let (mut thresholds, mut totals) = (vec![0; plan.cycle], (0, 0));
-        let relief = pin_order(plan.cycle).into_iter().rev().map(|band| {
+        let relief = residency_order(plan.cycle).into_iter().rev().map(|band| {
             totals.0 += (memory.footprint)(&plan.bands[band].parts());
             totals.1 += Region::footprint(plan.bands[band].buffer_len());
             thresholds[band] = totals.0;
@@ -82,7 +82,7 @@ impl<Buffer> DevicePins<Buffer> {
             thresholds,
             memory,
             bands: FxHashMap::default(),
-            trunk: BTreeSet::new(),
+            dense: BTreeSet::new(),
             experts: Vec::new(),
             expert_bytes: 0,
             refused_bytes: 0,
@@ -94,7 +94,7 @@ impl<Buffer> DevicePins<Buffer> {
         self.memory.ledger.spare().saturating_sub(self.refused_bytes)
     }
 
-    /// The host memory that the trunk's bands on the device, and those bound for it, no longer need.
+    /// The host memory that the dense bands on the device, and those bound for it, no longer need.
     pub fn relief_bytes(&self) -> u64 {
         let spare = self.spare();
         let count = self.relief.partition_point(|&(threshold, _)| threshold <= spare);
@@ -123,18 +123,18 @@ impl<Buffer> DevicePins<Buffer> {
             Some(threshold) if threshold > self.spare() => return Ok(false),
             Some(_) => Placing::Alone,
             None => Placing::Packed {
-                after: self.experts.last().map(|pin| &*pin.buffer),
+                after: self.experts.last().map(|resident_band| &*resident_band.buffer),
                 room: self.expert_share().saturating_sub(self.expert_bytes),
             },
         };
         let all: Vec<_> = parts(plan, band, start).collect();
         let Some((copy, bytes)) = (self.memory.copy)(buffer, &all, placing)? else {
-            // So the host pins instead what the device cannot.
+            // So the host holds instead what the device cannot.
             if threshold.is_some() {
                 let bytes =
                     |&(_, band): &(u64, usize)| (self.memory.footprint)(&plan.bands[band].parts());
                 self.refused_bytes +=
-                    self.spare().saturating_sub(self.trunk.iter().map(bytes).sum());
+                    self.spare().saturating_sub(self.dense.iter().map(bytes).sum());
             }
             return Ok(false);
         };
@@ -142,24 +142,24 @@ impl<Buffer> DevicePins<Buffer> {
         self.bands.insert(band, (Arc::clone(&buffer), start));
         self.weight_bytes += plan.bands[band].bytes() as u64;
         match threshold {
-            Some(threshold) => drop(self.trunk.insert((threshold, band))),
+            Some(threshold) => drop(self.dense.insert((threshold, band))),
             None => {
                 self.expert_bytes += bytes;
-                self.experts.push(Pin { band, bytes, buffer });
+                self.experts.push(ResidentBand { band, bytes, buffer });
             }
         }
         Ok(true)
     }
 
-    /// Drops a pin that the spare memory no longer covers, and says which band it held.
+    /// Drops a resident band that the spare memory no longer covers, and says which band it held.
     pub fn evict_one(&mut self, plan: &ReadPlan) -> Option<usize> {
         let band = if self.expert_bytes > self.expert_share() {
-            let Pin { band, bytes, .. } = self.experts.pop()?;
+            let ResidentBand { band, bytes, .. } = self.experts.pop()?;
             self.expert_bytes -= bytes;
             band
         } else {
-            self.trunk.last().filter(|&&(threshold, _)| threshold > self.spare())?;
-            self.trunk.pop_last()?.1
+            self.dense.last().filter(|&&(threshold, _)| threshold > self.spare())?;
+            self.dense.pop_last()?.1
         };
         self.bands.remove(&band);
         self.weight_bytes -= plan.bands[band].bytes() as u64;

@@ -1,11 +1,11 @@
-//! How spare memory is shared between the trunk and the experts, and what a pass then reads.
+//! How spare memory is shared between the dense weights and the experts, and what a pass then reads.
 //!
-//! The trunk is every weight but the routed experts. Each pass reads all of it and only some of
-//! them, so it is pinned first. Before that, the experts get enough buffers to keep the disk busy.
+//! The dense weights are all but the routed experts. Each pass reads all of them and only some of
+//! them, so they become resident first. Before that, the experts get enough buffers to keep the disk busy.
 
 use super::ReadPlan;
 use super::experts::Footprints;
-use super::shelf::{extra_ring_bytes, ring_limit};
+use super::weight_cache::{extra_ring_bytes, ring_limit};
 use queuellm_base::memory::Region;
 
 /// The spare memory that each use could take.
@@ -13,13 +13,13 @@ use queuellm_base::memory::Region;
 pub struct Division {
     expert_window: u64,
     ring: u64,
-    pins: u64,
+    resident: u64,
     experts: u64,
 }
 
 /// Neither shrinks as the spare memory grows.
 pub struct Shares {
-    pub trunk: u64,
+    pub dense: u64,
     pub experts: u64,
 }
 
@@ -30,21 +30,21 @@ impl Division {
         Self {
             expert_window: experts.spare_for(experts.window(plan, ring_limit)),
             ring: extra_ring_bytes(plan, ring_limit),
-            pins: cycle.map(|band| Region::footprint(band.buffer_len())).sum(),
+            resident: cycle.map(|band| Region::footprint(band.buffer_len())).sum(),
             experts: experts.total.saturating_sub(experts.firm),
         }
     }
 
-    /// With so much of the trunk held by a device.
+    /// With so much of the dense weights held by a device.
     pub fn relieved(self, bytes: u64) -> Self {
-        Self { pins: self.pins.saturating_sub(bytes), ..self }
+        Self { resident: self.resident.saturating_sub(bytes), ..self }
     }
 
-    /// What is left when the experts all fit goes to the trunk, for its lookup tables.
+    /// What is left when the experts all fit goes to the dense weights, for their lookup tables.
     pub fn of(self, spare: u64) -> Shares {
         let window = self.expert_window.min(spare / 2);
-        let experts = window.max(spare.saturating_sub(self.ring + self.pins)).min(self.experts);
-        Shares { trunk: spare - experts, experts }
+        let experts = window.max(spare.saturating_sub(self.ring + self.resident)).min(self.experts);
+        Shares { dense: spare - experts, experts }
     }
 }
 
@@ -55,7 +55,7 @@ pub struct Forecast<'a> {
     pub read_ahead_bytes: u64,
     pub pinned_bytes: u64,
     pub expert_cache_bytes: u64,
-    /// The share of the trunk, and of the experts, that is not in memory.
+    /// The share of the dense weights, and of the experts, that is not in memory.
     absent: [f64; 2],
 }
 
@@ -63,19 +63,19 @@ impl<'a> Forecast<'a> {
     pub fn new(plan: &'a ReadPlan, spare: u64, read_ahead: Option<u64>) -> Self {
         let Footprints { firm, total, .. } = Footprints::of(plan);
         let division = Division::new(plan, ring_limit(plan, read_ahead));
-        let Shares { trunk, experts } = division.of(spare);
-        let read_ahead_bytes = trunk.min(division.ring);
+        let Shares { dense, experts } = division.of(spare);
+        let read_ahead_bytes = dense.min(division.ring);
         let tables = plan.bytes_of(plan.cycle..plan.first_expert_band());
-        let pinned_bytes = (trunk - read_ahead_bytes).min(division.pins + tables);
+        let pinned_bytes = (dense - read_ahead_bytes).min(division.resident + tables);
         let absent = |held: u64, all: u64| all.saturating_sub(held) as f64 / all.max(1) as f64;
-        let absent = [absent(pinned_bytes, division.pins), absent(experts + firm, total)];
+        let absent = [absent(pinned_bytes, division.resident), absent(experts + firm, total)];
         Self { plan, read_ahead_bytes, pinned_bytes, expert_cache_bytes: experts, absent }
     }
 
-    /// The bytes that a pass reads: the unpinned trunk, and each uncached expert that a row chooses.
+    /// The bytes that a pass reads: the streamed dense weights, and each uncached expert that a row chooses.
     pub fn pass_bytes(&self, rows: usize) -> u64 {
-        let trunk = self.plan.cycle_bytes();
-        let experts = self.plan.touched_bytes(rows) - trunk;
-        (self.absent[0] * trunk as f64 + self.absent[1] * experts as f64) as u64
+        let dense = self.plan.cycle_bytes();
+        let experts = self.plan.touched_bytes(rows) - dense;
+        (self.absent[0] * dense as f64 + self.absent[1] * experts as f64) as u64
     }
 }

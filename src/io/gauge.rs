@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use tempfile::NamedTempFile;
 
-use super::shelf::{extra_ring_bytes, ring_limit};
+use super::weight_cache::{extra_ring_bytes, ring_limit};
 use super::{BandSource, IoChoice, ReadPlan, Streamer, StreamerSettings, WeightFiles};
 use queuellm_base::disk;
 use queuellm_base::error::{Result, failed};

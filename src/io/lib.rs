@@ -8,10 +8,10 @@ mod files;
 pub mod gauge;
 mod plan;
 mod resident;
-mod shelf;
 mod streamer;
 mod supply;
 mod throttle;
+mod weight_cache;
 mod weight_file;
 
 use std::ops::Range;

@@ -129,7 +129,7 @@ impl ReadPlan {
         self.bytes_of(0..self.bands.len())
     }
 
-    /// What a pass reads when nothing is pinned, apart from routed experts.
+    /// What a pass reads when nothing is resident, apart from routed experts.
     pub fn cycle_bytes(&self) -> u64 {
         self.bytes_of(0..self.cycle)
     }

@@ -11,7 +11,7 @@ const BAND: usize = 16 << 10;
 const BANDS: usize = 40;
 /// Tensors are not aligned in real files, and neither is a file's end.
 const HEADER: usize = 1234;
-/// Two mixtures follow the trunk's bands in the file. An expert is three matrices.
+/// Two mixtures follow the dense bands in the file. An expert is three matrices.
 const EXPERTS: usize = 8;
 const MATRIX: usize = BAND / 2;
 
@@ -93,8 +93,8 @@ impl Rig {
             Ok(Counted(Region::new(len)?, Arc::clone(&count)))
         });
         let settings = StreamerSettings { device: None, allocator, read_ahead };
-        let firm_bytes =
-            (shelf::FIRM_RING * plan.buffer_len()) as u64 + experts::Footprints::of(&plan).firm;
+        let firm_bytes = (weight_cache::FIRM_RING * plan.buffer_len()) as u64
+            + experts::Footprints::of(&plan).firm;
         let streamer = Streamer::start(plan, files, ledger.clone(), settings).unwrap();
         Self { streamer, ledger, content, file, allocated, firm_bytes }
     }
@@ -110,7 +110,7 @@ impl Rig {
         Ok(self.streamer.take_supply().read_bytes as usize / BAND)
     }
 
-    /// Half of the trunk and then some experts, twice. Returns how many experts had to be read.
+    /// Half of the dense weights and then some experts, twice. Returns how many experts had to be read.
     fn routed_pass(&self, chosen: &[usize], guessed: &[usize]) -> Result<usize> {
         let mut read_bytes = 0;
         for mixture in 0..2 {
@@ -204,15 +204,15 @@ fn a_failed_read_names_the_file_and_is_tried_again() {
 }
 
 #[test]
-fn experts_are_cached_only_once_the_trunk_is_pinned() {
-    let (trunk, all) = (BANDS as u64 * Region::footprint(BAND + 4096), Vec::from_iter(0..EXPERTS));
-    let rig = Rig::with_mixtures(2, 10 * trunk, IoChoice::Auto, Some(0));
+fn experts_are_cached_only_once_the_dense_is_pinned() {
+    let (dense, all) = (BANDS as u64 * Region::footprint(BAND + 4096), Vec::from_iter(0..EXPERTS));
+    let rig = Rig::with_mixtures(2, 10 * dense, IoChoice::Auto, Some(0));
     assert_eq!(rig.routed_pass(&[1, 6], &[]), Ok(4));
     assert_eq!(rig.routed_pass(&all, &[]), Ok(2 * EXPERTS - 4));
     assert_eq!(rig.routed_pass(&all, &[]), Ok(0));
     assert!(!rig.streamer.lacks_experts(1) && rig.streamer.expert_traffic().bytes(9) == 0);
 
-    let _claim = rig.ledger.reserve(9 * trunk).unwrap();
+    let _claim = rig.ledger.reserve(9 * dense).unwrap();
     assert_eq!(rig.pass(0..BANDS), Ok(0));
     assert!(rig.routed_pass(&all, &[]).unwrap() >= 2 * EXPERTS - 2);
 }

@@ -68,7 +68,7 @@ impl WeightFile {
     }
 
     /// A write dates a file before it changes a byte. So with the date checked after every read, no
-    /// byte of another file ever reaches a pin, a KV page or a token.
+    /// byte of another file ever reaches a resident band, a KV page or a token.
     pub fn read(&self, extent: Extent, buffer: &mut [u8]) -> io::Result<()> {
         let file = self.current();
         read_pages(&file, extent, buffer)?;

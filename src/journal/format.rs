@@ -5,7 +5,7 @@ use std::io::{self, BufRead, ErrorKind, Read};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
-use queuellm_engine::{Finished, Scored, Terms};
+use queuellm_engine::{Finished, ResolvedParams, Scored};
 use queuellm_text::TokenId;
 
 const MAGIC: &str = "queuellm-journal ";
@@ -58,7 +58,8 @@ pub struct Opening {
     pub priority: i32,
     pub grammar: Option<GrammarUse>,
     pub prompt_tokens: u32,
-    pub terms: Terms,
+    #[serde(rename = "terms")]
+    pub params: ResolvedParams,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -17,7 +17,7 @@ pub use format::{Ending, GrammarUse, Opening, Problem, Record, Token};
 pub use summary::Summary;
 
 use queuellm_base::disk::{self, DiskFile};
-use queuellm_engine::{Delta, Drawn, ModelInfo, Past, Request, Scored, Ticket};
+use queuellm_engine::{Delta, ModelInfo, Replay, Request, RequestHandle, SampledToken, Scored};
 
 pub const EXTENSION: &str = "journal";
 /// About the most that a record of tokens takes, in the file or in memory.
@@ -40,7 +40,12 @@ pub fn at<T>(path: &Path, result: std::result::Result<T, impl Into<Problem>>) ->
 
 impl Opening {
     /// For a request that an engine has just accepted. The rest is for its caller to fill in.
-    pub fn of(ticket: &Ticket, model: &ModelInfo, request_id: &str, request_hash: &str) -> Self {
+    pub fn of(
+        handle: &RequestHandle,
+        model: &ModelInfo,
+        request_id: &str,
+        request_hash: &str,
+    ) -> Self {
         Self {
             request_id: request_id.to_owned(),
             request_hash: request_hash.to_owned(),
@@ -49,8 +54,8 @@ impl Opening {
             caller: String::new(),
             priority: 0,
             grammar: None,
-            prompt_tokens: ticket.prompt_tokens().len() as u32,
-            terms: ticket.terms().clone(),
+            prompt_tokens: handle.prompt_tokens().len() as u32,
+            params: handle.params().clone(),
         }
     }
 }
@@ -213,8 +218,8 @@ impl Journal {
     /// The memory that [`Journal::request`] takes.
     pub fn request_bytes(&self) -> u64 {
         let Summary { opening, scores, tokens, .. } = &self.summary;
-        let past = Past::bytes_for(scores + tokens, opening.terms.top_logprobs as usize);
-        past.saturating_add(4 * u64::from(opening.prompt_tokens))
+        let replay = Replay::bytes_for(scores + tokens, opening.params.top_logprobs as usize);
+        replay.saturating_add(4 * u64::from(opening.prompt_tokens))
     }
 
     /// The request that goes on from here, but for its grammar.
@@ -222,7 +227,7 @@ impl Journal {
         let Summary { opening, scores, tokens, bytes, .. } = &self.summary;
         let mut prompt = Vec::with_capacity(opening.prompt_tokens as usize);
         let (mut scores, mut output) = (Vec::with_capacity(*scores), Vec::with_capacity(*tokens));
-        let drawn = |mut token: Token| Drawn {
+        let sampled = |mut token: Token| SampledToken {
             token: token.id,
             scored: token.take_score(),
             removed: token.removed.unwrap_or(0.0),
@@ -232,14 +237,14 @@ impl Journal {
             Record::Scores(mut more) => {
                 scores.extend(more.iter_mut().filter_map(Token::take_score))
             }
-            Record::Tokens(more) => output.extend(more.into_iter().map(drawn)),
+            Record::Tokens(more) => output.extend(more.into_iter().map(sampled)),
             _ => {}
         });
         if at(&self.path, scanned)? != self.summary {
             return at(&self.path, Err(Problem::Damaged("it changed while it was open")));
         }
         let (caller, priority) = (opening.caller.clone(), opening.priority);
-        Ok(Request { caller, priority, ..opening.terms.resume(prompt, scores, output) })
+        Ok(Request { caller, priority, ..opening.params.resume(prompt, scores, output) })
     }
 
     /// A reader from the first record on, which works whatever becomes of the file's name.

@@ -85,9 +85,9 @@ impl Summary {
     }
 
     fn allows(&self, record: &Record) -> bool {
-        let (terms, prompt) = (&self.opening.terms, self.opening.prompt_tokens as usize);
+        let (params, prompt) = (&self.opening.params, self.opening.prompt_tokens as usize);
         let are_scored = |tokens: &[Token], is_asked: bool| {
-            let top = terms.top_logprobs as usize;
+            let top = params.top_logprobs as usize;
             tokens.iter().all(|token| token.logprob.is_some() == is_asked && token.top.len() <= top)
         };
         match record {
@@ -99,8 +99,8 @@ impl Summary {
                 self.scores + scores.len() < prompt && are_scored(scores, true)
             }
             Record::Tokens(tokens) => {
-                self.tokens + tokens.len() <= terms.max_tokens as usize
-                    && are_scored(tokens, terms.logprobs)
+                self.tokens + tokens.len() <= params.max_tokens as usize
+                    && are_scored(tokens, params.logprobs)
             }
             _ => true,
         }

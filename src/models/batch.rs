@@ -19,25 +19,30 @@ impl Batch {
     }
 
     /// Begins the rows of a sequence whose cache also holds a tree, which these rows will grow.
-    pub fn resume_tree(&mut self, trunk: usize, parents: Vec<u32>) {
+    pub fn resume_tree(&mut self, committed: usize, parents: Vec<u32>) {
         let rows = self.tokens.len()..self.tokens.len();
-        self.segments.push(Segment { rows, first_slot: trunk + parents.len(), trunk, parents });
+        self.segments.push(Segment {
+            rows,
+            first_slot: committed + parents.len(),
+            committed,
+            parents,
+        });
     }
 
     /// Adds the sequence's next token.
     pub fn push_token(&mut self, token: u32, wants_logits: bool) {
         let segment = self.segment();
         assert!(segment.parents.is_empty(), "plain tokens come before a tree");
-        segment.trunk += 1;
-        let position = segment.trunk - 1;
+        segment.committed += 1;
+        let position = segment.committed - 1;
         self.push_row(token, position, wants_logits);
     }
 
-    /// Adds a draft token, `depth` steps past the trunk's end, and returns its slot.
+    /// Adds a draft token, `depth` steps past the committed prefix's end, and returns its slot.
     pub fn push_node(&mut self, token: u32, parent_slot: usize, depth: usize) -> usize {
         let segment = self.segment();
         segment.parents.push(parent_slot as u32);
-        let (last, nodes) = (segment.trunk - 1, segment.parents.len());
+        let (last, nodes) = (segment.committed - 1, segment.parents.len());
         self.push_row(token, last + depth, true);
         last + nodes
     }

@@ -4,7 +4,7 @@
 //! `docs/adding-a-family.md` explains how they fit together.
 
 mod batch;
-mod blueprint;
+mod builder;
 mod config;
 mod dry_run;
 mod families;
@@ -23,7 +23,7 @@ mod workspace;
 use std::rc::Rc;
 
 pub use batch::Batch;
-pub use blueprint::Blueprint;
+pub use builder::ModelBuilder;
 pub use config::ModelConfig;
 pub use dry_run::Role;
 pub use spec::{ModelSpec, check_settings};

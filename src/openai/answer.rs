@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::choice::{Choice, Place};
 use super::{ApiError, Endpoint, Json, Order};
-use queuellm_engine::{Constraint, Engine, Finished, GrammarSource, Request, Ticket};
+use queuellm_engine::{Constraint, Engine, Finished, GrammarSource, Request, RequestHandle};
 
 pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
@@ -55,7 +55,7 @@ impl Answer {
     }
 
     /// Tokenizes and queues the next choice, on the calling thread.
-    pub fn submit_next(&mut self, engine: &Engine) -> Result<&Ticket, ApiError> {
+    pub fn submit_next(&mut self, engine: &Engine) -> Result<&RequestHandle, ApiError> {
         self.submit_next_as(self.order.request_for(self.choices.len()), engine)
     }
 
@@ -64,7 +64,7 @@ impl Answer {
         &mut self,
         request: Request,
         engine: &Engine,
-    ) -> Result<&Ticket, ApiError> {
+    ) -> Result<&RequestHandle, ApiError> {
         if self.order.request.constraint.is_none() && self.order.thinking_budget > Some(0) {
             return Err(ApiError::invalid(
                 "thinking_budget",
@@ -73,15 +73,15 @@ impl Answer {
         }
         let index = self.choices.len();
         let submitted = engine.submit(request);
-        let ticket = submitted.map_err(|refusal| self.order.explain(refusal))?;
+        let handle = submitted.map_err(|refusal| self.order.explain(refusal))?;
         if index == 0 {
-            self.order.request.sampling.seed = Some(ticket.seed());
+            self.order.request.sampling.seed = Some(handle.seed());
         }
         // Choices that are submitted on either side of midnight get one prompt.
         let date = &mut self.order.request.chat.date;
-        *date = date.or(ticket.terms().date);
-        self.choices.push(Choice::new(ticket));
-        Ok(&self.choices[index].ticket)
+        *date = date.or(handle.params().date);
+        self.choices.push(Choice::new(handle));
+        Ok(&self.choices[index].handle)
     }
 
     /// Cancels every choice, so that they can be submitted again.
@@ -91,9 +91,9 @@ impl Answer {
     }
 
     /// The choices that are in the engine, each with the tokens that it has given.
-    pub fn under_way(&self) -> impl Iterator<Item = (&Ticket, usize)> {
+    pub fn under_way(&self) -> impl Iterator<Item = (&RequestHandle, usize)> {
         let live = self.choices.iter().filter(|choice| choice.finished.is_none());
-        live.map(|choice| (&choice.ticket, choice.output_tokens))
+        live.map(|choice| (&choice.handle, choice.output_tokens))
     }
 
     pub fn finished(&self) -> impl Iterator<Item = &Finished> {
@@ -113,7 +113,7 @@ impl Answer {
                 return Poll::Ready(Ok(Some(index)));
             }
             while choice.finished.is_none()
-                && let Poll::Ready(event) = choice.ticket.poll(context)
+                && let Poll::Ready(event) = choice.handle.poll(context)
             {
                 if choice.absorb(event)? {
                     self.turn = index + 1;
@@ -178,7 +178,7 @@ impl Answer {
             ("system_fingerprint", Json::of(format!("{}:{}", info.fingerprint, info.numerics_id))),
             ("seed", Json::of(order.request.sampling.seed)),
         ];
-        let date = self.choices.first().and_then(|choice| choice.ticket.terms().date);
+        let date = self.choices.first().and_then(|choice| choice.handle.params().date);
         members.extend(date.map(|date| ("date", Json::of(date))));
         let constraint = order.request.constraint.as_ref();
         members.extend(constraint.map(|lock| ("grammar_id", Json::of(lock.grammar.id()))));

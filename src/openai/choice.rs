@@ -6,12 +6,12 @@ use std::sync::LazyLock;
 
 use super::logprobs::{self, Entry};
 use super::{Endpoint, Json, Order};
-use queuellm_engine::{Delta, Event, Failure, Finished, Prompt, Scored, Step, Ticket};
+use queuellm_engine::{Delta, Event, Failure, Finished, Prompt, RequestHandle, Scored, Step};
 use queuellm_text::{TextStream, TokenId, Tokenizer};
 
-/// The ticket has reserved the memory for all of this.
+/// The request handle has reserved the memory for all of this.
 pub struct Choice {
-    pub ticket: Ticket,
+    pub handle: RequestHandle,
     pub finished: Option<Finished>,
     pub output_tokens: usize,
     /// Its role has been written ahead of its first news, which is still to write.
@@ -35,9 +35,9 @@ pub struct Place<'a> {
 }
 
 impl Choice {
-    pub fn new(ticket: Ticket) -> Self {
+    pub fn new(handle: RequestHandle) -> Self {
         Self {
-            ticket,
+            handle,
             finished: None,
             output_tokens: 0,
             is_behind: false,
@@ -63,7 +63,7 @@ impl Choice {
             }
             Event::Finished(finished) => {
                 // The other choices may need the memory that this one did not use.
-                self.ticket.keep_output(self.memory_bytes());
+                self.handle.keep_output(self.memory_bytes());
                 self.finished = Some(finished);
             }
             Event::Failed(failure) => return Err(failure),
@@ -141,7 +141,7 @@ impl Choice {
         if order.token_ids {
             let ids = |ids: &'a [TokenId]| Json::list(ids.iter().map(Json::of));
             members
-                .extend(self.opens.then(|| ("prompt_token_ids", ids(self.ticket.prompt_tokens()))));
+                .extend(self.opens.then(|| ("prompt_token_ids", ids(self.handle.prompt_tokens()))));
             members.push(("token_ids", ids(tokens)));
         }
         Json::object(members)
@@ -177,7 +177,7 @@ impl Choice {
         place: Place<'a>,
     ) -> impl Iterator<Item = Entry<'a>> + Clone + Send + 'a {
         let Place { index, order, tokenizer } = place;
-        let prompt = self.ticket.prompt_tokens();
+        let prompt = self.handle.prompt_tokens();
         let spelled: usize = prompt.iter().map(|&token| width(token, tokenizer)).sum();
         let shown = match &order.prompts[index / order.n] {
             Prompt::Raw(text) => text.chars().count(),

@@ -1,4 +1,4 @@
-//! OpenAI's formats, mapped onto the engine once, for `batch` and for the HTTP door.
+//! OpenAI's formats, mapped onto the engine once, for `batch` and for the HTTP front end.
 //!
 //! A body becomes an [`Order`], which is one request of the engine's for each choice. An [`Answer`]
 //! gathers their events, and writes them whole or as chunks.

@@ -1,4 +1,4 @@
-//! One call at either door, from its headers to its last byte: deadline, span and outcome.
+//! One call at either front end, from its headers to its last byte: deadline, span and outcome.
 
 use std::time::Duration;
 

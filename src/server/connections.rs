@@ -1,4 +1,4 @@
-//! Accepts connections at both doors, and speaks HTTP/2 or HTTP/1.1 on them within fixed buffers.
+//! Accepts connections at both front ends, and speaks HTTP/2 or HTTP/1.1 on them within fixed buffers.
 //!
 //! This drives hyper itself because tonic's server cannot bound a stream's send buffer, close a
 //! connection that never speaks, or report a missed deadline as anything but CANCELLED.
@@ -21,9 +21,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 
-use super::gate::Gate;
 use super::listener::{Accepted, Listener};
 use super::lobby::{Admission, Lobby};
+use super::middleware::Middleware;
 use super::state::State;
 use super::wire::Wire;
 use super::{authority, http};
@@ -52,15 +52,15 @@ pub struct Peer {
 }
 
 #[derive(Clone)]
-pub enum Door {
-    Grpc(Arc<Gate>),
-    Http(Arc<http::Door>),
+pub enum FrontEnd {
+    Grpc(Arc<Middleware>),
+    Http(Arc<http::FrontEnd>),
 }
 
 /// Serves until `until` ends, and then closes every connection. While `sockets` are open, or the
 /// lobby is full, new connections wait in the system's backlog.
 pub async fn serve<T>(
-    doors: Vec<(Listener, Door)>,
+    front_ends: Vec<(Listener, FrontEnd)>,
     state: &Arc<State>,
     sockets: usize,
     until: impl Future<Output = T>,
@@ -76,12 +76,12 @@ pub async fn serve<T>(
             biased;
             outcome = &mut until => break outcome,
             Some(ended) = open.join_next() => ended.ok().and_then(Result::err),
-            (permit, next, door) = accept(&doors, &lobby, accepted as usize), if open.len() < sockets => match next {
+            (permit, next, front_end) = accept(&front_ends, &lobby, accepted as usize), if open.len() < sockets => match next {
                 Ok((socket, address)) => {
                     accepted += 1;
                     let peer = Peer { number: accepted, address };
                     let (wire, lobby) = (Wire::new(socket), Arc::clone(&lobby));
-                    open.spawn(receive(wire, peer, (lobby, permit), door, closing.subscribe()));
+                    open.spawn(receive(wire, peer, (lobby, permit), front_end, closing.subscribe()));
                     None
                 }
                 Err(error) => {
@@ -96,28 +96,30 @@ pub async fn serve<T>(
             quiet_until = Instant::now() + WARN_EVERY;
         }
     };
-    drop((doors, closing));
+    drop((front_ends, closing));
     let _ = timeout(FAREWELL, open.join_all()).await;
     outcome
 }
 
-/// The doors take turns at being asked first, so that a flood at one does not shut the other.
+/// The front ends take turns at being asked first, so that a flood at one does not shut the other.
 async fn accept(
-    doors: &[(Listener, Door)],
+    front_ends: &[(Listener, FrontEnd)],
     lobby: &Lobby,
     turn: usize,
-) -> (Option<OwnedSemaphorePermit>, io::Result<Accepted>, Door) {
+) -> (Option<OwnedSemaphorePermit>, io::Result<Accepted>, FrontEnd) {
     let permit = lobby.enter().await;
-    let (accepted, door) = poll_fn(|context| {
-        for (listener, door) in doors.iter().cycle().skip(turn % doors.len()).take(doors.len()) {
+    let (accepted, front_end) = poll_fn(|context| {
+        for (listener, front_end) in
+            front_ends.iter().cycle().skip(turn % front_ends.len()).take(front_ends.len())
+        {
             if let Poll::Ready(accepted) = listener.poll_accept(context) {
-                return Poll::Ready((accepted, door.clone()));
+                return Poll::Ready((accepted, front_end.clone()));
             }
         }
         Poll::Pending
     })
     .await;
-    (permit, accepted, door)
+    (permit, accepted, front_end)
 }
 
 /// Takes one connection from the lobby to its end. The error says why it was refused.
@@ -125,19 +127,19 @@ async fn receive(
     mut wire: Wire,
     peer: Peer,
     (lobby, permit): (Arc<Lobby>, Option<OwnedSemaphorePermit>),
-    door: Door,
+    front_end: FrontEnd,
     closing: watch::Receiver<()>,
 ) -> Result<(), String> {
-    let admission = lobby.admit(&mut wire, matches!(door, Door::Http(_))).await;
+    let admission = lobby.admit(&mut wire, matches!(front_end, FrontEnd::Http(_))).await;
     drop(permit);
     // The conversation is boxed, so that a connection in the lobby takes little memory.
     match admission {
         Admission::Served { _slot, _memory } => {
-            Box::pin(converse(wire, peer, door, None, closing)).await;
+            Box::pin(converse(wire, peer, front_end, None, closing)).await;
             Ok(())
         }
         Admission::Refused { _slot, refusal } => {
-            let conversation = Box::pin(converse(wire, peer, door, Some(&refusal), closing));
+            let conversation = Box::pin(converse(wire, peer, front_end, Some(&refusal), closing));
             let _ = timeout(REFUSED_LIFE, conversation).await;
             Err(refusal.message().to_owned())
         }
@@ -148,7 +150,7 @@ async fn receive(
 async fn converse(
     wire: Wire,
     peer: Peer,
-    door: Door,
+    front_end: FrontEnd,
     refusal: Option<&Status>,
     mut closing: watch::Receiver<()>,
 ) {
@@ -159,12 +161,12 @@ async fn converse(
             () = refused.notified() => {}
         }
     };
-    match door {
-        Door::Grpc(gate) => {
+    match front_end {
+        FrontEnd::Grpc(middleware) => {
             let service = service_fn(|request| {
                 called.store(true, Relaxed);
                 refusal.inspect(|_| refused.notify_one());
-                let answer = Arc::clone(&gate).answer(request, peer, refusal.cloned());
+                let answer = Arc::clone(&middleware).answer(request, peer, refusal.cloned());
                 async { Ok::<_, Infallible>(answer.await) }
             });
             let socket = wire.into_socket();
@@ -173,11 +175,11 @@ async fn converse(
             let connection = http2_builder().serve_connection(TokioIo::new(socket), service);
             attend(connection, |open| open.graceful_shutdown(), &called, must_end).await;
         }
-        Door::Http(door) => {
+        FrontEnd::Http(front_end) => {
             let control = wire.control();
             let service = service_fn(|request| {
                 called.store(true, Relaxed);
-                door.route(request, peer, control.clone(), refusal.cloned())
+                front_end.route(request, peer, control.clone(), refusal.cloned())
             });
             let mut builder = http1_builder();
             let connection =

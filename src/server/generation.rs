@@ -17,7 +17,7 @@ use super::record::Record;
 use super::state::Loaded;
 use super::workers::Workers;
 use super::{replies, status};
-use queuellm_engine::{Event, Failure, Request, Ticket};
+use queuellm_engine::{Event, Failure, Request, RequestHandle};
 
 /// The first comes soon, so that a caller who must wait learns why.
 pub const FIRST_PROGRESS_AFTER: Duration = Duration::from_secs(1);
@@ -39,7 +39,7 @@ pub struct Order {
 
 /// Where a call's events come from.
 enum Source {
-    Engine(Ticket),
+    Engine(RequestHandle),
     Journal(Box<Attachment>),
 }
 
@@ -70,13 +70,13 @@ pub async fn start<R: From<WireEvent> + Send + 'static>(
         None => submit(request).await.flatten().map(Source::Engine),
     };
     let source = source.inspect_err(|status| call.end_with(status.code()))?;
-    let (terms, accepted) = match &source {
-        Source::Engine(ticket) => {
-            (ticket.terms(), replies::accepted(id, ticket, grammar_id, loaded.engine.info()))
+    let (params, accepted) = match &source {
+        Source::Engine(handle) => {
+            (handle.params(), replies::accepted(id, handle, grammar_id, loaded.engine.info()))
         }
-        Source::Journal(attachment) => (&attachment.summary.opening.terms, attachment.accepted()),
+        Source::Journal(attachment) => (&attachment.summary.opening.params, attachment.accepted()),
     };
-    record.accepted(terms, accepted.prompt_tokens as usize);
+    record.accepted(params, accepted.prompt_tokens as usize);
     if !accepted.grammar_id.is_empty() {
         record.constrained_by(&accepted.grammar_id);
     }
@@ -88,7 +88,7 @@ pub async fn start<R: From<WireEvent> + Send + 'static>(
         let relaying = async {
             send(&outlet, [WireEvent::Accepted(accepted)]).await?;
             match source {
-                Source::Engine(ticket) => relay(ticket, &outlet, &loaded, &mut record).await,
+                Source::Engine(handle) => relay(handle, &outlet, &loaded, &mut record).await,
                 Source::Journal(attachment) => {
                     attachment.relay(&outlet, &loaded, &mut record).await
                 }
@@ -110,7 +110,7 @@ pub async fn start<R: From<WireEvent> + Send + 'static>(
 /// Takes an event only when the last one has gone out, so a backlog stays with the engine, which
 /// has reserved memory for it. Dropping this future cancels the request.
 async fn relay<R: From<WireEvent>>(
-    ticket: Ticket,
+    handle: RequestHandle,
     outlet: &Outlet<R>,
     loaded: &Loaded,
     record: &mut Record,
@@ -118,9 +118,9 @@ async fn relay<R: From<WireEvent>>(
     let tokenizer = loaded.engine.tokenizer();
     let mut progress_due = Instant::now() + FIRST_PROGRESS_AFTER;
     loop {
-        match timeout_at(progress_due, poll_fn(|context| ticket.poll(context))).await {
+        match timeout_at(progress_due, poll_fn(|context| handle.poll(context))).await {
             Err(_) => {
-                let progress = replies::progress(ticket.progress(), ticket.prompt_tokens().len());
+                let progress = replies::progress(handle.progress(), handle.prompt_tokens().len());
                 send(outlet, [progress]).await?;
             }
             Ok(Event::PromptScores { offset, scores }) => {
@@ -132,7 +132,7 @@ async fn relay<R: From<WireEvent>>(
                 send(outlet, replies::deltas(delta, tokenizer)).await?;
             }
             Ok(Event::Finished(finished)) => {
-                drop(ticket);
+                drop(handle);
                 record.finished(&finished);
                 return send(outlet, [replies::finished(&finished)]).await;
             }

@@ -1,6 +1,6 @@
-//! The server's two doors to the engine: gRPC, and OpenAI's API over HTTP.
+//! The server's two front ends to the engine: gRPC, and OpenAI's API over HTTP.
 //!
-//! A gRPC call goes from `connections` through the `gate` to its handler in `service`, and an HTTP
+//! A gRPC call goes from `connections` through the `middleware` to its handler in `service`, and an HTTP
 //! request from `connections` to `http`. What they share is in `state`. This file has the server's
 //! life: listen, start the engine, serve, drain. Its settings are in `queuellm_config`.
 
@@ -11,13 +11,13 @@ mod call;
 mod capacity;
 mod connections;
 mod durable;
-mod gate;
 mod generation;
 mod health;
 mod http;
 mod listener;
 mod lobby;
 mod message;
+mod middleware;
 mod policy;
 mod proto;
 mod record;
@@ -41,10 +41,10 @@ use tokio::time::timeout;
 
 use self::access::Access;
 use self::capacity::Capacity;
-use self::connections::Door;
+use self::connections::FrontEnd;
 use self::durable::Durables;
-use self::gate::Gate;
 use self::listener::Listener;
+use self::middleware::Middleware;
 use self::registry::Registry;
 use self::state::{Loaded, State};
 use queuellm_base::error::{Result, bad_input, failed};
@@ -81,11 +81,11 @@ pub fn serve(settings: Settings, caller_bytes: u64) -> Result<()> {
         .build()
         .map_err(cannot_start)?;
     let outcome = runtime.block_on(async {
-        let gate = Door::Grpc(Arc::new(Gate::new(&state)?));
-        let mut doors = vec![(listen(&state.settings.listen, "listening").await?, gate)];
+        let middleware = FrontEnd::Grpc(Arc::new(Middleware::new(&state)?));
+        let mut front_ends = vec![(listen(&state.settings.listen, "listening").await?, middleware)];
         if let Some(address) = &state.settings.http {
-            let door = Door::Http(Arc::new(http::Door::new(&state)));
-            doors.push((listen(address, "listening for HTTP").await?, door));
+            let front_end = FrontEnd::Http(Arc::new(http::FrontEnd::new(&state)));
+            front_ends.push((listen(address, "listening for HTTP").await?, front_end));
         }
 
         // A plain thread, which a signal during a long download need not wait for.
@@ -94,7 +94,8 @@ pub fn serve(settings: Settings, caller_bytes: u64) -> Result<()> {
             .name("start".into())
             .spawn(move || done.send(load(&settings, &state_dir, caller_bytes, files)).is_ok())
             .map_err(cannot_start)?;
-        connections::serve(doors, &state, starting.sockets, live(&state, loading, signalled)).await
+        connections::serve(front_ends, &state, starting.sockets, live(&state, loading, signalled))
+            .await
     });
     runtime.shutdown_timeout(LAST_WAIT);
     outcome

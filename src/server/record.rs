@@ -10,7 +10,7 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 use super::call::Call;
 use super::state::Loaded;
 use super::status;
-use queuellm_engine::{Finished, Prompt, Request, Terms};
+use queuellm_engine::{Finished, Prompt, Request, ResolvedParams};
 use queuellm_telemetry::metrics::{RequestMetrics, RequestRecord};
 
 /// Reports to the metrics when it is dropped, however the request ended.
@@ -59,11 +59,11 @@ impl Record {
     }
 
     /// Once for each prompt of the call.
-    pub fn accepted(&mut self, terms: &Terms, prompt_tokens: usize) {
+    pub fn accepted(&mut self, params: &ResolvedParams, prompt_tokens: usize) {
         if self.figures.input_tokens == 0 {
             // Attributes have no unsigned type, so the seed keeps its bits.
-            self.call.span.set_attribute("gen_ai.request.seed", terms.sampler.seed.cast_signed());
-            self.call.span.set_attribute("gen_ai.request.max_tokens", i64::from(terms.max_tokens));
+            self.call.span.set_attribute("gen_ai.request.seed", params.sampler.seed.cast_signed());
+            self.call.span.set_attribute("gen_ai.request.max_tokens", i64::from(params.max_tokens));
         }
         self.figures.input_tokens += prompt_tokens;
     }

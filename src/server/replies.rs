@@ -4,7 +4,8 @@ use super::proto::{self, constrain_response, generate_response::Event};
 use super::registry::Entry;
 use super::state::Loaded;
 use queuellm_engine::{
-    Delta, FinishReason, Finished, ModelInfo, Phase, Progress, Scored, Stats, Terms, Ticket,
+    Delta, FinishReason, Finished, ModelInfo, Phase, Progress, RequestHandle, ResolvedParams,
+    Scored, Stats,
 };
 use queuellm_grammar::Format;
 use queuellm_text::{TokenId, Tokenizer};
@@ -37,25 +38,25 @@ impl From<Event> for proto::ConstrainResponse {
 
 pub fn accepted(
     request_id: String,
-    ticket: &Ticket,
+    handle: &RequestHandle,
     grammar_id: Option<String>,
     model: &ModelInfo,
 ) -> proto::Accepted {
     proto::Accepted {
         request_id,
-        seed: Some(ticket.seed()),
+        seed: Some(handle.seed()),
         model_fingerprint: model.fingerprint.clone(),
         grammar_id: grammar_id.unwrap_or_default(),
         numerics_id: model.numerics_id.clone(),
-        prompt_tokens: count(ticket.prompt_tokens().len()),
-        max_tokens: count(ticket.max_tokens()),
-        date: date(ticket.terms()),
+        prompt_tokens: count(handle.prompt_tokens().len()),
+        max_tokens: count(handle.max_tokens()),
+        date: date(handle.params()),
         ..Default::default()
     }
 }
 
-pub fn date(terms: &Terms) -> String {
-    terms.date.map(|date| date.to_string()).unwrap_or_default()
+pub fn date(params: &ResolvedParams) -> String {
+    params.date.map(|date| date.to_string()).unwrap_or_default()
 }
 
 pub fn progress(progress: Progress, prompt_tokens: usize) -> Event {

@@ -25,11 +25,12 @@ impl Inference {
     }
 }
 
-/// The message, and what the gate attached to it.
+/// The message, and what the middleware attached to it.
 fn open<T>(request: Request<T>) -> Result<(T, Arc<Call>, MessageMemory), Status> {
     let (_, mut extensions, message) = request.into_parts();
     let attached = extensions.remove().zip(extensions.remove());
-    let (call, memory) = attached.ok_or_else(|| Status::internal("the call skipped the gate"))?;
+    let (call, memory) =
+        attached.ok_or_else(|| Status::internal("the call skipped the middleware"))?;
     Ok((message, call, memory))
 }
 

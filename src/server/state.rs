@@ -1,4 +1,4 @@
-//! What all calls share, at either door, and where the server is in its life.
+//! What all calls share, at either front end, and where the server is in its life.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};

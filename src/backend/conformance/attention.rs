@@ -54,7 +54,7 @@ impl<'a, B: Backend> Cache<'a, B> {
         let segment = Segment {
             rows: 0..tokens.len(),
             first_slot: 0,
-            trunk: tokens.len(),
+            committed: tokens.len(),
             parents: Vec::new(),
         };
         Pass::new(self.backend, self.shape, tokens).store(&mut [(&segment, 0, &mut self.pages)]);
@@ -68,11 +68,12 @@ impl<'a, B: Backend> Cache<'a, B> {
     fn grow(
         &mut self,
         first_slot: usize,
-        trunk: usize,
+        committed: usize,
         parents: &[u32],
         new: &[Token],
     ) -> Vec<f32> {
-        let segment = Segment { rows: 0..new.len(), first_slot, trunk, parents: parents.to_vec() };
+        let segment =
+            Segment { rows: 0..new.len(), first_slot, committed, parents: parents.to_vec() };
         attend(self.backend, self.shape, new, &mut [(&segment, 0, &mut self.pages)])
     }
 }
@@ -215,10 +216,10 @@ pub fn attention_does_not_depend_on_chunks_or_neighbours(backend: &impl Backend)
         let mut first_slot = 0;
         for len in [1, 2, 3, 4, 5, 47, 1, 1, 1, 68, 1, 6] {
             let chunk = first_slot..first_slot + len;
-            let theirs = Segment { rows: 0..2, first_slot: 0, trunk: 2, parents: Vec::new() };
+            let theirs = Segment { rows: 0..2, first_slot: 0, committed: 2, parents: Vec::new() };
             // A chain is a tree too.
             let parents = chunk.clone().map(|slot| (slot as u32).wrapping_sub(1)).collect();
-            let ours = Segment { rows: 2..2 + len, first_slot, trunk: first_slot, parents };
+            let ours = Segment { rows: 2..2 + len, first_slot, committed: first_slot, parents };
             let both =
                 &mut [(&theirs, 0, &mut neighbour.pages[..]), (&ours, 0, &mut cache.pages[..])];
             let out =
@@ -233,36 +234,41 @@ pub fn attention_does_not_depend_on_chunks_or_neighbours(backend: &impl Backend)
 pub fn a_tree_node_attends_as_a_plain_position(backend: &impl Backend) {
     const NODES: usize = 90;
     let random = &mut Random::new(3);
-    for (shape, trunk) in shapes().into_iter().zip([1, 60, 29, 123, 62, 31, 5]) {
-        let all = tokens(shape, trunk + NODES + 1, random);
+    for (shape, committed) in shapes().into_iter().zip([1, 60, 29, 123, 62, 31, 5]) {
+        let all = tokens(shape, committed + NODES + 1, random);
         // Near parents make paths that cross pages and blocks; far ones make a bushy tree.
         let back = |j: usize| 1 + random.below((j + 1).min(if j % 7 == 6 { NODES } else { 4 }));
-        let parents: Vec<_> =
-            (0..NODES).map(back).zip(trunk..).map(|(back, slot)| (slot - back) as u32).collect();
+        let parents: Vec<_> = (0..NODES)
+            .map(back)
+            .zip(committed..)
+            .map(|(back, slot)| (slot - back) as u32)
+            .collect();
         let (mut tree, mut plain) = (Cache::new(backend, shape), Cache::new(backend, shape));
-        plain.fill(&all[..trunk]);
-        // The tree grows in two steps, as a draft's does; the first also brings the trunk.
-        let middle = trunk + NODES - 9;
-        let mut out = tree.grow(0, trunk, &parents[..NODES - 9], &all[..middle]);
-        out.extend(tree.grow(middle, trunk, &parents, &all[middle..trunk + NODES]));
+        plain.fill(&all[..committed]);
+        // The tree grows in two steps, as a draft's does; the first also brings the committed prefix.
+        let middle = committed + NODES - 9;
+        let mut out = tree.grow(0, committed, &parents[..NODES - 9], &all[..middle]);
+        out.extend(tree.grow(middle, committed, &parents, &all[middle..committed + NODES]));
 
         let mut path = Vec::new();
-        for node in trunk..trunk + NODES {
-            let up = |&slot: &usize| Some(parents[slot - trunk] as usize).filter(|&up| up >= trunk);
+        for node in committed..committed + NODES {
+            let up = |&slot: &usize| {
+                Some(parents[slot - committed] as usize).filter(|&up| up >= committed)
+            };
             let last =
                 std::mem::replace(&mut path, std::iter::successors(Some(node), up).collect());
             path.reverse();
             let kept = path.iter().zip(&last).take_while(|(a, b)| a == b).count();
             let new: Vec<_> = path[kept..].iter().map(|&slot| all[slot].clone()).collect();
-            let expected = plain.extend(trunk + kept, &new);
+            let expected = plain.extend(committed + kept, &new);
             let expected = rows(shape, &expected, new.len() - 1..new.len());
             let what = format!("{shape:?}, slot {node}");
             assert_same_bits(rows(shape, &out, node..node + 1), expected, &what);
         }
 
-        let moves: Vec<_> = path.iter().copied().zip(trunk..).collect();
+        let moves: Vec<_> = path.iter().copied().zip(committed..).collect();
         backend.move_slots(shape, &mut tree.pages, &moves);
-        let (position, next) = (trunk + path.len(), &all[trunk + NODES..]);
+        let (position, next) = (committed + path.len(), &all[committed + NODES..]);
         assert_same_bits(
             &tree.extend(position, next),
             &plain.extend(position, next),
@@ -272,18 +278,18 @@ pub fn a_tree_node_attends_as_a_plain_position(backend: &impl Backend) {
 }
 
 pub fn attention_does_not_depend_on_spans_or_where_pages_lie<B: Backend>(backend: &B) {
-    // The new rows are the trunk's last tokens, which straddle a cut, and then a tree.
+    // The new rows are the committed prefix's last tokens, which straddle a cut, and then a tree.
     const STORED: usize = 189;
-    const TRUNK: usize = 194;
+    const COMMITTED: usize = 194;
     let parents = [193, 193, 194, 195, 195, 197];
     let segment =
-        Segment { rows: 0..11, first_slot: STORED, trunk: TRUNK, parents: parents.into() };
+        Segment { rows: 0..11, first_slot: STORED, committed: COMMITTED, parents: parents.into() };
     for shape in shapes() {
-        let tokens = tokens(shape, TRUNK + parents.len(), &mut Random::new(5));
+        let tokens = tokens(shape, COMMITTED + parents.len(), &mut Random::new(5));
         let (old, new) = tokens.split_at(STORED);
         let [mut whole, mut cut] = [(); 2].map(|()| Cache::new(backend, shape));
         whole.fill(old);
-        let expected = whole.grow(STORED, TRUNK, &parents, new);
+        let expected = whole.grow(STORED, COMMITTED, &parents, new);
 
         // Pages that are saved and loaded again take more slots, and are then saved once more.
         let len = backend.saved_page_bytes(shape);
@@ -303,7 +309,7 @@ pub fn attention_does_not_depend_on_spans_or_where_pages_lie<B: Backend>(backend
         }
 
         let seen = segment.pages_seen(shape.window);
-        let last = TRUNK / (SPAN_PAGES * PAGE_SLOTS) * SPAN_PAGES;
+        let last = COMMITTED / (SPAN_PAGES * PAGE_SLOTS) * SPAN_PAGES;
         for (first, step, read_every) in
             [(0, 1, 1), (0, 2, 2), (seen.start, 1, 3), (seen.start, 9, 1)]
         {
@@ -325,18 +331,23 @@ pub fn attention_does_not_depend_on_spans_or_where_pages_lie<B: Backend>(backend
 
 /// A backend may share out a long context in ways that it does not a short one.
 pub fn a_long_context_attends_as_its_blocks_do<B: Backend>(backend: &B) {
-    const TRUNK: usize = 21 * SPAN_PAGES * PAGE_SLOTS + 3;
-    let parents = vec![TRUNK as u32 - 1; 2];
-    let segment = Segment { rows: 0..2, first_slot: TRUNK, trunk: TRUNK, parents };
+    const COMMITTED: usize = 21 * SPAN_PAGES * PAGE_SLOTS + 3;
+    let parents = vec![COMMITTED as u32 - 1; 2];
+    let segment = Segment { rows: 0..2, first_slot: COMMITTED, committed: COMMITTED, parents };
     for shape in [AttentionShape::new(3, 3, 8), AttentionShape::new(7, 7, 2)] {
-        let tokens = tokens(shape, TRUNK + 2, &mut Random::new(8));
+        let tokens = tokens(shape, COMMITTED + 2, &mut Random::new(8));
         let mut cache = Cache::with_room(backend, shape, tokens.len());
-        cache.fill(&tokens[..TRUNK]);
-        let whole = cache.grow(TRUNK, TRUNK, &segment.parents, &tokens[TRUNK..]);
-        assert_close(rows(shape, &whole, 0..1), &reference(shape, &tokens[..=TRUNK]), 1e-5, "long");
+        cache.fill(&tokens[..COMMITTED]);
+        let whole = cache.grow(COMMITTED, COMMITTED, &segment.parents, &tokens[COMMITTED..]);
+        assert_close(
+            rows(shape, &whole, 0..1),
+            &reference(shape, &tokens[..=COMMITTED]),
+            1e-5,
+            "long",
+        );
 
         let (pages, mut pass) =
-            (held::<B>(&cache.pages), Pass::new(backend, shape, &tokens[TRUNK..]));
+            (held::<B>(&cache.pages), Pass::new(backend, shape, &tokens[COMMITTED..]));
         for first in (0..pages.len()).step_by(SPAN_PAGES) {
             pass.attend(&[span(&segment, &pages, 0, first..pages.len().min(first + SPAN_PAGES))]);
         }
@@ -351,7 +362,7 @@ pub fn sequences_may_share_pages<B: Backend>(backend: &B) {
         let tokens = tokens(shape, PREFIX + 5, &mut Random::new(6));
         let (prefix, new) = tokens.split_at(PREFIX);
         let segments = [0..2, 2..5].map(|rows| Segment {
-            trunk: PREFIX + rows.len(),
+            committed: PREFIX + rows.len(),
             rows,
             first_slot: PREFIX,
             parents: Vec::new(),

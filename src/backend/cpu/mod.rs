@@ -58,7 +58,7 @@ impl Backend for Cpu {
         format!("cpu-{}-kv{}-v{KERNEL_VERSION}", self.isa.name(), kv_type.name())
     }
 
-    fn set_effort(&self, share: f64) -> f64 {
+    fn set_thread_share(&self, share: f64) -> f64 {
         let threads = self.pool.threads();
         let woken = ((share * threads as f64).ceil() as usize).clamp(1, threads);
         self.pool.wake_at_most(woken - 1);

@@ -6,7 +6,7 @@ use super::buffer::{Buffer, HostMemory};
 use super::device::Memory;
 use super::driver::{Address, Grid};
 use super::kernels::{Attention, Moves, PageLayout, Store, WARP};
-use super::mail::address_words;
+use super::staging::address_words;
 use super::{Cuda, Rows};
 use crate::{AttentionShape, CARRY, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, Segment, Span};
 use queuellm_base::error::Result;
@@ -53,15 +53,15 @@ fn slot_words(pages: &[Memory], slot: usize, row: usize) -> [u32; 4] {
 
 /// The position of each row of a segment.
 fn positions(segment: &Segment) -> impl Iterator<Item = usize> {
-    let Segment { ref rows, first_slot, trunk, ref parents } = *segment;
+    let Segment { ref rows, first_slot, committed, ref parents } = *segment;
     let mut of_nodes: Vec<usize> = Vec::with_capacity(parents.len());
     for &parent in parents {
-        // A tree with no trunk has a root whose parent wraps around.
-        let above = (parent as usize).checked_sub(trunk).and_then(|node| of_nodes.get(node));
-        of_nodes.push(above.map_or(trunk, |position| position + 1));
+        // A tree with no committed prefix has a root whose parent wraps around.
+        let above = (parent as usize).checked_sub(committed).and_then(|node| of_nodes.get(node));
+        of_nodes.push(above.map_or(committed, |position| position + 1));
     }
     let slots = first_slot..first_slot + rows.len();
-    slots.map(move |slot| slot.checked_sub(trunk).map_or(slot, |node| of_nodes[node]))
+    slots.map(move |slot| slot.checked_sub(committed).map_or(slot, |node| of_nodes[node]))
 }
 
 /// Saved pages that follow each other in a buffer, and so cross the bus in one copy.
@@ -74,7 +74,7 @@ fn saved_runs<'a>(spans: &[Span<'a, Cuda>], page_len: usize) -> Vec<Saved<'a>> {
     let mut runs: Vec<Saved<'a>> = Vec::new();
     for page in spans.iter().flat_map(|span| span.pages) {
         let PageRef::Read { buffer, start } = *page else { continue };
-        let Buffer::Host(host) = buffer else { unreachable!("only weights are pinned") };
+        let Buffer::Host(host) = buffer else { unreachable!("only weights are resident") };
         match runs.last_mut() {
             Some(run) if std::ptr::eq(run.host, host) && run.bytes.end == start => {
                 run.bytes.end += page_len
@@ -103,7 +103,7 @@ impl Table {
         let (mut rows, mut longest) = (0, 0);
         for &Span { segment, first_page, pages: own_pages, opens, closes } in spans {
             let page_zero = (pages.len() / 2).wrapping_sub(first_page);
-            let slot_zero = parents.len().wrapping_sub(segment.trunk);
+            let slot_zero = parents.len().wrapping_sub(segment.committed);
             let held = first_page * PAGE_SLOTS..(first_page + own_pages.len()) * PAGE_SLOTS;
             for (index, position) in positions(segment).enumerate() {
                 let earliest =
@@ -115,7 +115,7 @@ impl Table {
                     segment.rows.start + index,
                     segment.first_slot + index,
                     position,
-                    segment.trunk,
+                    segment.committed,
                 ];
                 let view =
                     [seen.start, seen.end, page_zero, slot_zero, opens.into(), closes.into()];
@@ -209,7 +209,7 @@ impl Cuda {
         };
         let len = runs.iter().map(|run| run.bytes.len()).sum();
         let work = |table| self.attend_table(shape, &table, [q.address(), carry, out]);
-        self.landing.borrow_mut().receive(len, send, work)
+        self.ring.borrow_mut().receive(len, send, work)
     }
 
     fn attend_table(

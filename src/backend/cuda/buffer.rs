@@ -14,7 +14,7 @@ use queuellm_io::Placing;
 const PART_ALIGNMENT: usize = 256;
 /// Kernels load whole words around a block, and so a few bytes beyond the last one.
 const OVERREAD: usize = 16;
-/// Packed pins share allocations of up to this size.
+/// Packed bands share allocations of up to this size.
 const STRETCH_BYTES: u64 = 256 * MIB;
 
 /// What a part of `len` bytes takes on the device.
@@ -102,7 +102,7 @@ impl Drop for HostMemory {
 }
 
 /// Parts of a host buffer, kept on the device under the offsets that they had there.
-pub struct Pin {
+pub struct ResidentBand {
     parts: Vec<(Range<usize>, Address)>,
     memory: Arc<Memory>,
     /// Where it ends in that memory.
@@ -113,7 +113,7 @@ pub fn padded_sum(parts: &[Range<usize>]) -> usize {
     parts.iter().map(|part| padded(part.len())).sum()
 }
 
-impl Pin {
+impl ResidentBand {
     pub fn footprint(parts: &[Range<usize>]) -> u64 {
         Memory::footprint(padded_sum(parts))
     }
@@ -153,12 +153,12 @@ impl Pin {
         }
         let (part, address) =
             &self.parts[self.parts.partition_point(|(part, _)| part.end < bytes.end)];
-        assert!(part.start <= bytes.start, "those bytes were not pinned");
+        assert!(part.start <= bytes.start, "those bytes are not resident");
         address + (bytes.start - part.start) as u64
     }
 }
 
-impl Drop for Pin {
+impl Drop for ResidentBand {
     /// The bus may fill its place next.
     fn drop(&mut self) {
         self.memory.device.settle();
@@ -177,7 +177,7 @@ pub fn lay_out(parts: &[Range<usize>], mut start: Address) -> Vec<(Range<usize>,
 pub enum Buffer {
     Host(HostMemory),
     /// The host sees no bytes of it.
-    Device(Pin),
+    Device(ResidentBand),
 }
 
 impl Deref for Buffer {

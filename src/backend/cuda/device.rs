@@ -21,7 +21,7 @@ pub struct Device {
     pub compute: Stream,
     /// Brings weights and saved pages.
     pub bus: Stream,
-    /// The account of `--gpu-memory`. Everything but pins reserves here, and pins borrow the rest.
+    /// The account of `--gpu-memory`. Resident weights borrow what nothing else has reserved here.
     pub ledger: Arc<Ledger>,
     /// What the driver reported as free and then would not give.
     lost: Mutex<Reservation>,
@@ -95,10 +95,10 @@ impl Device {
         })
     }
 
-    /// Shrinks the budget, which drops pins. False if nothing is spare.
+    /// Shrinks the budget, which drops resident weights. False if nothing is spare.
     fn give_up(&self, bytes: u64) -> bool {
         let mut lost = self.lost.lock();
-        // In growing steps, since spare memory that no pin holds yet frees nothing.
+        // In growing steps, since spare memory that no weight holds yet frees nothing.
         let more = bytes.max(lost.bytes() / 4).min(self.ledger.available());
         let total = lost.bytes() + more;
         more > 0 && lost.resize(total).is_ok()
@@ -141,7 +141,7 @@ impl Memory {
     }
 
     /// Memory that no queued work uses, and that the caller has reserved. If the driver has less than
-    /// the ledger says, pins make way.
+    /// the ledger says, resident weights make way.
     fn fresh(device: &Arc<Device>, len: usize) -> Result<Self> {
         let bytes = Self::footprint(len);
         loop {

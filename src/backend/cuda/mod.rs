@@ -5,10 +5,10 @@ mod buffer;
 mod device;
 mod driver;
 mod kernels;
-mod landing;
-mod mail;
 mod product;
+mod ring;
 mod rows;
+mod staging;
 #[cfg(test)]
 pub mod tests;
 
@@ -16,14 +16,14 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use buffer::{Buffer, HostMemory, Pin};
+use buffer::{Buffer, HostMemory, ResidentBand};
 use device::{Device, Memory, Scratch};
 use driver::{Address, Context};
 use kernels::{Kernels, PTX};
-use landing::Landing;
-use mail::Mail;
 use product::Operand;
+use ring::DeviceRing;
 use rows::Rows;
+use staging::Staging;
 
 use super::{AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, Segment, Span};
 use queuellm_base::error::{Result, bad_input};
@@ -42,8 +42,8 @@ const DRIVER_GROWTH: u64 = 32 * MIB;
 
 pub struct Cuda {
     kernels: Kernels,
-    landing: RefCell<Landing>,
-    mail: RefCell<Mail>,
+    ring: RefCell<DeviceRing>,
+    staging: RefCell<Staging>,
     sums: RefCell<Scratch>,
     expanded: RefCell<Scratch>,
     device: Arc<Device>,
@@ -52,7 +52,7 @@ pub struct Cuda {
 impl Cuda {
     /// The device memory that it needs for itself: the ring, products' scratch, tables, and what it recycles.
     pub const SCRATCH_BYTES: u64 =
-        (landing::RING_BYTES + product::SCRATCH_BYTES) as u64 + 2 * MIB + device::RECYCLED_BYTES;
+        (ring::RING_BYTES + product::SCRATCH_BYTES) as u64 + 2 * MIB + device::RECYCLED_BYTES;
 
     /// Why this machine plainly has no GPU, if so.
     pub fn absence() -> Option<&'static str> {
@@ -79,8 +79,8 @@ impl Cuda {
         let device = Device::new(context, budget.unwrap_or(free - LEFT_FREE.min(free / 4)))?;
         Ok(Self {
             kernels,
-            landing: Landing::new(&device).into(),
-            mail: Mail::new(&device)?.into(),
+            ring: DeviceRing::new(&device).into(),
+            staging: Staging::new(&device)?.into(),
             sums: RefCell::default(),
             expanded: RefCell::default(),
             device,
@@ -100,7 +100,7 @@ impl Cuda {
     }
 
     fn table(&self, words: &[u32]) -> Result<Address> {
-        self.mail.borrow_mut().table(&self.kernels, words)
+        self.staging.borrow_mut().table(&self.kernels, words)
     }
 }
 
@@ -130,14 +130,14 @@ impl Backend for Cuda {
         Some(DeviceMemory {
             ledger: Arc::clone(&self.device.ledger),
             scratch_bytes: Self::SCRATCH_BYTES,
-            footprint: Pin::footprint,
-            copy: Pin::copy,
+            footprint: ResidentBand::footprint,
+            copy: ResidentBand::copy,
         })
     }
 
     fn finish(&self) -> Result<Duration> {
         self.device.settle();
-        self.device.attempt(|| self.landing.borrow_mut().take_busy())
+        self.device.attempt(|| self.ring.borrow_mut().take_busy())
     }
 
     fn buffer_allocator(&self) -> Box<dyn Fn(usize) -> Result<Buffer> + Send + Sync> {
@@ -174,12 +174,12 @@ impl Backend for Cuda {
     }
 
     fn overhead_bytes(&self, _shape: AttentionShape) -> u64 {
-        mail::MAIL_BYTES + DRIVER_GROWTH + 3 * Arena::OVERHEAD_BYTES
+        staging::STAGING_BYTES + DRIVER_GROWTH + 3 * Arena::OVERHEAD_BYTES
     }
 
     fn upload(&self, values: &[f32], cols: usize, out: &mut Rows) {
         let to = out.reshape(values.len() / cols, cols);
-        self.queue(|| self.mail.borrow_mut().send(&self.kernels, values, f32::to_ne_bytes, to));
+        self.queue(|| self.staging.borrow_mut().send(&self.kernels, values, f32::to_ne_bytes, to));
     }
 
     fn download<'a>(&self, rows: &'a mut Rows) -> Result<&'a [f32]> {

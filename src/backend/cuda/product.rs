@@ -160,24 +160,24 @@ impl Cuda {
         self.kernels.prepare.launch(&self.device, Grid::each_row(x.rows, x.cols), arguments)
     }
 
-    /// Queues `work` on a band, after its copy if it is not pinned on the device.
+    /// Queues `work` on a band, after its copy if it is not resident on the device.
     fn with_band(
         &self,
         band: &Band<'_, Buffer>,
         work: impl FnOnce(Arrived<'_>) -> Result<()>,
     ) -> Result<()> {
-        let (parts, mut landing) = (band.parts(0..band.rows.len()), self.landing.borrow_mut());
+        let (parts, mut ring) = (band.parts(0..band.rows.len()), self.ring.borrow_mut());
         let work = |parts| work(Arrived { band, parts });
         match band.buffer {
-            Buffer::Device(pin) => {
-                landing.receive(0, |_| Ok(parts.map(|part| pin.address(&part))), work)
+            Buffer::Device(resident_band) => {
+                ring.receive(0, |_| Ok(parts.map(|part| resident_band.address(&part))), work)
             }
             Buffer::Host(host) => {
                 let send = |start| {
                     let placed = lay_out(&parts, start);
                     host.send(placed.iter().cloned()).map(|()| [0, 1, 2].map(|i| placed[i].1))
                 };
-                landing.receive(padded_sum(&parts), send, work)
+                ring.receive(padded_sum(&parts), send, work)
             }
         }
     }

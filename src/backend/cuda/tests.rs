@@ -130,9 +130,9 @@ fn a_buffer_is_refilled_only_after_its_copy() {
 
 #[test]
 #[ignore = "needs g++ or a GPU"]
-fn an_upload_may_be_larger_than_the_mail() {
+fn an_upload_may_be_larger_than_the_staging_buffers() {
     let cuda = open();
-    let values = Random::new(4).floats(mail::MAIL_BYTES as usize / 4 + 1001);
+    let values = Random::new(4).floats(staging::STAGING_BYTES as usize / 4 + 1001);
     let rows = conformance::upload(&cuda, &values, 1);
     assert_same_bits(&conformance::download(&cuda, rows), &values, "a large upload");
 }

@@ -92,7 +92,7 @@ impl Mlx {
     fn new(device: Device, tiling: Tiling) -> Result<Self> {
         mlx_rs::memory::set_cache_limit(tiling.cache_bytes)?;
         if let Some(bytes) = device.working_set {
-            // Otherwise Metal may have to make the pins resident again in each pass.
+            // Otherwise Metal may have to wire the weights again in each pass.
             mlx_rs::memory::set_wired_limit(bytes as usize)?;
         }
         let progress = Arc::default();

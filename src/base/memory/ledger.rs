@@ -2,7 +2,7 @@
 //!
 //! Two sums are kept under the limit. *Promised* bytes are spoken for, so a request that was admitted
 //! can always finish. *Claimed* bytes are the part of the promises that is in use now. The rest is
-//! spare: pinned weights borrow it, and give it back before a claim returns.
+//! spare: resident weights borrow it, and give it back before a claim returns.
 
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};

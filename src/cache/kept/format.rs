@@ -80,7 +80,7 @@ pub fn decode(file: &DiskFile, layout: KvLayout, parent: Key) -> Option<(Vec<Rec
     let is_ours = rest.take(16)? == parent.0
         && [rest.count()?, rest.count()?] == [layout.layers, layout.saved_bytes];
     let pages = rest.count().filter(|pages| (1..=MOST_PAGES).contains(pages))?;
-    let size = data_offset(len) + pages as u64 * layout.saved_stack_bytes();
+    let size = data_offset(len) + pages as u64 * layout.saved_block_bytes();
     if !is_known || !is_ours || file.size().ok()? != size {
         return None;
     }
@@ -151,7 +151,7 @@ mod tests {
         let (file, _) = crate::file::create_unfinished(folder.path()).unwrap();
         file.write(0, &bytes).and_then(|()| file.set_size(2 * 4096)).unwrap();
         let shape = AttentionShape::new(1, 1, 16);
-        let layout = KvLayout { shape, layers: 1, stack_bytes: 4096, saved_bytes: 4096 };
+        let layout = KvLayout { shape, layers: 1, block_bytes: 4096, saved_bytes: 4096 };
         let (records, offset) = decode(&file, layout, root).unwrap();
         let Record { tokens, scores, checksums } = &records[0];
         assert_eq!((&tokens[..], scores.at(0), checksums[0]), (&[7, 8][..], &[(7, -0.5)][..], 99));

@@ -108,7 +108,7 @@ impl Kept {
     ) -> io::Result<Vec<(Record, Place)>> {
         let KvLayout { layers, saved_bytes, .. } = self.layout;
         let offset = format::data_offset(format::encode(self.layout, parent, &records).len() - 8);
-        let size = offset + records.len() as u64 * self.layout.saved_stack_bytes();
+        let size = offset + records.len() as u64 * self.layout.saved_block_bytes();
         let path = self.path(parent.then(&records[0].tokens), purpose);
         if is_newer(&path) {
             return Err(io::Error::other(format!("{} has a newer version", path.display())));
@@ -232,7 +232,7 @@ mod tests {
     fn version_1_is_read_and_written() {
         let folder = tempfile::tempdir().unwrap();
         let shape = AttentionShape::new(1, 1, 16);
-        let layout = KvLayout { shape, layers: 2, stack_bytes: 8192, saved_bytes: 4096 };
+        let layout = KvLayout { shape, layers: 2, block_bytes: 8192, saved_bytes: 4096 };
         let kept = Kept {
             folder: folder.path().into(),
             direct: false,

@@ -1,6 +1,6 @@
 //! All of a model's pages: the memory and the disk that they take, and who shares them.
 
-mod room;
+mod eviction;
 mod sharing;
 
 use std::cell::RefCell;
@@ -8,26 +8,26 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use room::Prices;
+pub use eviction::EvictionCosts;
 pub use sharing::Sealed;
 
 use super::catalog::{Catalog, Key};
 use super::file::{Place, sweep_unfinished};
 use super::kept::{self, Kept, format};
-use super::open::new_stack;
+use super::open::new_block;
 use super::reader::Reader;
 use super::spill::Spill;
 use super::{KvLayout, KvSettings};
+use eviction::EvictionPolicy;
 use queuellm_backend::Backend;
 use queuellm_base::error::{Error, Result, failed};
 use queuellm_base::memory::{Ledger, Region, Reservation};
 use queuellm_io::WeightFiles;
-use room::Outlook;
 
 /// Expired files are looked for ten times in their lifetime, within these bounds.
 const EXPIRY_CHECKS: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(600)];
 
-/// How much the pool holds, in stacks: one page of every layer.
+/// How much the pool holds, in blocks: one page of every layer.
 #[derive(Debug, Clone, Copy)]
 pub struct Usage {
     /// In memory, full, and in use.
@@ -54,17 +54,17 @@ pub struct Pool<B: Backend> {
     reader: Option<Reader<B>>,
     /// One saved page.
     staging: Region,
-    /// The stacks that sequences hold open.
+    /// The blocks that sequences hold open.
     open: usize,
-    /// Stacks that stay promised, so that any one request can finish alone.
+    /// Blocks that stay promised, so that any one request can finish alone.
     floor: usize,
     sequences_made: u64,
     has_lost_pages: bool,
     /// Where the last damaged page began.
     pub(super) last_loss: String,
     has_warned_of_keeping: bool,
-    outlook: Outlook,
-    stack_memory: Reservation,
+    policy: EvictionPolicy,
+    block_memory: Reservation,
     /// For scores, and for the entries of idle pages. Requests pay for those of busy ones.
     catalog_memory: Reservation,
     /// Promised for good, and claimed while there is a reader.
@@ -107,16 +107,16 @@ impl<B: Backend> Pool<B> {
             has_lost_pages: false,
             last_loss: String::new(),
             has_warned_of_keeping: false,
-            outlook: Outlook::new(ledger.limit()),
-            stack_memory: ledger.empty(),
+            policy: EvictionPolicy::new(ledger.limit()),
+            block_memory: ledger.empty(),
             catalog_memory: ledger.empty(),
             buffer_memory,
         })))
     }
 
-    /// Counts stacks in another ledger, before there are any.
-    pub fn hold_stacks_in(&mut self, ledger: &Arc<Ledger>) {
-        (self.outlook, self.stack_memory) = (Outlook::new(ledger.limit()), ledger.empty());
+    /// Counts blocks in another ledger, before there are any.
+    pub fn hold_blocks_in(&mut self, ledger: &Arc<Ledger>) {
+        (self.policy, self.block_memory) = (EvictionPolicy::new(ledger.limit()), ledger.empty());
     }
 
     pub fn usage(&self) -> Usage {
@@ -131,27 +131,27 @@ impl<B: Backend> Pool<B> {
         }
     }
 
-    /// The memory that is promised to stacks.
+    /// The memory that is promised to blocks.
     pub fn held_bytes(&self) -> u64 {
-        self.stack_memory.bytes()
+        self.block_memory.bytes()
     }
 
     /// What it keeps promised, whatever it is asked to give up.
     pub fn floor_bytes(&self) -> u64 {
-        self.floor as u64 * self.layout.stack_bytes
+        self.floor as u64 * self.layout.block_bytes
     }
 
     pub fn resident_bytes(&self) -> u64 {
-        self.live_stacks() as u64 * self.layout.stack_bytes
+        self.live_blocks() as u64 * self.layout.block_bytes
     }
 
     pub fn spilled_bytes(&self) -> u64 {
-        self.spill.used() as u64 * self.layout.saved_stack_bytes()
+        self.spill.used() as u64 * self.layout.saved_block_bytes()
     }
 
     /// The most that a pass reads.
     pub fn streamed_bytes(&self) -> u64 {
-        self.catalog.census().streamed as u64 * self.layout.saved_stack_bytes()
+        self.catalog.census().streamed as u64 * self.layout.saved_block_bytes()
     }
 
     /// Removes expired files if that is due, and says how soon to call again.
@@ -223,11 +223,11 @@ impl<B: Backend> Pool<B> {
         old.iter().filter(|old| old.is_spill()).for_each(|old| self.spill.free(old));
     }
 
-    /// A new stack with what a page holds, for which there must be room. `None` if it was damaged.
+    /// A new block with what a page holds, for which there must be room. `None` if it was damaged.
     fn copy_of(&mut self, key: Key) -> Result<Option<Vec<B::Page>>> {
         let shape = self.layout.shape;
-        let mut stack = new_stack(&*self.backend, self.layout)?;
-        for (layer, page) in stack.iter_mut().enumerate() {
+        let mut block = new_block(&*self.backend, self.layout)?;
+        for (layer, page) in block.iter_mut().enumerate() {
             let entry = &self.catalog[key];
             if !entry.save(&*self.backend, shape, layer, &self.meter, &mut self.staging)? {
                 self.condemn(key);
@@ -236,10 +236,10 @@ impl<B: Backend> Pool<B> {
             let saved = &self.staging[..self.backend.saved_page_bytes(shape)];
             self.backend.load_page(shape, saved, page)?;
         }
-        Ok(Some(stack))
+        Ok(Some(block))
     }
 
-    fn live_stacks(&self) -> usize {
+    fn live_blocks(&self) -> usize {
         let census = self.catalog.census();
         self.open + census.busy_resident + census.idle_resident
     }

@@ -5,7 +5,7 @@ use std::io;
 use std::rc::Rc;
 
 use super::Pool;
-use crate::Stack;
+use crate::Block;
 use crate::catalog::{Entry, Key, common_prefix};
 use crate::file::Place;
 use crate::kept::format::{self, Record};
@@ -32,7 +32,7 @@ pub struct Sealed<'a, B: Backend> {
     pub index: usize,
     pub tokens: &'a [TokenId],
     pub scores: Scores,
-    pub stack: Stack<B>,
+    pub block: Block<B>,
     pub maker: u64,
     pub is_private: bool,
 }
@@ -42,14 +42,14 @@ impl<B: Backend> Pool<B> {
         self.root.is_some()
     }
 
-    /// Takes over an open stack, and holds the page for its sequence.
+    /// Takes over an open block, and holds the page for its sequence.
     pub(crate) fn seal(&mut self, page: Sealed<'_, B>) -> Key {
-        let Sealed { parent, index, tokens, scores, stack, maker, is_private } = page;
+        let Sealed { parent, index, tokens, scores, block, maker, is_private } = page;
         self.open -= 1;
         let key = self.hold_new(parent, index, tokens.into(), scores, maker);
         // Where two sequences computed one page, their bits are the same.
         self.catalog.update(key, |entry| {
-            entry.stack = entry.stack.take().or(Some(stack));
+            entry.block = entry.block.take().or(Some(block));
             entry.is_private = is_private && (entry.is_private || entry.maker == maker);
         });
         key
@@ -147,7 +147,7 @@ impl<B: Backend> Pool<B> {
         let found = self.find(tokens, 0);
         let page_bytes = |key: &Key| {
             let entry = &self.catalog[*key];
-            self.layout.saved_stack_bytes()
+            self.layout.saved_block_bytes()
                 + format::data_offset(format::record_bytes(
                     self.layout,
                     &entry.tokens,
@@ -190,12 +190,12 @@ impl<B: Backend> Pool<B> {
                 std::mem::replace(&mut entry.was_reused, true)
             });
             if !was_reused {
-                self.outlook.note(true);
+                self.policy.note(true);
             }
         }
     }
 
-    /// An open stack that begins as a copy of a page. `None` if there is no room, or it was damaged.
+    /// An open block that begins as a copy of a page. `None` if there is no room, or it was damaged.
     pub(crate) fn reopen(&mut self, key: Key) -> Result<Option<Vec<B::Page>>> {
         if !self.add_open(1) {
             return Ok(None);
@@ -209,7 +209,7 @@ impl<B: Backend> Pool<B> {
     pub(crate) fn release(&mut self, keys: &[Key], are_worth_remembering: bool) {
         for &key in keys {
             let Entry { was_reused, is_private, index, .. } = self.catalog[key];
-            let rank = (self.outlook.due(was_reused), Reverse(index));
+            let rank = (self.policy.due(was_reused), Reverse(index));
             self.catalog.update(key, |entry| {
                 (entry.users, entry.rank) = (entry.users - 1, rank);
                 // A kept file is found again by its name, and must not stay open meanwhile.

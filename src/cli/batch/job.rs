@@ -1,4 +1,4 @@
-//! The input as a whole: a survey of its lines, and then those that are left to answer.
+//! The input as a whole: a check of its lines, and then those that are left to answer.
 
 use std::path::Path;
 
@@ -29,7 +29,7 @@ pub struct Job {
 
 impl Job {
     /// Reads the whole input. Its scratch files go in `folder`.
-    pub fn survey(path: &Path, defaults: Defaults, budget: u64, folder: &Path) -> Result<Self> {
+    pub fn scan(path: &Path, defaults: Defaults, budget: u64, folder: &Path) -> Result<Self> {
         let input = Input::open(path, MAX_LINE_BYTES.min(budget / LINE_SHARE) as usize, folder)?;
         let lines = input.lines().try_fold(0, |count, line| line.map(|_| count + 1))?;
         let index = Index::new(lines, folder)?;

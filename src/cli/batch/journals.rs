@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use super::entry::{Hash, Origin, hash};
 use queuellm_base::memory::Reservation;
 use queuellm_base::show::hex;
-use queuellm_engine::{Engine, ModelInfo, Phase, Request, Terms};
+use queuellm_engine::{Engine, ModelInfo, Phase, Request, ResolvedParams};
 use queuellm_journal::{self as journal, EXTENSION, Journal, Opening};
 use queuellm_openai::Answer;
 use queuellm_text::date::Date;
@@ -47,7 +47,7 @@ impl Journals {
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         entries
             .filter_map(|entry| journal::read_opening(&entry.path()).ok())
-            .find_map(|it| it.terms.date)
+            .find_map(|it| it.params.date)
     }
 
     /// The name covers all that decides the answer but the date, so no other experiment finds the file.
@@ -75,7 +75,7 @@ impl Journals {
             let opened = Journal::open(&paths[usize::from(!paths[0].exists())]);
             let mut journal = self.tolerate(opened).flatten();
             let is_stale = |journal: &mut Journal| {
-                let Terms { date, rules, .. } = &journal.summary().opening.terms;
+                let ResolvedParams { date, rules, .. } = &journal.summary().opening.params;
                 // Only those of 0.1 lack this rule, and only they go by the older hash.
                 let is_misnamed = rules.trims_answer && journal.path() != paths[0];
                 is_misnamed || date.is_some() && *date != own_date.or(engine.date())
@@ -94,16 +94,16 @@ impl Journals {
         // One that another program has removed is written anew.
         line.0.retain(|_, journal| journal.path().exists());
         for (index, choice) in answer.choices().iter().enumerate() {
-            let ticket = &choice.ticket;
-            if matches!(ticket.progress().phase, Phase::Queued { .. }) {
+            let handle = &choice.handle;
+            if matches!(handle.progress().phase, Phase::Queued { .. }) {
                 continue;
             }
             let path = self.path((origin, &origin.hash), index, model);
             // One that could not be opened may be a newer version's.
             if !line.0.contains_key(&index) && !path.exists() {
                 let id = origin.custom_id.as_deref().unwrap_or_default();
-                let opening = Opening::of(ticket, model, id, &hex(&origin.hash));
-                let created = Journal::create(&path, opening, ticket.prompt_tokens());
+                let opening = Opening::of(handle, model, id, &hex(&origin.hash));
+                let created = Journal::create(&path, opening, handle.prompt_tokens());
                 line.0.extend(self.tolerate(created).map(|journal| (index, journal)));
             }
             if let Some(journal) = line.0.get_mut(&index) {

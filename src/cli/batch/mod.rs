@@ -107,7 +107,7 @@ fn answer_all(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result
     };
     let budget = settings.memory_budget();
     let destination = Destination::open(&args.output, &args.input)?;
-    let job = Job::survey(&args.input, defaults, budget, &destination.folder())?;
+    let job = Job::scan(&args.input, defaults, budget, &destination.folder())?;
     let held = destination.examine(&job)?;
     let journals = destination.path().map(Journals::beside);
     let date = held.date(settings.date)?.or_else(|| journals.as_ref()?.date());

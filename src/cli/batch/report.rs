@@ -9,7 +9,7 @@ use super::job::Job;
 use super::resume::Held;
 use queuellm_base::memory::{Bytes, system};
 use queuellm_base::show::excerpt;
-use queuellm_engine::{Engine, FinishReason, Phase, RESERVED_TOKENS, Ticket};
+use queuellm_engine::{Engine, FinishReason, Phase, RESERVED_TOKENS, RequestHandle};
 use queuellm_openai::{Answer, ApiError, Order};
 
 const MOST_SHOWN: u64 = 10;
@@ -127,22 +127,22 @@ impl Tally {
     ) -> String {
         let usual =
             (self.choices_done > 0).then(|| self.output_tokens as f64 / self.choices_done as f64);
-        let part = |(ticket, output): (&Ticket, usize)| {
-            let prompt = match ticket.progress().phase {
+        let part = |(handle, output): (&RequestHandle, usize)| {
+            let prompt = match handle.progress().phase {
                 Phase::Queued { .. } => 0.0,
-                Phase::Prefill { done } => done as f64 / ticket.prompt_tokens().len() as f64,
+                Phase::Prefill { done } => done as f64 / handle.prompt_tokens().len() as f64,
                 Phase::Decode => 1.0,
             };
             let guess =
-                if ticket.terms().is_open_ended { RESERVED_TOKENS as f64 } else { f64::MAX };
-            let expected = usual.unwrap_or(guess).min(ticket.max_tokens() as f64);
+                if handle.params().is_open_ended { RESERVED_TOKENS as f64 } else { f64::MAX };
+            let expected = usual.unwrap_or(guess).min(handle.max_tokens() as f64);
             (prompt + output as f64) / (1.0 + expected.max(output as f64 + 0.1))
         };
         let (mut done, mut tokens) = (self.choices_done as f64, self.output_tokens);
         let mut layer = String::new();
         for answer in flights {
-            if let Some((ticket, _)) = answer.under_way().next().filter(|_| layer.is_empty()) {
-                let pass = ticket.progress();
+            if let Some((handle, _)) = answer.under_way().next().filter(|_| layer.is_empty()) {
+                let pass = handle.progress();
                 layer = format!(", layer {}/{}", pass.layer, pass.layers);
             }
             done += answer.finished().count() as f64 + answer.under_way().map(part).sum::<f64>();

@@ -56,7 +56,7 @@ pub struct Runner<'a> {
     most_waiting: usize,
     most_waiting_bytes: u64,
     /// Memory ran out with this many choices under way. Nothing is submitted until there are fewer.
-    crowded_at: Option<usize>,
+    busy_at: Option<usize>,
     is_input_over: bool,
     has_reader: bool,
     waker: Waker,
@@ -91,7 +91,7 @@ impl<'a> Runner<'a> {
             // A whole pass may finish at once, and the next be admitted before this thread wakes.
             most_waiting: limits.queue_depth.min(2 * limits.max_batch),
             most_waiting_bytes: engine.ledger().available() / WAITING_SHARE,
-            crowded_at: None,
+            busy_at: None,
             is_input_over: false,
             has_reader: true,
             waker: Arc::new(Unpark(thread::current())).into(),
@@ -167,10 +167,10 @@ impl<'a> Runner<'a> {
     }
 
     fn has_room(&mut self) -> bool {
-        if self.crowded_at.is_some_and(|crowd| self.under_way() >= crowd) {
+        if self.busy_at.is_some_and(|count| self.under_way() >= count) {
             return false;
         }
-        self.crowded_at = None;
+        self.busy_at = None;
         let queued = self.engine.queued();
         self.waiting.drain(..self.waiting.len().saturating_sub(queued));
         let bytes: u64 = self.waiting.iter().sum();
@@ -200,9 +200,9 @@ impl<'a> Runner<'a> {
 
     /// True if the error is a lack of memory that the choices under way will relieve.
     fn can_wait_out(&mut self, error: &ApiError) -> bool {
-        self.crowded_at =
-            Some(self.under_way()).filter(|&crowd| crowd > 0 && error.kind == Kind::Busy);
-        self.crowded_at.is_some()
+        self.busy_at =
+            Some(self.under_way()).filter(|&count| count > 0 && error.kind == Kind::Busy);
+        self.busy_at.is_some()
     }
 
     fn begin_line(&mut self) -> Result<bool> {
@@ -261,19 +261,19 @@ impl<'a> Runner<'a> {
         }
         let choice = (&*origin, answer.choices().len(), answer.order.request.chat.date);
         let resumed = self.journals.as_mut().and_then(|all| all.resume(own, choice, self.engine));
-        let ticket = match resumed {
-            Some((past, _memory)) => {
+        let handle = match resumed {
+            Some((replay, _memory)) => {
                 let Request { constraint, priority, is_private, span, .. } =
                     answer.order.request.clone();
                 *was_resumed = true;
                 answer.submit_next_as(
-                    Request { constraint, priority, is_private, span, ..past },
+                    Request { constraint, priority, is_private, span, ..replay },
                     self.engine,
                 )?
             }
             None => answer.submit_next(self.engine)?,
         };
-        Ok(bytes + size_of_val(ticket.prompt_tokens()) as u64)
+        Ok(bytes + size_of_val(handle.prompt_tokens()) as u64)
     }
 
     fn fail(&mut self, index: usize, error: &ApiError) -> Result<()> {
@@ -285,12 +285,12 @@ impl<'a> Runner<'a> {
         }
         let flight = &mut self.flights[index];
         // A journal may hold text that an earlier version wrongly let its grammar accept.
-        let has_bad_past =
+        let has_bad_replay =
             error.code == "grammar_dead_end" && std::mem::take(&mut flight.was_resumed);
-        if has_bad_past {
+        if has_bad_replay {
             std::mem::take(&mut flight.journals).remove();
         }
-        if has_bad_past || error.kind == Kind::Busy && !flight.is_alone {
+        if has_bad_replay || error.kind == Kind::Busy && !flight.is_alone {
             flight.is_alone = true;
             flight.answer.restart();
             return Ok(());

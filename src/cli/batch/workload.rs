@@ -15,7 +15,7 @@ use queuellm_openai::{ApiError, GrammarChoice, Order};
 /// Each choice is a request that runs to its `max_tokens`, if it has one. Bad lines are shown, and left out.
 pub fn workload(path: &Path, settings: &Settings, counter: &Counter) -> Result<Workload> {
     let (defaults, scratch) = (Defaults::of(settings)?, std::env::temp_dir());
-    let job = Job::survey(path, defaults, settings.memory_budget(), &scratch)?;
+    let job = Job::scan(path, defaults, settings.memory_budget(), &scratch)?;
     let mut total = Workload { requests: 0, prompt_tokens: 0, output_tokens: 0, longest: [0; 2] };
     let mut problems = Problems::default();
     let mut last_grammar = None;

@@ -16,7 +16,7 @@ use super::{interrupt, output};
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::system;
 use queuellm_config::Settings;
-use queuellm_engine::{Constraint, Engine, Event, Finished, Ticket};
+use queuellm_engine::{Constraint, Engine, Event, Finished, RequestHandle};
 use queuellm_telemetry::{LogLevel, Telemetry};
 
 const REDRAW: Duration = Duration::from_millis(100);
@@ -49,10 +49,10 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
 
     let mut transcript = Transcript::new(&request, args.json);
     let mut trace = Trace::begin("run", engine.info(), &mut request);
-    let ticket = engine.submit(request).map_err(options::explain)?;
+    let handle = engine.submit(request).map_err(options::explain)?;
 
     interrupt::defer();
-    let outcome = follow(args, &engine, &ticket, &mut transcript, &mut trace);
+    let outcome = follow(args, &engine, &handle, &mut transcript, &mut trace);
     trace.end(match &outcome {
         Ok(finished) => finished.as_ref().ok_or("cancelled"),
         Err(_) => Err("failed"),
@@ -62,7 +62,7 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
     let has_reader = output::write_results(|stdout| {
         if args.json {
             let grammar_id = grammar.as_ref().map(|loaded| loaded.source.id());
-            transcript.write_json(&engine, &ticket, grammar_id, &finished, stdout)
+            transcript.write_json(&engine, &handle, grammar_id, &finished, stdout)
         } else {
             transcript.write_scores(engine.tokenizer(), stdout)
         }
@@ -71,7 +71,7 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
         let (peak, budget) = (system::peak_resident_bytes(), engine.status().memory_budget);
         output::note(report::summary(&finished, engine.info().io_mode, peak, budget));
         if let Some(caveat) =
-            report::caveat(&finished, ticket.max_tokens(), ticket.terms().is_open_ended)
+            report::caveat(&finished, handle.max_tokens(), handle.params().is_open_ended)
         {
             output::note(format_args!("note:   {caveat}"));
         }
@@ -83,7 +83,7 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
 fn follow(
     args: &Args,
     engine: &Engine,
-    ticket: &Ticket,
+    handle: &RequestHandle,
     transcript: &mut Transcript,
     trace: &mut Trace,
 ) -> Result<Option<Finished>> {
@@ -91,7 +91,7 @@ fn follow(
     let started = Instant::now();
     let mut output_tokens = 0;
     while !interrupt::is_pending() {
-        match ticket.wait(REDRAW) {
+        match handle.wait(REDRAW) {
             Some(Event::PromptScores { scores, .. }) => transcript.add_prompt_scores(scores),
             Some(Event::Delta(delta)) => {
                 output_tokens += delta.tokens.len();
@@ -115,8 +115,8 @@ fn follow(
         }
         if !args.quiet && screen.wants_progress() {
             screen.progress(&report::progress(
-                ticket.progress(),
-                ticket.prompt_tokens().len(),
+                handle.progress(),
+                handle.prompt_tokens().len(),
                 output_tokens,
                 engine.status().read_rate,
                 started.elapsed(),

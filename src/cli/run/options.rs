@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(long)]
     ignore_eos: bool,
 
-    /// Lock the answer to a GBNF grammar or a JSON Schema
+    /// Constrain the answer to a GBNF grammar or a JSON Schema
     #[arg(long, value_name = "FILE")]
     pub grammar: Option<PathBuf>,
 

@@ -8,12 +8,12 @@ use serde_json::json;
 
 use queuellm_base::memory::{Bytes, system};
 use queuellm_engine::{
-    Delta, Engine, FinishReason, Finished, Phase, Progress, Request, Scored, Stats, Ticket,
+    Delta, Engine, FinishReason, Finished, Phase, Progress, Request, RequestHandle, Scored, Stats,
 };
 use queuellm_text::date::Date;
 use queuellm_text::{TokenId, Tokenizer};
 
-/// The part of an answer that is printed only at the end. The request's ticket has reserved its memory.
+/// The part of an answer that is printed only at the end. The request's handle has reserved its memory.
 #[derive(Default)]
 pub struct Transcript {
     keeps_text: bool,
@@ -65,7 +65,7 @@ impl Transcript {
     pub fn write_json(
         &self,
         engine: &Engine,
-        ticket: &Ticket,
+        handle: &RequestHandle,
         grammar_id: Option<&str>,
         finished: &Finished,
         out: &mut dyn Write,
@@ -73,7 +73,7 @@ impl Transcript {
         let object = JsonAnswer {
             text: &self.text,
             reasoning: &self.reasoning,
-            prompt_token_ids: ticket.prompt_tokens(),
+            prompt_token_ids: handle.prompt_tokens(),
             token_ids: Each(&self.output, |scored| scored.token),
             logprobs: Each(&self.output, logprob),
             top_logprobs: self.wants_top.then_some(Each(&self.output, top)),
@@ -81,8 +81,8 @@ impl Transcript {
             prompt_top_logprobs: (self.wants_prompt && self.wants_top)
                 .then_some(Each(&self.prompt, top)),
             finish_reason: finished.reason.name(),
-            seed: ticket.seed(),
-            date: ticket.terms().date,
+            seed: handle.seed(),
+            date: handle.params().date,
             fingerprint: &engine.info().fingerprint,
             numerics_id: &engine.info().numerics_id,
             grammar: finished.grammar.map(|outcome| {

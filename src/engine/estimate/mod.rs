@@ -1,6 +1,6 @@
 //! What a model needs, and how fast it will go here, without running it.
 //!
-//! Memory follows the engine's own survey and rules. Time comes from short trials of the disk and of
+//! Memory follows the engine's own profile and rules. Time comes from short trials of the disk and of
 //! the kernels on the model's own shapes.
 
 mod contention;
@@ -15,8 +15,8 @@ use serde::Serialize;
 
 use super::choice::{Chosen, open_backend};
 use super::grammars::{GrammarGauge, Need};
-use super::survey::{Survey, TOKENS_TO_START};
-use super::validate::{Intake, Job};
+use super::profile::{MemoryProfile, TOKENS_TO_START};
+use super::validate::{InputProcessor, Job};
 use super::{EngineSettings, Prompt, Refusal, Request};
 use contention::Contention;
 use queuellm_backend::Backend;
@@ -39,7 +39,7 @@ pub struct Workload {
 
 /// Counts tokens as the engine would, and notes what the job's grammars need.
 pub struct Counter<'a> {
-    intake: &'a Intake,
+    processor: &'a InputProcessor,
     open_gauge: &'a dyn Fn() -> GrammarGauge,
     gauge: OnceCell<GrammarGauge>,
     largest_grammar: Cell<Option<Need>>,
@@ -47,7 +47,7 @@ pub struct Counter<'a> {
 
 impl Counter<'_> {
     pub fn context(&self) -> usize {
-        self.intake.context
+        self.processor.context
     }
 
     /// The length of a request's prompt, and its `max_tokens`. An answer with no limit counts as
@@ -63,7 +63,7 @@ impl Counter<'_> {
     }
 
     fn job(&self, request: Request) -> Result<Job, Refusal> {
-        self.intake.tokenize(self.intake.check(request)?)
+        self.processor.tokenize(self.processor.check(request)?)
     }
 
     fn job_of(&self, prompt_tokens: usize, max_tokens: usize) -> Result<Job> {
@@ -182,10 +182,11 @@ fn on<B: Backend>(
     workload: impl FnOnce(&Counter) -> Result<Option<Workload>>,
 ) -> Result<Estimate> {
     let backend = Rc::new(backend);
-    let survey = Survey::new(&backend, &mut settings)?;
-    let (target, intake, open_gauge) = (&survey.target, &survey.intake, &|| survey.grammar_gauge());
+    let profile = MemoryProfile::new(&backend, &mut settings)?;
+    let (target, processor, open_gauge) =
+        (&profile.target, &profile.processor, &|| profile.grammar_gauge());
     let mut counter =
-        Counter { intake, open_gauge, gauge: OnceCell::new(), largest_grammar: Cell::new(None) };
+        Counter { processor, open_gauge, gauge: OnceCell::new(), largest_grammar: Cell::new(None) };
     settings.grammars.iter().for_each(|(format, text)| counter.add_grammar(*format, text));
     let workload = workload(&counter)?;
     counter.gauge.take();
@@ -201,8 +202,8 @@ fn on<B: Backend>(
             (counter.job_of(half, half)?, None)
         }
     };
-    let smallest = survey.check_budget(longest.as_ref(), 0, counter.largest_grammar.get())?;
-    if let Some(shortfall) = longest.and_then(|job| survey.costs.device_shortfall(&job)) {
+    let smallest = profile.check_budget(longest.as_ref(), 0, counter.largest_grammar.get())?;
+    if let Some(shortfall) = longest.and_then(|job| profile.costs.device_shortfall(&job)) {
         return Err(bad_input!("{shortfall}"));
     }
 
@@ -211,21 +212,21 @@ fn on<B: Backend>(
         None => Gauge::of(&target.checkpoint.files, &target.plan, settings.io)?,
     };
     let mut bench =
-        Bench::new(&*backend, target, survey.budget.saturating_sub(survey.costs.fixed))?;
+        Bench::new(&*backend, target, profile.budget.saturating_sub(profile.costs.fixed))?;
     let contention = Contention::measure(&*backend, &settings, &gauge, &mut bench)?;
     let trial = Trial::run(bench, target)?;
     let simulator =
-        Simulator { survey: &survey, settings: &settings, trial, contention, job: typical };
+        Simulator { profile: &profile, settings: &settings, trial, contention, job: typical };
     let batch_size = simulator.batch_size(workload.map_or(u64::MAX, |workload| workload.requests));
     let file_bytes = |path| std::fs::metadata(path).map_or(0, |file| file.len());
     Ok(Estimate {
         layers: target.config.layers,
         context: counter.context(),
         weight_bytes: target.checkpoint.files.iter().map(file_bytes).sum(),
-        budget_bytes: survey.budget,
+        budget_bytes: profile.budget,
         smallest_budget_bytes: smallest.bytes(),
         kv_bytes_per_token: target.kv.bytes_per_slot(),
-        numerics_id: survey.numerics_id(&backend, settings.kv_type),
+        numerics_id: profile.numerics_id(&backend, settings.kv_type),
         io_mode: gauge.mode,
         read_rate: simulator.contention.read_rate,
         alone: simulator.speed(1),

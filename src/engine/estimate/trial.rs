@@ -3,12 +3,12 @@
 use std::slice;
 use std::time::{Duration, Instant};
 
-use crate::pace::Curve;
+use crate::cost_model::Curve;
 use queuellm_backend::{AttentionShape, Backend, Band, CARRY, PAGE_SLOTS, PageRef, Segment, Span};
 use queuellm_base::error::Result;
 use queuellm_base::memory::MIB;
 use queuellm_io::{Extents, Matrix, Mixture};
-use queuellm_models::{Blueprint, Capacity, Role};
+use queuellm_models::{Capacity, ModelBuilder, Role};
 
 /// Rows of activations to try. Kernels change their ways among the first few.
 const ROWS: [usize; 7] = [1, 2, 4, 8, 16, 48, 128];
@@ -69,7 +69,7 @@ pub struct Bench<'a, B: Backend> {
 
 impl<'a, B: Backend> Bench<'a, B> {
     /// Takes no more than about `room` bytes.
-    pub fn new(backend: &'a B, model: &Blueprint<B>, room: u64) -> Result<Self> {
+    pub fn new(backend: &'a B, model: &ModelBuilder<B>, room: u64) -> Result<Self> {
         let mut kinds: Vec<Kind> = Vec::new();
         for (matrix, role) in model.products() {
             let key = |Matrix { ty, rows, cols, .. }| (ty, rows, cols);
@@ -140,7 +140,7 @@ impl<'a, B: Backend> Bench<'a, B> {
 }
 
 impl Trial {
-    pub fn run<B: Backend>(mut bench: Bench<B>, model: &Blueprint<B>) -> Result<Self> {
+    pub fn run<B: Backend>(mut bench: Bench<B>, model: &ModelBuilder<B>) -> Result<Self> {
         let curves =
             bench.kinds.clone().into_iter().map(|kind| Ok((kind.role, bench.curve(kind)?)));
         let products = curves.collect::<Result<_>>()?;
@@ -168,20 +168,20 @@ impl Trial {
     pub fn seconds(&self, load: Load) -> (f64, f64) {
         let Capacity { rows, logit_rows } = load.capacity();
         let positions = load.sequences * load.context.min(self.window);
-        let (mut trunk, mut routed) =
+        let (mut dense, mut routed) =
             (positions as f64 * self.attention.seconds(load.rows_each), 0.0);
         let chosen = 1.0 - (1.0 - self.routed_share).powf(rows as f64);
         for (role, curve) in &self.products {
             match role {
-                Role::EveryRow | Role::ByHeads(_) => trunk += curve.seconds(rows),
-                Role::Logits if logit_rows > 0 => trunk += curve.seconds(logit_rows),
+                Role::EveryRow | Role::ByHeads(_) => dense += curve.seconds(rows),
+                Role::Logits if logit_rows > 0 => dense += curve.seconds(logit_rows),
                 Role::Logits => {}
                 Role::Routed => {
                     routed += chosen * curve.at(rows as f64 * self.routed_share / chosen)
                 }
             }
         }
-        (trunk + routed, routed)
+        (dense + routed, routed)
     }
 }
 
@@ -194,7 +194,7 @@ fn attention_seconds<B: Backend>(
 ) -> Result<f64> {
     let shape = AttentionShape { window: None, ..shape };
     let chain = |rows: std::ops::Range<usize>, first_slot| Segment {
-        trunk: first_slot + rows.len(),
+        committed: first_slot + rows.len(),
         rows,
         first_slot,
         parents: Vec::new(),

@@ -5,10 +5,10 @@ use super::contention::Contention;
 use super::trial::{Load, Trial};
 use super::{DeviceDivision, Division, JobEstimate, Speed, Workload};
 use crate::EngineSettings;
+use crate::cost_model::CostModel;
 use crate::costs::RequestCosts;
-use crate::pace::Pace;
+use crate::profile::MemoryProfile;
 use crate::scheduler::{Candidate, KvState, SequenceState, Snapshot, WorkspaceCosts, largest};
-use crate::survey::Survey;
 use crate::validate::Job;
 use crate::worker::SMALLEST;
 use queuellm_backend::{Backend, PAGE_SLOTS};
@@ -20,7 +20,7 @@ use queuellm_models::Capacity;
 const STRETCHES: usize = 16;
 
 pub struct Simulator<'a, B: Backend> {
-    pub survey: &'a Survey<B>,
+    pub profile: &'a MemoryProfile<B>,
     pub settings: &'a EngineSettings,
     pub trial: Trial,
     pub contention: Contention,
@@ -47,7 +47,11 @@ impl Pass {
         let read = self.read_seconds();
         let (compute, slowed) = self.contention.stretch(self.compute_seconds, read);
         let rate = self.contention.read_rate * if read > 0.0 { read / slowed } else { 1.0 };
-        Pace::reading_at(rate, self.experts).overlap(compute, self.steady_bytes, self.expert_bytes)
+        CostModel::reading_at(rate, self.experts).overlap(
+            compute,
+            self.steady_bytes,
+            self.expert_bytes,
+        )
     }
 
     fn read_seconds(&self) -> f64 {
@@ -82,7 +86,7 @@ impl Tally {
 impl<B: Backend> Simulator<'_, B> {
     /// How many of so many requests admission lets share a pass.
     pub fn batch_size(&self, requests: u64) -> usize {
-        let (costs, length) = (self.survey.costs, self.job.prompt.len());
+        let (costs, length) = (self.profile.costs, self.job.prompt.len());
         let next = Candidate {
             shareable: &[],
             length,
@@ -103,7 +107,7 @@ impl<B: Backend> Simulator<'_, B> {
 
     /// The engine with so many sequences of one length, of which so many tokens are computed.
     fn snapshot(&self, sequences: usize, length: usize, computed: usize) -> Snapshot<'_> {
-        let Survey { costs, budget, target, device, .. } = self.survey;
+        let MemoryProfile { costs, budget, target, device, .. } = self.profile;
         let sequence = SequenceState {
             shareable: &[],
             length,
@@ -114,7 +118,7 @@ impl<B: Backend> Simulator<'_, B> {
             is_decoding: false,
             is_scoring: false,
         };
-        let (free_bytes, block_bytes) = (self.free_bytes(sequences), costs.kv.stack_bytes());
+        let (free_bytes, block_bytes) = (self.free_bytes(sequences), costs.kv.block_bytes());
         let sealed = sequences * sequence.sealed_blocks;
         let resident = sealed.min((free_bytes / block_bytes) as usize);
         let streamed = sealed - resident;
@@ -241,13 +245,13 @@ impl<B: Backend> Simulator<'_, B> {
     }
 
     fn pass(&self, load: Load) -> Pass {
-        let Survey { costs, budget, fixed, target, device, .. } = self.survey;
+        let MemoryProfile { costs, budget, fixed, target, device, .. } = self.profile;
         let (count, slots) = (load.sequences as u64, load.context + load.rows_each.div_ceil(2));
         let activations = self.bytes(load.capacity());
         let all_kv = count * costs.kv.bytes(slots);
         let for_kv =
             self.snapshot(load.sequences, slots, 0).usable_bytes().saturating_sub(activations);
-        let kv = all_kv.min(for_kv.max(count * costs.kv.stack_bytes()));
+        let kv = all_kv.min(for_kv.max(count * costs.kv.block_bytes()));
         let seen = costs.kv.shape.window.map_or(all_kv, |window| count * costs.kv.bytes(window));
         let left = self.free_bytes(load.sequences).saturating_sub(activations + kv);
         let (on_host, host_kv, device_room) = match device {
@@ -260,13 +264,13 @@ impl<B: Backend> Simulator<'_, B> {
             spare.saturating_add(device_room),
             self.settings.read_ahead,
         );
-        // A device takes the trunk first.
-        let device_pins = forecast.pinned_bytes.min(device_room);
-        let device_experts = forecast.expert_cache_bytes.min(device_room - device_pins);
+        // A device takes the dense weights first.
+        let device_dense = forecast.pinned_bytes.min(device_room);
+        let device_experts = forecast.expert_cache_bytes.min(device_room - device_dense);
         let gpu_memory = device.as_ref().map(|_| DeviceDivision {
             activations,
             kv,
-            weights: device_pins + device_experts,
+            weights: device_dense + device_experts,
         });
         let mut memory = Division {
             process: fixed.process,
@@ -277,14 +281,14 @@ impl<B: Backend> Simulator<'_, B> {
             read_buffers: fixed.weight_buffers
                 + fixed.kv_buffers
                 + forecast.read_ahead_bytes.min(spare),
-            pinned_weights: forecast.pinned_bytes - device_pins,
+            pinned_weights: forecast.pinned_bytes - device_dense,
             cached_experts: forecast.expert_cache_bytes - device_experts,
             unused: 0,
         };
         memory.unused = budget.saturating_sub(memory.parts().iter().map(|(_, bytes)| bytes).sum());
 
-        let trunk_bytes = forecast.pass_bytes(0);
-        let expert_bytes = |rows| forecast.pass_bytes(rows) - trunk_bytes;
+        let dense_bytes = forecast.pass_bytes(0);
+        let expert_bytes = |rows| forecast.pass_bytes(rows) - dense_bytes;
         let (compute_seconds, routed_seconds) = self.trial.seconds(load);
         let experts = ExpertTraffic {
             absent_bytes: expert_bytes(usize::MAX) as f64,
@@ -295,7 +299,7 @@ impl<B: Backend> Simulator<'_, B> {
             memory,
             gpu_memory,
             spilled_bytes: all_kv - kv,
-            steady_bytes: trunk_bytes + (all_kv - kv).min(seen),
+            steady_bytes: dense_bytes + (all_kv - kv).min(seen),
             expert_bytes: expert_bytes(load.capacity().rows),
             compute_seconds,
             experts,
@@ -305,26 +309,26 @@ impl<B: Backend> Simulator<'_, B> {
 
     /// What a request holds beside its KV.
     fn request_bytes(&self) -> u64 {
-        let (costs, job) = (self.survey.costs, &self.job);
+        let (costs, job) = (self.profile.costs, &self.job);
         costs.queued(job) + costs.running(job) + costs.output(job)
     }
 
     /// What the budget has for passes and weights, beside so many requests.
     fn host_bytes(&self, requests: usize) -> u64 {
-        let Survey { costs, budget, fixed, .. } = self.survey;
+        let MemoryProfile { costs, budget, fixed, .. } = self.profile;
         budget.saturating_sub(costs.fixed - fixed.scratch + requests as u64 * self.request_bytes())
     }
 
     /// What the workspace and KV could hold together.
     fn free_bytes(&self, requests: usize) -> u64 {
-        let on_device = self.survey.device.as_ref().map(|device| device.working.limit());
+        let on_device = self.profile.device.as_ref().map(|device| device.working.limit());
         on_device.unwrap_or_else(|| self.host_bytes(requests))
     }
 }
 
 impl<B: Backend> WorkspaceCosts for Simulator<'_, B> {
     fn bytes(&self, capacity: Capacity) -> u64 {
-        self.survey.target.workspace_bytes(capacity.union(SMALLEST))
+        self.profile.target.workspace_bytes(capacity.union(SMALLEST))
     }
 
     /// The host's part of a device's workspace is not modelled as a limit.

@@ -31,7 +31,7 @@ fn a_stalled_read_is_a_fault_and_fails_nothing() {
     let engine = Engine::start(settings(model.path())).unwrap();
     let disk = FaultyDisk::under(model.path());
     let hung = disk.hang();
-    let ticket = engine.submit(request).unwrap();
+    let handle = engine.submit(request).unwrap();
     let stall = format!("a read of {}", model.path().display());
     eventually("the stall shows", || {
         (0..STALL_SECONDS).for_each(|_| engine.shared.monitor.beat());
@@ -39,6 +39,6 @@ fn a_stalled_read_is_a_fault_and_fails_nothing() {
     });
 
     drop(hung);
-    assert_eq!(read(ticket).bits, expected);
+    assert_eq!(read(handle).bits, expected);
     eventually("the stall is over", || engine.status().fault.is_none());
 }

@@ -63,10 +63,10 @@ fn request(prompt_tokens: u32, max_tokens: u32) -> Request {
     }
 }
 
-fn read(ticket: Ticket) -> Outcome {
+fn read(handle: RequestHandle) -> Outcome {
     let mut bits = Vec::new();
     loop {
-        match ticket.wait(PATIENCE).expect("an event comes") {
+        match handle.wait(PATIENCE).expect("an event comes") {
             Event::Delta(delta) => {
                 bits.extend(delta.logprobs.iter().map(|it| (it.token, it.logprob.to_bits())));
             }

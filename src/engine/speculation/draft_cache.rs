@@ -18,14 +18,14 @@ pub struct DraftCache<B: Backend> {
     pub parents: Vec<u32>,
     /// The tokens between the opening and the window. The draft reads on as if they were not there.
     pub skipped: usize,
-    stack_bytes: u64,
+    block_bytes: u64,
     memory: Reservation,
 }
 
 impl<B: Backend> DraftCache<B> {
     pub fn new(backend: &Rc<B>, layout: KvLayout, ledger: &Arc<Ledger>, skipped: usize) -> Self {
-        let (kv, stack_bytes) = (OpenPages::new(Rc::clone(backend), layout), layout.stack_bytes());
-        Self { kv, parents: Vec::new(), skipped, stack_bytes, memory: ledger.empty() }
+        let (kv, block_bytes) = (OpenPages::new(Rc::clone(backend), layout), layout.block_bytes());
+        Self { kv, parents: Vec::new(), skipped, block_bytes, memory: ledger.empty() }
     }
 
     pub fn bytes(&self) -> u64 {
@@ -46,8 +46,8 @@ impl<B: Backend> DraftCache<B> {
 
     /// Makes room for `slots`. False if the budget has none.
     pub fn grow(&mut self, slots: usize) -> Result<bool> {
-        let stacks = self.kv.pages_for(slots).max(self.kv.pages());
-        if self.memory.resize(stacks as u64 * self.stack_bytes).is_err() {
+        let blocks = self.kv.pages_for(slots).max(self.kv.pages());
+        if self.memory.resize(blocks as u64 * self.block_bytes).is_err() {
             return Ok(false);
         }
         self.kv.grow(slots).map(|()| true)
@@ -55,6 +55,6 @@ impl<B: Backend> DraftCache<B> {
 
     pub fn shrink(&mut self, slots: usize) {
         self.kv.shrink(slots);
-        self.memory.shrink(self.kv.pages() as u64 * self.stack_bytes);
+        self.memory.shrink(self.kv.pages() as u64 * self.block_bytes);
     }
 }

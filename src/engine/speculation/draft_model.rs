@@ -7,7 +7,7 @@ use super::DEEPEST;
 use super::draft_cache::DraftCache;
 use super::tree::{NodeId, ROOT};
 use crate::EngineSettings;
-use crate::pace::{Curve, memory_scan_seconds};
+use crate::cost_model::{Curve, memory_scan_seconds};
 use crate::sequence::Sequence;
 use crate::shared::{Mode, Shared};
 use queuellm_backend::{Backend, PAGE_SLOTS};
@@ -15,13 +15,13 @@ use queuellm_base::error::{Error, Result};
 use queuellm_base::memory::{Ledger, Reservation};
 use queuellm_cache::Attending;
 use queuellm_io::WeightFiles;
-use queuellm_models::{Batch, Blueprint, Capacity, Model, Workspace};
+use queuellm_models::{Batch, Capacity, Model, ModelBuilder, Workspace};
 use queuellm_text::TokenId;
 
 /// A step's rows: nodes, which want logits, and tokens that the draft has yet to catch up on.
 pub const STEP: Capacity = Capacity { rows: 96, logit_rows: 32 };
-/// Unread tokens that ride along with a root. More than that get steps of their own.
-const RIDE_ALONG: usize = STEP.rows / STEP.logit_rows;
+/// Unread tokens that share a step with a root. More than that get steps of their own.
+const CATCH_UP_ROWS: usize = STEP.rows / STEP.logit_rows;
 /// The share of the budget that one request's window may fill, and the fewest tokens that it has.
 const WINDOW_SHARE: u64 = 16;
 const LEAST_WINDOW: usize = 256;
@@ -29,9 +29,9 @@ const LEAST_WINDOW: usize = 256;
 const FAVOURED_WINDOWS: u64 = 2;
 
 pub struct DraftModel<B: Backend> {
-    blueprint: Blueprint<B>,
+    builder: ModelBuilder<B>,
     pub files: Arc<WeightFiles>,
-    /// Unset while the model is not worth the pins that it displaces.
+    /// Unset while the model is not worth the resident weights that it displaces.
     loaded: Option<Loaded<B>>,
     /// Promised for good, so that the model can always come back.
     memory: Reservation,
@@ -51,28 +51,28 @@ struct Loaded<B: Backend> {
 
 impl<B: Backend> DraftModel<B> {
     /// Its memory, with the buffer that loading reads into.
-    pub fn bytes(blueprint: &Blueprint<B>) -> u64 {
-        let working = blueprint.workspace_bytes(STEP).max(blueprint.plan.buffer_len() as u64);
-        blueprint.resident_bytes() + blueprint.fixed_bytes() + working
+    pub fn bytes(builder: &ModelBuilder<B>) -> u64 {
+        let working = builder.workspace_bytes(STEP).max(builder.plan.buffer_len() as u64);
+        builder.resident_bytes() + builder.fixed_bytes() + working
     }
 
     pub fn new(
-        blueprint: Blueprint<B>,
+        builder: ModelBuilder<B>,
         settings: &EngineSettings,
         ledger: &Ledger,
         is_on_device: bool,
         memory: Reservation,
     ) -> Result<Self> {
         let files =
-            Arc::new(WeightFiles::of(&blueprint.checkpoint, settings.io, settings.max_read_rate)?);
-        let cost = Curve::guess(memory_scan_seconds(blueprint.resident_bytes()));
-        let context = blueprint.config.context;
-        let affordable = (ledger.limit() / WINDOW_SHARE / blueprint.kv.bytes_per_slot()) as usize;
+            Arc::new(WeightFiles::of(&builder.checkpoint, settings.io, settings.max_read_rate)?);
+        let cost = Curve::guess(memory_scan_seconds(builder.resident_bytes()));
+        let context = builder.config.context;
+        let affordable = (ledger.limit() / WINDOW_SHARE / builder.kv.bytes_per_slot()) as usize;
         let window = affordable.max(LEAST_WINDOW).min(context - DEEPEST.min(context / 4));
         let mut draft = Self {
             window,
             is_on_device,
-            blueprint,
+            builder,
             files,
             loaded: None,
             memory,
@@ -100,11 +100,11 @@ impl<B: Backend> DraftModel<B> {
         if self.loaded.is_none() {
             let began = Instant::now();
             self.memory.claim(self.memory.bytes());
-            let mut weights = self.blueprint.load_resident(&self.files)?;
+            let mut weights = self.builder.load_resident(&self.files)?;
             if self.is_on_device {
-                self.blueprint.copy_to_device(&mut weights)?;
+                self.builder.copy_to_device(&mut weights)?;
             }
-            let model = self.blueprint.build(&self.files, weights)?;
+            let model = self.builder.build(&self.files, weights)?;
             let workspace = Workspace::new(&**model.backend(), model.widths, STEP)?;
             self.loaded = Some(Loaded { model, workspace });
             (self.load_seconds, self.wasted_seconds) = (began.elapsed().as_secs_f64(), 0.0);
@@ -112,10 +112,10 @@ impl<B: Backend> DraftModel<B> {
         Ok(())
     }
 
-    /// Called once a pass. Lends its memory to pins when idling has cost as much as a reload would.
+    /// Called once a pass. Lends its memory to resident weights when idling has cost as much as a reload would.
     pub fn account(&mut self, was_useful: bool, byte_seconds: f64) {
-        let rent = byte_seconds * self.memory.bytes() as f64;
-        self.wasted_seconds = if was_useful { 0.0 } else { self.wasted_seconds + rent };
+        let cost = byte_seconds * self.memory.bytes() as f64;
+        self.wasted_seconds = if was_useful { 0.0 } else { self.wasted_seconds + cost };
         if self.wasted_seconds > self.load_seconds && self.loaded.take().is_some() {
             self.memory.claim(0);
         }
@@ -127,12 +127,12 @@ impl<B: Backend> DraftModel<B> {
     }
 
     pub fn slot_bytes(&self) -> u64 {
-        self.blueprint.kv.bytes_per_slot()
+        self.builder.kv.bytes_per_slot()
     }
 
     /// Whether a node lies within this model's context.
     pub fn reaches(&self, sequence: &Sequence<B>, node: NodeId) -> bool {
-        let context = self.blueprint.config.context;
+        let context = self.builder.config.context;
         sequence.tokens.len().min(self.window) + sequence.tree.nodes[node].depth <= context
     }
 
@@ -152,7 +152,7 @@ impl<B: Backend> DraftModel<B> {
     }
 
     pub fn appetite(&self, running: &[Sequence<B>]) -> u64 {
-        let bytes = |tokens: usize| self.blueprint.kv.bytes(tokens.min(self.window) + PAGE_SLOTS);
+        let bytes = |tokens: usize| self.builder.kv.bytes(tokens.min(self.window) + PAGE_SLOTS);
         let drafted = running.iter().filter(|sequence| sequence.job.max_tokens > 2);
         let wanted: u64 = drafted.map(|sequence| bytes(sequence.tokens.len())).sum();
         let held = running.iter().map(|sequence| sequence.drafting.cache_bytes()).sum();
@@ -178,27 +178,27 @@ impl<B: Backend> DraftModel<B> {
             }
         }
         let Some(loaded) = &mut self.loaded else { return Ok(()) };
-        let (mut batch, mut aboard) = (Batch::default(), Vec::new());
+        let (mut batch, mut batched) = (Batch::default(), Vec::new());
         for group in nodes.chunk_by(|a, b| a.0 == b.0) {
             let sequence = &mut running[group[0].0];
             if loaded.prepare(sequence, group.len(), shared)? {
-                loaded.board(sequence, group.iter().map(|&(_, node)| node), &mut batch);
-                aboard.extend_from_slice(group);
+                loaded.add_to_batch(sequence, group.iter().map(|&(_, node)| node), &mut batch);
+                batched.extend_from_slice(group);
             } else {
                 sequence.drafting.sits_out = true;
             }
         }
-        if aboard.is_empty() {
+        if batched.is_empty() {
             return Ok(());
         }
         let began = Instant::now();
-        let is_aboard = |index: &usize| aboard.iter().any(|&(sequence, _)| sequence == *index);
-        let riders = running.iter_mut().enumerate().filter(|(index, _)| is_aboard(index));
+        let is_batched = |index: &usize| batched.iter().any(|&(sequence, _)| sequence == *index);
+        let scheduled = running.iter_mut().enumerate().filter(|(index, _)| is_batched(index));
         let mut caches: Vec<_> =
-            riders.filter_map(|(_, rider)| rider.drafting.cache.as_mut()).collect();
+            scheduled.filter_map(|(_, entry)| entry.drafting.cache.as_mut()).collect();
         let vocab = loaded.model.config.vocab;
         let logits = loaded.forward(&batch, &mut caches)?;
-        for (&(sequence, node), logits) in aboard.iter().zip(logits.chunks(vocab)) {
+        for (&(sequence, node), logits) in batched.iter().zip(logits.chunks(vocab)) {
             expand(&mut running[sequence], node, logits);
         }
         self.cost.record(batch.tokens.len(), began.elapsed().as_secs_f64());
@@ -214,13 +214,13 @@ impl<B: Backend> Loaded<B> {
         nodes: usize,
         shared: &Shared,
     ) -> Result<bool> {
-        let Sequence { drafting, tokens, outbox, .. } = sequence;
+        let Sequence { drafting, tokens, sender, .. } = sequence;
         let Some(cache) = &mut drafting.cache else { return Ok(false) };
         if !cache.grow(cache.seen(tokens) + cache.parents.len() + nodes)? {
             return Ok(false);
         }
-        while cache.seen(tokens) - cache.kv.len() > RIDE_ALONG {
-            if outbox.is_abandoned() || shared.mode() == Mode::Stopped {
+        while cache.seen(tokens) - cache.kv.len() > CATCH_UP_ROWS {
+            if sender.is_abandoned() || shared.mode() == Mode::Stopped {
                 return Ok(false);
             }
             let mut batch = Batch::default();
@@ -234,7 +234,7 @@ impl<B: Backend> Loaded<B> {
         Ok(true)
     }
 
-    fn board(
+    fn add_to_batch(
         &self,
         sequence: &mut Sequence<B>,
         nodes: impl Iterator<Item = NodeId>,
@@ -274,7 +274,7 @@ impl<B: Backend> Loaded<B> {
             model.layer(layer, &mut caches, workspace)?;
         }
         for (cache, segment) in caches.iter_mut().zip(&batch.segments) {
-            cache.kv.commit(segment.trunk - cache.kv.len());
+            cache.kv.commit(segment.committed - cache.kv.len());
             cache.parents.clone_from(&segment.parents);
         }
         model.logits(batch, workspace)

@@ -1,28 +1,27 @@
 //! Draft trees, grown best first for as long as growing them pays.
 //!
-//! Nothing here can change an answer. A tree only decides which rows ride a pass; the target samples
+//! Nothing here can change an answer. A tree only decides which rows are in a pass; the target samples
 //! as it would without one.
 
-mod auction;
 mod calibration;
 mod draft_cache;
 mod draft_model;
 mod ngram;
 mod propose;
+mod selection;
 mod tree;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use auction::Offer;
 pub use draft_model::{DraftModel, STEP};
 pub use ngram::INDEXED_TOKENS;
+pub use selection::DraftBudget;
 pub use tree::Tree;
 
-use super::lock::Lock;
+use super::constraint::GrammarConstraint;
 use super::sequence::Sequence;
 use super::shared::{Mode, Shared};
-use auction::{Award, Bid};
 use calibration::Calibration;
 use draft_cache::DraftCache;
 use ngram::NgramIndex;
@@ -30,15 +29,16 @@ use queuellm_backend::Backend;
 use queuellm_base::error::Result;
 use queuellm_base::memory::{Ledger, Reservation};
 use queuellm_telemetry::TRACE_TARGET;
+use selection::{Candidate, Selection};
 use tree::{Node, NodeId, ROOT};
 
 const DEEPEST: usize = 128;
-/// A node in a list that grows by doubling, with its bid.
+/// A node in a list that grows by doubling, with its candidate.
 const NODE_BYTES: u64 = 3 * size_of::<Node>() as u64;
 /// An answer is expected to go on for as long as it has, and for at least this many tokens.
 const EXPECTED_TOKENS: usize = 32;
-/// A draft model reads at most this many nodes for each that can ride.
-const READS_PER_RIDER: usize = 2;
+/// A draft model reads at most this many nodes for each that can be scheduled.
+const READS_PER_NODE: usize = 2;
 /// The share of the time that goes to retrying a draft model that has not been paying.
 const RETRY_SHARE: f64 = 0.01;
 
@@ -78,11 +78,11 @@ pub struct Speculator<B: Backend> {
     tree_memory: Reservation,
 }
 
-/// The terms on which one pass's trees grow.
+/// The limits within which one pass's trees grow.
 struct Round<'a> {
-    offer: Offer<'a>,
+    budget: DraftBudget<'a>,
     /// Tokens a second. Zero when the number of nodes is fixed.
-    price: f64,
+    token_rate: f64,
     began: Instant,
     shared: &'a Shared,
 }
@@ -114,7 +114,7 @@ impl<B: Backend> Speculator<B> {
         bytes <= self.tree_memory.bytes() || self.tree_memory.resize(bytes).is_ok()
     }
 
-    /// What a riding node takes here: its unseated siblings, and its slot in the draft's cache.
+    /// What a scheduled node takes here: its unscheduled siblings, and its slot in the draft's cache.
     pub fn node_bytes(&self) -> u64 {
         NODE_BYTES * propose::MOST_NEW_NODES as u64
             + self.draft.as_ref().map_or(0, DraftModel::slot_bytes)
@@ -125,15 +125,15 @@ impl<B: Backend> Speculator<B> {
         self.draft.as_ref().map_or(0, |draft| draft.appetite(running))
     }
 
-    /// Grows a tree for each request that is decoding, and seats the nodes that are worth a row.
+    /// Grows a tree for each request that is decoding, and schedules the nodes that are worth a row.
     pub fn draft(
         &mut self,
         running: &mut [Sequence<B>],
-        offer: &Offer<'_>,
+        budget: &DraftBudget<'_>,
         shared: &Shared,
         scratch: &mut [f32],
     ) -> Result<usize> {
-        let most_nodes = offer.most_nodes.min(self.fixed_nodes.unwrap_or(usize::MAX));
+        let most_nodes = budget.most_nodes.min(self.fixed_nodes.unwrap_or(usize::MAX));
         if most_nodes == 0 || !running.iter().any(|sequence| has_room_below(sequence, 0)) {
             return Ok(0);
         }
@@ -149,60 +149,74 @@ impl<B: Backend> Speculator<B> {
             sequence.drafting.ngrams.extend(&sequence.tokens);
             sequence.drafting.sits_out = false;
             let root = sequence.tokens[sequence.tokens.len() - 1];
-            sequence.tree = Tree::new(root, sequence.lock.as_ref().map(Lock::place));
+            sequence.tree =
+                Tree::new(root, sequence.constraint.as_ref().map(GrammarConstraint::place));
         }
-        let price = self.price(self.recent, running.len(), offer);
-        let mut round = Round { offer: Offer { most_nodes, ..*offer }, price, began, shared };
+        let token_rate = self.token_rate(self.recent, running.len(), budget);
+        let mut round =
+            Round { budget: DraftBudget { most_nodes, ..*budget }, token_rate, began, shared };
 
         let steps = self.grow_with_model(running, &mut round, scratch)?;
         if let Some(draft) = &mut self.draft {
-            draft.account(steps > 0, offer.byte_seconds);
+            draft.account(steps > 0, budget.byte_seconds);
         }
         if steps == 0 {
-            self.retry_credit += RETRY_SHARE * (offer.seconds)(0);
+            self.retry_credit += RETRY_SHARE * (budget.seconds)(0);
             self.retry(running, &round, scratch)?;
         }
-        let award = self.grow_with_hints(running, &mut round);
-        Self::select(running, award.nodes);
+        let selected = self.grow_with_hints(running, &mut round);
+        Self::select(running, selected.nodes);
 
         let seconds = began.elapsed().as_secs_f64();
-        self.recent = self.recent_with(award, running.len(), &round);
+        self.recent = self.recent_with(selected, running.len(), &round);
         for sequence in running.iter_mut().filter(|sequence| sequence.is_decoding()) {
             sequence.stats.draft_seconds += seconds;
         }
         let depth = running.iter().map(|sequence| sequence.tree.depth()).max().unwrap_or(0);
-        span.record("nodes", award.nodes as i64)
+        span.record("nodes", selected.nodes as i64)
             .record("depth", depth as i64)
             .record("steps", steps);
-        Ok(award.nodes)
+        Ok(selected.nodes)
     }
 
     /// What [`Self::recent`] becomes if the pass goes ahead with these nodes.
-    fn recent_with(&self, award: Award, requests: usize, round: &Round<'_>) -> (f64, f64) {
-        let seconds = (round.offer.seconds)(award.nodes) + round.began.elapsed().as_secs_f64();
+    fn recent_with(&self, selected: Selection, requests: usize, round: &Round<'_>) -> (f64, f64) {
+        let seconds = (round.budget.seconds)(selected.nodes) + round.began.elapsed().as_secs_f64();
         let (tokens, passes) =
-            (1.0 + award.tokens / requests as f64, seconds / (round.offer.seconds)(0));
+            (1.0 + selected.tokens / requests as f64, seconds / (round.budget.seconds)(0));
         (0.8 * self.recent.0 + tokens, 0.8 * self.recent.1 + passes)
     }
 
     /// The tokens a second that such a record promises.
-    fn price(&self, (tokens, passes): (f64, f64), requests: usize, offer: &Offer<'_>) -> f64 {
+    fn token_rate(
+        &self,
+        (tokens, passes): (f64, f64),
+        requests: usize,
+        budget: &DraftBudget<'_>,
+    ) -> f64 {
         let speedup = if self.fixed_nodes.is_some() { 0.0 } else { (tokens / passes).max(1.0) };
-        speedup * requests as f64 / (offer.seconds)(0)
+        speedup * requests as f64 / (budget.seconds)(0)
     }
 
     /// A growing tree shows what time is worth. Without this, an engine's first pass would price
     /// it at plain decoding's rate, and take far too many nodes.
-    fn raise_price(&self, award: Award, requests: usize, round: &mut Round<'_>) {
-        let promised = self.price(self.recent_with(award, requests, round), requests, &round.offer);
-        round.price = round.price.max(promised);
+    fn raise_token_rate(&self, selected: Selection, requests: usize, round: &mut Round<'_>) {
+        let promised =
+            self.token_rate(self.recent_with(selected, requests, round), requests, &round.budget);
+        round.token_rate = round.token_rate.max(promised);
     }
 
-    /// Seats the likeliest `nodes` nodes of all the trees, and returns that number.
+    /// Schedules the likeliest `nodes` nodes of all the trees, and returns that number.
     pub fn select(running: &mut [Sequence<B>], nodes: usize) -> usize {
-        let mut riders = vec![Vec::new(); running.len()];
-        rank(running).iter().take(nodes).for_each(|bid| riders[bid.sequence].push(bid.node));
-        running.iter_mut().zip(riders).for_each(|(sequence, riders)| sequence.tree.seat(riders));
+        let mut scheduled = vec![Vec::new(); running.len()];
+        rank(running)
+            .iter()
+            .take(nodes)
+            .for_each(|candidate| scheduled[candidate.sequence].push(candidate.node));
+        running
+            .iter_mut()
+            .zip(scheduled)
+            .for_each(|(sequence, scheduled)| sequence.tree.schedule(scheduled));
         nodes
     }
 
@@ -217,8 +231,8 @@ impl<B: Backend> Speculator<B> {
             let nodes = std::mem::take(&mut cache.parents).len();
             cache.shrink(cache.kv.len() + nodes);
         }
-        if let Some(lock) = &mut sequence.lock {
-            lock.discard_tentative();
+        if let Some(constraint) = &mut sequence.constraint {
+            constraint.discard_tentative();
         }
     }
 
@@ -230,7 +244,7 @@ impl<B: Backend> Speculator<B> {
         scratch: &mut [f32],
     ) -> Result<i64> {
         let (mut steps, mut reads_left) =
-            (0, READS_PER_RIDER * round.offer.most_nodes + running.len());
+            (0, READS_PER_NODE * round.budget.most_nodes + running.len());
         while reads_left > 0 && round.shared.mode() != Mode::Stopped {
             let mut nodes = self.next_step(running, round);
             nodes.truncate(reads_left);
@@ -282,7 +296,7 @@ impl<B: Backend> Speculator<B> {
         draft.step(running, &nodes, round.shared, |sequence, node, logits| {
             let common = logits.len().min(scratch.len());
             let logits = copy_finite(&logits[..common], &mut scratch[..common]);
-            propose::expand(sequence, node, logits, &self.calibration, &round.shared.intake);
+            propose::expand(sequence, node, logits, &self.calibration, &round.shared.processor);
         })?;
         Ok(true)
     }
@@ -290,21 +304,21 @@ impl<B: Backend> Speculator<B> {
     /// The nodes for the draft model to read next: none, if they promise less than the step costs.
     fn next_step(&self, running: &[Sequence<B>], round: &mut Round<'_>) -> Vec<(usize, NodeId)> {
         let Some(draft) = &self.draft else { return Vec::new() };
-        let (mut open, award) = open_nodes(running, round);
-        self.raise_price(award, running.len(), round);
-        open.retain(|bid| {
-            let sequence = &running[bid.sequence];
-            !sequence.drafting.sits_out && draft.reaches(sequence, bid.node)
+        let (mut open, selected) = open_nodes(running, round);
+        self.raise_token_rate(selected, running.len(), round);
+        open.retain(|candidate| {
+            let sequence = &running[candidate.sequence];
+            !sequence.drafting.sits_out && draft.reaches(sequence, candidate.node)
         });
         open.truncate(STEP.logit_rows);
         let coverage = f64::from(self.calibration.draft_coverage());
         let (mut best, mut best_gain, mut tokens) = (0, 0.0, 0.0);
         // Loading the model, and catching up on a request, serve later passes too.
         let mut investment = draft.wake_seconds() / EXPECTED_TOKENS as f64;
-        for (count, bid) in (1..).zip(&open) {
-            let sequence = &running[bid.sequence];
-            tokens += yield_above(f64::from(bid.chance) * coverage, award.threshold);
-            if bid.node == ROOT {
+        for (count, candidate) in (1..).zip(&open) {
+            let sequence = &running[candidate.sequence];
+            tokens += yield_above(f64::from(candidate.chance) * coverage, selected.threshold);
+            if candidate.node == ROOT {
                 let generated = sequence.generated();
                 let to_come =
                     (sequence.job.max_tokens - generated).min(generated.max(EXPECTED_TOKENS));
@@ -312,53 +326,56 @@ impl<B: Backend> Speculator<B> {
                     draft.cost.seconds(draft.backlog(sequence)) - draft.cost.seconds(1);
                 investment += catching_up * 2.0 / to_come as f64;
             }
-            let gain = tokens - round.price * (draft.cost.seconds(count) + investment);
-            if gain > best_gain || round.price == 0.0 {
+            let gain = tokens - round.token_rate * (draft.cost.seconds(count) + investment);
+            if gain > best_gain || round.token_rate == 0.0 {
                 (best, best_gain) = (count, gain);
             }
         }
-        open[..best].iter().map(|bid| (bid.sequence, bid.node)).collect()
+        open[..best].iter().map(|candidate| (candidate.sequence, candidate.node)).collect()
     }
 
-    /// Extends the leaves that would ride with what needs no model.
-    fn grow_with_hints(&mut self, running: &mut [Sequence<B>], round: &mut Round<'_>) -> Award {
-        let mut expansions_left = READS_PER_RIDER * round.offer.most_nodes + running.len();
+    /// Extends the leaves that would be scheduled with what needs no model.
+    fn grow_with_hints(&mut self, running: &mut [Sequence<B>], round: &mut Round<'_>) -> Selection {
+        let mut expansions_left = READS_PER_NODE * round.budget.most_nodes + running.len();
         loop {
-            let (mut open, award) = open_nodes(running, round);
+            let (mut open, selected) = open_nodes(running, round);
             open.truncate(expansions_left);
             if open.is_empty() || !self.afford(running, open.len()) {
-                return award;
+                return selected;
             }
-            self.raise_price(award, running.len(), round);
+            self.raise_token_rate(selected, running.len(), round);
             expansions_left -= open.len();
-            for Bid { sequence, node, .. } in open {
+            for Candidate { sequence, node, .. } in open {
                 propose::expand(
                     &mut running[sequence],
                     node,
                     None,
                     &self.calibration,
-                    &round.shared.intake,
+                    &round.shared.processor,
                 );
             }
         }
     }
 }
 
-fn rank<B: Backend>(running: &[Sequence<B>]) -> Vec<Bid> {
-    auction::rank(running.iter().map(|sequence| &sequence.tree))
+fn rank<B: Backend>(running: &[Sequence<B>]) -> Vec<Candidate> {
+    selection::rank(running.iter().map(|sequence| &sequence.tree))
 }
 
-/// The roots and would-be riders that have not been expanded, likeliest first.
-fn open_nodes<B: Backend>(running: &[Sequence<B>], round: &Round<'_>) -> (Vec<Bid>, Award) {
-    let bids = rank(running);
-    let award = auction::award(&bids, &round.offer, round.price);
-    let roots = (0..running.len()).map(|sequence| Bid { sequence, node: ROOT, chance: 1.0 });
-    let is_open = |bid: &Bid| {
-        let sequence = &running[bid.sequence];
-        let node = sequence.tree.nodes.get(bid.node);
+/// The roots, and the nodes that would be scheduled, which have not been expanded, likeliest first.
+fn open_nodes<B: Backend>(
+    running: &[Sequence<B>],
+    round: &Round<'_>,
+) -> (Vec<Candidate>, Selection) {
+    let candidates = rank(running);
+    let selected = selection::select(&candidates, &round.budget, round.token_rate);
+    let roots = (0..running.len()).map(|sequence| Candidate { sequence, node: ROOT, chance: 1.0 });
+    let is_open = |candidate: &Candidate| {
+        let sequence = &running[candidate.sequence];
+        let node = sequence.tree.nodes.get(candidate.node);
         node.is_some_and(|node| node.children.is_none() && has_room_below(sequence, node.depth))
     };
-    (roots.chain(bids[..award.nodes].iter().copied()).filter(is_open).collect(), award)
+    (roots.chain(candidates[..selected.nodes].iter().copied()).filter(is_open).collect(), selected)
 }
 
 /// Whether a child of a node at this depth could yield a token that the request has memory for.

@@ -2,9 +2,9 @@
 
 use super::calibration::{Calibration, Guess, Hint};
 use super::tree::{NodeId, ROOT};
-use crate::lock::Place;
+use crate::constraint::Place;
 use crate::sequence::Sequence;
-use crate::validate::Intake;
+use crate::validate::InputProcessor;
 use queuellm_backend::Backend;
 use queuellm_text::{TokenId, Tokenizer};
 
@@ -22,11 +22,11 @@ pub fn expand<B: Backend>(
     node: NodeId,
     draft_logits: Option<&mut [f32]>,
     calibration: &Calibration,
-    intake: &Intake,
+    processor: &InputProcessor,
 ) {
     // A grammar that fails on a guess only prunes it.
-    let mut guesses = guess(sequence, node, draft_logits, &intake.tokenizer).unwrap_or_default();
-    guesses.retain(|&(token, _)| (token as usize) < intake.vocab);
+    let mut guesses = guess(sequence, node, draft_logits, &processor.tokenizer).unwrap_or_default();
+    guesses.retain(|&(token, _)| (token as usize) < processor.vocab);
     let total: f32 = guesses.iter().map(|&(_, guess)| calibration.chance(guess)).sum();
     let scale = 0.99 / total.max(0.99);
     let children =
@@ -51,8 +51,8 @@ fn guess<B: Backend>(
     let was_asked = draft_logits.is_some();
     if let Some(logits) = draft_logits {
         // The target's own mask, penalties and noise, so that the draft loses only by being wrong.
-        if let Some((lock, place)) = sequence.lock.as_mut().zip(place) {
-            lock.restrict(place, logits, tokenizer.end_tokens()).ok()?;
+        if let Some((constraint, place)) = sequence.constraint.as_mut().zip(place) {
+            constraint.restrict(place, logits, tokenizer.end_tokens()).ok()?;
         }
         let sampler = sequence.job.sampler;
         sampler.penalize(logits, &sequence.seen, &path);
@@ -68,18 +68,18 @@ fn guess<B: Backend>(
     guesses
         .extend(hints.into_iter().map(|(token, hint)| (token, Guess::new(confidence, Some(hint)))));
     // Nothing follows an end token, so a row for it would yield nothing.
-    let goes_past_ends = sequence.job.ignore_eos && sequence.lock.is_none();
+    let goes_past_ends = sequence.job.ignore_eos && sequence.constraint.is_none();
     guesses.retain(|(token, _)| goes_past_ends || !tokenizer.end_tokens().contains(token));
     Some(guesses)
 }
 
 /// Where the grammar, if there is one, stands after a node. `None` if it cannot get there.
 fn place<B: Backend>(sequence: &mut Sequence<B>, node: NodeId) -> Option<Option<Place>> {
-    let Some(lock) = &mut sequence.lock else { return Some(None) };
+    let Some(constraint) = &mut sequence.constraint else { return Some(None) };
     let nodes = &mut sequence.tree.nodes;
     if node != ROOT {
         nodes[node].place =
-            Some(lock.after(nodes[nodes[node].parent].place?, nodes[node].token).ok()?);
+            Some(constraint.after(nodes[nodes[node].parent].place?, nodes[node].token).ok()?);
     }
     Some(nodes[node].place)
 }
@@ -94,12 +94,12 @@ fn hints<B: Backend>(
         sequence.drafting.ngrams.followers(&sequence.tokens, path).into_iter().enumerate();
     let mut hints: Vec<_> =
         followers.map(|(rank, (token, length))| (token, Hint::Repeats { length, rank })).collect();
-    if let Some((lock, place)) = sequence.lock.as_mut().zip(place) {
-        if let [token, ref rest @ ..] = lock.forced(place, tokenizer)[..] {
+    if let Some((constraint, place)) = sequence.constraint.as_mut().zip(place) {
+        if let [token, ref rest @ ..] = constraint.forced(place, tokenizer)[..] {
             hints.retain(|&(other, _)| other != token);
             hints.push((token, Hint::Forced { is_last: rest.is_empty() }));
         }
-        hints.retain(|&(token, _)| lock.allows(place, token));
+        hints.retain(|&(token, _)| constraint.allows(place, token));
     }
     hints
 }

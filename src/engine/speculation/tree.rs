@@ -5,7 +5,7 @@ use std::ops::Range;
 use tracing::Span;
 
 use super::calibration::Guess;
-use crate::lock::Place;
+use crate::constraint::Place;
 use queuellm_models::Batch;
 use queuellm_telemetry::TRACE_TARGET;
 use queuellm_text::TokenId;
@@ -28,7 +28,7 @@ pub struct Node {
     pub place: Option<Place>,
     /// Its slot in the draft model's cache, if that model has read it.
     pub draft_slot: Option<usize>,
-    /// Its row among the request's rows, if it rides the pass. The root's is zero.
+    /// Its row among the request's rows, if it is in the pass. The root's is zero.
     row: Option<usize>,
 }
 
@@ -37,7 +37,7 @@ pub struct Node {
 pub struct Tree {
     /// Parents come before their children.
     pub nodes: Vec<Node>,
-    riders: usize,
+    scheduled: usize,
     /// The nodes that the target has confirmed, after the root.
     confirmed: Vec<NodeId>,
     /// The target has left the tree.
@@ -79,26 +79,27 @@ impl Tree {
     }
 
     /// Puts exactly these nodes on the pass. They must include their own ancestors.
-    pub fn seat(&mut self, mut riders: Vec<NodeId>) {
+    pub fn schedule(&mut self, mut scheduled: Vec<NodeId>) {
         self.nodes.iter_mut().skip(1).for_each(|node| node.row = None);
-        riders.sort_unstable();
-        self.riders = riders.len();
-        (1..).zip(riders).for_each(|(row, node)| self.nodes[node].row = Some(row));
+        scheduled.sort_unstable();
+        self.scheduled = scheduled.len();
+        (1..).zip(scheduled).for_each(|(row, node)| self.nodes[node].row = Some(row));
     }
 
-    pub fn riders(&self) -> usize {
-        self.riders
+    pub fn scheduled(&self) -> usize {
+        self.scheduled
     }
 
-    /// The depth of the deepest rider.
+    /// The depth of the deepest scheduled node.
     pub fn depth(&self) -> usize {
-        let seated = self.nodes.iter().filter(|node| node.row.is_some());
-        seated.map(|node| node.depth).max().unwrap_or(0)
+        let scheduled = self.nodes.iter().filter(|node| node.row.is_some());
+        scheduled.map(|node| node.depth).max().unwrap_or(0)
     }
 
-    pub fn board(&self, batch: &mut Batch, root_slot: usize) {
+    pub fn add_to_batch(&self, batch: &mut Batch, root_slot: usize) {
         for node in self.nodes.iter().skip(1).filter(|node| node.row.is_some()) {
-            let parent_row = self.nodes[node.parent].row.expect("a rider's parent rides");
+            let parent_row =
+                self.nodes[node.parent].row.expect("a node is scheduled after its parent");
             batch.push_node(node.token, root_slot + parent_row, node.depth);
         }
     }
@@ -129,13 +130,13 @@ impl Tree {
 
     /// The span that covers this tree's verification.
     pub fn verify_span(&self) -> Span {
-        if self.riders == 0 {
+        if self.scheduled == 0 {
             return Span::none();
         }
         tracing::info_span!(
             target: TRACE_TARGET,
             "verify",
-            nodes = self.riders as i64,
+            nodes = self.scheduled as i64,
             depth = self.depth() as i64,
             accepted_tokens = tracing::field::Empty,
         )

@@ -11,8 +11,8 @@ use queuellm_text::TokenId;
 
 use super::Worker;
 use super::requests::Paused;
+use crate::constraint::GrammarConstraint;
 use crate::costs::RequestCosts;
-use crate::lock::Lock;
 use crate::scheduler::Candidate;
 use crate::sequence::Sequence;
 use crate::shared::{Shared, Waiting};
@@ -95,7 +95,8 @@ impl<B: Backend> Worker<B> {
         if !has_memory {
             return false;
         }
-        let compile = |source| (source, shared.grammars.compile(source, &shared.intake.tokenizer));
+        let compile =
+            |source| (source, shared.grammars.compile(source, &shared.processor.tokenizer));
         let grammar = match source.as_deref().map(compile) {
             None => None,
             Some((_, Ok(grammar))) => Some(grammar),
@@ -107,7 +108,7 @@ impl<B: Backend> Worker<B> {
                 let failure =
                     Failure::Refused(Refusal::Grammar(source.format(), error.to_string()));
                 let removed = shared.queue.lock().remove(id);
-                removed.into_iter().for_each(|waiting| waiting.outbox.fail(failure.clone()));
+                removed.into_iter().for_each(|waiting| waiting.sender.fail(failure.clone()));
                 return true;
             }
         };
@@ -137,21 +138,21 @@ impl<B: Backend> Worker<B> {
         own: Reservation,
         mut output: Reservation,
     ) -> Option<Sequence<B>> {
-        let Waiting { job, outbox, since, memory: mut queued } = waiting;
-        // The prompt stays with the ticket, however long its caller keeps that. A resumed request's
+        let Waiting { job, sender, since, memory: mut queued } = waiting;
+        // The prompt stays with the request handle, however long its caller keeps that. A resumed request's
         // saved tokens count against its output reservation.
         queued.shrink(self.shared.costs.queued(&job));
         output.absorb(queued);
-        outbox.pay_with(output);
-        let tokenizer = &self.shared.intake.tokenizer;
-        let lock = grammar.map(|grammar| Lock::new(grammar, &job, tokenizer));
+        sender.pay_with(output);
+        let tokenizer = &self.shared.processor.tokenizer;
+        let constraint = grammar.map(|grammar| GrammarConstraint::new(grammar, &job, tokenizer));
         let mut kv = KvCache::new(&self.memory.pool, job.prompt.len());
         kv.is_private = job.is_private;
-        let mut sequence = Sequence::new(job, outbox, kv, lock, own, tokenizer);
+        let mut sequence = Sequence::new(job, sender, kv, constraint, own, tokenizer);
         sequence.stats.queue_seconds = since.elapsed().as_secs_f64();
-        let Some(ending) = sequence.relive(tokenizer).transpose() else { return Some(sequence) };
-        let (outbox, event) = sequence.end(ending);
-        outbox.post(event);
+        let Some(ending) = sequence.replay(tokenizer).transpose() else { return Some(sequence) };
+        let (sender, event) = sequence.end(ending);
+        sender.post(event);
         None
     }
 
@@ -161,7 +162,7 @@ impl<B: Backend> Worker<B> {
     fn start(&mut self, mut sequence: Sequence<B>, may_keep: bool) {
         match sequence.adopt_prefix(may_keep && !sequence.was_resumed) {
             Ok(()) => self.requests.add_to_batch(sequence),
-            Err(error) => sequence.outbox.fail(Failure::Engine(error.to_string())),
+            Err(error) => sequence.sender.fail(Failure::Engine(error.to_string())),
         }
     }
 
@@ -194,12 +195,12 @@ impl<B: Backend> Worker<B> {
                 queue
                     .shed(lacking)
                     .iter()
-                    .for_each(|it| it.outbox.fail(Failure::Memory(cause.into())));
+                    .for_each(|it| it.sender.fail(Failure::Memory(cause.into())));
                 arrived.wait_for(&mut queue, Duration::from_millis(50));
                 return;
             }
         };
         *since = None;
-        queue.remove(id).into_iter().for_each(|waiting| waiting.outbox.fail(failure.clone()));
+        queue.remove(id).into_iter().for_each(|waiting| waiting.sender.fail(failure.clone()));
     }
 }

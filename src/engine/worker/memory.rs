@@ -7,18 +7,18 @@ use std::sync::Arc;
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::Result;
 use queuellm_base::memory::{GIB, system};
-use queuellm_cache::{KvLayout, Pool, Prices};
+use queuellm_cache::{EvictionCosts, KvLayout, Pool};
 use queuellm_models::Capacity;
 
 use super::workspace::Scratch;
-use crate::pace::Pace;
+use crate::cost_model::CostModel;
 use crate::scheduler::{Candidate, KvState, SequenceState, Snapshot, WorkspaceCosts, batch_slots};
 use crate::sequence::Sequence;
 use crate::shared::Shared;
 use crate::validate::RESERVED_TOKENS;
 
 /// Memory that no weight wants still costs this share of its price, so that idle blocks go in the end.
-const UNWANTED_PRICE: f64 = 1.0 / 16.0;
+const UNWANTED_RATE: f64 = 1.0 / 16.0;
 
 pub struct MemoryManager<B: Backend> {
     shared: Arc<Shared>,
@@ -50,7 +50,7 @@ impl<B: Backend> MemoryManager<B> {
         };
         Snapshot {
             running: running.iter().map(state).collect(),
-            max_batch: shared.intake.limits.max_batch,
+            max_batch: shared.processor.limits.max_batch,
             budget: shared.ledger.limit(),
             free_bytes: shared
                 .working()
@@ -70,7 +70,7 @@ impl<B: Backend> MemoryManager<B> {
     }
 
     fn block_bytes(&self) -> u64 {
-        self.shared.costs.kv.stack_bytes()
+        self.shared.costs.kv.block_bytes()
     }
 
     /// What a pass reads: weights and KV that are not resident.
@@ -81,7 +81,7 @@ impl<B: Backend> MemoryManager<B> {
 
     /// What weights could have if passes took no memory.
     pub fn bytes_for_weights(&self, running: &[Sequence<B>]) -> u64 {
-        let unused = |Sequence { kv, .. }: &Sequence<B>| kv.open_stacks() - kv.stacks_for(0);
+        let unused = |Sequence { kv, .. }: &Sequence<B>| kv.open_blocks() - kv.blocks_for(0);
         let blocks = running.iter().map(unused).sum::<usize>() as u64;
         self.shared.ledger.spare() + self.scratch.held_bytes() + blocks * self.block_bytes()
     }
@@ -141,7 +141,7 @@ impl<B: Backend> MemoryManager<B> {
         let own = costs.running(job) - had_bytes;
         let output =
             costs.queued(job) + costs.output_after(job, generated, sequence.output.text_bytes);
-        let output = output.saturating_sub(sequence.outbox.reserved_bytes());
+        let output = output.saturating_sub(sequence.sender.reserved_bytes());
         if self.shared.device.is_none() {
             self.pool.borrow_mut().make_room(0, own + output);
         }
@@ -150,7 +150,7 @@ impl<B: Backend> MemoryManager<B> {
             return false;
         };
         sequence.memory.absorb(own);
-        sequence.outbox.pay_with(output);
+        sequence.sender.pay_with(output);
         true
     }
 
@@ -174,12 +174,12 @@ impl<B: Backend> MemoryManager<B> {
         let open = open_blocks(running, Sequence::slots);
         let snapshot = Snapshot { draft_wanted_bytes, ..self.snapshot(running) };
         let (limit, headroom) = (snapshot.pass_budget().beside(open), snapshot.headroom());
-        let has_trees = running.iter().any(|sequence| sequence.tree.riders() > 0);
+        let has_trees = running.iter().any(|sequence| sequence.tree.scheduled() > 0);
         if has_trees && self.scratch.bytes(needed) > limit {
             return Ok(false);
         }
         running.iter_mut().for_each(|sequence| sequence.kv.shrink(sequence.slots()));
-        let more = open - running.iter().map(|it| it.kv.open_stacks()).sum::<usize>();
+        let more = open - running.iter().map(|it| it.kv.open_blocks()).sum::<usize>();
         let others = more as u64 * self.block_bytes() + headroom;
         // A workspace that can shrink does so before any block is spilled.
         self.scratch.fit(needed, limit.min(self.scratch.ceiling().saturating_sub(others)));
@@ -191,13 +191,16 @@ impl<B: Backend> MemoryManager<B> {
 
     /// Evicts idle blocks that are no longer worth their memory, and takes spilled ones back into
     /// memory that no weight has a use for.
-    pub fn rebalance(&mut self, pace: &Pace, headroom: u64) -> Result<()> {
+    pub fn rebalance(&mut self, cost_model: &CostModel, headroom: u64) -> Result<()> {
         let (spare, mut pool) = (self.shared.ledger.spare(), self.pool.borrow_mut());
         let unwanted = spare.saturating_sub(self.weight_bytes + self.weight_bytes / 8);
-        let discount = if spare > self.weight_bytes { UNWANTED_PRICE } else { 1.0 };
-        let row_seconds = pace.compute.seconds(4 * PAGE_SLOTS) / (4 * PAGE_SLOTS) as f64;
+        let discount = if spare > self.weight_bytes { UNWANTED_RATE } else { 1.0 };
+        let row_seconds = cost_model.compute.seconds(4 * PAGE_SLOTS) / (4 * PAGE_SLOTS) as f64;
         pool.expire();
-        pool.charge_rent(Prices { byte_seconds: discount * pace.read_seconds(1), row_seconds });
+        pool.age_idle_pages(EvictionCosts {
+            byte_seconds: discount * cost_model.read_seconds(1),
+            row_seconds,
+        });
         // A little at a time, since no pass runs meanwhile.
         let available = unwanted.min(self.shared.working().available());
         pool.reload(available.saturating_sub(2 * headroom).min(GIB))
@@ -209,7 +212,7 @@ impl<B: Backend> MemoryManager<B> {
             let pool = self.pool.borrow();
             let usage = pool.usage();
             let open = open_blocks(running, |sequence| sequence.slots() + 1).max(running.len());
-            let trees: usize = running.iter().map(|it| KvLayout::pages(it.tree.riders())).sum();
+            let trees: usize = running.iter().map(|it| KvLayout::pages(it.tree.scheduled())).sum();
             let staying = (usage.resident + open - trees).saturating_sub(usage.spillable) as u64;
             let kv = pool
                 .held_bytes()
@@ -244,7 +247,7 @@ fn open_blocks<B: Backend>(
     running: &[Sequence<B>],
     slots: impl Fn(&Sequence<B>) -> usize,
 ) -> usize {
-    running.iter().map(|sequence| sequence.kv.stacks_for(slots(sequence))).sum()
+    running.iter().map(|sequence| sequence.kv.blocks_for(slots(sequence))).sum()
 }
 
 fn grow_each<B: Backend>(

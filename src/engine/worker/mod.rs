@@ -88,7 +88,7 @@ impl<B: Backend> Worker<B> {
     fn step(&mut self) -> Result<()> {
         self.memory.weight_bytes = self.runner.weight_bytes();
         let headroom = self.snapshot().headroom();
-        self.memory.rebalance(&self.runner.pace, headroom)?;
+        self.memory.rebalance(&self.runner.cost_model, headroom)?;
         if let Some(endings) = self.requests.rewind_losses() {
             self.retire(endings.into_iter().map(Option::flatten));
         }
@@ -141,7 +141,7 @@ impl<B: Backend> Worker<B> {
     }
 
     fn pass_seconds(&self, rows: usize) -> f64 {
-        self.runner.pace.seconds(rows, self.memory.read_bytes())
+        self.runner.cost_model.seconds(rows, self.memory.read_bytes())
     }
 
     /// Saves the KV of durable requests, where it would be slow to compute again. So quick work never
@@ -152,7 +152,7 @@ impl<B: Backend> Worker<B> {
             self.requests.running.iter_mut().filter(|it| it.job.durable)
         {
             let unsaved = kv.unsaved_tokens();
-            if unsaved > 0 && self.runner.pace.prompt_seconds(unsaved, 0) >= worth {
+            if unsaved > 0 && self.runner.cost_model.prompt_seconds(unsaved, 0) >= worth {
                 kv.checkpoint(tokens);
             }
         }
@@ -174,7 +174,7 @@ impl<B: Backend> Worker<B> {
             self.memory.set_floor(self.requests.all());
         }
         self.requests.publish();
-        last_events.into_iter().for_each(|(outbox, event)| outbox.post(event));
+        last_events.into_iter().for_each(|(sender, event)| sender.post(event));
     }
 
     fn fail_running(&mut self, failure: &Failure) {

@@ -9,7 +9,7 @@ use queuellm_models::Capacity;
 use super::Worker;
 use crate::Failure;
 use crate::scheduler::{MOST_ROWS, Snapshot, WorkspaceCosts, largest};
-use crate::speculation::{Offer, Speculator};
+use crate::speculation::{DraftBudget, Speculator};
 use crate::validate::RESERVED_TOKENS;
 
 /// Idle KV blocks make way for the drafting of this many nodes.
@@ -47,7 +47,7 @@ impl<B: Backend> Worker<B> {
                 let budget = Bytes(self.shared.ledger.limit());
                 let cause = format!("the answer has outgrown the {budget} memory budget");
                 match self.requests.paused.pop() {
-                    Some(youngest) => youngest.sequence.outbox.fail(Failure::Memory(cause)),
+                    Some(youngest) => youngest.sequence.sender.fail(Failure::Memory(cause)),
                     None => self.fail_running(&Failure::Memory(cause)),
                 }
             }
@@ -85,7 +85,7 @@ impl<B: Backend> Worker<B> {
     pub(super) fn plan(&mut self) -> Result<()> {
         self.runner.refresh_expert_traffic();
         let (snapshot, read_bytes) = (self.snapshot(), self.memory.read_bytes());
-        let seconds = |rows| self.runner.pace.prompt_seconds(rows, read_bytes);
+        let seconds = |rows| self.runner.cost_model.prompt_seconds(rows, read_bytes);
         let rows = snapshot.share_rows(self.settings.prefill_chunk, seconds);
         let (base, open_blocks) = (snapshot.capacity(&rows), snapshot.open_blocks(&rows));
         self.requests
@@ -136,14 +136,14 @@ impl<B: Backend> Worker<B> {
         let node_bytes = (bytes(64) - bytes(0)) / 64;
         let for_weights = memory.bytes_for_weights(running).saturating_sub(bytes(0));
         let (weight_bytes, kv_bytes) = (memory.weight_bytes, memory.pool.borrow().streamed_bytes());
-        let (pace, logits) = self.runner.lend_to_draft();
-        let byte_seconds = pace.byte_seconds(base.rows, for_weights >= weight_bytes);
+        let (cost_model, logits) = self.runner.lend_to_draft();
+        let byte_seconds = cost_model.byte_seconds(base.rows, for_weights >= weight_bytes);
         let seconds = |nodes: usize| {
             let resident = for_weights.saturating_sub(nodes as u64 * node_bytes);
-            pace.seconds(base.rows + nodes, weight_bytes.saturating_sub(resident) + kv_bytes)
+            cost_model.seconds(base.rows + nodes, weight_bytes.saturating_sub(resident) + kv_bytes)
         };
-        let offer = Offer { most_nodes, seconds: &seconds, byte_seconds };
+        let budget = DraftBudget { most_nodes, seconds: &seconds, byte_seconds };
         let speculator = self.speculator.as_mut().expect("checked above");
-        speculator.draft(&mut self.requests.running, &offer, &self.shared, logits)
+        speculator.draft(&mut self.requests.running, &budget, &self.shared, logits)
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use queuellm_backend::Backend;
 use queuellm_base::error::{Result, failed};
-use queuellm_cache::Sweep;
+use queuellm_cache::KvReadPlan;
 use queuellm_io::{Streamer, Supply};
 use queuellm_models::{Batch, Model};
 use queuellm_telemetry::{self as telemetry, TRACE_TARGET};
@@ -14,7 +14,7 @@ use tracing::field::Empty;
 
 use super::MemoryManager;
 use super::requests::Requests;
-use crate::pace::{Pace, Timing};
+use crate::cost_model::{CostModel, Timing};
 use crate::sequence::{Ending, Sequence};
 use crate::shared::{Mode, Shared};
 use crate::speculation::Speculator;
@@ -24,7 +24,7 @@ pub struct Runner<B: Backend> {
     model: Model<B>,
     streamer: Arc<Streamer<B::Buffer>>,
     /// Learns from each pass.
-    pub pace: Pace,
+    pub cost_model: CostModel,
     /// One row of logits, for sampling to work on.
     sampling_row: Vec<f32>,
     /// One pass in this many gets spans for its layers. Zero means none.
@@ -36,7 +36,7 @@ struct Tally {
     began: Instant,
     /// The files' count of bytes at the start.
     read_before: u64,
-    effort: f64,
+    thread_share: f64,
     bytes: u64,
     kv_bytes: u64,
     expert_bytes: u64,
@@ -50,11 +50,11 @@ impl<B: Backend> Runner<B> {
         shared: Arc<Shared>,
         model: Model<B>,
         streamer: Arc<Streamer<B::Buffer>>,
-        pace: Pace,
+        cost_model: CostModel,
         layer_span_every: u64,
     ) -> Self {
         let sampling_row = vec![0.0; model.config.vocab];
-        Self { shared, model, streamer, pace, sampling_row, layer_span_every }
+        Self { shared, model, streamer, cost_model, sampling_row, layer_span_every }
     }
 
     /// What a pass would read with no spare host memory.
@@ -63,12 +63,12 @@ impl<B: Backend> Runner<B> {
     }
 
     pub fn refresh_expert_traffic(&mut self) {
-        self.pace.experts = self.streamer.expert_traffic();
+        self.cost_model.experts = self.streamer.expert_traffic();
     }
 
     /// The cost model, and a row for the draft model's logits.
-    pub fn lend_to_draft(&mut self) -> (&Pace, &mut [f32]) {
-        (&self.pace, &mut self.sampling_row)
+    pub fn lend_to_draft(&mut self) -> (&CostModel, &mut [f32]) {
+        (&self.cost_model, &mut self.sampling_row)
     }
 
     /// Says for each sequence that is left how it has ended, if it has.
@@ -82,12 +82,12 @@ impl<B: Backend> Runner<B> {
         let mut batch = batch_of(&requests.running);
         span.record("rows", batch.tokens.len() as i64);
 
-        let effort = self.pace.effort(batch.tokens.len(), memory.read_bytes());
+        let thread_share = self.cost_model.thread_share(batch.tokens.len(), memory.read_bytes());
         self.model.backend().finish()?;
         let mut tally = Tally {
             began: Instant::now(),
             read_before: self.shared.files.bytes_read(),
-            effort: self.model.backend().set_effort(effort),
+            thread_share: self.model.backend().set_thread_share(thread_share),
             bytes: 0,
             kv_bytes: 0,
             expert_bytes: 0,
@@ -100,7 +100,7 @@ impl<B: Backend> Runner<B> {
                 false => Ok(Vec::new()),
             }
         });
-        self.model.backend().set_effort(1.0);
+        self.model.backend().set_thread_share(1.0);
         self.streamer.rewind();
         span.record("bytes_read", tally.bytes as i64);
         span.record("stall_seconds", tally.stall.as_secs_f64());
@@ -123,7 +123,7 @@ impl<B: Backend> Runner<B> {
         let every = self.layer_span_every;
         let traced = every > 0 && self.shared.gauges.lock().passes.is_multiple_of(every);
         self.shared.gauges.lock().layer = 0;
-        let mut sweep = self.begin_sweep(requests, memory, batch, 0)?;
+        let mut read_plan = self.plan_kv_reads(requests, memory, batch, 0)?;
         self.model.begin(batch, memory.scratch.workspace()?)?;
         for layer in 0..self.model.config.layers {
             let span = traced.then(|| {
@@ -138,10 +138,10 @@ impl<B: Backend> Runner<B> {
             let began = Instant::now();
             let caches = requests.running.iter_mut().map(|sequence| &mut sequence.kv);
             let backend = &**self.model.backend();
-            let mut caches = sweep.layer(backend, layer, batch.segments.iter().zip(caches));
+            let mut caches = read_plan.layer(backend, layer, batch.segments.iter().zip(caches));
             self.model.layer(layer, &mut caches, memory.scratch.workspace()?)?;
 
-            let (mut supply, kv) = (self.streamer.take_supply(), sweep.take_effort());
+            let (mut supply, kv) = (self.streamer.take_supply(), read_plan.take_stats());
             (supply.read_bytes, supply.stall) =
                 (supply.read_bytes + kv.bytes, supply.stall + kv.stall);
             tally.kv_bytes += kv.bytes;
@@ -156,8 +156,8 @@ impl<B: Backend> Runner<B> {
             }
             if self.drop_cancelled(requests, memory, batch)? {
                 tally.thinned = true;
-                drop(sweep);
-                sweep = self.begin_sweep(requests, memory, batch, layer + 1)?;
+                drop(read_plan);
+                read_plan = self.plan_kv_reads(requests, memory, batch, layer + 1)?;
             }
             if requests.running.is_empty() {
                 return Ok(false);
@@ -166,15 +166,20 @@ impl<B: Backend> Runner<B> {
         Ok(true)
     }
 
-    fn begin_sweep(
+    fn plan_kv_reads(
         &self,
         requests: &Requests<B>,
         memory: &MemoryManager<B>,
         batch: &Batch,
         layer: usize,
-    ) -> Result<Sweep<B>> {
+    ) -> Result<KvReadPlan<B>> {
         let caches = requests.running.iter().map(|sequence| &sequence.kv);
-        Sweep::begin(&memory.pool, &self.model.attention, batch.segments.iter().zip(caches), layer)
+        KvReadPlan::begin(
+            &memory.pool,
+            &self.model.attention,
+            batch.segments.iter().zip(caches),
+            layer,
+        )
     }
 
     fn publish_layer(&self, finished: usize) {
@@ -192,7 +197,7 @@ impl<B: Backend> Runner<B> {
         batch: &mut Batch,
     ) -> Result<bool> {
         requests.paused.retain_mut(|paused| paused.sequence.stays());
-        if !requests.running.iter().any(|sequence| sequence.outbox.is_abandoned()) {
+        if !requests.running.iter().any(|sequence| sequence.sender.is_abandoned()) {
             return Ok(false);
         }
         let (mut segments, mut kept_rows) = (batch.segments.iter(), Vec::new());
@@ -226,10 +231,10 @@ impl<B: Backend> Runner<B> {
         if !tally.thinned {
             // A wait for the disk is no stall while a device is at work.
             let stall = tally.stall.min(tally.began.elapsed().saturating_sub(device_time));
-            self.pace.record(&Timing {
+            self.cost_model.record(&Timing {
                 rows: batch.tokens.len(),
                 seconds: tally.began.elapsed().as_secs_f64(),
-                effort: tally.effort,
+                thread_share: tally.thread_share,
                 stall_seconds: stall.as_secs_f64(),
                 bytes: self.shared.files.bytes_read() - tally.read_before,
                 busy_rate: self.streamer.read_rate(),
@@ -252,7 +257,7 @@ impl<B: Backend> Runner<B> {
             let span = sequence.tree.verify_span();
             let accepted_before = sequence.stats.accepted_tokens;
             let outcome =
-                sequence.advance(own, &mut self.sampling_row, &self.shared.intake.tokenizer);
+                sequence.advance(own, &mut self.sampling_row, &self.shared.processor.tokenizer);
             span.record(
                 "accepted_tokens",
                 (sequence.stats.accepted_tokens - accepted_before) as i64,
@@ -287,7 +292,7 @@ pub fn pass_span<B: Backend>(running: &[Sequence<B>]) -> Span {
 
 fn batch_of<B: Backend>(running: &[Sequence<B>]) -> Batch {
     let mut batch = Batch::default();
-    running.iter().for_each(|sequence| sequence.board(&mut batch));
+    running.iter().for_each(|sequence| sequence.add_to_batch(&mut batch));
     batch
 }
 

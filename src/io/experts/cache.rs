@@ -13,7 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::footprints::{Footprints, footprint};
 use super::popularity::Popularity;
 use super::{Demand, ExpertTraffic};
-use crate::shelf::Order;
+use crate::weight_cache::Order;
 use crate::{ReadPlan, Supply};
 use queuellm_base::error::{Error, Result};
 

@@ -29,7 +29,7 @@ impl Footprints {
         Self { largest, firm: FIRM_BUFFERS * largest, total: each.sum() }
     }
 
-    /// How many buffers for reads under way take the memory that the trunk's ring does.
+    /// How many buffers for reads under way take the memory that the dense ring does.
     pub fn window(self, plan: &ReadPlan, ring_limit: usize) -> usize {
         self.buffers_in(ring_limit as u64 * footprint(plan.buffer_len()))
     }

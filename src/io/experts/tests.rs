@@ -13,14 +13,14 @@ use queuellm_formats::{Factors, Tensor, WeightType};
 
 const EXPERT: u64 = 48 << 10;
 const EXPERTS: usize = 16;
-const TRUNK_BANDS: usize = 10;
+const DENSE_BANDS: usize = 10;
 const WINDOW: usize = 6;
 
 /// Two mixtures, in each of which a row chooses two experts, of so many bands each.
 fn plan(bands: usize, experts: usize) -> ReadPlan {
     let (mut plan, ty, factors) = (ReadPlan::new(1 << 20), WeightType::F32, Factors::default());
     let tensor = |bytes| Tensor { file: 0, offset: 0, ty, rows: 64, cols: bytes / 256, factors };
-    (0..TRUNK_BANDS).for_each(|_| _ = plan.add(tensor(EXPERT as usize)));
+    (0..DENSE_BANDS).for_each(|_| _ = plan.add(tensor(EXPERT as usize)));
     for _ in 0..2 {
         // An expert's later bands are larger.
         let mut expert = |_| {
@@ -61,14 +61,14 @@ impl Rig {
         let (cache, spare) = (&mut self.cache, self.spare);
         while let Some(order) = cache.next_demanded(spare).or_else(|| cache.next_guessed(spare)) {
             self.allocations += usize::from(order.buffer.is_none());
-            self.reading.push(order.band - TRUNK_BANDS);
-            self.reads.push(order.band - TRUNK_BANDS);
+            self.reading.push(order.band - DENSE_BANDS);
+            self.reads.push(order.band - DENSE_BANDS);
         }
     }
 
     fn finish(&mut self, band: usize, outcome: queuellm_base::error::Result<usize>) {
         self.reading.retain(|&other| other != band);
-        self.cache.finish(TRUNK_BANDS + band, outcome, Instant::now()..Instant::now());
+        self.cache.finish(DENSE_BANDS + band, outcome, Instant::now()..Instant::now());
     }
 
     fn settle(&mut self) {
@@ -88,7 +88,7 @@ impl Rig {
                 let latest = *self.reading.last().expect("compute waits for no read");
                 self.finish(latest, Ok(latest));
             };
-            assert_eq!(*buffer, band - TRUNK_BANDS);
+            assert_eq!(*buffer, band - DENSE_BANDS);
             drop(buffer);
             self.cache.end_use();
         }
@@ -176,7 +176,7 @@ fn only_a_failure_that_compute_waits_for_is_reported() {
     let mut rig = Rig::new(1, 0);
     rig.request(0, &[0, 1]);
     rig.start();
-    rig.cache.begin_use(TRUNK_BANDS);
+    rig.cache.begin_use(DENSE_BANDS);
     (0..2).for_each(|band| rig.finish(band, Err(failed!("band {band}"))));
     assert_eq!(rig.cache.poll(), Some(Err(failed!("band 0"))));
     rig.cache.end_use();
@@ -185,16 +185,19 @@ fn only_a_failure_that_compute_waits_for_is_reported() {
 }
 
 #[test]
-fn a_forecast_pins_the_trunk_before_it_caches_experts() {
-    let (plan, trunk) = (plan(1, EXPERTS), TRUNK_BANDS as u64 * EXPERT);
+fn a_forecast_pins_the_dense_before_it_caches_experts() {
+    let (plan, dense) = (plan(1, EXPERTS), DENSE_BANDS as u64 * EXPERT);
     let forecast = |spare| Forecast::new(&plan, spare, Some(0));
     let absent = 29.0 / 32.0 * (4 * EXPERT) as f64;
-    assert_eq!(forecast(0).pass_bytes(1), trunk + absent as u64);
-    assert_eq!(forecast(0).pass_bytes(500), trunk + 29 * EXPERT);
-    let pins = TRUNK_BANDS as u64 * queuellm_base::memory::Region::footprint(EXPERT as usize);
-    assert_eq!([forecast(pins).pinned_bytes, forecast(pins).expert_cache_bytes], [pins, 0]);
-    assert_eq!(forecast(pins + EXPERT).expert_cache_bytes, EXPERT);
-    assert_eq!(forecast(pins + 30 * EXPERT).pass_bytes(9), 0);
+    assert_eq!(forecast(0).pass_bytes(1), dense + absent as u64);
+    assert_eq!(forecast(0).pass_bytes(500), dense + 29 * EXPERT);
+    let resident = DENSE_BANDS as u64 * queuellm_base::memory::Region::footprint(EXPERT as usize);
+    assert_eq!(
+        [forecast(resident).pinned_bytes, forecast(resident).expert_cache_bytes],
+        [resident, 0]
+    );
+    assert_eq!(forecast(resident + EXPERT).expert_cache_bytes, EXPERT);
+    assert_eq!(forecast(resident + 30 * EXPERT).pass_bytes(9), 0);
 }
 
 proptest! {
@@ -233,7 +236,7 @@ proptest! {
         }
         rig.cache.cancel();
         rig.settle();
-        let read: usize = rig.reads.iter().map(|&band| rig.plan.bands[TRUNK_BANDS + band].bytes()).sum();
+        let read: usize = rig.reads.iter().map(|&band| rig.plan.bands[DENSE_BANDS + band].bytes()).sum();
         prop_assert_eq!(rig.cache.take_supply().read_bytes, read as u64);
         prop_assert!(rig.reading.is_empty() && rig.cache.shrink_to(0));
     }

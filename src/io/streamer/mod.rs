@@ -1,6 +1,6 @@
 //! Reader threads that run ahead of compute, across layers and across passes.
 //!
-//! A free reader takes an expert that a router has asked for, or else the trunk's next band, or else
+//! A free reader takes an expert that a router has asked for, or else the next dense band, or else
 //! an expert that is only expected.
 
 mod tier;
@@ -13,8 +13,8 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::division::{Division, Shares};
 use super::experts::{Demand, ExpertCache, ExpertTraffic, Footprints};
-use super::shelf::{FIRM_RING, Order, Shelf, Slot, ring_limit};
 use super::supply::RateMeter;
+use super::weight_cache::{FIRM_RING, Order, Slot, WeightCache, ring_limit};
 use super::{Allocator, BandSource, DeviceMemory, ReadPlan, Supply, WeightFiles};
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::{Ledger, Region, SpareUser};
@@ -57,7 +57,7 @@ type Guard<'a, Buffer> = MutexGuard<'a, State<Buffer>>;
 type Visit<'a, Buffer> = dyn FnMut(&Buffer, usize) -> Result<()> + 'a;
 
 struct State<Buffer> {
-    shelf: Shelf<Buffer>,
+    weight_cache: WeightCache<Buffer>,
     experts: ExpertCache<Buffer>,
     supply: Supply,
     meter: RateMeter,
@@ -87,7 +87,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         let window = Footprints::of(&plan).window(&plan, ring);
         let division = Division::new(&plan, ring);
         let state = State {
-            shelf: Shelf::new(&plan, ring),
+            weight_cache: WeightCache::new(&plan, ring),
             experts: ExpertCache::new(Arc::clone(&plan), window),
             supply: Supply::default(),
             meter: RateMeter::default(),
@@ -130,7 +130,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     /// Points read-ahead at the start of a pass, after one that ended early or skipped the head.
     pub fn rewind(&self) {
         let mut state = self.state.lock();
-        state.shelf.cursor = 0;
+        state.weight_cache.cursor = 0;
         state.experts.cancel();
         self.wanted.notify_all();
     }
@@ -141,11 +141,11 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         std::mem::take(&mut state.supply).join(state.experts.take_supply())
     }
 
-    /// Pins, and the experts that are in memory.
+    /// Resident weights, and the experts that are in memory.
     pub fn pinned_bytes(&self) -> u64 {
         let on_device = self.device_bytes();
         let state = self.state.lock();
-        state.shelf.pinned_bytes() + state.experts.held_bytes() + on_device
+        state.weight_cache.pinned_bytes() + state.experts.held_bytes() + on_device
     }
 
     /// Bytes a second while reads were under way. Zero before the first has ended.
@@ -178,7 +178,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
             if band >= self.plan.first_expert_band() {
                 state.experts.finish(band, outcome, reading);
             } else {
-                state.shelf.slots[band] = match outcome {
+                state.weight_cache.slots[band] = match outcome {
                     Ok(buffer) => Slot::Ready { buffer: Arc::new(buffer), fresh: Some(reading) },
                     Err(error) => Slot::Failed(error),
                 };
@@ -192,9 +192,9 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         if is_full && !self.plan.mixtures.is_empty() {
             return None;
         }
-        let Shares { trunk, experts } = self.shares(state);
+        let Shares { dense, experts } = self.shares(state);
         let demanded = state.experts.next_demanded(experts);
-        let needed = demanded.or_else(|| state.shelf.next_order(trunk));
+        let needed = demanded.or_else(|| state.weight_cache.next_order(dense));
         needed.or_else(|| state.experts.next_guessed(experts))
     }
 
@@ -258,25 +258,25 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
 
     fn acquire(&self, band: usize) -> Result<Arc<Buffer>> {
         let mut guard = self.state.lock();
-        guard.shelf.cursor = band;
+        guard.weight_cache.cursor = band;
         // A failure found waiting may be hours old, so the band gets one more try.
         let mut retried = false;
         loop {
-            let State { shelf, supply, .. } = &mut *guard;
-            match &mut shelf.slots[band] {
+            let State { weight_cache, supply, .. } = &mut *guard;
+            match &mut weight_cache.slots[band] {
                 Slot::Ready { buffer, fresh } => {
                     supply.count(self.plan.bands[band].bytes(), fresh.take());
-                    shelf.in_use = true;
+                    weight_cache.in_use = true;
                     return Ok(Arc::clone(buffer));
                 }
                 Slot::Failed(error) if retried => return Err(error.clone()),
                 Slot::Failed(_) => {
                     retried = true;
-                    shelf.evict(band);
+                    weight_cache.evict(band);
                 }
                 Slot::Absent | Slot::Reading => {}
             }
-            if matches!(shelf.slots[band], Slot::Absent) {
+            if matches!(weight_cache.slots[band], Slot::Absent) {
                 self.wanted.notify_one();
             }
             self.stall(&mut guard)?;
@@ -285,9 +285,9 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
 
     fn release(&self, band: usize) {
         let mut state = self.state.lock();
-        state.shelf.in_use = false;
-        state.shelf.cursor = (band + 1) % self.plan.cycle;
-        if state.shelf.has_absent() {
+        state.weight_cache.in_use = false;
+        state.weight_cache.cursor = (band + 1) % self.plan.cycle;
+        if state.weight_cache.has_absent() {
             self.wanted.notify_one();
         }
         self.settled.notify_all();
@@ -306,7 +306,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
 
     fn peek(&self, band: usize, bytes: Range<usize>, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
         let whole = self.plan.bands[band];
-        if let Slot::Ready { buffer, .. } = &self.state.lock().shelf.slots[band] {
+        if let Slot::Ready { buffer, .. } = &self.state.lock().weight_cache.slots[band] {
             visit(&buffer[whole.start()..][bytes]);
             return Ok(());
         }
@@ -324,12 +324,12 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
             return visit(&buffer, start).map(|()| true);
         }
         let mut state = self.state.lock();
-        let Slot::Ready { buffer, .. } = &state.shelf.slots[band] else { return Ok(false) };
+        let Slot::Ready { buffer, .. } = &state.weight_cache.slots[band] else { return Ok(false) };
         let (buffer, start) = (Arc::clone(buffer), self.plan.bands[band].start());
-        state.shelf.glanced = Some(band);
+        state.weight_cache.glanced = Some(band);
         let outcome = MutexGuard::unlocked(&mut state, || visit(&buffer, start));
         drop(buffer);
-        state.shelf.glanced = None;
+        state.weight_cache.glanced = None;
         self.settled.notify_all();
         outcome.map(|()| true)
     }
@@ -361,7 +361,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
 
 impl<Buffer> Streamer<Buffer> {
     fn shares(&self, state: &State<Buffer>) -> Shares {
-        self.division.relieved(state.shelf.relief_bytes).of(self.ledger.spare())
+        self.division.relieved(state.weight_cache.relief_bytes).of(self.ledger.spare())
     }
 }
 
@@ -370,8 +370,10 @@ impl<Buffer: Send + Sync> SpareUser for Streamer<Buffer> {
         let mut state = self.state.lock();
         loop {
             let shares = self.shares(&state);
-            let fit =
-                [state.experts.shrink_to(shares.experts), state.shelf.shrink_to(shares.trunk)];
+            let fit = [
+                state.experts.shrink_to(shares.experts),
+                state.weight_cache.shrink_to(shares.dense),
+            ];
             if fit == [true; 2] || state.closed {
                 break;
             }

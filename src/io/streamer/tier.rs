@@ -1,6 +1,6 @@
-//! Moves bands between the streamer and a device's pins.
+//! Moves bands between the streamer and a device's memory.
 //!
-//! A band is pinned by the copy that a pass needed anyway. From then on the host neither reads nor holds it.
+//! A band is made resident by the copy that a pass needed anyway. From then on the host neither reads nor holds it.
 
 use std::ops::DerefMut;
 use std::sync::{Arc, Weak};
@@ -9,40 +9,40 @@ use parking_lot::Mutex;
 
 use super::{Streamer, Visit};
 use crate::DeviceMemory;
-use crate::device::DevicePins;
+use crate::device::DeviceWeights;
 use queuellm_base::error::Result;
 use queuellm_base::memory::SpareUser;
 
 /// Only the thread that computes uses it. Its lock comes before the streamer's.
 pub struct Tier<Buffer> {
-    pins: Mutex<DevicePins<Buffer>>,
+    resident: Mutex<DeviceWeights<Buffer>>,
     streamer: Weak<Streamer<Buffer>>,
 }
 
 impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     pub(super) fn add_tier(self: &Arc<Self>, memory: DeviceMemory<Buffer>) {
         let ledger = Arc::clone(&memory.ledger);
-        let pins = Mutex::new(DevicePins::new(&self.plan, memory));
+        let resident = Mutex::new(DeviceWeights::new(&self.plan, memory));
         let tier =
-            self.tier.get_or_init(|| Arc::new(Tier { pins, streamer: Arc::downgrade(self) }));
+            self.tier.get_or_init(|| Arc::new(Tier { resident, streamer: Arc::downgrade(self) }));
         ledger.lend_spare_to(Arc::downgrade(tier) as _);
         tier.fit_spare();
     }
 
     /// The weights that a device holds now.
     pub(super) fn device_bytes(&self) -> u64 {
-        self.tier.get().map_or(0, |tier| tier.pins.lock().weight_bytes)
+        self.tier.get().map_or(0, |tier| tier.resident.lock().weight_bytes)
     }
 
-    /// What a pass would read of the trunk with no spare host memory, once the device has its share.
+    /// What a pass would read of the dense weights with no spare host memory, once the device has its share.
     pub fn host_cycle_bytes(&self) -> u64 {
         // Nothing tells the tier when the device's spare memory grows.
         self.tier.get().iter().for_each(|tier| tier.fit_spare());
-        self.plan.cycle_bytes().saturating_sub(self.state.lock().shelf.relief_bytes)
+        self.plan.cycle_bytes().saturating_sub(self.state.lock().weight_cache.relief_bytes)
     }
 
     pub(super) fn on_device(&self, band: usize) -> Option<(Arc<Buffer>, usize)> {
-        self.tier.get()?.pins.lock().get(band)
+        self.tier.get()?.resident.lock().get(band)
     }
 
     pub(super) fn visit_through(
@@ -55,23 +55,23 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
             self.state.lock().supply.count(self.plan.bands[band].bytes(), None);
             return visit(&buffer, start);
         }
-        let mut pinned = None;
+        let mut on_device = None;
         self.visit_on_host(band, &mut |buffer, start| {
-            let mut pins = tier.pins.lock();
-            if pins.offer(&self.plan, band, buffer, start)? {
-                pinned = pins.get(band);
+            let mut resident = tier.resident.lock();
+            if resident.offer(&self.plan, band, buffer, start)? {
+                on_device = resident.get(band);
                 return Ok(());
             }
-            drop(pins);
+            drop(resident);
             visit(buffer, start)
         })?;
-        let Some((buffer, start)) = pinned else { return Ok(()) };
-        // Before the visit, whose allocations may evict the pin again.
+        let Some((buffer, start)) = on_device else { return Ok(()) };
+        // Before the visit, whose allocations may evict the band again.
         let mut state = self.state.lock();
         if band >= self.plan.first_expert_band() {
             state.experts.send_away(band)
         } else {
-            state.shelf.send_away(band)
+            state.weight_cache.send_away(band)
         }
         drop(state);
         self.wanted.notify_one();
@@ -82,17 +82,18 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
 impl<Buffer: Send + Sync> SpareUser for Tier<Buffer> {
     fn fit_spare(&self) {
         let Some(streamer) = self.streamer.upgrade() else { return };
-        let mut pins = self.pins.lock();
-        while let Some(band) = pins.evict_one(&streamer.plan) {
+        let mut resident = self.resident.lock();
+        while let Some(band) = resident.evict_one(&streamer.plan) {
             let mut state = streamer.state.lock();
             match band < streamer.plan.cycle {
-                true => state.shelf.take_back(band),
+                true => state.weight_cache.take_back(band),
                 false => state.experts.take_back(band),
             }
             streamer.wanted.notify_one();
         }
-        let relief = pins.relief_bytes();
-        if std::mem::replace(&mut streamer.state.lock().shelf.relief_bytes, relief) != relief {
+        let relief = resident.relief_bytes();
+        if std::mem::replace(&mut streamer.state.lock().weight_cache.relief_bytes, relief) != relief
+        {
             streamer.wanted.notify_one();
         }
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::{open, with_json};
-use crate::{Batch, Blueprint, Capacity, Workspace};
+use crate::{Batch, Capacity, ModelBuilder, Workspace};
 use queuellm_backend::cpu::{Cpu, Isa};
 use queuellm_backend::{Backend, KvType};
 use queuellm_base::memory::Ledger;
@@ -21,20 +21,20 @@ use queuellm_io::{IoChoice, Streamer, StreamerSettings, WeightFiles};
 /// streamed with no memory to spare.
 fn logits_of<B: Backend>(
     backend: &B,
-    blueprint: Blueprint<B>,
+    builder: ModelBuilder<B>,
     tokens: &[u32],
     chunk: usize,
 ) -> Vec<f32> {
-    let files = WeightFiles::open(&blueprint.checkpoint.files, IoChoice::Auto, None).unwrap();
+    let files = WeightFiles::open(&builder.checkpoint.files, IoChoice::Auto, None).unwrap();
     let (files, ledger) = (Arc::new(files), Ledger::new(0));
     let streamer = (chunk == 1).then(|| {
         let allocator = backend.buffer_allocator();
         let settings = StreamerSettings { allocator, read_ahead: None, device: None };
-        Streamer::start(blueprint.plan.clone(), files.clone(), ledger, settings).unwrap()
+        Streamer::start(builder.plan.clone(), files.clone(), ledger, settings).unwrap()
     });
     let model = match streamer.clone() {
-        Some(streamer) => blueprint.build(&files, streamer).unwrap(),
-        None => blueprint.build(&files, blueprint.load_resident(&files).unwrap()).unwrap(),
+        Some(streamer) => builder.build(&files, streamer).unwrap(),
+        None => builder.build(&files, builder.load_resident(&files).unwrap()).unwrap(),
     };
     let capacity = Capacity::default().plus(chunk);
     let mut work = Workspace::new(&**model.backend(), model.widths, capacity).unwrap();
@@ -55,7 +55,7 @@ fn logits_of<B: Backend>(
         logits.extend(model.logits(&batch, &mut work).unwrap());
     }
     if let Some(streamer) = streamer {
-        assert!(files.bytes_read() > tokens.len() as u64 * blueprint.plan.cycle_bytes() / 4);
+        assert!(files.bytes_read() > tokens.len() as u64 * builder.plan.cycle_bytes() / 4);
         streamer.close();
     }
     logits
@@ -101,8 +101,8 @@ impl Reference {
 
     /// What a model makes of the same tokens.
     fn run<B: Backend>(&self, backend: &Rc<B>, model: &Path, chunk: usize) -> Vec<f32> {
-        let blueprint = Blueprint::exact(Rc::clone(backend), open(model), KvType::F16);
-        logits_of(&**backend, blueprint, &self.tokens, chunk)
+        let builder = ModelBuilder::exact(Rc::clone(backend), open(model), KvType::F16);
+        logits_of(&**backend, builder, &self.tokens, chunk)
     }
 
     /// At each position, relative to the size of its logits.

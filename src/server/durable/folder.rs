@@ -33,7 +33,7 @@ impl Folder {
     }
 
     /// A journal that ends moves from the first place to the second, so it cannot slip between them.
-    /// One that has lost its ending moves back, but only at the desk.
+    /// One that has lost its ending moves back, but only on the writer.
     pub fn has(&self, id: &str) -> bool {
         self.unfinished(id).exists() || self.ended(id).exists()
     }

@@ -49,13 +49,13 @@ impl Attachment {
         };
         proto::Accepted {
             request_id: opening.request_id.clone(),
-            seed: Some(opening.terms.sampler.seed),
+            seed: Some(opening.params.sampler.seed),
             model_fingerprint: opening.fingerprint.clone(),
             grammar_id: opening.grammar.as_ref().map(|rule| rule.id.clone()).unwrap_or_default(),
             numerics_id: numerics_id.clone(),
             prompt_tokens: opening.prompt_tokens,
-            max_tokens: opening.terms.max_tokens,
-            date: replies::date(&opening.terms),
+            max_tokens: opening.params.max_tokens,
+            date: replies::date(&opening.params),
             attached: self.is_repeat,
             output_tokens: replies::count(*tokens),
             earlier_numerics: earlier_numerics.iter().map(earlier).collect(),
@@ -73,7 +73,7 @@ impl Attachment {
         let (tokenizer, mut seen) = (loaded.engine.tokenizer(), Seen::default());
         let mut progress_due = Instant::now() + FIRST_PROGRESS_AFTER;
         loop {
-            let Standing { bytes, ticket, is_over, trouble } = standing.borrow_and_update().clone();
+            let Standing { bytes, handle, is_over, trouble } = standing.borrow_and_update().clone();
             if !reader.is_before(bytes) {
                 if is_over {
                     return Err(
@@ -82,7 +82,7 @@ impl Attachment {
                 }
                 if timeout_at(progress_due, standing.changed()).await.is_err() {
                     let prompt = summary.opening.prompt_tokens as usize;
-                    let progress = ticket.upgrade().map(|ticket| ticket.progress());
+                    let progress = handle.upgrade().map(|handle| handle.progress());
                     send(outlet, progress.map(|now| replies::progress(now, prompt))).await?;
                     progress_due = Instant::now() + PROGRESS_EVERY;
                 }

@@ -12,7 +12,7 @@ use tonic::Status;
 use super::Durables;
 use crate::state::Loaded;
 use crate::status;
-use queuellm_engine::{Event, Failure, Phase, Ticket};
+use queuellm_engine::{Event, Failure, Phase, RequestHandle};
 use queuellm_journal::{self as journal, Ending, Journal, Problem, Record};
 
 /// How often a long prefill's progress is noted.
@@ -23,7 +23,7 @@ const TICK: Duration = Duration::from_secs(1);
 pub struct Standing {
     /// How much of the journal may be sent.
     pub bytes: u64,
-    pub ticket: Weak<Ticket>,
+    pub handle: Weak<RequestHandle>,
     /// Nothing more will be written here.
     pub is_over: bool,
     /// Why, if the request has not ended.
@@ -72,32 +72,32 @@ impl Live {
         })
     }
 
-    /// Journals the ticket's events on a task of its own, until the request ends or halts.
-    pub fn run(self: &Arc<Self>, ticket: Ticket, loaded: &Arc<Loaded>) {
-        let ticket = Arc::new(ticket);
-        self.standing.send_modify(|standing| standing.ticket = Arc::downgrade(&ticket));
+    /// Journals the request handle's events on a task of its own, until the request ends or halts.
+    pub fn run(self: &Arc<Self>, handle: RequestHandle, loaded: &Arc<Loaded>) {
+        let handle = Arc::new(handle);
+        self.standing.send_modify(|standing| standing.handle = Arc::downgrade(&handle));
         loaded.durables.running.lock().insert(self.id.clone(), Arc::clone(self));
-        tokio::spawn(Arc::clone(self).keep(ticket, Arc::clone(loaded)));
+        tokio::spawn(Arc::clone(self).keep(handle, Arc::clone(loaded)));
     }
 
-    async fn keep(self: Arc<Self>, ticket: Arc<Ticket>, loaded: Arc<Loaded>) {
+    async fn keep(self: Arc<Self>, handle: Arc<RequestHandle>, loaded: Arc<Loaded>) {
         let (mut standing, mut prefilled) = (self.standing.subscribe(), 0);
         loop {
             let event = tokio::select! {
                 biased;
                 _ = standing.wait_for(|standing| standing.is_over) => return,
-                event = poll_fn(|context| ticket.poll(context)) => Some(event),
+                event = poll_fn(|context| handle.poll(context)) => Some(event),
                 () = tokio::time::sleep(TICK) => None,
             };
-            let done = match ticket.progress().phase {
+            let done = match handle.progress().phase {
                 Phase::Prefill { done } => done,
                 Phase::Queued { .. } | Phase::Decode => 0,
             };
             if event.is_none() && std::mem::replace(&mut prefilled, done) == done {
                 continue;
             }
-            let (live, ticket, owner) = (self.clone(), ticket.clone(), loaded.clone());
-            let write = move || live.write(event, done, &ticket, &owner);
+            let (live, handle, owner) = (self.clone(), handle.clone(), loaded.clone());
+            let write = move || live.write(event, done, &handle, &owner);
             if loaded.durables.writing.run(write).await.is_err() {
                 return;
             }
@@ -105,12 +105,18 @@ impl Live {
     }
 
     /// Writes an event and all that wait behind it, with one sync.
-    fn write(&self, first: Option<Event>, prefilled: usize, ticket: &Ticket, loaded: &Loaded) {
+    fn write(
+        &self,
+        first: Option<Event>,
+        prefilled: usize,
+        handle: &RequestHandle,
+        loaded: &Loaded,
+    ) {
         let mut journal = self.journal.lock();
         if self.standing.borrow().is_over {
             return;
         }
-        let waiting = || match ticket.poll(&mut Context::from_waker(Waker::noop())) {
+        let waiting = || match handle.poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(event) => Some(event),
             Poll::Pending => None,
         };
@@ -142,8 +148,8 @@ impl Live {
             self.close(&mut journal, Some(error.into()), durables);
             return Err(status);
         }
-        if let Some(ticket) = self.standing.borrow().ticket.upgrade().filter(|_| halt.is_none()) {
-            ticket.renounce();
+        if let Some(handle) = self.standing.borrow().handle.upgrade().filter(|_| halt.is_none()) {
+            handle.renounce();
         }
         self.close(&mut journal, halt, durables);
         Ok(true)
@@ -167,7 +173,7 @@ impl Live {
             status
         });
         let bytes = journal.synced_bytes();
-        self.standing.send_replace(Standing { bytes, ticket: Weak::new(), is_over: true, trouble });
+        self.standing.send_replace(Standing { bytes, handle: Weak::new(), is_over: true, trouble });
     }
 }
 

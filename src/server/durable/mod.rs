@@ -25,7 +25,7 @@ use self::live::{Halt, Live};
 use super::state::Loaded;
 use super::workers::Workers;
 use super::{proto, status};
-use queuellm_engine::{Constraint, GrammarSource, Request, Ticket};
+use queuellm_engine::{Constraint, GrammarSource, Request, RequestHandle};
 use queuellm_journal::{self as journal, Ending, GrammarUse, Journal, Opening, Record, Summary};
 
 /// How often requests that wait for room or for the disk are tried again.
@@ -59,7 +59,7 @@ pub struct Durables {
     /// Those to try again, in turn.
     waiting: Mutex<VecDeque<String>>,
     /// Opens and creates journals one at a time, so that an id never has two.
-    desk: Workers,
+    writer: Workers,
     writing: Workers,
     reading: Workers,
 }
@@ -87,7 +87,7 @@ impl Durables {
             retention,
             running: Mutex::default(),
             waiting: Mutex::new(waiting),
-            desk: Workers::new(1),
+            writer: Workers::new(1),
             writing: Workers::new(4),
             reading: Workers::new(2),
         }
@@ -150,7 +150,7 @@ fn span(id: &str, call: Option<&Span>) -> Span {
 }
 
 /// Attaches a call to the request with this id, which `submit` starts if it is new.
-pub async fn attach<Submitted: Future<Output = Result<Result<Ticket, Status>, Status>>>(
+pub async fn attach<Submitted: Future<Output = Result<Result<RequestHandle, Status>, Status>>>(
     id: String,
     claim: Claim,
     mut request: Request,
@@ -160,7 +160,7 @@ pub async fn attach<Submitted: Future<Output = Result<Result<Ticket, Status>, St
     let (from, owner, claim) = (claim.resume_from as usize, Arc::clone(loaded), Arc::new(claim));
     let durables = &loaded.durables;
     let mut begun = None;
-    // A new request never waits at the desk for its tokenizing, nor one that runs at all.
+    // A new request never waits on the writer for its tokenizing, nor one that runs at all.
     if let Some(live) = durables.get(&id) {
         let attach = move || {
             check(live.journal.lock().summary(), &claim, &owner)?;
@@ -174,28 +174,28 @@ pub async fn attach<Submitted: Future<Output = Result<Result<Ticket, Status>, St
         });
         (request.durable, request.span) = (true, span(&id, Some(&request.span)));
         let (caller, priority) = (request.caller.clone(), request.priority);
-        let ticket = submit(request).await??;
+        let handle = submit(request).await??;
         let grammar = source.as_ref().zip(claim.grammar.as_ref()).map(|(entry, wanted)| {
             GrammarUse { id: entry.id().into(), thinking_budget: wanted.thinking_budget }
         });
-        let opening = Opening::of(&ticket, loaded.engine.info(), &id, &claim.request_hash);
-        begun = Some((ticket, Opening { caller, priority, grammar, ..opening }, source));
+        let opening = Opening::of(&handle, loaded.engine.info(), &id, &claim.request_hash);
+        begun = Some((handle, Opening { caller, priority, grammar, ..opening }, source));
     }
     let attach = move || {
-        if let Some((ticket, opening, source)) = begun
-            && let Some(live) = begin(ticket, opening, source, &owner)?
+        if let Some((handle, opening, source)) = begun
+            && let Some(live) = begin(handle, opening, source, &owner)?
         {
             return Ok(Attachment::new(live, from, false));
         }
         let live = take_up(&id, &owner, |summary| check(summary, &claim, &owner))?;
         Ok(Attachment::new(live.ok_or_else(|| not_found(&id, &owner))?, from, true))
     };
-    durables.desk.run(attach).await.flatten()
+    durables.writer.run(attach).await.flatten()
 }
 
 /// Journals a new request. `None` if another call has just taken its id.
 fn begin(
-    ticket: Ticket,
+    handle: RequestHandle,
     opening: Opening,
     grammar: Option<Arc<GrammarSource>>,
     loaded: &Arc<Loaded>,
@@ -212,9 +212,9 @@ fn begin(
         written.map_err(|error| status::of_registry(&error.into()))?;
     }
     let path = folder.unfinished(&opening.request_id);
-    let journal = Journal::create(&path, opening, ticket.prompt_tokens());
+    let journal = Journal::create(&path, opening, handle.prompt_tokens());
     let live = Live::new(journal.map_err(|error| status::of_journal(&error))?);
-    live.run(ticket, loaded);
+    live.run(handle, loaded);
     Ok(Some(live))
 }
 
@@ -244,9 +244,9 @@ fn take_up(
     let resumed = resume::resume(&mut journal, loaded);
     let (tokens, live) = (journal.summary().tokens, Live::new(journal));
     match resumed {
-        Ok(ticket) => {
+        Ok(handle) => {
             tracing::info!(request_id = ?id, tokens, "resumed a durable request");
-            live.run(ticket, loaded);
+            live.run(handle, loaded);
         }
         Err(halt) => live.close(&mut live.journal.lock(), Some(halt), durables),
     }
@@ -281,7 +281,7 @@ fn check(Summary { opening, .. }: &Summary, claim: &Claim, loaded: &Loaded) -> R
         let message = format!("grammar_id is {:?}, but {id:?} began with {:?}", wanted.id, own.id);
         return Err(status::status(Code::FailedPrecondition, message));
     }
-    let (limit, from) = (opening.terms.max_tokens, claim.resume_from);
+    let (limit, from) = (opening.params.max_tokens, claim.resume_from);
     if from > limit {
         return Err(Status::out_of_range(format!(
             "resume_from must be at most {limit}, the request's max_tokens, but is {from}"
@@ -326,7 +326,7 @@ pub async fn cancel(
         let output_tokens = super::replies::count(journal.summary().tokens);
         Ok(proto::CancelResponse { was_unfinished, output_tokens })
     };
-    loaded.durables.desk.run(cancel).await.flatten()
+    loaded.durables.writer.run(cancel).await.flatten()
 }
 
 /// Resumes what waits and removes what has expired, for as long as it is polled.
@@ -338,7 +338,7 @@ pub async fn tend(loaded: &Arc<Loaded>) -> ! {
         let turns = if is_healthy { durables.waiting.lock().len() } else { 0 };
         for _ in 0..turns {
             let owner = Arc::clone(loaded);
-            let _ = durables.desk.run(move || resume_next(&owner)).await;
+            let _ = durables.writer.run(move || resume_next(&owner)).await;
         }
         if Instant::now() >= sweep_due {
             let owner = Arc::clone(loaded);
@@ -383,5 +383,5 @@ pub async fn pause_all(loaded: &Arc<Loaded>) {
             let _ = live.interrupt(&Record::Paused, Some(halt), &owner.durables);
         }
     };
-    let _ = loaded.durables.desk.run(pause).await;
+    let _ = loaded.durables.writer.run(pause).await;
 }

@@ -7,7 +7,7 @@ use tonic::{Code, Status};
 use super::live::Halt;
 use crate::state::Loaded;
 use crate::status::status;
-use queuellm_engine::{Constraint, GrammarSource, Refusal, Ticket};
+use queuellm_engine::{Constraint, GrammarSource, Refusal, RequestHandle};
 use queuellm_journal::{GrammarUse, Journal, Record};
 
 /// After so many crashes with no progress between them, a request is resumed only while no other such
@@ -15,7 +15,7 @@ use queuellm_journal::{GrammarUse, Journal, Record};
 const SUSPECT_CRASHES: u32 = 2;
 const MOST_CRASHES: u32 = 5;
 
-pub fn resume(journal: &mut Journal, loaded: &Loaded) -> Result<Ticket, Halt> {
+pub fn resume(journal: &mut Journal, loaded: &Loaded) -> Result<RequestHandle, Halt> {
     let crashes = journal.summary().crashes;
     if crashes >= MOST_CRASHES {
         return Err(Halt::lasting(Status::aborted(format!(

@@ -11,7 +11,7 @@ use tonic::Code;
 use super::body::Upload;
 use super::reply::{self, Holdings, Outlet, Response, api_error};
 use super::wait::Wait;
-use super::{Door, check_model};
+use super::{FrontEnd, check_model};
 use crate::call::Call;
 use crate::generation::PROGRESS_EVERY;
 use crate::policy;
@@ -26,7 +26,7 @@ use queuellm_openai::{Answer, ApiError, Endpoint, GrammarChoice, Json, Kind, Ord
 const LAST_WORDS: Duration = Duration::from_millis(100);
 
 pub async fn answer(
-    door: &Arc<Door>,
+    front_end: &Arc<FrontEnd>,
     endpoint: Endpoint,
     upload: &mut Upload,
     loaded: Arc<Loaded>,
@@ -34,7 +34,7 @@ pub async fn answer(
     holdings: Holdings,
     wait: &Wait,
 ) -> Result<Response, ApiError> {
-    let (mut order, memory) = receive(&door.state, endpoint, upload).await?;
+    let (mut order, memory) = receive(&front_end.state, endpoint, upload).await?;
     order.model.as_deref().map_or(Ok(()), |asked| check_model(asked, &model))?;
     check_name("user", &order.request.caller).map_err(|refusal| order.explain(refusal))?;
     let (choices, depth) = (order.choices(), loaded.capacity.queue.depth);
@@ -45,7 +45,7 @@ pub async fn answer(
     }
     let call = Arc::clone(&holdings.call);
     call.adopt(&mut order.request);
-    let (order, grammar, memory) = find_grammar(door, order, memory, &loaded).await?;
+    let (order, grammar, memory) = find_grammar(front_end, order, memory, &loaded).await?;
     let mut answer = Answer::new(order, &random_id(), &model);
     answer.constrain(grammar);
     let record = Record::begin(answer.id(), &answer.order.request, &call, &loaded);
@@ -55,8 +55,12 @@ pub async fn answer(
     let mut relay = Relay { answer, _memory: memory, record, call, loaded };
     // A turn for each choice, so that many long prompts do not hold up other callers.
     while !relay.answer.is_submitted() {
-        relay =
-            door.state.tokenizing.run(move || relay.submit_next()).await.map_err(api_error)??;
+        relay = front_end
+            .state
+            .tokenizing
+            .run(move || relay.submit_next())
+            .await
+            .map_err(api_error)??;
     }
 
     // An error has a status of its own only for as long as nothing has been sent.
@@ -114,12 +118,12 @@ async fn receive(
 
 /// The order and its memory go along to another thread, which goes on even if the caller leaves.
 async fn find_grammar(
-    door: &Arc<Door>,
+    front_end: &Arc<FrontEnd>,
     order: Order,
     memory: Reservation,
     loaded: &Arc<Loaded>,
 ) -> Result<(Order, Option<Arc<GrammarSource>>, Reservation), ApiError> {
-    let settings = &door.state.settings;
+    let settings = &front_end.state.settings;
     let refusal = |(param, status)| api_error(status).coded("grammar_required").about(param);
     if let Some(GrammarChoice::Loaded { name, id }) = &order.grammar {
         let extras = (order.echo, order.thinking_budget.unwrap_or(0));
@@ -137,7 +141,7 @@ async fn find_grammar(
     }
     let loaded = Arc::clone(loaded);
     let read = move || order.own_grammar(&loaded.engine).map(|grammar| (order, grammar, memory));
-    door.state.tokenizing.run(read).await.map_err(api_error)?
+    front_end.state.tokenizing.run(read).await.map_err(api_error)?
 }
 
 /// Dropping it cancels the request.
@@ -156,9 +160,9 @@ impl Relay {
     fn submit_next(mut self) -> Result<Self, ApiError> {
         let (index, n) = (self.answer.under_way().count(), self.answer.order.n);
         let submitted = self.answer.submit_next(&self.loaded.engine);
-        let ticket = submitted.inspect_err(|error| self.call.end_with(reply::code_of(error)))?;
+        let handle = submitted.inspect_err(|error| self.call.end_with(reply::code_of(error)))?;
         if index.is_multiple_of(n) {
-            self.record.accepted(ticket.terms(), ticket.prompt_tokens().len());
+            self.record.accepted(handle.params(), handle.prompt_tokens().len());
         }
         Ok(self)
     }
@@ -251,7 +255,7 @@ impl Relay {
                 Ok(Err(error)) => return Ok(Err(error)),
                 Err(_) => {
                     let progress =
-                        self.answer.under_way().next().map(|(ticket, _)| ticket.progress());
+                        self.answer.under_way().next().map(|(handle, _)| handle.progress());
                     send_text(
                         outlet,
                         format!(": {}\n\n", progress.map(describe).unwrap_or_default()),

@@ -1,4 +1,4 @@
-//! The HTTP door: OpenAI's API, through the same access, limits and queue as gRPC.
+//! The HTTP front end: OpenAI's API, through the same access, limits and queue as gRPC.
 
 mod body;
 mod completion;
@@ -64,8 +64,8 @@ enum Routed {
 fn router() -> Router {
     use Resource::{Completions, Health, Model, Models};
     let handler = |routed| {
-        move |Extension((door, client)): Extension<(Arc<Door>, Client)>, request| {
-            door.answer(routed, request, client)
+        move |Extension((front_end, client)): Extension<(Arc<FrontEnd>, Client)>, request| {
+            front_end.answer(routed, request, client)
         }
     };
     let completions = [Endpoint::Chat, Endpoint::Completion].map(Completions);
@@ -90,13 +90,13 @@ struct Client {
     refusal: Option<Status>,
 }
 
-pub struct Door {
+pub struct FrontEnd {
     state: Arc<State>,
     router: Router,
     opened: u64,
 }
 
-impl Door {
+impl FrontEnd {
     pub fn new(state: &Arc<State>) -> Self {
         Self { state: Arc::clone(state), router: router().with_state(()), opened: unix_time() }
     }

@@ -87,7 +87,7 @@ pub fn note_failure(call: &Call, error: &ApiError) {
     call.note_http_status(error.kind.status());
 }
 
-/// Logs and metrics name outcomes as gRPC does, for either door.
+/// Logs and metrics name outcomes as gRPC does, for either front end.
 pub fn code_of(error: &ApiError) -> Code {
     match error.kind {
         Kind::Invalid | Kind::WrongMethod => Code::InvalidArgument,

@@ -78,17 +78,17 @@ pub fn attend<S: Simd>(
 fn leg_count(units: usize, spans: &[Span<'_, Cpu>], threads: usize) -> usize {
     const FEWEST_BLOCKS: usize = 4;
     let legs = (1..threads).find(|legs| (units * legs).is_multiple_of(threads)).unwrap_or(threads);
-    let is_long = |span| trunk_blocks(span) >= legs * FEWEST_BLOCKS;
+    let is_long = |span| committed_blocks(span) >= legs * FEWEST_BLOCKS;
     if (threads..4 * threads).contains(&units) && spans.iter().all(is_long) { legs } else { 1 }
 }
 
 /// The whole blocks of a span that come before the tree.
-fn trunk_blocks(span: &Span<'_, Cpu>) -> usize {
-    span.pages.len().min(span.segment.trunk / PAGE_SLOTS - span.first_page) / SPAN_PAGES
+fn committed_blocks(span: &Span<'_, Cpu>) -> usize {
+    span.pages.len().min(span.segment.committed / PAGE_SLOTS - span.first_page) / SPAN_PAGES
 }
 
 fn leg_of<'a>(span: &Span<'a, Cpu>, leg: usize, legs: usize) -> Span<'a, Cpu> {
-    let (blocks, is_last) = (share(trunk_blocks(span), leg, legs), leg + 1 == legs);
+    let (blocks, is_last) = (share(committed_blocks(span), leg, legs), leg + 1 == legs);
     let end = if is_last { span.pages.len() } else { blocks.end * SPAN_PAGES };
     Span {
         segment: span.segment,

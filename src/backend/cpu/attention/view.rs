@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::Segment;
 
-/// A sequence's slots, with the opening chain of its tree counted as trunk.
+/// A sequence's slots, with the opening chain of its tree counted as committed.
 #[derive(Clone, Copy)]
 pub struct Tree<'a> {
     segment: &'a Segment,
@@ -25,14 +25,14 @@ pub struct View {
 
 impl<'a> Tree<'a> {
     pub fn new(segment: &'a Segment) -> Self {
-        let slots = segment.parents.iter().zip(segment.trunk..);
+        let slots = segment.parents.iter().zip(segment.committed..);
         let chain = slots.take_while(|&(parent, slot)| parent.wrapping_add(1) as usize == slot);
-        Self { segment, in_place: segment.trunk + chain.count() }
+        Self { segment, in_place: segment.committed + chain.count() }
     }
 
     /// One more than the parent of a slot of the tree, so zero if it has none.
     fn after_parent(&self, slot: usize) -> usize {
-        let after = self.segment.parents[slot - self.segment.trunk].wrapping_add(1) as usize;
+        let after = self.segment.parents[slot - self.segment.committed].wrapping_add(1) as usize;
         assert!(after <= slot, "slot {slot} comes before its parent");
         after
     }

@@ -8,13 +8,13 @@ use super::costs::{Mebibytes, RequestCosts, advice};
 use super::device::DevicePlan;
 use super::grammars::{GrammarGauge, Need};
 use super::speculation::DraftModel;
-use super::validate::{Intake, Job};
+use super::validate::{InputProcessor, Job};
 use super::worker::SMALLEST;
 use queuellm_backend::{Backend, KvType};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Bytes, MIB, system};
 use queuellm_io::Streamer;
-use queuellm_models::{Blueprint, ModelSpec};
+use queuellm_models::{ModelBuilder, ModelSpec};
 use queuellm_text::{TokenId, Tokenizer};
 
 /// Stacks, and what the allocator holds back, beyond what is measured at the start.
@@ -27,10 +27,10 @@ const GAUGE_BYTES: u64 = 64 * MIB;
 /// With no request known, the budget must hold one of this many tokens.
 pub const TOKENS_TO_START: usize = 128;
 
-pub struct Survey<B: Backend> {
-    pub target: Blueprint<B>,
-    pub draft: Option<Blueprint<B>>,
-    pub intake: Intake,
+pub struct MemoryProfile<B: Backend> {
+    pub target: ModelBuilder<B>,
+    pub draft: Option<ModelBuilder<B>>,
+    pub processor: InputProcessor,
     pub device: Option<DevicePlan>,
     pub costs: RequestCosts,
     pub budget: u64,
@@ -48,16 +48,16 @@ pub struct FixedBytes {
     pub draft: u64,
 }
 
-impl<B: Backend> Survey<B> {
+impl<B: Backend> MemoryProfile<B> {
     pub fn new(backend: &Rc<B>, settings: &mut EngineSettings) -> Result<Self> {
         // The free space is looked at once, so that admission and the spill file agree.
         let spill_quota = *settings.kv.spill_quota.insert(settings.kv.spill_quota());
         let (spec, text) = ModelSpec::open(&settings.model)?;
-        let target = Blueprint::exact(Rc::clone(backend), spec, settings.kv_type);
+        let target = ModelBuilder::exact(Rc::clone(backend), spec, settings.kv_type);
         let budget = settings.memory.unwrap_or_else(|| backend.default_budget());
         let tokenizer = Tokenizer::load_within(text, room_in(budget))?;
         let (config, sampling) = (&target.config, &target.checkpoint.sampling);
-        let intake = Intake {
+        let processor = InputProcessor {
             tokenizer,
             limits: settings.limits,
             defaults: sampling.clone(),
@@ -65,7 +65,7 @@ impl<B: Backend> Survey<B> {
             context: config.context,
             vocab: config.vocab,
         };
-        let draft = open_draft(backend, settings, &intake.tokenizer, budget)?;
+        let draft = open_draft(backend, settings, &processor.tokenizer, budget)?;
         let least_kv =
             target.kv.least_resident_bytes(TOKENS_TO_START.min(config.context), spill_quota);
         let device = DevicePlan::new(&**backend, &target, draft.as_ref(), least_kv)?;
@@ -84,7 +84,7 @@ impl<B: Backend> Survey<B> {
             },
             draft: draft.as_ref().map_or(0, DraftModel::bytes),
         };
-        let token_len = |token| intake.tokenizer.token_bytes(token as TokenId).len();
+        let token_len = |token| processor.tokenizer.token_bytes(token as TokenId).len();
         let costs = RequestCosts {
             fixed: fixed.process
                 + fixed.weight_buffers
@@ -96,16 +96,16 @@ impl<B: Backend> Survey<B> {
             device_kv: device.as_ref().map(|device| device.kv_bytes),
             // A stray byte becomes a three-byte replacement character.
             longest_token_bytes: 2
-                + (0..intake.tokenizer.vocab_size()).map(token_len).max().unwrap_or(1),
+                + (0..processor.tokenizer.vocab_size()).map(token_len).max().unwrap_or(1),
         };
-        Ok(Self { target, draft, intake, device, costs, budget, fixed })
+        Ok(Self { target, draft, processor, device, costs, budget, fixed })
     }
 
     /// Names the arithmetic, with whatever the model runs by in place of what its files say. So work
     /// that was stored without a correction is known for this model's, and for other numerics.
     pub fn numerics_id(&self, backend: &B, kv_type: KvType) -> String {
         let corrections =
-            [self.target.config.correction.as_deref(), self.intake.tokenizer.correction()];
+            [self.target.config.correction.as_deref(), self.processor.tokenizer.correction()];
         corrections
             .into_iter()
             .flatten()
@@ -113,7 +113,7 @@ impl<B: Backend> Survey<B> {
     }
 
     pub fn grammar_gauge(&self) -> GrammarGauge {
-        GrammarGauge::new(&self.intake.tokenizer, room_in(self.budget))
+        GrammarGauge::new(&self.processor.tokenizer, room_in(self.budget))
     }
 
     /// The smallest budget that works for a request, which takes `tokenizing` bytes to read, and for
@@ -128,7 +128,7 @@ impl<B: Backend> Survey<B> {
         let (running, work) = match job {
             Some(job) => (costs.total(job), costs.describe(job)),
             None => {
-                let tokens = TOKENS_TO_START.min(self.intake.context);
+                let tokens = TOKENS_TO_START.min(self.processor.context);
                 let kv = costs.kv.least_resident_bytes(tokens, costs.spill_quota);
                 (
                     if costs.device_kv.is_some() { MIB } else { kv + MIB },
@@ -166,11 +166,11 @@ fn open_draft<B: Backend>(
     settings: &EngineSettings,
     tokenizer: &Tokenizer,
     budget: u64,
-) -> Result<Option<Blueprint<B>>> {
+) -> Result<Option<ModelBuilder<B>>> {
     let Some(path) = settings.draft.as_ref().filter(|_| !settings.no_speculation) else {
         return Ok(None);
     };
     let (spec, text) = ModelSpec::open(path)?;
     tokenizer.check_draft(text, room_in(budget))?;
-    Ok(Some(Blueprint::approximate(Rc::clone(backend), spec, settings.kv_type)))
+    Ok(Some(ModelBuilder::approximate(Rc::clone(backend), spec, settings.kv_type)))
 }

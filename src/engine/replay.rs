@@ -1,10 +1,10 @@
 //! Takes up a request that an earlier process began.
 //!
-//! A token depends on the terms and the tokens before it alone, so that is all there is to restore.
+//! A token depends on the parameters and the tokens before it alone, so that is all there is to restore.
 
 use serde::{Deserialize, Serialize};
 
-use super::mailbox::EVENT_TOKENS;
+use super::channel::EVENT_TOKENS;
 use super::sampling::Sampler;
 use super::sequence::Sequence;
 use super::validate::Job;
@@ -16,7 +16,7 @@ use queuellm_text::{TokenId, Tokenizer};
 /// What a request was accepted as, beside its prompt and its grammar: every default is resolved.
 /// Journals store it. A member that has a default must mean, at that default, what older ones meant.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Terms {
+pub struct ResolvedParams {
     pub max_tokens: u32,
     pub sampler: Sampler,
     pub stop: Vec<String>,
@@ -67,7 +67,7 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-impl Terms {
+impl ResolvedParams {
     pub(crate) fn of(job: &Job) -> Self {
         Self {
             max_tokens: job.max_tokens as u32,
@@ -85,7 +85,12 @@ impl Terms {
     }
 
     /// The request that goes on from this output. The engine reports all of that again first.
-    pub fn resume(&self, prompt: Vec<TokenId>, scores: Vec<Scored>, output: Vec<Drawn>) -> Request {
+    pub fn resume(
+        &self,
+        prompt: Vec<TokenId>,
+        scores: Vec<Scored>,
+        output: Vec<SampledToken>,
+    ) -> Request {
         let Self { sampler, is_open_ended, date, .. } = *self;
         Request {
             max_tokens: Some(self.max_tokens),
@@ -107,7 +112,7 @@ impl Terms {
             prompt_logprobs: self.prompt_logprobs,
             keep_prefix: self.keep_prefix,
             durable: true,
-            past: Some(Past { rules: self.rules.clone(), is_open_ended, date, scores, output }),
+            replay: Some(Replay { rules: self.rules.clone(), is_open_ended, date, scores, output }),
             ..Request::new(Prompt::Tokens(prompt))
         }
     }
@@ -115,7 +120,7 @@ impl Terms {
 
 /// An output token, with all that was learned from its logits.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Drawn {
+pub struct SampledToken {
     pub token: TokenId,
     pub scored: Option<Scored>,
     /// The share of the model's probability that a grammar removed.
@@ -123,19 +128,19 @@ pub struct Drawn {
 }
 
 #[derive(Clone)]
-pub struct Past {
+pub struct Replay {
     pub(crate) rules: OutputRules,
     pub(crate) is_open_ended: bool,
     pub(crate) date: Option<Date>,
     /// Of the prompt, from its second token.
     scores: Vec<Scored>,
-    output: Vec<Drawn>,
+    output: Vec<SampledToken>,
 }
 
-impl Past {
+impl Replay {
     /// What so many scores and tokens take, each with `top` likeliest tokens.
     pub fn bytes_for(entries: usize, top: usize) -> u64 {
-        entries as u64 * (size_of::<Drawn>() + 16 + 8 * top) as u64
+        entries as u64 * (size_of::<SampledToken>() + 16 + 8 * top) as u64
     }
 
     pub(crate) fn tokens(&self) -> usize {
@@ -152,20 +157,20 @@ impl Past {
         let is_scored = self.scores.len() == scores;
         (is_scored || self.scores.len() < scores && self.output.is_empty())
             && self.output.len() <= job.max_tokens
-            && self.output.iter().all(|drawn| {
-                (drawn.token as usize) < vocab && drawn.scored.is_some() == job.logprobs
+            && self.output.iter().all(|sampled| {
+                (sampled.token as usize) < vocab && sampled.scored.is_some() == job.logprobs
             })
     }
 }
 
 impl<B: Backend> Sequence<B> {
-    /// Takes its past as if it had just been computed. Its KV then has that much to catch up on.
-    pub fn relive(&mut self, tokenizer: &Tokenizer) -> Result<Option<FinishReason>, Failure> {
-        let Some(Past { scores, output, .. }) = self.job.past.take() else { return Ok(None) };
+    /// Takes its saved output as if it had just been computed. Its KV then has that much to catch up on.
+    pub fn replay(&mut self, tokenizer: &Tokenizer) -> Result<Option<FinishReason>, Failure> {
+        let Some(Replay { scores, output, .. }) = self.job.replay.take() else { return Ok(None) };
         self.was_resumed = true;
         self.report_scores(scores);
-        for drawn in output {
-            if let Some(reason) = self.accept(drawn, tokenizer)? {
+        for sampled in output {
+            if let Some(reason) = self.accept(sampled, tokenizer)? {
                 return Ok(Some(reason));
             }
             if self.generated().is_multiple_of(EVENT_TOKENS) {

@@ -32,12 +32,12 @@ const REFLECTION_BYTES: u64 = 256 * KIB;
 /// For health checks and reflection, whose messages hold one name.
 const SMALL_MESSAGE_BYTES: usize = 4096;
 
-pub struct Gate {
+pub struct Middleware {
     state: Arc<State>,
     routes: TowerToHyperService<Routes>,
 }
 
-impl Gate {
+impl Middleware {
     pub fn new(state: &Arc<State>) -> Result<Self> {
         let reflection = || {
             tonic_reflection::server::Builder::configure()

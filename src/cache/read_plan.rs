@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 
 use super::catalog::{Catalog, Key};
 use super::reader::{Reader, Shard};
-use super::{Attending, KvCache, KvLayout, Pool, Stack};
+use super::{Attending, Block, KvCache, KvLayout, Pool};
 use queuellm_backend::{AttentionShape, Backend, Segment};
 use queuellm_base::error::Result;
 
 /// One read in every layer of some window, and the sequences that share it.
-pub(crate) struct Visit {
+pub(crate) struct KvRead {
     /// The page after its shard.
     pub end: usize,
     pub sequences: Vec<usize>,
@@ -23,27 +23,27 @@ pub(crate) struct Visit {
 
 /// What reading pages has taken.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Effort {
+pub struct ReadStats {
     pub bytes: u64,
     pub stall: Duration,
 }
 
-pub struct Sweep<B: Backend> {
+pub struct KvReadPlan<B: Backend> {
     pool: Rc<RefCell<Pool<B>>>,
     layout: KvLayout,
     /// For each sequence, its sealed pages, where they are in memory.
-    pub(crate) held: Vec<Vec<Option<Stack<B>>>>,
+    pub(crate) held: Vec<Vec<Option<Block<B>>>>,
     /// For each window that a layer has, its reads in the order of their pages.
-    pub(crate) visits: Vec<Visit>,
+    pub(crate) kv_reads: Vec<KvRead>,
     /// Which of those each layer makes.
     layers: Vec<Range<usize>>,
     reader: Option<Reader<B>>,
     /// The layer of the next read to order, and how many of that layer's are ordered.
     ordered: (usize, usize),
-    effort: Effort,
+    stats: ReadStats,
 }
 
-impl<B: Backend> Sweep<B> {
+impl<B: Backend> KvReadPlan<B> {
     /// Starts reading for a pass that goes on from `layer`. There is a shape for every layer.
     pub fn begin<'a>(
         pool: &Rc<RefCell<Pool<B>>>,
@@ -54,25 +54,25 @@ impl<B: Backend> Sweep<B> {
         let mut shared = pool.borrow_mut();
         let (layout, catalog) = (shared.layout, &shared.catalog);
         let sequences: Vec<_> = sequences.collect();
-        let stacks = |(_, cache): &(_, &KvCache<B>)| -> Vec<_> {
-            cache.sealed.iter().map(|&key| catalog[key].stack.clone()).collect()
+        let blocks = |(_, cache): &(_, &KvCache<B>)| -> Vec<_> {
+            cache.sealed.iter().map(|&key| catalog[key].block.clone()).collect()
         };
-        let held: Vec<_> = sequences.iter().map(stacks).collect();
-        let (mut visits, mut by_window) = (Vec::new(), BTreeMap::new());
+        let held: Vec<_> = sequences.iter().map(blocks).collect();
+        let (mut kv_reads, mut by_window) = (Vec::new(), BTreeMap::new());
         let layers = shapes.iter().map(|&AttentionShape { window, .. }| {
             let plan = || {
-                let first = visits.len();
-                visits.extend(Self::plan(layout, catalog, window, &sequences, &held));
-                first..visits.len()
+                let first = kv_reads.len();
+                kv_reads.extend(Self::plan(layout, catalog, window, &sequences, &held));
+                first..kv_reads.len()
             };
             by_window.entry(window).or_insert_with(plan).clone()
         });
         let layers = layers.collect();
-        let reader = (!visits.is_empty()).then(|| shared.lend_reader()).transpose()?;
-        let (pool, ordered, effort) = (Rc::clone(pool), (layer, 0), Effort::default());
-        let mut sweep = Self { pool, layout, held, visits, layers, reader, ordered, effort };
-        sweep.order_more();
-        Ok(sweep)
+        let reader = (!kv_reads.is_empty()).then(|| shared.lend_reader()).transpose()?;
+        let (pool, ordered, stats) = (Rc::clone(pool), (layer, 0), ReadStats::default());
+        let mut read_plan = Self { pool, layout, held, kv_reads, layers, reader, ordered, stats };
+        read_plan.order_more();
+        Ok(read_plan)
     }
 
     /// The reads that a layer with this window needs.
@@ -81,35 +81,36 @@ impl<B: Backend> Sweep<B> {
         catalog: &Catalog<B>,
         window: Option<usize>,
         sequences: &[(&Segment, &KvCache<B>)],
-        held: &[Vec<Option<Stack<B>>>],
-    ) -> Vec<Visit> {
-        let (size, mut visits) = (layout.shard_pages(), BTreeMap::new());
-        for (sequence, ((segment, cache), stacks)) in sequences.iter().zip(held).enumerate() {
-            let seen = segment.pages_seen(window).start..stacks.len();
-            let streamed: Vec<_> = seen.filter(|&page| stacks[page].is_none()).collect();
+        held: &[Vec<Option<Block<B>>>],
+    ) -> Vec<KvRead> {
+        let (size, mut kv_reads) = (layout.shard_pages(), BTreeMap::new());
+        for (sequence, ((segment, cache), blocks)) in sequences.iter().zip(held).enumerate() {
+            let seen = segment.pages_seen(window).start..blocks.len();
+            let streamed: Vec<_> = seen.filter(|&page| blocks[page].is_none()).collect();
             for pages in streamed.chunk_by(|a, b| a / size == b / size) {
                 let keys: Vec<_> = pages.iter().map(|&page| cache.sealed[page]).collect();
                 // A key stands for all the pages before it too.
-                let visit = visits.entry((pages[0], keys[keys.len() - 1])).or_insert_with(|| {
-                    // A page that this pass has found damaged is not read again. Its rows are void.
-                    let placed = pages.iter().zip(keys).filter_map(|(page, key)| {
-                        Some(((page % size, catalog[key].place.clone()?), key))
+                let kv_read =
+                    kv_reads.entry((pages[0], keys[keys.len() - 1])).or_insert_with(|| {
+                        // A page that this pass has found damaged is not read again. Its rows are void.
+                        let placed = pages.iter().zip(keys).filter_map(|(page, key)| {
+                            Some(((page % size, catalog[key].place.clone()?), key))
+                        });
+                        let end = (pages[0] / size + 1) * size;
+                        let (pages, keys): (Vec<_>, _) = placed.unzip();
+                        KvRead { end, sequences: Vec::new(), pages: pages.into(), keys }
                     });
-                    let end = (pages[0] / size + 1) * size;
-                    let (pages, keys): (Vec<_>, _) = placed.unzip();
-                    Visit { end, sequences: Vec::new(), pages: pages.into(), keys }
-                });
-                visit.sequences.push(sequence);
+                kv_read.sequences.push(sequence);
             }
         }
-        visits.into_values().collect()
+        kv_reads.into_values().collect()
     }
 
-    pub(crate) fn visits_of(&self, layer: usize) -> Range<usize> {
+    pub(crate) fn reads_of(&self, layer: usize) -> Range<usize> {
         self.layers[layer].clone()
     }
 
-    /// The next layer's caches. The sequences are those that the sweep began with.
+    /// The next layer's caches. The sequences are those that the plan began with.
     pub fn layer<'a>(
         &'a mut self,
         backend: &'a B,
@@ -120,17 +121,17 @@ impl<B: Backend> Sweep<B> {
         Attending::new(backend, self.layout, layer, open).after(self)
     }
 
-    pub fn take_effort(&mut self) -> Effort {
-        std::mem::take(&mut self.effort)
+    pub fn take_stats(&mut self) -> ReadStats {
+        std::mem::take(&mut self.stats)
     }
 
-    /// Waits for a visit's pages. The pass goes on over damaged ones, and their users are rewound.
-    pub(crate) fn receive(&mut self, visit: usize) -> Result<B::Buffer> {
+    /// Waits for a read's pages. The pass goes on over damaged ones, and their users are rewound.
+    pub(crate) fn receive(&mut self, kv_read: usize) -> Result<B::Buffer> {
         let began = Instant::now();
-        let fetched = self.reader.as_mut().expect("visits have a reader").receive()?;
-        let Visit { pages, keys, .. } = &self.visits[visit];
-        self.effort.stall += began.elapsed();
-        self.effort.bytes += (pages.len() * self.layout.saved_bytes) as u64;
+        let fetched = self.reader.as_mut().expect("reads have a reader").receive()?;
+        let KvRead { pages, keys, .. } = &self.kv_reads[kv_read];
+        self.stats.stall += began.elapsed();
+        self.stats.bytes += (pages.len() * self.layout.saved_bytes) as u64;
         for ((position, _), &key) in pages.iter().zip(keys) {
             if fetched.damaged.contains(position) {
                 self.pool.borrow_mut().condemn(key);
@@ -140,23 +141,23 @@ impl<B: Backend> Sweep<B> {
     }
 
     pub(crate) fn recycle(&mut self, buffer: B::Buffer) {
-        self.reader.as_mut().expect("visits have a reader").recycle(buffer);
+        self.reader.as_mut().expect("reads have a reader").recycle(buffer);
         self.order_more();
     }
 
     fn order_more(&mut self) {
         let (Some(reader), (layer, count)) = (&mut self.reader, &mut self.ordered) else { return };
-        while let Some(visits) = self.layers.get(*layer) {
-            match self.visits[visits.clone()].get(*count) {
+        while let Some(kv_reads) = self.layers.get(*layer) {
+            match self.kv_reads[kv_reads.clone()].get(*count) {
                 None => (*layer, *count) = (*layer + 1, 0),
-                Some(visit) if reader.order(&visit.pages, *layer) => *count += 1,
+                Some(kv_read) if reader.order(&kv_read.pages, *layer) => *count += 1,
                 Some(_) => break,
             }
         }
     }
 }
 
-impl<B: Backend> Drop for Sweep<B> {
+impl<B: Backend> Drop for KvReadPlan<B> {
     fn drop(&mut self) {
         if let Some(mut reader) = self.reader.take() {
             reader.drain();

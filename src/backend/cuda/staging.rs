@@ -11,26 +11,26 @@ use queuellm_base::error::Result;
 use queuellm_base::memory::Region;
 
 /// The host can be this many messages ahead.
-const BOXES: usize = 16;
-const BOX_WORDS: usize = 32 << 10;
-/// The host memory that the boxes take.
-pub const MAIL_BYTES: u64 = (4 * BOXES * BOX_WORDS) as u64;
+const BUFFERS: usize = 16;
+const BUFFER_WORDS: usize = 32 << 10;
+/// The host memory that the buffers take.
+pub const STAGING_BYTES: u64 = (4 * BUFFERS * BUFFER_WORDS) as u64;
 
-pub struct Mail {
+pub struct Staging {
     device: Arc<Device>,
-    boxes: Vec<(HostMemory, Address)>,
+    buffers: Vec<(HostMemory, Address)>,
     next: usize,
     table: Scratch,
 }
 
-impl Mail {
+impl Staging {
     pub fn new(device: &Arc<Device>) -> Result<Self> {
-        let new_box = |_| {
-            let memory = HostMemory::new(device, Region::new(4 * BOX_WORDS)?)?;
+        let new_buffer = |_| {
+            let memory = HostMemory::new(device, Region::new(4 * BUFFER_WORDS)?)?;
             memory.address().map(|address| (memory, address))
         };
-        let boxes = (0..BOXES).map(new_box).collect::<Result<_>>()?;
-        Ok(Self { device: Arc::clone(device), boxes, next: 0, table: Scratch::default() })
+        let buffers = (0..BUFFERS).map(new_buffer).collect::<Result<_>>()?;
+        Ok(Self { device: Arc::clone(device), buffers, next: 0, table: Scratch::default() })
     }
 
     pub fn send<Word: Copy>(
@@ -40,9 +40,9 @@ impl Mail {
         to_bytes: impl Fn(Word) -> [u8; 4],
         to: Address,
     ) -> Result<()> {
-        for (words, to) in words.chunks(BOX_WORDS).zip((to..).step_by(4 * BOX_WORDS)) {
-            let (memory, from) = &mut self.boxes[self.next];
-            self.next = (self.next + 1) % BOXES;
+        for (words, to) in words.chunks(BUFFER_WORDS).zip((to..).step_by(4 * BUFFER_WORDS)) {
+            let (memory, from) = &mut self.buffers[self.next];
+            self.next = (self.next + 1) % BUFFERS;
             for (bytes, &word) in memory.as_chunks_mut().0.iter_mut().zip(words) {
                 *bytes = to_bytes(word);
             }

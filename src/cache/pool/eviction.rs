@@ -14,30 +14,30 @@ const IDLE_SHARE: u64 = 16;
 
 /// What memory and compute are worth at present.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Prices {
-    /// What holding a byte adds to a pass, through the pins that it displaces.
+pub struct EvictionCosts {
+    /// What holding a byte adds to a pass, through the resident weights that it displaces.
     pub byte_seconds: f64,
     /// Computing one token of a prompt.
     pub row_seconds: f64,
 }
 
-/// An idle page stays until its rent adds up to the compute that it can be expected to save.
-pub struct Outlook {
-    prices: Prices,
-    /// What holding one stack has cost since the start.
-    rent_seconds: f64,
+/// An idle page stays until the cost of its memory adds up to the compute that it can be expected to save.
+pub struct EvictionPolicy {
+    costs: EvictionCosts,
+    /// What holding one block has cost since the start.
+    held_seconds: f64,
     /// Recent idle pages that were reused, and that were forgotten unused.
     outcomes: [f64; 2],
-    rent_free_bytes: u64,
+    exempt_bytes: u64,
 }
 
-impl Outlook {
+impl EvictionPolicy {
     pub fn new(budget: u64) -> Self {
         Self {
-            prices: Prices::default(),
-            rent_seconds: 0.0,
+            costs: EvictionCosts::default(),
+            held_seconds: 0.0,
             outcomes: [32.0; 2],
-            rent_free_bytes: budget / IDLE_SHARE,
+            exempt_bytes: budget / IDLE_SHARE,
         }
     }
 
@@ -50,7 +50,7 @@ impl Outlook {
     pub fn due(&self, was_reused: bool) -> u64 {
         let [reused, wasted] = self.outcomes;
         let chance = if was_reused { 1.0 } else { reused / (reused + wasted) };
-        nanoseconds(self.rent_seconds + chance * PAGE_SLOTS as f64 * self.prices.row_seconds)
+        nanoseconds(self.held_seconds + chance * PAGE_SLOTS as f64 * self.costs.row_seconds)
     }
 }
 
@@ -61,7 +61,7 @@ fn nanoseconds(seconds: f64) -> u64 {
 impl<B: Backend> Pool<B> {
     /// Keeps this much memory promised from now on. False, with no change, if there is no room.
     pub fn set_floor(&mut self, bytes: u64) -> bool {
-        let floor = (bytes / self.layout.stack_bytes) as usize;
+        let floor = (bytes / self.layout.block_bytes) as usize;
         let old = std::mem::replace(&mut self.floor, floor);
         let is_set = self.account(0);
         if !is_set {
@@ -70,9 +70,9 @@ impl<B: Backend> Pool<B> {
         is_set
     }
 
-    /// Frees what it must and can, so that the budget has room for `stacks` more and for `bytes`.
-    pub fn make_room(&mut self, stacks: usize, bytes: u64) {
-        self.evict_for(stacks, bytes, Self::evict_any);
+    /// Frees what it must and can, so that the budget has room for `blocks` more and for `bytes`.
+    pub fn make_room(&mut self, blocks: usize, bytes: u64) {
+        self.evict_for(blocks, bytes, Self::evict_any);
         self.account(0);
     }
 
@@ -82,30 +82,29 @@ impl<B: Backend> Pool<B> {
         self.account(0);
     }
 
-    /// Counts more open stacks. False if there is no room for them.
-    pub(crate) fn add_open(&mut self, stacks: usize) -> bool {
-        self.evict_for(stacks, 0, Self::evict_any);
-        let has_room = self.account(stacks);
-        self.open += if has_room { stacks } else { 0 };
+    /// Counts more open blocks. False if there is no room for them.
+    pub(crate) fn add_open(&mut self, blocks: usize) -> bool {
+        self.evict_for(blocks, 0, Self::evict_any);
+        let has_room = self.account(blocks);
+        self.open += if has_room { blocks } else { 0 };
         has_room
     }
 
-    pub(crate) fn remove_open(&mut self, stacks: usize) {
-        self.open -= stacks;
+    pub(crate) fn remove_open(&mut self, blocks: usize) {
+        self.open -= blocks;
     }
 
-    /// Charges idle pages a pass's rent, and lets go of those that are due.
-    pub fn charge_rent(&mut self, prices: Prices) {
-        let (outlook, stack_bytes) = (&mut self.outlook, self.layout.stack_bytes);
-        outlook.prices = prices;
-        outlook.rent_seconds += prices.byte_seconds * stack_bytes as f64;
-        let (now, free) =
-            (nanoseconds(outlook.rent_seconds), outlook.rent_free_bytes / stack_bytes);
+    /// Charges idle pages for a pass, and lets go of those that are due.
+    pub fn age_idle_pages(&mut self, costs: EvictionCosts) {
+        let (policy, block_bytes) = (&mut self.policy, self.layout.block_bytes);
+        policy.costs = costs;
+        policy.held_seconds += costs.byte_seconds * block_bytes as f64;
+        let (now, free) = (nanoseconds(policy.held_seconds), policy.exempt_bytes / block_bytes);
         while self.catalog.census().idle_resident as u64 > free
-            && let Some(key) = self.catalog.first_idle(|entry| entry.stack.is_some())
+            && let Some(key) = self.catalog.first_idle(|entry| entry.block.is_some())
             && self.catalog[key].rank.0 <= now
         {
-            self.drop_stack(key);
+            self.drop_block(key);
         }
         self.tidy();
     }
@@ -132,19 +131,19 @@ impl<B: Backend> Pool<B> {
 
     /// Takes up to `bytes` of the pages that every pass reads back into memory.
     pub fn reload(&mut self, bytes: u64) -> Result<()> {
-        let count = self.catalog.census().streamed.min((bytes / self.layout.stack_bytes) as usize);
+        let count = self.catalog.census().streamed.min((bytes / self.layout.block_bytes) as usize);
         if count == 0 {
             return Ok(());
         }
         let entries = self.catalog.entries();
-        let streamed = entries.filter(|(_, entry)| entry.users > 0 && entry.stack.is_none());
+        let streamed = entries.filter(|(_, entry)| entry.users > 0 && entry.block.is_none());
         let mut streamed: Vec<_> = streamed.map(|(key, entry)| (entry.index, key)).collect();
         streamed.sort_unstable();
         for &(_, key) in streamed.iter().rev().take(count) {
             if self.account(1)
-                && let Some(stack) = self.copy_of(key)?
+                && let Some(block) = self.copy_of(key)?
             {
-                self.catalog.update(key, |entry| entry.stack = Some(stack.into()));
+                self.catalog.update(key, |entry| entry.block = Some(block.into()));
             }
         }
         self.account(0);
@@ -152,48 +151,48 @@ impl<B: Backend> Pool<B> {
     }
 
     pub(super) fn forget(&mut self, key: Key) {
-        if self.catalog[key].stack.is_some() {
-            self.drop_stack(key);
+        if self.catalog[key].block.is_some() {
+            self.drop_block(key);
         }
         if self.catalog.get(key).is_some() {
             self.set_place(key, None);
         }
     }
 
-    fn drop_stack(&mut self, key: Key) {
+    fn drop_block(&mut self, key: Key) {
         let was_wasted = self.catalog.update(key, |entry| {
-            entry.stack = None;
+            entry.block = None;
             entry.users == 0 && !entry.was_reused
         });
         if was_wasted {
-            self.outlook.note(false);
+            self.policy.note(false);
         }
     }
 
-    fn promise_for(&self, more_stacks: usize) -> u64 {
-        (self.live_stacks() + more_stacks).max(self.floor) as u64 * self.layout.stack_bytes
+    fn promise_for(&self, more_blocks: usize) -> u64 {
+        (self.live_blocks() + more_blocks).max(self.floor) as u64 * self.layout.block_bytes
     }
 
-    /// Sizes the reservation for the stacks that there are, and some more. Shrinking never fails.
-    fn account(&mut self, more_stacks: usize) -> bool {
-        let has_room = self.stack_memory.repromise(self.promise_for(more_stacks)).is_ok();
-        let stacks = self.live_stacks() + if has_room { more_stacks } else { 0 };
-        self.stack_memory.claim(stacks as u64 * self.layout.stack_bytes);
+    /// Sizes the reservation for the blocks that there are, and some more. Shrinking never fails.
+    fn account(&mut self, more_blocks: usize) -> bool {
+        let has_room = self.block_memory.repromise(self.promise_for(more_blocks)).is_ok();
+        let blocks = self.live_blocks() + if has_room { more_blocks } else { 0 };
+        self.block_memory.claim(blocks as u64 * self.layout.block_bytes);
         has_room
     }
 
     /// What it frees stays reserved meanwhile, so that no other thread takes it.
-    fn evict_for(&mut self, stacks: usize, bytes: u64, evict: fn(&mut Self) -> bool) {
-        while self.promise_for(stacks) + bytes > self.stack_memory.ceiling()
-            && self.live_stacks() + stacks > self.floor
+    fn evict_for(&mut self, blocks: usize, bytes: u64, evict: fn(&mut Self) -> bool) {
+        while self.promise_for(blocks) + bytes > self.block_memory.ceiling()
+            && self.live_blocks() + blocks > self.floor
             && evict(self)
         {}
     }
 
     fn evict_idle(&mut self) -> bool {
-        let first = || self.catalog.first_idle(|entry| entry.stack.is_some());
+        let first = || self.catalog.first_idle(|entry| entry.block.is_some());
         let key = (self.catalog.census().idle_resident > 0).then(first).flatten();
-        key.map(|key| self.drop_stack(key)).is_some()
+        key.map(|key| self.drop_block(key)).is_some()
     }
 
     fn evict_any(&mut self) -> bool {
@@ -202,7 +201,7 @@ impl<B: Backend> Pool<B> {
         }
         let Some(key) = self.catalog.next_to_spill() else { return false };
         let is_saved = self.catalog[key].place.is_some() || self.spill(key);
-        is_saved.then(|| self.drop_stack(key)).is_some()
+        is_saved.then(|| self.drop_block(key)).is_some()
     }
 
     /// Writes a page to the spill file. Idle pages give up their room in the quota and on the disk.

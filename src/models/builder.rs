@@ -1,4 +1,4 @@
-//! From a model's spec to the model itself, on one backend. The blueprint between them reads nothing.
+//! From a model's spec to the model itself, on one backend. The builder between them reads nothing.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -17,7 +17,7 @@ use queuellm_formats::{Checkpoint, Tensor, WeightType};
 use queuellm_io::{BandSource, Extent, Matrix, Mixture, Placing, ReadPlan, Resident, WeightFiles};
 
 /// A model's matrices cut into a backend's bands, and what it will take there.
-pub struct Blueprint<B: Backend> {
+pub struct ModelBuilder<B: Backend> {
     pub checkpoint: Checkpoint,
     pub config: ModelConfig,
     pub plan: ReadPlan,
@@ -37,7 +37,7 @@ pub struct Blueprint<B: Backend> {
     vector_bytes: u64,
 }
 
-impl<B: Backend> Blueprint<B> {
+impl<B: Backend> ModelBuilder<B> {
     /// A model that computes with its weights exactly as they are stored.
     pub fn exact(backend: Rc<B>, spec: ModelSpec, kv_type: KvType) -> Self {
         Self::new(backend, spec, kv_type, |tensor| tensor.ty)
@@ -142,7 +142,7 @@ impl<B: Backend> Blueprint<B> {
         self.order.iter().map(|&(weight, _)| (self.stored(weight), self.matrices[weight.0].ty))
     }
 
-    /// The memory that [`Blueprint::load_resident`] keeps.
+    /// The memory that [`ModelBuilder::load_resident`] keeps.
     pub fn resident_bytes(&self) -> u64 {
         Region::footprint(self.resident_len())
     }
@@ -183,7 +183,7 @@ impl<B: Backend> Blueprint<B> {
         Ok(Resident { buffer, starts, on_device: None })
     }
 
-    /// At least what [`Blueprint::copy_to_device`] takes there.
+    /// At least what [`ModelBuilder::copy_to_device`] takes there.
     pub fn device_bytes(&self) -> u64 {
         /// What aligns a band's parts.
         const BAND_PADDING: usize = 1 << 10;
@@ -208,7 +208,7 @@ impl<B: Backend> Blueprint<B> {
         Ok(())
     }
 
-    /// Reads the norms, and joins them to a source of the bands in [`Blueprint::plan`].
+    /// Reads the norms, and joins them to a source of the bands in [`ModelBuilder::plan`].
     pub fn build(
         &self,
         files: &WeightFiles,

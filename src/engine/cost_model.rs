@@ -89,7 +89,7 @@ pub struct Timing {
     pub seconds: f64,
     pub stall_seconds: f64,
     /// The share of the backend's speed that it used.
-    pub effort: f64,
+    pub thread_share: f64,
     /// Bytes that the disk delivered meanwhile, and their rate while it was busy.
     pub bytes: u64,
     pub busy_rate: f64,
@@ -97,7 +97,7 @@ pub struct Timing {
     pub expert_bytes: u64,
 }
 
-pub struct Pace {
+pub struct CostModel {
     pub compute: Curve,
     /// What rows add to a pass's bytes. The methods' `bytes` are what it reads in any case.
     pub experts: ExpertTraffic,
@@ -106,7 +106,7 @@ pub struct Pace {
     rate_cap: f64,
 }
 
-impl Pace {
+impl CostModel {
     pub fn new(weight_bytes: u64, rate_cap: Option<u64>) -> Self {
         let rate_cap = rate_cap.map_or(f64::INFINITY, |rate| rate as f64);
         let compute = Curve::guess(memory_scan_seconds(weight_bytes));
@@ -120,7 +120,7 @@ impl Pace {
 
     pub fn record(&mut self, timing: &Timing) {
         let compute = timing.seconds - timing.stall_seconds;
-        self.compute.record(timing.rows, compute * timing.effort);
+        self.compute.record(timing.rows, compute * timing.thread_share);
         if timing.bytes == 0 {
             return;
         }
@@ -144,7 +144,7 @@ impl Pace {
 
     /// The share of the backend's speed that keeps such a pass well ahead of its reads. On a small or
     /// virtual machine, threads that have little to do slow the disk.
-    pub fn effort(&self, rows: usize, bytes: u64) -> f64 {
+    pub fn thread_share(&self, rows: usize, bytes: u64) -> f64 {
         const MARGIN: f64 = 2.0;
         let compute = MARGIN * self.compute.seconds(rows);
         if self.read_rate.is_none() || bytes == 0 || self.exposed(compute, bytes) > 0.0 {
@@ -163,9 +163,9 @@ impl Pace {
     }
 
     /// What each pass would save if one more byte of memory went to weights.
-    pub fn byte_seconds(&self, rows: usize, trunk_is_pinned: bool) -> f64 {
+    pub fn byte_seconds(&self, rows: usize, dense_is_resident: bool) -> f64 {
         let ExpertTraffic { absent_bytes, .. } = self.experts;
-        let read_share = if trunk_is_pinned {
+        let read_share = if dense_is_resident {
             self.experts.bytes(rows) as f64 / absent_bytes.max(1.0)
         } else {
             1.0
@@ -178,7 +178,7 @@ impl Pace {
         self.seconds_with(rows, bytes, self.experts.bytes(rows))
     }
 
-    /// As [`Pace::seconds`], if every expert is read. A few rows of a prompt already need most of
+    /// As [`CostModel::seconds`], if every expert is read. A few rows of a prompt already need most of
     /// them, so a prompt that was cut small to spare those reads would repeat them many times.
     pub fn prompt_seconds(&self, rows: usize, bytes: u64) -> f64 {
         self.seconds_with(rows, bytes, self.experts.absent_bytes as u64)
@@ -220,20 +220,20 @@ mod tests {
 
     #[test]
     fn rows_are_free_until_compute_takes_as_long_as_the_read() {
-        let mut pace = Pace::new(0, None);
+        let mut cost_model = CostModel::new(0, None);
         let (bytes, busy_rate) = (1_000_000_000, 1e8);
-        pace.record(&Timing {
+        cost_model.record(&Timing {
             rows: 97,
             seconds: 10.0,
             stall_seconds: 9.0,
-            effort: 1.0,
+            thread_share: 1.0,
             bytes,
             busy_rate,
             expert_bytes: 0,
         });
-        assert!((pace.effort(97, bytes) - 0.2).abs() < 1e-3);
-        assert_eq!([pace.effort(997, bytes), pace.effort(1, 0)], [1.0; 2]);
-        let seconds = [1, 500, 997, 2997].map(|rows| pace.seconds(rows, bytes));
+        assert!((cost_model.thread_share(97, bytes) - 0.2).abs() < 1e-3);
+        assert_eq!([cost_model.thread_share(997, bytes), cost_model.thread_share(1, 0)], [1.0; 2]);
+        let seconds = [1, 500, 997, 2997].map(|rows| cost_model.seconds(rows, bytes));
         for (seconds, expected) in seconds.into_iter().zip([10.0, 10.0, 10.9, 30.0]) {
             assert!((seconds - expected).abs() < 0.05, "{seconds} for {expected}");
         }
@@ -241,29 +241,30 @@ mod tests {
 
     #[test]
     fn a_row_pays_for_the_experts_that_it_brings() {
-        let mut pace = Pace::new(0, None);
-        pace.experts = ExpertTraffic { absent_bytes: 16e8, row_bytes: 1e8, routed_share: 0.6 };
-        // A second of reading, and a tenth of compute of which the trunk's part is not hidden.
-        let (bytes, busy_rate, effort) = (100_000_000, 1e8, 1.0);
+        let mut cost_model = CostModel::new(0, None);
+        cost_model.experts =
+            ExpertTraffic { absent_bytes: 16e8, row_bytes: 1e8, routed_share: 0.6 };
+        // A second of reading, and a tenth of compute of which the dense part is not hidden.
+        let (bytes, busy_rate, thread_share) = (100_000_000, 1e8, 1.0);
         let (seconds, stall_seconds) = (1.04, 0.94);
         let expert_bytes = bytes;
-        pace.record(&Timing {
+        cost_model.record(&Timing {
             rows: 1,
             seconds,
             stall_seconds,
-            effort,
+            thread_share,
             bytes,
             busy_rate,
             expert_bytes,
         });
-        let seconds = [1, 2, 97].map(|rows| pace.seconds(rows, 0));
+        let seconds = [1, 2, 97].map(|rows| cost_model.seconds(rows, 0));
         for (seconds, expected) in seconds.into_iter().zip([1.04, 1.99, 16.97]) {
             assert!((seconds - expected).abs() < 0.01, "{seconds} for {expected}");
         }
-        assert!(pace.prompt_seconds(97, 0) < 1.1 * pace.prompt_seconds(1, 0));
-        assert_eq!(pace.effort(1, 1000), 1.0, "compute holds up the disk");
-        assert!(pace.effort(1, bytes) < 0.11);
-        let ratio = pace.byte_seconds(1, true) / pace.byte_seconds(1, false);
+        assert!(cost_model.prompt_seconds(97, 0) < 1.1 * cost_model.prompt_seconds(1, 0));
+        assert_eq!(cost_model.thread_share(1, 1000), 1.0, "compute holds up the disk");
+        assert!(cost_model.thread_share(1, bytes) < 0.11);
+        let ratio = cost_model.byte_seconds(1, true) / cost_model.byte_seconds(1, false);
         assert!((ratio - 1.0 / 16.0).abs() < 1e-6);
     }
 }

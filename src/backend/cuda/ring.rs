@@ -27,7 +27,7 @@ struct Use {
     ended: Event,
 }
 
-pub struct Landing {
+pub struct DeviceRing {
     device: Arc<Device>,
     ring: Scratch,
     next: usize,
@@ -36,7 +36,7 @@ pub struct Landing {
     busy: Duration,
 }
 
-impl Landing {
+impl DeviceRing {
     pub fn new(device: &Arc<Device>) -> Self {
         Self {
             device: Arc::clone(device),

@@ -1,7 +1,7 @@
-//! Which of the trunk's bands are in memory, and which to read next. No threads and no I/O.
+//! Which of the dense bands are in memory, and which to read next. No threads and no I/O.
 //!
-//! A band is held as a pin, in a buffer of its own, or in one of the ring's buffers. A cyclic scan
-//! defeats LRU, so pins are a fixed subset, and a ring buffer is taken from the band that is needed
+//! A band is either resident, in a buffer of its own, or in one of the ring's buffers. A cyclic scan
+//! defeats LRU, so resident weights are a fixed subset, and a ring buffer is taken from the band that is needed
 //! furthest in the future: normally the one just used.
 
 use std::collections::BTreeSet;
@@ -31,8 +31,8 @@ pub fn extra_ring_bytes(plan: &ReadPlan, ring_limit: usize) -> u64 {
 }
 
 /// The bands of a cycle, by multiples of the golden ratio. Every stretch of this order is spread evenly
-/// along the pass, so the disk has work to do while pinned bands are computed.
-pub fn pin_order(cycle: usize) -> Vec<usize> {
+/// along the pass, so the disk has work to do while resident bands are computed.
+pub fn residency_order(cycle: usize) -> Vec<usize> {
     let mut order: Vec<_> = (0..cycle).collect();
     order.sort_by_key(|&band| (band as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15));
     order
@@ -57,26 +57,26 @@ pub struct Order<Buffer> {
     pub buffer_len: usize,
 }
 
-pub struct Shelf<Buffer> {
+pub struct WeightCache<Buffer> {
     pub slots: Vec<Slot<Buffer>>,
     /// The band that compute is using, or will use next.
     pub cursor: usize,
     pub in_use: bool,
     /// A band that compute is using ahead of its turn.
     pub glanced: Option<usize>,
-    /// What the end of the pins' order would take, where a device holds that or is going to.
+    /// What the end of the residency order would take, where a device holds that or is going to.
     pub relief_bytes: u64,
     /// Bands that a device holds, which are not read.
     elsewhere: BTreeSet<usize>,
-    /// The spare memory at which the whole cycle is pinned.
+    /// The spare memory at which the whole cycle is resident.
     cycle_threshold: u64,
     cycle: usize,
     buffer_lens: Vec<usize>,
     absent: BTreeSet<usize>,
-    /// The spare memory at which each band gets pinned.
-    pin_thresholds: Vec<u64>,
-    /// Pinned bands, by threshold.
-    pins: BTreeSet<(u64, usize)>,
+    /// The spare memory at which each band becomes resident.
+    thresholds: Vec<u64>,
+    /// Resident bands, by threshold.
+    resident: BTreeSet<(u64, usize)>,
     pinned_bytes: u64,
     /// The bands that hold ring buffers.
     ring: Vec<usize>,
@@ -84,17 +84,18 @@ pub struct Shelf<Buffer> {
     ring_buffer_len: usize,
 }
 
-impl<Buffer> Shelf<Buffer> {
+impl<Buffer> WeightCache<Buffer> {
     pub fn new(plan: &ReadPlan, ring_limit: usize) -> Self {
-        let trunk = &plan.bands[..plan.first_expert_band()];
-        let buffer_lens: Vec<_> = trunk.iter().map(|band| band.buffer_len()).collect();
-        let order = [pin_order(plan.cycle), (plan.cycle..buffer_lens.len()).collect()].concat();
-        let mut pin_thresholds = vec![0; order.len()];
+        let dense = &plan.bands[..plan.first_expert_band()];
+        let buffer_lens: Vec<_> = dense.iter().map(|band| band.buffer_len()).collect();
+        let order =
+            [residency_order(plan.cycle), (plan.cycle..buffer_lens.len()).collect()].concat();
+        let mut thresholds = vec![0; order.len()];
         let ring_buffer_len = plan.buffer_len();
         let mut total = extra_ring_bytes(plan, ring_limit);
         for band in order {
             total += Region::footprint(buffer_lens[band]);
-            pin_thresholds[band] = total;
+            thresholds[band] = total;
         }
         Self {
             slots: buffer_lens.iter().map(|_| Slot::Absent).collect(),
@@ -103,12 +104,12 @@ impl<Buffer> Shelf<Buffer> {
             glanced: None,
             relief_bytes: 0,
             elsewhere: BTreeSet::new(),
-            cycle_threshold: pin_thresholds[..plan.cycle].iter().copied().max().unwrap_or(0),
+            cycle_threshold: thresholds[..plan.cycle].iter().copied().max().unwrap_or(0),
             cycle: plan.cycle,
             absent: (0..buffer_lens.len()).collect(),
             buffer_lens,
-            pin_thresholds,
-            pins: BTreeSet::new(),
+            thresholds,
+            resident: BTreeSet::new(),
             pinned_bytes: 0,
             ring: Vec::new(),
             ring_limit,
@@ -134,10 +135,12 @@ impl<Buffer> Shelf<Buffer> {
     pub fn next_order(&mut self, spare: u64) -> Option<Order<Buffer>> {
         let ahead = self.absent.range(self.cursor..self.cycle);
         let order = match ahead.chain(self.absent.range(..self.cursor)).next() {
-            Some(&band) => self.pin(band, spare).or_else(|| self.put_in_ring(band, spare)),
+            Some(&band) => {
+                self.make_resident(band, spare).or_else(|| self.put_in_ring(band, spare))
+            }
             None => {
                 let table_band = *self.absent.first()?;
-                self.pin(table_band, spare)
+                self.make_resident(table_band, spare)
             }
         }?;
         self.absent.remove(&order.band);
@@ -145,15 +148,15 @@ impl<Buffer> Shelf<Buffer> {
         Some(order)
     }
 
-    fn pin(&mut self, band: usize, spare: u64) -> Option<Order<Buffer>> {
-        let (threshold, buffer_len) = (self.pin_thresholds[band], self.buffer_lens[band]);
+    fn make_resident(&mut self, band: usize, spare: u64) -> Option<Order<Buffer>> {
+        let (threshold, buffer_len) = (self.thresholds[band], self.buffer_lens[band]);
         let bytes = Region::footprint(buffer_len);
         let is_due = match band < self.cycle {
             true => threshold <= spare.min(self.cycle_threshold - self.relief_bytes),
             false => threshold - self.relief_bytes <= spare,
         };
         (is_due && self.borrowed_bytes() + bytes <= spare).then(|| {
-            self.pins.insert((threshold, band));
+            self.resident.insert((threshold, band));
             self.pinned_bytes += bytes;
             Order { band, buffer: None, buffer_len }
         })
@@ -176,13 +179,13 @@ impl<Buffer> Shelf<Buffer> {
         Some(Order { band, buffer, buffer_len })
     }
 
-    /// Frees pins, and then ring buffers, down to `spare`. False if some are busy and must be awaited.
+    /// Frees resident weights, and then ring buffers, down to `spare`. False if some are busy and must be awaited.
     pub fn shrink_to(&mut self, spare: u64) -> bool {
         while self.borrowed_bytes() > spare {
-            let pin =
-                self.pins.iter().rev().map(|&(_, band)| band).find(|&band| self.is_idle(band));
+            let resident_band =
+                self.resident.iter().rev().map(|&(_, band)| band).find(|&band| self.is_idle(band));
             let extra = || self.furthest_in_ring().filter(|_| self.ring.len() > FIRM_RING);
-            let Some(victim) = pin.or_else(extra) else { return false };
+            let Some(victim) = resident_band.or_else(extra) else { return false };
             self.evict(victim);
         }
         true
@@ -191,7 +194,7 @@ impl<Buffer> Shelf<Buffer> {
     /// Makes a band absent, and returns its buffer.
     pub fn evict(&mut self, band: usize) -> Option<Buffer> {
         self.ring.retain(|&holder| holder != band);
-        if self.pins.remove(&(self.pin_thresholds[band], band)) {
+        if self.resident.remove(&(self.thresholds[band], band)) {
             self.pinned_bytes -= Region::footprint(self.buffer_lens[band]);
         }
         if !self.elsewhere.contains(&band) {

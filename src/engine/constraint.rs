@@ -20,7 +20,7 @@ pub enum Place {
     Answer(State),
 }
 
-pub struct Lock {
+pub struct GrammarConstraint {
     matcher: Matcher,
     place: Place,
     /// End as late as the grammar allows.
@@ -37,7 +37,7 @@ struct Removed {
     tokens: usize,
 }
 
-impl Lock {
+impl GrammarConstraint {
     pub fn new(grammar: Arc<Grammar>, job: &Job, tokenizer: &Tokenizer) -> Self {
         let (matcher, avoid_ending) = (grammar.matcher(), job.ignore_eos);
         let budget = job.constraint.as_ref().map_or(0, |rule| rule.thinking_budget);

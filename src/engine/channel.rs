@@ -10,7 +10,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::shared::Shared;
 use super::validate::Job;
-use super::{Event, Failure, Phase, Progress, Terms};
+use super::{Event, Failure, Phase, Progress, ResolvedParams};
 use queuellm_base::memory::Reservation;
 use queuellm_text::TokenId;
 
@@ -18,7 +18,7 @@ use queuellm_text::TokenId;
 pub const EVENT_TOKENS: usize = 512;
 
 #[derive(Default)]
-struct Mailbox {
+struct EventChannel {
     contents: Mutex<Contents>,
     posted: Condvar,
 }
@@ -37,19 +37,19 @@ struct Contents {
 }
 
 /// The worker's end.
-pub struct Outbox(Arc<Mailbox>);
+pub struct EventSender(Arc<EventChannel>);
 
-impl Outbox {
-    pub fn open(shared: &Arc<Shared>, id: u64, job: &Job) -> (Self, Ticket) {
-        let mailbox = Arc::new(Mailbox::default());
-        let ticket = Ticket {
+impl EventSender {
+    pub fn open(shared: &Arc<Shared>, id: u64, job: &Job) -> (Self, RequestHandle) {
+        let channel = Arc::new(EventChannel::default());
+        let handle = RequestHandle {
             shared: Arc::clone(shared),
             id,
             prompt: Arc::clone(&job.prompt),
-            terms: Box::new(Terms::of(job)),
-            mailbox: Arc::clone(&mailbox),
+            params: Box::new(ResolvedParams::of(job)),
+            channel: Arc::clone(&channel),
         };
-        (Self(mailbox), ticket)
+        (Self(channel), handle)
     }
 
     /// Adds to the memory for the output, which stays reserved for as long as either end lives.
@@ -100,7 +100,7 @@ impl Outbox {
     }
 }
 
-impl Drop for Outbox {
+impl Drop for EventSender {
     /// However the worker lets go of a request, even by panicking, its caller hears of it.
     fn drop(&mut self) {
         self.fail(Failure::Crashed);
@@ -108,50 +108,50 @@ impl Drop for Outbox {
 }
 
 /// A caller's hold on an accepted request. Dropping it frees the request.
-pub struct Ticket {
+pub struct RequestHandle {
     shared: Arc<Shared>,
     id: u64,
     prompt: Arc<[TokenId]>,
-    terms: Box<Terms>,
-    mailbox: Arc<Mailbox>,
+    params: Box<ResolvedParams>,
+    channel: Arc<EventChannel>,
 }
 
-impl Ticket {
+impl RequestHandle {
     pub fn prompt_tokens(&self) -> &[TokenId] {
         &self.prompt
     }
 
-    pub fn terms(&self) -> &Terms {
-        &self.terms
+    pub fn params(&self) -> &ResolvedParams {
+        &self.params
     }
 
     pub fn seed(&self) -> u64 {
-        self.terms.sampler.seed
+        self.params.sampler.seed
     }
 
     /// The limit in force, with the default resolved.
     pub fn max_tokens(&self) -> usize {
-        self.terms.max_tokens as usize
+        self.params.max_tokens as usize
     }
 
     /// Says that a durable request will never be resumed, so its checkpoints can go when this does.
     pub fn renounce(&self) {
-        self.mailbox.contents.lock().renounced = true;
+        self.channel.contents.lock().renounced = true;
     }
 
     /// After the last event, gives back what was reserved for output beyond the `bytes` that the
     /// caller still holds of it.
     pub fn keep_output(&self, bytes: u64) {
-        const MAILBOX_BYTES: usize = 1024;
-        let mut contents = self.mailbox.contents.lock();
+        const CHANNEL_BYTES: usize = 1024;
+        let mut contents = self.channel.contents.lock();
         contents.events.shrink_to_fit();
         if let Some(memory) = &mut contents.memory {
-            memory.shrink(bytes + (MAILBOX_BYTES + size_of_val(&self.prompt[..])) as u64);
+            memory.shrink(bytes + (CHANNEL_BYTES + size_of_val(&self.prompt[..])) as u64);
         }
     }
 
     pub fn progress(&self) -> Progress {
-        let phase = self.mailbox.contents.lock().phase;
+        let phase = self.channel.contents.lock().phase;
         let place = || self.shared.queue.lock().place(self.id).unwrap_or(0);
         let phase = phase.unwrap_or_else(|| Phase::Queued { place: place() });
         Progress { phase, layer: self.shared.gauges.lock().layer, layers: self.shared.info.layers }
@@ -160,13 +160,13 @@ impl Ticket {
     /// The next event, or `None` if none came in time.
     pub fn wait(&self, patience: Duration) -> Option<Event> {
         let deadline = Instant::now() + patience;
-        let mut contents = self.mailbox.contents.lock();
-        self.mailbox.posted.wait_while_until(&mut contents, |c| c.events.is_empty(), deadline);
+        let mut contents = self.channel.contents.lock();
+        self.channel.posted.wait_while_until(&mut contents, |c| c.events.is_empty(), deadline);
         contents.events.pop_front()
     }
 
     pub fn poll(&self, context: &mut Context<'_>) -> Poll<Event> {
-        let mut contents = self.mailbox.contents.lock();
+        let mut contents = self.channel.contents.lock();
         contents.events.pop_front().map_or_else(
             || {
                 contents.waker = Some(context.waker().clone());
@@ -177,9 +177,9 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for RequestHandle {
     fn drop(&mut self) {
-        self.mailbox.contents.lock().abandoned = true;
+        self.channel.contents.lock().abandoned = true;
         let removed = self.shared.queue.lock().remove(self.id);
         drop(removed);
     }
