@@ -186,7 +186,8 @@ fn experts_give_the_same_answer_wherever_they_are_held() {
     let (memory, gpu_memory) = (job.smallest("--memory", &[]), job.smallest("--gpu-memory", &[]));
     let read = |more_gpu| job.read_within(memory, gpu_memory + more_gpu, &expected);
     let (streamed, shared) = (read(0), read(56));
-    assert!(streamed > 25 && shared < 8, "{streamed}, then {shared}; {stats}");
+    // A token chooses 9 MiB of experts. Less is read only if the dense weights and some of those stay.
+    assert!(streamed > 25 && shared < 9, "{streamed}, then {shared}; {stats}");
 }
 
 #[test]
