@@ -1,5 +1,6 @@
 //! Text files as editors and shells save them: UTF-8 or UTF-16, with or without a byte order mark.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
@@ -80,7 +81,7 @@ impl Encoding {
             return Box::new(source);
         }
         let decoder = Some(self.0.new_decoder_without_bom_handling());
-        Box::new(BufReader::new(Transcoder { source, decoder }))
+        Box::new(BufReader::new(Transcoder { source, decoder, decoded: VecDeque::new() }))
     }
 }
 
@@ -89,29 +90,25 @@ impl Encoding {
 struct Transcoder<R> {
     source: R,
     decoder: Option<Decoder>,
+    decoded: VecDeque<u8>,
 }
 
 impl<R: BufRead> Read for Transcoder<R> {
-    /// `output` is at least the buffer of the reader around this one, so any character fits.
     fn read(&mut self, output: &mut [u8]) -> io::Result<usize> {
-        let (mut written, room) = (0, output.len() - 1);
-        while let Some(decoder) = self.decoder.as_mut().filter(|_| written == 0) {
-            let input = self.source.fill_buf()?;
+        while let Some(decoder) = self.decoder.as_mut().filter(|_| self.decoded.is_empty()) {
+            let (input, mut block) = (self.source.fill_buf()?, [0; 1024]);
             let is_last = input.is_empty();
-            let (result, read);
-            (result, read, written) =
-                decoder.decode_to_utf8_without_replacement(input, &mut output[..room], is_last);
+            let (result, read, written) =
+                decoder.decode_to_utf8_without_replacement(input, &mut block, is_last);
             self.source.consume(read);
+            self.decoded.extend(&block[..written]);
             match result {
-                DecoderResult::Malformed(..) => {
-                    output[written] = 0xFF;
-                    written += 1;
-                }
+                DecoderResult::Malformed(..) => self.decoded.push_back(0xFF),
                 DecoderResult::InputEmpty if is_last => self.decoder = None,
                 _ => {}
             }
         }
-        Ok(written)
+        self.decoded.read(output)
     }
 }
 
