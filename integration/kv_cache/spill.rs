@@ -134,7 +134,7 @@ fn weighty_model() -> TempDir {
 }
 
 #[tokio::test]
-async fn requests_that_outgrow_memory_and_quota_take_turns() {
+async fn requests_that_outgrow_memory_and_quota_are_preempted() {
     let folder = weighty_model();
     let model = arg(folder.path());
     let request = |index: u32| proto::GenerateRequest {
@@ -150,7 +150,7 @@ async fn requests_that_outgrow_memory_and_quota_take_turns() {
         assert_same(answer.as_ref().unwrap(), &expected);
     }
     assert!(answers.iter().flatten().any(|one| one.finished.stats.unwrap().kv_bytes_read > 0));
-    assert!(server.log().contains("is set aside"));
+    assert!(server.log().contains("is preempted"));
     assert!(peak_rss(server.pid()).unwrap() <= budget);
 }
 
