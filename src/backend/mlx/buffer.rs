@@ -11,8 +11,9 @@ use mlx_rs::{Array, Dtype};
 
 use super::ops::{Ops, dims};
 use super::queue::Progress;
+use crate::mlx::error::Result;
 use queuellm_base::disk::ALIGNMENT;
-use queuellm_base::error::{Result, failed};
+use queuellm_base::error::failed;
 use queuellm_base::memory::{Bytes, Region, system};
 
 /// Metal takes our pages as they are. Elsewhere MLX allocates its own, at any address.

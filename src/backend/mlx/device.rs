@@ -4,7 +4,8 @@
 use std::ffi::CStr;
 use std::path::{Path, PathBuf};
 
-use queuellm_base::error::{Result, bad_input};
+use crate::mlx::error::Result;
+use queuellm_base::error::bad_input;
 
 const LIBRARY: &str = "mlx.metallib";
 

@@ -11,7 +11,7 @@ use super::buffer::Buffer;
 use super::ops::{Ops, join};
 use super::weights::Weights;
 use crate::blocks::IQ4_LEVELS;
-use queuellm_base::error::Result;
+use crate::mlx::error::Result;
 use queuellm_formats::WeightType;
 
 /// Times a byte, it is that byte in each of a word's four.

@@ -3,6 +3,7 @@
 mod attention;
 mod buffer;
 mod device;
+mod error;
 mod gguf;
 mod ops;
 mod product;
@@ -25,7 +26,7 @@ use queue::{Progress, Queue, WINDOW_STEPS};
 use rows::Rows;
 
 use super::{AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, PageRef, Segment, Span};
-use queuellm_base::error::{Result, failed};
+use queuellm_base::error::{Error, Result, failed};
 use queuellm_base::memory::{MIB, Region, system};
 use queuellm_formats::{RopePairing, WeightType};
 
@@ -82,14 +83,14 @@ pub struct Mlx {
 
 impl Mlx {
     /// Computes on Metal, or on Linux on MLX's CPU device, for the calling thread. An
-    /// [`Error::Input`](queuellm_base::error::Error) says why this machine cannot.
+    /// [`Error::Input`] says why this machine cannot.
     pub fn open() -> Result<Self> {
         let device = Device::open()?;
         let tiling = if device.is_metal { Tiling::METAL } else { Tiling::CPU };
-        Self::new(device, tiling)
+        Ok(Self::new(device, tiling)?)
     }
 
-    fn new(device: Device, tiling: Tiling) -> Result<Self> {
+    fn new(device: Device, tiling: Tiling) -> error::Result<Self> {
         mlx_rs::memory::set_cache_limit(tiling.cache_bytes)?;
         if let Some(bytes) = device.working_set {
             // Otherwise Metal may have to wire the weights again in each pass.
@@ -110,13 +111,14 @@ impl Mlx {
     }
 
     /// Does nothing once anything has failed.
-    fn attempt(&self, work: impl FnOnce(&mut Queue) -> Result<()>) -> Result<()> {
+    fn attempt(&self, work: impl FnOnce(&mut Queue) -> error::Result<()>) -> Result<()> {
         self.progress.health()?;
-        work(&mut self.queue.borrow_mut()).inspect_err(|error| self.progress.fail(error.clone()))
+        let outcome = work(&mut self.queue.borrow_mut()).map_err(Error::from);
+        outcome.inspect_err(|error| self.progress.fail(error.clone()))
     }
 
     /// A failure shows at the next fence or download.
-    fn queue(&self, work: impl FnOnce(&mut Queue) -> Result<()>) {
+    fn queue(&self, work: impl FnOnce(&mut Queue) -> error::Result<()>) {
         let _ = self.attempt(work);
     }
 
@@ -124,7 +126,7 @@ impl Mlx {
     fn start_reading<'a>(
         &self,
         buffers: impl IntoIterator<Item = &'a Buffer>,
-        work: impl FnOnce(&mut Queue) -> Result<()>,
+        work: impl FnOnce(&mut Queue) -> error::Result<()>,
     ) {
         self.queue(work);
         for buffer in buffers {
@@ -164,7 +166,7 @@ impl Backend for Mlx {
 
     fn buffer_allocator(&self) -> Box<dyn Fn(usize) -> Result<Buffer> + Send + Sync> {
         let progress = Arc::clone(&self.progress);
-        Box::new(move |len| Buffer::new(len, &progress))
+        Box::new(move |len| Ok(Buffer::new(len, &progress)?))
     }
 
     fn new_rows(&self, capacity: usize) -> Result<Rows> {
@@ -176,7 +178,7 @@ impl Backend for Mlx {
     }
 
     fn new_page(&self, shape: AttentionShape) -> Result<Page> {
-        Page::new(shape)
+        Ok(Page::new(shape)?)
     }
 
     fn rows_bytes(&self, capacity: usize) -> u64 {
@@ -213,7 +215,7 @@ impl Backend for Mlx {
 
     /// It need not wait: whoever changes or drops a buffer does.
     fn fence(&self, _buffer: &Buffer) -> Result<()> {
-        self.progress.health()
+        Ok(self.progress.health()?)
     }
 
     fn rms_norm(&self, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {

@@ -4,17 +4,11 @@
 use std::ffi::c_int;
 use std::ops::Range;
 
-use mlx_rs::error::Exception;
 use mlx_rs::{Array, Dtype, Stream};
 use mlx_sys::{mlx_array, mlx_stream};
 
-use queuellm_base::error::{Error, Result, failed};
-
-impl From<Exception> for Error {
-    fn from(exception: Exception) -> Self {
-        failed!("MLX failed: {}", exception.what())
-    }
-}
+use crate::mlx::error::Result;
+use queuellm_base::error::failed;
 
 type Binary = unsafe extern "C" fn(*mut mlx_array, mlx_array, mlx_array, mlx_stream) -> c_int;
 
@@ -25,7 +19,7 @@ fn made_by(name: &str, call: impl FnOnce(&mut mlx_array, mlx_stream) -> c_int) -
     let status = call(&mut handle, Stream::thread_local_or_default().as_ptr());
     // SAFETY: nothing else owns the handle, and an empty one may be freed too.
     let array = unsafe { Array::from_ptr(handle) };
-    if status == 0 { Ok(array) } else { Err(failed!("MLX failed in {name}")) }
+    if status == 0 { Ok(array) } else { Err(failed!("MLX failed in {name}").into()) }
 }
 
 pub fn dims(sizes: &[usize]) -> Vec<i32> {
@@ -84,7 +78,7 @@ pub trait Ops: AsRef<Array> {
         let (array, mut end) = (self.as_ref(), self.sizes());
         let mut start = vec![0; end.len()];
         if end.get(axis).is_none_or(|&size| part.end > size) {
-            return Err(failed!("MLX has no {part:?} along axis {axis} of {end:?}"));
+            return Err(failed!("MLX has no {part:?} along axis {axis} of {end:?}").into());
         }
         (start[axis], end[axis]) = (part.start, part.end);
         let (n, steps, start, end) = (end.len(), vec![1; end.len()], dims(&start), dims(&end));
@@ -159,7 +153,7 @@ fn numbers(values: &[u32], like: &Array) -> Result<Array> {
         Dtype::Uint8 => Array::from_iter(values.iter().map(|&value| value as u8), &shape),
         Dtype::Uint16 => Array::from_iter(values.iter().map(|&value| value as u16), &shape),
         Dtype::Uint32 => Array::from_slice(values, &shape),
-        other => return Err(failed!("{other:?} has no bits to work on")),
+        other => return Err(failed!("{other:?} has no bits to work on").into()),
     })
 }
 

@@ -13,8 +13,8 @@ use super::ops::{Ops, join, runs};
 use super::queue::Queue;
 use super::rows::Rows;
 use super::weights::Weights;
+use crate::mlx::error::Result;
 use crate::{Band, HeadProduct};
-use queuellm_base::error::Result;
 
 /// MLX's fastest kernels want a multiple of this many rows of weights.
 const SLAB_MULTIPLE: usize = 64;

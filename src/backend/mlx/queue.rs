@@ -12,7 +12,8 @@ use mlx_rs::Array;
 use parking_lot::{Condvar, Mutex};
 
 use super::ops::marker_after;
-use queuellm_base::error::{Error, Result, failed};
+use crate::mlx::error::{MlxError, Result};
+use queuellm_base::error::{Error, failed};
 
 /// The window holds this many steps of the largest size that we choose.
 pub const WINDOW_STEPS: usize = 4;
@@ -48,7 +49,7 @@ impl Progress {
     }
 
     pub fn health(&self) -> Result<()> {
-        self.state.lock().failure.clone().map_or(Ok(()), Err)
+        self.state.lock().failure.clone().map_or(Ok(()), |error| Err(error.into()))
     }
 
     /// How long the device has worked since the last call.
@@ -61,7 +62,7 @@ impl Progress {
         let mut idle_since = Instant::now();
         for (marker, sent) in markers {
             if let Err(exception) = marker.eval() {
-                self.fail(exception.into());
+                self.fail(MlxError::from(exception).into());
             }
             let began = sent.max(std::mem::replace(&mut idle_since, Instant::now()));
             let mut state = self.state.lock();

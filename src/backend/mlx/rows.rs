@@ -7,7 +7,7 @@ use mlx_rs::{Array, Dtype};
 use super::ops::{Ops, dims, join, zeros};
 use super::queue::Queue;
 use crate::HeadPart;
-use queuellm_base::error::Result;
+use crate::mlx::error::Result;
 use queuellm_formats::RopePairing;
 
 /// A matrix, the one that replaces it, and a temporary. A step with more has other operands too.

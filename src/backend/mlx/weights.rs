@@ -8,7 +8,7 @@ use super::buffer::Buffer;
 use super::gguf;
 use super::ops::Ops;
 use crate::Band;
-use queuellm_base::error::Result;
+use crate::mlx::error::Result;
 use queuellm_formats::{FP8_BLOCK, Float, WeightType};
 
 pub enum Weights {

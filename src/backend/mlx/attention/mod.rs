@@ -17,9 +17,9 @@ use super::ops::{Ops, dims, join};
 use super::queue::Queue;
 use super::rows::Rows;
 use super::{Mlx, Tiling};
+use crate::mlx::error::Result;
 use crate::{AttentionShape, KvType, PAGE_SLOTS, PageRef, Span};
 use page::{Page, slot_words, stored_heads};
-use queuellm_base::error::Result;
 use tile::{BLOCK, Tile};
 
 /// A head's greatest score so far, and its sum of weights.

@@ -10,11 +10,11 @@ use mlx_rs::ops::select;
 use mlx_rs::{Array, Dtype};
 
 use crate::mlx::Tiling;
+use crate::mlx::error::Result;
 use crate::mlx::ops::{Ops, dims, join, runs, zeros};
 use crate::mlx::queue::Queue;
 use crate::mlx::rows::Rows;
 use crate::{AttentionShape, KvType, PAGE_SLOTS, Q8_GROUP, Segment};
-use queuellm_base::error::Result;
 
 /// The largest f16 that stays finite when its 8-bit scale is rounded up.
 const LARGEST: f32 = 65_472.0;
