@@ -83,6 +83,10 @@ pub struct FaultyDisk {
 
 static DISKS: Mutex<Vec<(PathBuf, Arc<Mutex<State>>)>> = Mutex::new(Vec::new());
 
+pub(super) fn is_in_use() -> bool {
+    !DISKS.lock().is_empty()
+}
+
 impl FaultyDisk {
     pub fn under(folder: &Path) -> Self {
         let disk = Self { folder: folder.to_owned(), state: Arc::default() };

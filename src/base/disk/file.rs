@@ -176,10 +176,12 @@ fn may_pass(cause: &io::Error) -> bool {
 }
 
 fn pause(time: Duration) {
-    // The sweep meets thousands of lasting faults.
-    if !cfg!(test) {
-        std::thread::sleep(time);
+    // Fault injection meets thousands of lasting faults.
+    #[cfg(any(test, feature = "testing"))]
+    if super::faults::is_in_use() {
+        return;
     }
+    std::thread::sleep(time);
 }
 
 /// Every system call on stored bytes passes here. It is given how many of the `len` to transfer.
