@@ -3,6 +3,7 @@
 use std::process::Stdio;
 
 use super::*;
+use crate::budget::smallest_budget;
 use crate::support::{json_of, random_model, refusal, run_json};
 
 #[test]
@@ -39,11 +40,12 @@ fn sixteen_lines_share_their_reads_and_keep_their_answers() {
     let folder = random_model(40 << 20);
     let body =
         |n| json!({"prompt": format!("{n}."), "max_tokens": 16, "ignore_eos": true, "logprobs": 0});
+    let budget = smallest_budget(arg(folder.path()), &["-n16", "--raw", "0."]) + 12;
     let read_for = |lines: usize| {
         let input = String::from_iter((0..lines).map(|n| line(&n.to_string(), body(n))));
         let batch = Batch { model: arg(folder.path()).into(), ..Batch::new(input) };
-        let summary = batch.run(&["--memory=60MiB", "--no-speculation"], 0);
-        assert!(summary["peak_memory_bytes"].as_u64().unwrap() <= 60 << 20);
+        let summary = batch.run(&[&format!("--memory={budget}MiB"), "--no-speculation"], 0);
+        assert!(summary["peak_memory_bytes"].as_u64().unwrap() <= budget << 20);
         (summary["bytes_read"].as_u64().unwrap(), batch.results())
     };
     let ((alone, _), (together, results)) = (read_for(1), read_for(16));

@@ -12,7 +12,7 @@ const MAX_TOKENS: usize = 400;
 
 fn oracle(args: &[&str]) -> String {
     let mut command = Command::new("python3");
-    command.current_dir(env!("CARGO_MANIFEST_DIR")).arg("integration/schemas/oracle.py");
+    command.current_dir(queuellm_base::in_checkout("")).arg("integration/schemas/oracle.py");
     let output = command.args(args).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
