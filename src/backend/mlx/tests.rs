@@ -114,7 +114,7 @@ fn is_alone(test: &str) -> bool {
     if std::env::var_os("TEST_IS_ALONE").is_some() {
         return true;
     }
-    let name = format!("backend::mlx::tests::{test}");
+    let name = format!("mlx::tests::{test}");
     let mut command = Command::new(std::env::current_exe().unwrap());
     let output = command.args(["--exact", &name]).env("TEST_IS_ALONE", "1").output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
