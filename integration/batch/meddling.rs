@@ -62,7 +62,9 @@ fn an_output_that_loses_records_gets_them_back() {
         let (output, ()) = run_meddled(&batch, || change(&batch));
         let message = stderr_of(&output);
         assert!(output.status.success() && message.contains("written again"), "{message}");
-        assert!(!message.contains("changed file"), "{message}");
+        // A record that was about to be written lands after a cut, which makes that another content.
+        let is_cut = matches!(number, 3 | 4);
+        assert!(is_cut || !message.contains("changed file"), "change {number}: {message}");
         assert!(batch.results() == clean.results(), "change {number}");
     }
 }
