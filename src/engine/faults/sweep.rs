@@ -105,9 +105,9 @@ fn opening_a_model() {
 #[test]
 fn streamed_weights() {
     let model = TempDir::new().unwrap();
-    random::write(model.path(), 1).unwrap();
-    // Read-ahead may fetch much of the first pass before a fault is armed, so there are three.
-    let mut trial = Trial::new(model.path(), model.path(), request(1, 3));
+    // Two layers, since the ring and the spare memory can between them hold nearly all of one.
+    random::write(model.path(), 8 * MIB).unwrap();
+    let mut trial = Trial::new(model.path(), model.path(), request(1, 2));
     let ([reads, ..], stats) = trial.sweep_within(&settings(model.path()), MIB);
     assert!(stats.decode_bytes_read > 2 * MIB, "{stats:?}");
     assert!(reads >= 4 * 8 && trial.failures >= 8, "{reads} {}", trial.failures);
