@@ -24,6 +24,7 @@ mod layouts;
 mod machine;
 mod mlx;
 mod plan;
+mod released;
 mod run;
 mod same_answer;
 mod schemas;
