@@ -9,7 +9,7 @@ use super::output::Output;
 use super::sampling::Occurrences;
 use super::scheduler::SequenceState;
 use super::scoring::{all_finite, log_sum_exp, score};
-use super::speculation::{Drafting, Tree};
+use super::speculation::{Draft, DraftState, Tree};
 use super::validate::Job;
 use super::{Event, Failure, FinishReason, Finished, Phase, SampledToken, Stats};
 use queuellm_backend::Backend;
@@ -33,7 +33,7 @@ pub struct Sequence<B: Backend> {
     pub kv: KvCache<B>,
     pub seen: Occurrences,
     pub constraint: Option<GrammarConstraint>,
-    pub drafting: Drafting<B>,
+    pub drafting: DraftState,
     /// How many of its pending tokens are in the current pass.
     pub rows: usize,
     /// The draft tokens that are scheduled after them.
@@ -76,7 +76,7 @@ impl<B: Backend> Sequence<B> {
             sender,
             kv,
             constraint,
-            drafting: Drafting::default(),
+            drafting: DraftState::default(),
             rows: 0,
             tree: Tree::default(),
             stats: Stats::default(),
@@ -97,6 +97,20 @@ impl<B: Backend> Sequence<B> {
             score_width: self.job.score_width(),
             is_decoding: self.is_at_its_tip(),
             is_scoring: self.is_scoring(),
+        }
+    }
+
+    /// What speculation may see of it. The tree goes with the draft.
+    pub fn draft(&mut self) -> Draft<'_> {
+        Draft {
+            is_decoding: self.is_at_its_tip(),
+            job: &self.job,
+            sender: &self.sender,
+            tokens: &self.tokens,
+            seen: &self.seen,
+            constraint: self.constraint.as_mut(),
+            state: &mut self.drafting,
+            tree: std::mem::take(&mut self.tree),
         }
     }
 

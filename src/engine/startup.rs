@@ -15,7 +15,7 @@ use super::monitor::Monitor;
 use super::profile::MemoryProfile;
 use super::queue::Queue;
 use super::shared::{Mode, Shared};
-use super::speculation::{DraftModel, Speculator};
+use super::speculation::{DraftModel, ModelProposer, Speculator};
 use super::worker::{MemoryManager, Runner, SMALLEST, Scratch, Worker};
 use super::{EngineSettings, Failure, ModelInfo, Request};
 use queuellm_backend::Backend;
@@ -128,6 +128,7 @@ fn build<B: Backend>(
     };
     let streamer = Streamer::start(target.plan.clone(), files.clone(), ledger.clone(), streaming)?;
     let model = target.build(&files, Arc::clone(&streamer)).inspect_err(|_| streamer.close())?;
+    let draft = draft.map(|draft| Box::new(draft) as Box<dyn ModelProposer>);
     let speculator =
         (!settings.no_speculation).then(|| Speculator::new(draft, settings.draft_nodes, &ledger));
     let readers = Arc::clone(&streamer);

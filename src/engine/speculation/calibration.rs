@@ -22,7 +22,7 @@ const PRIOR_WEIGHT: f32 = 2.0;
 const MEMORY: f32 = 48.0;
 
 /// A proposal's kind, and its chance before any learning.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Guess {
     hint: usize,
     confidence: usize,
@@ -52,12 +52,12 @@ impl Guess {
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-struct Record {
+struct HitRate {
     expected: f32,
     hits: f32,
 }
 
-impl Record {
+impl HitRate {
     /// Hits for each expected hit, starting from `prior`.
     fn ratio(self, prior: f32) -> f32 {
         (self.hits + PRIOR_WEIGHT * prior) / (self.expected + PRIOR_WEIGHT)
@@ -71,17 +71,17 @@ impl Record {
 }
 
 pub struct Calibration {
-    kinds: [[Record; CONFIDENCE_BINS]; HINT_PRIORS.len()],
+    kinds: [[HitRate; CONFIDENCE_BINS]; HINT_PRIORS.len()],
     /// All of the draft model's proposals together, which informs the kinds that are rare.
-    draft_model: Record,
+    draft_model: HitRate,
     /// The odds that the draft model is following the text at all. They move within a few tokens,
-    /// where the records take dozens.
+    /// where the hit rates take dozens.
     following: f32,
 }
 
 impl Default for Calibration {
     fn default() -> Self {
-        Self { kinds: Default::default(), draft_model: Record::default(), following: 50.0 }
+        Self { kinds: Default::default(), draft_model: HitRate::default(), following: 50.0 }
     }
 }
 

@@ -9,6 +9,8 @@ use queuellm_base::memory::{Ledger, Reservation};
 use queuellm_cache::{KvLayout, OpenPages};
 use queuellm_text::TokenId;
 
+use super::proposer::ModelCache;
+
 /// Attention leans on a context's first tokens whatever they are, so these are never skipped.
 const OPENING_TOKENS: usize = 4;
 
@@ -22,14 +24,16 @@ pub struct DraftCache<B: Backend> {
     memory: Reservation,
 }
 
+impl<B: Backend> ModelCache for DraftCache<B> {
+    fn bytes(&self) -> u64 {
+        self.memory.bytes()
+    }
+}
+
 impl<B: Backend> DraftCache<B> {
     pub fn new(backend: &Rc<B>, layout: KvLayout, ledger: &Arc<Ledger>, skipped: usize) -> Self {
         let (kv, block_bytes) = (OpenPages::new(Rc::clone(backend), layout), layout.block_bytes());
         Self { kv, parents: Vec::new(), skipped, block_bytes, memory: ledger.empty() }
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.memory.bytes()
     }
 
     /// How many of a request's tokens it sees.
@@ -44,7 +48,7 @@ impl<B: Backend> DraftCache<B> {
         (self.kv.len()..self.seen(tokens)).map(token)
     }
 
-    /// Makes room for `slots`. False if the budget has none.
+    /// Grows to hold `slots`. False if the budget has no memory for that.
     pub fn grow(&mut self, slots: usize) -> Result<bool> {
         let blocks = self.kv.pages_for(slots).max(self.kv.pages());
         if self.memory.resize(blocks as u64 * self.block_bytes).is_err() {

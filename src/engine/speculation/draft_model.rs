@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::DEEPEST;
 use super::draft_cache::DraftCache;
+use super::proposer::{Context, DEEPEST, Draft, Expansion, ModelProposer, Proposer, StepCost};
 use super::tree::{NodeId, ROOT};
 use crate::EngineSettings;
 use crate::cost_model::{Curve, memory_scan_seconds};
-use crate::sequence::Sequence;
 use crate::shared::{Mode, Shared};
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::{Error, Result};
@@ -38,7 +37,7 @@ pub struct DraftModel<B: Backend> {
     /// The most tokens of a request that it sees.
     window: usize,
     is_on_device: bool,
-    pub cost: Curve,
+    cost: Curve,
     load_seconds: f64,
     /// What holding the model has cost in reads since it was last worth a step.
     wasted_seconds: f64,
@@ -84,18 +83,6 @@ impl<B: Backend> DraftModel<B> {
         Ok(draft)
     }
 
-    /// Loads it if need be. False while its files are at fault: answers are the same without it.
-    pub fn wake(&mut self) -> Result<bool> {
-        match self.files.fault().map_or_else(|| self.load(), Err) {
-            Err(Error::Storage(_)) => {
-                self.loaded = None;
-                self.memory.claim(0);
-                Ok(false)
-            }
-            outcome => outcome.map(|()| true),
-        }
-    }
-
     fn load(&mut self) -> Result<()> {
         if self.loaded.is_none() {
             let began = Instant::now();
@@ -112,8 +99,91 @@ impl<B: Backend> DraftModel<B> {
         Ok(())
     }
 
-    /// Called once a pass. Lends its memory to resident weights when idling has cost as much as a reload would.
-    pub fn account(&mut self, was_useful: bool, byte_seconds: f64) {
+    /// The tokens to skip, if a request needs a new window. A window starts three quarters full, since
+    /// moving it means reading it again.
+    fn new_window(&self, draft: &Draft<'_>) -> Option<usize> {
+        let (cache, len) = (draft.state.cache::<DraftCache<B>>(), draft.tokens.len());
+        let serves = cache.is_some_and(|cache| cache.seen(draft.tokens) <= self.window);
+        (!serves).then(|| if len <= self.window { 0 } else { len - (3 * self.window).div_ceil(4) })
+    }
+}
+
+impl<B: Backend> Proposer for DraftModel<B> {
+    /// Reads up to [`STEP`] nodes in one batch. A request whose cache the budget cannot hold is left out.
+    fn propose(
+        &mut self,
+        drafts: &mut [Draft<'_>],
+        expansions: &mut Vec<Expansion>,
+        context: &mut Context<'_>,
+    ) -> Result<()> {
+        for expansion in expansions.iter() {
+            let draft = &mut drafts[expansion.request];
+            if let (Some(skipped), Some(Loaded { model, .. })) =
+                (self.new_window(draft), &self.loaded)
+            {
+                let cache =
+                    DraftCache::new(model.backend(), model.kv, context.shared.working(), skipped);
+                draft.state.cache = Some(Box::new(cache));
+            }
+        }
+        let loaded = self.loaded.as_mut().expect("the model is prepared before each step");
+        let (mut batch, mut batched) = (Batch::default(), Vec::new());
+        for group in expansions.chunk_by(|a, b| a.request == b.request) {
+            let draft = &mut drafts[group[0].request];
+            if loaded.catch_up(draft, group.len(), context.shared)? {
+                loaded.add_to_batch(draft, group.iter().map(|it| it.node), &mut batch);
+                batched.push(group[0].request);
+            }
+        }
+        expansions.retain(|expansion| batched.contains(&expansion.request));
+        if expansions.is_empty() {
+            return Ok(());
+        }
+        let began = Instant::now();
+        let scheduled = drafts.iter_mut().enumerate().filter(|(index, _)| batched.contains(index));
+        let mut caches: Vec<_> =
+            scheduled.filter_map(|(_, draft)| draft.state.cache_mut()).collect();
+        let vocab = loaded.model.config.vocab;
+        let logits = loaded.forward(&batch, &mut caches)?;
+        for (expansion, logits) in expansions.iter_mut().zip(logits.chunks(vocab)) {
+            expansion.predict(&mut drafts[expansion.request], logits, context);
+        }
+        self.cost.record(batch.tokens.len(), began.elapsed().as_secs_f64());
+        Ok(())
+    }
+}
+
+impl<B: Backend> ModelProposer for DraftModel<B> {
+    /// Loads the model if need be. False while its files are at fault.
+    fn prepare(&mut self) -> Result<bool> {
+        match self.files.fault().map_or_else(|| self.load(), Err) {
+            Err(Error::Storage(_)) => {
+                self.loaded = None;
+                self.memory.claim(0);
+                Ok(false)
+            }
+            outcome => outcome.map(|()| true),
+        }
+    }
+
+    fn step_cost(&self) -> StepCost<'_> {
+        let load_seconds = if self.loaded.is_some() { 0.0 } else { self.load_seconds };
+        StepCost { compute: &self.cost, load_seconds, most_nodes: STEP.logit_rows }
+    }
+
+    fn backlog(&self, draft: &Draft<'_>) -> usize {
+        let cache = draft.state.cache::<DraftCache<B>>();
+        let passed = || cache.map_or(0, |cache| cache.skipped + cache.kv.len());
+        draft.tokens.len() - self.new_window(draft).unwrap_or_else(passed)
+    }
+
+    fn reaches(&self, draft: &Draft<'_>, node: NodeId) -> bool {
+        let context = self.builder.config.context;
+        draft.tokens.len().min(self.window) + draft.tree.nodes[node].depth <= context
+    }
+
+    /// Lends its memory to resident weights once idling has cost as much as a reload would.
+    fn account(&mut self, was_useful: bool, byte_seconds: f64) {
         let cost = byte_seconds * self.memory.bytes() as f64;
         self.wasted_seconds = if was_useful { 0.0 } else { self.wasted_seconds + cost };
         if self.wasted_seconds > self.load_seconds && self.loaded.take().is_some() {
@@ -121,101 +191,31 @@ impl<B: Backend> DraftModel<B> {
         }
     }
 
-    /// The time before it could take a step.
-    pub fn wake_seconds(&self) -> f64 {
-        if self.loaded.is_some() { 0.0 } else { self.load_seconds }
+    /// Keeps the KV of the confirmed path, and drops that of the other nodes.
+    fn observe(&mut self, Draft { tokens, state, tree, .. }: &mut Draft<'_>) {
+        let Some(cache) = state.cache_mut::<DraftCache<B>>() else { return };
+        // The last token is read again as the next root, since its logits were not saved.
+        let most = (cache.seen(tokens) - 1).saturating_sub(cache.kv.len());
+        cache.kv.commit_path(tree.confirmed().map_while(|node| node.draft_slot).take(most));
+        let nodes = std::mem::take(&mut cache.parents).len();
+        cache.shrink(cache.kv.len() + nodes);
     }
 
-    pub fn slot_bytes(&self) -> u64 {
+    fn node_bytes(&self) -> u64 {
         self.builder.kv.bytes_per_slot()
     }
 
-    /// Whether a node lies within this model's context.
-    pub fn reaches(&self, sequence: &Sequence<B>, node: NodeId) -> bool {
-        let context = self.builder.config.context;
-        sequence.tokens.len().min(self.window) + sequence.tree.nodes[node].depth <= context
-    }
-
-    /// The tokens to skip, if a request needs a new window. It starts with room to grow, since moving
-    /// it means reading it again.
-    fn new_window(&self, sequence: &Sequence<B>) -> Option<usize> {
-        let (cache, len) = (sequence.drafting.cache.as_ref(), sequence.tokens.len());
-        let serves = cache.is_some_and(|cache| cache.seen(&sequence.tokens) <= self.window);
-        (!serves).then(|| if len <= self.window { 0 } else { len - (3 * self.window).div_ceil(4) })
-    }
-
-    /// Tokens of the request that this model has yet to read.
-    pub fn backlog(&self, sequence: &Sequence<B>) -> usize {
-        let cache = sequence.drafting.cache.as_ref();
-        let passed = || cache.map_or(0, |cache| cache.skipped + cache.kv.len());
-        sequence.tokens.len() - self.new_window(sequence).unwrap_or_else(passed)
-    }
-
-    pub fn appetite(&self, running: &[Sequence<B>]) -> u64 {
+    fn cache_bytes(&self, lengths: &mut dyn Iterator<Item = usize>) -> u64 {
         let bytes = |tokens: usize| self.builder.kv.bytes(tokens.min(self.window) + PAGE_SLOTS);
-        let drafted = running.iter().filter(|sequence| sequence.job.max_tokens > 2);
-        let wanted: u64 = drafted.map(|sequence| bytes(sequence.tokens.len())).sum();
-        let held = running.iter().map(|sequence| sequence.drafting.cache_bytes()).sum();
-        wanted.min(FAVOURED_WINDOWS * bytes(self.window)).saturating_sub(held)
-    }
-
-    /// Reads up to [`STEP`] nodes, ordered by sequence, and calls `expand` with the logits after
-    /// each. A sequence whose cache the budget has no room for is marked and left out.
-    pub fn step(
-        &mut self,
-        running: &mut [Sequence<B>],
-        nodes: &[(usize, NodeId)],
-        shared: &Shared,
-        mut expand: impl FnMut(&mut Sequence<B>, NodeId, &[f32]),
-    ) -> Result<()> {
-        for &(sequence, _) in nodes {
-            if let (Some(skipped), Some(loaded)) =
-                (self.new_window(&running[sequence]), &self.loaded)
-            {
-                let Model { kv, .. } = loaded.model;
-                let cache = DraftCache::new(loaded.model.backend(), kv, shared.working(), skipped);
-                running[sequence].drafting.cache = Some(cache);
-            }
-        }
-        let Some(loaded) = &mut self.loaded else { return Ok(()) };
-        let (mut batch, mut batched) = (Batch::default(), Vec::new());
-        for group in nodes.chunk_by(|a, b| a.0 == b.0) {
-            let sequence = &mut running[group[0].0];
-            if loaded.prepare(sequence, group.len(), shared)? {
-                loaded.add_to_batch(sequence, group.iter().map(|&(_, node)| node), &mut batch);
-                batched.extend_from_slice(group);
-            } else {
-                sequence.drafting.sits_out = true;
-            }
-        }
-        if batched.is_empty() {
-            return Ok(());
-        }
-        let began = Instant::now();
-        let is_batched = |index: &usize| batched.iter().any(|&(sequence, _)| sequence == *index);
-        let scheduled = running.iter_mut().enumerate().filter(|(index, _)| is_batched(index));
-        let mut caches: Vec<_> =
-            scheduled.filter_map(|(_, entry)| entry.drafting.cache.as_mut()).collect();
-        let vocab = loaded.model.config.vocab;
-        let logits = loaded.forward(&batch, &mut caches)?;
-        for (&(sequence, node), logits) in batched.iter().zip(logits.chunks(vocab)) {
-            expand(&mut running[sequence], node, logits);
-        }
-        self.cost.record(batch.tokens.len(), began.elapsed().as_secs_f64());
-        Ok(())
+        lengths.map(bytes).sum::<u64>().min(FAVOURED_WINDOWS * bytes(self.window))
     }
 }
 
 impl<B: Backend> Loaded<B> {
-    /// Makes room for some nodes, and works off any long backlog. False if it cannot.
-    fn prepare(
-        &mut self,
-        sequence: &mut Sequence<B>,
-        nodes: usize,
-        shared: &Shared,
-    ) -> Result<bool> {
-        let Sequence { drafting, tokens, sender, .. } = sequence;
-        let Some(cache) = &mut drafting.cache else { return Ok(false) };
+    /// Grows a request's cache for some nodes, and works off any long backlog. False if it cannot.
+    fn catch_up(&mut self, draft: &mut Draft<'_>, nodes: usize, shared: &Shared) -> Result<bool> {
+        let Draft { state, tokens, sender, .. } = draft;
+        let Some(cache) = state.cache_mut::<DraftCache<B>>() else { return Ok(false) };
         if !cache.grow(cache.seen(tokens) + cache.parents.len() + nodes)? {
             return Ok(false);
         }
@@ -236,12 +236,12 @@ impl<B: Backend> Loaded<B> {
 
     fn add_to_batch(
         &self,
-        sequence: &mut Sequence<B>,
+        draft: &mut Draft<'_>,
         nodes: impl Iterator<Item = NodeId>,
         batch: &mut Batch,
     ) {
-        let Sequence { drafting, tokens, tree, .. } = sequence;
-        let Some(cache) = &mut drafting.cache else { return };
+        let Draft { state, tokens, tree, .. } = draft;
+        let Some(cache) = state.cache_mut::<DraftCache<B>>() else { return };
         batch.resume_tree(cache.kv.len(), std::mem::take(&mut cache.parents));
         for node in nodes {
             let slot = if node == ROOT {

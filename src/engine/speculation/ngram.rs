@@ -2,13 +2,38 @@
 
 use rustc_hash::FxHashMap;
 
+use queuellm_base::error::Result;
 use queuellm_text::TokenId;
+
+use super::calibration::Hint;
+use super::proposer::{Context, Draft, Expansion, Proposer};
 
 const OCCURRENCES_SEARCHED: usize = 48;
 const LONGEST_MATCH: usize = 16;
 const FOLLOWERS: usize = 3;
 /// At this many, the older half is forgotten.
 pub const INDEXED_TOKENS: usize = 1 << 15;
+
+pub struct NgramProposer;
+
+impl Proposer for NgramProposer {
+    fn propose(
+        &mut self,
+        drafts: &mut [Draft<'_>],
+        expansions: &mut Vec<Expansion>,
+        _: &mut Context<'_>,
+    ) -> Result<()> {
+        for Expansion { request, path, hints, .. } in expansions {
+            let Draft { tokens, state, .. } = &mut drafts[*request];
+            state.ngrams.extend(tokens);
+            let followers = state.ngrams.followers(tokens, path).into_iter().enumerate();
+            hints.extend(
+                followers.map(|(rank, (token, length))| (token, Hint::Repeats { length, rank })),
+            );
+        }
+        Ok(())
+    }
+}
 
 #[derive(Default)]
 pub struct NgramIndex {
@@ -22,7 +47,7 @@ pub struct NgramIndex {
 
 impl NgramIndex {
     /// Indexes the tokens that are new since the last call.
-    pub fn extend(&mut self, history: &[TokenId]) {
+    fn extend(&mut self, history: &[TokenId]) {
         if history.len() - self.start > INDEXED_TOKENS {
             *self = Self { start: history.len() - INDEXED_TOKENS / 2, ..Self::default() };
         }
@@ -35,7 +60,7 @@ impl NgramIndex {
 
     /// Tokens that may follow `history` and then `path`, each with the length of its match. The
     /// longest match comes first, and among equals the most recent.
-    pub fn followers(&self, history: &[TokenId], path: &[TokenId]) -> Vec<(TokenId, usize)> {
+    fn followers(&self, history: &[TokenId], path: &[TokenId]) -> Vec<(TokenId, usize)> {
         let recent = || path.iter().rev().chain(history.iter().rev()).take(LONGEST_MATCH);
         let mut last = recent();
         let (Some(&second), Some(&first)) = (last.next(), last.next()) else { return Vec::new() };

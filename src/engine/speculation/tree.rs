@@ -26,7 +26,7 @@ pub struct Node {
     pub children: Option<Range<NodeId>>,
     /// Where the grammar stands after this token, once that has been needed.
     pub place: Option<Place>,
-    /// Its slot in the draft model's cache, if that model has read it.
+    /// Its slot in the model proposer's cache, if that model has read it.
     pub draft_slot: Option<usize>,
     /// Its row among the request's rows, if it is in the pass. The root's is zero.
     row: Option<usize>,
@@ -78,7 +78,7 @@ impl Tree {
         path
     }
 
-    /// Puts exactly these nodes on the pass. They must include their own ancestors.
+    /// Puts exactly these nodes in the pass. They must include their own ancestors.
     pub fn schedule(&mut self, mut scheduled: Vec<NodeId>) {
         self.nodes.iter_mut().skip(1).for_each(|node| node.row = None);
         scheduled.sort_unstable();

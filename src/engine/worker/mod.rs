@@ -34,7 +34,7 @@ pub struct Worker<B: Backend> {
     requests: Requests<B>,
     memory: MemoryManager<B>,
     runner: Runner<B>,
-    speculator: Option<Speculator<B>>,
+    speculator: Option<Speculator>,
     _fixed_memory: Reservation,
 }
 
@@ -43,7 +43,7 @@ impl<B: Backend> Worker<B> {
         (shared, settings): (Arc<Shared>, EngineSettings),
         memory: MemoryManager<B>,
         runner: Runner<B>,
-        speculator: Option<Speculator<B>>,
+        speculator: Option<Speculator>,
         fixed_memory: Reservation,
     ) -> Self {
         let requests = Requests::new(Arc::clone(&shared), memory.pool.clone());

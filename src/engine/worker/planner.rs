@@ -9,7 +9,8 @@ use queuellm_models::Capacity;
 use super::Worker;
 use crate::Failure;
 use crate::scheduler::{MOST_ROWS, Snapshot, WorkspaceCosts, largest};
-use crate::speculation::{DraftBudget, Speculator};
+use crate::sequence::Sequence;
+use crate::speculation::{self, Context, DraftBudget, Speculator};
 use crate::validate::RESERVED_TOKENS;
 
 /// Idle KV blocks make way for the drafting of this many nodes.
@@ -22,7 +23,11 @@ impl<B: Backend> Worker<B> {
     }
 
     fn draft_wanted_bytes(&self) -> u64 {
-        self.speculator.as_ref().map_or(0, |speculator| speculator.appetite(&self.requests.running))
+        let running = &self.requests.running;
+        let lengths = running.iter().filter(|it| it.job.max_tokens > 2).map(|it| it.tokens.len());
+        let wanted =
+            self.speculator.as_ref().map_or(0, |speculator| speculator.cache_bytes(lengths));
+        wanted.saturating_sub(running.iter().map(|it| it.drafting.cache_bytes()).sum())
     }
 
     /// Gives every open-ended answer memory for at least one more token. Where there is none, the
@@ -103,7 +108,8 @@ impl<B: Backend> Worker<B> {
                 assert!(is_allocated, "every sequence has memory for one row");
                 break;
             }
-            nodes = Speculator::select(&mut self.requests.running, nodes * 15 / 16);
+            nodes = nodes * 15 / 16;
+            speculation::schedule(self.requests.running.iter_mut().map(|it| &mut it.tree), nodes);
         }
         self.memory.announce_yield(&self.requests.running);
         Ok(())
@@ -136,7 +142,7 @@ impl<B: Backend> Worker<B> {
         let node_bytes = (bytes(64) - bytes(0)) / 64;
         let for_weights = memory.bytes_for_weights(running).saturating_sub(bytes(0));
         let (weight_bytes, kv_bytes) = (memory.weight_bytes, memory.pool.borrow().streamed_bytes());
-        let (cost_model, logits) = self.runner.lend_to_draft();
+        let (cost_model, scratch) = self.runner.lend_to_draft();
         let byte_seconds = cost_model.byte_seconds(base.rows, for_weights >= weight_bytes);
         let seconds = |nodes: usize| {
             let resident = for_weights.saturating_sub(nodes as u64 * node_bytes);
@@ -144,6 +150,17 @@ impl<B: Backend> Worker<B> {
         };
         let budget = DraftBudget { most_nodes, seconds: &seconds, byte_seconds };
         let speculator = self.speculator.as_mut().expect("checked above");
-        speculator.draft(&mut self.requests.running, &budget, &self.shared, logits)
+        let running = &mut self.requests.running;
+        let mut drafts: Vec<_> = running.iter_mut().map(Sequence::draft).collect();
+        let took =
+            speculator.draft(&mut drafts, &budget, Context { shared: &self.shared, scratch })?;
+        let trees: Vec<_> = drafts.into_iter().map(|draft| draft.tree).collect();
+        for (sequence, tree) in running.iter_mut().zip(trees) {
+            sequence.tree = tree;
+            if sequence.is_decoding() {
+                sequence.stats.draft_seconds += took;
+            }
+        }
+        Ok(running.iter().map(|sequence| sequence.tree.scheduled()).sum())
     }
 }

@@ -76,7 +76,7 @@ impl<B: Backend> Runner<B> {
         &mut self,
         requests: &mut Requests<B>,
         memory: &mut MemoryManager<B>,
-        speculator: Option<&mut Speculator<B>>,
+        speculator: Option<&mut Speculator>,
         span: &Span,
     ) -> Result<Vec<Option<Ending>>> {
         let mut batch = batch_of(&requests.running);
@@ -218,7 +218,7 @@ impl<B: Backend> Runner<B> {
         &mut self,
         requests: &mut Requests<B>,
         memory: &mut MemoryManager<B>,
-        mut speculator: Option<&mut Speculator<B>>,
+        mut speculator: Option<&mut Speculator>,
         batch: &Batch,
         tally: &mut Tally,
     ) -> Result<Vec<Option<Ending>>> {
@@ -249,7 +249,7 @@ impl<B: Backend> Runner<B> {
             tally.charge(sequence);
             if let Some(ending) = rewound.next().flatten() {
                 // Its rows attended to a damaged page, so nothing that they gave is used.
-                speculator.iter_mut().for_each(|speculator| speculator.learn(sequence));
+                speculator.iter_mut().for_each(|speculator| speculator.learn(sequence.draft()));
                 endings.push(ending);
                 continue;
             }
@@ -263,7 +263,7 @@ impl<B: Backend> Runner<B> {
                 (sequence.stats.accepted_tokens - accepted_before) as i64,
             );
             if let Some(speculator) = &mut speculator {
-                speculator.learn(sequence);
+                speculator.learn(sequence.draft());
             }
             sequence.kv.seal(&sequence.tokens);
             endings.push(outcome.transpose());
