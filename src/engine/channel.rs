@@ -46,7 +46,7 @@ impl EventSender {
             shared: Arc::clone(shared),
             id,
             prompt: Arc::clone(&job.prompt),
-            params: Box::new(ResolvedParams::of(job)),
+            resolved: Box::new(ResolvedParams::of(job)),
             channel: Arc::clone(&channel),
         };
         (Self(channel), handle)
@@ -112,7 +112,7 @@ pub struct RequestHandle {
     shared: Arc<Shared>,
     id: u64,
     prompt: Arc<[TokenId]>,
-    params: Box<ResolvedParams>,
+    resolved: Box<ResolvedParams>,
     channel: Arc<EventChannel>,
 }
 
@@ -121,17 +121,17 @@ impl RequestHandle {
         &self.prompt
     }
 
-    pub fn params(&self) -> &ResolvedParams {
-        &self.params
+    pub fn resolved(&self) -> &ResolvedParams {
+        &self.resolved
     }
 
     pub fn seed(&self) -> u64 {
-        self.params.sampler.seed
+        self.resolved.seed()
     }
 
     /// The limit in force, with the default resolved.
     pub fn max_tokens(&self) -> usize {
-        self.params.max_tokens as usize
+        self.resolved.max_tokens() as usize
     }
 
     /// Says that a durable request will never be resumed, so its checkpoints can go when this does.

@@ -39,7 +39,7 @@ struct Removed {
 
 impl GrammarConstraint {
     pub fn new(grammar: Arc<Grammar>, job: &Job, tokenizer: &Tokenizer) -> Self {
-        let (matcher, avoid_ending) = (grammar.matcher(), job.ignore_eos);
+        let (matcher, avoid_ending) = (grammar.matcher(), job.params.ignore_eos);
         let budget = job.constraint.as_ref().map_or(0, |rule| rule.thinking_budget);
         let place = match (budget, tokenizer.thinking_marks()) {
             (left @ 1.., Some(marks)) => Place::Thinking { left, close: marks.close },

@@ -27,14 +27,14 @@ pub struct RequestCosts {
 
 impl RequestCosts {
     pub fn queued(&self, job: &Job) -> u64 {
-        let stops: usize = job.stop.iter().map(String::len).sum();
+        let stops: usize = job.params.stop.iter().map(String::len).sum();
         let journal = usize::from(job.durable) * JOURNAL_BYTES;
         (REQUEST_BYTES + journal + size_of_val(&job.prompt[..]) + 20 * stops) as u64
     }
 
     /// The same, with saved output that it holds until it is admitted.
     pub fn waiting(&self, job: &Job) -> u64 {
-        self.queued(job) + job.replay.as_ref().map_or(0, |replay| replay.bytes(job.top_logprobs))
+        self.queued(job) + job.replay.as_ref().map_or(0, |replay| replay.bytes(job.top_logprobs()))
     }
 
     /// The slots that its reserved output fills. Its last token is never fed back.
@@ -71,11 +71,12 @@ impl RequestCosts {
 
     /// The same, once so many tokens have turned out to spell `text_bytes`. Buffers grow by doubling.
     pub fn output_after(&self, job: &Job, tokens: usize, text_bytes: usize) -> u64 {
-        let score = size_of::<Scored>() + 16 + 8 * job.top_logprobs;
-        let token =
-            4 + usize::from(job.logprobs) * score + usize::from(job.durable) * size_of::<Step>();
+        let score = size_of::<Scored>() + 16 + 8 * job.top_logprobs();
+        let token = 4
+            + usize::from(job.params.logprobs) * score
+            + usize::from(job.durable) * size_of::<Step>();
         let text = text_bytes + (job.reserved_tokens - tokens) * self.longest_token_bytes;
-        let prompt_scores = usize::from(job.prompt_logprobs) * job.prompt.len() * score;
+        let prompt_scores = usize::from(job.params.prompt_logprobs) * job.prompt.len() * score;
         2 * (job.reserved_tokens * token + text + prompt_scores) as u64
     }
 

@@ -9,30 +9,43 @@ use queuellm_text::ReasoningFamily;
 
 /// Takes each setting from the request, or else from the model. One that ships no temperature gets
 /// its family's settings if it reasons, and is otherwise greedy unless the request asks for variety.
-pub fn sampler(
+pub fn sampling(
     options: &SamplingOptions,
     shipped: &SamplingDefaults,
     family: Option<ReasoningFamily>,
     thinking: Option<bool>,
-) -> Sampler {
+) -> SamplingOptions {
     let family = family.filter(|_| shipped.temperature.is_none());
     let advised = family.map(|family| recommended(family, thinking)).unwrap_or_default();
     let sampled = shipped.temperature.or(advised.temperature).filter(|&it| it > 0.0);
     let fallback = if asks_for_variety(options) { 1.0 } else { 0.0 };
     // Fifty-three bits survive any JSON reader.
     let random_seed = || RandomState::new().hash_one(()) >> 11;
+    let repetition_penalty = options.repetition_penalty.or(shipped.repetition_penalty);
+    SamplingOptions {
+        temperature: options.temperature.or(sampled).or(Some(fallback)),
+        top_k: options.top_k.or(shipped.top_k).or(advised.top_k).or(Some(0)),
+        top_p: options.top_p.or(shipped.top_p).or(advised.top_p).or(Some(1.0)),
+        min_p: options.min_p.or(shipped.min_p).or(Some(0.0)),
+        repetition_penalty: repetition_penalty.or(Some(1.0)),
+        presence_penalty: options.presence_penalty.or(Some(0.0)),
+        frequency_penalty: options.frequency_penalty.or(Some(0.0)),
+        seed: Some(options.seed.unwrap_or_else(random_seed)),
+        has_siblings: false,
+    }
+}
+
+/// The sampler for options that [`sampling`] has filled in.
+pub fn sampler(resolved: &SamplingOptions) -> Sampler {
     Sampler {
-        temperature: options.temperature.or(sampled).unwrap_or(fallback),
-        top_k: options.top_k.or(shipped.top_k).or(advised.top_k).unwrap_or(0) as usize,
-        top_p: options.top_p.or(shipped.top_p).or(advised.top_p).unwrap_or(1.0),
-        min_p: options.min_p.or(shipped.min_p).unwrap_or(0.0),
-        repetition_penalty: options
-            .repetition_penalty
-            .or(shipped.repetition_penalty)
-            .unwrap_or(1.0),
-        presence_penalty: options.presence_penalty.unwrap_or(0.0),
-        frequency_penalty: options.frequency_penalty.unwrap_or(0.0),
-        seed: options.seed.unwrap_or_else(random_seed),
+        temperature: resolved.temperature.unwrap_or_default(),
+        top_k: resolved.top_k.unwrap_or_default() as usize,
+        top_p: resolved.top_p.unwrap_or_default(),
+        min_p: resolved.min_p.unwrap_or_default(),
+        repetition_penalty: resolved.repetition_penalty.unwrap_or_default(),
+        presence_penalty: resolved.presence_penalty.unwrap_or_default(),
+        frequency_penalty: resolved.frequency_penalty.unwrap_or_default(),
+        seed: resolved.seed.unwrap_or_default(),
     }
 }
 
@@ -89,7 +102,7 @@ mod tests {
             (none(), None, mistral, None, (0.7, 0.95, 0)),
         ] {
             let shipped = SamplingDefaults { temperature, ..SamplingDefaults::default() };
-            let got = sampler(&options, &shipped, family, thinking);
+            let got = sampler(&sampling(&options, &shipped, family, thinking));
             assert_eq!((got.temperature, got.top_p, got.top_k), expected, "{options:?} {family:?}");
         }
     }

@@ -89,7 +89,7 @@ pub struct Stats {
     /// The part of `bytes_read` that was KV.
     pub kv_bytes_read: u64,
     /// The tokens of prompt and output whose KV a resumed request did not compute again.
-    #[serde(skip_serializing_if = "super::replay::is_default")]
+    #[serde(skip_serializing_if = "super::params::is_default")]
     pub restored_tokens: u64,
 }
 

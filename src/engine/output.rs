@@ -30,7 +30,7 @@ impl Output {
         let may_think = rules.is_reply && tokenizer.reasoning_family().is_some();
         Self {
             delta: Delta::default(),
-            answer: TextStream::new(&job.stop),
+            answer: TextStream::new(&job.params.stop),
             reasoning: TextStream::new(&[]),
             thinking: rules.opens_thinking,
             answering: verbatim,

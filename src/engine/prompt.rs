@@ -39,7 +39,7 @@ impl<B: Backend> Sequence<B> {
         check_finite(logits)?;
         let rows = logits.chunks(vocab).zip(self.scored..);
         let scores = rows.map(|(row, position)| {
-            let scored = score(row, self.tokens[position], self.job.top_logprobs);
+            let scored = score(row, self.tokens[position], self.job.top_logprobs());
             let entries = [&[(scored.token, scored.logprob)], &scored.top[..]].concat();
             self.kv.note_score(position, &entries);
             scored

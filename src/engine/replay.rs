@@ -5,32 +5,24 @@
 use serde::{Deserialize, Serialize};
 
 use super::channel::EVENT_TOKENS;
-use super::sampling::Sampler;
+use super::params::is_default;
 use super::sequence::Sequence;
 use super::validate::Job;
-use super::{Failure, FinishReason, Prompt, Request, SamplingOptions, Scored};
+use super::{Failure, FinishReason, Params, Prompt, Request, Scored};
 use queuellm_backend::Backend;
-use queuellm_text::date::Date;
 use queuellm_text::{TokenId, Tokenizer};
 
 /// What a request was accepted as, beside its prompt and its grammar: every default is resolved.
 /// Journals store it. A member that has a default must mean, at that default, what older ones meant.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ResolvedParams {
-    pub max_tokens: u32,
-    pub sampler: Sampler,
-    pub stop: Vec<String>,
-    pub ignore_eos: bool,
-    pub logprobs: bool,
-    pub top_logprobs: u32,
-    pub prompt_logprobs: bool,
+    #[serde(flatten)]
+    pub params: Params,
     pub keep_prefix: bool,
     #[serde(flatten)]
     pub rules: OutputRules,
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_open_ended: bool,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub date: Option<Date>,
 }
 
 /// How a request's tokens become its text.
@@ -63,25 +55,18 @@ impl OutputRules {
     }
 }
 
-pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}
-
 impl ResolvedParams {
     pub(crate) fn of(job: &Job) -> Self {
-        Self {
-            max_tokens: job.max_tokens as u32,
-            sampler: job.sampler,
-            stop: job.stop.clone(),
-            ignore_eos: job.ignore_eos,
-            logprobs: job.logprobs,
-            top_logprobs: job.top_logprobs as u32,
-            prompt_logprobs: job.prompt_logprobs,
-            keep_prefix: job.keep_prefix,
-            rules: job.rules.clone(),
-            is_open_ended: job.is_open_ended,
-            date: job.date,
-        }
+        let Job { keep_prefix, is_open_ended, .. } = *job;
+        Self { params: job.params.clone(), keep_prefix, rules: job.rules.clone(), is_open_ended }
+    }
+
+    pub fn max_tokens(&self) -> u32 {
+        self.params.max_tokens.unwrap_or_default()
+    }
+
+    pub fn seed(&self) -> u64 {
+        self.params.sampling.seed.unwrap_or_default()
     }
 
     /// The request that goes on from this output. The engine reports all of that again first.
@@ -91,28 +76,12 @@ impl ResolvedParams {
         scores: Vec<Scored>,
         output: Vec<SampledToken>,
     ) -> Request {
-        let Self { sampler, is_open_ended, date, .. } = *self;
+        let Self { params, keep_prefix, rules, is_open_ended } = self.clone();
         Request {
-            max_tokens: Some(self.max_tokens),
-            sampling: SamplingOptions {
-                temperature: Some(sampler.temperature),
-                top_k: Some(u32::try_from(sampler.top_k).unwrap_or(u32::MAX)),
-                top_p: Some(sampler.top_p),
-                min_p: Some(sampler.min_p),
-                repetition_penalty: Some(sampler.repetition_penalty),
-                presence_penalty: Some(sampler.presence_penalty),
-                frequency_penalty: Some(sampler.frequency_penalty),
-                seed: Some(sampler.seed),
-                has_siblings: false,
-            },
-            stop: self.stop.clone(),
-            ignore_eos: self.ignore_eos,
-            logprobs: self.logprobs,
-            top_logprobs: self.top_logprobs,
-            prompt_logprobs: self.prompt_logprobs,
-            keep_prefix: self.keep_prefix,
+            params,
+            keep_prefix,
             durable: true,
-            replay: Some(Replay { rules: self.rules.clone(), is_open_ended, date, scores, output }),
+            replay: Some(Replay { rules, is_open_ended, scores, output }),
             ..Request::new(Prompt::Tokens(prompt))
         }
     }
@@ -131,7 +100,6 @@ pub struct SampledToken {
 pub struct Replay {
     pub(crate) rules: OutputRules,
     pub(crate) is_open_ended: bool,
-    pub(crate) date: Option<Date>,
     /// Of the prompt, from its second token.
     scores: Vec<Scored>,
     output: Vec<SampledToken>,
@@ -153,12 +121,12 @@ impl Replay {
 
     /// Whether a model with so many tokens can have given it.
     pub(crate) fn fits(&self, job: &Job, vocab: usize) -> bool {
-        let scores = if job.prompt_logprobs { job.prompt.len() - 1 } else { 0 };
+        let scores = if job.params.prompt_logprobs { job.prompt.len() - 1 } else { 0 };
         let is_scored = self.scores.len() == scores;
         (is_scored || self.scores.len() < scores && self.output.is_empty())
             && self.output.len() <= job.max_tokens
             && self.output.iter().all(|sampled| {
-                (sampled.token as usize) < vocab && sampled.scored.is_some() == job.logprobs
+                (sampled.token as usize) < vocab && sampled.scored.is_some() == job.params.logprobs
             })
     }
 }

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{GrammarSource, Replay};
+use super::{GrammarSource, Params, Replay};
 use queuellm_grammar::Format;
-use queuellm_text::date::Date;
 use queuellm_text::{Message, TokenId};
 
 #[derive(Debug, Clone)]
@@ -14,26 +13,6 @@ pub enum Prompt {
     Tokens(Vec<TokenId>),
 }
 
-/// A field that is not set takes the model's default, or else the one that changes nothing.
-#[derive(Debug, Clone, Default)]
-pub struct SamplingOptions {
-    /// Zero is greedy.
-    pub temperature: Option<f32>,
-    /// Zero turns it off.
-    pub top_k: Option<u32>,
-    pub top_p: Option<f32>,
-    pub min_p: Option<f32>,
-    /// Applies to tokens of the prompt and the output.
-    pub repetition_penalty: Option<f32>,
-    /// Applies to tokens of the output.
-    pub presence_penalty: Option<f32>,
-    pub frequency_penalty: Option<f32>,
-    /// Drawn at random if not set.
-    pub seed: Option<u64>,
-    /// The request is one of several for the same prompt, which should not all be alike.
-    pub has_siblings: bool,
-}
-
 #[derive(Clone)]
 pub struct Constraint {
     pub grammar: Arc<GrammarSource>,
@@ -41,36 +20,11 @@ pub struct Constraint {
     pub thinking_budget: u32,
 }
 
-/// What applies only to a conversation.
-#[derive(Debug, Clone, Default)]
-pub struct ChatRequest {
-    /// Switches a reasoning model's thinking. Unset, the template decides.
-    pub thinking: Option<bool>,
-    /// With neither of these set, a last message that is the assistant's is continued, and any other
-    /// is answered.
-    pub continue_final_message: Option<bool>,
-    pub add_generation_prompt: Option<bool>,
-    /// What the template takes for today.
-    pub date: Option<Date>,
-    /// Says what the answer's JSON is for, beside its schema's own descriptions.
-    pub format_description: Option<String>,
-}
-
+/// What is outside `prompt`, `params` and `constraint` does not change the answer.
 #[derive(Clone)]
 pub struct Request {
     pub prompt: Prompt,
-    pub chat: ChatRequest,
-    /// Zero only scores the prompt. Unset, a conversation runs to its end or to the context's.
-    pub max_tokens: Option<u32>,
-    pub sampling: SamplingOptions,
-    pub stop: Vec<String>,
-    pub ignore_eos: bool,
-    /// Report each output token's log-probability.
-    pub logprobs: bool,
-    /// Report this many likeliest tokens beside each scored one. Implies `logprobs`.
-    pub top_logprobs: u32,
-    /// Score the prompt's tokens, from the second on.
-    pub prompt_logprobs: bool,
+    pub params: Params,
     /// Keep the prompt's state on the disk, for later requests that begin the same way.
     pub keep_prefix: bool,
     /// Keep nothing of the request once it has ended.
@@ -92,14 +46,7 @@ impl Request {
     pub fn new(prompt: Prompt) -> Self {
         Self {
             prompt,
-            chat: ChatRequest::default(),
-            max_tokens: None,
-            sampling: SamplingOptions::default(),
-            stop: Vec::new(),
-            ignore_eos: false,
-            logprobs: false,
-            top_logprobs: 0,
-            prompt_logprobs: false,
+            params: Params::default(),
             keep_prefix: false,
             is_private: false,
             constraint: None,
@@ -109,6 +56,13 @@ impl Request {
             caller: String::new(),
             span: tracing::Span::none(),
         }
+    }
+}
+
+impl Default for Request {
+    /// With an empty prompt.
+    fn default() -> Self {
+        Self::new(Prompt::Tokens(Vec::new()))
     }
 }
 

@@ -10,7 +10,7 @@ use queuellm_text::TokenId;
 
 const BANNED: f32 = f32::NEG_INFINITY;
 
-#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Sampler {
     pub temperature: f32,
     pub top_k: usize,

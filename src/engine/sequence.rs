@@ -68,7 +68,7 @@ impl<B: Backend> Sequence<B> {
             tokens: job.prompt.to_vec(),
             seen: penalized.map(|&token| (token, 0)).collect(),
             output: Output::new(&job, tokenizer),
-            scored: if job.prompt_logprobs { 1 } else { job.prompt.len() },
+            scored: if job.params.prompt_logprobs { 1 } else { job.prompt.len() },
             cached_tokens: 0,
             rewinds: 0,
             was_resumed: false,
@@ -247,7 +247,8 @@ impl<B: Backend> Sequence<B> {
         self.job.sampler.penalize(scratch, &self.seen, &[]);
         let dead_end = || Failure::Grammar("the grammar allows no token that the model has".into());
         let token = self.job.sampler.draw(scratch, self.generated()).ok_or_else(dead_end)?;
-        let scored = self.job.logprobs.then(|| score(logits, token, self.job.top_logprobs));
+        let scored =
+            self.job.params.logprobs.then(|| score(logits, token, self.job.top_logprobs()));
         Ok(SampledToken { token, scored, removed })
     }
 
@@ -274,8 +275,8 @@ impl<B: Backend> Sequence<B> {
         }
         self.cut_by_stop_string = self.output.push(sampled, tokenizer);
         // Under a grammar an end token is final: nothing may follow it.
-        let stops =
-            self.cut_by_stop_string || ends && (!self.job.ignore_eos || self.constraint.is_some());
+        let stops = self.cut_by_stop_string
+            || ends && (!self.job.params.ignore_eos || self.constraint.is_some());
         let is_full = self.generated() == self.job.max_tokens;
         Ok(if stops { Some(FinishReason::Stop) } else { is_full.then_some(FinishReason::Length) })
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::conversation::{self, Encoded};
 use super::queue::PRIORITIES;
 use super::sampling::Sampler;
-use super::{Constraint, Limits, OutputRules, Prompt, Refusal, Replay, Request, defaults};
+use super::{Constraint, Limits, OutputRules, Params, Prompt, Refusal, Replay, Request, defaults};
 use queuellm_formats::SamplingDefaults;
 use queuellm_text::date::{self, Date};
 use queuellm_text::{Message, TokenId, Tokenizer};
@@ -20,39 +20,38 @@ pub const MAX_STOPS: usize = 32;
 const MAX_STOP_BYTES: usize = 256;
 pub const MAX_MESSAGES: usize = 4096;
 const MAX_TOP_LOGPROBS: u32 = 64;
-/// Room for a template's own text, such as a default system prompt, and for what it adds to a turn.
+/// An allowance for a template's own text, such as a default system prompt, and for what it adds to a turn.
 const TEMPLATE_BYTES: usize = 2048;
 const TURN_BYTES: usize = 64;
 
 /// A request that the worker can run without further checks.
 pub struct Job {
     pub prompt: Arc<[TokenId]>,
+    /// With every default resolved. `max_tokens` and `sampler` repeat parts of it as passes need them.
+    pub params: Params,
     pub max_tokens: usize,
     /// Its limit is only the context's, so it may be expected to end long before.
     pub is_open_ended: bool,
     /// The output that it has memory for: all, or as much as an open-ended answer will soon have.
     pub reserved_tokens: usize,
     pub sampler: Sampler,
-    pub stop: Vec<String>,
-    pub ignore_eos: bool,
-    pub logprobs: bool,
-    pub top_logprobs: usize,
-    pub prompt_logprobs: bool,
     pub keep_prefix: bool,
     pub is_private: bool,
     pub constraint: Option<Constraint>,
     pub durable: bool,
     pub replay: Option<Replay>,
     pub rules: OutputRules,
-    /// What the chat template took for today, if it asked.
-    pub date: Option<Date>,
     pub span: tracing::Span,
 }
 
 impl Job {
+    pub fn top_logprobs(&self) -> usize {
+        self.params.top_logprobs as usize
+    }
+
     /// The entries in each of its prompt's scores: none, or the token's own and then the likeliest.
     pub fn score_width(&self) -> usize {
-        usize::from(self.prompt_logprobs) * (1 + self.top_logprobs)
+        usize::from(self.params.prompt_logprobs) * (1 + self.top_logprobs())
     }
 
     pub fn describe(&self) -> String {
@@ -88,7 +87,7 @@ impl InputProcessor {
             Prompt::Raw(_) => {}
             Prompt::Chat(messages) => count_within(field, messages.len(), 1..=MAX_MESSAGES)?,
             Prompt::Tokens(tokens) => {
-                self.room(field, tokens.len(), request.max_tokens)?;
+                self.context_left(field, tokens.len(), request.params.max_tokens)?;
                 if let Some(at) = tokens.iter().position(|&token| token as usize >= self.vocab) {
                     let (vocab, token) = (self.vocab, tokens[at]);
                     let problem = format!("must be below {vocab}, but has {token} at index {at}");
@@ -102,7 +101,7 @@ impl InputProcessor {
             return Err(invalid("thinking_budget", problem));
         }
         if request.constraint.is_some()
-            && request.chat.thinking.is_some_and(|on| on != (budget > 0))
+            && request.params.chat.thinking.is_some_and(|on| on != (budget > 0))
         {
             let problem =
                 format!("must agree with the grammar's thinking budget, which is {budget}");
@@ -126,7 +125,7 @@ impl InputProcessor {
     pub fn tokenize(&self, Checked(request): Checked) -> Result<Job, Refusal> {
         let (tokenizer, constraint) = (&self.tokenizer, request.constraint.as_ref());
         let (field, is_chat) = (request.prompt.field(), matches!(request.prompt, Prompt::Chat(_)));
-        let date = request.chat.date.or(self.date).unwrap_or_else(date::today);
+        let date = request.params.date.or(self.date).unwrap_or_else(date::today);
         let encoded = match request.prompt {
             Prompt::Tokens(tokens) if request.replay.is_some() => {
                 Ok(Encoded { tokens, is_reply: false, thinking: false })
@@ -134,9 +133,12 @@ impl InputProcessor {
             Prompt::Tokens(tokens) => conversation::plain(tokenizer, tokens, constraint),
             Prompt::Raw(text) => (tokenizer.encode_raw(&text))
                 .and_then(|tokens| conversation::plain(tokenizer, tokens, constraint)),
-            Prompt::Chat(messages) => {
-                conversation::encode_chat(tokenizer, messages, (&request.chat, date), constraint)
-            }
+            Prompt::Chat(messages) => conversation::encode_chat(
+                tokenizer,
+                messages,
+                (&request.params.chat, date),
+                constraint,
+            ),
         };
         let Encoded { tokens: prompt, is_reply, thinking } =
             encoded.map_err(|cause| invalid(field, format!("cannot be tokenized: {cause}")))?;
@@ -149,43 +151,43 @@ impl InputProcessor {
             return Err(invalid(field, problem));
         }
         let default = self.limits.default_max_tokens.or((!is_chat).then_some(DEFAULT_MAX_TOKENS));
-        let limit = request.max_tokens.or(default);
-        let room = self.room(field, prompt.len(), request.max_tokens)?;
-        let max_tokens = limit.map_or(room, |limit| room.min(limit as usize));
-        let switch = conversation::thinking_switch(tokenizer, &request.chat, constraint);
+        let limit = request.params.max_tokens.or(default);
+        let left = self.context_left(field, prompt.len(), request.params.max_tokens)?;
+        let max_tokens = limit.map_or(left, |limit| left.min(limit as usize));
+        let switch = conversation::thinking_switch(tokenizer, &request.params.chat, constraint);
         let (is_open_ended, rules, date) = match &request.replay {
-            Some(replay) => (replay.is_open_ended, replay.rules.clone(), replay.date),
+            Some(replay) => (replay.is_open_ended, replay.rules.clone(), request.params.date),
             None => {
-                let goes_past_ends = request.ignore_eos && constraint.is_none();
-                let stop_controls = self.stop_controls(&request.stop, goes_past_ends);
+                let goes_past_ends = request.params.ignore_eos && constraint.is_none();
+                let stop_controls = self.stop_controls(&request.params.stop, goes_past_ends);
                 let rules = OutputRules::new(is_reply, thinking, stop_controls);
                 (limit.is_none(), rules, (is_chat && tokenizer.shows_date()).then_some(date))
             }
         };
         let ahead = request.replay.as_ref().map_or(0, Replay::tokens) + RESERVED_TOKENS;
+        let (asked, family) = (request.params, tokenizer.reasoning_family());
+        let params = Params {
+            max_tokens: Some(max_tokens as u32),
+            sampling: defaults::sampling(&asked.sampling, &self.defaults, family, switch),
+            logprobs: asked.logprobs || asked.top_logprobs > 0,
+            top_logprobs: asked.top_logprobs.min(self.vocab as u32),
+            date,
+            chat: Default::default(),
+            ..asked
+        };
         let job = Job {
             prompt: prompt.into(),
             max_tokens,
             is_open_ended,
             reserved_tokens: if is_open_ended { max_tokens.min(ahead) } else { max_tokens },
-            sampler: defaults::sampler(
-                &request.sampling,
-                &self.defaults,
-                tokenizer.reasoning_family(),
-                switch,
-            ),
-            stop: request.stop,
-            ignore_eos: request.ignore_eos,
-            logprobs: request.logprobs || request.top_logprobs > 0,
-            top_logprobs: self.vocab.min(request.top_logprobs as usize),
-            prompt_logprobs: request.prompt_logprobs,
+            sampler: defaults::sampler(&params.sampling),
+            params,
             keep_prefix: request.keep_prefix,
             is_private: request.is_private,
             constraint: request.constraint,
             durable: request.durable,
             replay: request.replay,
             rules,
-            date,
             span: request.span,
         };
         if job.replay.as_ref().is_some_and(|replay| !replay.fits(&job, self.vocab)) {
@@ -205,7 +207,7 @@ impl InputProcessor {
     }
 
     /// What a prompt leaves of the context, which must hold the tokens that are `asked` for.
-    fn room(
+    fn context_left(
         &self,
         field: &'static str,
         prompt: usize,
@@ -219,13 +221,13 @@ impl InputProcessor {
             );
             return Err(invalid(field, problem));
         }
-        let room = context - prompt;
-        match asked.filter(|&asked| asked as usize > room) {
-            None => Ok(room),
+        let left = context - prompt;
+        match asked.filter(|&asked| asked as usize > left) {
+            None => Ok(left),
             Some(asked) => Err(invalid(
                 "max_tokens",
                 format!(
-                    "must be at most {room}, which is what a prompt of {prompt} tokens leaves of \
+                    "must be at most {left}, which is what a prompt of {prompt} tokens leaves of \
                      the context of {context}, but is {asked}"
                 ),
             )),
@@ -236,7 +238,7 @@ impl InputProcessor {
 impl Request {
     /// The checks that need no model, so that a mistake is found before a download.
     pub fn check_options(&self) -> Result<(), Refusal> {
-        let chat = &self.chat;
+        let chat = &self.params.chat;
         let switches = [
             ("thinking", chat.thinking),
             ("continue_final_message", chat.continue_final_message),
@@ -254,7 +256,7 @@ impl Request {
         if self.keep_prefix && self.is_private {
             return Err(invalid("keep_prefix", "cannot be true while store is false".into()));
         }
-        let sampling = &self.sampling;
+        let sampling = &self.params.sampling;
         within("sampling.temperature", sampling.temperature, SamplingDefaults::TEMPERATURES)?;
         within("sampling.top_p", sampling.top_p, 0.0..=1.0)?;
         within("sampling.min_p", sampling.min_p, 0.0..=1.0)?;
@@ -265,10 +267,16 @@ impl Request {
         )?;
         within("sampling.presence_penalty", sampling.presence_penalty, -2.0..=2.0)?;
         within("sampling.frequency_penalty", sampling.frequency_penalty, -2.0..=2.0)?;
-        within("top_logprobs", Some(self.top_logprobs), 0..=MAX_TOP_LOGPROBS)?;
+        within("top_logprobs", Some(self.params.top_logprobs), 0..=MAX_TOP_LOGPROBS)?;
         within("priority", Some(self.priority), PRIORITIES)?;
-        count_within("stop", self.stop.len(), 0..=MAX_STOPS)?;
-        match self.stop.iter().map(String::len).find(|len| !(1..=MAX_STOP_BYTES).contains(len)) {
+        count_within("stop", self.params.stop.len(), 0..=MAX_STOPS)?;
+        match self
+            .params
+            .stop
+            .iter()
+            .map(String::len)
+            .find(|len| !(1..=MAX_STOP_BYTES).contains(len))
+        {
             Some(len) => Err(invalid(
                 "stop",
                 format!("must be strings of 1 to {MAX_STOP_BYTES} bytes, but one has {len}"),
@@ -282,7 +290,7 @@ impl Request {
             Prompt::Raw(text) => text.len(),
             Prompt::Chat(messages) => {
                 let own: usize = messages.iter().flat_map(Message::texts).map(String::len).sum();
-                own + conversation::description_bytes(&self.chat, self.constraint.as_ref())
+                own + conversation::description_bytes(&self.params.chat, self.constraint.as_ref())
             }
             Prompt::Tokens(_) => 0,
         }

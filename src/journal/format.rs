@@ -59,7 +59,7 @@ pub struct Opening {
     pub grammar: Option<GrammarUse>,
     pub prompt_tokens: u32,
     #[serde(rename = "terms")]
-    pub params: ResolvedParams,
+    pub resolved: ResolvedParams,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -55,7 +55,7 @@ impl Opening {
             priority: 0,
             grammar: None,
             prompt_tokens: handle.prompt_tokens().len() as u32,
-            params: handle.params().clone(),
+            resolved: handle.resolved().clone(),
         }
     }
 }
@@ -218,7 +218,8 @@ impl Journal {
     /// The memory that [`Journal::request`] takes.
     pub fn request_bytes(&self) -> u64 {
         let Summary { opening, scores, tokens, .. } = &self.summary;
-        let replay = Replay::bytes_for(scores + tokens, opening.params.top_logprobs as usize);
+        let replay =
+            Replay::bytes_for(scores + tokens, opening.resolved.params.top_logprobs as usize);
         replay.saturating_add(4 * u64::from(opening.prompt_tokens))
     }
 
@@ -244,7 +245,7 @@ impl Journal {
             return at(&self.path, Err(Problem::Damaged("it changed while it was open")));
         }
         let (caller, priority) = (opening.caller.clone(), opening.priority);
-        Ok(Request { caller, priority, ..opening.params.resume(prompt, scores, output) })
+        Ok(Request { caller, priority, ..opening.resolved.resume(prompt, scores, output) })
     }
 
     /// A reader from the first record on, which works whatever becomes of the file's name.

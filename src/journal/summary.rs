@@ -85,7 +85,8 @@ impl Summary {
     }
 
     fn allows(&self, record: &Record) -> bool {
-        let (params, prompt) = (&self.opening.params, self.opening.prompt_tokens as usize);
+        let resolved = &self.opening.resolved;
+        let (params, prompt) = (&resolved.params, self.opening.prompt_tokens as usize);
         let are_scored = |tokens: &[Token], is_asked: bool| {
             let top = params.top_logprobs as usize;
             tokens.iter().all(|token| token.logprob.is_some() == is_asked && token.top.len() <= top)
@@ -99,7 +100,7 @@ impl Summary {
                 self.scores + scores.len() < prompt && are_scored(scores, true)
             }
             Record::Tokens(tokens) => {
-                self.tokens + tokens.len() <= params.max_tokens as usize
+                self.tokens + tokens.len() <= resolved.max_tokens() as usize
                     && are_scored(tokens, params.logprobs)
             }
             _ => true,

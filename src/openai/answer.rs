@@ -75,11 +75,11 @@ impl Answer {
         let submitted = engine.submit(request);
         let handle = submitted.map_err(|refusal| self.order.explain(refusal))?;
         if index == 0 {
-            self.order.request.sampling.seed = Some(handle.seed());
+            self.order.request.params.sampling.seed = Some(handle.seed());
         }
         // Choices that are submitted on either side of midnight get one prompt.
-        let date = &mut self.order.request.chat.date;
-        *date = date.or(handle.params().date);
+        let date = &mut self.order.request.params.date;
+        *date = date.or(handle.resolved().params.date);
         self.choices.push(Choice::new(handle));
         Ok(&self.choices[index].handle)
     }
@@ -176,9 +176,9 @@ impl Answer {
             ("created", Json::of(self.created)),
             ("model", Json::of(&self.model)),
             ("system_fingerprint", Json::of(format!("{}:{}", info.fingerprint, info.numerics_id))),
-            ("seed", Json::of(order.request.sampling.seed)),
+            ("seed", Json::of(order.request.params.sampling.seed)),
         ];
-        let date = self.choices.first().and_then(|choice| choice.handle.params().date);
+        let date = self.choices.first().and_then(|choice| choice.handle.resolved().params.date);
         members.extend(date.map(|date| ("date", Json::of(date))));
         let constraint = order.request.constraint.as_ref();
         members.extend(constraint.map(|lock| ("grammar_id", Json::of(lock.grammar.id()))));

@@ -127,7 +127,7 @@ impl Choice {
             }
         }
         let scores = match order.endpoint {
-            _ if is_role || !order.request.logprobs => Json::of(()),
+            _ if is_role || !order.request.params.logprobs => Json::of(()),
             Endpoint::Chat => logprobs::of_chat(logprobs, tokenizer),
             Endpoint::Completion => logprobs::of_completion(self.entries(place), tokenizer),
         };

@@ -8,6 +8,7 @@ mod choice;
 mod error;
 mod fields;
 mod grammars;
+mod hash;
 mod json;
 mod logprobs;
 mod order;

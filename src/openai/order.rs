@@ -3,8 +3,7 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use serde_json::json;
-use sha2::{Digest, Sha256};
+use serde::Serialize;
 
 use super::choice::Choice;
 use super::{ApiError, GrammarChoice};
@@ -16,8 +15,9 @@ pub const MAX_CHOICES: usize = 128;
 /// What an allocation costs beyond its contents, with the handle on it.
 const ALLOCATION_BYTES: usize = 64;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Endpoint {
+    #[default]
     Chat,
     Completion,
 }
@@ -35,22 +35,34 @@ impl Endpoint {
     }
 }
 
+/// The members that serialise are part of [`Order::hash`]. Those that are skipped do not change the
+/// answer, or are hashed in a form of their own.
+#[derive(Default, Serialize)]
 pub struct Order {
+    #[serde(skip)]
     pub endpoint: Endpoint,
     /// At least one.
+    #[serde(skip)]
     pub prompts: Vec<Prompt>,
     /// Choices for each prompt.
     pub n: usize,
     /// What the choices' requests share: all but the prompt, the constraint and the seed's offset.
+    #[serde(skip)]
     pub request: Request,
+    #[serde(skip)]
     pub model: Option<String>,
+    #[serde(skip)]
     pub grammar: Option<GrammarChoice>,
     pub thinking_budget: Option<u32>,
     /// The body says `"seed": -1`, which asks for one to be drawn.
+    #[serde(skip)]
     pub draws_seed: bool,
     pub echo: bool,
+    #[serde(rename = "return_token_ids")]
     pub token_ids: bool,
+    #[serde(skip)]
     pub stream: bool,
+    #[serde(skip)]
     pub stream_usage: bool,
 }
 
@@ -63,8 +75,9 @@ impl Order {
     pub fn request_for(&self, choice: usize) -> Request {
         let prompt = self.prompts[choice / self.n].clone();
         let mut request = Request { prompt, ..self.request.clone() };
-        let seed = &mut request.sampling.seed;
-        *seed = seed.map(|seed| seed.wrapping_add((choice % self.n) as u64));
+        let sampling = &mut request.params.sampling;
+        sampling.seed = sampling.seed.map(|seed| seed.wrapping_add((choice % self.n) as u64));
+        sampling.has_siblings = self.n > 1;
         request
     }
 
@@ -90,11 +103,12 @@ impl Order {
         });
         let names = self
             .request
+            .params
             .stop
             .iter()
             .chain(&self.model)
             .chain([&self.request.caller])
-            .chain(&self.request.chat.format_description);
+            .chain(&self.request.params.chat.format_description);
         let parts = self.prompts.iter().map(prompt).chain(grammar).chain(names.map(String::len));
         let held: usize = parts.map(|bytes| bytes + ALLOCATION_BYTES).sum();
         (size_of::<Self>() + held + self.choices() * size_of::<Choice>()) as u64
@@ -133,59 +147,5 @@ impl Order {
             }
             (own, other) => rank(own).cmp(&rank(other)),
         }
-    }
-
-    /// Covers all that decides the answer, however the body was spelled. Batch outputs store it, so
-    /// a new parameter must leave it as it is wherever that is not given.
-    pub fn hash(&self, grammar_id: Option<&str>) -> [u8; 32] {
-        let (request, sampling) = (&self.request, &self.request.sampling);
-        let mut settings = json!({
-            "url": self.endpoint.path(),
-            "n": self.n,
-            "max_tokens": request.max_tokens,
-            "temperature": sampling.temperature,
-            "top_k": sampling.top_k,
-            "top_p": sampling.top_p,
-            "min_p": sampling.min_p,
-            "repetition_penalty": sampling.repetition_penalty,
-            "presence_penalty": sampling.presence_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
-            "seed": sampling.seed,
-            "stop": request.stop,
-            "ignore_eos": request.ignore_eos,
-            "logprobs": request.logprobs.then_some(request.top_logprobs),
-            "echo": self.echo,
-            "return_token_ids": self.token_ids,
-            "grammar_id": grammar_id,
-            "thinking": request.chat.thinking,
-            "thinking_budget": self.thinking_budget,
-            "continue_final_message": request.chat.continue_final_message,
-            "add_generation_prompt": request.chat.add_generation_prompt,
-            "date": request.chat.date,
-            "format_description": request.chat.format_description,
-        });
-        if let Some(members) = settings.as_object_mut() {
-            members.retain(|_, value| !value.is_null());
-        }
-        let mut hash = Sha256::new().chain_update(settings.to_string());
-        let mut add = |tag: &str, bytes: &[u8]| {
-            hash.update(format!("{tag} {}\n", bytes.len()));
-            hash.update(bytes);
-        };
-        for prompt in &self.prompts {
-            match prompt {
-                Prompt::Raw(text) => add("text", text.as_bytes()),
-                Prompt::Chat(turns) => {
-                    for Message { role, content, name } in turns {
-                        add(role, content.as_bytes());
-                        name.iter().for_each(|name| add("name", name.as_bytes()));
-                    }
-                }
-                Prompt::Tokens(tokens) => {
-                    add("tokens", &Vec::from_iter(tokens.iter().flat_map(|id| id.to_le_bytes())));
-                }
-            }
-        }
-        hash.finalize().into()
     }
 }

@@ -3,7 +3,7 @@
 use super::fields::{Field, Object};
 use super::order::{MAX_CHOICES, Order};
 use super::{ApiError, Endpoint, GrammarChoice, prompts};
-use queuellm_engine::{MAX_STOPS, Prompt, Request, SamplingOptions};
+use queuellm_engine::{MAX_STOPS, Params, Prompt, Request, SamplingOptions};
 use queuellm_text::date::{self, A_DATE, Date};
 
 type Result<T> = std::result::Result<T, ApiError>;
@@ -32,15 +32,14 @@ impl Order {
         let seed = body.get("seed", |seed| seed.integer(i64::MIN.into(), u64::MAX.into()))?;
         // To llama.cpp and vLLM, -1 asks for a random seed.
         let draws_seed = seed == Some(-1);
-        request.sampling.seed = seed.filter(|_| !draws_seed).map(|seed| seed as u64);
-        request.sampling.has_siblings = n > 1;
+        request.params.sampling.seed = seed.filter(|_| !draws_seed).map(|seed| seed as u64);
         let mut order = Self {
             endpoint,
             prompts: Vec::new(),
             n,
             draws_seed,
             model: body.get("model", Field::string)?.filter(|name| !name.is_empty()),
-            grammar: GrammarChoice::read(&mut body, &mut request.chat.format_description)?,
+            grammar: GrammarChoice::read(&mut body, &mut request.params.chat.format_description)?,
             request,
             thinking_budget: body.get("thinking_budget", Field::count)?,
             echo: false,
@@ -63,21 +62,21 @@ impl Order {
 
     fn read_chat(&mut self, body: &mut Object<'_>) -> Result<()> {
         self.prompts = vec![prompts::conversation(&body.require("messages")?)?];
-        let request = &mut self.request;
+        let params = &mut self.request.params;
         let newer = body.get("max_completion_tokens", Field::count)?;
-        if request.max_tokens.zip(newer).is_some_and(|(older, newer)| older != newer) {
+        if params.max_tokens.zip(newer).is_some_and(|(older, newer)| older != newer) {
             return Err(ApiError::invalid("max_tokens", "differs from max_completion_tokens"));
         }
-        request.max_tokens = newer.or(request.max_tokens);
-        request.logprobs = body.flag("logprobs")?;
-        request.top_logprobs = body.get("top_logprobs", Field::count)?.unwrap_or(0);
-        if request.top_logprobs > 0 && !request.logprobs {
+        params.max_tokens = newer.or(params.max_tokens);
+        params.logprobs = body.flag("logprobs")?;
+        params.top_logprobs = body.get("top_logprobs", Field::count)?.unwrap_or(0);
+        if params.top_logprobs > 0 && !params.logprobs {
             return Err(ApiError::invalid("top_logprobs", "needs logprobs to be true"));
         }
-        let chat = &mut request.chat;
+        let chat = &mut params.chat;
         chat.continue_final_message = body.get("continue_final_message", Field::boolean)?;
         chat.add_generation_prompt = body.get("add_generation_prompt", Field::boolean)?;
-        chat.date = body.get("date", day)?;
+        params.date = body.get("date", day)?;
         chat.thinking = body.get("chat_template_kwargs", thinking_switch)?.flatten();
         if let Some(effort) = body.take("reasoning_effort") {
             if effort.text() != r#""none""# {
@@ -107,9 +106,9 @@ impl Order {
         }
         self.echo = body.flag("echo")?;
         if let Some(top) = body.get("logprobs", Field::count)? {
-            let request = &mut self.request;
-            (request.logprobs, request.top_logprobs) = (true, top);
-            request.prompt_logprobs = self.echo;
+            let params = &mut self.request.params;
+            (params.logprobs, params.top_logprobs) = (true, top);
+            params.prompt_logprobs = self.echo;
         }
         body.only("best_of", &[&self.n.to_string()])?;
         body.only("suffix", &[r#""""#])
@@ -124,7 +123,7 @@ fn shared_request(endpoint: Endpoint, body: &mut Object<'_>) -> Result<Request> 
         true => stop.list(MAX_STOPS, Field::string),
         false => stop.string().map(|only| vec![only]),
     };
-    Ok(Request {
+    let params = Params {
         max_tokens: body.get("max_tokens", Field::count)?,
         sampling: SamplingOptions {
             temperature: body.get("temperature", Field::number)?,
@@ -139,6 +138,10 @@ fn shared_request(endpoint: Endpoint, body: &mut Object<'_>) -> Result<Request> 
         },
         stop: body.get("stop", stop)?.unwrap_or_default(),
         ignore_eos: body.flag("ignore_eos")?,
+        ..Params::default()
+    };
+    Ok(Request {
+        params,
         keep_prefix: body.flag("keep_prefix")?,
         is_private: body.get("store", Field::boolean)? == Some(false),
         priority: body.get("priority", priority)?.unwrap_or(0) as i32,

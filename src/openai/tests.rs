@@ -88,7 +88,7 @@ fn choices_go_prompt_by_prompt_with_consecutive_seeds() {
     let order =
         parse(Endpoint::Completion, json!({"prompt": ["a", [7]], "n": 2, "seed": u64::MAX}));
     let order = order.unwrap();
-    let seeds = [0, 1, 2, 3].map(|choice| order.request_for(choice).sampling.seed.unwrap());
+    let seeds = [0, 1, 2, 3].map(|choice| order.request_for(choice).params.sampling.seed.unwrap());
     assert_eq!(seeds, [u64::MAX, 0, u64::MAX, 0]);
     assert!(matches!(order.request_for(1).prompt, Prompt::Raw(text) if text == "a"));
     assert!(matches!(order.request_for(2).prompt, Prompt::Tokens(tokens) if tokens == [7]));

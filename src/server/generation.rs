@@ -72,9 +72,11 @@ pub async fn start<R: From<WireEvent> + Send + 'static>(
     let source = source.inspect_err(|status| call.end_with(status.code()))?;
     let (params, accepted) = match &source {
         Source::Engine(handle) => {
-            (handle.params(), replies::accepted(id, handle, grammar_id, loaded.engine.info()))
+            (handle.resolved(), replies::accepted(id, handle, grammar_id, loaded.engine.info()))
         }
-        Source::Journal(attachment) => (&attachment.summary.opening.params, attachment.accepted()),
+        Source::Journal(attachment) => {
+            (&attachment.summary.opening.resolved, attachment.accepted())
+        }
     };
     record.accepted(params, accepted.prompt_tokens as usize);
     if !accepted.grammar_id.is_empty() {

@@ -23,6 +23,7 @@ mod proto;
 mod record;
 mod registry;
 mod replies;
+mod request_hash;
 mod requests;
 mod service;
 mod signals;

@@ -27,9 +27,9 @@ pub fn check_extras(
 ) -> Result<(), Violation> {
     let asked = [
         (echo, "echo", FreeText::Echo),
-        (request.prompt_logprobs, "prompt_logprobs", FreeText::Echo),
+        (request.params.prompt_logprobs, "prompt_logprobs", FreeText::Echo),
         (thinking_budget > 0, "thinking_budget", FreeText::ThinkingBudget),
-        (request.top_logprobs > 0, "top_logprobs", FreeText::TopLogprobs),
+        (request.params.top_logprobs > 0, "top_logprobs", FreeText::TopLogprobs),
     ];
     let is_refused = |kind| settings.require_grammar && !settings.allow_free_text.contains(&kind);
     let Some((_, field, kind)) = asked.into_iter().find(|&(is, _, kind)| is && is_refused(kind))

@@ -25,7 +25,7 @@ impl Record {
     pub fn begin(id: &str, request: &Request, call: &Arc<Call>, loaded: &Loaded) -> Self {
         let is_chat = matches!(request.prompt, Prompt::Chat(_));
         let operation = if is_chat { "chat" } else { "text_completion" };
-        let (span, sampling) = (&call.span, &request.sampling);
+        let (span, sampling) = (&call.span, &request.params.sampling);
         span.set_attribute("gen_ai.operation.name", operation);
         span.set_attribute("gen_ai.provider.name", "queuellm");
         span.set_attribute("gen_ai.request.model", loaded.engine.info().name.clone());
@@ -62,8 +62,10 @@ impl Record {
     pub fn accepted(&mut self, params: &ResolvedParams, prompt_tokens: usize) {
         if self.figures.input_tokens == 0 {
             // Attributes have no unsigned type, so the seed keeps its bits.
-            self.call.span.set_attribute("gen_ai.request.seed", params.sampler.seed.cast_signed());
-            self.call.span.set_attribute("gen_ai.request.max_tokens", i64::from(params.max_tokens));
+            self.call.span.set_attribute("gen_ai.request.seed", params.seed().cast_signed());
+            self.call
+                .span
+                .set_attribute("gen_ai.request.max_tokens", i64::from(params.max_tokens()));
         }
         self.figures.input_tokens += prompt_tokens;
     }

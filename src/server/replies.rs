@@ -50,13 +50,13 @@ pub fn accepted(
         numerics_id: model.numerics_id.clone(),
         prompt_tokens: count(handle.prompt_tokens().len()),
         max_tokens: count(handle.max_tokens()),
-        date: date(handle.params()),
+        date: date(handle.resolved()),
         ..Default::default()
     }
 }
 
-pub fn date(params: &ResolvedParams) -> String {
-    params.date.map(|date| date.to_string()).unwrap_or_default()
+pub fn date(resolved: &ResolvedParams) -> String {
+    resolved.params.date.map(|date| date.to_string()).unwrap_or_default()
 }
 
 pub fn progress(progress: Progress, prompt_tokens: usize) -> Event {

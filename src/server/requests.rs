@@ -3,13 +3,11 @@
 use std::hash::{BuildHasher, RandomState};
 
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
-use sha2::{Digest, Sha256};
 use tonic::Status;
 
-use super::durable::Claim;
 use super::{proto, status};
-use queuellm_base::show::{hex, quoted};
-use queuellm_engine::{ChatRequest, Prompt, Refusal, Request, SamplingOptions};
+use queuellm_base::show::quoted;
+use queuellm_engine::{ChatRequest, Params, Prompt, Refusal, Request, SamplingOptions};
 use queuellm_text::Message;
 use queuellm_text::date::{self, A_DATE};
 
@@ -58,14 +56,14 @@ pub fn convert(wire: proto::GenerateRequest, prefix: &str) -> Result<(String, Re
     }
     let prompt = only_prompt(wire.prompt, wire.messages, wire.token_ids, prefix)?;
     let sampling = wire.sampling.unwrap_or_default();
-    let request = Request {
+    let params = Params {
         chat: ChatRequest {
             thinking: wire.thinking,
             continue_final_message: wire.continue_final_message,
             add_generation_prompt: wire.add_generation_prompt,
-            date,
-            format_description: None,
+            ..ChatRequest::default()
         },
+        date,
         max_tokens: wire.max_tokens,
         sampling: SamplingOptions {
             temperature: sampling.temperature,
@@ -76,13 +74,16 @@ pub fn convert(wire: proto::GenerateRequest, prefix: &str) -> Result<(String, Re
             presence_penalty: sampling.presence_penalty,
             frequency_penalty: sampling.frequency_penalty,
             seed: sampling.seed,
-            has_siblings: false,
+            ..SamplingOptions::default()
         },
         stop: wire.stop,
         ignore_eos: wire.ignore_eos,
         logprobs: wire.logprobs,
         top_logprobs: wire.top_logprobs,
         prompt_logprobs: wire.prompt_logprobs,
+    };
+    let request = Request {
+        params,
         keep_prefix: wire.keep_prefix,
         is_private: wire.store == Some(false),
         priority: wire.priority,
@@ -91,50 +92,6 @@ pub fn convert(wire: proto::GenerateRequest, prefix: &str) -> Result<(String, Re
     };
     let id = if wire.request_id.is_empty() { random_id() } else { wire.request_id };
     Ok((id, request))
-}
-
-/// What makes a request durable, if it is. `grammar` is Constrain's name and thinking budget.
-pub fn claim(wire: &proto::GenerateRequest, grammar: Option<(&str, u32)>) -> Option<Claim> {
-    let (resume_from, request_hash) =
-        (wire.resume_from, wire.durable.then(|| hash(wire, grammar))?);
-    Some(Claim { request_hash, resume_from, grammar: None })
-}
-
-/// Covers all that decides the answer. Journals store it, so a new field must leave it as it is
-/// wherever that is not set.
-fn hash(wire: &proto::GenerateRequest, grammar: Option<(&str, u32)>) -> String {
-    let mut hash = Sha256::new();
-    let mut add = |tag: &str, bytes: &[u8]| {
-        hash.update(format!("{tag} {}\n", bytes.len()));
-        hash.update(bytes);
-    };
-    let options = proto::GenerateRequest {
-        max_tokens: wire.max_tokens,
-        sampling: wire.sampling.filter(|sampling| *sampling != proto::Sampling::default()),
-        ignore_eos: wire.ignore_eos,
-        logprobs: wire.logprobs,
-        top_logprobs: wire.top_logprobs,
-        prompt_logprobs: wire.prompt_logprobs,
-        thinking: wire.thinking,
-        continue_final_message: wire.continue_final_message,
-        add_generation_prompt: wire.add_generation_prompt,
-        date: wire.date.clone(),
-        ..Default::default()
-    };
-    add("options", &prost::Message::encode_to_vec(&options));
-    wire.prompt.iter().for_each(|text| add("prompt", text.as_bytes()));
-    for message in &wire.messages {
-        add("role", message.role.as_bytes());
-        add("content", message.content.as_bytes());
-        message.name.iter().for_each(|name| add("name", name.as_bytes()));
-    }
-    wire.token_ids.iter().for_each(|id| add("token", &id.to_le_bytes()));
-    wire.stop.iter().for_each(|stop| add("stop", stop.as_bytes()));
-    if let Some((name, thinking_budget)) = grammar {
-        add("grammar", name.as_bytes());
-        add("thinking_budget", &thinking_budget.to_le_bytes());
-    }
-    hex(&hash.finalize())
 }
 
 fn only_prompt(

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use tonic::{Request, Response, Status};
 
 use super::call::Call;
-use super::durable::{self, Wanted};
+use super::durable::{self, Claim, Wanted};
 use super::generation::{self, Events, Order};
 use super::message::MessageMemory;
 use super::proto::inference_service_server::InferenceService;
 use super::proto::load_grammar_request::Source;
 use super::state::State;
-use super::{policy, proto, replies, requests, status};
+use super::{policy, proto, replies, request_hash, requests, status};
 use queuellm_engine::Constraint;
 use queuellm_grammar::Format;
 
@@ -34,6 +34,15 @@ fn open<T>(request: Request<T>) -> Result<(T, Arc<Call>, MessageMemory), Status>
     Ok((message, call, memory))
 }
 
+/// What makes a request durable, if it is.
+fn claim(
+    wire: &mut proto::GenerateRequest,
+    constrained: Option<&proto::ConstrainRequest>,
+) -> Option<Claim> {
+    let request_hash = wire.durable.then(|| request_hash::of(wire, constrained))?;
+    Some(Claim { request_hash, resume_from: wire.resume_from, grammar: None })
+}
+
 #[tonic::async_trait]
 impl InferenceService for Inference {
     type GenerateStream = Events<proto::GenerateResponse>;
@@ -43,11 +52,11 @@ impl InferenceService for Inference {
         &self,
         request: Request<proto::GenerateRequest>,
     ) -> Result<Response<Self::GenerateStream>, Status> {
-        let (message, call, memory) = open(request)?;
+        let (mut message, call, memory) = open(request)?;
         policy::check_unconstrained(&self.state.settings, "call Constrain")?;
         let loaded = self.state.accepting()?;
         let prefix = "";
-        let claim = requests::claim(&message, None);
+        let claim = claim(&mut message, None);
         let (id, request) = requests::convert(message, prefix)?;
         let order = Order { id, request, claim, prefix, memory };
         generation::start(order, call, loaded, &self.state.tokenizing).await.map(Response::new)
@@ -57,13 +66,13 @@ impl InferenceService for Inference {
         &self,
         request: Request<proto::ConstrainRequest>,
     ) -> Result<Response<Self::ConstrainStream>, Status> {
-        let (message, call, memory) = open(request)?;
+        let (mut message, call, memory) = open(request)?;
         let loaded = self.state.accepting()?;
-        let name = requests::grammar_name("grammar", message.grammar)?;
-        let entry = loaded.grammar(&name, &message.grammar_id);
-        let (wire, thinking_budget) =
-            (message.request.unwrap_or_default(), message.thinking_budget);
-        let mut claim = requests::claim(&wire, Some((&name, thinking_budget)));
+        message.grammar = requests::grammar_name("grammar", message.grammar)?;
+        let entry = loaded.grammar(&message.grammar, &message.grammar_id);
+        let (mut wire, thinking_budget) =
+            (message.request.take().unwrap_or_default(), message.thinking_budget);
+        let mut claim = claim(&mut wire, Some(&message));
         // A durable request that is already there has a grammar of its own.
         let grammar = match &mut claim {
             Some(claim) => {

@@ -17,7 +17,7 @@ const ESCAPE: char = '\u{FDD1}';
 /// Follows a message that is to be continued, to show where the template has put its end.
 const END_MARKER: &str = "QUEUELLM_END_OF_MESSAGE";
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize)]
 pub struct Message {
     pub role: String,
     pub content: String,

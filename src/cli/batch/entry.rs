@@ -68,20 +68,20 @@ impl Defaults {
         let request = &mut order.request;
         // Fifty-three bits survive any JSON reader.
         let mixed = u128::from_be_bytes(hash(&[&self.seed.to_le_bytes(), custom_id.as_bytes()]));
-        request.sampling.seed.get_or_insert((mixed >> (128 - 53)) as u64);
+        request.params.sampling.seed.get_or_insert((mixed >> (128 - 53)) as u64);
         // As one caller's, lines keep the order that they are submitted in.
         request.caller.clear();
         let (limit, is_chat) =
-            (request.max_tokens.or(self.max_tokens), order.endpoint == Endpoint::Chat);
+            (request.params.max_tokens.or(self.max_tokens), order.endpoint == Endpoint::Chat);
         let hash_of = |order: &Order, default: u32| {
             hash(&[&order.hash(grammar_id.as_deref()), &limit.unwrap_or(default).to_le_bytes()])
         };
         let own = hash_of(order, if is_chat { u32::MAX } else { DEFAULT_MAX_TOKENS });
 
         // 0.1 limited chats too, took -1 for a seed like any other, and ignored the description.
-        let (request, seed) = (order.request.clone(), order.request.sampling.seed);
-        order.request.sampling.seed = if order.draws_seed { Some(u64::MAX) } else { seed };
-        order.request.chat.format_description = None;
+        let (request, seed) = (order.request.clone(), order.request.params.sampling.seed);
+        order.request.params.sampling.seed = if order.draws_seed { Some(u64::MAX) } else { seed };
+        order.request.params.chat.format_description = None;
         let older = hash_of(order, DEFAULT_MAX_TOKENS);
         order.request = request;
         Ok([own, older])

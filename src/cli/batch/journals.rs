@@ -47,7 +47,7 @@ impl Journals {
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         entries
             .filter_map(|entry| journal::read_opening(&entry.path()).ok())
-            .find_map(|it| it.params.date)
+            .find_map(|it| it.resolved.params.date)
     }
 
     /// The name covers all that decides the answer but the date, so no other experiment finds the file.
@@ -75,10 +75,10 @@ impl Journals {
             let opened = Journal::open(&paths[usize::from(!paths[0].exists())]);
             let mut journal = self.tolerate(opened).flatten();
             let is_stale = |journal: &mut Journal| {
-                let ResolvedParams { date, rules, .. } = &journal.summary().opening.params;
+                let ResolvedParams { params, rules, .. } = &journal.summary().opening.resolved;
                 // Only those of 0.1 lack this rule, and only they go by the older hash.
                 let is_misnamed = rules.trims_answer && journal.path() != paths[0];
-                is_misnamed || date.is_some() && *date != own_date.or(engine.date())
+                is_misnamed || params.date.is_some() && params.date != own_date.or(engine.date())
             };
             journal.take_if(is_stale).iter().for_each(|stale| drop(fs::remove_file(stale.path())));
             line.0.extend(journal.map(|journal| (choice, journal)));

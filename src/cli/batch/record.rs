@@ -45,7 +45,7 @@ pub fn of_answer<'a>(origin: &Origin, answer: &'a Answer, engine: &'a Engine) ->
         ("request_id", Json::of(answer.id())),
         ("body", answer.whole(engine)),
     ]);
-    record(origin, answer.order.request.sampling.seed, engine, [response, Json::of(())])
+    record(origin, answer.order.request.params.sampling.seed, engine, [response, Json::of(())])
 }
 
 pub fn of_error<'a>(

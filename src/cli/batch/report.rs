@@ -134,7 +134,7 @@ impl Tally {
                 Phase::Decode => 1.0,
             };
             let guess =
-                if handle.params().is_open_ended { RESERVED_TOKENS as f64 } else { f64::MAX };
+                if handle.resolved().is_open_ended { RESERVED_TOKENS as f64 } else { f64::MAX };
             let expected = usual.unwrap_or(guess).min(handle.max_tokens() as f64);
             (prompt + output as f64) / (1.0 + expected.max(output as f64 + 0.1))
         };

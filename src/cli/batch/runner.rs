@@ -259,7 +259,7 @@ impl<'a> Runner<'a> {
             let for_all = self.file_grammar.as_ref().map(|loaded| Arc::clone(&loaded.source));
             answer.constrain(answer.order.own_grammar(self.engine)?.or(for_all));
         }
-        let choice = (&*origin, answer.choices().len(), answer.order.request.chat.date);
+        let choice = (&*origin, answer.choices().len(), answer.order.request.params.date);
         let resumed = self.journals.as_mut().and_then(|all| all.resume(own, choice, self.engine));
         let handle = match resumed {
             Some((replay, _memory)) => {
@@ -302,7 +302,8 @@ impl<'a> Runner<'a> {
 
     fn write_error(&mut self, origin: &Origin, order: &Order, error: &ApiError) -> Result<()> {
         self.tally.add_failure(origin, order, error);
-        let record = record::of_error(origin, order.request.sampling.seed, error, self.engine);
+        let record =
+            record::of_error(origin, order.request.params.sampling.seed, error, self.engine);
         self.has_reader &= self.output.append(record)?;
         Ok(())
     }

@@ -71,7 +71,7 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
         let (peak, budget) = (system::peak_resident_bytes(), engine.status().memory_budget);
         output::note(report::summary(&finished, engine.info().io_mode, peak, budget));
         if let Some(caveat) =
-            report::caveat(&finished, handle.max_tokens(), handle.params().is_open_ended)
+            report::caveat(&finished, handle.max_tokens(), handle.resolved().is_open_ended)
         {
             output::note(format_args!("note:   {caveat}"));
         }

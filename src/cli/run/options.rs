@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::cli::input;
 use queuellm_base::error::{Error, Result, bad_input};
 use queuellm_config::EngineFlags;
-use queuellm_engine::{ChatRequest, Prompt, Refusal, Request, SamplingOptions};
+use queuellm_engine::{ChatRequest, Params, Prompt, Refusal, Request, SamplingOptions};
 use queuellm_text::Message;
 
 const SAMPLING: &str = "Sampling (by default, as the model ships)";
@@ -115,7 +115,7 @@ impl Args {
     /// The request, apart from its grammar.
     pub fn request(&self, max_prompt_bytes: usize) -> Result<Request> {
         let top_logprobs = self.top_logprobs.unwrap_or(0);
-        Ok(Request {
+        let params = Params {
             chat: ChatRequest { thinking: self.thinking, ..ChatRequest::default() },
             max_tokens: self.max_tokens,
             sampling: SamplingOptions {
@@ -127,13 +127,17 @@ impl Args {
                 presence_penalty: self.presence_penalty,
                 frequency_penalty: self.frequency_penalty,
                 seed: self.seed.and_then(|seed| seed.try_into().ok()),
-                has_siblings: false,
+                ..SamplingOptions::default()
             },
             stop: self.stop.clone(),
             ignore_eos: self.ignore_eos,
             logprobs: self.logprobs || self.json || top_logprobs > 0,
             top_logprobs,
             prompt_logprobs: self.prompt_logprobs,
+            ..Params::default()
+        };
+        Ok(Request {
+            params,
             keep_prefix: self.keep_prefix,
             ..Request::new(self.prompt(max_prompt_bytes)?)
         })

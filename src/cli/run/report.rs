@@ -27,7 +27,8 @@ pub struct Transcript {
 
 impl Transcript {
     pub fn new(request: &Request, keeps_text: bool) -> Self {
-        let (wants_top, wants_prompt) = (request.top_logprobs > 0, request.prompt_logprobs);
+        let (wants_top, wants_prompt) =
+            (request.params.top_logprobs > 0, request.params.prompt_logprobs);
         Self { keeps_text, wants_top, wants_prompt, ..Self::default() }
     }
 
@@ -82,7 +83,7 @@ impl Transcript {
                 .then_some(Each(&self.prompt, top)),
             finish_reason: finished.reason.name(),
             seed: handle.seed(),
-            date: handle.params().date,
+            date: handle.resolved().params.date,
             fingerprint: &engine.info().fingerprint,
             numerics_id: &engine.info().numerics_id,
             grammar: finished.grammar.map(|outcome| {

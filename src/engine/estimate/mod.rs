@@ -68,7 +68,7 @@ impl Counter<'_> {
 
     fn job_of(&self, prompt_tokens: usize, max_tokens: usize) -> Result<Job> {
         let mut request = Request::new(Prompt::Tokens(vec![0; prompt_tokens.max(1)]));
-        request.max_tokens = Some(max_tokens as u32);
+        request.params.max_tokens = Some(max_tokens as u32);
         self.job(request).map_err(|refusal| bad_input!("{refusal}"))
     }
 }

@@ -55,12 +55,9 @@ fn leave(engine: &Engine, bytes: u64) -> Reservation {
 
 fn request(prompt_tokens: u32, max_tokens: u32) -> Request {
     let prompt = (0..prompt_tokens).map(|index| 10 + index * 7 % 200).collect();
-    Request {
-        max_tokens: Some(max_tokens),
-        ignore_eos: true,
-        logprobs: true,
-        ..Request::new(Prompt::Tokens(prompt))
-    }
+    let max_tokens = Some(max_tokens);
+    let params = Params { max_tokens, ignore_eos: true, logprobs: true, ..Params::default() };
+    Request { params, ..Request::new(Prompt::Tokens(prompt)) }
 }
 
 fn read(handle: RequestHandle) -> Outcome {

@@ -203,7 +203,7 @@ impl Expansion {
         let mut guesses =
             if self.is_pruned { Vec::new() } else { merge(self.predictions, self.hints) };
         // Nothing follows an end token, so a row for it would yield nothing.
-        let goes_past_ends = draft.job.ignore_eos && draft.constraint.is_none();
+        let goes_past_ends = draft.job.params.ignore_eos && draft.constraint.is_none();
         let end_tokens = processor.tokenizer.end_tokens();
         guesses.retain(|(token, _)| {
             (*token as usize) < processor.vocab && (goes_past_ends || !end_tokens.contains(token))

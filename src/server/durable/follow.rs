@@ -49,13 +49,13 @@ impl Attachment {
         };
         proto::Accepted {
             request_id: opening.request_id.clone(),
-            seed: Some(opening.params.sampler.seed),
+            seed: Some(opening.resolved.seed()),
             model_fingerprint: opening.fingerprint.clone(),
             grammar_id: opening.grammar.as_ref().map(|rule| rule.id.clone()).unwrap_or_default(),
             numerics_id: numerics_id.clone(),
             prompt_tokens: opening.prompt_tokens,
-            max_tokens: opening.params.max_tokens,
-            date: replies::date(&opening.params),
+            max_tokens: opening.resolved.max_tokens(),
+            date: replies::date(&opening.resolved),
             attached: self.is_repeat,
             output_tokens: replies::count(*tokens),
             earlier_numerics: earlier_numerics.iter().map(earlier).collect(),

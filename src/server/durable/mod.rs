@@ -281,7 +281,7 @@ fn check(Summary { opening, .. }: &Summary, claim: &Claim, loaded: &Loaded) -> R
         let message = format!("grammar_id is {:?}, but {id:?} began with {:?}", wanted.id, own.id);
         return Err(status::status(Code::FailedPrecondition, message));
     }
-    let (limit, from) = (opening.params.max_tokens, claim.resume_from);
+    let (limit, from) = (opening.resolved.max_tokens(), claim.resume_from);
     if from > limit {
         return Err(Status::out_of_range(format!(
             "resume_from must be at most {limit}, the request's max_tokens, but is {from}"

@@ -162,7 +162,7 @@ impl Relay {
         let submitted = self.answer.submit_next(&self.loaded.engine);
         let handle = submitted.inspect_err(|error| self.call.end_with(reply::code_of(error)))?;
         if index.is_multiple_of(n) {
-            self.record.accepted(handle.params(), handle.prompt_tokens().len());
+            self.record.accepted(handle.resolved(), handle.prompt_tokens().len());
         }
         Ok(self)
     }
