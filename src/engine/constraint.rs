@@ -5,24 +5,27 @@ use std::sync::Arc;
 use super::GrammarOutcome;
 use super::validate::Job;
 use queuellm_grammar::{Grammar, GrammarError, Matcher, State};
-use queuellm_text::{TokenId, Tokenizer};
+use queuellm_text::{Reasoning, TokenId, Tokenizer};
 
 const BANNED: f32 = f32::NEG_INFINITY;
 
 /// A place in the output, committed or tentative.
 #[derive(Debug, Clone, Copy)]
-pub enum Place {
+pub enum GrammarPosition {
     /// `left` more free tokens may come before `close`.
     Thinking {
         left: u32,
         close: TokenId,
     },
+    /// At this index of the tokens that the chat format puts before the answer.
+    Header(usize),
     Answer(State),
 }
 
 pub struct GrammarConstraint {
     matcher: Matcher,
-    place: Place,
+    place: GrammarPosition,
+    answer_header: Vec<TokenId>,
     /// End as late as the grammar allows.
     avoid_ending: bool,
     removed: Removed,
@@ -41,45 +44,65 @@ impl GrammarConstraint {
     pub fn new(grammar: Arc<Grammar>, job: &Job, tokenizer: &Tokenizer) -> Self {
         let (matcher, avoid_ending) = (grammar.matcher(), job.params.ignore_eos);
         let budget = job.constraint.as_ref().map_or(0, |rule| rule.thinking_budget);
-        let place = match (budget, tokenizer.thinking_marks()) {
-            (left @ 1.., Some(marks)) => Place::Thinking { left, close: marks.close },
-            _ => Place::Answer(matcher.committed()),
+        let place = match (budget, tokenizer.reasoning()) {
+            (left @ 1.., Some(reasoning)) => {
+                GrammarPosition::Thinking { left, close: reasoning.close() }
+            }
+            _ => GrammarPosition::Answer(matcher.committed()),
         };
-        Self { matcher, place, avoid_ending, removed: Removed::default(), _grammar: grammar }
+        let answer_header = tokenizer.reasoning().map(Reasoning::answer_header).unwrap_or_default();
+        Self {
+            matcher,
+            place,
+            answer_header,
+            avoid_ending,
+            removed: Removed::default(),
+            _grammar: grammar,
+        }
     }
 
-    pub fn place(&self) -> Place {
+    pub fn place(&self) -> GrammarPosition {
         self.place
     }
 
     /// The tentative place after one more token.
-    pub fn after(&mut self, place: Place, token: TokenId) -> Result<Place, GrammarError> {
+    pub fn after(
+        &mut self,
+        place: GrammarPosition,
+        token: TokenId,
+    ) -> Result<GrammarPosition, GrammarError> {
         Ok(match place {
-            Place::Thinking { close, .. } if token == close => {
-                Place::Answer(self.matcher.committed())
+            GrammarPosition::Thinking { close, .. } if token == close => self.in_header(0),
+            GrammarPosition::Header(index) => self.in_header(index + 1),
+            GrammarPosition::Thinking { left, close } => {
+                GrammarPosition::Thinking { left: left.saturating_sub(1), close }
             }
-            Place::Thinking { left, close } => {
-                Place::Thinking { left: left.saturating_sub(1), close }
+            GrammarPosition::Answer(state) => {
+                GrammarPosition::Answer(self.matcher.advance(state, token)?)
             }
-            Place::Answer(state) => Place::Answer(self.matcher.advance(state, token)?),
         })
+    }
+
+    fn in_header(&self, index: usize) -> GrammarPosition {
+        match index < self.answer_header.len() {
+            true => GrammarPosition::Header(index),
+            false => GrammarPosition::Answer(self.matcher.committed()),
+        }
     }
 
     /// Bans the tokens that may not come next.
     pub fn restrict(
         &mut self,
-        place: Place,
+        place: GrammarPosition,
         logits: &mut [f32],
         end_tokens: &[TokenId],
     ) -> Result<(), GrammarError> {
         match place {
-            Place::Thinking { left: 0, close } => {
-                let others = (0..).zip(logits).filter(|(token, _)| *token != close);
-                others.for_each(|(_, logit)| *logit = BANNED);
-            }
+            GrammarPosition::Thinking { left: 0, close } => allow_only(logits, close),
+            GrammarPosition::Header(index) => allow_only(logits, self.answer_header[index]),
             // Ending here would give no answer at all.
-            Place::Thinking { .. } => ban(logits, end_tokens),
-            Place::Answer(state) => {
+            GrammarPosition::Thinking { .. } => ban(logits, end_tokens),
+            GrammarPosition::Answer(state) => {
                 let mask = self.matcher.mask(state)?;
                 let words = mask.words().iter().copied().chain(std::iter::repeat(0));
                 for (logits, word) in logits.chunks_mut(32).zip(words) {
@@ -97,20 +120,26 @@ impl GrammarConstraint {
     }
 
     /// Whether a token, other than an end token, may come next.
-    pub fn allows(&mut self, place: Place, token: TokenId) -> bool {
+    pub fn allows(&mut self, place: GrammarPosition, token: TokenId) -> bool {
         match place {
-            Place::Thinking { left, close } => left > 0 || token == close,
-            Place::Answer(state) => self.matcher.mask(state).is_ok_and(|mask| mask.allows(token)),
+            GrammarPosition::Thinking { left, close } => left > 0 || token == close,
+            GrammarPosition::Header(index) => token == self.answer_header[index],
+            GrammarPosition::Answer(state) => {
+                self.matcher.mask(state).is_ok_and(|mask| mask.allows(token))
+            }
         }
     }
 
     /// The tokens that the text which must come next would normally be spelled with.
-    pub fn forced(&mut self, place: Place, tokenizer: &Tokenizer) -> Vec<TokenId> {
+    pub fn forced(&mut self, place: GrammarPosition, tokenizer: &Tokenizer) -> Vec<TokenId> {
         const LOOKAHEAD_BYTES: usize = 48;
         match place {
-            Place::Thinking { left: 0, close } => vec![close],
-            Place::Thinking { .. } => Vec::new(),
-            Place::Answer(state) => {
+            GrammarPosition::Thinking { left: 0, close } => {
+                [&[close], &self.answer_header[..]].concat()
+            }
+            GrammarPosition::Header(index) => self.answer_header[index..].to_vec(),
+            GrammarPosition::Thinking { .. } => Vec::new(),
+            GrammarPosition::Answer(state) => {
                 let bytes = self.matcher.forced_bytes(state, LOOKAHEAD_BYTES);
                 let text = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
                 tokenizer.encode_fragment(text).unwrap_or_default()
@@ -120,7 +149,7 @@ impl GrammarConstraint {
 
     /// Records the share of the model's probability that was banned at the committed place.
     pub fn note_removed(&mut self, share: f64) {
-        if let Place::Answer(_) = self.place {
+        if let GrammarPosition::Answer(_) = self.place {
             let Removed { sum, max, tokens } = self.removed;
             self.removed = Removed { sum: sum + share, max: max.max(share), tokens: tokens + 1 };
         }
@@ -129,9 +158,9 @@ impl GrammarConstraint {
     /// Takes a token, other than an end token, for good. Tentative places are void afterwards.
     pub fn commit(&mut self, token: TokenId) -> Result<(), GrammarError> {
         self.place = match self.place {
-            Place::Answer(_) => {
+            GrammarPosition::Answer(_) => {
                 self.matcher.commit(token)?;
-                Place::Answer(self.matcher.committed())
+                GrammarPosition::Answer(self.matcher.committed())
             }
             thinking => self.after(thinking, token)?,
         };
@@ -140,7 +169,7 @@ impl GrammarConstraint {
 
     pub fn discard_tentative(&mut self) {
         self.matcher.discard_tentative();
-        if let Place::Answer(state) = &mut self.place {
+        if let GrammarPosition::Answer(state) = &mut self.place {
             *state = self.matcher.committed();
         }
     }
@@ -148,11 +177,16 @@ impl GrammarConstraint {
     pub fn outcome(&mut self) -> GrammarOutcome {
         let Removed { sum, max, tokens } = self.removed;
         GrammarOutcome {
-            complete: matches!(self.place, Place::Answer(state) if self.matcher.is_complete(state)),
+            complete: matches!(self.place, GrammarPosition::Answer(state) if self.matcher.is_complete(state)),
             mean_removed: (sum / tokens.max(1) as f64) as f32,
             max_removed: max as f32,
         }
     }
+}
+
+fn allow_only(logits: &mut [f32], allowed: TokenId) {
+    let others = (0..).zip(logits).filter(|(token, _)| *token != allowed);
+    others.for_each(|(_, logit)| *logit = BANNED);
 }
 
 fn ban(logits: &mut [f32], tokens: &[TokenId]) {

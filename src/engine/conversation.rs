@@ -3,7 +3,7 @@
 use super::{ChatRequest, Constraint};
 use queuellm_base::error::Result;
 use queuellm_text::date::Date;
-use queuellm_text::{ChatEnding, ChatOptions, Message, ReasoningFamily, TokenId, Tokenizer};
+use queuellm_text::{ChatEnding, ChatOptions, Message, Part, TokenId, Tokenizer};
 
 pub struct Encoded {
     pub tokens: Vec<TokenId>,
@@ -19,7 +19,7 @@ pub fn thinking_switch(
     chat: &ChatRequest,
     constraint: Option<&Constraint>,
 ) -> Option<bool> {
-    chat.thinking.or(budgeted(constraint).filter(|_| tokenizer.thinking_marks().is_some()))
+    chat.thinking.or(budgeted(constraint).filter(|_| tokenizer.reasoning().is_some()))
 }
 
 fn budgeted(constraint: Option<&Constraint>) -> Option<bool> {
@@ -38,23 +38,23 @@ pub fn encode_chat(
     let mut tokens =
         tokenizer.encode_chat(&messages, ChatOptions { thinking: switch, ending, date })?;
     let is_reply = ending == ChatEnding::GenerationPrompt;
-    let Some(marks) = tokenizer.thinking_marks() else {
+    let Some(reasoning) = tokenizer.reasoning() else {
         return Ok(Encoded { tokens, is_reply, thinking: false });
     };
-    let mut last = match ending {
-        ChatEnding::Continued => tokens.iter().copied().rfind(|&id| tokenizer.is_control(id)),
-        _ => last_visible(tokenizer, &tokens),
-    };
-    // R1's first template leaves it to the model to open a thought, so only an empty one prevents that.
-    let thinks_anyway = tokenizer.reasoning_family().is_some() && !tokenizer.has_thinking_switch();
-    let is_marked = last == Some(marks.open) || last == Some(marks.close);
-    if switch == Some(false) && is_reply && thinks_anyway && !is_marked {
-        set_thinking(tokenizer, &mut tokens, true)?;
-        last = Some(marks.open);
+    let mut is_open = reasoning.is_open(&tokens, ending == ChatEnding::Continued, tokenizer);
+    // Where the template has no switch and the model opens its own reasoning, only an empty block prevents it.
+    let thinks_anyway = tokenizer.reasoning_format().is_some() && !tokenizer.has_thinking_switch();
+    if switch == Some(false)
+        && is_reply
+        && thinks_anyway
+        && reasoning.is_undecided(&tokens, tokenizer)
+    {
+        reasoning.lead_to(Part::Reasoning, &mut tokens, is_open, tokenizer);
+        is_open = true;
     }
-    // A template with no switch may open a thought anyway, but none is forced on a model.
+    // Switching thinking off closes open reasoning. Only a grammar's budget opens it.
     let forced = budgeted(constraint).or(switch.filter(|&on| !on));
-    settle(tokenizer, tokens, last, forced).map(|encoded| Encoded { is_reply, ..encoded })
+    Ok(Encoded { is_reply, ..settle(tokenizer, tokens, is_open, forced) })
 }
 
 /// For a prompt of plain text or of token ids.
@@ -63,8 +63,8 @@ pub fn plain(
     tokens: Vec<TokenId>,
     constraint: Option<&Constraint>,
 ) -> Result<Encoded> {
-    let last = last_visible(tokenizer, &tokens);
-    settle(tokenizer, tokens, last, budgeted(constraint))
+    let is_open = tokenizer.reasoning().is_some_and(|it| it.is_open(&tokens, false, tokenizer));
+    Ok(settle(tokenizer, tokens, is_open, budgeted(constraint)))
 }
 
 fn ending(chat: &ChatRequest, messages: &[Message]) -> ChatEnding {
@@ -107,30 +107,19 @@ fn describe_format(
     }
 }
 
-fn last_visible(tokenizer: &Tokenizer, tokens: &[TokenId]) -> Option<TokenId> {
-    tokens.iter().copied().rfind(|&token| !tokenizer.token_bytes(token).trim_ascii().is_empty())
-}
-
-/// A prompt is inside a thought if `last` opens one. If that is `forced` otherwise, it gets a mark.
+/// Ends the prompt inside or outside reasoning, if that is `forced`.
 fn settle(
     tokenizer: &Tokenizer,
     mut tokens: Vec<TokenId>,
-    last: Option<TokenId>,
+    is_open: bool,
     forced: Option<bool>,
-) -> Result<Encoded> {
-    let marks = tokenizer.thinking_marks();
-    let is_open = marks.is_some_and(|marks| last == Some(marks.open));
-    let thinking = forced.filter(|_| marks.is_some() && !tokens.is_empty()).unwrap_or(is_open);
-    if thinking != is_open {
-        set_thinking(tokenizer, &mut tokens, thinking)?;
+) -> Encoded {
+    let mut thinking = is_open;
+    if let Some((reasoning, on)) = tokenizer.reasoning().zip(forced).filter(|_| !tokens.is_empty())
+    {
+        let part = if on { Part::Reasoning } else { Part::Text };
+        reasoning.lead_to(part, &mut tokens, is_open, tokenizer);
+        thinking = on;
     }
-    Ok(Encoded { tokens, is_reply: false, thinking })
-}
-
-fn set_thinking(tokenizer: &Tokenizer, tokens: &mut Vec<TokenId>, on: bool) -> Result<()> {
-    let [after_open, after_close] = ReasoningFamily::gaps(tokenizer.reasoning_family());
-    tokens
-        .extend(tokenizer.thinking_marks().map(|marks| if on { marks.open } else { marks.close }));
-    tokens.extend(tokenizer.encode_fragment(if on { after_open } else { after_close })?);
-    Ok(())
+    Encoded { tokens, is_reply: false, thinking }
 }

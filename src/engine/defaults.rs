@@ -5,18 +5,17 @@ use std::hash::{BuildHasher, RandomState};
 use super::SamplingOptions;
 use super::sampling::Sampler;
 use queuellm_formats::SamplingDefaults;
-use queuellm_text::ReasoningFamily;
+use queuellm_text::SamplingAdvice;
 
 /// Takes each setting from the request, or else from the model. One that ships no temperature gets
-/// its family's settings if it reasons, and is otherwise greedy unless the request asks for variety.
+/// its chat format's `advice` if it reasons, and is otherwise greedy unless the request asks for variety.
 pub fn sampling(
     options: &SamplingOptions,
     shipped: &SamplingDefaults,
-    family: Option<ReasoningFamily>,
-    thinking: Option<bool>,
+    advice: Option<SamplingAdvice>,
 ) -> SamplingOptions {
-    let family = family.filter(|_| shipped.temperature.is_none());
-    let advised = family.map(|family| recommended(family, thinking)).unwrap_or_default();
+    let advised =
+        advice.filter(|_| shipped.temperature.is_none()).map(defaults).unwrap_or_default();
     let sampled = shipped.temperature.or(advised.temperature).filter(|&it| it > 0.0);
     let fallback = if asks_for_variety(options) { 1.0 } else { 0.0 };
     // Fifty-three bits survive any JSON reader.
@@ -57,14 +56,7 @@ fn asks_for_variety(options: &SamplingOptions) -> bool {
         || options.min_p.is_some_and(|p| p > 0.0)
 }
 
-/// From the model cards of DeepSeek-R1, Qwen3 and Magistral.
-fn recommended(family: ReasoningFamily, thinking: Option<bool>) -> SamplingDefaults {
-    let (temperature, top_p, top_k) = match family {
-        ReasoningFamily::DeepSeek => (0.6, 0.95, None),
-        ReasoningFamily::Qwen if thinking == Some(false) => (0.7, 0.8, Some(20)),
-        ReasoningFamily::Qwen => (0.6, 0.95, Some(20)),
-        ReasoningFamily::Mistral => (0.7, 0.95, None),
-    };
+fn defaults(SamplingAdvice { temperature, top_p, top_k }: SamplingAdvice) -> SamplingDefaults {
     let (temperature, top_p) = (Some(temperature), Some(top_p));
     SamplingDefaults { temperature, top_p, top_k, ..SamplingDefaults::default() }
 }
@@ -78,32 +70,24 @@ mod tests {
         let none = SamplingOptions::default;
         let top_p = |p| SamplingOptions { top_p: Some(p), ..none() };
         let several = || SamplingOptions { has_siblings: true, ..none() };
-        let [r1, qwen, mistral] =
-            [ReasoningFamily::DeepSeek, ReasoningFamily::Qwen, ReasoningFamily::Mistral].map(Some);
-        for (options, temperature, family, thinking, expected) in [
-            (none(), None, None, None, (0.0, 1.0, 0)),
-            (top_p(1.0), None, None, None, (0.0, 1.0, 0)),
-            (top_p(0.9), None, None, None, (1.0, 0.9, 0)),
-            (SamplingOptions { top_k: Some(40), ..none() }, None, None, None, (1.0, 1.0, 40)),
-            (SamplingOptions { min_p: Some(0.1), ..none() }, None, None, None, (1.0, 1.0, 0)),
-            (several(), Some(0.0), None, None, (1.0, 1.0, 0)),
-            (several(), Some(0.3), None, None, (0.3, 1.0, 0)),
-            (
-                SamplingOptions { temperature: Some(0.0), ..several() },
-                None,
-                r1,
-                None,
-                (0.0, 0.95, 0),
-            ),
-            (several(), None, r1, None, (0.6, 0.95, 0)),
-            (none(), Some(0.0), r1, None, (0.0, 1.0, 0)),
-            (top_p(0.5), None, qwen, None, (0.6, 0.5, 20)),
-            (none(), None, qwen, Some(false), (0.7, 0.8, 20)),
-            (none(), None, mistral, None, (0.7, 0.95, 0)),
+        let r1 = Some(SamplingAdvice { temperature: 0.6, top_p: 0.95, top_k: None });
+        let qwen = Some(SamplingAdvice { temperature: 0.6, top_p: 0.95, top_k: Some(20) });
+        for (options, temperature, advice, expected) in [
+            (none(), None, None, (0.0, 1.0, 0)),
+            (top_p(1.0), None, None, (0.0, 1.0, 0)),
+            (top_p(0.9), None, None, (1.0, 0.9, 0)),
+            (SamplingOptions { top_k: Some(40), ..none() }, None, None, (1.0, 1.0, 40)),
+            (SamplingOptions { min_p: Some(0.1), ..none() }, None, None, (1.0, 1.0, 0)),
+            (several(), Some(0.0), None, (1.0, 1.0, 0)),
+            (several(), Some(0.3), None, (0.3, 1.0, 0)),
+            (SamplingOptions { temperature: Some(0.0), ..several() }, None, r1, (0.0, 0.95, 0)),
+            (several(), None, r1, (0.6, 0.95, 0)),
+            (none(), Some(0.0), r1, (0.0, 1.0, 0)),
+            (top_p(0.5), None, qwen, (0.6, 0.5, 20)),
         ] {
             let shipped = SamplingDefaults { temperature, ..SamplingDefaults::default() };
-            let got = sampler(&sampling(&options, &shipped, family, thinking));
-            assert_eq!((got.temperature, got.top_p, got.top_k), expected, "{options:?} {family:?}");
+            let got = sampler(&sampling(&options, &shipped, advice));
+            assert_eq!((got.temperature, got.top_p, got.top_k), expected, "{options:?} {advice:?}");
         }
     }
 }

@@ -24,7 +24,7 @@ pub struct Delta {
     pub tokens: Vec<TokenId>,
     pub text: String,
     pub reasoning: String,
-    /// Characters of white space around a thought, which are in neither text.
+    /// Characters of markup and white space around reasoning, which are in neither text.
     pub trimmed: usize,
     /// One for each token, if they were asked for.
     pub logprobs: Vec<Scored>,

@@ -1,17 +1,15 @@
-//! Tokens to text on two channels: a reasoning model's thinking, and its answer.
+//! Turns a request's tokens into the text of each [`Part`] of its output.
 
 use super::validate::Job;
 use super::{Delta, OutputRules, SampledToken, Step};
-use queuellm_text::{TextStream, TokenId, Tokenizer};
+use queuellm_text::{OutputParser, Part, Piece, TextStream, TokenId, Tokenizer};
 
 pub struct Output {
     /// What has not been posted yet.
     delta: Delta,
+    parser: OutputParser,
     answer: TextStream,
     reasoning: TextStream,
-    thinking: bool,
-    /// The answer has more than white space, so a thinking mark no longer opens a block.
-    answering: bool,
     /// The answer is exactly the bytes that a grammar matched.
     verbatim: bool,
     strip_space: bool,
@@ -27,13 +25,12 @@ pub struct Output {
 impl Output {
     pub fn new(job: &Job, tokenizer: &Tokenizer) -> Self {
         let (verbatim, rules) = (job.constraint.is_some(), job.rules.clone());
-        let may_think = rules.is_reply && tokenizer.reasoning_family().is_some();
+        let may_think = rules.is_reply && tokenizer.reasoning_format().is_some();
         Self {
             delta: Delta::default(),
+            parser: OutputParser::new(tokenizer, &job.prompt, rules.opens_thinking, verbatim),
             answer: TextStream::new(&job.params.stop),
             reasoning: TextStream::new(&[]),
-            thinking: rules.opens_thinking,
-            answering: verbatim,
             verbatim,
             strip_space: rules.is_reply && !verbatim && tokenizer.adds_leading_space(),
             is_trimming: rules.trims_answer && !verbatim && may_think,
@@ -71,18 +68,19 @@ impl Output {
     }
 
     fn spell(&mut self, token: TokenId, tokenizer: &Tokenizer) -> bool {
-        let marks = tokenizer.thinking_marks();
-        let spelled = self.verbatim && !self.thinking && !tokenizer.end_tokens().contains(&token);
+        let spelled =
+            self.verbatim && self.parser.is_in_text() && !tokenizer.end_tokens().contains(&token);
         let shown = spelled || !tokenizer.is_control(token);
         let mut bytes = if shown { tokenizer.token_bytes(token) } else { &[] };
         if std::mem::take(&mut self.strip_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
-        self.thinking |= !self.answering && marks.is_some_and(|marks| token == marks.open);
-        if self.thinking {
-            self.think(bytes, marks.is_some_and(|marks| token == marks.close));
-        } else if self.say(bytes) {
-            return true;
+        let piece = self.parser.read(token, bytes, tokenizer);
+        self.delta.trimmed += bytes.len() - piece.bytes.len();
+        match piece {
+            Piece { part: Part::Reasoning, bytes } => self.add_reasoning(bytes),
+            Piece { part: Part::Text, bytes } if self.add_text(bytes) => return true,
+            Piece { part: Part::Text, .. } => {}
         }
         if shown || !self.rules.stop_controls.contains(&token) {
             return false;
@@ -91,23 +89,21 @@ impl Output {
         self.answer.push_hidden(&spelling, &mut self.delta.text)
     }
 
-    fn think(&mut self, bytes: &[u8], closes: bool) {
+    fn add_reasoning(&mut self, bytes: &[u8]) {
         self.reasoning_tokens += 1;
         self.reasoning.push(bytes, &mut self.delta.reasoning);
-        if closes {
-            (self.thinking, self.answering) = (false, true);
+        if self.parser.is_in_text() {
             self.is_trimming = self.rules.trims_answer && !self.verbatim;
             self.reasoning.finish(&mut self.delta.reasoning);
         }
     }
 
     /// True if the bytes complete a stop string.
-    fn say(&mut self, bytes: &[u8]) -> bool {
-        let kept = if self.is_trimming { bytes.trim_ascii_start() } else { bytes };
-        self.delta.trimmed += bytes.len() - kept.len();
-        self.is_trimming &= kept.is_empty();
-        self.answering |= !kept.trim_ascii().is_empty();
-        self.answer.push(kept, &mut self.delta.text)
+    fn add_text(&mut self, bytes: &[u8]) -> bool {
+        let text = if self.is_trimming { bytes.trim_ascii_start() } else { bytes };
+        self.delta.trimmed += bytes.len() - text.len();
+        self.is_trimming &= text.is_empty();
+        self.answer.push(text, &mut self.delta.text)
     }
 
     /// Lets out what was held back. `cut_short` says that a grammar's text is unfinished.

@@ -53,9 +53,10 @@ impl<B: Backend> MemoryProfile<B> {
         // The free space is looked at once, so that admission and the spill file agree.
         let spill_quota = *settings.kv.spill_quota.insert(settings.kv.spill_quota());
         let (spec, text) = ModelSpec::open(&settings.model)?;
+        let chat_formats = spec.chat_formats();
         let target = ModelBuilder::exact(Rc::clone(backend), spec, settings.kv_type);
         let budget = settings.memory.unwrap_or_else(|| backend.default_budget());
-        let tokenizer = Tokenizer::load_within(text, room_in(budget))?;
+        let tokenizer = Tokenizer::load_within(text, &chat_formats, free_bytes(budget))?;
         let (config, sampling) = (&target.config, &target.checkpoint.sampling);
         let processor = InputProcessor {
             tokenizer,
@@ -113,7 +114,7 @@ impl<B: Backend> MemoryProfile<B> {
     }
 
     pub fn grammar_gauge(&self) -> GrammarGauge {
-        GrammarGauge::new(&self.processor.tokenizer, room_in(self.budget))
+        GrammarGauge::new(&self.processor.tokenizer, free_bytes(self.budget))
     }
 
     /// The smallest budget that works for a request, which takes `tokenizing` bytes to read, and for
@@ -154,7 +155,7 @@ impl<B: Backend> MemoryProfile<B> {
     }
 }
 
-fn room_in(budget: u64) -> u64 {
+fn free_bytes(budget: u64) -> u64 {
     match system::peak_resident_bytes() > budget {
         true => GAUGE_BYTES,
         false => budget.saturating_sub(system::resident_bytes()),
@@ -171,6 +172,6 @@ fn open_draft<B: Backend>(
         return Ok(None);
     };
     let (spec, text) = ModelSpec::open(path)?;
-    tokenizer.check_draft(text, room_in(budget))?;
+    tokenizer.check_draft(text, free_bytes(budget))?;
     Ok(Some(ModelBuilder::approximate(Rc::clone(backend), spec, settings.kv_type)))
 }

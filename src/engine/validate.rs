@@ -96,7 +96,7 @@ impl InputProcessor {
             }
         }
         let budget = request.constraint.as_ref().map_or(0, |constraint| constraint.thinking_budget);
-        if budget > 0 && self.tokenizer.thinking_marks().is_none() {
+        if budget > 0 && self.tokenizer.reasoning().is_none() {
             let problem = format!("must be 0 for a model with no thinking tokens, but is {budget}");
             return Err(invalid("thinking_budget", problem));
         }
@@ -165,10 +165,11 @@ impl InputProcessor {
             }
         };
         let ahead = request.replay.as_ref().map_or(0, Replay::tokens) + RESERVED_TOKENS;
-        let (asked, family) = (request.params, tokenizer.reasoning_family());
+        let asked = request.params;
+        let advice = tokenizer.reasoning_format().map(|format| format.sampling(switch));
         let params = Params {
             max_tokens: Some(max_tokens as u32),
-            sampling: defaults::sampling(&asked.sampling, &self.defaults, family, switch),
+            sampling: defaults::sampling(&asked.sampling, &self.defaults, advice),
             logprobs: asked.logprobs || asked.top_logprobs > 0,
             top_logprobs: asked.top_logprobs.min(self.vocab as u32),
             date,

@@ -58,7 +58,7 @@ impl<B: Backend> ModelBuilder<B> {
         kv_type: KvType,
         held_as: fn(Tensor) -> WeightType,
     ) -> Self {
-        let ModelSpec { checkpoint, config, network, mut parts, trace } = spec;
+        let ModelSpec { checkpoint, config, network, mut parts, trace, .. } = spec;
         let widths = Widths::of(&trace, &parts);
         let tensors = std::mem::take(&mut parts.matrices);
 

@@ -10,6 +10,7 @@ use super::loader::{Loader, Parts};
 use super::pass::Network;
 use queuellm_base::error::Result;
 use queuellm_formats::{Checkpoint, Contents, Format, Settings, TextSource};
+use queuellm_text::ChatFormats;
 
 /// Refuses what can be refused without a look at the tensors.
 pub fn check_settings(settings: &Settings) -> Result<()> {
@@ -26,6 +27,7 @@ pub struct ModelSpec {
     pub(crate) network: Rc<Network>,
     pub(crate) parts: Parts,
     pub(crate) trace: Trace,
+    chat_formats: ChatFormats,
 }
 
 impl ModelSpec {
@@ -41,6 +43,11 @@ impl ModelSpec {
         let network = Rc::new(load(&mut loader)?);
         let parts = loader.finish()?;
         let trace = dry_run::trace(&network, &parts)?;
-        Ok((Self { checkpoint, config, network, parts, trace }, text))
+        let chat_formats = families::chat_formats(&settings)?;
+        Ok((Self { checkpoint, config, network, parts, trace, chat_formats }, text))
+    }
+
+    pub fn chat_formats(&self) -> ChatFormats {
+        self.chat_formats.clone()
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Deserialize;
 
-use super::{TokenId, reasoning};
+use super::TokenId;
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
@@ -19,15 +19,14 @@ pub struct AddedToken {
     pub single_word: bool,
     /// It is looked for after normalisation. Only [`crate::pipeline`] heeds this.
     pub normalized: bool,
+    /// It opens or closes reasoning.
+    #[serde(skip)]
+    pub is_reasoning_tag: bool,
 }
 
 impl AddedToken {
     pub fn is_control(&self) -> bool {
-        self.special || has_control_spelling(&self.content) || self.is_thinking_mark()
-    }
-
-    pub fn is_thinking_mark(&self) -> bool {
-        reasoning::MARKS.as_flattened().contains(&self.content.as_str())
+        self.special || has_control_spelling(&self.content)
     }
 
     /// What the token takes up if it is spelled at `at`, where the text from `free` on is unclaimed.

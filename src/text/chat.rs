@@ -75,7 +75,7 @@ pub fn render(
     }
     let continued = messages.last().filter(|_| options.ending == ChatEnding::Continued);
     let is_own_thinking = |message: &Message, token: &AddedToken| {
-        message.role == "assistant" && token.is_thinking_mark()
+        message.role == "assistant" && token.is_reasoning_tag
     };
     let render_tagged = |needs_tag: &dyn Fn(&Message, &str) -> bool| {
         let tagged = messages.iter().map(|message| {

@@ -1,11 +1,13 @@
-//! Text in and out: the tokenizer, the chat template, incremental decoding and stop strings.
+//! Text in and out: the tokenizer, chat templates and formats, output parsers,
+//! incremental decoding and stop strings.
 
 mod added;
 mod bpe;
 mod chat;
 pub mod date;
+mod format;
+mod output;
 mod pipeline;
-mod reasoning;
 mod source;
 mod stream;
 mod template;
@@ -16,7 +18,8 @@ mod vocabulary;
 mod words;
 
 pub use chat::{ChatEnding, ChatOptions, Message};
-pub use reasoning::{ReasoningFamily, ThinkingMarks};
+pub use format::{Channels, ChatFormat, ChatFormats, ReasoningSyntax, SamplingAdvice, Tags};
+pub use output::{OutputParser, Part, Piece, Reasoning};
 pub use source::check_tokenizer;
 pub use stream::TextStream;
 pub use template::Template;

@@ -2,30 +2,18 @@
 
 use super::added::AddedTokens;
 use super::bpe::Scratch;
+use super::format::{ChatFormat, ChatFormats, ReasoningSyntax};
+use super::output::Reasoning;
 use super::pipeline::Pipeline;
-use super::source::{self, Definition, Encoder};
+use super::source::{self, Definition, Encoder, Options};
 use super::template::Template;
 use super::vocabulary::{Alphabet, Kind, Vocabulary};
 use super::words::{Space, spaces_after_text};
-use super::{ChatOptions, Message, ReasoningFamily, ThinkingMarks, TokenId, chat, reasoning};
+use super::{ChatOptions, Message, TokenId, chat};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Bytes, KIB, MIB};
 use queuellm_base::show;
 use queuellm_formats::TextSource;
-
-/// Control tokens that end a turn in every model that has them. Configs often name only one.
-const END_SPELLINGS: [&str; 10] = [
-    "</s>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end|>",
-    "<|EOT|>",
-    "<end_of_turn>",
-    "<｜end▁of▁sentence｜>",
-];
 
 const MAX_TEXT_BYTES: u64 = 256 * MIB;
 /// Merging holds a whole word, at many times its size.
@@ -38,27 +26,38 @@ pub struct Tokenizer {
     /// The token that every text starts with, if the model wants one.
     bos: Option<TokenId>,
     end_tokens: Vec<TokenId>,
-    thinking_marks: Option<ThinkingMarks>,
-    reasoning_family: Option<ReasoningFamily>,
+    reasoning: Option<Reasoning>,
+    reasoning_format: Option<&'static ChatFormat>,
     /// A missing or broken template matters only to a conversation.
     template: Result<Template>,
 }
 
 impl Tokenizer {
+    /// Knows no chat format but [`ChatFormat::COMMON`].
     pub fn load(source: TextSource) -> Result<Self> {
-        Self::load_within(source, u64::MAX)
+        Self::load_within(source, &ChatFormats::default(), u64::MAX)
     }
 
-    /// Refuses a file of the general pipeline that would take more than `room` bytes to load.
-    pub fn load_within(source: TextSource, room: u64) -> Result<Self> {
-        let Definition { vocabulary, added, mut encoder, usage } =
-            source::definition(&source, room)?;
+    /// Refuses a file of the general pipeline that would take more than `free_bytes` to load.
+    pub fn load_within(source: TextSource, formats: &ChatFormats, free_bytes: u64) -> Result<Self> {
+        let Definition { vocabulary, mut added, mut encoder, usage } =
+            source::definition(&source, &Options { free_bytes, controls: formats.controls() })?;
+        let tags = formats.tags();
+        added.iter_mut().for_each(|it| it.is_reasoning_tag = tags.contains(&it.content.as_str()));
         let added = AddedTokens::new(added);
+        let conventions = formats.identify(&added, usage.template.as_deref());
+
         let ids = 0..vocabulary.size() as TokenId;
-        let known_ends = END_SPELLINGS.iter().filter_map(|spelling| added.get(spelling));
+        let known_ends = conventions.end_tokens.iter().filter_map(|spelling| added.get(spelling));
         let mut end_tokens = usage.end_tokens;
         end_tokens.extend(known_ends.filter(|token| token.is_control()).map(|token| token.id));
         end_tokens.retain(|id| ids.contains(id));
+        if let Some(ReasoningSyntax::Channels(channels)) =
+            conventions.reasoning.map(|it| it.reasoning)
+        {
+            // The end of a message is not the end of the turn.
+            end_tokens.retain(|&id| vocabulary.bytes(id) != channels.end.as_bytes());
+        }
         end_tokens.sort_unstable();
         end_tokens.dedup();
         if let Some(bos) = usage.bos.filter(|id| !ids.contains(id)) {
@@ -76,28 +75,29 @@ impl Tokenizer {
                 pipeline.unknown.take_if(|id| end_tokens.contains(id) || usage.bos == Some(*id));
             }
         }
-        let (thinking_marks, reasoning_family) =
-            reasoning::identify(&added, usage.template.as_deref().unwrap_or_default());
-        let template = match usage.template {
-            Some(template) => Template::compile(&template, usage.template_tokens),
+        let template = match usage.template.as_deref().or(conventions.fallback_template) {
+            Some(template) => Template::compile(template, usage.template_tokens),
             None => Err(bad_input!("the model has no chat template; {}", Template::RAW_MODE_HINT)),
         };
-        Ok(Self {
+        let mut tokenizer = Self {
             vocabulary,
             added,
             encoder,
             bos: usage.bos,
             end_tokens,
-            thinking_marks,
-            reasoning_family,
+            reasoning: None,
+            reasoning_format: conventions.reasoning.filter(|_| conventions.is_reasoning_model),
             template,
-        })
+        };
+        let reasoning = conventions.reasoning.map(|it| Reasoning::new(it.reasoning, &tokenizer));
+        tokenizer.reasoning = reasoning.transpose()?;
+        Ok(tokenizer)
     }
 
     /// Checks that a draft model's ids stand for the same text as this model's. Either may have
     /// more ids than the other, and control tokens may differ: such a guess is merely wrong.
-    pub fn check_draft(&self, source: TextSource, room: u64) -> Result<()> {
-        let (own, draft) = (&self.vocabulary, source::vocabulary(&source, room)?);
+    pub fn check_draft(&self, source: TextSource, free_bytes: u64) -> Result<()> {
+        let (own, draft) = (&self.vocabulary, source::vocabulary(&source, free_bytes)?);
         let differs = |&id: &TokenId| {
             !own.is_control(id) && !draft.is_control(id) && own.bytes(id) != draft.bytes(id)
         };
@@ -216,7 +216,7 @@ impl Tokenizer {
         self.vocabulary.bytes(token)
     }
 
-    /// True for special tokens, thinking marks, and ids that the tokenizer does not have.
+    /// True for special tokens, reasoning tags, and ids that the tokenizer does not have.
     pub fn is_control(&self, token: TokenId) -> bool {
         self.vocabulary.is_control(token)
     }
@@ -231,13 +231,19 @@ impl Tokenizer {
         self.added.controls_in(text)
     }
 
-    pub fn thinking_marks(&self) -> Option<ThinkingMarks> {
-        self.thinking_marks
+    pub(crate) fn added_id(&self, spelling: &str) -> Result<TokenId> {
+        let token = self.added.get(spelling).map(|token| token.id);
+        token.ok_or_else(|| bad_input!("the tokenizer has no token {}", show::quoted(spelling)))
     }
 
-    /// Unset for a model whose template knows nothing of thinking.
-    pub fn reasoning_family(&self) -> Option<ReasoningFamily> {
-        self.reasoning_family
+    /// How output is divided, if the vocabulary has tokens for reasoning.
+    pub fn reasoning(&self) -> Option<&Reasoning> {
+        self.reasoning.as_ref()
+    }
+
+    /// Unset for a model whose template knows nothing of reasoning.
+    pub fn reasoning_format(&self) -> Option<&'static ChatFormat> {
+        self.reasoning_format
     }
 
     /// Whether the chat template reads [`ChatOptions::thinking`].

@@ -9,7 +9,7 @@ use super::calibration::{Calibration, Guess, Hint};
 use super::ngram::NgramIndex;
 use super::tree::{NodeId, ROOT, Tree};
 use crate::channel::EventSender;
-use crate::constraint::{GrammarConstraint, Place};
+use crate::constraint::{GrammarConstraint, GrammarPosition};
 use crate::cost_model::Curve;
 use crate::sampling::Occurrences;
 use crate::shared::Shared;
@@ -146,7 +146,7 @@ pub struct Expansion {
     /// The tokens after the root, up to and including the node's.
     pub path: Vec<TokenId>,
     /// Where the request's grammar, if it has one, stands after the node.
-    pub place: Option<Place>,
+    pub place: Option<GrammarPosition>,
     pub hints: Vec<(TokenId, Hint)>,
     /// A model's likeliest tokens, each with its probability, if a model was asked.
     predictions: Option<Vec<(TokenId, f32)>>,

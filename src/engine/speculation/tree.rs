@@ -5,7 +5,7 @@ use std::ops::Range;
 use tracing::Span;
 
 use super::calibration::Guess;
-use crate::constraint::Place;
+use crate::constraint::GrammarPosition;
 use queuellm_models::Batch;
 use queuellm_telemetry::TRACE_TARGET;
 use queuellm_text::TokenId;
@@ -25,7 +25,7 @@ pub struct Node {
     /// Set once the node has been expanded.
     pub children: Option<Range<NodeId>>,
     /// Where the grammar stands after this token, once that has been needed.
-    pub place: Option<Place>,
+    pub place: Option<GrammarPosition>,
     /// Its slot in the model proposer's cache, if that model has read it.
     pub draft_slot: Option<usize>,
     /// Its row among the request's rows, if it is in the pass. The root's is zero.
@@ -45,7 +45,7 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn new(token: TokenId, place: Option<Place>) -> Self {
+    pub fn new(token: TokenId, place: Option<GrammarPosition>) -> Self {
         let root = Node { token, chance: 1.0, place, row: Some(0), ..Node::default() };
         Self { nodes: vec![root], ..Self::default() }
     }

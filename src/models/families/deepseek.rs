@@ -14,6 +14,7 @@ use crate::loader::{Loader, Name};
 use crate::pass::{HIDDEN, Layer, Mixture, Network, RESIDUAL};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
+use queuellm_text::ChatFormat;
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[
@@ -21,6 +22,18 @@ pub(super) const FAMILY: Family = Family {
         ModelType { name: "deepseek_v3", classes: &["DeepseekV3"], read: read_v3 },
     ],
     architectures: &[Architecture { name: "deepseek2", marker: None, read: read_gguf }],
+    chat: &[CHAT],
+};
+const CHAT: ChatFormat = ChatFormat {
+    signature: &["<｜User｜>", "<｜Assistant｜>"],
+    end_tokens: &["<｜end▁of▁sentence｜>"],
+    fallback_template: Some(
+        "{{ bos_token }}{% for m in messages %}\
+         {% if m.role == 'assistant' %}<｜Assistant｜>{{ m.content }}<｜end▁of▁sentence｜>\
+         {% elif m.role == 'system' %}{{ m.content }}{% else %}<｜User｜>{{ m.content }}{% endif %}\
+         {% endfor %}{% if add_generation_prompt %}<｜Assistant｜>{% endif %}",
+    ),
+    ..ChatFormat::COMMON
 };
 
 const ATTENTION: LatentNames = LatentNames {

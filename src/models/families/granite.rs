@@ -27,6 +27,7 @@ pub(super) const FAMILY: Family = Family {
         Architecture { name: "granite", marker: None, read: |it| read_gguf(it, false) },
         Architecture { name: "granitemoe", marker: None, read: |it| read_gguf(it, true) },
     ],
+    chat: &[],
 };
 
 const EXPERTS: ExpertNames = ExpertNames {

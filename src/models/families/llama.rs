@@ -11,6 +11,7 @@ use crate::loader::{Loader, Name};
 use crate::pass::{HIDDEN, Layer, Network, RESIDUAL};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
+use queuellm_text::{ChatFormat, ReasoningSyntax, SamplingAdvice, Tags};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[
@@ -18,6 +19,19 @@ pub(super) const FAMILY: Family = Family {
         ModelType { name: "mistral", classes: CLASSES, read: read_mistral },
     ],
     architectures: &[Architecture { name: "llama", marker: None, read: read_gguf }],
+    chat: &[MAGISTRAL],
+};
+/// Mistral's reasoning models. There is no fallback template: a Llama without one is a base model.
+const MAGISTRAL: ChatFormat = ChatFormat {
+    reasoning: ReasoningSyntax::Tags(Tags {
+        open: "[THINK]",
+        close: "[/THINK]",
+        before_open: "",
+        after_open: "",
+        after_close: "",
+    }),
+    sampling: SamplingAdvice { temperature: 0.7, top_p: 0.95, top_k: None },
+    ..ChatFormat::COMMON
 };
 const CLASSES: &[&str] = &["Llama", "LLaMA", "Mistral"];
 const MISTRAL_WINDOW: usize = 4096;

@@ -14,6 +14,7 @@ use queuellm_formats::{Fields, RopePairing};
 pub(super) const FAMILY: Family = Family {
     model_types: &[ModelType { name: "mixtral", classes: &["Mixtral"], read: read_transformers }],
     architectures: &[Architecture { name: "llama", marker: Some("expert_count"), read: read_gguf }],
+    chat: &[],
 };
 const DEFAULTS: Defaults = Defaults {
     context: 131_072,

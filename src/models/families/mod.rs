@@ -1,4 +1,4 @@
-//! One file for each family: its config, the names of its tensors, and its forward pass.
+//! One file for each family: its config, the names of its tensors, its chat format and its forward pass.
 //! Nothing outside a family's file knows its name, but for the line that registers it here.
 
 use serde_json::Value;
@@ -8,7 +8,8 @@ use super::config::{ModelConfig, transformers};
 use super::loader::Loader;
 use super::pass::Network;
 use queuellm_base::error::Result;
-use queuellm_formats::{Fields, Tensors};
+use queuellm_formats::{Fields, Format, Settings, Tensors};
+use queuellm_text::{ChatFormat, ChatFormats};
 
 macro_rules! families {
     ($($file:ident,)*) => {
@@ -31,6 +32,8 @@ families! {
 struct Family {
     model_types: &'static [ModelType],
     architectures: &'static [Architecture],
+    /// Empty if [`ChatFormat::COMMON`] says all.
+    chat: &'static [ChatFormat],
 }
 
 /// A `model_type` of `config.json`.
@@ -113,6 +116,28 @@ pub fn architecture(settings: &Fields) -> Result<&'static Architecture> {
         let names = all().filter(|known| known.marker.is_none()).map(|known| known.name);
         general.refuse("architecture", &unsupported(names))
     })
+}
+
+/// The chat formats that a checkpoint with these settings may use.
+pub fn chat_formats(settings: &Settings) -> Result<ChatFormats> {
+    let fields = settings.fields();
+    let own = match settings.format {
+        Format::Transformers => {
+            let nested = fields.nested("text_config")?;
+            let outer = fields.text("model_type")?;
+            let inner = nested.map(|it| it.text("model_type")).transpose()?.flatten();
+            [outer, inner].into_iter().flatten().find_map(|name| {
+                FAMILIES.iter().find(|family| family.model_types.iter().any(|it| it.name == name))
+            })
+        }
+        Format::Gguf => {
+            let Architecture { name, marker, .. } = architecture(&fields)?;
+            let is_same = |it: &Architecture| it.name == *name && it.marker == *marker;
+            FAMILIES.iter().find(|family| family.architectures.iter().any(is_same))
+        }
+    };
+    let others = FAMILIES.iter().flat_map(|family| family.chat).collect();
+    Ok(ChatFormats { own: own.map_or(&[], |family| family.chat), others })
 }
 
 fn section<'a>(settings: &Fields<'a>, name: &str) -> Result<Fields<'a>> {

@@ -10,10 +10,27 @@ use crate::loader::Loader;
 use crate::pass::Network;
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
+use queuellm_text::{ChatFormat, SamplingAdvice};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[ModelType { name: "qwen2", classes: &["Qwen2"], read: read_transformers }],
     architectures: &[Architecture { name: "qwen2", marker: None, read: read_gguf }],
+    chat: &[CHATML],
+};
+pub const CHATML: ChatFormat = ChatFormat {
+    signature: &["<|im_start|>"],
+    end_tokens: &["<|im_end|>", "<|endoftext|>"],
+    fallback_template: Some(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
+         {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
+    ),
+    sampling: SamplingAdvice { temperature: 0.6, top_p: 0.95, top_k: Some(20) },
+    sampling_without_thinking: Some(SamplingAdvice {
+        temperature: 0.7,
+        top_p: 0.8,
+        top_k: Some(20),
+    }),
+    ..ChatFormat::COMMON
 };
 pub const DEFAULTS: Defaults = Defaults { context: 32_768, kv_heads: Some(32), ..Defaults::USUAL };
 

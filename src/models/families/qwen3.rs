@@ -20,6 +20,7 @@ pub(super) const FAMILY: Family = Family {
         Architecture { name: "qwen3", marker: None, read: |it| read_gguf(it, false) },
         Architecture { name: "qwen3moe", marker: None, read: |it| read_gguf(it, true) },
     ],
+    chat: &[qwen2::CHATML],
 };
 
 const HEAD_NORMS: [Name; 2] = [

@@ -1,7 +1,7 @@
 //! SmolLM3: Llama with no RoPE in some of its layers.
 
 use super::llama::{self, ATTENTION, ENDS};
-use super::{Architecture, Definition, Family, ModelType};
+use super::{Architecture, Definition, Family, ModelType, qwen2};
 use crate::config::gguf::{self, Gguf};
 use crate::config::transformers::{self, Defaults};
 use crate::config::{MAX_LAYERS, ModelConfig};
@@ -12,6 +12,7 @@ use queuellm_formats::{Fields, RopePairing};
 pub(super) const FAMILY: Family = Family {
     model_types: &[ModelType { name: "smollm3", classes: &["SmolLM3"], read: read_transformers }],
     architectures: &[Architecture { name: "smollm3", marker: None, read: read_gguf }],
+    chat: &[qwen2::CHATML],
 };
 const DEFAULTS: Defaults = Defaults {
     context: 32_768,

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokenizers::Model;
 
-use super::{Definition, Encoder, json, sentencepiece};
+use super::{Definition, Encoder, Options, json, sentencepiece};
 use crate::TokenId;
 use crate::added::AddedToken;
 use crate::vocabulary::Vocabulary;
@@ -66,17 +66,17 @@ struct NamedTemplate {
     template: String,
 }
 
-pub fn vocabulary(folder: &Path, room: u64) -> Result<Vocabulary> {
+pub fn vocabulary(folder: &Path, options: &Options) -> Result<Vocabulary> {
     if folder.join(TOKENIZER).exists() {
-        parse(&folder.join(TOKENIZER), |text| json::vocabulary(text, room))
+        parse(&folder.join(TOKENIZER), |text| json::vocabulary(text, options))
     } else {
         Ok(without_json(folder)?.vocabulary)
     }
 }
 
-pub fn definition(folder: &Path, room: u64) -> Result<Definition> {
+pub fn definition(folder: &Path, options: &Options) -> Result<Definition> {
     let mut definition = if folder.join(TOKENIZER).exists() {
-        parse(&folder.join(TOKENIZER), |text| json::definition(text, room))?
+        parse(&folder.join(TOKENIZER), |text| json::definition(text, options))?
     } else {
         without_json(folder)?
     };

@@ -7,7 +7,7 @@ use tokenizers::{
     NormalizerWrapper, PostProcessor, PostProcessorWrapper, PreTokenizerWrapper, Token,
 };
 
-use super::{Definition, Encoder, Usage, id_limit};
+use super::{Definition, Encoder, Options, Usage, id_limit};
 use crate::TokenId;
 use crate::added::{AddedToken, AddedTokens};
 use crate::pipeline::{Pipeline, guarded};
@@ -42,18 +42,18 @@ struct Unknown {
 /// The peak of loading, for each byte of the file. BERT's, T5's and XLM-R's take 32 to 41.
 const LOADING_BYTES: u64 = 56;
 
-pub fn definition(json: &str, room: u64) -> Result<Definition> {
+pub fn definition(json: &str, options: &Options) -> Result<Definition> {
     // Indentation costs nothing, and may be most of a file.
     let needed =
         LOADING_BYTES * json.bytes().filter(|byte| !byte.is_ascii_whitespace()).count() as u64;
-    if needed > room {
+    if needed > options.free_bytes {
         let needed = Bytes(needed.next_multiple_of(1 << 20));
         return Err(bad_input!("loading it takes up to {needed} beside the rest; raise --memory"));
     }
-    guarded(|| read(json))
+    guarded(|| read(json, &options.controls))
 }
 
-fn read(json: &str) -> tokenizers::Result<Definition> {
+fn read(json: &str, controls: &[&str]) -> tokenizers::Result<Definition> {
     let malformed = |error| format!("it is malformed or of an unsupported kind: {error}");
     let File { added_tokens, normalizer, pre_tokenizer, post_processor, decoder, mut model } =
         serde_json::from_str(json).map_err(malformed)?;
@@ -80,7 +80,7 @@ fn read(json: &str) -> tokenizers::Result<Definition> {
 
     let (mut added, mut normalized_tokens) = (Vec::new(), Vec::new());
     for mut token in added_tokens {
-        if token.is_control() {
+        if token.is_control() || controls.contains(&token.content.as_str()) {
             vocabulary.define_added(token.id, &token.content, true)?;
             added.push(token);
             continue;

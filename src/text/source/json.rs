@@ -11,7 +11,9 @@ use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::{Definition, Encoder, Usage, define_added, general, id_limit, published, word_rules};
+use super::{
+    Definition, Encoder, Options, Usage, define_added, general, id_limit, published, word_rules,
+};
 use crate::TokenId;
 use crate::added::AddedToken;
 use crate::bpe::{Bpe, MergeList};
@@ -110,18 +112,18 @@ struct TemplateToken {
     ids: Vec<TokenId>,
 }
 
-pub fn vocabulary(json: &str, room: u64) -> Result<Vocabulary> {
+pub fn vocabulary(json: &str, options: &Options) -> Result<Vocabulary> {
     let Some((file, alphabet, _)) = covered(json) else {
-        return Ok(general::definition(json, room)?.vocabulary);
+        return Ok(general::definition(json, options)?.vocabulary);
     };
     let mut vocabulary = read_tokens(json, &file.model, alphabet)?;
     define_added(&mut vocabulary, &file.added_tokens)?;
     Ok(vocabulary)
 }
 
-pub fn definition(json: &str, room: u64) -> Result<Definition> {
+pub fn definition(json: &str, options: &Options) -> Result<Definition> {
     let Some((file, alphabet, steps)) = covered(json) else {
-        return general::definition(json, room);
+        return general::definition(json, options);
     };
     let File { added_tokens: added, post_processor, model, .. } = file;
     let mut vocabulary = read_tokens(json, &model, alphabet)?;

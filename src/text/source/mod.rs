@@ -43,23 +43,37 @@ pub struct Usage {
     pub template_tokens: Vec<(&'static str, String)>,
 }
 
-/// `room` is the memory that loading may take.
-pub fn definition(source: &TextSource, room: u64) -> Result<Definition> {
-    match source {
-        TextSource::Folder(path) => folder::definition(path, room),
+pub struct Options {
+    /// The memory that loading may take.
+    pub free_bytes: u64,
+    /// Added tokens with these spellings are control tokens, whatever the files say.
+    pub controls: Vec<&'static str>,
+}
+
+pub fn definition(source: &TextSource, options: &Options) -> Result<Definition> {
+    let mut definition = match source {
+        TextSource::Folder(path) => folder::definition(path, options),
         TextSource::Gguf(metadata) => gguf::definition(metadata),
+    }?;
+    for token in &mut definition.added {
+        if !token.is_control() && options.controls.contains(&token.content.as_str()) {
+            token.special = true;
+            definition.vocabulary.define_added(token.id, &token.content, true)?;
+        }
     }
+    Ok(definition)
 }
 
 /// Refuses a tokenizer that cannot be read.
 pub fn check_tokenizer(source: &TextSource) -> Result<()> {
-    definition(source, u64::MAX).map(drop)
+    definition(source, &Options { free_bytes: u64::MAX, controls: Vec::new() }).map(drop)
 }
 
 /// The tokens alone, without merges, patterns or template.
-pub fn vocabulary(source: &TextSource, room: u64) -> Result<Vocabulary> {
+pub fn vocabulary(source: &TextSource, free_bytes: u64) -> Result<Vocabulary> {
+    let options = Options { free_bytes, controls: Vec::new() };
     match source {
-        TextSource::Folder(path) => folder::vocabulary(path, room),
+        TextSource::Folder(path) => folder::vocabulary(path, &options),
         TextSource::Gguf(metadata) => gguf::vocabulary(metadata),
     }
 }

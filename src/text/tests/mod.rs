@@ -329,7 +329,8 @@ fn end_tokens_come_from_every_file() {
     });
     let tokenizer = load(folder).unwrap();
     assert_eq!(tokenizer.end_tokens(), [0, 2, 9]);
-    assert_eq!(tokenizer.thinking_marks(), Some(ThinkingMarks { open: 446, close: 447 }));
+    let reasoning = tokenizer.reasoning().unwrap();
+    assert!(reasoning.is_open(&[446], false, &tokenizer) && reasoning.close() == 447);
     assert!(tokenizer.is_control(446) && tokenizer.is_control(9999) && !tokenizer.is_control(9));
     assert!(tokenizer.token_bytes(9999).is_empty());
 }

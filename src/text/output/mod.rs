@@ -1,0 +1,172 @@
+//! Divides a model's output into typed parts, by the syntax of its [chat format](crate::ChatFormat).
+
+mod channels;
+mod tags;
+
+use self::channels::{ChannelState, ChannelTokens};
+use self::tags::{TagState, TagTokens};
+use super::format::ReasoningSyntax;
+use super::{TokenId, Tokenizer};
+use queuellm_base::error::Result;
+
+/// The kinds of output.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Part {
+    Text,
+    /// Includes the markup around it.
+    Reasoning,
+}
+
+/// What one token adds to the output.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Piece<'a> {
+    pub part: Part,
+    /// The token's bytes, less any that are markup.
+    pub bytes: &'a [u8],
+}
+
+/// A reasoning syntax in one vocabulary's tokens.
+pub struct Reasoning(Syntax);
+
+enum Syntax {
+    Tags(TagTokens),
+    Channels(ChannelTokens),
+}
+
+impl Reasoning {
+    /// The vocabulary must have the syntax's tokens.
+    pub(crate) fn new(syntax: ReasoningSyntax, tokenizer: &Tokenizer) -> Result<Self> {
+        Ok(Self(match syntax {
+            ReasoningSyntax::Tags(tags) => Syntax::Tags(TagTokens::new(tags, tokenizer)?),
+            ReasoningSyntax::Channels(channels) => {
+                Syntax::Channels(ChannelTokens::new(channels, tokenizer)?)
+            }
+        }))
+    }
+
+    /// The token that ends reasoning.
+    pub fn close(&self) -> TokenId {
+        match &self.0 {
+            Syntax::Tags(tags) => tags.close,
+            Syntax::Channels(channels) => channels.end,
+        }
+    }
+
+    /// The tokens that must come between [`Reasoning::close`] and the answer.
+    pub fn answer_header(&self) -> Vec<TokenId> {
+        match &self.0 {
+            Syntax::Tags(_) => Vec::new(),
+            Syntax::Channels(channels) => channels.path(ChannelState::Between, Part::Text),
+        }
+    }
+
+    /// Whether a prompt ends inside reasoning. A `continued` message may have begun to reason.
+    pub fn is_open(&self, prompt: &[TokenId], continued: bool, tokenizer: &Tokenizer) -> bool {
+        match &self.0 {
+            Syntax::Tags(tags) => tags.is_open(prompt, continued, tokenizer),
+            Syntax::Channels(channels) => {
+                channels.state_after(prompt, tokenizer) == ChannelState::Body(Part::Reasoning)
+            }
+        }
+    }
+
+    /// Whether a reply's prompt leaves it to the model to begin with reasoning or with the answer.
+    pub fn is_undecided(&self, prompt: &[TokenId], tokenizer: &Tokenizer) -> bool {
+        match &self.0 {
+            Syntax::Tags(tags) => tags.is_undecided(prompt, tokenizer),
+            Syntax::Channels(channels) => {
+                !matches!(channels.state_after(prompt, tokenizer), ChannelState::Body(_))
+            }
+        }
+    }
+
+    /// Adds the markup, if any, after which the output begins as `part`. `is_open` is
+    /// [`Reasoning::is_open`] of the prompt.
+    pub fn lead_to(
+        &self,
+        part: Part,
+        prompt: &mut Vec<TokenId>,
+        is_open: bool,
+        tokenizer: &Tokenizer,
+    ) {
+        match &self.0 {
+            Syntax::Tags(tags) => prompt.extend(tags.path(is_open, part)),
+            Syntax::Channels(channels) => {
+                prompt.extend(channels.path(channels.state_after(prompt, tokenizer), part));
+            }
+        }
+    }
+}
+
+/// Reads one request's output, a token at a time.
+pub struct OutputParser {
+    state: State,
+    /// A grammar decides the answer's text, so nothing in the answer is markup.
+    is_constrained: bool,
+}
+
+#[derive(Clone, Copy)]
+enum State {
+    /// The rest is text.
+    Plain,
+    Tags(TagState),
+    Channels(ChannelState),
+}
+
+impl OutputParser {
+    /// `is_open` says that the prompt ends inside reasoning.
+    pub fn new(
+        tokenizer: &Tokenizer,
+        prompt: &[TokenId],
+        is_open: bool,
+        is_constrained: bool,
+    ) -> Self {
+        let state = match tokenizer.reasoning() {
+            None => State::Plain,
+            Some(_) if is_constrained && !is_open => State::Plain,
+            Some(Reasoning(Syntax::Tags(tags))) => State::Tags(tags.state_after(prompt, is_open)),
+            Some(Reasoning(Syntax::Channels(channels))) => {
+                State::Channels(channels.state_after(prompt, tokenizer))
+            }
+        };
+        Self { state, is_constrained }
+    }
+
+    /// Whether the next token belongs to the answer, unless it opens reasoning.
+    pub fn is_in_text(&self) -> bool {
+        matches!(
+            self.state,
+            State::Plain
+                | State::Tags(TagState::Start)
+                | State::Channels(ChannelState::Body(Part::Text))
+        )
+    }
+
+    /// `bytes` are what the token would show.
+    pub fn read<'a>(
+        &mut self,
+        token: TokenId,
+        bytes: &'a [u8],
+        tokenizer: &Tokenizer,
+    ) -> Piece<'a> {
+        let piece;
+        (self.state, piece) = match (self.state, tokenizer.reasoning()) {
+            (State::Tags(state), Some(Reasoning(Syntax::Tags(tags)))) => {
+                let (next, piece) = tags.step(state, token, bytes);
+                (next.map_or(State::Plain, State::Tags), piece)
+            }
+            (State::Channels(state), Some(Reasoning(Syntax::Channels(channels)))) => {
+                match channels.step(state, token, bytes, self.is_constrained) {
+                    (ChannelState::Body(Part::Text), piece) if self.is_constrained => {
+                        (State::Plain, piece)
+                    }
+                    (next, piece) => (State::Channels(next), piece),
+                }
+            }
+            _ => (State::Plain, Piece { part: Part::Text, bytes }),
+        };
+        piece
+    }
+}
+
+const MARKUP: Piece<'static> = Piece { part: Part::Reasoning, bytes: &[] };
