@@ -12,7 +12,9 @@ use std::time::Instant;
 use cudarc::cublas::{self, sys as blas};
 use cudarc::driver::result as driver;
 use queuellm_backend::cuda::Cuda;
-use queuellm_backend::{AttentionShape, Backend, Band, CARRY, PAGE_SLOTS, PageRef, Segment, Span};
+use queuellm_backend::{
+    Activation, AttentionShape, Backend, Band, PAGE_SLOTS, PageRef, SOFTMAX_STATE, Segment, Span,
+};
 use queuellm_base::memory::Ledger;
 use queuellm_formats::{Factors, Tensor, WeightType};
 use queuellm_io::{
@@ -185,8 +187,8 @@ impl Layers<'_> {
         let shape = AttentionShape::new(heads, heads.div_ceil(QUERIES_PER_KEY), HEAD_DIM);
         let (mut residual, norm) =
             (activations(cuda, tokens, hidden), activations(cuda, 1, hidden));
-        let widest = number("feed_forward").max(hidden).max(heads * CARRY);
-        let [mut x, mut a, mut b, mut k, mut v, mut carry] =
+        let widest = number("feed_forward").max(hidden).max(heads * SOFTMAX_STATE);
+        let [mut x, mut a, mut b, mut k, mut v, mut state] =
             [(); 6].map(|()| cuda.new_rows(tokens * widest).unwrap());
         let mut pages: Vec<_> =
             (0..tokens.div_ceil(PAGE_SLOTS)).map(|_| cuda.new_page(shape).unwrap()).collect();
@@ -207,14 +209,14 @@ impl Layers<'_> {
                     opens: true,
                     closes: true,
                 };
-                cuda.attend(shape, &a, &[span], &mut carry, &mut b);
+                cuda.attend(shape, &a, None, &[span], &mut state, &mut b);
                 self.project(&b, output, &mut x);
                 cuda.add(&mut residual, &x);
                 cuda.rms_norm(&residual, &norm, 1e-5, &mut x);
                 [(gate, &mut a), (up, &mut b)]
                     .into_iter()
                     .for_each(|(w, out)| self.project(&x, w, out));
-                cuda.swiglu(&mut a, &b);
+                cuda.gate(&mut a, Activation::Silu, Some(&b));
                 self.project(&a, down, &mut x);
                 cuda.add(&mut residual, &x);
             }

@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use queuellm_backend::cpu::{Cpu, Isa};
 use queuellm_backend::{
-    AttentionShape, Backend, Band, CARRY, HeadPart, HeadProduct, KvType, PAGE_SLOTS, PageRef,
-    Segment, Span,
+    AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, PAGE_SLOTS, PageRef,
+    SOFTMAX_STATE, Segment, Span,
 };
 use queuellm_base::memory::Region;
 use queuellm_formats::WeightType;
@@ -168,8 +168,8 @@ fn attention(
     rows: usize,
 ) {
     let AttentionShape { heads, kv_heads, head_dim, .. } = shape;
-    let [q, kv, mut carry, mut out] =
-        [heads * head_dim, kv_heads * head_dim, heads * CARRY, heads * head_dim]
+    let [q, kv, mut state, mut out] =
+        [heads * head_dim, kv_heads * head_dim, heads * SOFTMAX_STATE, heads * head_dim]
             .map(|cols| activations(cpu, rows, cols));
     let parents = (0..rows).map(|node| (context + node.div_ceil(2) - 1) as u32).collect();
     let segment = &Segment { rows: 0..rows, first_slot: context, committed: context, parents };
@@ -179,7 +179,7 @@ fn attention(
         cpu.store(shape, [&kv, &kv], &mut [(segment, 0, pages)]);
         let pages = &pages.iter().map(PageRef::Held).collect::<Vec<_>>();
         let span = Span { segment, first_page: 0, pages, opens: true, closes: true };
-        cpu.attend(shape, &q, &[span], &mut carry, &mut out);
+        cpu.attend(shape, &q, None, &[span], &mut state, &mut out);
     });
     let bytes = (context * cpu.saved_page_bytes(shape) / PAGE_SLOTS) as f64;
     let flops = (2 * rows * context * heads * (head_dim + shape.value_dim())) as f64;

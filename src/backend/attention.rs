@@ -11,7 +11,7 @@ pub const PAGE_SLOTS: usize = 32;
 /// A context is cut into spans at multiples of this many pages.
 pub const SPAN_PAGES: usize = 2;
 /// The values of softmax state that one head of one row keeps between spans.
-pub const CARRY: usize = 17;
+pub const SOFTMAX_STATE: usize = 17;
 /// The dimensions of a head that share a scale in [`KvType::Q8`].
 pub const Q8_GROUP: usize = 32;
 

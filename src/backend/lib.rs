@@ -3,6 +3,7 @@
 //! Every output element is a function of its own row's inputs alone. Its reduction order never
 //! depends on the number of rows, the thread or where a key is stored.
 
+mod activation;
 mod attention;
 mod band;
 pub mod blocks;
@@ -16,8 +17,9 @@ pub mod mlx;
 use std::ops::DerefMut;
 use std::time::Duration;
 
+pub use activation::Activation;
 pub use attention::{
-    AttentionShape, CARRY, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SPAN_PAGES, Segment, Span,
+    AttentionShape, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SOFTMAX_STATE, SPAN_PAGES, Segment, Span,
 };
 pub use band::Band;
 pub use heads::{HeadPart, HeadProduct};
@@ -121,8 +123,9 @@ pub trait Backend: Sized + Send + 'static {
     );
     /// Copies a part of every head. Columns of `out` outside `to` keep their values.
     fn copy_heads(&self, x: &Self::Rows, from: HeadPart, to: HeadPart, out: &mut Self::Rows);
-    /// Rotates every head of `x`. A row of `angles` holds a head's cosines, then its sines.
-    fn rope(&self, x: &mut Self::Rows, angles: &Self::Rows, pairing: RopePairing);
+    /// Rotates the first values of every head of `x`: as many as a row of `angles` has, which holds
+    /// the cosines and then the sines.
+    fn rope(&self, x: &mut Self::Rows, angles: &Self::Rows, head_dim: usize, pairing: RopePairing);
     /// Stores each segment's keys and values in its pages, which begin with the sequence's page of
     /// the given number. Latent attention ignores the values.
     fn store(
@@ -132,14 +135,16 @@ pub trait Backend: Sized + Send + 'static {
         sequences: &mut [(&Segment, usize, &mut [Self::Page])],
     );
     /// Attends over one span of each of some sequences, and leaves the others' rows as they are.
-    /// Until a span closes, its rows of `out` and of `carry` ([`CARRY`] values for each head) hold
+    /// Until a span closes, its rows of `out` and of `state` ([`SOFTMAX_STATE`] values for each head) hold
     /// the softmax so far. The bits do not depend on where a context is cut.
+    /// `sinks` is one row, with a score for each head that joins its softmax and has no value.
     fn attend(
         &self,
         shape: AttentionShape,
         q: &Self::Rows,
+        sinks: Option<&Self::Rows>,
         spans: &[Span<'_, Self>],
-        carry: &mut Self::Rows,
+        state: &mut Self::Rows,
         out: &mut Self::Rows,
     );
     /// Copies slots as `(from, to)`, in order, to put an accepted path where its positions belong.
@@ -149,8 +154,8 @@ pub trait Backend: Sized + Send + 'static {
     /// Fills `out` with a page, once all queued work on it is done.
     fn save_page(&self, shape: AttentionShape, page: &Self::Page, out: &mut [u8]) -> Result<()>;
     fn load_page(&self, shape: AttentionShape, saved: &[u8], page: &mut Self::Page) -> Result<()>;
-    /// `gate = silu(gate) * up`.
-    fn swiglu(&self, gate: &mut Self::Rows, up: &Self::Rows);
+    /// `x = activation(x) * up`. An `up` of one row serves every row, and none stands for ones.
+    fn gate(&self, x: &mut Self::Rows, activation: Activation, up: Option<&Self::Rows>);
     /// `x += y`. A `y` of one row is added to every row.
     fn add(&self, x: &mut Self::Rows, y: &Self::Rows);
     /// `x[rows[i]] += weights[i] * y[i]`, with the product rounded first. `rows` strictly ascend.

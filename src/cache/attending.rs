@@ -40,6 +40,7 @@ impl<'a, B: Backend> Attending<'a, B> {
         &mut self,
         shape: AttentionShape,
         [q, k, v]: [&B::Rows; 3],
+        sinks: Option<&B::Rows>,
         carry: &mut B::Rows,
         out: &mut B::Rows,
     ) -> Result<()> {
@@ -60,12 +61,12 @@ impl<'a, B: Backend> Attending<'a, B> {
                 (sequence, std::mem::replace(&mut pages.start, end)..end)
             });
             let parts: Vec<_> = parts.collect();
-            self.attend_to(shape, &parts, Some(&buffer), q, carry, out);
+            self.attend_to(shape, &parts, Some(&buffer), (q, sinks), carry, out);
             self.backend.fence(&buffer)?;
             self.read_plan.as_mut().expect("it gave the buffer").recycle(buffer);
         }
         let rest = unseen.into_iter().enumerate().filter(|(_, pages)| !pages.is_empty());
-        self.attend_to(shape, &rest.collect::<Vec<_>>(), None, q, carry, out);
+        self.attend_to(shape, &rest.collect::<Vec<_>>(), None, (q, sinks), carry, out);
         Ok(())
     }
 
@@ -75,7 +76,7 @@ impl<'a, B: Backend> Attending<'a, B> {
         shape: AttentionShape,
         parts: &[(usize, Range<usize>)],
         buffer: Option<&B::Buffer>,
-        q: &B::Rows,
+        (q, sinks): (&B::Rows, Option<&B::Rows>),
         carry: &mut B::Rows,
         out: &mut B::Rows,
     ) {
@@ -103,7 +104,7 @@ impl<'a, B: Backend> Attending<'a, B> {
             Span { segment, first_page: range.start, pages, opens, closes }
         });
         if !parts.is_empty() {
-            self.backend.attend(shape, q, &spans.collect::<Vec<_>>(), carry, out);
+            self.backend.attend(shape, q, sinks, &spans.collect::<Vec<_>>(), carry, out);
         }
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::file::{checksum, files_with_extension};
 use super::*;
 use queuellm_backend::cpu::Cpu;
-use queuellm_backend::{CARRY, Segment};
+use queuellm_backend::{SOFTMAX_STATE, Segment};
 use queuellm_base::memory::{KIB, Ledger};
 use queuellm_io::{IoChoice, WeightFiles};
 
@@ -59,8 +59,8 @@ fn attend(
 ) -> Vec<f32> {
     let [q, k, v] = rows(cpu, tokens, first, layer);
     let new = |width| cpu.new_rows((tokens.len() - first) * HEADS * width).unwrap();
-    let (mut carry, mut out) = (new(CARRY), new(DIM));
-    caches.attend(shape, [&q, &k, &v], &mut carry, &mut out).unwrap();
+    let (mut carry, mut out) = (new(SOFTMAX_STATE), new(DIM));
+    caches.attend(shape, [&q, &k, &v], None, &mut carry, &mut out).unwrap();
     cpu.download(&mut out).unwrap().to_vec()
 }
 

@@ -23,6 +23,12 @@ impl Tensors {
         self.inventory.tensors.contains_key(name)
     }
 
+    /// The type and the number of dimensions, where files differ in how they store a tensor.
+    pub fn peek(&self, name: &str) -> Option<(WeightType, usize)> {
+        let (_, tensor) = self.inventory.tensors.get(name)?;
+        Some((*tensor.ty.as_ref().ok()?, tensor.shape.len()))
+    }
+
     /// Takes a tensor, which must have this shape. All dimensions but the last become rows.
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let (file, stored) =

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::config::RopeConfig;
-use super::loader::Parts;
+use super::loader::{Parts, StoredVector};
 use super::mixture::MixtureState;
 use super::pass::{Network, Norm, Weight};
 use super::predictor::Predictor;
@@ -67,8 +67,8 @@ impl<B: Backend> ModelBuilder<B> {
         if !trace.cycle.iter().any(|&(weight, _)| weight == network.embedding) {
             order.push((network.embedding, None));
         }
-        let routed = parts.mixtures.iter().flat_map(|experts| &experts.routed);
-        order.extend(routed.flat_map(|expert| expert.weights.map(|it| (it, Some(Role::Routed)))));
+        let routed = parts.mixtures.iter().flat_map(|experts| experts.routed.each().flatten());
+        order.extend(routed.map(|&weight| (weight, Some(Role::Routed))));
         assert_eq!(order.len(), tensors.len(), "a pass uses each matrix once");
 
         let (mut plan, mut matrices) = (ReadPlan::new(B::BAND_BYTES), vec![None; tensors.len()]);
@@ -80,24 +80,25 @@ impl<B: Backend> ModelBuilder<B> {
         let matrices: Rc<[Matrix]> =
             matrices.into_iter().map(|it| it.expect("a pass uses each matrix once")).collect();
         for experts in &parts.mixtures {
-            let bands = experts.routed.iter().map(|expert| {
-                let [gate, _, down] = expert.weights.map(|weight| matrices[weight.0].band_ids());
-                gate.start..down.end
+            let bands = experts.routed.each().map(|weights| {
+                let [first, last] = [0, weights.len() - 1].map(|at| matrices[weights[at].0]);
+                first.band_ids().start..last.band_ids().end
             });
             plan.mixtures.push(Mixture { experts: bands.collect(), used: experts.config.used });
         }
 
         let attention: Vec<_> =
             trace.attention.iter().map(|&shape| AttentionShape { kv_type, ..shape }).collect();
-        let vectors = parts.vectors.iter().map(|vector| vector.tensor);
-        let vectors = vectors.chain(parts.mixtures.iter().filter_map(|experts| experts.bias));
+        let on_host = parts.mixtures.iter().flat_map(|experts| [experts.bias, experts.scales]);
+        let vectors = parts.vectors.iter().map(StoredVector::len);
+        let vectors = vectors.chain(on_host.flatten().map(|tensor| tensor.cols));
         Self {
             checkpoint,
             config,
             plan,
             kv: KvLayout::of_layers(&*backend, &attention),
             widths,
-            vector_bytes: vectors.map(|tensor| Region::footprint(4 * tensor.cols)).sum(),
+            vector_bytes: vectors.map(|len| Region::footprint(4 * len)).sum(),
             backend,
             network,
             parts,
@@ -190,7 +191,7 @@ impl<B: Backend> ModelBuilder<B> {
         self.backend.rows_bytes((self.resident_len() + BAND_PADDING * self.plan.bands.len()) / 4)
     }
 
-    /// Gives resident matrices a copy in the device's own memory, if there is room.
+    /// Gives resident matrices a copy in the device's own memory, if they fit.
     pub fn copy_to_device(&self, resident: &mut Resident<B::Buffer>) -> Result<()> {
         let Some(device) = self.backend.device_memory() else { return Ok(()) };
         let mut parts = Vec::new();
@@ -216,16 +217,16 @@ impl<B: Backend> ModelBuilder<B> {
     ) -> Result<Model<B>> {
         let Parts { vectors, ropes, mixtures, .. } = &self.parts;
         let vectors = vectors.iter().map(|vector| {
-            let mut values = read_vector(files, vector.tensor)?;
-            values.iter_mut().for_each(|value| *value *= vector.scale);
+            let values = vector.values(read_vector(files, vector.tensor)?);
             let mut rows = self.backend.new_rows(values.len())?;
-            self.backend.upload(&values, values.len(), &mut rows);
+            self.backend.upload(&values, vector.cols, &mut rows);
             Ok(rows)
         });
         let mixtures = mixtures.iter().zip(&self.predicted_through).map(|(experts, &norm)| {
             Ok(MixtureState {
                 experts: Rc::clone(experts),
-                bias: experts.bias.map_or(Ok(Vec::new()), |bias| read_vector(files, bias))?,
+                bias: read_vector(files, experts.bias)?,
+                scales: read_vector(files, experts.scales)?,
                 predicted_through: norm,
                 predictor: RefCell::new(Predictor::new(experts.config.used)),
             })
@@ -246,9 +247,11 @@ impl<B: Backend> ModelBuilder<B> {
     }
 }
 
-fn read_vector(files: &WeightFiles, tensor: Tensor) -> Result<Vec<f32>> {
-    let Tensor { file, offset, ty, cols, .. } = tensor;
-    let (extent, mut values) = (Extent { file, offset, len: ty.row_bytes(cols) }, vec![0.0; cols]);
+/// Empty if there is no tensor.
+fn read_vector(files: &WeightFiles, tensor: Option<Tensor>) -> Result<Vec<f32>> {
+    let Some(Tensor { file, offset, ty, rows, cols, .. }) = tensor else { return Ok(Vec::new()) };
+    let extent = Extent { file, offset, len: rows * ty.row_bytes(cols) };
+    let mut values = vec![0.0; rows * cols];
     files.read_now(extent, |bytes| blocks::dequantize(ty, bytes, &mut values))?;
     Ok(values)
 }

@@ -3,11 +3,10 @@
 //! A panic here is a mistake in a family's code: the tensors' shapes have been checked already.
 
 use super::loader::Parts;
-use super::mixture::ROUTER_LOGITS;
 use super::pass::{
     BUFFERS, Buffer, EXPERT, HIDDEN, Mixture, Network, Norm, Pass, RESIDUAL, Rope, Vector, Weight,
 };
-use queuellm_backend::{AttentionShape, HeadPart, HeadProduct};
+use queuellm_backend::{Activation, AttentionShape, HeadPart, HeadProduct};
 use queuellm_base::error::Result;
 
 /// Which of a pass's rows a matrix multiplies, and how.
@@ -109,7 +108,9 @@ impl Pass for DryRun<'_> {
         out: Buffer,
     ) -> Result<()> {
         self.copy_heads(x, map.from, map.to, out);
-        self.trace.cycle.push((weight, Role::ByHeads(map)));
+        self.trace
+            .cycle
+            .extend((self.role != Role::Routed).then_some((weight, Role::ByHeads(map))));
         Ok(())
     }
 
@@ -119,7 +120,13 @@ impl Pass for DryRun<'_> {
 
     fn rope(&mut self, _x: Buffer, _rope: Rope) {}
 
-    fn attend(&mut self, shape: AttentionShape, [q, k, _]: [Buffer; 3], out: Buffer) -> Result<()> {
+    fn attend(
+        &mut self,
+        shape: AttentionShape,
+        [q, k, _]: [Buffer; 3],
+        _sinks: Option<Vector>,
+        out: Buffer,
+    ) -> Result<()> {
         self.require(q, shape.heads * shape.head_dim);
         self.require(k, shape.kv_heads * shape.head_dim);
         self.set(out, shape.heads * shape.value_dim());
@@ -127,8 +134,12 @@ impl Pass for DryRun<'_> {
         Ok(())
     }
 
-    fn swiglu(&mut self, gate: Buffer, up: Buffer) {
-        self.require(gate, self.widths[up.0]);
+    fn gate(&mut self, x: Buffer, _activation: Activation, up: Option<Buffer>) {
+        self.require(x, self.widths[up.unwrap_or(x).0]);
+    }
+
+    fn multiply(&mut self, x: Buffer, factors: Vector) {
+        self.add_bias(x, factors);
     }
 
     fn add(&mut self, x: Buffer, y: Buffer) {
@@ -140,23 +151,35 @@ impl Pass for DryRun<'_> {
     }
 
     fn add_bias(&mut self, x: Buffer, bias: Vector) {
-        self.require(x, self.parts.vectors[bias.0].tensor.cols);
+        self.require(x, self.parts.vectors[bias.0].cols);
     }
 
-    fn add_experts(&mut self, x: Buffer, mixture: Mixture) -> Result<()> {
+    fn add_stacked_bias(&mut self, x: Buffer, stack: Vector, _row: usize, scratch: Buffer) {
+        self.add_bias(x, stack);
+        self.set(scratch, self.widths[x.0]);
+    }
+
+    fn experts(
+        &mut self,
+        routed_by: Buffer,
+        x: Buffer,
+        mixture: Mixture,
+        out: Buffer,
+    ) -> Result<()> {
         assert_eq!(mixture.0, self.trace.predicted_through.len(), "mixtures run as they load");
         let (experts, layer) = (&self.parts.mixtures[mixture.0], self.trace.attention.len());
         let follows_one = self.mixture_layer.replace(layer).is_some_and(|last| last + 1 == layer);
         self.trace.predicted_through.push(self.residual_norm.filter(|_| follows_one));
 
-        self.project(x, &[(experts.router, ROUTER_LOGITS)])?;
+        experts.score(self, routed_by)?;
+        self.set(out, self.widths[x.0]);
         self.set(EXPERT, self.widths[x.0]);
         if let Some(shared) = experts.shared {
             shared.forward(self, EXPERT)?;
         }
         // The routed experts are all of one size.
         let role = std::mem::replace(&mut self.role, Role::Routed);
-        experts.routed[0].forward(self, EXPERT)?;
+        experts.routed.forward(self, 0, EXPERT)?;
         self.role = role;
         Ok(())
     }

@@ -7,16 +7,39 @@ use super::config::{ModelConfig, RopeConfig};
 use super::layers::Experts;
 use super::pass::{Layer, Mixture, Norm, Rope, Vector, Weight};
 use queuellm_base::error::Result;
-use queuellm_formats::{Format, Tensor, Tensors};
+use queuellm_formats::{Format, Tensor, Tensors, WeightType};
 
 /// A tensor's name in a transformers folder, and in a GGUF. Within a layer, it follows the layer's
 /// prefix: `model.layers.3.` or `blk.3.`.
 pub type Name<'a> = [&'a str; 2];
 
+/// Only a multi-token prediction layer has this.
+const PREDICTION_NORM: Name = ["enorm.weight", "nextn.enorm.weight"];
+
 pub struct StoredVector {
-    pub tensor: Tensor,
-    /// What its values are multiplied by as they are read.
+    /// None stands for zeros, and a single value for `cols` of itself.
+    pub tensor: Option<Tensor>,
+    pub cols: usize,
+    /// A value is held as `stored * scale + offset`.
     pub scale: f32,
+    pub offset: f32,
+}
+
+impl StoredVector {
+    pub fn len(&self) -> usize {
+        self.cols * self.tensor.map_or(1, |tensor| tensor.rows)
+    }
+
+    /// What the model holds, given the tensor's values.
+    pub fn values(&self, mut stored: Vec<f32>) -> Vec<f32> {
+        stored.resize(self.len(), stored.first().copied().unwrap_or(0.0));
+        stored.iter_mut().for_each(|value| *value *= self.scale);
+        // Adding zero would change the sign of a negative zero.
+        if self.offset != 0.0 {
+            stored.iter_mut().for_each(|value| *value += self.offset);
+        }
+        stored
+    }
 }
 
 /// What the handles of a network stand for.
@@ -31,6 +54,8 @@ pub struct Parts {
 pub struct Loader<'a> {
     pub config: &'a ModelConfig,
     pub format: Format,
+    /// What [`Loader::norm`] adds to the stored weights: 1 where a norm multiplies by `1 + w`.
+    pub norm_offset: f32,
     tensors: Tensors,
     /// The layer that names are within.
     layer: Option<usize>,
@@ -39,10 +64,16 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub(crate) fn new(config: &'a ModelConfig, format: Format, tensors: Tensors) -> Self {
-        Self { config, format, tensors, layer: None, parts: Parts::default() }
+        Self { config, format, norm_offset: 0.0, tensors, layer: None, parts: Parts::default() }
     }
 
-    pub(crate) fn finish(self) -> Result<Parts> {
+    pub(crate) fn finish(mut self) -> Result<Parts> {
+        // Layers that guess further tokens may follow the last. Generation does not need them.
+        let mut next = self.config.layers;
+        while self.in_layer(next, |loader| loader.has(PREDICTION_NORM)) {
+            self.in_layer(next, |loader| loader.discard(["", ""]));
+            next += 1;
+        }
         self.tensors.finish(self.config.layers).map(|()| self.parts)
     }
 
@@ -66,6 +97,11 @@ impl<'a> Loader<'a> {
         self.tensors.has(&self.full(name))
     }
 
+    /// A tensor's type and its number of dimensions, if it is there and can be read.
+    pub fn peek(&self, name: Name) -> Option<(WeightType, usize)> {
+        self.tensors.peek(&self.full(name))
+    }
+
     /// Passes over the tensors whose names begin so, which must not change the arithmetic.
     pub fn discard(&mut self, prefix: Name) {
         self.tensors.discard(&self.full(prefix));
@@ -87,9 +123,22 @@ impl<'a> Loader<'a> {
     }
 
     pub fn vector(&mut self, name: Name, len: usize) -> Result<Vector> {
-        let tensor = self.tensor(name, &[len])?;
-        self.parts.vectors.push(StoredVector { tensor, scale: 1.0 });
-        Ok(Vector(self.parts.vectors.len() - 1))
+        self.tensor(name, &[len]).map(|tensor| self.hold(Some(tensor), len, 0.0))
+    }
+
+    /// A vector for each of `rows` experts.
+    pub fn stacked_vectors(&mut self, name: Name, [rows, len]: [usize; 2]) -> Result<Vector> {
+        self.tensor(name, &[rows, len]).map(|tensor| self.hold(Some(tensor), len, 0.0))
+    }
+
+    /// A tensor of one value, as a vector of `len` copies.
+    pub fn scalar(&mut self, name: Name, len: usize) -> Result<Vector> {
+        self.tensor(name, &[1]).map(|tensor| self.hold(Some(tensor), len, 0.0))
+    }
+
+    fn hold(&mut self, tensor: Option<Tensor>, cols: usize, offset: f32) -> Vector {
+        self.parts.vectors.push(StoredVector { tensor, cols, scale: 1.0, offset });
+        Vector(self.parts.vectors.len() - 1)
     }
 
     /// Multiplies a vector's values, once, as they are read.
@@ -99,17 +148,24 @@ impl<'a> Loader<'a> {
 
     /// A norm with the config's epsilon.
     pub fn norm(&mut self, name: Name, len: usize) -> Result<Norm> {
-        Ok(Norm { weight: self.vector(name, len)?, eps: self.config.norm_eps })
+        let tensor = self.tensor(name, &[len])?;
+        let weight = self.hold(Some(tensor), len, self.norm_offset);
+        Ok(Norm { weight, eps: self.config.norm_eps })
     }
 
-    /// Layers with the same settings share a table of angles.
-    pub fn rope(&mut self, config: &RopeConfig) -> Rope {
+    /// A norm with the config's epsilon, and no weights.
+    pub fn unweighted_norm(&mut self, len: usize) -> Norm {
+        Norm { weight: self.hold(None, len, 1.0), eps: self.config.norm_eps }
+    }
+
+    /// For heads of `head_dim` values. Layers with the same settings share a table of angles.
+    pub fn rope(&mut self, config: &RopeConfig, head_dim: usize) -> Rope {
         let ropes = &mut self.parts.ropes;
         let table = ropes.iter().position(|known| known == config).unwrap_or_else(|| {
             ropes.push(config.clone());
             ropes.len() - 1
         });
-        Rope { table, pairing: config.pairing }
+        Rope { table, pairing: config.pairing, head_dim }
     }
 
     pub fn mixture(&mut self, experts: Experts) -> Mixture {

@@ -6,8 +6,8 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use super::layers::{Experts, route};
-use super::pass::{BUFFERS, Buffer, EXPERT, INTERMEDIATE, Norm, Pass, RESIDUAL};
+use super::layers::{Experts, ROUTER_LOGITS, SHARED_LOGIT, route, sigmoid};
+use super::pass::{BUFFERS, Buffer, EXPERT, Norm, Pass, RESIDUAL};
 use super::predictor::Predictor;
 use super::run::Run;
 use queuellm_backend::Backend;
@@ -15,10 +15,9 @@ use queuellm_base::error::Result;
 use queuellm_io::Demand;
 
 /// How many results may wait for their turn, and the most rows in one. An expert with more rows
-/// belongs to a wide pass, in which the disk is many experts ahead or is the limit anyway.
+/// belongs to a large pass, in which the disk is many experts ahead or is the limit anyway.
 pub const EARLY_EXPERTS: usize = 7;
 pub const EARLY_ROWS: usize = 4;
-pub const ROUTER_LOGITS: Buffer = INTERMEDIATE[0];
 
 /// Those results' buffers follow the named ones.
 fn early_buffer(place: usize) -> Buffer {
@@ -29,6 +28,8 @@ pub struct MixtureState {
     pub experts: Rc<Experts>,
     /// Joins the scores for choosing. Routing is done on the host, so it stays there.
     pub bias: Vec<f32>,
+    /// A factor for each expert's weight, or none.
+    pub scales: Vec<f32>,
     /// The norm before the router, if the layer before can predict this one's choices.
     pub predicted_through: Option<Norm>,
     pub predictor: RefCell<Predictor>,
@@ -42,18 +43,19 @@ struct Share {
 }
 
 impl<B: Backend> Run<'_, '_, B> {
-    /// Adds the result for `x` to the residual. Mixtures are numbered as in the read plan.
-    pub fn run_mixture(&mut self, x: Buffer, mixture: usize) -> Result<()> {
+    /// [`Pass::experts`]. Mixtures are numbered as in the read plan.
+    pub fn run_mixture(&mut self, [routed_by, x, out]: [Buffer; 3], mixture: usize) -> Result<()> {
         let model = self.model;
-        let MixtureState { experts, bias, predictor, .. } = &model.mixtures[mixture];
+        let MixtureState { experts, bias, scales, predictor, .. } = &model.mixtures[mixture];
         let (config, rows) = (&experts.config, self.work.rows);
 
-        self.project(x, &[(experts.router, ROUTER_LOGITS)])?;
+        experts.score(self, routed_by)?;
         let mut shares = vec![Share::default(); config.count];
         for (row, logits) in self.download(ROUTER_LOGITS)?.chunks(config.count).enumerate() {
             for pick in route(config, logits, bias) {
                 shares[pick.expert].rows.push(row);
-                shares[pick.expert].weights.push(pick.weight);
+                let scale = scales.get(pick.expert).unwrap_or(&1.0);
+                shares[pick.expert].weights.push(pick.weight * scale);
             }
         }
         let demand = |(expert, share): (usize, &Share)| Demand { expert, rows: share.rows.len() };
@@ -64,19 +66,40 @@ impl<B: Backend> Run<'_, '_, B> {
         // From here on, the disk is at work.
         let chose = |row, expert: usize| shares[expert].rows.binary_search(&row).is_ok();
         predictor.borrow_mut().learn(chose);
-        if let Some(shared) = experts.shared {
-            self.gather(x, &Vec::from_iter(0..rows), EXPERT);
-            shared.forward(self, EXPERT)?;
-            self.add(RESIDUAL, EXPERT);
+        if out != RESIDUAL {
+            let (hidden, staging) = (model.config.hidden, &mut self.work.staging);
+            staging.clear();
+            staging.resize(rows * hidden, 0.0);
+            model.backend.upload(staging, hidden, self.work.buffers[out.0].get_mut());
         }
+        self.add_shared(experts, x, out)?;
         self.predict(mixture + 1)?;
-        self.add_routed(x, mixture, &demands, &shares)
+        self.add_routed([x, out], mixture, &demands, &shares)
+    }
+
+    fn add_shared(&mut self, experts: &Experts, x: Buffer, out: Buffer) -> Result<()> {
+        let Some(shared) = experts.shared else { return Ok(()) };
+        let rows = Vec::from_iter(0..self.work.rows);
+        let weights = match experts.shared_gate {
+            Some(_) => Some(Vec::from_iter(self.download(SHARED_LOGIT)?.iter().map(sigmoid))),
+            None => None,
+        };
+        self.gather(x, &rows, EXPERT);
+        shared.forward(self, EXPERT)?;
+        match weights {
+            Some(weights) => {
+                let (out, result) = (&mut self.write(out), &self.read(EXPERT));
+                self.model.backend.scatter_add(out, result, &rows, &weights);
+            }
+            None => self.add(out, EXPERT),
+        }
+        Ok(())
     }
 
     /// Routes the residual as it is now, a layer early, so that reading may begin.
     fn predict(&mut self, mixture: usize) -> Result<()> {
         let model = self.model;
-        let Some(MixtureState { experts, bias, predicted_through: Some(norm), predictor }) =
+        let Some(MixtureState { experts, bias, predicted_through: Some(norm), predictor, .. }) =
             model.mixtures.get(mixture).filter(|_| model.bands.lacks_experts(mixture))
         else {
             return Ok(());
@@ -84,6 +107,7 @@ impl<B: Backend> Run<'_, '_, B> {
         self.norm(RESIDUAL, *norm, EXPERT);
         // A router that is not in memory is among weights that keep the disk busy anyway.
         if self.project_if_resident(EXPERT, experts.router, ROUTER_LOGITS)? {
+            experts.router_bias.into_iter().for_each(|bias| self.add_bias(ROUTER_LOGITS, bias));
             let config = &experts.config;
             let logits = self.download(ROUTER_LOGITS)?.chunks(config.count);
             let rows = logits.map(|logits| route(config, logits, bias));
@@ -97,7 +121,7 @@ impl<B: Backend> Run<'_, '_, B> {
     /// wait for their turn to be added.
     fn add_routed(
         &mut self,
-        x: Buffer,
+        [x, sum]: [Buffer; 2],
         mixture: usize,
         demands: &[Demand],
         shares: &[Share],
@@ -105,7 +129,7 @@ impl<B: Backend> Run<'_, '_, B> {
         let model = self.model;
         let compute = |run: &mut Self, expert: usize, out: Buffer| {
             run.gather(x, &shares[expert].rows, out);
-            model.mixtures[mixture].experts.routed[expert].forward(run, out)
+            model.mixtures[mixture].experts.routed.forward(run, expert, out)
         };
         let is_in = |expert| model.bands.has_expert(mixture, expert);
         // Whose result each early buffer holds.
@@ -129,7 +153,7 @@ impl<B: Backend> Run<'_, '_, B> {
                 EXPERT
             };
             let Share { rows, weights } = &shares[expert];
-            model.backend.scatter_add(&mut self.write(RESIDUAL), &self.read(result), rows, weights);
+            model.backend.scatter_add(&mut self.write(sum), &self.read(result), rows, weights);
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 //! The same code runs twice over. A [dry run](super::dry_run) follows only the widths, and so learns
 //! the size of each buffer, the order of reading and each layer's cache. A [run](super::run) computes.
 
-use queuellm_backend::{AttentionShape, HeadPart, HeadProduct};
+use queuellm_backend::{Activation, AttentionShape, HeadPart, HeadProduct};
 use queuellm_base::error::Result;
 use queuellm_formats::RopePairing;
 
@@ -29,7 +29,7 @@ pub(crate) const BUFFERS: usize = 8;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Weight(pub(crate) usize);
 
-/// A norm's weights, or a bias.
+/// A norm's weights, a bias, or a stack of biases with a row for each expert.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Vector(pub(crate) usize);
 
@@ -45,6 +45,8 @@ pub struct Norm {
 pub struct Rope {
     pub(crate) table: usize,
     pub(crate) pairing: RopePairing,
+    /// The table turns the first values of each head that is so wide.
+    pub(crate) head_dim: usize,
 }
 
 /// A layer's router and experts.
@@ -69,16 +71,39 @@ pub trait Pass {
     /// Rotates every head of `x` by its row's position.
     fn rope(&mut self, x: Buffer, rope: Rope);
     /// Stores the keys and values in the layer's cache, and attends. A layer does this once.
-    fn attend(&mut self, shape: AttentionShape, qkv: [Buffer; 3], out: Buffer) -> Result<()>;
-    /// `gate = silu(gate) * up`.
-    fn swiglu(&mut self, gate: Buffer, up: Buffer);
+    /// `sinks` has a score for each head, which joins its softmax and has no value.
+    fn attend(
+        &mut self,
+        shape: AttentionShape,
+        qkv: [Buffer; 3],
+        sinks: Option<Vector>,
+        out: Buffer,
+    ) -> Result<()>;
+    /// `x = activation(x) * up`, or with no `up` just `activation(x)`.
+    fn gate(&mut self, x: Buffer, activation: Activation, up: Option<Buffer>);
+    /// Multiplies every row of `x` by the vector, value by value.
+    fn multiply(&mut self, x: Buffer, factors: Vector);
     /// `x += y`.
     fn add(&mut self, x: Buffer, y: Buffer);
     /// `x += scale * y`.
     fn add_scaled(&mut self, x: Buffer, y: Buffer, scale: f32);
     fn add_bias(&mut self, x: Buffer, bias: Vector);
+    /// Adds one row of a stack to every row of `x`. It overwrites `scratch`.
+    fn add_stacked_bias(&mut self, x: Buffer, stack: Vector, row: usize, scratch: Buffer);
+    /// Routes each row by `routed_by`, and gives its experts the same row of `x`. Their weighted sum
+    /// is added to `out` if that is [`RESIDUAL`], and otherwise replaces it. `out` may be `routed_by`.
+    fn experts(
+        &mut self,
+        routed_by: Buffer,
+        x: Buffer,
+        mixture: Mixture,
+        out: Buffer,
+    ) -> Result<()>;
+
     /// Routes each row of `x`, and adds its experts' results to [`RESIDUAL`].
-    fn add_experts(&mut self, x: Buffer, mixture: Mixture) -> Result<()>;
+    fn add_experts(&mut self, x: Buffer, mixture: Mixture) -> Result<()> {
+        self.experts(x, x, mixture, RESIDUAL)
+    }
 }
 
 /// One step of the forward pass, with the weights that it needs.

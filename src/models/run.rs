@@ -4,7 +4,7 @@ use std::cell::{Ref, RefMut};
 
 use super::pass::{Buffer, Mixture, Norm, Pass, Rope, Vector, Weight};
 use super::{Model, Workspace};
-use queuellm_backend::{AttentionShape, Backend, Band, HeadPart, HeadProduct};
+use queuellm_backend::{Activation, AttentionShape, Backend, Band, HeadPart, HeadProduct};
 use queuellm_base::error::Result;
 use queuellm_cache::Attending;
 use queuellm_io::Matrix;
@@ -96,20 +96,33 @@ impl<B: Backend> Pass for Run<'_, '_, B> {
         self.model.backend.copy_heads(&self.read(x), from, to, &mut self.write(out));
     }
 
-    fn rope(&mut self, x: Buffer, Rope { table, pairing }: Rope) {
-        self.model.backend.rope(&mut self.write(x), &self.work.angles[table], pairing);
+    fn rope(&mut self, x: Buffer, Rope { table, pairing, head_dim }: Rope) {
+        self.model.backend.rope(&mut self.write(x), &self.work.angles[table], head_dim, pairing);
     }
 
-    fn attend(&mut self, shape: AttentionShape, qkv: [Buffer; 3], out: Buffer) -> Result<()> {
+    fn attend(
+        &mut self,
+        shape: AttentionShape,
+        qkv: [Buffer; 3],
+        sinks: Option<Vector>,
+        out: Buffer,
+    ) -> Result<()> {
         let Workspace { buffers, softmax, .. } = self.work;
         let shape = AttentionShape { kv_type: self.model.kv.shape.kv_type, ..shape };
         let [q, k, v] = qkv.map(|buffer| buffers[buffer.0].borrow());
         let caches = self.caches.as_mut().expect("only a layer attends");
-        caches.attend(shape, [&q, &k, &v], softmax, &mut buffers[out.0].borrow_mut())
+        let sinks = sinks.map(|sinks| &self.model.vectors[sinks.0]);
+        caches.attend(shape, [&q, &k, &v], sinks, softmax, &mut buffers[out.0].borrow_mut())
     }
 
-    fn swiglu(&mut self, gate: Buffer, up: Buffer) {
-        self.model.backend.swiglu(&mut self.write(gate), &self.read(up));
+    fn gate(&mut self, x: Buffer, activation: Activation, up: Option<Buffer>) {
+        let up = up.map(|up| self.read(up));
+        self.model.backend.gate(&mut self.write(x), activation, up.as_deref());
+    }
+
+    fn multiply(&mut self, x: Buffer, factors: Vector) {
+        let factors = Some(&self.model.vectors[factors.0]);
+        self.model.backend.gate(&mut self.write(x), Activation::Identity, factors);
     }
 
     fn add(&mut self, x: Buffer, y: Buffer) {
@@ -125,7 +138,18 @@ impl<B: Backend> Pass for Run<'_, '_, B> {
         self.model.backend.add(&mut self.write(x), &self.model.vectors[bias.0]);
     }
 
-    fn add_experts(&mut self, x: Buffer, mixture: Mixture) -> Result<()> {
-        self.run_mixture(x, mixture.0)
+    fn add_stacked_bias(&mut self, x: Buffer, stack: Vector, row: usize, scratch: Buffer) {
+        self.model.backend.gather(&self.model.vectors[stack.0], &[row], &mut self.write(scratch));
+        self.add(x, scratch);
+    }
+
+    fn experts(
+        &mut self,
+        routed_by: Buffer,
+        x: Buffer,
+        mixture: Mixture,
+        out: Buffer,
+    ) -> Result<()> {
+        self.run_mixture([routed_by, x, out], mixture.0)
     }
 }

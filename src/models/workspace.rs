@@ -1,12 +1,14 @@
 //! The activations of a pass, and what they cost.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use super::dry_run::Trace;
+use super::layers::Experts;
 use super::loader::Parts;
 use super::mixture::{EARLY_EXPERTS, EARLY_ROWS};
 use super::pass::{BUFFERS, EXPERT, LOGITS, RESIDUAL};
-use queuellm_backend::{Backend, CARRY};
+use queuellm_backend::{Backend, SOFTMAX_STATE};
 use queuellm_base::error::Result;
 use queuellm_base::memory::Region;
 
@@ -50,14 +52,21 @@ impl Widths {
     pub(crate) fn of(trace: &Trace, parts: &Parts) -> Self {
         /// An expert's id and weight, in lists that grow by doubling.
         const ROUTE_VALUES: usize = 8;
+        let routes = |experts: &Rc<Experts>| {
+            (experts.config.used + usize::from(experts.shared_gate.is_some())) * ROUTE_VALUES
+        };
         let routers = || parts.mixtures.iter().map(|experts| experts.config);
         Self {
             buffers: trace.widest,
             operand: trace.operand,
-            softmax: trace.attention.iter().map(|shape| shape.heads * CARRY).fold(0, usize::max),
+            softmax: trace
+                .attention
+                .iter()
+                .map(|shape| shape.heads * SOFTMAX_STATE)
+                .fold(0, usize::max),
             angles: parts.ropes.iter().map(|rope| rope.dims).fold(0, usize::max),
             rope_tables: parts.ropes.len(),
-            routes: routers().map(|router| router.used * ROUTE_VALUES).fold(0, usize::max),
+            routes: parts.mixtures.iter().map(routes).fold(0, usize::max),
             scores: routers().map(|router| router.count).fold(0, usize::max),
         }
     }

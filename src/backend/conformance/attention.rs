@@ -6,8 +6,8 @@ use half::f16;
 
 use super::{Random, assert_close, assert_same_bits, dot, download, upload};
 use crate::{
-    AttentionShape, Backend, CARRY, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SPAN_PAGES, Segment,
-    Span,
+    AttentionShape, Backend, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SOFTMAX_STATE, SPAN_PAGES,
+    Segment, Span,
 };
 
 pub fn shapes() -> [AttentionShape; 7] {
@@ -40,10 +40,10 @@ pub struct Cache<'a, B: Backend> {
 
 impl<'a, B: Backend> Cache<'a, B> {
     pub fn new(backend: &'a B, shape: AttentionShape) -> Self {
-        Self::with_room(backend, shape, 256)
+        Self::with_slots(backend, shape, 256)
     }
 
-    fn with_room(backend: &'a B, shape: AttentionShape, slots: usize) -> Self {
+    fn with_slots(backend: &'a B, shape: AttentionShape, slots: usize) -> Self {
         let pages =
             (0..slots.div_ceil(PAGE_SLOTS)).map(|_| backend.new_page(shape).unwrap()).collect();
         Self { backend, shape, pages }
@@ -78,12 +78,13 @@ impl<'a, B: Backend> Cache<'a, B> {
     }
 }
 
-/// Some rows on the device, with room for their results.
+/// Some rows on the device, with memory for their results.
 struct Pass<'a, B: Backend> {
     backend: &'a B,
     shape: AttentionShape,
     qkv: [B::Rows; 3],
-    carry: B::Rows,
+    sinks: Option<B::Rows>,
+    state: B::Rows,
     out: B::Rows,
 }
 
@@ -94,11 +95,11 @@ impl<'a, B: Backend> Pass<'a, B> {
             upload(backend, &values, tokens[0][part].len())
         });
         // Whatever these hold at first must not matter.
-        let [carry, out] = [CARRY, shape.value_dim()].map(|width| {
+        let [state, out] = [SOFTMAX_STATE, shape.value_dim()].map(|width| {
             let cols = shape.heads * width;
             upload(backend, &vec![f32::NAN; tokens.len() * cols], cols)
         });
-        Self { backend, shape, qkv, carry, out }
+        Self { backend, shape, qkv, sinks: None, state, out }
     }
 
     fn store(&self, sequences: &mut [(&Segment, usize, &mut [B::Page])]) {
@@ -106,7 +107,8 @@ impl<'a, B: Backend> Pass<'a, B> {
     }
 
     fn attend(&mut self, spans: &[Span<'_, B>]) {
-        self.backend.attend(self.shape, &self.qkv[0], spans, &mut self.carry, &mut self.out);
+        let (q, sinks) = (&self.qkv[0], self.sinks.as_ref());
+        self.backend.attend(self.shape, q, sinks, spans, &mut self.state, &mut self.out);
     }
 }
 
@@ -155,12 +157,16 @@ pub fn rounded(kv_type: KvType, values: &[f32]) -> Vec<f32> {
 
 /// What the last of `tokens` gets.
 fn reference(shape: AttentionShape, tokens: &[Token]) -> Vec<f64> {
+    reference_with_sinks(shape, tokens, &vec![f32::NEG_INFINITY; shape.heads])
+}
+
+fn reference_with_sinks(shape: AttentionShape, tokens: &[Token], sinks: &[f32]) -> Vec<f64> {
     let seen = &tokens[shape.window.map_or(0, |window| tokens.len().saturating_sub(window))..];
     let mut out = Vec::new();
     for (head, query) in tokens[tokens.len() - 1][0].chunks(shape.head_dim).enumerate() {
         let start = head / (shape.heads / shape.kv_heads) * shape.head_dim;
         let stored = |part: &[f32]| rounded(shape.kv_type, &part[start..][..shape.head_dim]);
-        let (mut sums, mut total) = (vec![0.0; shape.value_dim()], 0.0);
+        let (mut sums, mut total) = (vec![0.0; shape.value_dim()], f64::from(sinks[head]).exp());
         for [_, key, value] in seen {
             let weight = (dot(query, &stored(key)) * f64::from(shape.scale)).exp();
             let value = stored(if shape.latent.is_some() { key } else { value });
@@ -185,6 +191,35 @@ pub fn attention_matches_f64(backend: &impl Backend) {
             let (expected, what) = (reference(shape, &tokens[..=row]), format!("{shape:?}, {row}"));
             assert_close(rows(shape, &out, row..row + 1), &expected, 1e-5, &what);
         }
+    }
+}
+
+pub fn a_sink_joins_the_softmax_once<B: Backend>(backend: &B) {
+    const COMMITTED: usize = 130;
+    // The last two positions, and then two siblings.
+    let segment =
+        Segment { rows: 0..4, first_slot: 128, committed: COMMITTED, parents: vec![129; 2] };
+    let random = &mut Random::new(9);
+    for shape in shapes() {
+        let (tokens, mut cache) = (tokens(shape, 132, random), Cache::new(backend, shape));
+        // Some are far above every score, and some far below.
+        let sinks = Vec::from_iter(random.floats(shape.heads).iter().map(|x| 4.0 + 9.0 * x));
+        cache.fill(&tokens[..128]);
+        let new_pass = || Pass {
+            sinks: Some(upload(backend, &sinks, shape.heads)),
+            ..Pass::new(backend, shape, &tokens[128..])
+        };
+        let (mut whole, mut cut) = (new_pass(), new_pass());
+        whole.store(&mut [(&segment, 0, &mut cache.pages)]);
+        let pages = held::<B>(&cache.pages[..5]);
+        whole.attend(&[span(&segment, &pages, 0, 0..5)]);
+        for run in [0..2, 2..4, 4..5] {
+            cut.attend(&[span(&segment, &pages, 0, run)]);
+        }
+        let (out, what) = (download(backend, whole.out), format!("{shape:?}"));
+        let expected = [129, 130, 131].map(|n| reference_with_sinks(shape, &tokens[..n], &sinks));
+        assert_close(rows(shape, &out, 0..3), &expected.concat(), 1e-5, &what);
+        assert_same_bits(&download(backend, cut.out), &out, &what);
     }
 }
 
@@ -336,7 +371,7 @@ pub fn a_long_context_attends_as_its_blocks_do<B: Backend>(backend: &B) {
     let segment = Segment { rows: 0..2, first_slot: COMMITTED, committed: COMMITTED, parents };
     for shape in [AttentionShape::new(3, 3, 8), AttentionShape::new(7, 7, 2)] {
         let tokens = tokens(shape, COMMITTED + 2, &mut Random::new(8));
-        let mut cache = Cache::with_room(backend, shape, tokens.len());
+        let mut cache = Cache::with_slots(backend, shape, tokens.len());
         cache.fill(&tokens[..COMMITTED]);
         let whole = cache.grow(COMMITTED, COMMITTED, &segment.parents, &tokens[COMMITTED..]);
         assert_close(

@@ -1,10 +1,19 @@
 //! Checks of the operations that work a row at a time.
 
 use super::{Random, assert_close, assert_same_bits, dot, download, upload};
-use crate::Backend;
+use crate::{Activation, Backend};
 use queuellm_formats::RopePairing;
 
 const WIDTHS: [usize; 4] = [1, 7, 50, 577];
+/// The limits are low enough to matter for values from -1 to 1.
+pub const ACTIVATIONS: [Activation; 6] = [
+    Activation::Identity,
+    Activation::Silu,
+    Activation::GeluTanh,
+    Activation::Sigmoid,
+    Activation::ClampedSwiglu { limit: 0.7, sharpness: 1.702 },
+    Activation::SoftCap(1.5),
+];
 
 pub fn rms_norm(backend: &impl Backend, x: &[f32], weight: &[f32]) -> Vec<f32> {
     let (cols, mut out) = (weight.len(), backend.new_rows(x.len()).unwrap());
@@ -12,10 +21,20 @@ pub fn rms_norm(backend: &impl Backend, x: &[f32], weight: &[f32]) -> Vec<f32> {
     download(backend, out)
 }
 
-pub fn swiglu(backend: &impl Backend, gate: &[f32], up: &[f32], cols: usize) -> Vec<f32> {
-    let mut gate = upload(backend, gate, cols);
-    backend.swiglu(&mut gate, &upload(backend, up, cols));
-    download(backend, gate)
+fn gate(
+    backend: &impl Backend,
+    x: &[f32],
+    activation: Activation,
+    up: Option<&[f32]>,
+    cols: usize,
+) -> Vec<f32> {
+    let mut x = upload(backend, x, cols);
+    backend.gate(&mut x, activation, up.map(|up| upload(backend, up, cols)).as_ref());
+    download(backend, x)
+}
+
+pub fn swiglu(backend: &impl Backend, x: &[f32], up: &[f32], cols: usize) -> Vec<f32> {
+    gate(backend, x, Activation::Silu, Some(up), cols)
 }
 
 /// Rotates rows of three heads.
@@ -27,7 +46,7 @@ pub fn rope(
     pairing: RopePairing,
 ) -> Vec<f32> {
     let mut x = upload(backend, x, 3 * head_dim);
-    backend.rope(&mut x, &upload(backend, angles, head_dim), pairing);
+    backend.rope(&mut x, &upload(backend, angles, head_dim), head_dim, pairing);
     download(backend, x)
 }
 
@@ -65,14 +84,55 @@ pub fn rope_matches_f64(backend: &impl Backend) {
     }
 }
 
-pub fn swiglu_matches_f64(backend: &impl Backend) {
+pub fn a_partial_rope_leaves_the_rest_of_each_head(backend: &impl Backend) {
+    let mut random = Random::new(8);
+    for pairing in [RopePairing::Halves, RopePairing::Adjacent] {
+        for (dims, head_dim) in [(2, 3), (6, 22), (64, 192)] {
+            let (mut expected, angles) = (random.floats(2 * 3 * head_dim), random.floats(2 * dims));
+            let mut x = upload(backend, &expected, 3 * head_dim);
+            backend.rope(&mut x, &upload(backend, &angles, dims), head_dim, pairing);
+            let parts = expected.chunks(head_dim).flat_map(|head| &head[..dims]).copied();
+            let rotated = rope(backend, &Vec::from_iter(parts), &angles, dims, pairing);
+            for (head, rotated) in expected.chunks_mut(head_dim).zip(rotated.chunks(dims)) {
+                head[..dims].copy_from_slice(rotated);
+            }
+            assert_same_bits(&download(backend, x), &expected, "partial rope");
+        }
+    }
+}
+
+fn gated_in_f64(activation: Activation, x: f64, up: f64) -> f64 {
+    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+    match activation {
+        Activation::Identity => x * up,
+        Activation::Silu => x * sigmoid(x) * up,
+        Activation::GeluTanh => {
+            let inner = std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3));
+            0.5 * x * (1.0 + inner.tanh()) * up
+        }
+        Activation::Sigmoid => sigmoid(x) * up,
+        Activation::ClampedSwiglu { limit, sharpness } => {
+            let (limit, x) = (f64::from(limit), x.min(limit.into()));
+            x * sigmoid(f64::from(sharpness) * x) * (up.clamp(-limit, limit) + 1.0)
+        }
+        Activation::SoftCap(cap) => f64::from(cap) * (x / f64::from(cap)).tanh() * up,
+    }
+}
+
+pub fn every_activation_matches_f64(backend: &impl Backend) {
     let mut random = Random::new(3);
     for (cols, size) in WIDTHS.into_iter().zip([1e4, 200.0, 1.0, 20.0]) {
-        let gate: Vec<_> = random.floats(3 * cols).iter().map(|x| x * size).collect();
-        let up = random.floats(3 * cols);
-        let silu = gate.iter().map(|&x| f64::from(x) / (1.0 + f64::from(-x).exp()));
-        let expected: Vec<_> = silu.zip(&up).map(|(silu, &up)| silu * f64::from(up)).collect();
-        assert_close(&swiglu(backend, &gate, &up, cols), &expected, 5e-7, "swiglu");
+        let x: Vec<_> = random.floats(3 * cols).iter().map(|x| x * size).collect();
+        let ups = random.floats(3 * cols);
+        for up in [Some(&ups[..]), Some(&ups[..cols]), None] {
+            for activation in ACTIVATIONS {
+                let factors = up.unwrap_or(&[1.0]).iter().cycle();
+                let gated = |(&x, &up): (&f32, &f32)| gated_in_f64(activation, x.into(), up.into());
+                let expected: Vec<_> = x.iter().zip(factors).map(gated).collect();
+                let actual = gate(backend, &x, activation, up, cols);
+                assert_close(&actual, &expected, 5e-7, &format!("{activation:?}"));
+            }
+        }
     }
 }
 
@@ -120,11 +180,9 @@ pub fn rowwise_results_do_not_depend_on_other_rows(backend: &impl Backend) {
     let (x, y) = (random.floats(rows * cols), random.floats(rows * cols));
     let results = |first: usize| {
         let (x, angles) = (&x[first * cols..], &y[first * 86..rows * 86]);
-        [
-            rms_norm(backend, x, &y[..cols]),
-            swiglu(backend, x, &y[first * cols..], cols),
-            rope(backend, x, angles, 86, RopePairing::Adjacent),
-        ]
+        let gated = ACTIVATIONS.map(|it| gate(backend, x, it, Some(&y[first * cols..]), cols));
+        let normed = rms_norm(backend, x, &y[..cols]);
+        [&gated[..], &[normed, rope(backend, x, angles, 86, RopePairing::Adjacent)]].concat()
     };
     for (alone, together) in results(rows - 1).iter().zip(results(0)) {
         assert_same_bits(alone, &together[(rows - 1) * cols..], "the last row");

@@ -36,7 +36,7 @@ pub fn quick<B: Backend>(backend: &B) -> Result<()> {
         products::small_products_match_f64,
         rowwise::rms_norm_matches_f64,
         rowwise::rope_matches_f64,
-        rowwise::swiglu_matches_f64,
+        rowwise::every_activation_matches_f64,
         rowwise::add_and_gather_are_exact,
         rowwise::scatter_add_is_exact,
         heads::copy_heads_is_exact,

@@ -22,7 +22,9 @@ use pool::Pool;
 use product::Operand;
 use storage::Rows;
 
-use super::{AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, Segment, Span};
+use super::{
+    Activation, AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, Segment, Span,
+};
 use queuellm_base::error::Result;
 use queuellm_base::memory::{Arena, Region};
 use queuellm_formats::{RopePairing, WeightType};
@@ -128,8 +130,8 @@ impl Backend for Cpu {
         with_simd!(s = self.isa, rowwise::copy_heads(s, &self.pool, x, from, to, out));
     }
 
-    fn rope(&self, x: &mut Rows, angles: &Rows, pairing: RopePairing) {
-        with_simd!(s = self.isa, rowwise::rope(s, &self.pool, x, angles, pairing));
+    fn rope(&self, x: &mut Rows, angles: &Rows, head_dim: usize, pairing: RopePairing) {
+        with_simd!(s = self.isa, rowwise::rope(s, &self.pool, x, angles, head_dim, pairing));
     }
 
     fn store(
@@ -145,11 +147,15 @@ impl Backend for Cpu {
         &self,
         shape: AttentionShape,
         q: &Rows,
+        sinks: Option<&Rows>,
         spans: &[Span<'_, Self>],
-        carry: &mut Rows,
+        state: &mut Rows,
         out: &mut Rows,
     ) {
-        with_simd!(s = self.isa, attention::attend(s, &self.pool, shape, q, spans, carry, out));
+        with_simd!(
+            s = self.isa,
+            attention::attend(s, &self.pool, shape, (q, sinks), spans, state, out)
+        );
     }
 
     fn move_slots(&self, shape: AttentionShape, pages: &mut [Page], moves: &[(usize, usize)]) {
@@ -170,8 +176,8 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn swiglu(&self, gate: &mut Rows, up: &Rows) {
-        with_simd!(s = self.isa, rowwise::swiglu(s, &self.pool, gate, up));
+    fn gate(&self, x: &mut Rows, activation: Activation, up: Option<&Rows>) {
+        with_simd!(s = self.isa, rowwise::gate(s, &self.pool, x, activation, up));
     }
 
     fn add(&self, x: &mut Rows, y: &Rows) {

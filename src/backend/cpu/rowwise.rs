@@ -3,7 +3,8 @@
 use super::pool::Pool;
 use super::simd::Simd;
 use super::storage::Rows;
-use crate::HeadPart;
+use crate::activation::GELU;
+use crate::{Activation, HeadPart};
 use queuellm_formats::RopePairing;
 
 /// Calls `work`, an `#[inline(always)]` closure, on every row of `out` and its number.
@@ -43,8 +44,15 @@ pub fn rms_norm<S: Simd>(s: S, pool: &Pool, x: &Rows, weight: &Rows, eps: f32, o
     );
 }
 
-pub fn rope<S: Simd>(s: S, pool: &Pool, x: &mut Rows, angles: &Rows, pairing: RopePairing) {
-    assert!(x.rows == angles.rows && x.cols.is_multiple_of(angles.cols));
+pub fn rope<S: Simd>(
+    s: S,
+    pool: &Pool,
+    x: &mut Rows,
+    angles: &Rows,
+    head_dim: usize,
+    pairing: RopePairing,
+) {
+    assert!(x.rows == angles.rows && x.cols.is_multiple_of(head_dim) && angles.cols <= head_dim);
     let pairs = angles.cols / 2;
     each_row(
         s,
@@ -53,7 +61,8 @@ pub fn rope<S: Simd>(s: S, pool: &Pool, x: &mut Rows, angles: &Rows, pairing: Ro
         #[inline(always)]
         |row, x| {
             let (cos, sin) = angles.row(row).split_at(pairs);
-            for head in x.chunks_exact_mut(2 * pairs) {
+            for head in x.chunks_exact_mut(head_dim) {
+                let head = &mut head[..2 * pairs];
                 match pairing {
                     RopePairing::Halves => {
                         let (a, b) = head.split_at_mut(pairs);
@@ -74,21 +83,53 @@ pub fn rope<S: Simd>(s: S, pool: &Pool, x: &mut Rows, angles: &Rows, pairing: Ro
     );
 }
 
-pub fn swiglu<S: Simd>(s: S, pool: &Pool, gate: &mut Rows, up: &Rows) {
-    assert_eq!((gate.rows, gate.cols), (up.rows, up.cols));
+pub fn gate<S: Simd>(s: S, pool: &Pool, x: &mut Rows, activation: Activation, up: Option<&Rows>) {
+    assert!(up.is_none_or(|up| x.cols == up.cols && (x.rows == up.rows || up.rows == 1)));
     each_row(
         s,
         pool,
-        gate,
+        x,
         #[inline(always)]
-        |row, gate| {
-            for (gate, up) in gate.chunks_mut(S::LANES).zip(up.row(row).chunks(S::LANES)) {
-                let x = s.load_some(gate);
-                let silu = s.div(x, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), x))));
-                s.store_some(s.mul(silu, s.load_some(up)), gate);
+        |row, x| {
+            let mut ups = up.map(|up| up.row(row % up.rows).chunks(S::LANES));
+            for x in x.chunks_mut(S::LANES) {
+                let up = match ups.as_mut().and_then(Iterator::next) {
+                    Some(up) => s.load_some(up),
+                    None => s.splat(1.0),
+                };
+                s.store_some(gated(s, activation, s.load_some(x), up), x);
             }
         },
     );
+}
+
+#[inline(always)]
+fn gated<S: Simd>(s: S, activation: Activation, x: S::Floats, mut up: S::Floats) -> S::Floats {
+    let activated = match activation {
+        Activation::Identity => x,
+        Activation::Silu => times_sigmoid(s, x, x),
+        Activation::GeluTanh => {
+            let slope = s.mul_add(s.mul(x, x), s.splat(GELU[1]), s.splat(GELU[0]));
+            times_sigmoid(s, x, s.mul(x, slope))
+        }
+        Activation::Sigmoid => times_sigmoid(s, s.splat(1.0), x),
+        Activation::ClampedSwiglu { limit, sharpness } => {
+            up = s.add(s.max(s.splat(-limit), s.min(s.splat(limit), up)), s.splat(1.0));
+            let x = s.min(s.splat(limit), x);
+            times_sigmoid(s, x, s.mul(x, s.splat(sharpness)))
+        }
+        // `tanh(y)` is `2 * sigmoid(2y) - 1`.
+        Activation::SoftCap(cap) => {
+            let logit = s.mul(x, s.splat(2.0 / cap));
+            s.sub(times_sigmoid(s, s.splat(2.0 * cap), logit), s.splat(cap))
+        }
+    };
+    s.mul(activated, up)
+}
+
+#[inline(always)]
+fn times_sigmoid<S: Simd>(s: S, x: S::Floats, logit: S::Floats) -> S::Floats {
+    s.div(x, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), logit))))
 }
 
 pub fn add<S: Simd>(s: S, pool: &Pool, x: &mut Rows, y: &Rows) {
@@ -141,6 +182,12 @@ pub fn copy_heads<S: Simd>(
     let heads = from.heads_in(x.cols);
     out.reshape(x.rows, heads * to.stride);
     each_row(s, pool, out, |row, out| {
+        // A call to copy one value would cost far more than the copy.
+        if from.len == 1 {
+            let values = x.row(row)[from.start..].iter().step_by(from.stride);
+            let places = out[to.start..].iter_mut().step_by(to.stride);
+            return places.zip(values).for_each(|(place, value)| *place = *value);
+        }
         for head in 0..heads {
             out[to.of(head)].copy_from_slice(&x.row(row)[from.of(head)]);
         }

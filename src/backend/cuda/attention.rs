@@ -8,7 +8,7 @@ use super::driver::{Address, Grid};
 use super::kernels::{Attention, Moves, PageLayout, Store, WARP};
 use super::staging::address_words;
 use super::{Cuda, Rows};
-use crate::{AttentionShape, CARRY, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, Segment, Span};
+use crate::{AttentionShape, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SOFTMAX_STATE, Segment, Span};
 use queuellm_base::error::Result;
 
 /// A wider query would not fit in shared memory.
@@ -188,16 +188,18 @@ impl Cuda {
         &self,
         shape: AttentionShape,
         q: &Rows,
+        sinks: Option<&Rows>,
         spans: &[Span<'_, Self>],
-        [carry, out]: [&mut Rows; 2],
+        [state, out]: [&mut Rows; 2],
     ) -> Result<()> {
         assert_eq!(q.cols, shape.heads * shape.head_dim);
+        assert!(sinks.is_none_or(|sinks| sinks.cols == shape.heads));
         for span in spans {
             span.check(shape);
             assert!(span.segment.rows.end <= q.rows);
         }
         let out = out.reshape(q.rows, shape.heads * shape.value_dim());
-        let carry = carry.reshape(q.rows, shape.heads * CARRY);
+        let state = state.reshape(q.rows, shape.heads * SOFTMAX_STATE);
         let runs = saved_runs(spans, page_len(shape));
         let send = |start: Address| {
             let mut next = start;
@@ -208,7 +210,8 @@ impl Cuda {
             Ok(Table::new(shape, spans, start))
         };
         let len = runs.iter().map(|run| run.bytes.len()).sum();
-        let work = |table| self.attend_table(shape, &table, [q.address(), carry, out]);
+        let sinks = sinks.map_or(0, Rows::address);
+        let work = |table| self.attend_table(shape, &table, [q.address(), sinks, state, out]);
         self.ring.borrow_mut().receive(len, send, work)
     }
 
@@ -216,7 +219,7 @@ impl Cuda {
         &self,
         shape: AttentionShape,
         table: &Table,
-        [q, carry, out]: [Address; 3],
+        [q, sinks, state, out]: [Address; 4],
     ) -> Result<()> {
         let (kernels, layout) = (&self.kernels, PageLayout::of(shape));
         let group = shape.heads / shape.kv_heads;
@@ -238,7 +241,8 @@ impl Cuda {
         let pages = self.table(&table.words)?;
         let arguments = Attention {
             q,
-            carry,
+            sinks,
+            state,
             out,
             queries: pages + 4 * table.queries_start as u64,
             pages,
@@ -247,7 +251,7 @@ impl Cuda {
             heads: shape.heads as u32,
             kv_heads: shape.kv_heads as u32,
             value_dim: shape.value_dim() as u32,
-            carry_cols: CARRY as u32,
+            state_cols: SOFTMAX_STATE as u32,
             scale: shape.scale,
         };
         kernel.launch(&self.device, grid, arguments)

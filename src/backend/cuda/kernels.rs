@@ -68,7 +68,7 @@ macro_rules! kernels {
 kernels!(
     rms_norm(Norm),
     rope(Rotation),
-    swiglu(Update),
+    gate(Gating),
     add(Update),
     gather(Picking),
     scatter_add(Picking),
@@ -105,6 +105,7 @@ pub struct Rotation {
     pub angles: Address,
     pub cols: u32,
     pub head_dim: u32,
+    pub dims: u32,
     pub pair_stride: u32,
     pub partner: u32,
 }
@@ -115,6 +116,14 @@ pub struct Update {
     pub y: Address,
     pub cols: u32,
     pub y_stride: u32,
+}
+
+#[repr(C)]
+pub struct Gating {
+    pub rows: Update,
+    pub activation: u32,
+    pub limit: f32,
+    pub sharpness: f32,
 }
 
 #[repr(C)]
@@ -266,7 +275,8 @@ pub struct Moves {
 #[repr(C)]
 pub struct Attention {
     pub q: Address,
-    pub carry: Address,
+    pub sinks: Address,
+    pub state: Address,
     pub out: Address,
     pub queries: Address,
     pub pages: Address,
@@ -275,6 +285,6 @@ pub struct Attention {
     pub heads: u32,
     pub kv_heads: u32,
     pub value_dim: u32,
-    pub carry_cols: u32,
+    pub state_cols: u32,
     pub scale: f32,
 }

@@ -25,7 +25,9 @@ use ring::DeviceRing;
 use rows::Rows;
 use staging::Staging;
 
-use super::{AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, Segment, Span};
+use super::{
+    Activation, AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, Segment, Span,
+};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Arena, Bytes, MIB};
 use queuellm_formats::{RopePairing, WeightType};
@@ -211,8 +213,8 @@ impl Backend for Cuda {
         self.queue(|| self.copy_head_parts(x, from, to, out));
     }
 
-    fn rope(&self, x: &mut Rows, angles: &Rows, pairing: RopePairing) {
-        self.queue(|| self.rotate(x, angles, pairing));
+    fn rope(&self, x: &mut Rows, angles: &Rows, head_dim: usize, pairing: RopePairing) {
+        self.queue(|| self.rotate(x, angles, head_dim, pairing));
     }
 
     fn store(
@@ -228,11 +230,12 @@ impl Backend for Cuda {
         &self,
         shape: AttentionShape,
         q: &Rows,
+        sinks: Option<&Rows>,
         spans: &[Span<'_, Self>],
-        carry: &mut Rows,
+        state: &mut Rows,
         out: &mut Rows,
     ) {
-        self.queue(|| self.attend_spans(shape, q, spans, [carry, out]));
+        self.queue(|| self.attend_spans(shape, q, sinks, spans, [state, out]));
     }
 
     fn move_slots(&self, shape: AttentionShape, pages: &mut [Memory], moves: &[(usize, usize)]) {
@@ -253,12 +256,12 @@ impl Backend for Cuda {
         self.device.attempt(|| Ok(self.device.compute.write(saved, page.address)?))
     }
 
-    fn swiglu(&self, gate: &mut Rows, up: &Rows) {
-        self.queue(|| self.update(&self.kernels.swiglu, gate, up));
+    fn gate(&self, x: &mut Rows, activation: Activation, up: Option<&Rows>) {
+        self.queue(|| self.activate(x, activation, up));
     }
 
     fn add(&self, x: &mut Rows, y: &Rows) {
-        self.queue(|| self.update(&self.kernels.add, x, y));
+        self.queue(|| self.add_rows(x, y));
     }
 
     fn scatter_add(&self, x: &mut Rows, y: &Rows, rows: &[usize], weights: &[f32]) {

@@ -7,7 +7,8 @@ use super::Cuda;
 use super::buffer::HostMemory;
 use super::device::{Device, Memory};
 use super::driver::{Address, Grid};
-use super::kernels::{Kernel, Norm, Picking, Rotation, Update};
+use super::kernels::{Gating, Kernel, Norm, Picking, Rotation, Update};
+use crate::Activation;
 use queuellm_base::error::Result;
 use queuellm_base::memory::Region;
 use queuellm_formats::RopePairing;
@@ -36,6 +37,18 @@ impl Rows {
         );
         (self.rows, self.cols) = (rows, cols);
         self.address()
+    }
+
+    /// The arguments that combine `y`, or its only row, into these rows.
+    fn update(&self, y: Option<&Rows>) -> Update {
+        assert!(y.is_none_or(|y| self.cols == y.cols && (self.rows == y.rows || y.rows == 1)));
+        let y_stride = y.filter(|y| y.rows > 1).map_or(0, |y| y.cols as u32);
+        Update {
+            x: self.address(),
+            y: y.map_or(0, Rows::address),
+            cols: self.cols as u32,
+            y_stride,
+        }
     }
 
     pub fn download(&mut self, device: &Arc<Device>) -> Result<&[f32]> {
@@ -73,25 +86,48 @@ impl Cuda {
         self.kernels.rms_norm.launch(&self.device, grid, arguments)
     }
 
-    pub(super) fn rotate(&self, x: &mut Rows, angles: &Rows, pairing: RopePairing) -> Result<()> {
-        assert!(x.rows == angles.rows && x.cols.is_multiple_of(angles.cols));
-        let (cols, head_dim) = (x.cols as u32, angles.cols as u32);
+    pub(super) fn rotate(
+        &self,
+        x: &mut Rows,
+        angles: &Rows,
+        head_dim: usize,
+        pairing: RopePairing,
+    ) -> Result<()> {
+        assert!(
+            x.rows == angles.rows && x.cols.is_multiple_of(head_dim) && angles.cols <= head_dim
+        );
+        let grid = Grid::each_value(x.rows, x.cols / head_dim * angles.cols / 2);
+        let (cols, head_dim, dims) = (x.cols as u32, head_dim as u32, angles.cols as u32);
         let (pair_stride, partner) = match pairing {
-            RopePairing::Halves => (1, head_dim / 2),
+            RopePairing::Halves => (1, dims / 2),
             RopePairing::Adjacent => (2, 1),
         };
-        let (grid, x, angles) =
-            (Grid::each_value(x.rows, x.cols / 2), x.address(), angles.address());
-        let arguments = Rotation { x, angles, cols, head_dim, pair_stride, partner };
+        let (x, angles) = (x.address(), angles.address());
+        let arguments = Rotation { x, angles, cols, head_dim, dims, pair_stride, partner };
         self.kernels.rope.launch(&self.device, grid, arguments)
     }
 
-    /// Combines `y`, or its only row, into `x`.
-    pub(super) fn update(&self, kernel: &Kernel<Update>, x: &mut Rows, y: &Rows) -> Result<()> {
-        assert!(x.cols == y.cols && (x.rows == y.rows || y.rows == 1));
-        let (cols, y_stride) = (x.cols as u32, if y.rows == 1 { 0 } else { y.cols as u32 });
-        let arguments = Update { x: x.address(), y: y.address(), cols, y_stride };
-        kernel.launch(&self.device, Grid::each_value(x.rows, x.cols), arguments)
+    pub(super) fn add_rows(&self, x: &mut Rows, y: &Rows) -> Result<()> {
+        self.kernels.add.launch(&self.device, Grid::each_value(x.rows, x.cols), x.update(Some(y)))
+    }
+
+    pub(super) fn activate(
+        &self,
+        x: &mut Rows,
+        activation: Activation,
+        up: Option<&Rows>,
+    ) -> Result<()> {
+        // Numbered as in `kernels/rowwise.cuh`.
+        let (activation, limit, sharpness) = match activation {
+            Activation::Identity => (0, 0.0, 0.0),
+            Activation::Silu => (1, 0.0, 0.0),
+            Activation::GeluTanh => (2, 0.0, 0.0),
+            Activation::Sigmoid => (3, 0.0, 0.0),
+            Activation::ClampedSwiglu { limit, sharpness } => (4, limit, sharpness),
+            Activation::SoftCap(limit) => (5, limit, 0.0),
+        };
+        let arguments = Gating { rows: x.update(up), activation, limit, sharpness };
+        self.kernels.gate.launch(&self.device, Grid::each_value(x.rows, x.cols), arguments)
     }
 
     /// Runs a kernel on each row of `picked`, with a row of `all` and a weight.

@@ -25,7 +25,10 @@ use product::Operand;
 use queue::{Progress, Queue, WINDOW_STEPS};
 use rows::Rows;
 
-use super::{AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, PageRef, Segment, Span};
+use super::{
+    Activation, AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, PageRef, Segment,
+    Span,
+};
 use queuellm_base::error::{Error, Result, failed};
 use queuellm_base::memory::{MIB, Region, system};
 use queuellm_formats::{RopePairing, WeightType};
@@ -242,8 +245,8 @@ impl Backend for Mlx {
         self.queue(|queue| out.copy_heads(queue, x, [from, to]));
     }
 
-    fn rope(&self, x: &mut Rows, angles: &Rows, pairing: RopePairing) {
-        self.queue(|queue| x.rotate(queue, angles, pairing));
+    fn rope(&self, x: &mut Rows, angles: &Rows, head_dim: usize, pairing: RopePairing) {
+        self.queue(|queue| x.rotate(queue, angles, head_dim, pairing));
     }
 
     fn store(
@@ -259,8 +262,9 @@ impl Backend for Mlx {
         &self,
         shape: AttentionShape,
         q: &Rows,
+        sinks: Option<&Rows>,
         spans: &[Span<'_, Self>],
-        carry: &mut Rows,
+        state: &mut Rows,
         out: &mut Rows,
     ) {
         let buffers = spans.iter().flat_map(|span| span.pages).filter_map(|page| match *page {
@@ -268,7 +272,7 @@ impl Backend for Mlx {
             PageRef::Held(_) => None,
         });
         let grid = Grid::new(shape, self.tiling);
-        self.start_reading(buffers, |queue| grid.attend(queue, q, spans, [carry, out]));
+        self.start_reading(buffers, |queue| grid.attend(queue, q, sinks, spans, [state, out]));
     }
 
     fn move_slots(&self, _shape: AttentionShape, pages: &mut [Page], moves: &[(usize, usize)]) {
@@ -287,8 +291,8 @@ impl Backend for Mlx {
         self.attempt(|queue| page.load(queue, saved))
     }
 
-    fn swiglu(&self, gate: &mut Rows, up: &Rows) {
-        self.queue(|queue| gate.swiglu(queue, up));
+    fn gate(&self, x: &mut Rows, activation: Activation, up: Option<&Rows>) {
+        self.queue(|queue| x.gate(queue, activation, up));
     }
 
     fn add(&self, x: &mut Rows, y: &Rows) {

@@ -2,12 +2,14 @@
 //!
 //! MLX's arrays are immutable, so an operation replaces its output's array with a new one.
 
+use mlx_rs::ops::{maximum, minimum, sigmoid, tanh};
 use mlx_rs::{Array, Dtype};
 
 use super::ops::{Ops, dims, join, zeros};
 use super::queue::Queue;
-use crate::HeadPart;
+use crate::activation::GELU;
 use crate::mlx::error::Result;
+use crate::{Activation, HeadPart};
 use queuellm_formats::RopePairing;
 
 /// A matrix, the one that replaces it, and a temporary. A step with more has other operands too.
@@ -33,7 +35,7 @@ impl Rows {
         4 * self.rows * self.cols
     }
 
-    /// Sets the shape, and makes room for a step that allocates so many arrays of it. The values
+    /// Sets the shape, and reserves memory for a step that allocates so many arrays of it. The values
     /// stay only if the shape does.
     pub(super) fn begin(
         &mut self,
@@ -91,27 +93,55 @@ impl Rows {
         &mut self,
         queue: &mut Queue,
         angles: &Self,
+        head_dim: usize,
         pairing: RopePairing,
     ) -> Result<()> {
-        queue.reserve(4 * self.bytes())?;
-        let (rows, heads, half) = (self.rows, self.cols / angles.cols, angles.cols / 2);
+        queue.reserve(if angles.cols < head_dim { 6 } else { 4 } * self.bytes())?;
+        let (rows, heads, half) = (self.rows, self.cols / head_dim, angles.cols / 2);
         // Along `axis` lie the two of a pair.
         let (axis, pairs, singles) = match pairing {
             RopePairing::Halves => (2, [rows, heads, 2, half], [rows, 1, 1, half]),
             RopePairing::Adjacent => (3, [rows, heads, half, 2], [rows, 1, half, 1]),
         };
         let angle = |first: usize| angles.values.cut(1, first..first + half)?.shaped(&singles);
-        let (x, cos, sin) = (self.values.shaped(&pairs)?, angle(0)?, angle(half)?);
+        let whole = self.by_heads(head_dim)?;
+        let (x, cos, sin) = (whole.cut(2, 0..2 * half)?.shaped(&pairs)?, angle(0)?, angle(half)?);
         let (a, b) = (x.cut(axis, 0..1)?, x.cut(axis, 1..2)?);
         let first = a.multiply(&cos)?.subtract(b.multiply(&sin)?)?;
         let second = a.multiply(&sin)?.add(b.multiply(&cos)?)?;
-        self.set(queue, join(&[first, second], axis)?)
+        let mut rotated = join(&[first, second], axis)?;
+        if 2 * half < head_dim {
+            let rest = whole.cut(2, 2 * half..head_dim)?;
+            rotated = join(&[rotated.shaped(&[rows, heads, 2 * half])?, rest], 2)?;
+        }
+        self.set(queue, rotated)
     }
 
-    pub(super) fn swiglu(&mut self, queue: &mut Queue, up: &Self) -> Result<()> {
-        queue.reserve(3 * self.bytes())?;
-        let silu = mlx_rs::ops::sigmoid(&self.values)?.multiply(&self.values)?;
-        self.set(queue, silu.multiply(&up.values)?)
+    pub(super) fn gate(
+        &mut self,
+        queue: &mut Queue,
+        activation: Activation,
+        up: Option<&Self>,
+    ) -> Result<()> {
+        let (x, number) = (&self.values, Array::from_f32);
+        let mut up = up.map_or_else(|| number(1.0), |up| up.values.clone());
+        let (activated, arrays) = match activation {
+            Activation::Identity => (x.clone(), 1),
+            Activation::Silu => (sigmoid(x)?.multiply(x)?, 3),
+            Activation::GeluTanh => {
+                let slope = x.multiply(x)?.multiply(number(GELU[1]))?.add(number(GELU[0]))?;
+                (sigmoid(slope.multiply(x)?)?.multiply(x)?, 3)
+            }
+            Activation::Sigmoid => (sigmoid(x)?, 2),
+            Activation::ClampedSwiglu { limit, sharpness } => {
+                up = maximum(minimum(up, number(limit))?, number(-limit))?.add(number(1.0))?;
+                let x = minimum(x, number(limit))?;
+                (sigmoid(x.multiply(number(sharpness))?)?.multiply(x)?, 4)
+            }
+            Activation::SoftCap(cap) => (tanh(x.divide(number(cap))?)?.multiply(number(cap))?, 2),
+        };
+        queue.reserve(arrays * self.bytes())?;
+        self.set(queue, activated.multiply(up)?)
     }
 
     pub(super) fn add(&mut self, queue: &mut Queue, y: &Self) -> Result<()> {

@@ -161,11 +161,16 @@ fn no_step_allocates_more_than_it_reserves() {
     check("rms_norm", &mut || mlx.rms_norm(&y, &weight, 0.1, &mut out));
     check("copy_heads", &mut || mlx.copy_heads(&y, part, HeadPart::whole(48), &mut out));
     check("gather", &mut || mlx.gather(&y, &all, &mut out));
-    check("swiglu", &mut || mlx.swiglu(&mut x, &y));
+    for activation in rowwise::ACTIVATIONS {
+        // While another array shares its values, `x` cannot be reused for the result.
+        let _shared = x.values.clone();
+        check(&format!("{activation:?}"), &mut || mlx.gate(&mut x, activation, Some(&y)));
+    }
     check("add", &mut || mlx.add(&mut x, &y));
     check("scatter_add", &mut || mlx.scatter_add(&mut x, &y, &all, &[0.5; 128]));
     for pairing in [RopePairing::Halves, RopePairing::Adjacent] {
-        check("rope", &mut || mlx.rope(&mut x, &angles, pairing));
+        check("rope", &mut || mlx.rope(&mut x, &angles, 64, pairing));
+        check("partial rope", &mut || mlx.rope(&mut x, &angles, 128, pairing));
     }
     for shape in usual_shapes() {
         let (tokens, mut cache) = (tokens(shape, 256, random), Cache::new(&mlx, shape));

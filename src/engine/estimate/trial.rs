@@ -4,7 +4,9 @@ use std::slice;
 use std::time::{Duration, Instant};
 
 use crate::cost_model::Curve;
-use queuellm_backend::{AttentionShape, Backend, Band, CARRY, PAGE_SLOTS, PageRef, Segment, Span};
+use queuellm_backend::{
+    AttentionShape, Backend, Band, PAGE_SLOTS, PageRef, SOFTMAX_STATE, Segment, Span,
+};
 use queuellm_base::error::Result;
 use queuellm_base::memory::MIB;
 use queuellm_io::{Extents, Matrix, Mixture};
@@ -216,11 +218,11 @@ fn attention_seconds<B: Backend>(
     let spans: Vec<_> = spans
         .map(|(segment, pages)| Span { segment, first_page: 0, pages, opens: true, closes: true })
         .collect();
-    let [q, carry, out] = [shape.head_dim, CARRY, shape.value_dim()]
+    let [q, state, out] = [shape.head_dim, SOFTMAX_STATE, shape.value_dim()]
         .map(|width| activations(backend, sequences * rows, shape.heads * width));
-    let (q, mut carry) = (q?, carry?);
-    let seconds =
-        QUICK.time(backend, &mut out?, |out| backend.attend(shape, &q, &spans, &mut carry, out))?;
+    let (q, mut state) = (q?, state?);
+    let seconds = QUICK
+        .time(backend, &mut out?, |out| backend.attend(shape, &q, None, &spans, &mut state, out))?;
     Ok(seconds / (sequences * CONTEXT) as f64)
 }
 

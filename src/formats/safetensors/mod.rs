@@ -35,9 +35,20 @@ pub const MAX_INDEX_BYTES: u64 = 32 << 20;
 
 /// transformers keeps the output head outside the model that it belongs to.
 const HEAD: &str = "lm_head.weight";
-/// The parts of a multimodal model that text never passes through.
-const OTHER_MODALITIES: [&str; 6] =
-    ["vision_tower", "vision_model", "visual", "audio_tower", "multi_modal_projector", "connector"];
+/// The parts of a multimodal model that text never passes through, and a draft head.
+const UNUSED_MODULES: [&str; 11] = [
+    "vision_tower",
+    "vision_model",
+    "vision_embedder",
+    "visual",
+    "audio_tower",
+    "embed_vision",
+    "embed_audio",
+    "multi_modal_projector",
+    "mm_projector",
+    "connector",
+    "mtp",
+];
 
 pub fn open(
     folder: &Path,
@@ -141,7 +152,7 @@ fn keep_language_model(inventory: &mut Inventory) -> Result<()> {
     // Old checkpoints store `inv_freq`, which transformers too recomputes from the config.
     tensors.retain(|name, _| {
         !name.ends_with("rotary_emb.inv_freq")
-            && !name.split('.').take(2).any(|part| OTHER_MODALITIES.contains(&part))
+            && !name.split('.').take(3).any(|part| UNUSED_MODULES.contains(&part))
     });
     let prefix = ["embed_tokens.weight", "layers.0.input_layernorm.weight"]
         .iter()

@@ -1,5 +1,7 @@
 //! The common keys of a GGUF, under its architecture's name.
 
+use serde_json::Value;
+
 use super::rope::{DEFAULT_THETA, Scaling, Yarn};
 use super::{
     MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_VOCAB, MAX_WIDTH, ModelConfig,
@@ -24,6 +26,8 @@ const HARMLESS: [&str; 11] = [
     "vocab_size",
 ];
 
+pub const KV_HEADS: &str = "attention.head_count_kv";
+
 /// What a family may look at to make its config.
 pub struct Gguf<'a, 't> {
     /// The keys under the architecture's name.
@@ -40,7 +44,15 @@ pub fn read(gguf: &mut Gguf, pairing: RopePairing) -> Result<ModelConfig> {
     let scaling = rope_scaling(fields, context)?;
     let hidden = fields.required_count("embedding_length", MAX_WIDTH)?;
     let heads = fields.required_count("attention.head_count", MAX_HEADS)?;
-    let layers = fields.required_count("block_count", MAX_LAYERS)?;
+    // The last blocks may be there only to guess further tokens.
+    let blocks = fields.required_count("block_count", MAX_LAYERS)?;
+    let layers = blocks - fields.whole("nextn_predict_layers", blocks - 1)?.unwrap_or(0);
+    (layers..blocks).for_each(|block| tensors.discard(&format!("blk.{block}.")));
+    let kv_heads = match fields.peek().get(KV_HEADS).is_some_and(Value::is_array) {
+        // The key stays unread, and so is refused unless the family reads it by layer.
+        true => by_layer(&fields.peek(), KV_HEADS, layers, MAX_HEADS)?.into_iter().flatten().max(),
+        false => fields.count(KV_HEADS, MAX_HEADS)?,
+    };
     let head_dim = fields.count("attention.key_length", MAX_HEAD_DIM)?.unwrap_or(hidden / heads);
     let window = fields.whole("attention.sliding_window", u32::MAX as usize)?;
     let dims = fields.peek().count("rope.dimension_count", MAX_HEAD_DIM)?.unwrap_or(head_dim);
@@ -49,7 +61,7 @@ pub fn read(gguf: &mut Gguf, pairing: RopePairing) -> Result<ModelConfig> {
         hidden,
         feed_forward: fields.required_count("feed_forward_length", MAX_WIDTH)?,
         heads,
-        kv_heads: fields.count("attention.head_count_kv", MAX_HEADS)?.unwrap_or(heads),
+        kv_heads: kv_heads.unwrap_or(heads).max(1),
         head_dim,
         // Older files have no `vocab_size`, but all have an embedding.
         vocab: tensors.rows("token_embd.weight", MAX_VOCAB)?,
@@ -67,6 +79,24 @@ pub fn read(gguf: &mut Gguf, pairing: RopePairing) -> Result<ModelConfig> {
         may_tie_head: true,
         correction: None,
     })
+}
+
+/// A whole number up to `max` for each layer. The file may have a list of them, or one for all.
+pub fn by_layer(
+    fields: &Fields,
+    key: &str,
+    layers: usize,
+    max: usize,
+) -> Result<Option<Vec<usize>>> {
+    if !fields.get(key).is_some_and(Value::is_array) {
+        return Ok(fields.whole(key, max)?.map(|number| vec![number; layers]));
+    }
+    let wanted = format!("a whole number up to {max} for each of {layers} layers");
+    let list = fields.list::<usize>(key, &wanted)?.unwrap_or_default();
+    match list.get(..layers).filter(|list| list.iter().all(|&number| number <= max)) {
+        Some(list) => Ok(Some(list.to_vec())),
+        None => Err(fields.refuse(key, &format!("but must be {wanted}"))),
+    }
 }
 
 /// Once a family has made its config, refuses what the file says and the family has not applied.

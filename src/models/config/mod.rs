@@ -5,7 +5,8 @@ mod rope;
 pub mod transformers;
 mod transformers_rope;
 
-pub use rope::{RopeConfig, RopeTable};
+pub use rope::{RopeConfig, RopeTable, Scaling};
+pub use transformers_rope::RopeSettings;
 
 use queuellm_backend::AttentionShape;
 use queuellm_base::error::Result;
@@ -59,7 +60,17 @@ impl ModelConfig {
 
     /// Checks the settings against each other. `fields` gave them.
     fn check(&self, fields: &Fields) -> Result<()> {
-        let Self { heads, kv_heads, head_dim, .. } = *self;
+        self.check_layer(fields, self.attention_shape(0), &self.rope)
+    }
+
+    /// The same for a layer whose heads or RoPE are its own.
+    pub fn check_layer(
+        &self,
+        fields: &Fields,
+        shape: AttentionShape,
+        rope: &RopeConfig,
+    ) -> Result<()> {
+        let AttentionShape { heads, kv_heads, head_dim, scale, .. } = shape;
         if !heads.is_multiple_of(kv_heads) {
             return Err(fields.problem(format_args!(
                 "{heads} attention heads cannot be shared evenly by {kv_heads} key-value heads"
@@ -70,8 +81,14 @@ impl ModelConfig {
                 "the head size is {head_dim}, but must be an even number from 2 to {MAX_HEAD_DIM}"
             )));
         }
-        let RopeTable { frequencies, magnitude } = self.rope.table();
-        if !(magnitude.is_normal() && self.attention_scale.is_normal()) {
+        if !rope.dims.is_multiple_of(2) || !(2..=head_dim).contains(&rope.dims) {
+            return Err(fields.problem(format_args!(
+                "{} values of a head rotate, but that must be an even number from 2 to {head_dim}",
+                rope.dims
+            )));
+        }
+        let RopeTable { frequencies, magnitude } = rope.table();
+        if !(magnitude.is_normal() && scale.is_normal()) {
             return Err(fields.problem("the settings scale attention by zero or infinity"));
         }
         let last_position = self.context as f32;
@@ -82,6 +99,6 @@ impl ModelConfig {
     }
 }
 
-fn usual_attention_scale(head_dim: usize) -> f32 {
+pub fn usual_attention_scale(head_dim: usize) -> f32 {
     (head_dim as f32).sqrt().recip()
 }

@@ -3,7 +3,7 @@
 use super::rope::DEFAULT_THETA;
 use super::{
     MAX_CONTEXT, MAX_EXPERTS, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_VOCAB, MAX_WIDTH,
-    ModelConfig, RopeConfig, transformers_rope, usual_attention_scale,
+    ModelConfig, RopeSettings, usual_attention_scale,
 };
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
@@ -23,36 +23,46 @@ const FEATURES: [(&[&str], &str); 10] = [
     (&["attention_multiplier", "query_pre_attn_scalar"], "another attention scale is"),
 ];
 /// Likewise, unless they are 1.
-const FACTORS: [&str; 6] = [
+const FACTORS: [&str; 5] = [
     "moe_layer_freq",
-    "partial_rotary_factor",
     "embedding_multiplier",
     "residual_multiplier",
     "logits_scaling",
     "logit_scale",
 ];
-const SLIDING: &str = "sliding_attention";
-const FULL: &str = "full_attention";
+pub(super) const SLIDING: &str = "sliding_attention";
+pub(super) const FULL: &str = "full_attention";
 
 /// What a family's class in transformers assumes where the file is silent.
 pub struct Defaults {
     pub context: usize,
+    /// These two are unset if the file must have them.
+    pub heads: Option<usize>,
+    pub vocab: Option<usize>,
     /// Unset for as many as there are heads.
     pub kv_heads: Option<usize>,
     /// Unset for `hidden / heads`.
     pub head_dim: Option<usize>,
     pub norm_eps: f32,
     pub rope_theta: f32,
+    /// The share of a head that rotates. Unset if the family rotates whole heads only.
+    pub rotary_fraction: Option<f64>,
+    /// `rope_parameters` may have an object for each type of layer.
+    pub ropes_by_layer_type: bool,
     pub tied_head: bool,
 }
 
 impl Defaults {
     pub const USUAL: Self = Self {
         context: 2048,
+        heads: None,
+        vocab: None,
         kv_heads: None,
         head_dim: None,
         norm_eps: 1e-6,
         rope_theta: DEFAULT_THETA,
+        rotary_fraction: None,
+        ropes_by_layer_type: false,
         tied_head: false,
     };
 }
@@ -60,12 +70,16 @@ impl Defaults {
 /// A model with no windows, whose heads rotate by halves.
 pub fn read(fields: &Fields, defaults: &Defaults) -> Result<ModelConfig> {
     let hidden = fields.required_count("hidden_size", MAX_WIDTH)?;
-    let heads = fields.required_count("num_attention_heads", MAX_HEADS)?;
+    let count_or = |key, max, default: Option<usize>| {
+        fields.count(key, max)?.or(default).ok_or_else(|| fields.missing(key))
+    };
+    let heads = count_or("num_attention_heads", MAX_HEADS, defaults.heads)?;
     let layers = fields.required_count("num_hidden_layers", MAX_LAYERS)?;
     let head_dim = fields.count("head_dim", MAX_HEAD_DIM)?.or(defaults.head_dim);
     let head_dim = head_dim.unwrap_or(hidden / heads);
     let context = fields.count("max_position_embeddings", MAX_CONTEXT)?.unwrap_or(defaults.context);
-    let (theta, scaling) = transformers_rope::read(fields, context, defaults.rope_theta)?;
+    let rope = RopeSettings::new(defaults.rope_theta, defaults.rotary_fraction);
+    let rope = rope.read(fields, context, defaults.ropes_by_layer_type)?;
     let kv_heads = match fields.mentions("num_key_value_heads") {
         true => fields.count("num_key_value_heads", MAX_HEADS)?,
         false => defaults.kv_heads,
@@ -77,11 +91,11 @@ pub fn read(fields: &Fields, defaults: &Defaults) -> Result<ModelConfig> {
         heads,
         kv_heads: kv_heads.unwrap_or(heads),
         head_dim,
-        vocab: fields.required_count("vocab_size", MAX_VOCAB)?,
-        context: scaling.context(context).min(longest_plain_context(fields)?),
+        vocab: count_or("vocab_size", MAX_VOCAB, defaults.vocab)?,
+        context: rope.scaling.context(context).min(longest_plain_context(fields)?),
         norm_eps: fields.positive("rms_norm_eps")?.unwrap_or(defaults.norm_eps),
         windows: vec![None; layers],
-        rope: RopeConfig { scaling, ..RopeConfig::unscaled(head_dim, theta, RopePairing::Halves) },
+        rope: rope.for_heads(head_dim),
         attention_scale: usual_attention_scale(head_dim),
         may_tie_head: fields.flag("tie_word_embeddings")?.unwrap_or(defaults.tied_head),
         correction: None,

@@ -1,10 +1,15 @@
 //! The RoPE settings of `config.json`.
 
-use super::rope::{Scaling, Yarn};
+use serde_json::Value;
+
+use super::rope::{RopeConfig, Scaling, Yarn};
+use super::transformers::{FULL, SLIDING};
 use queuellm_base::error::Result;
-use queuellm_formats::Fields;
+use queuellm_formats::{Fields, RopePairing};
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+const FRACTION: &str = "partial_rotary_factor";
+const PROPORTIONAL: &str = "proportional";
 const YARN_KEYS: [&str; 8] = [
     "factor",
     "beta_fast",
@@ -16,27 +21,97 @@ const YARN_KEYS: [&str; 8] = [
     "attn_factor",
 ];
 
-/// Theta, and the scaling. transformers 4 has `rope_theta` beside `rope_scaling`; 5 has both in
-/// `rope_parameters`.
-pub fn read(fields: &Fields, context: usize, default_theta: f32) -> Result<(f32, Scaling)> {
-    let mut theta = fields.positive("rope_theta")?.unwrap_or(default_theta);
-    let mut scaling = Scaling::None;
-    for key in ["rope_parameters", "rope_scaling"] {
-        if let Some(rope) = fields.nested(key)?.filter(|rope| rope.enabled().next().is_some()) {
-            theta = rope.positive("rope_theta")?.unwrap_or(theta);
-            scaling = read_scaling(&rope, context)?;
-        }
-    }
-    Ok((theta, scaling))
+/// What the file says of one kind of layer.
+#[derive(Clone, Copy)]
+pub struct RopeSettings {
+    pub theta: f32,
+    pub scaling: Scaling,
+    /// The share of a head that rotates. Unset in a family that rotates whole heads only.
+    pub fraction: Option<f64>,
+    /// The frequencies are those of a whole head, and the pairs beyond the fraction stand still.
+    pub is_proportional: bool,
 }
 
-fn read_scaling(rope: &Fields, context: usize) -> Result<Scaling> {
-    const COMMON: [&str; 5] =
-        ["rope_type", "type", "rope_theta", "partial_rotary_factor", ORIGINAL_CONTEXT];
+impl RopeSettings {
+    pub const fn new(theta: f32, fraction: Option<f64>) -> Self {
+        Self { theta, scaling: Scaling::None, fraction, is_proportional: false }
+    }
+
+    /// Lays the file's settings over these. transformers 4 has `rope_theta` beside `rope_scaling`;
+    /// 5 has both in `rope_parameters`. With `by_layer_type`, that may have an object for each type
+    /// of layer, and these are the settings of full attention.
+    pub fn read(mut self, fields: &Fields, context: usize, by_layer_type: bool) -> Result<Self> {
+        self = self.with_theta_and_fraction(fields, "rope_theta")?;
+        for key in ["rope_parameters", "rope_scaling"] {
+            let rope = match fields.nested(key)? {
+                Some(types) if by_layer_type && types.mentions(FULL) => types.nested(FULL)?,
+                rope => rope,
+            };
+            self = self.with_parameters(rope, context)?;
+        }
+        Ok(self)
+    }
+
+    /// The same for the layers that have a window. Older files have their theta under `theta_key`.
+    pub fn read_sliding(self, fields: &Fields, context: usize, theta_key: &str) -> Result<Self> {
+        let types = fields.nested("rope_parameters")?;
+        let rope = types.map(|types| types.nested(SLIDING)).transpose()?.flatten();
+        self.with_theta_and_fraction(fields, theta_key)?.with_parameters(rope, context)
+    }
+
+    /// For heads that rotate by halves.
+    pub fn for_heads(self, head_dim: usize) -> RopeConfig {
+        let rotated = (head_dim as f64 * self.fraction.unwrap_or(1.0)) as usize;
+        let unscaled = RopeConfig::unscaled(rotated, self.theta, RopePairing::Halves);
+        let partial = RopeConfig { scaling: self.scaling, ..unscaled };
+        if !self.is_proportional {
+            return partial;
+        }
+        let divisor = |pair| if pair < rotated / 2 { 1.0 } else { f32::INFINITY };
+        RopeConfig { dims: head_dim, divisors: (0..head_dim / 2).map(divisor).collect(), ..partial }
+    }
+
+    fn with_theta_and_fraction(mut self, fields: &Fields, theta_key: &str) -> Result<Self> {
+        self.theta = fields.positive(theta_key)?.unwrap_or(self.theta);
+        if self.fraction.is_none() {
+            fields.require_one(FRACTION)?;
+        } else if fields
+            .number(FRACTION, "above 0, and at most 1", |x| x > 0.0 && x <= 1.0)?
+            .is_some()
+        {
+            // In f32, a product with the head size could fall below the whole number that is meant.
+            self.fraction = fields.get(FRACTION).and_then(Value::as_f64);
+        }
+        Ok(self)
+    }
+
+    fn with_parameters(self, rope: Option<Fields>, context: usize) -> Result<Self> {
+        let Some(rope) = rope.filter(|rope| rope.enabled().next().is_some()) else {
+            return Ok(self);
+        };
+        let is_proportional =
+            self.fraction.is_some() && rope.text("rope_type")? == Some(PROPORTIONAL);
+        let scaling = read_scaling(&rope, context, is_proportional)?;
+        Ok(Self { scaling, is_proportional, ..self.with_theta_and_fraction(&rope, "rope_theta")? })
+    }
+}
+
+fn read_scaling(rope: &Fields, context: usize, is_proportional: bool) -> Result<Scaling> {
+    // The last two share the pairs among an image's axes, which are all equal for text.
+    const COMMON: [&str; 7] = [
+        "rope_type",
+        "type",
+        "rope_theta",
+        FRACTION,
+        ORIGINAL_CONTEXT,
+        "mrope_section",
+        "mrope_interleaved",
+    ];
 
     let type_key = if rope.get("rope_type").is_some() { "rope_type" } else { "type" };
     let (scaling, own_keys): (_, &[&str]) = match rope.text(type_key)? {
         None | Some("default") => (Scaling::None, &[]),
+        Some(PROPORTIONAL) if is_proportional => (Scaling::None, &[]),
         Some("linear") => {
             (Scaling::Linear { factor: rope.required_positive("factor")? }, &["factor"])
         }
@@ -55,7 +130,6 @@ fn read_scaling(rope: &Fields, context: usize) -> Result<Scaling> {
             return Err(rope.refuse(type_key, why));
         }
     };
-    rope.require_one("partial_rotary_factor")?;
     match rope.enabled().find(|key| !COMMON.contains(key) && !own_keys.contains(key)) {
         Some(key) => Err(rope.refuse(key, "which is not supported with this RoPE type")),
         None => Ok(scaling),

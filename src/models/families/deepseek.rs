@@ -74,8 +74,6 @@ const SHARED_EXPERT: [Name; 3] = [
     ["mlp.shared_experts.up_proj.weight", "ffn_up_shexp.weight"],
     ["mlp.shared_experts.down_proj.weight", "ffn_down_shexp.weight"],
 ];
-/// Only a multi-token prediction layer has this.
-const PREDICTION_NORM: Name = ["enorm.weight", "nextn.enorm.weight"];
 
 /// The two norms inside attention do not follow the config.
 const LATENT_NORM_EPS: f32 = 1e-6;
@@ -129,7 +127,7 @@ fn read_v3(fields: &Fields) -> Result<Definition> {
 }
 
 fn read_gguf(gguf: &mut Gguf) -> Result<Definition> {
-    let mut config = gguf::read(gguf, RopePairing::Adjacent)?;
+    let config = gguf::read(gguf, RopePairing::Adjacent)?;
     let fields = &gguf.fields;
     // The RoPE scaling has read the first. The others are read only where they apply.
     fields.accept(&[
@@ -138,8 +136,6 @@ fn read_gguf(gguf: &mut Gguf) -> Result<Definition> {
         "attention.value_length_mla",
         "expert_group_used_count",
     ]);
-    config.layers -= fields.whole("nextn_predict_layers", config.layers - 1)?.unwrap_or(0);
-    config.windows.truncate(config.layers);
     let dense_layers = fields.whole("leading_dense_block_count", MAX_LAYERS)?.unwrap_or(0);
     let has_bias = gguf.tensors.has(&format!("blk.{dense_layers}.{}", ROUTER_BIAS[1]));
     let deepseek = Deepseek {
@@ -246,14 +242,7 @@ impl Deepseek {
 
     fn load(self, loader: &mut Loader) -> Result<Network> {
         let ends = Ends::load(loader, &ENDS)?;
-        let layers = loader.layers(|loader, index| self.layer(loader, index))?;
-        // V3 ends with a layer that guesses a second token, which generation does not need.
-        let mut next = layers.len();
-        while loader.in_layer(next, |loader| loader.has(PREDICTION_NORM)) {
-            loader.in_layer(next, |loader| loader.discard(["", ""]));
-            next += 1;
-        }
-        Ok(ends.around(layers))
+        Ok(ends.around(loader.layers(|loader, index| self.layer(loader, index))?))
     }
 
     fn layer(self, loader: &mut Loader, index: usize) -> Result<Layer> {

@@ -87,7 +87,8 @@ fn model_type(fields: &Fields) -> Result<&'static ModelType> {
     let found = all().find(|known| known.name == name).ok_or_else(|| unknown("model_type"))?;
     let is_known = |class: &Value| {
         let rest = |stem| class.as_str().and_then(|class| class.strip_prefix(stem));
-        found.classes.iter().any(|stem| matches!(rest(stem), Some("ForCausalLM" | "Model")))
+        let endings = ["ForCausalLM", "ForConditionalGeneration", "Model"];
+        found.classes.iter().any(|stem| rest(stem).is_some_and(|rest| endings.contains(&rest)))
     };
     match fields.get("architectures").and_then(Value::as_array) {
         Some(classes) if !classes.iter().all(is_known) => Err(unknown("architectures")),

@@ -3,6 +3,7 @@
 use crate::config::ModelConfig;
 use crate::loader::{Loader, Name};
 use crate::pass::{HIDDEN, INTERMEDIATE, LOGITS, Layer, Network, Norm, Weight};
+use queuellm_backend::Activation;
 use queuellm_base::error::Result;
 
 pub struct EndNames {
@@ -15,6 +16,8 @@ pub struct Ends {
     embedding: Weight,
     pub norm: Norm,
     head: Weight,
+    /// Logits approach this, and its negative, through a tanh.
+    pub soft_cap: Option<f32>,
 }
 
 impl Ends {
@@ -27,14 +30,18 @@ impl Ends {
         let embedding = loader.matrix(name, &[vocab, hidden])?;
         let norm = loader.norm(names.norm, hidden)?;
         let head = if is_tied { embedding } else { loader.matrix(names.head, &[vocab, hidden])? };
-        Ok(Self { embedding, norm, head })
+        Ok(Self { embedding, norm, head, soft_cap: None })
     }
 
     pub fn around(self, layers: Vec<Layer>) -> Network {
-        let Self { embedding, norm, head } = self;
+        let Self { embedding, norm, head, soft_cap } = self;
         let head: Layer = Box::new(move |pass| {
             pass.norm(HIDDEN, norm, INTERMEDIATE[0]);
-            pass.project(INTERMEDIATE[0], &[(head, LOGITS)])
+            pass.project(INTERMEDIATE[0], &[(head, LOGITS)])?;
+            if let Some(cap) = soft_cap {
+                pass.gate(LOGITS, Activation::SoftCap(cap), None);
+            }
+            Ok(())
         });
         Network { embedding, embedding_scale: 1.0, layers, head }
     }

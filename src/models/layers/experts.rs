@@ -1,73 +1,71 @@
-//! A layer's router and experts, in any of the ways that files store them.
+//! A layer's router, with its routed experts and any shared one.
 
-use super::{ExpertsConfig, FeedForward};
+use super::{ExpertNames, ExpertsConfig, FeedForward, RoutedExperts};
 use crate::loader::{Loader, Name};
-use crate::pass::Weight;
+use crate::pass::{Buffer, INTERMEDIATE, Pass, Vector, Weight};
 use queuellm_base::error::Result;
-use queuellm_formats::{Format, Tensor};
+use queuellm_formats::Tensor;
 
-/// Projections are in the order gate, up, down.
-pub struct ExpertNames {
-    pub router: Name<'static>,
-    /// A stack of every expert's gate and up together, and a stack of their down projections.
-    pub fused: [Name<'static>; 2],
-    /// A stack for each projection, as MLX and GGUF have them.
-    pub stacked: [Name<'static>; 3],
-    /// In a folder, a tensor for each expert, with `{}` for its id. Unset if folders are fused.
-    pub apart: Option<[&'static str; 3]>,
-}
+/// Where [`Experts::score`] leaves the router's logits, and the logit of the shared expert's gate.
+pub const ROUTER_LOGITS: Buffer = INTERMEDIATE[0];
+pub const SHARED_LOGIT: Buffer = INTERMEDIATE[1];
 
 pub struct Experts {
     pub config: ExpertsConfig,
     pub router: Weight,
-    pub routed: Vec<FeedForward>,
+    /// Added to the router's logits.
+    pub router_bias: Option<Vector>,
+    pub routed: RoutedExperts,
     /// Joins the scores for choosing, but not for weighing.
     pub bias: Option<Tensor>,
+    /// A factor for each expert's weight.
+    pub scales: Option<Tensor>,
     /// A feed-forward that every row passes through too.
     pub shared: Option<FeedForward>,
+    /// A projection of one row. The shared expert's result is multiplied by its sigmoid.
+    pub shared_gate: Option<Weight>,
 }
 
 impl Experts {
-    /// With no bias and no shared expert.
+    /// With no biases, no scales and no shared expert.
     pub fn load(loader: &mut Loader, names: &ExpertNames, config: ExpertsConfig) -> Result<Self> {
-        let router = loader.matrix(names.router, &[config.count, loader.config.hidden])?;
-        let [gates, ups, downs] = projections(loader, names, config)?;
-        let routed = (0..config.count).map(|id| FeedForward {
-            weights: [gates[id], ups[id], downs[id]].map(|tensor| loader.weight(tensor)),
-        });
-        Ok(Self { config, router, routed: routed.collect(), bias: None, shared: None })
+        Self::load_with(loader, names.router, config, |it| RoutedExperts::load(it, names, config))
     }
-}
 
-/// Every expert's gate, every expert's up, and every expert's down.
-fn projections(
-    loader: &mut Loader,
-    names: &ExpertNames,
-    ExpertsConfig { count, width, .. }: ExpertsConfig,
-) -> Result<[Vec<Tensor>; 3]> {
-    let hidden = loader.config.hidden;
-    let unstack = |stack: Tensor, first: usize, rows: usize| -> Vec<_> {
-        let starts = (first..stack.rows).step_by(stack.rows / count);
-        starts.map(|start| stack.slice(start..start + rows)).collect()
-    };
-    let is_stacked = loader.format == Format::Gguf || loader.has(names.stacked[0]);
-    if loader.has(names.fused[0]) || !is_stacked && names.apart.is_none() {
-        let both = loader.tensor(names.fused[0], &[count, 2 * width, hidden])?;
-        let down = loader.tensor(names.fused[1], &[count, hidden, width])?;
-        return Ok([
-            unstack(both, 0, width),
-            unstack(both, width, width),
-            unstack(down, 0, hidden),
-        ]);
+    /// The same, with routed experts that the family loads.
+    pub fn load_with(
+        loader: &mut Loader,
+        router: Name,
+        config: ExpertsConfig,
+        routed: impl FnOnce(&mut Loader) -> Result<RoutedExperts>,
+    ) -> Result<Self> {
+        Ok(Self {
+            config,
+            router: loader.matrix(router, &[config.count, loader.config.hidden])?,
+            router_bias: None,
+            routed: routed(loader)?,
+            bias: None,
+            scales: None,
+            shared: None,
+            shared_gate: None,
+        })
     }
-    let mut take = |part: usize, rows: usize, cols: usize| match names.apart {
-        Some(apart) if !is_stacked => {
-            let name = |id: usize| apart[part].replace("{}", &id.to_string());
-            (0..count).map(|id| loader.tensor([&name(id), ""], &[rows, cols])).collect()
+
+    /// Loads [`Experts::shared_gate`], which a GGUF may hold as a vector.
+    #[allow(dead_code, reason = "for Qwen's hybrids")]
+    pub fn load_shared_gate(&mut self, loader: &mut Loader, name: Name) -> Result<()> {
+        let shape = [1, loader.config.hidden];
+        let is_vector = loader.peek(name).is_some_and(|(_, dimensions)| dimensions == 1);
+        self.shared_gate = Some(loader.matrix(name, &shape[usize::from(is_vector)..])?);
+        Ok(())
+    }
+
+    pub(crate) fn score(&self, pass: &mut dyn Pass, x: Buffer) -> Result<()> {
+        match self.shared_gate {
+            Some(gate) => pass.project(x, &[(self.router, ROUTER_LOGITS), (gate, SHARED_LOGIT)])?,
+            None => pass.project(x, &[(self.router, ROUTER_LOGITS)])?,
         }
-        _ => {
-            loader.tensor(names.stacked[part], &[count, rows, cols]).map(|it| unstack(it, 0, rows))
-        }
-    };
-    Ok([take(0, width, hidden)?, take(1, width, hidden)?, take(2, hidden, width)?])
+        self.router_bias.into_iter().for_each(|bias| pass.add_bias(ROUTER_LOGITS, bias));
+        Ok(())
+    }
 }

@@ -2,27 +2,31 @@
 
 use crate::loader::{Loader, Name};
 use crate::pass::{Buffer, INTERMEDIATE, Mixture, Pass, RESIDUAL, Weight};
+use queuellm_backend::Activation;
 use queuellm_base::error::Result;
 
 #[derive(Clone, Copy)]
 pub struct FeedForward {
     /// The gate, up and down projections.
     pub weights: [Weight; 3],
+    pub activation: Activation,
 }
 
 impl FeedForward {
+    /// With SiLU.
     pub fn load(loader: &mut Loader, [gate, up, down]: [Name; 3], width: usize) -> Result<Self> {
         let hidden = loader.config.hidden;
         let gate = loader.matrix(gate, &[width, hidden])?;
         let up = loader.matrix(up, &[width, hidden])?;
-        Ok(Self { weights: [gate, up, loader.matrix(down, &[hidden, width])?] })
+        let down = loader.matrix(down, &[hidden, width])?;
+        Ok(Self { weights: [gate, up, down], activation: Activation::Silu })
     }
 
     /// Replaces `x` with the result.
     pub fn forward(self, pass: &mut dyn Pass, x: Buffer) -> Result<()> {
         let ([gate_proj, up_proj, down_proj], [gate, up]) = (self.weights, INTERMEDIATE);
         pass.project(x, &[(gate_proj, gate), (up_proj, up)])?;
-        pass.swiglu(gate, up);
+        pass.gate(gate, self.activation, Some(up));
         pass.project(gate, &[(down_proj, x)])
     }
 }

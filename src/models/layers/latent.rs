@@ -97,7 +97,7 @@ impl LatentAttention {
         let kv_a_norm = Norm { weight: loader.vector(names.kv_a_norm, rank)?, eps };
         let [absorb, expand] = head_products(loader, names, sizes)?;
         let o_proj = loader.matrix(names.o_proj, &[hidden, heads * value])?;
-        let (rope, usual) = (loader.rope(&config.rope), config.attention_shape(layer));
+        let (rope, usual) = (loader.rope(&config.rope, rotary), config.attention_shape(layer));
         let shape = AttentionShape { head_dim: rank + rotary, latent: Some(rank), ..usual };
         Ok(Self {
             sizes,
@@ -141,7 +141,7 @@ impl LatentAttention {
         pass.project_heads(q, self.absorb.0, self.absorb.1, absorbed)?;
 
         let gathered = q;
-        pass.attend(self.shape, [absorbed, KEYS, KEYS], gathered)?;
+        pass.attend(self.shape, [absorbed, KEYS, KEYS], None, gathered)?;
         let attended = absorbed;
         pass.project_heads(gathered, self.expand.0, self.expand.1, attended)?;
         pass.project(attended, &[(self.o_proj, x)])

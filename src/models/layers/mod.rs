@@ -6,11 +6,13 @@ mod ends;
 mod experts;
 mod feed_forward;
 mod latent;
+mod routed;
 mod routing;
 
-pub use attention::{Attention, AttentionConfig};
+pub use attention::{Attention, AttentionConfig, Values};
 pub use ends::{EndNames, Ends};
-pub use experts::{ExpertNames, Experts};
+pub use experts::{Experts, ROUTER_LOGITS, SHARED_LOGIT};
 pub use feed_forward::{FeedForward, Mlp};
 pub use latent::{LatentAttention, LatentConfig, LatentNames};
-pub use routing::{ExpertsConfig, Pick, Scoring, route};
+pub use routed::{ExpertNames, RoutedExperts};
+pub use routing::{ExpertsConfig, Pick, Scoring, route, sigmoid};

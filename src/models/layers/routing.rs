@@ -96,11 +96,18 @@ pub fn route(config: &ExpertsConfig, logits: &[f32], bias: &[f32]) -> Vec<Pick> 
     chosen.into_iter().map(pick).collect()
 }
 
+/// Rounding an f64 exponential gives the same bits with any system's maths library.
+fn exp(value: f32) -> f32 {
+    f64::from(value).exp() as f32
+}
+
+pub fn sigmoid(logit: &f32) -> f32 {
+    1.0 / (1.0 + exp(-logit))
+}
+
 fn scores(scoring: Scoring, logits: &[f32]) -> Vec<f32> {
-    // Rounding an f64 exponential gives the same bits with any system's maths library.
-    let exp = |value: f32| f64::from(value).exp() as f32;
     match scoring {
-        Scoring::Sigmoid => logits.iter().map(|&logit| 1.0 / (1.0 + exp(-logit))).collect(),
+        Scoring::Sigmoid => logits.iter().map(sigmoid).collect(),
         Scoring::Softmax => {
             let greatest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             let mut scores: Vec<_> = logits.iter().map(|&logit| exp(logit - greatest)).collect();

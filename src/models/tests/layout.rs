@@ -40,7 +40,7 @@ fn quantised_tensors_keep_their_own_types() {
     let spec = open(&fixture("quantised.gguf"));
     let [up, down, head] = [5, 6, 7].map(|turn| matrix(&spec, turn).ty);
     assert_eq!([up, down, head], [WeightType::IQ4_XS, WeightType::Q2_K, WeightType::Q8_0]);
-    assert_eq!(spec.parts.vectors[0].tensor.ty, WeightType::F32);
+    assert_eq!(spec.parts.vectors[0].tensor.unwrap().ty, WeightType::F32);
 }
 
 #[test]

@@ -36,9 +36,9 @@ fn open(path: &Path) -> ModelSpec {
 
 impl ModelSpec {
     fn tensors(&self) -> impl Iterator<Item = Tensor> {
-        let biases = self.parts.mixtures.iter().filter_map(|experts| experts.bias);
+        let on_host = self.parts.mixtures.iter().flat_map(|experts| [experts.bias, experts.scales]);
         let vectors = self.parts.vectors.iter().map(|vector| vector.tensor);
-        self.parts.matrices.iter().copied().chain(vectors).chain(biases)
+        self.parts.matrices.iter().copied().chain(vectors.chain(on_host).flatten())
     }
 
     fn windows(&self) -> Vec<Option<usize>> {

@@ -22,15 +22,15 @@ use super::Cpu;
 use super::pool::Pool;
 use super::simd::Simd;
 use super::storage::Rows;
-use crate::{AttentionShape, CARRY, PAGE_SLOTS, SPAN_PAGES, Span};
+use crate::{AttentionShape, PAGE_SLOTS, SOFTMAX_STATE, SPAN_PAGES, Span};
 
 pub fn attend<S: Simd>(
     s: S,
     pool: &Pool,
     shape: AttentionShape,
-    q: &Rows,
+    (q, sinks): (&Rows, Option<&Rows>),
     spans: &[Span<'_, Cpu>],
-    carry: &mut Rows,
+    state: &mut Rows,
     out: &mut Rows,
 ) {
     assert_eq!(q.cols, shape.heads * shape.head_dim);
@@ -43,8 +43,8 @@ pub fn attend<S: Simd>(
         assert!(spans[..index].iter().all(apart), "two spans share a row");
     }
     out.reshape(q.rows, shape.heads * shape.value_dim());
-    carry.reshape(q.rows, shape.heads * CARRY);
-    let (carry, out) = (&*carry, &*out);
+    state.reshape(q.rows, shape.heads * SOFTMAX_STATE);
+    let (state, out) = (&*state, &*out);
 
     let (mut cuts, mut pairs) = (Vec::new(), 0);
     for span in spans {
@@ -67,8 +67,9 @@ pub fn attend<S: Simd>(
             let (leg, unit) = ((first + index) / units, (first + index) % units);
             let (kv_head, (span, queries)) = (unit / cuts.len(), cuts[unit % cuts.len()].clone());
             let span = &leg_of(span, leg, legs);
-            // SAFETY: `carry` and `out` are borrowed exclusively, and every query is in one unit.
-            unsafe { Unit { s, shape, span, kv_head, queries, q, carry, out }.attend(scratch) };
+            let unit = Unit { s, shape, span, kv_head, queries, q, sinks, state, out };
+            // SAFETY: `state` and `out` are borrowed exclusively, and every query is in one unit.
+            unsafe { unit.attend(scratch) };
         });
     }
 }

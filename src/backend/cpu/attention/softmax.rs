@@ -14,13 +14,20 @@ pub struct Softmax {
 impl Softmax {
     pub const EMPTY: Self = Self { greatest: f32::NEG_INFINITY, totals: [0.0; MAX_LANES] };
 
-    pub fn load(carry: &[f32]) -> Self {
-        Self { greatest: carry[0], totals: carry[1..].as_chunks().0[0] }
+    /// Having seen one score, which has no value.
+    pub fn of_sink(score: f32) -> Self {
+        let mut softmax = Self { greatest: score, ..Self::EMPTY };
+        softmax.totals[0] = 1.0;
+        softmax
     }
 
-    pub fn save(&self, carry: &mut [f32]) {
-        carry[0] = self.greatest;
-        carry[1..].copy_from_slice(&self.totals);
+    pub fn load(state: &[f32]) -> Self {
+        Self { greatest: state[0], totals: state[1..].as_chunks().0[0] }
+    }
+
+    pub fn save(&self, state: &mut [f32]) {
+        state[0] = self.greatest;
+        state[1..].copy_from_slice(&self.totals);
     }
 
     pub fn total<S: Simd>(&self, s: S) -> f32 {

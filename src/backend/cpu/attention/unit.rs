@@ -13,7 +13,7 @@ use crate::cpu::Cpu;
 use crate::cpu::pool::SCRATCH_BYTES;
 use crate::cpu::simd::{MAX_LANES, Simd, with_count};
 use crate::cpu::storage::{Rows, Storage};
-use crate::{AttentionShape, CARRY, PAGE_SLOTS, Span};
+use crate::{AttentionShape, PAGE_SLOTS, SOFTMAX_STATE, Span};
 
 /// So many queries share each block that is fetched or unpacked.
 const MOST_QUERIES: usize = 8 * QUERIES;
@@ -22,7 +22,7 @@ const STATE_BYTES: usize = 160 << 10;
 
 const _: () = assert!(2 * QUERIES * MAX_HEAD_DIM * size_of::<f32>() <= STATE_BYTES);
 const _: () = assert!(STATE_BYTES + 2 * BLOCK * MAX_HEAD_DIM * size_of::<u16>() <= SCRATCH_BYTES);
-const _: () = assert!(size_of::<Softmax>() == CARRY * size_of::<f32>());
+const _: () = assert!(size_of::<Softmax>() == SOFTMAX_STATE * size_of::<f32>());
 
 /// The length of a query's weighted sum of values, in whole vectors.
 fn sum_width(shape: AttentionShape) -> usize {
@@ -58,13 +58,14 @@ pub struct Unit<'a, S> {
     /// Counted through the heads of the group, and then through the rows of the segment.
     pub queries: Range<usize>,
     pub q: &'a Rows,
-    pub carry: &'a Rows,
+    pub sinks: Option<&'a Rows>,
+    pub state: &'a Rows,
     pub out: &'a Rows,
 }
 
 impl<S: Simd> Unit<'_, S> {
     /// # Safety
-    /// Nothing else uses these queries' parts of `carry` and `out` meanwhile.
+    /// Nothing else uses these queries' parts of `state` and `out` meanwhile.
     pub unsafe fn attend(&self, scratch: &mut Storage) {
         let Self { s, shape, span, .. } = *self;
         let (count, head_dim, width) = (self.queries.len(), shape.head_dim, sum_width(shape));
@@ -85,13 +86,16 @@ impl<S: Simd> Unit<'_, S> {
                 dims.for_each(|(dim, value)| dim[i - tile.start] = value * shape.scale);
                 let slot = span.segment.first_slot + row - span.segment.rows.start;
                 views[i] = tree.view(slot, shape.window);
+                if let Some(sinks) = self.sinks {
+                    softmax[i] = Softmax::of_sink(sinks.row(0)[head]);
+                }
             }
         }
         sums.fill(0.0);
         for i in (0..count).filter(|_| !span.opens) {
             // SAFETY: the caller has these queries to itself.
-            let (carry, out) = unsafe { self.state(i) };
-            softmax[i] = Softmax::load(carry);
+            let (state, out) = unsafe { self.so_far(i) };
+            softmax[i] = Softmax::load(state);
             sums[i * width..][..out.len()].copy_from_slice(out);
         }
 
@@ -115,12 +119,12 @@ impl<S: Simd> Unit<'_, S> {
 
         for (i, sums) in sums.chunks(width).enumerate() {
             // SAFETY: the caller has these queries to itself.
-            let (carry, out) = unsafe { self.state(i) };
+            let (state, out) = unsafe { self.so_far(i) };
             if span.closes {
                 let inverse = softmax[i].total(s).recip();
                 out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * inverse);
             } else {
-                softmax[i].save(carry);
+                softmax[i].save(state);
                 out.copy_from_slice(&sums[..out.len()]);
             }
         }
@@ -142,14 +146,17 @@ impl<S: Simd> Unit<'_, S> {
     }
 
     /// # Safety
-    /// Nothing else uses this query's parts of `carry` and `out` while the slices live.
+    /// Nothing else uses this query's parts of `state` and `out` while the slices live.
     #[allow(clippy::mut_from_ref, reason = "threads fill disjoint parts")]
-    unsafe fn state(&self, i: usize) -> (&mut [f32], &mut [f32]) {
+    unsafe fn so_far(&self, i: usize) -> (&mut [f32], &mut [f32]) {
         let (row, head) = self.locate(i);
         let cols = |width: usize| head * width..(head + 1) * width;
         // SAFETY: the caller vouches for it.
         unsafe {
-            (self.carry.part(row, cols(CARRY)), self.out.part(row, cols(self.shape.value_dim())))
+            (
+                self.state.part(row, cols(SOFTMAX_STATE)),
+                self.out.part(row, cols(self.shape.value_dim())),
+            )
         }
     }
 }

@@ -6,7 +6,7 @@
 
 // A row, and what it sees of its sequence's span.
 struct Query {
-  u32 row, slot, position, trunk;
+  u32 row, slot, position, committed;
   u32 first_position, end_position;
   // Where its sequence's page 0 and the parent of its slot 0 would be in the tables. They may wrap.
   u32 pages, parents;
@@ -14,13 +14,14 @@ struct Query {
 };
 
 struct Attention {
-  const float* q;
-  float *carry, *out;
+  // `sinks` is null, or has a score for each head.
+  const float *q, *sinks;
+  float *state, *out;
   const Query* queries;
   const u8* const* pages;
   const u32* parents;
   PageLayout layout;
-  u32 heads, kv_heads, value_dim, carry_cols;
+  u32 heads, kv_heads, value_dim, state_cols;
   float scale;
 };
 
@@ -102,7 +103,7 @@ DEVICE void attend(const Attention& a) {
   u32 group = a.heads / a.kv_heads, sets = gridDim.y / a.kv_heads, kv_head = blockIdx.y / sets;
   u32 first_head = kv_head * group + blockIdx.y % sets * HEADS, heads = min(HEADS, (kv_head + 1) * group - first_head);
   u64 head_index = (u64)query.row * a.heads + first_head;
-  float *out = a.out + head_index * a.value_dim, *carry = a.carry + head_index * a.carry_cols;
+  float *out = a.out + head_index * a.value_dim, *state = a.state + head_index * a.state_cols;
 
   // `shared_bytes` in ../attention.rs adds these up.
   float* queries = (float*)shared_memory();  // [units][HEADS][8]
@@ -119,8 +120,9 @@ DEVICE void attend(const Attention& a) {
   }
   if (thread < HEADS) {
     bool resumes = !query.opens && thread < heads;
-    so_far[thread].greatest = resumes ? carry[thread * a.carry_cols] : LOWEST;
-    so_far[thread].total = resumes ? carry[thread * a.carry_cols + 1] : 0;
+    bool has_sink = a.sinks && thread < heads;
+    so_far[thread].greatest = resumes ? state[thread * a.state_cols] : has_sink ? a.sinks[first_head + thread] : LOWEST;
+    so_far[thread].total = resumes ? state[thread * a.state_cols + 1] : has_sink ? 1 : 0;
   }
 #pragma unroll 1
   for (u32 i = thread; query.opens && i < heads * a.value_dim; i += threads) out[i] = 0;
@@ -135,7 +137,7 @@ DEVICE void attend(const Attention& a) {
     float scores[HEADS] = {};
     if (is_seen) {
       u32 slot = position;
-      if (position >= query.trunk) {
+      if (position >= query.committed) {
         slot = query.slot;
 #pragma unroll 1
         for (u32 up = position; up < query.position; up++) slot = a.parents[query.parents + slot];
@@ -208,7 +210,7 @@ DEVICE void attend(const Attention& a) {
 #pragma unroll 1
   for (u32 i = thread; query.closes && i < heads * a.value_dim; i += threads) out[i] /= so_far[i / a.value_dim].total;
   if (!query.closes && thread < heads) {
-    carry[thread * a.carry_cols] = so_far[thread].greatest, carry[thread * a.carry_cols + 1] = so_far[thread].total;
+    state[thread * a.state_cols] = so_far[thread].greatest, state[thread * a.state_cols + 1] = so_far[thread].total;
   }
 }
 

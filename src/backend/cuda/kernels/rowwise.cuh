@@ -25,16 +25,17 @@ KERNEL rms_norm(Norm n) {
 struct Rotation {
   float* x;
   const float* angles;
-  u32 cols, head_dim;
+  // Only the first `dims` of each head rotate.
+  u32 cols, head_dim, dims;
   // From one pair to the next, and between the two of a pair.
   u32 pair_stride, partner;
 };
 
 // A thread takes a pair.
 KERNEL rope(Rotation r) {
-  u32 pairs = r.head_dim / 2, head = own_column() / pairs, pair = own_column() % pairs;
-  if (own_column() >= r.cols / 2) return;
-  const float* angles = r.angles + (u64)blockIdx.x * r.head_dim;
+  u32 pairs = r.dims / 2, head = own_column() / pairs, pair = own_column() % pairs;
+  if (head >= r.cols / r.head_dim) return;
+  const float* angles = r.angles + (u64)blockIdx.x * r.dims;
   float* x = r.x + (u64)blockIdx.x * r.cols + head * r.head_dim + pair * r.pair_stride;
   float cosine = angles[pair], sine = angles[pairs + pair], a = x[0], b = x[r.partner];
   x[0] = fmaf(a, cosine, -b * sine);
@@ -48,10 +49,38 @@ struct Update {
   u32 cols, y_stride;
 };
 
-KERNEL swiglu(Update u) {
+enum Activation : u32 { IDENTITY, SILU, GELU_TANH, SIGMOID, CLAMPED_SWIGLU, SOFT_CAP };
+
+struct Gating {
+  // A null `y` stands for ones.
+  Update rows;
+  Activation activation;
+  float limit, sharpness;
+};
+
+// `x` times the sigmoid of `logit`.
+DEVICE float times_sigmoid(float x, float logit) { return x / (1 + expf(-logit)); }
+
+// The comparisons are written so that a NaN stays one.
+KERNEL gate(Gating g) {
+  const Update& u = g.rows;
   if (own_column() >= u.cols) return;
-  float& gate = u.x[(u64)blockIdx.x * u.cols + own_column()];
-  gate = gate / (1 + expf(-gate)) * u.y[(u64)blockIdx.x * u.y_stride + own_column()];
+  float& out = u.x[(u64)blockIdx.x * u.cols + own_column()];
+  float x = out, up = u.y ? u.y[(u64)blockIdx.x * u.y_stride + own_column()] : 1;
+  if (g.activation == SILU) {
+    x = times_sigmoid(x, x);
+  } else if (g.activation == GELU_TANH) {
+    x = times_sigmoid(x, x * (1.5957691f + 0.071354816f * x * x));
+  } else if (g.activation == SIGMOID) {
+    x = times_sigmoid(1, x);
+  } else if (g.activation == CLAMPED_SWIGLU) {
+    x = x > g.limit ? g.limit : x;
+    x = times_sigmoid(x, g.sharpness * x);
+    up = (up > g.limit ? g.limit : up < -g.limit ? -g.limit : up) + 1;
+  } else if (g.activation == SOFT_CAP) {
+    x = g.limit * tanhf(x / g.limit);
+  }
+  out = x * up;
 }
 
 KERNEL add(Update u) {

@@ -23,7 +23,7 @@ use page::{Page, slot_words, stored_heads};
 use tile::{BLOCK, Tile};
 
 /// A head's greatest score so far, and its sum of weights.
-const CARRIED: usize = 2;
+const STATE_VALUES: usize = 2;
 
 /// The shape of every call, for one model.
 #[derive(Clone, Copy)]
@@ -68,12 +68,13 @@ impl Grid {
         self,
         queue: &mut Queue,
         q: &Rows,
+        sinks: Option<&Rows>,
         spans: &[Span<'_, Mlx>],
-        [carry, out]: [&mut Rows; 2],
+        [state, out]: [&mut Rows; 2],
     ) -> Result<()> {
         let shape = self.shape;
         spans.iter().for_each(|span| span.check(shape));
-        carry.begin(queue, [q.rows, shape.heads * CARRIED], 0)?;
+        state.begin(queue, [q.rows, shape.heads * STATE_VALUES], 0)?;
         out.begin(queue, [q.rows, shape.heads * shape.value_dim()], 0)?;
         for mut round in tile::divide(spans, shape.window, self.rows) {
             // Tiles that go together should finish together.
@@ -82,7 +83,7 @@ impl Grid {
             while !rest.is_empty() {
                 let tiles;
                 (tiles, rest) = rest.split_at(1 << rest.len().min(self.units).ilog2());
-                self.attend_tiles(queue, q, spans, tiles, [carry, out])?;
+                self.attend_tiles(queue, q, sinks, spans, tiles, [state, out])?;
             }
         }
         Ok(())
@@ -92,13 +93,14 @@ impl Grid {
         self,
         queue: &mut Queue,
         q: &Rows,
+        sinks: Option<&Rows>,
         spans: &[Span<'_, Mlx>],
         tiles: &[Tile],
-        [carry, out]: [&mut Rows; 2],
+        [state, out]: [&mut Rows; 2],
     ) -> Result<()> {
         let (abreast, dim) = (self.units / tiles.len(), self.shape.value_dim());
         let head_bytes = 4 * self.rows * self.shape.heads;
-        let state_bytes = tiles.len() * head_bytes * (dim + CARRIED);
+        let state_bytes = tiles.len() * head_bytes * (dim + STATE_VALUES);
         queue.reserve(2 * self.units * head_bytes * self.shape.head_dim + 4 * state_bytes)?;
         // A tile that is not full repeats its first row, which then sees nothing.
         let rows = tiles
@@ -109,12 +111,19 @@ impl Grid {
             Array::from_iter(tiles.iter().map(flag), &dims(&[tiles.len(), 1, 1, 1]))
         };
         let (opens, zero) = (flags(|tile| tile.opens), Array::from_f32(0.0));
-        let (queries, carried) =
-            (self.gather(q, &rows.repeat(abreast))?, self.gather(carry, &rows)?);
-        let sums = join(&[self.gather(out, &rows)?, carried.cut(3, 1..2)?], 3)?;
+        let (queries, so_far) =
+            (self.gather(q, &rows.repeat(abreast))?, self.gather(state, &rows)?);
+        let sums = join(&[self.gather(out, &rows)?, so_far.cut(3, 1..2)?], 3)?;
+        // A sink is a first score, with a weight of one and no value.
+        let first_score = match sinks {
+            Some(sinks) => self.gather(sinks, &vec![0; rows.len()])?,
+            None => Array::from_f32(f32::MIN),
+        };
+        let first_sums = (0..=dim).map(|at| f32::from(at == dim && sinks.is_some()));
+        let first_sums = Array::from_iter(first_sums, &dims(&[dim + 1]));
         let mut softmax = Softmax {
-            greatest: select(&opens, Array::from_f32(f32::MIN), carried.cut(3, 0..1)?)?,
-            sums: queue.compute(select(&opens, &zero, sums)?),
+            greatest: select(&opens, first_score, so_far.cut(3, 0..1)?)?,
+            sums: queue.compute(select(&opens, first_sums, sums)?),
         };
 
         let longest = tiles[0].blocks.len();
@@ -128,12 +137,12 @@ impl Grid {
             softmax = Softmax { greatest: queue.compute(greatest), sums: queue.compute(sums) };
         }
 
-        queue.reserve(out.bytes() + carry.bytes() + 6 * state_bytes)?;
+        queue.reserve(out.bytes() + state.bytes() + 6 * state_bytes)?;
         let (sums, totals) = (softmax.sums.cut(3, 0..dim)?, softmax.sums.cut(3, dim..dim + 1)?);
         // An unseen slot may have changed the sign of a zero, which adding zero undoes.
         let sums = select(flags(|tile| tile.closes), sums.divide(&totals)?.add(zero)?, sums)?;
         self.scatter(queue, tiles, &sums, out)?;
-        self.scatter(queue, tiles, &join(&[softmax.greatest, totals], 3)?, carry)
+        self.scatter(queue, tiles, &join(&[softmax.greatest, totals], 3)?, state)
     }
 
     /// Whole tiles of rows, by tile, head of keys, query and dimension.
