@@ -144,6 +144,15 @@ fn granite_mixtral_and_smollm3_as_folders_and_as_gguf() {
 }
 
 #[test]
+fn windowed_and_sparse_families_as_folders_and_as_gguf() {
+    for name in ["gpt_oss", "gemma3", "glm4_moe", "glm4_moe_lite", "minimax_m2", "kimi_k25"] {
+        for suffix in ["", ".gguf"] {
+            matches_in_form(name, suffix, FLOAT_TOLERANCE);
+        }
+    }
+}
+
+#[test]
 fn qwen_and_deepseek_as_folders_and_as_gguf() {
     for name in ["qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3"] {
         for suffix in ["", ".gguf"] {

@@ -155,7 +155,7 @@ fn experts_and_latent_attention_stay_within_the_budget() {
 #[test]
 fn scaled_residuals_and_layers_that_differ_stay_within_the_budget() {
     let prompt = "the sky is blue. ".repeat(40);
-    for model in crate::same_answer::VARIED.map(model) {
+    for model in crate::same_answer::VARIED.iter().map(|name| model(name)) {
         let args = ["--max-tokens=3", "--draft", &model, "--draft-nodes=24", &prompt];
         run_within(smallest_budget(&model, &args), &model, &args);
     }

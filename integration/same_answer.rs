@@ -22,9 +22,20 @@ const SHAPED: &[&str] = &[
     "--frequency-penalty=0.2",
 ];
 
-/// Scaled residuals, layers that differ in RoPE or in their windows, and other names for experts.
-pub const VARIED: [&str; 5] =
-    ["granite.gguf", "granitemoe", "smollm3", "mixtral.gguf", "qwen2_windows"];
+/// A model of each family that has layers of its own kind.
+pub const VARIED: &[&str] = &[
+    "granite.gguf",
+    "granitemoe",
+    "smollm3",
+    "mixtral.gguf",
+    "qwen2_windows",
+    "gpt_oss",
+    "gemma3.gguf",
+    "glm4_moe.gguf",
+    "glm4_moe_lite",
+    "minimax_m2",
+    "kimi_k25",
+];
 
 /// The answer without its statistics, and the statistics.
 fn run(model: &str, args: &[&[&str]]) -> (Value, Value) {
@@ -113,7 +124,7 @@ fn across_threads_and_prefill_chunks() {
     let routed = ["qwen3_moe", "deepseek_v2.gguf", "deepseek_v3", "deepseek_q8.gguf"];
     let dense = ["llama", "llama3", "mistral.gguf", "quantised.gguf"];
     let scaled = ["llama-fp8", "llama-mlx", "deepseek-fp8", "deepseek-mlx"];
-    for name in dense.into_iter().chain(routed).chain(scaled).chain(VARIED) {
+    for name in dense.into_iter().chain(routed).chain(scaled).chain(VARIED.iter().copied()) {
         let (whole, _) = run(&model(name), &[request, SEEDED, &["--threads=1"]]);
         for schedule in [["--threads=2", "--prefill-chunk=1"], ["--threads=5", "--prefill-chunk=7"]]
         {

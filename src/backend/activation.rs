@@ -19,4 +19,4 @@ pub enum Activation {
 }
 
 /// [`Activation::GeluTanh`]'s `a` and `b`: `2 * sqrt(2 / π)`, and 0.044715 times that.
-pub(crate) const GELU: [f32; 2] = [1.595_769_1, 0.071_354_816];
+pub(crate) const GELU: [f32; 2] = [1.595_769, 0.071_354_816];

@@ -10,7 +10,7 @@ use queuellm_base::error::Result;
 use queuellm_formats::{Format, Tensor, Tensors, WeightType};
 
 /// A tensor's name in a transformers folder, and in a GGUF. Within a layer, it follows the layer's
-/// prefix: `model.layers.3.` or `blk.3.`.
+/// prefix: `model.layers.3.` or `blk.3.`. It is empty in a format that has no such tensor.
 pub type Name<'a> = [&'a str; 2];
 
 /// Only a multi-token prediction layer has this.

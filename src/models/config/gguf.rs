@@ -5,8 +5,10 @@ use serde_json::Value;
 use super::rope::{DEFAULT_THETA, Scaling, Yarn};
 use super::{
     MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_VOCAB, MAX_WIDTH, ModelConfig,
-    RopeConfig, usual_attention_scale,
+    RopeConfig, layer_flags, usual_attention_scale,
 };
+use crate::loader::Name;
+use queuellm_backend::AttentionShape;
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, ROPE_DIVISORS, RopePairing, Tensors};
 
@@ -35,6 +37,12 @@ pub struct Gguf<'a, 't> {
     /// The kind of vocabulary: `tokenizer.ggml.model`.
     pub tokenizer: Option<&'a str>,
     pub tensors: &'t mut Tensors,
+}
+
+impl Gguf<'_, '_> {
+    pub fn layer_has(&self, layer: usize, [_, name]: Name) -> bool {
+        self.tensors.has(&format!("blk.{layer}.{name}"))
+    }
 }
 
 /// The file does not say how heads are paired: that is how its architecture's converter left them.
@@ -97,6 +105,41 @@ pub fn by_layer(
         Some(list) => Ok(Some(list.to_vec())),
         None => Err(fields.refuse(key, &format!("but must be {wanted}"))),
     }
+}
+
+/// How each layer attends, in a family whose layers differ in their heads of keys and values.
+pub fn layer_shapes(fields: &Fields, config: &ModelConfig) -> Result<Vec<AttentionShape>> {
+    let counts = by_layer(fields, KV_HEADS, config.layers, MAX_HEADS)?;
+    let counts = counts.unwrap_or_else(|| vec![config.kv_heads; config.layers]);
+    let shape = |(layer, kv_heads)| AttentionShape { kv_heads, ..config.attention_shape(layer) };
+    Ok(counts.into_iter().enumerate().map(shape).collect())
+}
+
+/// Leaves the window only to the layers that the file's pattern marks. The pattern is a list, or a
+/// period whose last layer has no window. Without one, it is the family's `period`, if it has one.
+pub fn apply_window_pattern(
+    fields: &Fields,
+    config: &mut ModelConfig,
+    period: Option<usize>,
+) -> Result<()> {
+    const KEY: &str = "attention.sliding_window_pattern";
+    let slides = if fields.get(KEY).is_some_and(Value::is_array) {
+        layer_flags(fields, KEY, config.layers)?.unwrap_or_default()
+    } else {
+        let period = fields.count(KEY, MAX_LAYERS)?.or(period);
+        let period = period.ok_or_else(|| fields.missing(KEY))?;
+        (1..=config.layers).map(|number| !number.is_multiple_of(period)).collect()
+    };
+    for (window, slides) in config.windows.iter_mut().zip(slides) {
+        *window = window.filter(|_| slides);
+    }
+    Ok(())
+}
+
+/// The RoPE of the layers that have a window: unscaled, and with a base of its own.
+pub fn sliding_rope(fields: &Fields, dims: usize, default_theta: f32) -> Result<RopeConfig> {
+    let theta = fields.positive("rope.freq_base_swa")?.unwrap_or(default_theta);
+    Ok(RopeConfig::unscaled(dims, theta, RopePairing::Halves))
 }
 
 /// Once a family has made its config, refuses what the file says and the family has not applied.

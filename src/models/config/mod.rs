@@ -102,3 +102,23 @@ impl ModelConfig {
 pub fn usual_attention_scale(head_dim: usize) -> f32 {
     (head_dim as f32).sqrt().recip()
 }
+
+/// A list with a zero or a one for each layer.
+pub fn layer_flags(fields: &Fields, key: &str, layers: usize) -> Result<Option<Vec<bool>>> {
+    let flags = fields.list::<u8>(key, "a list of zeros and ones")?;
+    flags.map(|flags| per_layer(fields, key, &flags, layers, |&flag| flag > 0)).transpose()
+}
+
+/// Tests each layer's item of the list under `key`. Any more belong to layers that are not run.
+fn per_layer<T>(
+    fields: &Fields,
+    key: &str,
+    list: &[T],
+    layers: usize,
+    test: impl Fn(&T) -> bool,
+) -> Result<Vec<bool>> {
+    match list.get(..layers) {
+        Some(list) => Ok(list.iter().map(test).collect()),
+        None => Err(fields.refuse(key, &format!("but the model has {layers} layers"))),
+    }
+}

@@ -3,7 +3,7 @@
 use super::rope::DEFAULT_THETA;
 use super::{
     MAX_CONTEXT, MAX_EXPERTS, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_VOCAB, MAX_WIDTH,
-    ModelConfig, RopeSettings, usual_attention_scale,
+    ModelConfig, RopeSettings, per_layer, usual_attention_scale,
 };
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
@@ -125,12 +125,24 @@ pub fn windows_by_layer(
     window: usize,
     has: impl Fn(usize) -> bool,
 ) -> Result<Vec<Option<usize>>> {
-    let kinds = layer_types(fields)?;
-    if kinds.as_ref().is_some_and(|kinds| kinds.len() < layers) {
-        return Err(fields.refuse("layer_types", &format!("but the model has {layers} layers")));
-    }
-    let slides = |layer: usize| kinds.as_ref().map_or(has(layer), |kinds| kinds[layer] == SLIDING);
+    let listed = layer_kinds(fields, "layer_types", [FULL, SLIDING], layers)?;
+    let slides = |layer: usize| listed.as_ref().map_or(has(layer), |listed| listed[layer]);
     Ok((0..layers).map(|layer| slides(layer).then_some(window)).collect())
+}
+
+/// For each layer, whether the list under `key` has the second of these two names.
+pub fn layer_kinds(
+    fields: &Fields,
+    key: &str,
+    names: [&str; 2],
+    layers: usize,
+) -> Result<Option<Vec<bool>>> {
+    let wanted = format!("a list of {} and {}", names[0], names[1]);
+    let Some(kinds) = fields.list::<String>(key, &wanted)? else { return Ok(None) };
+    if kinds.iter().take(layers).any(|kind| !names.contains(&kind.as_str())) {
+        return Err(fields.refuse(key, &format!("but must be {wanted}")));
+    }
+    per_layer(fields, key, &kinds, layers, |kind| kind == names[1]).map(Some)
 }
 
 fn layer_types(fields: &Fields) -> Result<Option<Vec<String>>> {

@@ -5,13 +5,13 @@ use super::llama::{ATTENTION_NORM, ENDS, MLP, MLP_NORM};
 use super::{Architecture, Definition, Family, ModelType};
 use crate::config::gguf::{self, Gguf};
 use crate::config::transformers::{self, Defaults};
-use crate::config::{MAX_EXPERTS, MAX_HEAD_DIM, MAX_LAYERS, MAX_WIDTH, ModelConfig};
+use crate::config::{MAX_EXPERTS, MAX_HEAD_DIM, MAX_LAYERS, MAX_WIDTH, ModelConfig, Scaling};
 use crate::layers::{
     Ends, ExpertNames, Experts, ExpertsConfig, FeedForward, LatentAttention, LatentConfig,
     LatentNames, Mlp, Scoring,
 };
 use crate::loader::{Loader, Name};
-use crate::pass::{HIDDEN, Layer, Mixture, Network, RESIDUAL};
+use crate::pass::{HIDDEN, Layer, Mixture, RESIDUAL};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
 use queuellm_text::ChatFormat;
@@ -68,27 +68,48 @@ pub const EXPERTS: ExpertNames = ExpertNames {
         "mlp.experts.{}.down_proj.weight",
     ]),
 };
-const ROUTER_BIAS: Name = ["mlp.gate.e_score_correction_bias", "exp_probs_b.bias"];
+pub const ROUTER_BIAS: Name = ["mlp.gate.e_score_correction_bias", "exp_probs_b.bias"];
 const SHARED_EXPERT: [Name; 3] = [
     ["mlp.shared_experts.gate_proj.weight", "ffn_gate_shexp.weight"],
     ["mlp.shared_experts.up_proj.weight", "ffn_up_shexp.weight"],
     ["mlp.shared_experts.down_proj.weight", "ffn_down_shexp.weight"],
 ];
 
-/// The two norms inside attention do not follow the config.
-const LATENT_NORM_EPS: f32 = 1e-6;
+/// The sizes that a config may leave out. The two norms inside attention never follow the config.
+pub const LATENT: LatentConfig = LatentConfig {
+    query_rank: Some(1536),
+    rank: 512,
+    plain: 128,
+    rotary: 64,
+    value: 128,
+    norm_eps: 1e-6,
+};
 /// Most GGUFs in use are older than the keys for groups. These are the groups, and how many are
 /// used, of DeepSeek's models with so many layers and experts: V2 and V2.5, then V3 and R1.
 const PUBLISHED_GROUPS: [([usize; 2], [usize; 2]); 2] = [([60, 160], [8, 3]), ([61, 256], [8, 4])];
+/// Likewise Kimi K2's, whose YaRN has a `beta_fast` of 1. Files from before that key lack it.
+const ABRUPT_YARN: [usize; 2] = [61, 384];
 
-#[derive(Clone, Copy)]
-struct Deepseek {
-    latent: LatentConfig,
-    experts: ExpertsConfig,
-    /// How many of the first layers have no experts.
-    dense_layers: usize,
+/// The feed-forward of each layer: a dense one, or routed experts beside a shared one.
+pub struct Mlps {
+    pub experts: ExpertsConfig,
+    pub has_experts: Vec<bool>,
     /// How many routed experts the shared one is as wide as.
-    shared_experts: usize,
+    pub shared_experts: usize,
+}
+
+/// What a family's class in transformers assumes of its feed-forwards.
+pub struct MlpDefaults {
+    /// How many of the first layers have no experts.
+    pub dense_layers: usize,
+    pub shared_experts: usize,
+    pub scale: f32,
+    /// The groups, and how many are used.
+    pub groups: [usize; 2],
+}
+
+impl MlpDefaults {
+    pub const USUAL: Self = Self { dense_layers: 1, shared_experts: 1, scale: 1.0, groups: [1, 1] };
 }
 
 fn read_v2(fields: &Fields) -> Result<Definition> {
@@ -99,52 +120,76 @@ fn read_v2(fields: &Fields) -> Result<Definition> {
         let why = "which is not supported for deepseek_v2, whose implementations disagree on it";
         return Err(fields.refuse("norm_topk_prob", why));
     }
-    let mut deepseek = Deepseek::from_transformers(fields, &config, (0, 2, 1.0))?;
-    deepseek.experts.normalise = false;
+    let latent = transformers_latent(fields, &config, LATENT)?;
+    let defaults = MlpDefaults { dense_layers: 0, shared_experts: 2, ..MlpDefaults::USUAL };
+    let mut mlps = Mlps::from_transformers(fields, config.layers, &defaults)?;
+    mlps.experts.normalise = false;
     if fields.choice("topk_method", &["greedy", "group_limited_greedy"])? != "greedy" {
-        deepseek.experts.groups = fields.required_count("n_group", MAX_EXPERTS)?;
-        deepseek.experts.groups_used = fields.required_count("topk_group", MAX_EXPERTS)?;
+        mlps.experts.groups = fields.required_count("n_group", MAX_EXPERTS)?;
+        mlps.experts.groups_used = fields.required_count("topk_group", MAX_EXPERTS)?;
     }
-    deepseek.define(fields, config)
+    define(fields, config, latent, mlps)
 }
 
-fn read_v3(fields: &Fields) -> Result<Definition> {
-    let mut config = transformers::read(fields, &Defaults { context: 4096, ..Defaults::USUAL })?;
+pub fn read_v3(fields: &Fields) -> Result<Definition> {
+    let config = transformers::read(fields, &Defaults { context: 4096, ..Defaults::USUAL })?;
+    let mlps = MlpDefaults { dense_layers: 3, shared_experts: 1, scale: 2.5, groups: [8, 4] };
+    read_like_v3(fields, config, LATENT, &mlps)
+}
+
+/// For a family that is V3 with other defaults.
+pub fn read_like_v3(
+    fields: &Fields,
+    mut config: ModelConfig,
+    latent: LatentConfig,
+    mlps: &MlpDefaults,
+) -> Result<Definition> {
     if fields.flag("rope_interleave")?.unwrap_or(true) {
         config.rope.pairing = RopePairing::Adjacent;
     }
-    fields.choice("scoring_func", &["sigmoid"])?;
-    fields.choice("topk_method", &["noaux_tc"])?;
-    let mut deepseek = Deepseek::from_transformers(fields, &config, (3, 1, 2.5))?;
-    deepseek.experts = ExpertsConfig {
-        scoring: Scoring::Sigmoid,
-        groups: fields.whole("n_group", MAX_EXPERTS)?.unwrap_or(8).max(1),
-        groups_used: fields.whole("topk_group", MAX_EXPERTS)?.unwrap_or(4).max(1),
-        normalise: fields.flag("norm_topk_prob")?.unwrap_or(true),
-        ..deepseek.experts
-    };
-    deepseek.define(fields, config)
+    let latent = transformers_latent(fields, &config, latent)?;
+    let mlps = Mlps::scored_by_sigmoid(fields, config.layers, mlps)?;
+    define(fields, config, latent, mlps)
+}
+
+fn transformers_latent(
+    fields: &Fields,
+    &ModelConfig { heads, kv_heads, .. }: &ModelConfig,
+    defaults: LatentConfig,
+) -> Result<LatentConfig> {
+    if kv_heads != heads {
+        let why = format!("but latent attention has a key for each of its {heads} heads");
+        return Err(fields.refuse("num_key_value_heads", &why));
+    }
+    let size = |key, default| fields.count(key, MAX_HEAD_DIM).map(|n| n.unwrap_or(default));
+    let query_rank = fields.whole("q_lora_rank", MAX_WIDTH)?.filter(|&rank| rank > 0);
+    Ok(LatentConfig {
+        query_rank: if fields.mentions("q_lora_rank") { query_rank } else { defaults.query_rank },
+        rank: size("kv_lora_rank", defaults.rank)?,
+        plain: size("qk_nope_head_dim", defaults.plain)?,
+        rotary: size("qk_rope_head_dim", defaults.rotary)?,
+        value: size("v_head_dim", defaults.value)?,
+        ..defaults
+    })
 }
 
 fn read_gguf(gguf: &mut Gguf) -> Result<Definition> {
-    let config = gguf::read(gguf, RopePairing::Adjacent)?;
+    let mut config = gguf::read(gguf, RopePairing::Adjacent)?;
     let fields = &gguf.fields;
     // The RoPE scaling has read the first. The others are read only where they apply.
     fields.accept(&[
         "rope.scaling.yarn_log_multiplier",
         "attention.value_length",
         "attention.value_length_mla",
-        "expert_group_used_count",
     ]);
-    let dense_layers = fields.whole("leading_dense_block_count", MAX_LAYERS)?.unwrap_or(0);
-    let has_bias = gguf.tensors.has(&format!("blk.{dense_layers}.{}", ROUTER_BIAS[1]));
-    let deepseek = Deepseek {
-        latent: gguf_latent(fields)?,
-        experts: gguf_experts(fields, config.layers, has_bias)?,
-        dense_layers,
-        shared_experts: fields.whole("expert_shared_count", MAX_EXPERTS)?.unwrap_or(0),
-    };
-    deepseek.define(fields, config)
+    let (latent, mlps) = (gguf_latent(fields)?, Mlps::from_gguf(gguf, config.layers)?);
+    if let Scaling::Yarn(yarn) = &mut config.rope.scaling
+        && [config.layers, mlps.experts.count] == ABRUPT_YARN
+        && !fields.mentions("rope.scaling.yarn_beta_fast")
+    {
+        yarn.fast = 1.0;
+    }
+    define(fields, config, latent, mlps)
 }
 
 fn gguf_latent(fields: &Fields) -> Result<LatentConfig> {
@@ -164,7 +209,7 @@ fn gguf_latent(fields: &Fields) -> Result<LatentConfig> {
         plain: head - rotary,
         rotary,
         value: fields.required_count(value_key, MAX_HEAD_DIM)?,
-        norm_eps: LATENT_NORM_EPS,
+        ..LATENT
     })
 }
 
@@ -180,6 +225,7 @@ fn gguf_experts(fields: &Fields, layers: usize, has_bias: bool) -> Result<Expert
             return Err(fields.refuse("expert_gating_func", why));
         }
     };
+    fields.accept(&["expert_group_used_count"]);
     let published = PUBLISHED_GROUPS.iter().find(|(shape, _)| *shape == [layers, plain.count]);
     let [groups, groups_used] = match fields.whole("expert_group_count", MAX_EXPERTS)? {
         None | Some(0) => published.map_or([1, 1], |&(_, groups)| groups),
@@ -196,75 +242,74 @@ fn gguf_experts(fields: &Fields, layers: usize, has_bias: bool) -> Result<Expert
     })
 }
 
-impl Deepseek {
-    /// What V2 and V3 spell alike. They differ in their default dense layers, shared experts and scale.
-    fn from_transformers(
-        fields: &Fields,
-        &ModelConfig { heads, kv_heads, .. }: &ModelConfig,
-        (dense, shared, scale): (usize, usize, f32),
-    ) -> Result<Self> {
-        if kv_heads != heads {
-            let why = format!("but latent attention has a key for each of its {heads} heads");
-            return Err(fields.refuse("num_key_value_heads", &why));
-        }
-        let size = |key, default| fields.count(key, MAX_HEAD_DIM).map(|n| n.unwrap_or(default));
-        let query_rank = fields.whole("q_lora_rank", MAX_WIDTH)?.filter(|&rank| rank > 0);
+impl Mlps {
+    /// With softmax scores and no groups.
+    fn from_transformers(fields: &Fields, layers: usize, defaults: &MlpDefaults) -> Result<Self> {
         let width = fields.required_count("moe_intermediate_size", MAX_WIDTH)?;
         let counts = ["n_routed_experts", "num_experts", "num_local_experts"];
-        let shared = if fields.mentions("n_shared_experts") { 0 } else { shared };
+        let shared = if fields.mentions("n_shared_experts") { 0 } else { defaults.shared_experts };
+        let dense_layers = fields.whole("first_k_dense_replace", MAX_LAYERS)?;
+        let dense_layers = dense_layers.unwrap_or(defaults.dense_layers);
+        let kinds = ["dense", "sparse"];
+        let listed = transformers::layer_kinds(fields, "mlp_layer_types", kinds, layers)?;
         Ok(Self {
-            latent: LatentConfig {
-                query_rank: if fields.mentions("q_lora_rank") { query_rank } else { Some(1536) },
-                rank: size("kv_lora_rank", 512)?,
-                plain: size("qk_nope_head_dim", 128)?,
-                rotary: size("qk_rope_head_dim", 64)?,
-                value: size("v_head_dim", 128)?,
-                norm_eps: LATENT_NORM_EPS,
-            },
             experts: ExpertsConfig {
-                scale: fields.positive("routed_scaling_factor")?.unwrap_or(scale),
+                scale: fields.positive("routed_scaling_factor")?.unwrap_or(defaults.scale),
                 ..ExpertsConfig::from_transformers(fields, &counts, width)?
             },
-            dense_layers: fields.whole("first_k_dense_replace", MAX_LAYERS)?.unwrap_or(dense),
+            has_experts: listed.unwrap_or_else(|| from_layer(dense_layers, layers)),
             shared_experts: fields.whole("n_shared_experts", MAX_EXPERTS)?.unwrap_or(shared),
         })
     }
 
-    fn define(self, fields: &Fields, mut config: ModelConfig) -> Result<Definition> {
-        self.latent.apply(fields, &mut config)?;
-        self.experts.check(fields, config.layers.saturating_sub(self.dense_layers))?;
+    /// V3's routing, from `config.json`.
+    pub fn scored_by_sigmoid(
+        fields: &Fields,
+        layers: usize,
+        defaults: &MlpDefaults,
+    ) -> Result<Self> {
+        fields.choice("scoring_func", &["sigmoid"])?;
+        fields.choice("topk_method", &["noaux_tc"])?;
+        let mlps = Self::from_transformers(fields, layers, defaults)?;
+        let [groups, groups_used] = defaults.groups;
+        let experts = ExpertsConfig {
+            scoring: Scoring::Sigmoid,
+            groups: fields.whole("n_group", MAX_EXPERTS)?.unwrap_or(groups).max(1),
+            groups_used: fields.whole("topk_group", MAX_EXPERTS)?.unwrap_or(groups_used).max(1),
+            normalise: fields.flag("norm_topk_prob")?.unwrap_or(true),
+            ..mlps.experts
+        };
+        Ok(Self { experts, ..mlps })
+    }
+
+    pub fn from_gguf(gguf: &Gguf, layers: usize) -> Result<Self> {
+        let fields = &gguf.fields;
+        let dense_layers = fields.whole("leading_dense_block_count", MAX_LAYERS)?.unwrap_or(0);
+        let has_bias = (0..layers).any(|layer| gguf.layer_has(layer, ROUTER_BIAS));
+        Ok(Self {
+            experts: gguf_experts(fields, layers, has_bias)?,
+            has_experts: from_layer(dense_layers, layers),
+            shared_experts: fields.whole("expert_shared_count", MAX_EXPERTS)?.unwrap_or(0),
+        })
+    }
+
+    pub fn check(&self, fields: &Fields) -> Result<()> {
+        self.experts.check(fields, self.has_experts.iter().filter(|&&has| has).count())?;
         if self.shared_experts * self.experts.width > MAX_WIDTH {
             let what = format_args!("the shared experts are wider than {MAX_WIDTH}");
             return Err(fields.problem(what));
         }
-        Ok(Definition::new(config, move |loader| self.load(loader)))
+        Ok(())
     }
 
-    fn load(self, loader: &mut Loader) -> Result<Network> {
-        let ends = Ends::load(loader, &ENDS)?;
-        Ok(ends.around(loader.layers(|loader, index| self.layer(loader, index))?))
+    pub fn load(&self, loader: &mut Loader, layer: usize) -> Result<Mlp> {
+        match self.has_experts[layer] {
+            true => self.mixture(loader).map(Mlp::Routed),
+            false => FeedForward::load(loader, MLP, loader.config.feed_forward).map(Mlp::Dense),
+        }
     }
 
-    fn layer(self, loader: &mut Loader, index: usize) -> Result<Layer> {
-        let config = loader.config;
-        let attention_norm = loader.norm(ATTENTION_NORM, config.hidden)?;
-        let attention = LatentAttention::load(loader, &ATTENTION, self.latent, index)?;
-        let mlp_norm = loader.norm(MLP_NORM, config.hidden)?;
-        let mlp = match index < self.dense_layers {
-            true => Mlp::Dense(FeedForward::load(loader, MLP, config.feed_forward)?),
-            false => Mlp::Routed(self.mixture(loader)?),
-        };
-        Ok(Box::new(move |pass| {
-            pass.norm(RESIDUAL, attention_norm, HIDDEN);
-            attention.forward(pass, HIDDEN)?;
-            pass.add(RESIDUAL, HIDDEN);
-
-            pass.norm(RESIDUAL, mlp_norm, HIDDEN);
-            mlp.add_to_residual(pass, HIDDEN)
-        }))
-    }
-
-    fn mixture(self, loader: &mut Loader) -> Result<Mixture> {
+    fn mixture(&self, loader: &mut Loader) -> Result<Mixture> {
         let ExpertsConfig { count, width, scoring, .. } = self.experts;
         let mut experts = Experts::load(loader, &EXPERTS, self.experts)?;
         if scoring == Scoring::Sigmoid {
@@ -276,6 +321,41 @@ impl Deepseek {
         }
         Ok(loader.mixture(experts))
     }
+}
+
+/// For each layer, whether it is the `first` or comes after it.
+fn from_layer(first: usize, layers: usize) -> Vec<bool> {
+    (0..layers).map(|layer| layer >= first).collect()
+}
+
+fn define(
+    fields: &Fields,
+    mut config: ModelConfig,
+    latent: LatentConfig,
+    mlps: Mlps,
+) -> Result<Definition> {
+    latent.apply(fields, &mut config)?;
+    mlps.check(fields)?;
+    Ok(Definition::new(config, move |loader| {
+        let ends = Ends::load(loader, &ENDS)?;
+        Ok(ends.around(loader.layers(|loader, index| layer(loader, index, latent, &mlps))?))
+    }))
+}
+
+fn layer(loader: &mut Loader, index: usize, latent: LatentConfig, mlps: &Mlps) -> Result<Layer> {
+    let hidden = loader.config.hidden;
+    let attention_norm = loader.norm(ATTENTION_NORM, hidden)?;
+    let attention = LatentAttention::load(loader, &ATTENTION, latent, index)?;
+    let mlp_norm = loader.norm(MLP_NORM, hidden)?;
+    let mlp = mlps.load(loader, index)?;
+    Ok(Box::new(move |pass| {
+        pass.norm(RESIDUAL, attention_norm, HIDDEN);
+        attention.forward(pass, HIDDEN)?;
+        pass.add(RESIDUAL, HIDDEN);
+
+        pass.norm(RESIDUAL, mlp_norm, HIDDEN);
+        mlp.add_to_residual(pass, HIDDEN)
+    }))
 }
 
 #[test]

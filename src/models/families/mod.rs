@@ -26,6 +26,12 @@ families! {
     deepseek,
     granite,
     smollm3,
+    gpt_oss,
+    gemma3,
+    glm4_moe,
+    glm4_moe_lite,
+    minimax_m2,
+    kimi_k2,
 }
 
 /// What the checkpoints of a family call themselves, and how each is read.

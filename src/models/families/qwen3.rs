@@ -23,7 +23,7 @@ pub(super) const FAMILY: Family = Family {
     chat: &[qwen2::CHATML],
 };
 
-const HEAD_NORMS: [Name; 2] = [
+pub const HEAD_NORMS: [Name; 2] = [
     ["self_attn.q_norm.weight", "attn_q_norm.weight"],
     ["self_attn.k_norm.weight", "attn_k_norm.weight"],
 ];

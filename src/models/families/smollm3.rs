@@ -4,7 +4,7 @@ use super::llama::{self, ATTENTION, ENDS};
 use super::{Architecture, Definition, Family, ModelType, qwen2};
 use crate::config::gguf::{self, Gguf};
 use crate::config::transformers::{self, Defaults};
-use crate::config::{MAX_LAYERS, ModelConfig};
+use crate::config::{MAX_LAYERS, ModelConfig, layer_flags};
 use crate::layers::{AttentionConfig, Ends};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
@@ -45,11 +45,8 @@ fn rotating_layers(
     interval: usize,
     layers: usize,
 ) -> Result<Vec<bool>> {
-    match fields.list::<u8>(key, "a list of zeros and ones")? {
-        Some(flags) if flags.len() >= layers => Ok(flags.iter().map(|&flag| flag > 0).collect()),
-        Some(_) => Err(fields.refuse(key, &format!("but the model has {layers} layers"))),
-        None => Ok((1..=layers).map(|number| !number.is_multiple_of(interval)).collect()),
-    }
+    let by_interval = || (1..=layers).map(|number| !number.is_multiple_of(interval)).collect();
+    Ok(layer_flags(fields, key, layers)?.unwrap_or_else(by_interval))
 }
 
 fn define(config: ModelConfig, rotates: Vec<bool>) -> Definition {

@@ -52,7 +52,6 @@ impl Experts {
     }
 
     /// Loads [`Experts::shared_gate`], which a GGUF may hold as a vector.
-    #[allow(dead_code, reason = "for Qwen's hybrids")]
     pub fn load_shared_gate(&mut self, loader: &mut Loader, name: Name) -> Result<()> {
         let shape = [1, loader.config.hidden];
         let is_vector = loader.peek(name).is_some_and(|(_, dimensions)| dimensions == 1);

@@ -32,6 +32,9 @@ pub struct RoutedExperts {
 }
 
 impl RoutedExperts {
+    /// For [`RoutedExperts::load_interleaved`]: a few transposed rows must fit a thread's scratch memory.
+    pub const MAX_INTERLEAVED_WIDTH: usize = 1 << 13;
+
     /// With SiLU and no biases.
     pub fn load(loader: &mut Loader, names: &ExpertNames, config: ExpertsConfig) -> Result<Self> {
         let (hidden, width) = (loader.config.hidden, config.width);

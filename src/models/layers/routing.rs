@@ -41,7 +41,8 @@ impl ExpertsConfig {
         Ok(Self::plain(count, fields.required_count("expert_used_count", MAX_EXPERTS)?, width))
     }
 
-    fn plain(count: usize, used: usize, width: usize) -> Self {
+    /// Normalised softmax routing with no groups.
+    pub fn plain(count: usize, used: usize, width: usize) -> Self {
         let scoring = Scoring::Softmax;
         Self { count, used, width, scoring, groups: 1, groups_used: 1, normalise: true, scale: 1.0 }
     }

@@ -147,7 +147,7 @@ fn check_every_fixture(backend: impl Backend, tolerance: f32) {
             if name == "deepseek_q8.gguf" { QUANTIZED } else { tolerance },
         );
     }
-    for name in ["deepseek_v3", "granite", "granitemoe", "mixtral", "smollm3"] {
+    for name in ["deepseek_v3", "granite", "granitemoe", "mixtral", "smollm3", "gpt_oss"] {
         check_on(backend, name, Some(&format!("{name}.gguf")), tolerance);
     }
 }
@@ -283,6 +283,32 @@ fn mixtral() {
 #[test]
 fn qwen2_with_windowed_and_full_layers() {
     check("qwen2_windows", FLOAT);
+}
+
+#[test]
+fn gpt_oss_with_experts_interleaved_and_apart() {
+    check_forms("gpt_oss", &["gpt_oss.gguf", "gpt_oss.mlx"], FLOAT);
+}
+
+#[test]
+fn gemma3_beside_a_vision_tower() {
+    check_forms("gemma3", &["gemma3.gguf"], FLOAT);
+}
+
+#[test]
+fn glm_with_ordinary_and_with_latent_attention() {
+    check_forms("glm4_moe", &["glm4_moe.gguf"], FLOAT);
+    check_forms("glm4_moe_lite", &["glm4_moe_lite.gguf"], FLOAT);
+}
+
+#[test]
+fn minimax_m2_with_norms_across_heads() {
+    check_forms("minimax_m2", &["minimax_m2.gguf", "minimax_m2.mlx"], FLOAT);
+}
+
+#[test]
+fn kimi_beside_a_vision_tower() {
+    check_forms("kimi_k25", &["kimi_k25.gguf", "kimi_k25.mlx"], FLOAT);
 }
 
 #[test]
