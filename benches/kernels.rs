@@ -155,7 +155,8 @@ fn layers(cpu: &Cpu, shape: AttentionShape, slots: usize) -> Vec<Vec<<Cpu as Bac
         page
     };
     let pages = slots.div_ceil(PAGE_SLOTS);
-    let count = (numbers("weights")[0] << 20).div_ceil(pages * cpu.saved_page_bytes(shape));
+    let count = (numbers("weights")[0] << 20)
+        .div_ceil(pages * cpu.saved_page_bytes(queuellm_backend::CacheSpec::Attention(shape)));
     (0..count).map(|_| (0..pages).map(page).collect()).collect()
 }
 
@@ -181,7 +182,8 @@ fn attention(
         let span = Span { segment, first_page: 0, pages, opens: true, closes: true };
         cpu.attend(shape, &q, None, &[span], &mut state, &mut out);
     });
-    let bytes = (context * cpu.saved_page_bytes(shape) / PAGE_SLOTS) as f64;
+    let bytes = (context * cpu.saved_page_bytes(queuellm_backend::CacheSpec::Attention(shape))
+        / PAGE_SLOTS) as f64;
     let flops = (2 * rows * context * heads * (head_dim + shape.value_dim())) as f64;
     print!(" | {rows:>3}: {:5.1} GB/s {:4.0} GFLOP/s", bytes / time / 1e9, flops / time / 1e9);
 }

@@ -7,12 +7,14 @@ mod activation;
 mod attention;
 mod band;
 pub mod blocks;
+mod cache_spec;
 pub mod conformance;
 pub mod cpu;
 pub mod cuda;
 mod heads;
 #[cfg(mlx)]
 pub mod mlx;
+mod recurrent;
 
 use std::ops::DerefMut;
 use std::time::Duration;
@@ -22,11 +24,13 @@ pub use attention::{
     AttentionShape, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SOFTMAX_STATE, SPAN_PAGES, Segment, Span,
 };
 pub use band::Band;
+pub use cache_spec::CacheSpec;
 pub use heads::{HeadPart, HeadProduct};
 use queuellm_base::error::Result;
 use queuellm_base::memory::{Region, system};
 use queuellm_formats::{RopePairing, WeightType};
 use queuellm_io::DeviceMemory;
+pub use recurrent::{DeltaShape, L2_EPSILON, Recurrence, Step, Walk};
 
 #[cfg(not(mlx))]
 pub const NO_MLX: &str =
@@ -40,7 +44,7 @@ pub trait Backend: Sized + Send + 'static {
     type Rows: Send;
     /// Activations in the form that products with one weight type consume.
     type Operand: Send;
-    /// Keys and values of one layer for [`PAGE_SLOTS`] slots.
+    /// Keys and values of one layer for [`PAGE_SLOTS`] slots, or its recurrent state.
     type Page: Send;
 
     /// As `--backend` spells it.
@@ -83,14 +87,18 @@ pub trait Backend: Sized + Send + 'static {
     fn buffer_allocator(&self) -> Box<dyn Fn(usize) -> Result<Self::Buffer> + Send + Sync>;
     fn new_rows(&self, capacity: usize) -> Result<Self::Rows>;
     fn new_operand(&self, max_rows: usize, max_cols: usize) -> Result<Self::Operand>;
-    fn new_page(&self, shape: AttentionShape) -> Result<Self::Page>;
+    /// A slab: one page for each of `count` like layers. Its memory is freed with the last of them.
+    fn new_pages(&self, spec: CacheSpec, count: usize) -> Result<Vec<Self::Page>>;
+    fn new_page(&self, shape: AttentionShape) -> Result<Self::Page> {
+        Ok(self.new_pages(CacheSpec::Attention(shape), 1)?.remove(0))
+    }
     fn rows_bytes(&self, capacity: usize) -> u64 {
         Region::footprint(4 * capacity)
     }
     fn operand_bytes(&self, max_rows: usize, max_cols: usize) -> u64;
-    fn page_bytes(&self, shape: AttentionShape) -> u64;
-    /// An upper bound on the backend's own host memory (stacks, scratch) for such a model.
-    fn overhead_bytes(&self, shape: AttentionShape) -> u64;
+    fn slab_bytes(&self, spec: CacheSpec, count: usize) -> u64;
+    /// An upper bound on the backend's own host memory (stacks, scratch) for such a layer.
+    fn overhead_bytes(&self, spec: CacheSpec) -> u64;
 
     fn upload(&self, values: &[f32], cols: usize, out: &mut Self::Rows);
     /// The values in row-major order, once all queued work is done.
@@ -149,11 +157,21 @@ pub trait Backend: Sized + Send + 'static {
     );
     /// Copies slots as `(from, to)`, in order, to put an accepted path where its positions belong.
     fn move_slots(&self, shape: AttentionShape, pages: &mut [Self::Page], moves: &[(usize, usize)]);
+    /// Takes each sequence's state through its walks: see [`DeltaShape`]. `out` gets so many rows, of
+    /// which those that no step names keep their values.
+    fn delta_rule(
+        &self,
+        shape: DeltaShape,
+        parameters: &Self::Rows,
+        sequences: &mut [Recurrence<'_, Self>],
+        out: Option<(usize, &mut Self::Rows)>,
+    );
     /// The length of a saved page: a multiple of 64. Its form belongs to the numerics id.
-    fn saved_page_bytes(&self, shape: AttentionShape) -> usize;
+    fn saved_page_bytes(&self, spec: CacheSpec) -> usize;
     /// Fills `out` with a page, once all queued work on it is done.
-    fn save_page(&self, shape: AttentionShape, page: &Self::Page, out: &mut [u8]) -> Result<()>;
-    fn load_page(&self, shape: AttentionShape, saved: &[u8], page: &mut Self::Page) -> Result<()>;
+    fn save_page(&self, page: &Self::Page, out: &mut [u8]) -> Result<()>;
+    fn load_page(&self, saved: &[u8], page: &mut Self::Page) -> Result<()>;
+    fn copy_page(&self, from: &Self::Page, to: &mut Self::Page);
     /// `x = activation(x) * up`. An `up` of one row serves every row, and none stands for ones.
     fn gate(&self, x: &mut Self::Rows, activation: Activation, up: Option<&Self::Rows>);
     /// `x += y`. A `y` of one row is added to every row.

@@ -67,7 +67,7 @@ impl PageFile {
     }
 }
 
-/// Where one page of every layer is saved.
+/// Where a block is saved.
 #[derive(Clone)]
 pub struct Place {
     pub file: Arc<PageFile>,

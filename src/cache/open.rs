@@ -1,53 +1,98 @@
-//! The pages of a sequence that can still be written to: its last one, and those of a draft tree.
+//! What a pass can still write to of one sequence: its last page, those of a draft tree, and its
+//! recurrent state.
 
 use std::rc::Rc;
 
+use super::recurrent::RecurrentState;
 use super::{Block, KvLayout};
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::Result;
 
+/// What a pass needs of a sequence's cache.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Slots {
+    /// How many slots the sequence will have filled.
+    pub end: usize,
+    /// How many of those hold draft tokens.
+    pub nodes: usize,
+}
+
+impl Slots {
+    pub fn plain(end: usize) -> Self {
+        Self { end, nodes: 0 }
+    }
+}
+
 /// Its owner accounts for its memory.
 pub struct OpenPages<B: Backend> {
     backend: Rc<B>,
-    layout: KvLayout,
-    /// How many of the sequence's pages come before these.
+    pub(crate) layout: KvLayout,
+    /// How many of the sequence's pages come before these, and how many these are.
     first_page: usize,
-    layers: Vec<Vec<B::Page>>,
+    count: usize,
+    /// By attention group, layer and page.
+    groups: Vec<Vec<Vec<B::Page>>>,
+    pub(crate) state: Option<RecurrentState<B>>,
     /// Positions that are stored for good. Slots beyond them hold drafts.
     len: usize,
 }
 
 impl<B: Backend> OpenPages<B> {
     pub fn new(backend: Rc<B>, layout: KvLayout) -> Self {
-        let layers = (0..layout.layers).map(|_| Vec::new()).collect();
-        Self { backend, layout, first_page: 0, layers, len: 0 }
+        let layers = |count| (0..count).map(|_| Vec::new()).collect();
+        let groups = layout.attention_groups().iter().map(|group| layers(group.layers)).collect();
+        let state = layout.state_group().map(|group| RecurrentState::new(&layout.groups()[group]));
+        Self { backend, layout, first_page: 0, count: 0, groups, state, len: 0 }
     }
 
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// The pages that each layer has.
-    pub fn pages(&self) -> usize {
-        self.layers[0].len()
+    /// The memory that it holds.
+    pub fn bytes(&self) -> u64 {
+        self.bytes_after_growing(None)
     }
 
-    /// The pages that it takes to hold the sequence's first `slots`.
-    pub fn pages_for(&self, slots: usize) -> usize {
-        KvLayout::pages(slots.max(self.len)) - self.first_page
+    /// The memory that it would hold after [`OpenPages::shrink`] and [`OpenPages::grow`].
+    pub fn bytes_for(&self, slots: Slots) -> u64 {
+        let (layout, has_state) = (&self.layout, slots.end.max(self.len) > 0);
+        self.pages_for(slots) as u64 * layout.page_bytes()
+            + u64::from(has_state) * layout.state_bytes()
+            + slots.nodes as u64 * layout.node_bytes()
     }
 
-    pub fn grow(&mut self, slots: usize) -> Result<()> {
-        while self.pages() < self.pages_for(slots) {
-            self.push(new_block(&*self.backend, self.layout)?);
+    /// The memory that it would hold after [`OpenPages::grow`] alone.
+    pub fn bytes_after_growing(&self, slots: Option<Slots>) -> u64 {
+        let pages = slots.map_or(0, |slots| self.pages_for(slots)).max(self.count);
+        let Slots { end, nodes } = slots.unwrap_or_default();
+        let state = self.state.as_ref().map_or(0, |state| {
+            let states = usize::from(end > 0 || !state.live.is_empty()) + state.snapshots.len();
+            states as u64 * self.layout.state_bytes()
+                + state.logged_nodes().max(nodes) as u64 * self.layout.node_bytes()
+        });
+        pages as u64 * self.layout.page_bytes() + state
+    }
+
+    fn pages_for(&self, slots: Slots) -> usize {
+        KvLayout::pages(slots.end.max(self.len)) - self.first_page
+    }
+
+    pub fn grow(&mut self, slots: Slots) -> Result<()> {
+        while self.count < self.pages_for(slots) {
+            let groups = self.layout.attention_groups().iter();
+            let blocks = groups.map(|group| self.backend.new_pages(group.spec, group.layers));
+            self.push(blocks.collect::<Result<_>>()?);
         }
-        Ok(())
+        let state = self.state.as_mut().filter(|_| slots.end > 0);
+        state.map_or(Ok(()), |state| state.grow(&self.backend, slots.nodes))
     }
 
-    /// Frees the pages that neither `slots` nor the stored positions need.
-    pub fn shrink(&mut self, slots: usize) {
-        let count = self.pages_for(slots);
-        self.layers.iter_mut().for_each(|pages| pages.truncate(count));
+    /// Frees what neither `slots` nor the stored positions need.
+    pub fn shrink(&mut self, slots: Slots) {
+        self.count = self.count.min(self.pages_for(slots));
+        self.groups.iter_mut().flatten().for_each(|pages| pages.truncate(self.count));
+        self.state.iter_mut().for_each(|state| state.shrink(slots.nodes));
     }
 
     /// Keeps the next `count` slots, which already lie where their positions belong.
@@ -57,40 +102,42 @@ impl<B: Backend> OpenPages<B> {
 
     /// Keeps a path through a draft tree, given as ascending slots, as the next positions.
     pub fn commit_path(&mut self, slots: impl IntoIterator<Item = usize>) {
-        let base = self.first_page * PAGE_SLOTS;
-        let slots = slots.into_iter().map(|slot| slot - base);
-        let mut moves: Vec<_> = slots.zip(self.len - base..).collect();
-        self.len += moves.len();
-        moves.retain(|(from, to)| from != to);
-        if !moves.is_empty() {
-            for pages in &mut self.layers {
-                self.backend.move_slots(self.layout.shape, pages, &moves);
+        let (slots, base) = (Vec::from_iter(slots), self.first_page * PAGE_SLOTS);
+        if let Some(state) = &mut self.state {
+            state.commit_path(&self.backend, self.len, &slots);
+        }
+        let moves = slots.iter().map(|slot| slot - base).zip(self.len - base..);
+        let moves = Vec::from_iter(moves.filter(|(from, to)| from != to));
+        self.len += slots.len();
+        for (group, layers) in self.layout.groups().iter().zip(&mut self.groups) {
+            if let Some(shape) = group.spec.attention().filter(|_| !moves.is_empty()) {
+                layers.iter_mut().for_each(|pages| self.backend.move_slots(shape, pages, &moves));
             }
         }
     }
 
-    /// The index of the first page, and the pages.
-    pub(crate) fn layer(&mut self, layer: usize) -> (usize, &mut [B::Page]) {
-        (self.first_page, &mut self.layers[layer])
+    /// The index of the first page, and one layer's pages.
+    pub(crate) fn pages(&mut self, (group, layer): (usize, usize)) -> (usize, &mut [B::Page]) {
+        (self.first_page, &mut self.groups[group][layer])
     }
 
-    /// Frees every page, and goes on after so many full pages that are held elsewhere.
+    /// Frees everything, and goes on after so many full pages that are held elsewhere.
     pub(crate) fn restart_after(&mut self, pages: usize) {
-        self.layers.iter_mut().for_each(Vec::clear);
+        *self = Self::new(Rc::clone(&self.backend), self.layout.clone());
         (self.first_page, self.len) = (pages, pages * PAGE_SLOTS);
     }
 
-    pub(crate) fn push(&mut self, block: Vec<B::Page>) {
-        self.layers.iter_mut().zip(block).for_each(|(pages, page)| pages.push(page));
+    /// Adds a page, as a block for each attention group.
+    pub(crate) fn push(&mut self, blocks: Vec<Vec<B::Page>>) {
+        let layers = self.groups.iter_mut().flatten();
+        layers.zip(blocks.into_iter().flatten()).for_each(|(pages, page)| pages.push(page));
+        self.count += 1;
     }
 
-    /// Hands over the first page of every layer.
-    pub(crate) fn take_first(&mut self) -> Block<B> {
-        self.first_page += 1;
-        self.layers.iter_mut().map(|pages| pages.remove(0)).collect()
+    /// Hands over the first page, as a block for each attention group.
+    pub(crate) fn take_first(&mut self) -> Vec<Block<B>> {
+        (self.first_page, self.count) = (self.first_page + 1, self.count - 1);
+        let first = |layers: &mut Vec<Vec<_>>| layers.iter_mut().map(|it| it.remove(0)).collect();
+        self.groups.iter_mut().map(first).collect()
     }
-}
-
-pub fn new_block<B: Backend>(backend: &B, layout: KvLayout) -> Result<Vec<B::Page>> {
-    (0..layout.layers).map(|_| backend.new_page(layout.shape)).collect()
 }

@@ -24,7 +24,7 @@ pub struct Fetched<Buffer> {
 }
 
 struct Lane<Buffer> {
-    orders: Sender<(Buffer, Shard, usize)>,
+    orders: Sender<(Buffer, Shard, usize, usize)>,
     fetched: Receiver<Fetched<Buffer>>,
 }
 
@@ -36,21 +36,22 @@ pub struct Reader<B: Backend> {
     received: usize,
 }
 
-pub fn memory_bytes(layout: KvLayout) -> u64 {
-    LANES as u64 * Region::footprint(layout.shard_pages() * layout.saved_bytes + STACK_BYTES)
+pub fn memory_bytes(layout: &KvLayout) -> u64 {
+    LANES as u64 * Region::footprint(layout.shard_bytes() + STACK_BYTES)
 }
 
 impl<B: Backend> Reader<B> {
     /// Reads count against the cap of `meter`, and in its total.
-    pub fn start(backend: &B, layout: KvLayout, meter: &Arc<WeightFiles>) -> Result<Self> {
+    pub fn start(backend: &B, layout: &KvLayout, meter: &Arc<WeightFiles>) -> Result<Self> {
         let mut reader = Self { lanes: Vec::new(), spare: Vec::new(), ordered: 0, received: 0 };
         for _ in 0..LANES {
             let ((orders, inbox), (outbox, fetched)) = (channel(), channel());
             let meter = Arc::clone(meter);
             let serve = move || {
                 for order in inbox {
-                    let (mut buffer, shard, layer): (B::Buffer, Shard, usize) = order;
-                    let damaged = fetch(&meter, layout.saved_bytes, &shard, layer, &mut buffer);
+                    let (mut buffer, shard, layer, page_bytes): (B::Buffer, Shard, usize, usize) =
+                        order;
+                    let damaged = fetch(&meter, page_bytes, &shard, layer, &mut buffer);
                     drop(shard);
                     let _ = outbox.send(Fetched { buffer, damaged });
                 }
@@ -59,17 +60,22 @@ impl<B: Backend> Reader<B> {
             (thread.stack_size(STACK_BYTES).spawn(serve))
                 .map_err(|cause| failed!("cannot start a reader thread: {cause}"))?;
             reader.lanes.push(Lane { orders, fetched });
-            let len = layout.shard_pages() * layout.saved_bytes;
+            let len = layout.shard_bytes();
             reader.spare.push(backend.buffer_allocator()(len)?);
         }
         Ok(reader)
     }
 
     /// Starts a read. False if every buffer is in use.
-    pub fn order(&mut self, shard: &Shard, layer: usize) -> bool {
+    pub fn order(&mut self, shard: &Shard, layer: usize, page_bytes: usize) -> bool {
         let Some(buffer) = self.spare.pop() else { return false };
         // A lane that has died shows when its turn to deliver comes.
-        let _ = self.lanes[self.ordered % LANES].orders.send((buffer, Arc::clone(shard), layer));
+        let _ = self.lanes[self.ordered % LANES].orders.send((
+            buffer,
+            Arc::clone(shard),
+            layer,
+            page_bytes,
+        ));
         self.ordered += 1;
         true
     }

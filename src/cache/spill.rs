@@ -1,15 +1,15 @@
-//! The file that holds the pages which memory cannot.
+//! The files that hold the blocks which memory cannot: one for each group, under one quota.
 //!
-//! It loses its name as soon as it is made, so a crash leaves nothing behind and no other process can
-//! open it. It is a row of extents, each with one shard of every layer, so that a sequence's pages
+//! A file loses its name as soon as it is made, so a crash leaves nothing behind and no other process
+//! can open it. It is a row of extents, each with one shard of every layer, so that a sequence's pages
 //! are written one at a time and still come back a shard in one read. Unused slots are holes.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::KvLayout;
 use super::file::{PageFile, Place, checksum, create_unfinished};
+use super::{Group, KvLayout};
 use queuellm_base::disk;
 use queuellm_base::error::{Error, Result, failed};
 
@@ -17,58 +17,80 @@ use queuellm_base::error::{Error, Result, failed};
 struct Extent {
     /// A bit for each slot that holds a page.
     live: u64,
-    /// A bit for each slot that takes room on the disk.
+    /// A bit for each slot that takes space on the disk.
     written: u64,
 }
 
 pub struct Spill {
-    folder: PathBuf,
-    direct: bool,
-    layout: KvLayout,
-    /// In blocks.
-    quota: usize,
-    used: usize,
-    file: Option<Arc<PageFile>>,
-    extents: Vec<Extent>,
+    files: Vec<SpillFile>,
+    quota_bytes: u64,
     /// Why the last write failed. No other is tried until this is cleared.
     pub fault: Option<Error>,
 }
 
 impl Spill {
-    pub fn new(folder: PathBuf, direct: bool, layout: KvLayout, quota_bytes: u64) -> Self {
-        let quota = (quota_bytes / layout.saved_block_bytes()) as usize;
-        Self {
-            folder,
+    pub fn new(folder: &Path, direct: bool, layout: &KvLayout, quota_bytes: u64) -> Self {
+        let files = layout.groups().iter().map(|&group| SpillFile {
+            folder: folder.to_owned(),
             direct,
-            layout,
-            quota,
+            group,
             used: 0,
             file: None,
             extents: Vec::new(),
-            fault: None,
-        }
+        });
+        Self { files: files.collect(), quota_bytes, fault: None }
     }
 
-    pub fn used(&self) -> usize {
-        self.used
+    pub fn used_bytes(&self) -> u64 {
+        self.files.iter().map(|file| file.used as u64 * file.group.saved_block_bytes()).sum()
     }
 
-    /// How many more blocks it can take.
-    pub fn room(&self) -> usize {
-        if self.fault.is_some() { 0 } else { self.quota - self.used }
+    pub fn free_bytes(&self) -> u64 {
+        self.quota_bytes - self.used_bytes()
     }
 
-    /// Writes page `index` of a sequence, beside the page before it if it can. `save` fills `buffer`
-    /// with a layer's page.
+    /// Writes a group's block for a page of a sequence, beside the one before it if it can. `save`
+    /// fills `buffer` with a layer's page.
     pub fn write(
+        &mut self,
+        (group, page): (usize, usize),
+        previous: Option<&Place>,
+        buffer: &mut [u8],
+        save: impl FnMut(usize, &mut [u8]) -> Result<()>,
+    ) -> Result<Place> {
+        self.punch_holes();
+        self.files[group].write(page, previous, buffer, save)
+    }
+
+    pub fn free(&mut self, group: usize, place: &Place) {
+        self.files[group].free(place);
+    }
+
+    /// Gives the space of freed blocks back to the file system.
+    pub fn punch_holes(&mut self) {
+        self.files.iter_mut().for_each(SpillFile::punch_holes);
+    }
+}
+
+struct SpillFile {
+    folder: PathBuf,
+    direct: bool,
+    group: Group,
+    /// In blocks.
+    used: usize,
+    file: Option<Arc<PageFile>>,
+    extents: Vec<Extent>,
+}
+
+impl SpillFile {
+    fn write(
         &mut self,
         index: usize,
         previous: Option<&Place>,
         buffer: &mut [u8],
         mut save: impl FnMut(usize, &mut [u8]) -> Result<()>,
     ) -> Result<Place> {
-        self.punch_holes();
-        let slot = index % self.layout.shard_pages();
+        let slot = index % self.group.shard_pages();
         let beside = previous.filter(|place| slot > 0 && place.is_spill());
         let extent = (beside.map(|place| self.locate(place).0))
             .filter(|&extent| self.extents[extent].live & 1 << slot == 0)
@@ -84,26 +106,25 @@ impl Spill {
             let written = file.write(offset + layer as u64 * layer_stride, buffer);
             written.map(|()| checksum(buffer)).map_err(|cause| self.explain(&cause))
         };
-        let checksums = (0..self.layout.layers).map(write_layer).collect::<Result<_>>()?;
+        let checksums = (0..self.group.layers).map(write_layer).collect::<Result<_>>()?;
         file.settle().map_err(|cause| self.explain(&cause))?;
         self.extents[extent].live |= 1 << slot;
         self.used += 1;
         Ok(Place { file, offset, layer_stride, checksums })
     }
 
-    pub fn free(&mut self, place: &Place) {
+    fn free(&mut self, place: &Place) {
         let (extent, slot) = self.locate(place);
         self.extents[extent].live &= !(1 << slot);
         self.used -= 1;
     }
 
-    /// Gives the room of freed pages back to the file system.
-    pub fn punch_holes(&mut self) {
+    fn punch_holes(&mut self) {
         let Some(file) = self.file.clone().filter(|_| self.used > 0) else {
             (self.file, self.extents) = (None, Vec::new());
             return;
         };
-        let (shard_bytes, layers) = (self.shard_bytes(), self.layout.layers as u64);
+        let (shard_bytes, layers) = (self.shard_bytes(), self.group.layers as u64);
         for index in 0..self.extents.len() {
             let Extent { live, written } = self.extents[index];
             let mut dead = written & !live;
@@ -114,7 +135,7 @@ impl Spill {
                 let slot = dead.trailing_zeros();
                 let count = (dead >> slot).trailing_ones();
                 dead &= u64::MAX << (slot + count);
-                let len = u64::from(count) * self.layout.saved_bytes as u64;
+                let len = u64::from(count) * self.group.saved_bytes as u64;
                 for layer in 0..layers {
                     let offset = self.offset(index, slot as usize) + layer * shard_bytes;
                     disk::punch_hole(file.file.handle(), offset, len);
@@ -139,18 +160,18 @@ impl Spill {
     }
 
     fn shard_bytes(&self) -> u64 {
-        (self.layout.shard_pages() * self.layout.saved_bytes) as u64
+        (self.group.shard_pages() * self.group.saved_bytes) as u64
     }
 
     fn offset(&self, extent: usize, slot: usize) -> u64 {
-        let extent_bytes = self.shard_bytes() * self.layout.layers as u64;
-        extent as u64 * extent_bytes + (slot * self.layout.saved_bytes) as u64
+        let extent_bytes = self.shard_bytes() * self.group.layers as u64;
+        extent as u64 * extent_bytes + (slot * self.group.saved_bytes) as u64
     }
 
     /// The extent and the slot.
     fn locate(&self, place: &Place) -> (usize, usize) {
         let extent_bytes = self.offset(1, 0);
         let within = (place.offset % extent_bytes) as usize;
-        ((place.offset / extent_bytes) as usize, within / self.layout.saved_bytes)
+        ((place.offset / extent_bytes) as usize, within / self.group.saved_bytes)
     }
 }

@@ -137,7 +137,15 @@ impl Report<'_> {
             "memory   {}; the smallest budget that works is {smallest}MiB",
             Bytes(budget_bytes)
         )?;
-        writeln!(out, "KV       {} a token", Bytes(kv_bytes_per_token))?;
+        write!(out, "KV       {} a token", Bytes(kv_bytes_per_token))?;
+        let Estimate { long_kv_bytes_per_token, state_bytes, .. } = self.estimate;
+        if long_kv_bytes_per_token < kv_bytes_per_token {
+            write!(out, ", and {} once past the window", Bytes(long_kv_bytes_per_token))?;
+        }
+        if state_bytes > 0 {
+            write!(out, "; {} of recurrent state for each request", Bytes(state_bytes))?;
+        }
+        writeln!(out)?;
         writeln!(
             out,
             "machine  {numerics_id}; {io_mode} reads at {} GB/s\n",

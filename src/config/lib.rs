@@ -249,6 +249,7 @@ impl Settings {
             threads: self.threads,
             prefill_chunk: self.prefill_chunk,
             kv: KvSettings {
+                has_one_request: false,
                 state_dir: self.state_dir().ok(),
                 spill_quota: self.spill_quota,
                 prefix_quota: self.prefix_quota,

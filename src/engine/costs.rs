@@ -14,13 +14,13 @@ const JOURNAL_BYTES: usize = 4 << 10;
 const HISTORY_TOKEN_BYTES: usize = 12;
 const TABLE_TOKEN_BYTES: usize = 48;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct RequestCosts {
     /// Reserved for as long as the engine runs.
     pub fixed: u64,
     pub kv: KvLayout,
     pub spill_quota: u64,
-    /// The room for KV on a device. Without one, KV is part of the budget.
+    /// The memory for KV on a device. Without one, KV is part of the budget.
     pub device_kv: Option<u64>,
     pub longest_token_bytes: usize,
 }
@@ -44,12 +44,18 @@ impl RequestCosts {
 
     /// The KV that must be in memory for the request to finish, if it has the spill quota to itself.
     pub fn least_kv(&self, job: &Job) -> u64 {
-        self.kv.least_resident_bytes(Self::kv_slots(job), self.spill_quota)
+        let retained = usize::from(job.keep_prefix) * job.prompt.len();
+        // A kept prefix and a checkpoint are each written from a snapshot of recurrent state.
+        let snapshots = u64::from(job.keep_prefix) + u64::from(job.durable);
+        self.kv.least_resident_bytes(Self::kv_slots(job), retained, self.spill_quota)
+            + snapshots * self.kv.state_bytes()
     }
 
     /// Names a request's size, and the quota too if a larger one would save memory.
     pub fn describe(&self, job: &Job) -> String {
-        if self.least_kv(job) == self.kv.block_bytes() {
+        if self.kv.bytes(Self::kv_slots(job)).saturating_sub(self.kv.least_open_bytes())
+            <= self.kv.freed_by_spilling(self.spill_quota)
+        {
             return job.describe();
         }
         let (kv, quota) = (Bytes(self.kv.bytes(Self::kv_slots(job))), Bytes(self.spill_quota));

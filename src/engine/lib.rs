@@ -69,7 +69,7 @@ impl Engine {
     /// As [`Engine::start`], for one request. A budget that is too small is refused with the
     /// smallest that this request needs.
     pub fn start_for(mut settings: EngineSettings, request: &Request) -> Result<Self> {
-        settings.limits.max_batch = 1;
+        (settings.limits.max_batch, settings.kv.has_one_request) = (1, true);
         Self::launch(settings, Some(request.clone()))
     }
 

@@ -68,7 +68,7 @@ impl<B: Backend> MemoryProfile<B> {
         };
         let draft = open_draft(backend, settings, &processor.tokenizer, budget)?;
         let least_kv =
-            target.kv.least_resident_bytes(TOKENS_TO_START.min(config.context), spill_quota);
+            target.kv.least_resident_bytes(TOKENS_TO_START.min(config.context), 0, spill_quota);
         let device = DevicePlan::new(&**backend, &target, draft.as_ref(), least_kv)?;
 
         let fixed = FixedBytes {
@@ -92,7 +92,7 @@ impl<B: Backend> MemoryProfile<B> {
                 + fixed.kv_buffers
                 + fixed.scratch
                 + fixed.draft,
-            kv: target.kv,
+            kv: target.kv.clone(),
             spill_quota,
             device_kv: device.as_ref().map(|device| device.kv_bytes),
             // A stray byte becomes a three-byte replacement character.
@@ -125,12 +125,12 @@ impl<B: Backend> MemoryProfile<B> {
         tokenizing: u64,
         grammars: Option<Need>,
     ) -> Result<Mebibytes> {
-        let Self { costs, budget, .. } = *self;
+        let Self { ref costs, budget, .. } = *self;
         let (running, work) = match job {
             Some(job) => (costs.total(job), costs.describe(job)),
             None => {
                 let tokens = TOKENS_TO_START.min(self.processor.context);
-                let kv = costs.kv.least_resident_bytes(tokens, costs.spill_quota);
+                let kv = costs.kv.least_resident_bytes(tokens, 0, costs.spill_quota);
                 (
                     if costs.device_kv.is_some() { MIB } else { kv + MIB },
                     format!("a request of {tokens} tokens"),

@@ -14,7 +14,7 @@ use super::validate::Job;
 use super::{Event, Failure, FinishReason, Finished, Phase, SampledToken, Stats};
 use queuellm_backend::Backend;
 use queuellm_base::memory::Reservation;
-use queuellm_cache::{KvCache, KvLayout, LEAST_SHARED_TOKENS};
+use queuellm_cache::{KvCache, LEAST_SHARED_TOKENS, Slots};
 use queuellm_grammar::GrammarError;
 use queuellm_models::Batch;
 use queuellm_text::{TokenId, Tokenizer};
@@ -92,7 +92,6 @@ impl<B: Backend> Sequence<B> {
             shareable: &self.tokens,
             length: self.tokens.len(),
             computed: self.kv.len(),
-            sealed_blocks: KvLayout::pages(self.kv.len()) - self.kv.blocks_for(0),
             final_slots: RequestCosts::kv_slots(&self.job),
             score_width: self.job.score_width(),
             is_decoding: self.is_at_its_tip(),
@@ -143,7 +142,7 @@ impl<B: Backend> Sequence<B> {
     /// Goes back to before any page that was found damaged. `None` if there is none, and an error
     /// inside if that has happened too often.
     pub fn rewind_to_loss(&mut self) -> Option<Option<Ending>> {
-        self.kv.rewind_to_loss().then(|| {
+        self.kv.rewind_to_loss(&self.tokens).then(|| {
             self.cached_tokens = self.cached_tokens.min(self.kv.len());
             self.drafting.drop_cache();
             self.rewinds += 1;
@@ -167,8 +166,14 @@ impl<B: Backend> Sequence<B> {
     }
 
     /// The KV slots that its rows fill.
-    pub fn slots(&self) -> usize {
-        self.kv.len() + self.rows + self.tree.scheduled()
+    pub fn slots(&self) -> Slots {
+        let nodes = self.tree.scheduled();
+        Slots { end: self.kv.len() + self.rows + nodes, nodes }
+    }
+
+    /// What one more token fills.
+    pub fn next_slot(&self) -> Slots {
+        Slots::plain(self.kv.len() + 1)
     }
 
     /// Whether the logits after the token at this position are needed.
@@ -305,7 +310,7 @@ impl<B: Backend> Sequence<B> {
         let is_reply = self.job.rules.is_reply;
         // An answer comes back as part of a later prompt in a chat, but hardly after a few raw words.
         if ending.is_ok() && (is_reply || keep_prefix || prompt.len() >= LEAST_SHARED_TOKENS) {
-            self.kv.close(&self.tokens, keep_prefix.then_some(prompt.len()));
+            self.kv.close(&self.tokens, true);
         }
         if matches!(ending, Ok(_) | Err(Failure::Grammar(_))) {
             self.discard_checkpoints();

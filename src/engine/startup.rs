@@ -116,8 +116,14 @@ fn build<B: Backend>(
         weight_bytes: target.plan.total_bytes(),
     };
     let identity = format!("{} {}", info.fingerprint, info.numerics_id);
-    let pool =
-        Pool::new(backend.clone(), target.kv, &settings.kv, &identity, files.clone(), &ledger)?;
+    let pool = Pool::new(
+        backend.clone(),
+        target.kv.clone(),
+        &settings.kv,
+        &identity,
+        files.clone(),
+        &ledger,
+    )?;
     pool.borrow_mut().hold_blocks_in(working);
     pool.borrow_mut().expire();
     let cycle_bytes = target.plan.cycle_bytes();

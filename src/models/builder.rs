@@ -9,7 +9,7 @@ use super::mixture::MixtureState;
 use super::pass::{Network, Norm, Weight};
 use super::predictor::Predictor;
 use super::{Capacity, Model, ModelConfig, ModelSpec, Role, Widths};
-use queuellm_backend::{AttentionShape, Backend, Band, KvType, blocks};
+use queuellm_backend::{AttentionShape, Backend, Band, CacheSpec, KvType, blocks};
 use queuellm_base::error::Result;
 use queuellm_base::memory::Region;
 use queuellm_cache::KvLayout;
@@ -31,7 +31,9 @@ pub struct ModelBuilder<B: Backend> {
     matrices: Rc<[Matrix]>,
     /// The order of their bands. A table that is only looked up has no role.
     order: Vec<(Weight, Option<Role>)>,
-    attention: Vec<AttentionShape>,
+    kv_type: KvType,
+    /// One for each layer.
+    caches: Vec<CacheSpec>,
     predicted_through: Vec<Option<Norm>>,
     /// The memory of the vectors, wherever they are held.
     vector_bytes: u64,
@@ -87,8 +89,12 @@ impl<B: Backend> ModelBuilder<B> {
             plan.mixtures.push(Mixture { experts: bands.collect(), used: experts.config.used });
         }
 
-        let attention: Vec<_> =
-            trace.attention.iter().map(|&shape| AttentionShape { kv_type, ..shape }).collect();
+        let caches = Vec::from_iter(trace.caches.iter().map(|&spec| match spec {
+            CacheSpec::Attention(shape) => {
+                CacheSpec::Attention(AttentionShape { kv_type, ..shape })
+            }
+            recurrent => recurrent,
+        }));
         let on_host = parts.mixtures.iter().flat_map(|experts| [experts.bias, experts.scales]);
         let vectors = parts.vectors.iter().map(StoredVector::len);
         let vectors = vectors.chain(on_host.flatten().map(|tensor| tensor.cols));
@@ -96,7 +102,7 @@ impl<B: Backend> ModelBuilder<B> {
             checkpoint,
             config,
             plan,
-            kv: KvLayout::of_layers(&*backend, &attention),
+            kv: KvLayout::new(&*backend, &caches),
             widths,
             vector_bytes: vectors.map(|len| Region::footprint(4 * len)).sum(),
             backend,
@@ -104,14 +110,15 @@ impl<B: Backend> ModelBuilder<B> {
             parts,
             matrices,
             order,
-            attention,
+            kv_type,
+            caches,
             predicted_through: trace.predicted_through,
         }
     }
 
     /// The memory of the model without its matrices, its activations and its KV.
     pub fn fixed_bytes(&self) -> u64 {
-        let overheads = self.attention.iter().map(|&shape| self.backend.overhead_bytes(shape));
+        let overheads = self.caches.iter().map(|&spec| self.backend.overhead_bytes(spec));
         self.vector_bytes
             + overheads.fold(0, u64::max)
             + self.plan.bands.len() as u64 * B::BUFFER_PADDING
@@ -233,8 +240,8 @@ impl<B: Backend> ModelBuilder<B> {
         });
         Ok(Model {
             config: self.config.clone(),
-            kv: self.kv,
-            attention: self.attention.clone(),
+            kv: self.kv.clone(),
+            kv_type: self.kv_type,
             widths: self.widths,
             backend: Rc::clone(&self.backend),
             bands: Box::new(bands),

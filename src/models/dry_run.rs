@@ -6,7 +6,7 @@ use super::loader::Parts;
 use super::pass::{
     BUFFERS, Buffer, EXPERT, HIDDEN, Mixture, Network, Norm, Pass, RESIDUAL, Rope, Vector, Weight,
 };
-use queuellm_backend::{Activation, AttentionShape, HeadPart, HeadProduct};
+use queuellm_backend::{Activation, AttentionShape, CacheSpec, HeadPart, HeadProduct};
 use queuellm_base::error::Result;
 
 /// Which of a pass's rows a matrix multiplies, and how.
@@ -25,7 +25,7 @@ pub struct Trace {
     /// The matrices that every pass uses, in the order of use.
     pub cycle: Vec<(Weight, Role)>,
     /// One for each layer.
-    pub attention: Vec<AttentionShape>,
+    pub caches: Vec<CacheSpec>,
     /// The most values that a row of each buffer holds.
     pub widest: [usize; BUFFERS],
     /// The widest input to any product.
@@ -33,6 +33,12 @@ pub struct Trace {
     /// For each mixture, the norm of the residual that came last before it, if the layer before has
     /// a mixture too. From there its experts can be predicted.
     pub predicted_through: Vec<Option<Norm>>,
+}
+
+impl Trace {
+    pub fn attention(&self) -> impl Iterator<Item = AttentionShape> {
+        self.caches.iter().filter_map(|spec| spec.attention())
+    }
 }
 
 pub fn trace(network: &Network, parts: &Parts) -> Result<Trace> {
@@ -48,7 +54,7 @@ pub fn trace(network: &Network, parts: &Parts) -> Result<Trace> {
     run.set(RESIDUAL, hidden);
     for (index, layer) in network.layers.iter().enumerate() {
         layer(&mut run)?;
-        assert_eq!(run.trace.attention.len(), index + 1, "a layer attends once");
+        assert_eq!(run.trace.caches.len(), index + 1, "a layer has one cache");
     }
     run.set(HIDDEN, hidden);
     run.role = Role::Logits;
@@ -130,7 +136,7 @@ impl Pass for DryRun<'_> {
         self.require(q, shape.heads * shape.head_dim);
         self.require(k, shape.kv_heads * shape.head_dim);
         self.set(out, shape.heads * shape.value_dim());
-        self.trace.attention.push(shape);
+        self.trace.caches.push(CacheSpec::Attention(shape));
         Ok(())
     }
 
@@ -167,7 +173,7 @@ impl Pass for DryRun<'_> {
         out: Buffer,
     ) -> Result<()> {
         assert_eq!(mixture.0, self.trace.predicted_through.len(), "mixtures run as they load");
-        let (experts, layer) = (&self.parts.mixtures[mixture.0], self.trace.attention.len());
+        let (experts, layer) = (&self.parts.mixtures[mixture.0], self.trace.caches.len());
         let follows_one = self.mixture_layer.replace(layer).is_some_and(|last| last + 1 == layer);
         self.trace.predicted_through.push(self.residual_norm.filter(|_| follows_one));
 

@@ -33,16 +33,15 @@ pub use workspace::{Capacity, Widths, Workspace};
 use self::mixture::MixtureState;
 use self::pass::{HIDDEN, LOGITS, Network, RESIDUAL};
 use self::run::Run;
-use queuellm_backend::{AttentionShape, Backend, blocks};
+use queuellm_backend::{Backend, KvType, blocks};
 use queuellm_base::error::Result;
-use queuellm_cache::{Attending, KvLayout};
+use queuellm_cache::{KvLayout, LayerCaches};
 use queuellm_io::{BandSource, Matrix};
 
 pub struct Model<B: Backend> {
     pub config: ModelConfig,
     pub kv: KvLayout,
-    /// How each layer attends.
-    pub attention: Vec<AttentionShape>,
+    kv_type: KvType,
     pub widths: Widths,
     backend: Rc<B>,
     bands: Box<dyn BandSource<B::Buffer>>,
@@ -86,7 +85,7 @@ impl<B: Backend> Model<B> {
     pub fn layer(
         &self,
         layer: usize,
-        caches: &mut Attending<'_, B>,
+        caches: &mut LayerCaches<'_, B>,
         work: &mut Workspace<B>,
     ) -> Result<()> {
         self.network.layers[layer](&mut Run { model: self, caches: Some(caches), work })

@@ -6,13 +6,13 @@ use super::pass::{Buffer, Mixture, Norm, Pass, Rope, Vector, Weight};
 use super::{Model, Workspace};
 use queuellm_backend::{Activation, AttentionShape, Backend, Band, HeadPart, HeadProduct};
 use queuellm_base::error::Result;
-use queuellm_cache::Attending;
+use queuellm_cache::LayerCaches;
 use queuellm_io::Matrix;
 
 pub struct Run<'a, 'c, B: Backend> {
     pub model: &'a Model<B>,
     /// Unset outside a layer.
-    pub caches: Option<&'a mut Attending<'c, B>>,
+    pub caches: Option<&'a mut LayerCaches<'c, B>>,
     pub work: &'a mut Workspace<B>,
 }
 
@@ -108,7 +108,7 @@ impl<B: Backend> Pass for Run<'_, '_, B> {
         out: Buffer,
     ) -> Result<()> {
         let Workspace { buffers, softmax, .. } = self.work;
-        let shape = AttentionShape { kv_type: self.model.kv.shape.kv_type, ..shape };
+        let shape = AttentionShape { kv_type: self.model.kv_type, ..shape };
         let [q, k, v] = qkv.map(|buffer| buffers[buffer.0].borrow());
         let caches = self.caches.as_mut().expect("only a layer attends");
         let sinks = sinks.map(|sinks| &self.model.vectors[sinks.0]);

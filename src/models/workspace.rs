@@ -59,11 +59,7 @@ impl Widths {
         Self {
             buffers: trace.widest,
             operand: trace.operand,
-            softmax: trace
-                .attention
-                .iter()
-                .map(|shape| shape.heads * SOFTMAX_STATE)
-                .fold(0, usize::max),
+            softmax: trace.attention().map(|shape| shape.heads * SOFTMAX_STATE).fold(0, usize::max),
             angles: parts.ropes.iter().map(|rope| rope.dims).fold(0, usize::max),
             rope_tables: parts.ropes.len(),
             routes: parts.mixtures.iter().map(routes).fold(0, usize::max),

@@ -327,20 +327,20 @@ pub fn attention_does_not_depend_on_spans_or_where_pages_lie<B: Backend>(backend
         let expected = whole.grow(STORED, COMMITTED, &parents, new);
 
         // Pages that are saved and loaded again take more slots, and are then saved once more.
-        let len = backend.saved_page_bytes(shape);
+        let len = backend.saved_page_bytes(crate::CacheSpec::Attention(shape));
         assert!(len.is_multiple_of(64));
         let mut buffer = backend.buffer_allocator()(64 + cut.pages.len() * len).unwrap();
         let mut partly = Cache::new(backend, shape);
         partly.fill(old);
         for (from, to) in partly.pages.iter().zip(&mut cut.pages) {
-            backend.save_page(shape, from, &mut buffer[..len]).unwrap();
-            backend.load_page(shape, &buffer[..len], to).unwrap();
+            backend.save_page(from, &mut buffer[..len]).unwrap();
+            backend.load_page(&buffer[..len], to).unwrap();
         }
         let written = STORED / PAGE_SLOTS;
         let stored = &mut [(&segment, written, &mut cut.pages[written..])];
         Pass::new(backend, shape, new).store(stored);
         for (page, saved) in cut.pages.iter().zip(buffer[64..].chunks_mut(len)) {
-            backend.save_page(shape, page, saved).unwrap();
+            backend.save_page(page, saved).unwrap();
         }
 
         let seen = segment.pages_seen(shape.window);

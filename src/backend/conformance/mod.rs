@@ -5,6 +5,7 @@
 pub mod attention;
 pub mod heads;
 pub mod products;
+pub mod recurrent;
 pub mod rowwise;
 mod runner;
 
@@ -36,6 +37,8 @@ macro_rules! with_every_check {
             heads::head_products_match_f64,
             heads::head_products_do_not_depend_on_rows_or_bands,
             rowwise::rowwise_results_do_not_depend_on_other_rows,
+            recurrent::the_delta_rule_matches_f64,
+            recurrent::a_state_does_not_depend_on_chunks_branches_or_copies,
             attention::attention_matches_f64,
             attention::usual_heads_match_f64,
             attention::a_sink_joins_the_softmax_once,

@@ -7,25 +7,28 @@ mod heads;
 mod isa;
 mod pool;
 mod product;
+mod recurrent;
 mod rowwise;
 mod simd;
+mod slab;
 mod storage;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
-use attention::Page;
 pub use isa::Isa;
 use isa::{Detected, with_simd};
 use pool::Pool;
 use product::Operand;
+use slab::Page;
 use storage::Rows;
 
 use super::{
-    Activation, AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, Segment, Span,
+    Activation, AttentionShape, Backend, Band, CacheSpec, DeltaShape, HeadPart, HeadProduct,
+    KvType, Recurrence, Segment, Span,
 };
-use queuellm_base::error::Result;
+use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Arena, Region};
 use queuellm_formats::{RopePairing, WeightType};
 
@@ -80,21 +83,29 @@ impl Backend for Cpu {
         Operand::new(max_rows, max_cols)
     }
 
-    fn new_page(&self, shape: AttentionShape) -> Result<Page> {
-        Page::new(shape)
+    fn new_pages(&self, spec: CacheSpec, count: usize) -> Result<Vec<Page>> {
+        let (head_dim, most) =
+            (spec.attention().map_or(0, |it| it.head_dim), attention::MAX_HEAD_DIM);
+        if head_dim > most {
+            return Err(bad_input!("head_dim is {head_dim}; the most is {most}"));
+        }
+        Page::slab(self.saved_page_bytes(spec), count)
     }
 
     fn operand_bytes(&self, max_rows: usize, max_cols: usize) -> u64 {
         Region::footprint(max_rows * Operand::row_bytes(max_cols))
     }
 
-    fn page_bytes(&self, shape: AttentionShape) -> u64 {
-        Region::footprint(Page::size(shape))
+    fn slab_bytes(&self, spec: CacheSpec, count: usize) -> u64 {
+        Region::footprint(count * self.saved_page_bytes(spec))
     }
 
-    fn overhead_bytes(&self, shape: AttentionShape) -> u64 {
-        self.pool.threads() as u64
-            * Region::footprint(THREAD_BYTES + attention::scratch_bytes(shape))
+    fn overhead_bytes(&self, spec: CacheSpec) -> u64 {
+        let scratch = match spec {
+            CacheSpec::Attention(shape) => attention::scratch_bytes(shape),
+            CacheSpec::Recurrent(shape) => recurrent::state_bytes(shape) / shape.value_heads,
+        };
+        self.pool.threads() as u64 * Region::footprint(THREAD_BYTES + scratch)
             + Arena::OVERHEAD_BYTES
     }
 
@@ -162,18 +173,38 @@ impl Backend for Cpu {
         attention::move_slots(&self.pool, shape, pages, moves);
     }
 
-    fn saved_page_bytes(&self, shape: AttentionShape) -> usize {
-        Page::size(shape)
+    fn delta_rule(
+        &self,
+        shape: DeltaShape,
+        parameters: &Rows,
+        sequences: &mut [Recurrence<'_, Self>],
+        out: Option<(usize, &mut Rows)>,
+    ) {
+        with_simd!(
+            s = self.isa,
+            recurrent::delta_rule(s, &self.pool, shape, parameters, sequences, out)
+        );
     }
 
-    fn save_page(&self, shape: AttentionShape, page: &Page, out: &mut [u8]) -> Result<()> {
-        out.copy_from_slice(page.bytes(shape));
+    fn saved_page_bytes(&self, spec: CacheSpec) -> usize {
+        match spec {
+            CacheSpec::Attention(shape) => attention::page_bytes(shape),
+            CacheSpec::Recurrent(shape) => recurrent::state_bytes(shape),
+        }
+    }
+
+    fn save_page(&self, page: &Page, out: &mut [u8]) -> Result<()> {
+        out.copy_from_slice(page.bytes());
         Ok(())
     }
 
-    fn load_page(&self, shape: AttentionShape, saved: &[u8], page: &mut Page) -> Result<()> {
-        page.bytes_mut(shape).copy_from_slice(saved);
+    fn load_page(&self, saved: &[u8], page: &mut Page) -> Result<()> {
+        page.bytes_mut().copy_from_slice(saved);
         Ok(())
+    }
+
+    fn copy_page(&self, from: &Page, to: &mut Page) {
+        to.bytes_mut().copy_from_slice(from.bytes());
     }
 
     fn gate(&self, x: &mut Rows, activation: Activation, up: Option<&Rows>) {

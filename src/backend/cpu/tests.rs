@@ -174,7 +174,7 @@ fn a_numerics_id_names_one_form_of_saved_page() {
         for shape in shapes() {
             let mut cache = Cache::new(&cpu, shape);
             cache.fill(&tokens(shape, 30, &mut Random::new(11)));
-            let bytes = cache.pages[0].bytes(shape).iter();
+            let bytes = cache.pages[0].bytes().iter();
             hash = bytes.fold(hash, |hash, &byte| mix(hash, byte.into()));
         }
         assert_eq!(hash, 0xd4cc_9d39_0881_e26e, "raise KERNEL_VERSION and record {hash:#x}");

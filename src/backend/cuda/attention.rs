@@ -3,11 +3,10 @@
 use std::ops::Range;
 
 use super::buffer::{Buffer, HostMemory};
-use super::device::Memory;
 use super::driver::{Address, Grid};
 use super::kernels::{Attention, Moves, PageLayout, Store, WARP};
 use super::staging::address_words;
-use super::{Cuda, Rows};
+use super::{Cuda, Page, Rows};
 use crate::{AttentionShape, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SOFTMAX_STATE, Segment, Span};
 use queuellm_base::error::Result;
 
@@ -46,7 +45,7 @@ pub fn page_len(shape: AttentionShape) -> usize {
 }
 
 /// A `Slot` in a table.
-fn slot_words(pages: &[Memory], slot: usize, row: usize) -> [u32; 4] {
+fn slot_words(pages: &[Page], slot: usize, row: usize) -> [u32; 4] {
     let [low, high] = address_words(pages[slot / PAGE_SLOTS].address);
     [low, high, (slot % PAGE_SLOTS) as u32, row as u32]
 }
@@ -150,7 +149,7 @@ impl Cuda {
         &self,
         shape: AttentionShape,
         [keys, values]: [&Rows; 2],
-        sequences: &[(&Segment, usize, &mut [Memory])],
+        sequences: &[(&Segment, usize, &mut [Page])],
     ) -> Result<()> {
         let (layout, mut table) = (PageLayout::of(shape), Vec::new());
         assert_eq!(keys.cols, shape.kv_heads * shape.head_dim);
@@ -173,7 +172,7 @@ impl Cuda {
     pub(super) fn copy_slots(
         &self,
         shape: AttentionShape,
-        pages: &[Memory],
+        pages: &[Page],
         moves: &[(usize, usize)],
     ) -> Result<()> {
         let (layout, count) = (PageLayout::of(shape), moves.len() as u32);

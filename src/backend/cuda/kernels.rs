@@ -88,6 +88,7 @@ kernels!(
     attend_1(Attention),
     attend_4(Attention),
     attend_8(Attention),
+    delta_rule(DeltaRule),
 );
 
 #[repr(C)]
@@ -287,4 +288,19 @@ pub struct Attention {
     pub value_dim: u32,
     pub state_cols: u32,
     pub scale: f32,
+}
+
+#[repr(C)]
+pub struct DeltaRule {
+    pub sequences: Address,
+    pub steps: Address,
+    pub parameters: Address,
+    pub out: Address,
+    pub key_heads: u32,
+    pub key_dim: u32,
+    pub value_dim: u32,
+    pub taps: u32,
+    pub head_decays: u32,
+    pub tiled_keys: u32,
+    pub epsilon: f32,
 }

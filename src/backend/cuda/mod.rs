@@ -6,8 +6,10 @@ mod device;
 mod driver;
 mod kernels;
 mod product;
+mod recurrent;
 mod ring;
 mod rows;
+mod slab;
 mod staging;
 #[cfg(test)]
 pub mod tests;
@@ -18,15 +20,17 @@ use std::time::Duration;
 
 use buffer::{Buffer, HostMemory, ResidentBand};
 use device::{Device, Memory, Scratch};
-use driver::{Address, Context};
-use kernels::{Kernels, PTX};
+use driver::{Address, Context, Grid};
+use kernels::{Kernels, PTX, Words};
 use product::Operand;
 use ring::DeviceRing;
 use rows::Rows;
+use slab::Page;
 use staging::Staging;
 
 use super::{
-    Activation, AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, Segment, Span,
+    Activation, AttentionShape, Backend, Band, CacheSpec, DeltaShape, HeadPart, HeadProduct,
+    KvType, Recurrence, Segment, Span,
 };
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Arena, Bytes, MIB};
@@ -117,7 +121,7 @@ impl Backend for Cuda {
     type Buffer = Buffer;
     type Rows = Rows;
     type Operand = Operand;
-    type Page = Memory;
+    type Page = Page;
 
     const NAME: &str = "cuda";
     const BAND_BYTES: usize = BAND_BYTES;
@@ -155,12 +159,13 @@ impl Backend for Cuda {
         Operand::new(&self.device, max_rows, max_cols)
     }
 
-    fn new_page(&self, shape: AttentionShape) -> Result<Memory> {
-        let (head_dim, most) = (shape.head_dim, attention::MAX_HEAD_DIM);
+    fn new_pages(&self, spec: CacheSpec, count: usize) -> Result<Vec<Page>> {
+        let (head_dim, most) =
+            (spec.attention().map_or(0, |it| it.head_dim), attention::MAX_HEAD_DIM);
         if head_dim > most {
             return Err(bad_input!("head_dim is {head_dim}; the most is {most}"));
         }
-        Memory::new(&self.device, attention::page_len(shape))
+        Page::slab(&self.device, self.saved_page_bytes(spec), count)
     }
 
     fn rows_bytes(&self, capacity: usize) -> u64 {
@@ -171,11 +176,11 @@ impl Backend for Cuda {
         Memory::footprint(Operand::len(max_rows, max_cols))
     }
 
-    fn page_bytes(&self, shape: AttentionShape) -> u64 {
-        Memory::footprint(attention::page_len(shape))
+    fn slab_bytes(&self, spec: CacheSpec, count: usize) -> u64 {
+        Page::slab_bytes(self.saved_page_bytes(spec), count)
     }
 
-    fn overhead_bytes(&self, _shape: AttentionShape) -> u64 {
+    fn overhead_bytes(&self, _spec: CacheSpec) -> u64 {
         staging::STAGING_BYTES + DRIVER_GROWTH + 3 * Arena::OVERHEAD_BYTES
     }
 
@@ -221,7 +226,7 @@ impl Backend for Cuda {
         &self,
         shape: AttentionShape,
         kv: [&Rows; 2],
-        sequences: &mut [(&Segment, usize, &mut [Memory])],
+        sequences: &mut [(&Segment, usize, &mut [Page])],
     ) {
         self.queue(|| self.store_slots(shape, kv, sequences));
     }
@@ -238,22 +243,42 @@ impl Backend for Cuda {
         self.queue(|| self.attend_spans(shape, q, sinks, spans, [state, out]));
     }
 
-    fn move_slots(&self, shape: AttentionShape, pages: &mut [Memory], moves: &[(usize, usize)]) {
+    fn move_slots(&self, shape: AttentionShape, pages: &mut [Page], moves: &[(usize, usize)]) {
         self.queue(|| self.copy_slots(shape, pages, moves));
     }
 
-    fn saved_page_bytes(&self, shape: AttentionShape) -> usize {
-        attention::page_len(shape)
+    fn delta_rule(
+        &self,
+        shape: DeltaShape,
+        parameters: &Rows,
+        sequences: &mut [Recurrence<'_, Self>],
+        out: Option<(usize, &mut Rows)>,
+    ) {
+        self.queue(|| self.recur(shape, parameters, sequences, out));
     }
 
-    fn save_page(&self, _shape: AttentionShape, page: &Memory, out: &mut [u8]) -> Result<()> {
+    fn saved_page_bytes(&self, spec: CacheSpec) -> usize {
+        match spec {
+            CacheSpec::Attention(shape) => attention::page_len(shape),
+            CacheSpec::Recurrent(shape) => recurrent::state_bytes(shape),
+        }
+    }
+
+    fn save_page(&self, page: &Page, out: &mut [u8]) -> Result<()> {
         assert_eq!(out.len(), page.len);
         self.device.attempt(|| Ok(self.device.compute.read(page.address, out)?))
     }
 
-    fn load_page(&self, _shape: AttentionShape, saved: &[u8], page: &mut Memory) -> Result<()> {
+    fn load_page(&self, saved: &[u8], page: &mut Page) -> Result<()> {
         assert_eq!(saved.len(), page.len);
         self.device.attempt(|| Ok(self.device.compute.write(saved, page.address)?))
+    }
+
+    fn copy_page(&self, from: &Page, to: &mut Page) {
+        assert_eq!(from.len, to.len);
+        let count = from.len / 4;
+        let words = Words { from: from.address, to: to.address, count: count as u32 };
+        self.queue(|| self.kernels.copy_words.launch(&self.device, Grid::each_item(count), words));
     }
 
     fn gate(&self, x: &mut Rows, activation: Activation, up: Option<&Rows>) {

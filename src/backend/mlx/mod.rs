@@ -8,6 +8,7 @@ mod gguf;
 mod ops;
 mod product;
 mod queue;
+mod recurrent;
 mod rows;
 #[cfg(test)]
 mod tests;
@@ -26,8 +27,8 @@ use queue::{Progress, Queue, WINDOW_STEPS};
 use rows::Rows;
 
 use super::{
-    Activation, AttentionShape, Backend, Band, HeadPart, HeadProduct, KvType, PageRef, Segment,
-    Span,
+    Activation, AttentionShape, Backend, Band, CacheSpec, DeltaShape, HeadPart, HeadProduct,
+    KvType, PageRef, Recurrence, Segment, Span,
 };
 use queuellm_base::error::{Error, Result, failed};
 use queuellm_base::memory::{MIB, Region, system};
@@ -180,8 +181,9 @@ impl Backend for Mlx {
         Ok(Operand::default())
     }
 
-    fn new_page(&self, shape: AttentionShape) -> Result<Page> {
-        Ok(Page::new(shape)?)
+    /// An array is replaced whenever it is written to, so pages cannot share one.
+    fn new_pages(&self, spec: CacheSpec, count: usize) -> Result<Vec<Page>> {
+        (0..count).map(|_| Ok(Page::new(self.saved_page_bytes(spec))?)).collect()
     }
 
     fn rows_bytes(&self, capacity: usize) -> u64 {
@@ -193,14 +195,17 @@ impl Backend for Mlx {
         footprint(4 * max_rows * max_cols) + footprint(4 * self.tiling.rows * max_cols)
     }
 
-    fn page_bytes(&self, shape: AttentionShape) -> u64 {
-        footprint(Page::len(shape))
+    fn slab_bytes(&self, spec: CacheSpec, count: usize) -> u64 {
+        count as u64 * footprint(self.saved_page_bytes(spec))
     }
 
     /// The window, a step whose results outlast it, and the cache, which may take a step too many.
-    fn overhead_bytes(&self, shape: AttentionShape) -> u64 {
+    fn overhead_bytes(&self, spec: CacheSpec) -> u64 {
         let Tiling { step_bytes, cache_bytes, growth_bytes, .. } = self.tiling;
-        let step = step_bytes.max(Grid::new(shape, self.tiling).call_bytes());
+        let step = step_bytes.max(match spec {
+            CacheSpec::Attention(shape) => Grid::new(shape, self.tiling).call_bytes(),
+            CacheSpec::Recurrent(shape) => recurrent::step_bytes(shape),
+        });
         ((WINDOW_STEPS + 1) * step + cache_bytes + cache_bytes.min(step)) as u64 + growth_bytes
     }
 
@@ -279,16 +284,33 @@ impl Backend for Mlx {
         self.queue(|queue| page::move_slots(queue, pages, moves));
     }
 
-    fn saved_page_bytes(&self, shape: AttentionShape) -> usize {
-        Page::len(shape)
+    fn delta_rule(
+        &self,
+        shape: DeltaShape,
+        parameters: &Rows,
+        sequences: &mut [Recurrence<'_, Self>],
+        out: Option<(usize, &mut Rows)>,
+    ) {
+        self.queue(|queue| recurrent::delta_rule(queue, shape, parameters, sequences, out));
     }
 
-    fn save_page(&self, _shape: AttentionShape, page: &Page, out: &mut [u8]) -> Result<()> {
+    fn saved_page_bytes(&self, spec: CacheSpec) -> usize {
+        match spec {
+            CacheSpec::Attention(shape) => Page::len(shape),
+            CacheSpec::Recurrent(shape) => recurrent::state_bytes(shape),
+        }
+    }
+
+    fn save_page(&self, page: &Page, out: &mut [u8]) -> Result<()> {
         self.attempt(|queue| page.save(queue, out))
     }
 
-    fn load_page(&self, _shape: AttentionShape, saved: &[u8], page: &mut Page) -> Result<()> {
+    fn load_page(&self, saved: &[u8], page: &mut Page) -> Result<()> {
         self.attempt(|queue| page.load(queue, saved))
+    }
+
+    fn copy_page(&self, from: &Page, to: &mut Page) {
+        to.0 = from.0.clone();
     }
 
     fn gate(&self, x: &mut Rows, activation: Activation, up: Option<&Rows>) {

@@ -1,15 +1,15 @@
-//! Which pages stay in memory, which go to the disk, and which are forgotten.
+//! Which blocks stay in memory, which go to the disk, and which are forgotten.
 
 use super::Pool;
-use crate::catalog::{Key, entry_bytes};
+use crate::block_table::BlockId;
 use crate::file::Place;
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::Result;
 
 /// Idle pages that are remembered, in memory or spilled.
 const MOST_IDLE_PAGES: usize = 4096;
-/// The latest idle pages keep this share of the budget whatever they cost, so that a change in the
-/// requests can show that keeping pages has begun to pay.
+/// The latest idle blocks keep this share of the budget whatever they cost, so that a change in the
+/// requests can show that keeping blocks has begun to pay.
 const IDLE_SHARE: u64 = 16;
 
 /// What memory and compute are worth at present.
@@ -21,12 +21,12 @@ pub struct EvictionCosts {
     pub row_seconds: f64,
 }
 
-/// An idle page stays until the cost of its memory adds up to the compute that it can be expected to save.
+/// An idle block stays until the cost of its memory adds up to the compute that it can be expected to save.
 pub struct EvictionPolicy {
     costs: EvictionCosts,
-    /// What holding one block has cost since the start.
+    /// What holding one byte has cost since the start.
     held_seconds: f64,
-    /// Recent idle pages that were reused, and that were forgotten unused.
+    /// Recent idle blocks that were reused, and that were forgotten unused.
     outcomes: [f64; 2],
     exempt_bytes: u64,
 }
@@ -46,176 +46,192 @@ impl EvictionPolicy {
         self.outcomes[usize::from(!was_reused)] += 1.0;
     }
 
-    /// When a page that goes idle now is due to leave memory.
-    pub fn due(&self, was_reused: bool) -> u64 {
+    /// Floats that are not negative are ordered as their bits are.
+    pub fn now(&self) -> u64 {
+        self.held_seconds.to_bits()
+    }
+
+    /// When a block that goes idle now is due to leave memory.
+    pub fn due(&self, was_reused: bool, bytes_per_token: f64) -> u64 {
         let [reused, wasted] = self.outcomes;
         let chance = if was_reused { 1.0 } else { reused / (reused + wasted) };
-        nanoseconds(self.held_seconds + chance * PAGE_SLOTS as f64 * self.costs.row_seconds)
+        (self.held_seconds + chance * self.costs.row_seconds / bytes_per_token).to_bits()
     }
 }
 
-fn nanoseconds(seconds: f64) -> u64 {
-    (seconds * 1e9) as u64
-}
-
 impl<B: Backend> Pool<B> {
-    /// Keeps this much memory promised from now on. False, with no change, if there is no room.
+    /// Keeps this much memory promised from now on. False, with no change, if it is not free.
     pub fn set_floor(&mut self, bytes: u64) -> bool {
-        let floor = (bytes / self.layout.block_bytes) as usize;
-        let old = std::mem::replace(&mut self.floor, floor);
+        let old = std::mem::replace(&mut self.floor_bytes, bytes);
         let is_set = self.account(0);
         if !is_set {
-            self.floor = old;
+            self.floor_bytes = old;
         }
         is_set
     }
 
-    /// Frees what it must and can, so that the budget has room for `blocks` more and for `bytes`.
-    pub fn make_room(&mut self, blocks: usize, bytes: u64) {
-        self.evict_for(blocks, bytes, Self::evict_any);
+    /// Frees what it must and can, so that the budget holds `kv_bytes` more blocks and `other_bytes`.
+    pub fn make_room(&mut self, kv_bytes: u64, other_bytes: u64) {
+        self.evict_for(kv_bytes, other_bytes, Self::evict_any);
         self.account(0);
     }
 
-    /// As [`Pool::make_room`], at the cost of idle pages alone.
-    pub fn drop_idle_for(&mut self, bytes: u64) {
-        self.evict_for(0, bytes, Self::evict_idle);
+    /// As [`Pool::make_room`], at the cost of idle blocks alone.
+    pub fn drop_idle_for(&mut self, other_bytes: u64) {
+        self.evict_for(0, other_bytes, Self::evict_idle);
         self.account(0);
     }
 
-    /// Counts more open blocks. False if there is no room for them.
-    pub(crate) fn add_open(&mut self, blocks: usize) -> bool {
-        self.evict_for(blocks, 0, Self::evict_any);
-        let has_room = self.account(blocks);
-        self.open += if has_room { blocks } else { 0 };
-        has_room
+    /// Counts more open memory. False if nothing can make way for it.
+    pub(crate) fn add_open(&mut self, bytes: u64) -> bool {
+        self.evict_for(bytes, 0, Self::evict_any);
+        let fits = self.account(bytes);
+        self.open_bytes += if fits { bytes } else { 0 };
+        fits
     }
 
-    pub(crate) fn remove_open(&mut self, blocks: usize) {
-        self.open -= blocks;
+    /// As [`Pool::add_open`], if idle blocks alone can make way for it and for `headroom`.
+    pub(crate) fn add_open_if_free(&mut self, bytes: u64, headroom: u64) -> bool {
+        let busy = self.resident_bytes() - self.blocks.totals().idle_resident;
+        if (busy + bytes).max(self.floor_bytes) + headroom > self.block_memory.ceiling() {
+            return false;
+        }
+        self.evict_for(bytes, headroom, Self::evict_idle);
+        self.add_open(bytes)
     }
 
-    /// Charges idle pages for a pass, and lets go of those that are due.
+    pub(crate) fn remove_open(&mut self, bytes: u64) {
+        self.open_bytes -= bytes;
+    }
+
+    /// Charges idle blocks for a pass, and lets go of those that are due.
     pub fn age_idle_pages(&mut self, costs: EvictionCosts) {
-        let (policy, block_bytes) = (&mut self.policy, self.layout.block_bytes);
-        policy.costs = costs;
-        policy.held_seconds += costs.byte_seconds * block_bytes as f64;
-        let (now, free) = (nanoseconds(policy.held_seconds), policy.exempt_bytes / block_bytes);
-        while self.catalog.census().idle_resident as u64 > free
-            && let Some(key) = self.catalog.first_idle(|entry| entry.block.is_some())
-            && self.catalog[key].rank.0 <= now
+        self.policy.costs = costs;
+        self.policy.held_seconds += costs.byte_seconds;
+        while self.blocks.totals().idle_resident > self.policy.exempt_bytes
+            && let Some(id) = self.blocks.first_idle(|entry| entry.block.is_some())
+            && self.blocks[id].rank.0 <= self.policy.now()
         {
-            self.drop_block(key);
+            self.drop_block(id);
         }
         self.tidy();
     }
 
-    /// Brings the books up to date with the sequences that have ended.
+    /// Brings the ledger up to date with the sequences that have ended.
     pub fn tidy(&mut self) {
         loop {
-            let census = self.catalog.census();
-            let bytes =
-                census.idle as u64 * entry_bytes(self.layout.layers) + census.score_bytes as u64;
-            if census.idle <= MOST_IDLE_PAGES && self.catalog_memory.resize(bytes).is_ok() {
+            let idle = self.index.idle_pages();
+            let bytes = self.layout.bookkeeping_bytes(idle * PAGE_SLOTS) + self.index.score_bytes();
+            if idle <= MOST_IDLE_PAGES && self.index_memory.resize(bytes).is_ok() {
                 break;
             }
-            let Some(key) = self.catalog.first_idle(|_| true) else { break };
-            self.forget(key);
+            let Some(id) = self.blocks.first_idle(|_| true) else { break };
+            self.forget(id);
         }
         self.spill.punch_holes();
-        if self.catalog.census().streamed == 0 {
+        if self.blocks.totals().streamed == 0 {
             self.reader = None;
-            self.buffer_memory.claim(self.layout.saved_bytes as u64);
+            self.buffer_memory.claim(self.staging.len() as u64);
         }
         self.account(0);
     }
 
-    /// Takes up to `bytes` of the pages that every pass reads back into memory.
-    pub fn reload(&mut self, bytes: u64) -> Result<()> {
-        let count = self.catalog.census().streamed.min((bytes / self.layout.block_bytes) as usize);
-        if count == 0 {
+    /// Takes up to `bytes` of the blocks that every pass reads back into memory.
+    pub fn reload(&mut self, mut bytes: u64) -> Result<()> {
+        let smallest = self.layout.groups().iter().map(|group| group.block_bytes).min();
+        if self.blocks.totals().streamed == 0 || Some(bytes) < smallest {
             return Ok(());
         }
-        let entries = self.catalog.entries();
-        let streamed = entries.filter(|(_, entry)| entry.users > 0 && entry.block.is_none());
-        let mut streamed: Vec<_> = streamed.map(|(key, entry)| (entry.index, key)).collect();
+        let entries = self.blocks.entries();
+        let streamed = entries.filter(|(_, entry)| entry.readers > 0 && entry.block.is_none());
+        let mut streamed: Vec<_> = streamed.map(|(id, entry)| (entry.page, id)).collect();
         streamed.sort_unstable();
-        for &(_, key) in streamed.iter().rev().take(count) {
-            if self.account(1)
-                && let Some(block) = self.copy_of(key)?
+        for &(_, id) in streamed.iter().rev() {
+            let block_bytes = self.layout.groups()[id.group].block_bytes;
+            let Some(left) = bytes.checked_sub(block_bytes) else { break };
+            bytes = left;
+            if self.account(block_bytes)
+                && let Some(block) = self.copy_of(id)?
             {
-                self.catalog.update(key, |entry| entry.block = Some(block.into()));
+                self.update(id, |entry| entry.block = Some(block.into()));
             }
         }
         self.account(0);
         Ok(())
     }
 
-    pub(super) fn forget(&mut self, key: Key) {
-        if self.catalog[key].block.is_some() {
-            self.drop_block(key);
+    pub(super) fn forget(&mut self, id: BlockId) {
+        if self.blocks[id].block.is_some() {
+            self.drop_block(id);
         }
-        if self.catalog.get(key).is_some() {
-            self.set_place(key, None);
+        if self.blocks.get(id).is_some() {
+            self.set_place(id, None);
         }
     }
 
-    fn drop_block(&mut self, key: Key) {
-        let was_wasted = self.catalog.update(key, |entry| {
+    fn drop_block(&mut self, id: BlockId) {
+        let was_wasted = self.update(id, |entry| {
             entry.block = None;
             entry.users == 0 && !entry.was_reused
         });
-        if was_wasted {
+        if was_wasted && id.group == 0 {
             self.policy.note(false);
         }
     }
 
-    fn promise_for(&self, more_blocks: usize) -> u64 {
-        (self.live_blocks() + more_blocks).max(self.floor) as u64 * self.layout.block_bytes
+    fn promise_for(&self, more: u64) -> u64 {
+        (self.resident_bytes() + more).max(self.floor_bytes)
     }
 
-    /// Sizes the reservation for the blocks that there are, and some more. Shrinking never fails.
-    fn account(&mut self, more_blocks: usize) -> bool {
-        let has_room = self.block_memory.repromise(self.promise_for(more_blocks)).is_ok();
-        let blocks = self.live_blocks() + if has_room { more_blocks } else { 0 };
-        self.block_memory.claim(blocks as u64 * self.layout.block_bytes);
-        has_room
+    /// Sizes the reservation for the blocks that there are, and `more`. Shrinking never fails.
+    fn account(&mut self, more: u64) -> bool {
+        let fits = self.block_memory.repromise(self.promise_for(more)).is_ok();
+        self.block_memory.claim(self.resident_bytes() + if fits { more } else { 0 });
+        fits
     }
 
     /// What it frees stays reserved meanwhile, so that no other thread takes it.
-    fn evict_for(&mut self, blocks: usize, bytes: u64, evict: fn(&mut Self) -> bool) {
-        while self.promise_for(blocks) + bytes > self.block_memory.ceiling()
-            && self.live_blocks() + blocks > self.floor
+    fn evict_for(&mut self, kv_bytes: u64, other_bytes: u64, evict: fn(&mut Self) -> bool) {
+        while self.promise_for(kv_bytes) + other_bytes > self.block_memory.ceiling()
+            && self.resident_bytes() + kv_bytes > self.floor_bytes
             && evict(self)
         {}
     }
 
     fn evict_idle(&mut self) -> bool {
-        let first = || self.catalog.first_idle(|entry| entry.block.is_some());
-        let key = (self.catalog.census().idle_resident > 0).then(first).flatten();
-        key.map(|key| self.drop_block(key)).is_some()
+        let first = || self.blocks.first_idle(|entry| entry.block.is_some());
+        let id = (self.blocks.totals().idle_resident > 0).then(first).flatten();
+        id.map(|id| self.drop_block(id)).is_some()
     }
 
     fn evict_any(&mut self) -> bool {
         if self.evict_idle() {
             return true;
         }
-        let Some(key) = self.catalog.next_to_spill() else { return false };
-        let is_saved = self.catalog[key].place.is_some() || self.spill(key);
-        is_saved.then(|| self.drop_block(key)).is_some()
+        let Some(id) = self.blocks.next_to_spill(self.free_spill_bytes()) else { return false };
+        let is_saved = self.blocks[id].place.is_some() || self.spill(id);
+        is_saved.then(|| self.drop_block(id)).is_some()
     }
 
-    /// Writes a page to the spill file. Idle pages give up their room in the quota and on the disk.
-    fn spill(&mut self, key: Key) -> bool {
-        if self.spill.fault.is_some() || self.spill.room() == 0 && !self.unspill_idle() {
-            return false;
+    /// What the spill quota could still take, once it has lost the idle blocks.
+    pub(super) fn free_spill_bytes(&self) -> u64 {
+        match self.spill.fault {
+            Some(_) => 0,
+            None => self.spill.free_bytes() + self.blocks.totals().idle_spilled_on_disk,
         }
-        let mut written = self.write_to_spill(key);
-        if written.is_err() && self.catalog.census().idle_spilled > 0 {
+    }
+
+    /// Writes a block to its spill file. Idle blocks give up their space in the quota and on the disk.
+    fn spill(&mut self, id: BlockId) -> bool {
+        let bytes = self.layout.groups()[id.group].saved_block_bytes();
+        while self.spill.free_bytes() < bytes && self.unspill_idle() {}
+        let mut written = self.write_to_spill(id);
+        if written.is_err() && self.blocks.totals().idle_spilled_on_disk > 0 {
             while self.unspill_idle() {}
-            written = self.write_to_spill(key);
+            written = self.write_to_spill(id);
         }
         match written {
-            Ok(place) => self.set_place(key, Some(place)),
+            Ok(place) => self.set_place(id, Some(place)),
             Err(error) => {
                 tracing::warn!("{error}");
                 self.spill.fault = Some(error);
@@ -224,17 +240,19 @@ impl<B: Backend> Pool<B> {
         self.spill.fault.is_none()
     }
 
-    fn write_to_spill(&mut self, key: Key) -> Result<Place> {
-        let Self { backend, layout, catalog, spill, meter, staging, .. } = self;
-        let entry = &catalog[key];
-        let previous = catalog.get(entry.parent).and_then(|parent| parent.place.as_ref());
-        spill.write(entry.index, previous, staging, |layer, buffer| {
-            entry.save(&**backend, layout.shape, layer, meter, buffer).map(drop)
+    fn write_to_spill(&mut self, id: BlockId) -> Result<Place> {
+        let Self { backend, layout, index, blocks, spill, meter, staging, .. } = self;
+        let (entry, group) = (&blocks[id], &layout.groups()[id.group]);
+        let previous = blocks.get(BlockId { key: index[id.key].parent, ..id });
+        let previous = previous.and_then(|previous| previous.place.as_ref());
+        let buffer = &mut staging[..group.saved_bytes];
+        spill.write((id.group, entry.page), previous, buffer, |layer, buffer| {
+            entry.save(&**backend, group, layer, meter, buffer).map(drop)
         })
     }
 
     fn unspill_idle(&mut self) -> bool {
-        let key = self.catalog.first_idle(|entry| entry.place.is_some());
-        key.map(|key| self.set_place(key, None)).is_some()
+        let id = self.blocks.first_idle(|entry| entry.place.is_some());
+        id.map(|id| self.set_place(id, None)).is_some()
     }
 }

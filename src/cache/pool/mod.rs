@@ -1,7 +1,8 @@
-//! All of a model's pages: the memory and the disk that they take, and who shares them.
+//! All of a model's blocks: the memory and the disk that they take, and who shares them.
 
 mod eviction;
 mod sharing;
+mod storing;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -9,12 +10,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use eviction::EvictionCosts;
-pub use sharing::Sealed;
+pub use sharing::{Afterwards, Held};
 
-use super::catalog::{Catalog, Key};
+use super::block_table::{BlockEntry, BlockId, BlockTable};
 use super::file::{Place, sweep_unfinished};
-use super::kept::{self, Kept, format};
-use super::open::new_block;
+use super::index::{Key, PrefixIndex};
+use super::prefix_store::{self, PrefixStore, format};
 use super::reader::Reader;
 use super::spill::Spill;
 use super::{KvLayout, KvSettings};
@@ -27,46 +28,48 @@ use queuellm_io::WeightFiles;
 /// Expired files are looked for ten times in their lifetime, within these bounds.
 const EXPIRY_CHECKS: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(600)];
 
-/// How much the pool holds, in blocks: one page of every layer.
-#[derive(Debug, Clone, Copy)]
+/// How much the pool's sealed blocks take, in bytes of memory.
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Usage {
-    /// In memory, full, and in use.
-    pub resident: usize,
-    /// How many of those could leave memory.
-    pub spillable: usize,
-    /// In use and on the disk alone, so that every pass reads them.
-    pub streamed: usize,
-    /// How many more the spill file could take, once it has lost the idle ones.
-    pub spill_room: usize,
+    /// In memory, and in use.
+    pub resident: u64,
+    /// How much of that could leave memory.
+    pub spillable: u64,
+    /// On the disk alone, though every pass reads it.
+    pub streamed: u64,
+    /// How much more the spill quota could take, once it has lost the idle blocks.
+    pub spill_capacity: u64,
 }
 
 pub struct Pool<B: Backend> {
     pub(super) backend: Rc<B>,
     pub(super) layout: KvLayout,
-    pub(super) catalog: Catalog<B>,
+    pub(super) index: PrefixIndex,
+    pub(super) blocks: BlockTable<B>,
     /// What comes before every first page. Unset if sequences do not share.
     root: Option<Key>,
+    has_one_request: bool,
     spill: Spill,
-    kept: Kept,
+    store: PrefixStore,
     /// Unset without a state directory.
     expiry_check_due: Option<Instant>,
     meter: Arc<WeightFiles>,
     reader: Option<Reader<B>>,
     /// One saved page.
     staging: Region,
-    /// The blocks that sequences hold open.
-    open: usize,
-    /// Blocks that stay promised, so that any one request can finish alone.
-    floor: usize,
+    /// What sequences hold open.
+    open_bytes: u64,
+    /// Stays promised, so that any one request can finish alone.
+    floor_bytes: u64,
     sequences_made: u64,
     has_lost_pages: bool,
     /// Where the last damaged page began.
     pub(super) last_loss: String,
-    has_warned_of_keeping: bool,
+    has_warned_of_storing: bool,
     policy: EvictionPolicy,
     block_memory: Reservation,
     /// For scores, and for the entries of idle pages. Requests pay for those of busy ones.
-    catalog_memory: Reservation,
+    index_memory: Reservation,
     /// Promised for good, and claimed while there is a reader.
     buffer_memory: Reservation,
 }
@@ -88,28 +91,36 @@ impl<B: Backend> Pool<B> {
         let (folder, direct) = (folder.unwrap_or_default(), meter.is_direct());
         let mut buffer_memory = (ledger.promise(layout.buffer_bytes()))
             .map_err(|shortfall| failed!("cannot start the KV cache: {shortfall}"))?;
-        buffer_memory.claim(layout.saved_bytes as u64);
+        buffer_memory.claim(layout.staging_bytes() as u64);
         let identity = format!("{identity} format {}", format::VERSION);
         Ok(Rc::new(RefCell::new(Self {
             backend,
-            layout,
-            catalog: Catalog::new(),
+            index: PrefixIndex::default(),
+            blocks: BlockTable::new(layout.clone()),
             root: (!settings.no_prefix_reuse).then(|| Key::root(&identity)),
-            spill: Spill::new(folder.clone(), direct, layout, settings.spill_quota()),
-            kept: Kept { folder, direct, layout, quota, expiry: settings.prefix_expiry() },
+            has_one_request: settings.has_one_request,
+            spill: Spill::new(&folder, direct, &layout, settings.spill_quota()),
+            store: PrefixStore {
+                folder,
+                direct,
+                layout: layout.clone(),
+                quota,
+                expiry: settings.prefix_expiry(),
+            },
             expiry_check_due: settings.state_dir.as_ref().map(|_| Instant::now()),
             meter,
             reader: None,
-            staging: Region::new(layout.saved_bytes)?,
-            open: 0,
-            floor: 0,
+            staging: Region::new(layout.staging_bytes())?,
+            layout,
+            open_bytes: 0,
+            floor_bytes: 0,
             sequences_made: 0,
             has_lost_pages: false,
             last_loss: String::new(),
-            has_warned_of_keeping: false,
+            has_warned_of_storing: false,
             policy: EvictionPolicy::new(ledger.limit()),
             block_memory: ledger.empty(),
-            catalog_memory: ledger.empty(),
+            index_memory: ledger.empty(),
             buffer_memory,
         })))
     }
@@ -120,14 +131,13 @@ impl<B: Backend> Pool<B> {
     }
 
     pub fn usage(&self) -> Usage {
-        let census = self.catalog.census();
-        let reclaimable = if self.spill.fault.is_some() { 0 } else { census.idle_spilled };
-        let spill_room = self.spill.room() + reclaimable;
+        let totals = self.blocks.totals();
+        let spill_capacity = self.layout.freed_by_spilling(self.free_spill_bytes());
         Usage {
-            resident: census.busy_resident,
-            spillable: census.busy_resident.min(census.busy_saved + spill_room),
-            streamed: census.streamed,
-            spill_room,
+            resident: totals.busy_resident,
+            spillable: totals.busy_resident.min(totals.busy_saved.saturating_add(spill_capacity)),
+            streamed: totals.streamed,
+            spill_capacity,
         }
     }
 
@@ -138,30 +148,31 @@ impl<B: Backend> Pool<B> {
 
     /// What it keeps promised, whatever it is asked to give up.
     pub fn floor_bytes(&self) -> u64 {
-        self.floor as u64 * self.layout.block_bytes
+        self.floor_bytes
     }
 
     pub fn resident_bytes(&self) -> u64 {
-        self.live_blocks() as u64 * self.layout.block_bytes
+        let totals = self.blocks.totals();
+        self.open_bytes + totals.busy_resident + totals.idle_resident
     }
 
     pub fn spilled_bytes(&self) -> u64 {
-        self.spill.used() as u64 * self.layout.saved_block_bytes()
+        self.spill.used_bytes()
     }
 
     /// The most that a pass reads.
     pub fn streamed_bytes(&self) -> u64 {
-        self.catalog.census().streamed as u64 * self.layout.saved_block_bytes()
+        self.blocks.totals().streamed_on_disk
     }
 
     /// Removes expired files if that is due, and says how soon to call again.
     pub fn expire(&mut self) -> Duration {
         let [soonest, latest] = EXPIRY_CHECKS;
-        let expiry = Some(self.kept.expiry).filter(|expiry| !expiry.is_zero());
+        let expiry = Some(self.store.expiry).filter(|expiry| !expiry.is_zero());
         let period = expiry.map_or(latest, |expiry| (expiry / 10).clamp(soonest, latest));
         if let Some(due) = self.expiry_check_due.as_mut().filter(|due| **due <= Instant::now()) {
             *due = Instant::now() + period;
-            self.kept.remove_expired();
+            self.store.remove_expired();
         }
         period
     }
@@ -190,7 +201,7 @@ impl<B: Backend> Pool<B> {
 
     pub(super) fn lend_reader(&mut self) -> Result<Reader<B>> {
         self.buffer_memory.claim(self.layout.buffer_bytes());
-        let start = || Reader::start(&*self.backend, self.layout, &self.meter);
+        let start = || Reader::start(&*self.backend, &self.layout, &self.meter);
         self.reader.take().map_or_else(start, Ok)
     }
 
@@ -198,49 +209,59 @@ impl<B: Backend> Pool<B> {
         self.reader = Some(reader).filter(Reader::is_whole);
     }
 
-    /// Stops trusting a page's copy on the disk, and with it the rest of a kept file.
-    pub(super) fn condemn(&mut self, key: Key) {
-        let Some(place) = self.catalog.get(key).and_then(|entry| entry.place.clone()) else {
+    /// Changes an entry, and forgets it if that leaves it idle and nowhere.
+    fn update<T>(&mut self, id: BlockId, change: impl FnOnce(&mut BlockEntry<B>) -> T) -> T {
+        let mut entry = self.blocks.take(id);
+        let outcome = change(&mut entry);
+        if entry.users == 0 && entry.is_lost() {
+            self.index.remove_block(id.key);
+        } else {
+            self.blocks.insert(id, entry);
+        }
+        outcome
+    }
+
+    /// Stops trusting a block's copy on the disk, and with it the rest of a stored prefix's file.
+    pub(super) fn condemn(&mut self, id: BlockId) {
+        let Some(place) = self.blocks.get(id).and_then(|entry| entry.place.clone()) else {
             return;
         };
         self.has_lost_pages = true;
         self.last_loss = format!("{} at offset {}", place.file.name(), place.offset);
         if place.is_spill() {
             tracing::warn!("a spilled KV page is damaged, and will be computed again");
-            return self.set_place(key, None);
+            return self.set_place(id, None);
         }
-        kept::discard(&place.file);
+        prefix_store::discard(&place.file);
         let is_beside = |other: &Place| Arc::ptr_eq(&other.file, &place.file);
-        let entries = self.catalog.entries();
+        let entries = self.blocks.entries();
         let doomed = entries.filter(|(_, entry)| entry.place.as_ref().is_some_and(is_beside));
-        for key in doomed.map(|(key, _)| key).collect::<Vec<_>>() {
-            self.set_place(key, None);
+        for id in doomed.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.set_place(id, None);
         }
     }
 
-    fn set_place(&mut self, key: Key, place: Option<Place>) {
-        let old = self.catalog.update(key, |entry| std::mem::replace(&mut entry.place, place));
-        old.iter().filter(|old| old.is_spill()).for_each(|old| self.spill.free(old));
+    fn set_place(&mut self, id: BlockId, place: Option<Place>) {
+        let old = self.update(id, |entry| std::mem::replace(&mut entry.place, place));
+        old.iter().filter(|old| old.is_spill()).for_each(|old| self.spill.free(id.group, old));
     }
 
-    /// A new block with what a page holds, for which there must be room. `None` if it was damaged.
-    fn copy_of(&mut self, key: Key) -> Result<Option<Vec<B::Page>>> {
-        let shape = self.layout.shape;
-        let mut block = new_block(&*self.backend, self.layout)?;
-        for (layer, page) in block.iter_mut().enumerate() {
-            let entry = &self.catalog[key];
-            if !entry.save(&*self.backend, shape, layer, &self.meter, &mut self.staging)? {
-                self.condemn(key);
+    /// New pages with what a block holds, whose memory must be counted. `None` if it was damaged.
+    fn copy_of(&mut self, id: BlockId) -> Result<Option<Vec<B::Page>>> {
+        let group = self.layout.groups()[id.group];
+        let mut pages = self.backend.new_pages(group.spec, group.layers)?;
+        for (layer, page) in pages.iter_mut().enumerate() {
+            let (entry, buffer) = (&self.blocks[id], &mut self.staging[..group.saved_bytes]);
+            if let Some(block) = &entry.block {
+                self.backend.copy_page(&block[layer], page);
+            } else if entry.save(&*self.backend, &group, layer, &self.meter, buffer)? {
+                self.backend
+                    .load_page(&buffer[..self.backend.saved_page_bytes(group.spec)], page)?;
+            } else {
+                self.condemn(id);
                 return Ok(None);
             }
-            let saved = &self.staging[..self.backend.saved_page_bytes(shape)];
-            self.backend.load_page(shape, saved, page)?;
         }
-        Ok(Some(block))
-    }
-
-    fn live_blocks(&self) -> usize {
-        let census = self.catalog.census();
-        self.open + census.busy_resident + census.idle_resident
+        Ok(Some(pages))
     }
 }

@@ -19,7 +19,7 @@ use super::profile::{MemoryProfile, TOKENS_TO_START};
 use super::validate::{InputProcessor, Job};
 use super::{EngineSettings, Prompt, Refusal, Request};
 use contention::Contention;
-use queuellm_backend::Backend;
+use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_grammar::Format;
 use queuellm_io::gauge::Gauge;
@@ -82,6 +82,10 @@ pub struct Estimate {
     pub budget_bytes: u64,
     pub smallest_budget_bytes: u64,
     pub kv_bytes_per_token: u64,
+    /// The same once a sequence is longer than every window.
+    pub long_kv_bytes_per_token: u64,
+    /// A request's recurrent state.
+    pub state_bytes: u64,
     pub numerics_id: String,
     pub io_mode: &'static str,
     /// Bytes a second.
@@ -226,6 +230,8 @@ fn on<B: Backend>(
         budget_bytes: profile.budget,
         smallest_budget_bytes: smallest.bytes(),
         kv_bytes_per_token: target.kv.bytes_per_slot(),
+        long_kv_bytes_per_token: target.kv.full_page_bytes() / PAGE_SLOTS as u64,
+        state_bytes: target.kv.state_bytes(),
         numerics_id: profile.numerics_id(&backend, settings.kv_type),
         io_mode: gauge.mode,
         read_rate: simulator.contention.read_rate,

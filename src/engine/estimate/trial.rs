@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use crate::cost_model::Curve;
 use queuellm_backend::{
-    AttentionShape, Backend, Band, PAGE_SLOTS, PageRef, SOFTMAX_STATE, Segment, Span,
+    AttentionShape, Backend, Band, CacheSpec, DeltaShape, PAGE_SLOTS, PageRef, Recurrence,
+    SOFTMAX_STATE, Segment, Span, Step, Walk,
 };
 use queuellm_base::error::Result;
 use queuellm_base::memory::MIB;
@@ -36,9 +37,9 @@ pub struct Trial {
     products: Vec<(Role, Curve)>,
     /// The share of rows that an expert gets.
     routed_share: f64,
-    /// In all layers, for each position of the context, against a sequence's rows.
-    attention: Curve,
-    window: usize,
+    /// For each group of layers, the most positions that a row sees, and the time for each of them
+    /// against a sequence's rows. Recurrent state counts as one position.
+    caches: Vec<(usize, Curve)>,
 }
 
 /// The same rows from each of several sequences.
@@ -150,28 +151,45 @@ impl Trial {
         let cold_bytes = weights.len();
         drop(weights);
 
-        let (shape, layers) = (model.kv.shape, model.config.layers as f64);
-        let context_bytes = backend.page_bytes(shape) as usize * CONTEXT / PAGE_SLOTS;
-        let sequences = (cold_bytes / context_bytes).clamp(1, MOST_SEQUENCES);
-        let [one, many] =
-            [(sequences, 1), (1, rows[rows.len() - 1].min(PAGE_SLOTS))].map(|(sequences, rows)| {
-                attention_seconds(backend, shape, sequences, rows)
-                    .map(|seconds| (rows, layers * seconds))
+        let caches = model.kv.groups().iter().map(|group| {
+            let (positions, pages) = match group.spec {
+                CacheSpec::Attention(shape) => {
+                    (shape.window.unwrap_or(usize::MAX), CONTEXT / PAGE_SLOTS)
+                }
+                CacheSpec::Recurrent(_) => (1, 1),
+            };
+            let sequences = cold_bytes / (pages * backend.slab_bytes(group.spec, 1) as usize);
+            let loads = [
+                (sequences.clamp(1, MOST_SEQUENCES), 1),
+                (1, rows[rows.len() - 1].min(PAGE_SLOTS)),
+            ];
+            let [one, many] = loads.map(|(sequences, rows)| {
+                let seconds = match group.spec {
+                    CacheSpec::Attention(shape) => {
+                        attention_seconds(backend, shape, sequences, rows)
+                    }
+                    CacheSpec::Recurrent(shape) => {
+                        recurrence_seconds(backend, shape, sequences, rows)
+                    }
+                };
+                seconds.map(|seconds| (rows, group.layers as f64 * seconds))
             });
+            Ok((positions, Curve::through([one?, many?])))
+        });
         Ok(Self {
             products,
             routed_share: model.plan.mixtures.first().map_or(0.0, Mixture::even_share),
-            attention: Curve::through([one?, many?]),
-            window: shape.window.unwrap_or(usize::MAX),
+            caches: caches.collect::<Result<_>>()?,
         })
     }
 
     /// A pass's compute, and the part of it that is routed experts.
     pub fn seconds(&self, load: Load) -> (f64, f64) {
         let Capacity { rows, logit_rows } = load.capacity();
-        let positions = load.sequences * load.context.min(self.window);
-        let (mut dense, mut routed) =
-            (positions as f64 * self.attention.seconds(load.rows_each), 0.0);
+        let cache_seconds = |(positions, curve): &(usize, Curve)| {
+            (load.sequences * load.context.min(*positions)) as f64 * curve.seconds(load.rows_each)
+        };
+        let (mut dense, mut routed) = (self.caches.iter().map(cache_seconds).sum::<f64>(), 0.0);
         let chosen = 1.0 - (1.0 - self.routed_share).powf(rows as f64);
         for (role, curve) in &self.products {
             match role {
@@ -224,6 +242,33 @@ fn attention_seconds<B: Backend>(
     let seconds = QUICK
         .time(backend, &mut out?, |out| backend.attend(shape, &q, None, &spans, &mut state, out))?;
     Ok(seconds / (sequences * CONTEXT) as f64)
+}
+
+/// For one layer and one sequence.
+fn recurrence_seconds<B: Backend>(
+    backend: &B,
+    shape: DeltaShape,
+    sequences: usize,
+    rows: usize,
+) -> Result<f64> {
+    let (total, mut states) =
+        (sequences * rows, backend.new_pages(CacheSpec::Recurrent(shape), sequences)?);
+    let input = &activations(backend, total, shape.input_width())?;
+    // With zeros, nothing decays into denormal numbers.
+    let mut parameters = backend.new_rows(shape.parameters_len())?;
+    backend.upload(&vec![0.0; shape.parameters_len()], shape.parameters_len(), &mut parameters);
+    let work = states.iter_mut().enumerate().map(|(index, state)| {
+        let steps =
+            (index * rows..(index + 1) * rows).map(|row| Step { input, row, output: Some(row) });
+        Recurrence {
+            state,
+            walks: vec![Walk { steps: steps.collect(), is_first: true, is_committed: true }],
+        }
+    });
+    let (mut work, mut out) =
+        (Vec::from_iter(work), activations(backend, total, shape.output_width())?);
+    let step = |out: &mut _| backend.delta_rule(shape, &parameters, &mut work, Some((total, out)));
+    Ok(QUICK.time(backend, &mut out, step)? / sequences as f64)
 }
 
 fn activations<B: Backend>(backend: &B, rows: usize, cols: usize) -> Result<B::Rows> {

@@ -11,7 +11,7 @@ use crate::profile::MemoryProfile;
 use crate::scheduler::{Candidate, KvState, SequenceState, Snapshot, WorkspaceCosts, largest};
 use crate::validate::Job;
 use crate::worker::SMALLEST;
-use queuellm_backend::{Backend, PAGE_SLOTS};
+use queuellm_backend::Backend;
 use queuellm_cache::Usage;
 use queuellm_io::{ExpertTraffic, Forecast};
 use queuellm_models::Capacity;
@@ -86,7 +86,7 @@ impl Tally {
 impl<B: Backend> Simulator<'_, B> {
     /// How many of so many requests admission lets share a pass.
     pub fn batch_size(&self, requests: u64) -> usize {
-        let (costs, length) = (self.profile.costs, self.job.prompt.len());
+        let (costs, length) = (&self.profile.costs, self.job.prompt.len());
         let next = Candidate {
             shareable: &[],
             length,
@@ -112,17 +112,17 @@ impl<B: Backend> Simulator<'_, B> {
             shareable: &[],
             length,
             computed,
-            sealed_blocks: computed / PAGE_SLOTS,
             final_slots: RequestCosts::kv_slots(&self.job),
             score_width: 0,
             is_decoding: false,
             is_scoring: false,
         };
-        let (free_bytes, block_bytes) = (self.free_bytes(sequences), costs.kv.block_bytes());
-        let sealed = sequences * sequence.sealed_blocks;
-        let resident = sealed.min((free_bytes / block_bytes) as usize);
+        let (free_bytes, layout) = (self.free_bytes(sequences), &costs.kv);
+        let sealed = sequences as u64 * layout.sealed_bytes(computed);
+        let resident =
+            sealed.min(free_bytes.saturating_sub(sequences as u64 * layout.state_bytes()));
         let streamed = sealed - resident;
-        let spill_room = ((costs.spill_quota / block_bytes) as usize).saturating_sub(streamed);
+        let spill_capacity = layout.freed_by_spilling(costs.spill_quota).saturating_sub(streamed);
         Snapshot {
             running: vec![sequence; sequences],
             max_batch: sequences,
@@ -131,15 +131,15 @@ impl<B: Backend> Simulator<'_, B> {
             is_on_device: device.is_some(),
             workspace: self,
             kv: KvState {
-                block_bytes,
+                layout,
                 usage: Usage {
                     resident,
-                    spillable: resident.min(spill_room),
+                    spillable: resident.min(spill_capacity),
                     streamed,
-                    spill_room,
+                    spill_capacity,
                 },
                 floor_bytes: costs.least_kv(&self.job),
-                spilled_bytes: streamed as u64 * block_bytes,
+                spilled_bytes: streamed,
             },
             weight_bytes: target.plan.cycle_bytes(),
             draft_held_bytes: 0,
@@ -251,8 +251,7 @@ impl<B: Backend> Simulator<'_, B> {
         let all_kv = count * costs.kv.bytes(slots);
         let for_kv =
             self.snapshot(load.sequences, slots, 0).usable_bytes().saturating_sub(activations);
-        let kv = all_kv.min(for_kv.max(count * costs.kv.block_bytes()));
-        let seen = costs.kv.shape.window.map_or(all_kv, |window| count * costs.kv.bytes(window));
+        let kv = all_kv.min(for_kv.max(count * costs.kv.least_open_bytes()));
         let left = self.free_bytes(load.sequences).saturating_sub(activations + kv);
         let (on_host, host_kv, device_room) = match device {
             Some(_) => (target.widths.host_bytes(load.capacity().union(SMALLEST)), 0, left),
@@ -299,7 +298,7 @@ impl<B: Backend> Simulator<'_, B> {
             memory,
             gpu_memory,
             spilled_bytes: all_kv - kv,
-            steady_bytes: dense_bytes + (all_kv - kv).min(seen),
+            steady_bytes: dense_bytes + (all_kv - kv),
             expert_bytes: expert_bytes(load.capacity().rows),
             compute_seconds,
             experts,
@@ -309,7 +308,7 @@ impl<B: Backend> Simulator<'_, B> {
 
     /// What a request holds beside its KV.
     fn request_bytes(&self) -> u64 {
-        let (costs, job) = (self.profile.costs, &self.job);
+        let (costs, job) = (&self.profile.costs, &self.job);
         costs.queued(job) + costs.running(job) + costs.output(job)
     }
 

@@ -1,7 +1,7 @@
 //! Whether a request should join the batch now.
 
 use queuellm_backend::PAGE_SLOTS;
-use queuellm_cache::{KvLayout, LEAST_SHARED_TOKENS, common_prefix};
+use queuellm_cache::{LEAST_SHARED_TOKENS, common_prefix};
 use queuellm_models::Capacity;
 use queuellm_text::TokenId;
 
@@ -34,8 +34,8 @@ pub struct Candidate<'a> {
 }
 
 impl Candidate<'_> {
-    /// The whole blocks that it could take from a running sequence.
-    fn blocks_shared_with(&self, other: &SequenceState<'_>) -> usize {
+    /// The whole pages that it could take from a running sequence.
+    fn pages_shared_with(&self, other: &SequenceState<'_>) -> usize {
         // Its last token is computed in any case, for the logits.
         let usable = &self.shareable[..self.shareable.len().saturating_sub(1)];
         let has_scores = other.score_width >= self.score_width;
@@ -48,23 +48,27 @@ impl Snapshot<'_> {
     /// reading its KV in each pass costs clearly less than sharing that pass saves.
     pub fn is_worth_admitting(&self, candidate: &Candidate<'_>) -> bool {
         let (others, usage) = (self.running.len(), self.kv.usage);
-        let Some(shared) = self.running.iter().map(|it| candidate.blocks_shared_with(it)).max()
+        let Some(shared) = self.running.iter().map(|it| candidate.pages_shared_with(it)).max()
         else {
             return true;
         };
-        let own = |slots: usize| KvLayout::pages(slots) - shared;
+        let layout = self.kv.layout;
+        let own = |slots: usize| layout.bytes(slots) - shared as u64 * layout.full_page_bytes();
         let free = self.free_bytes.saturating_sub(self.workspace.bytes(batch_slots(others + 1)));
-        let memory = (free / self.kv.block_bytes) as usize;
 
-        let at_the_end = self.blocks_to_come(|sequence| sequence.final_slots);
-        if usage.resident + at_the_end + own(candidate.final_slots) <= memory {
+        let at_the_end = self.bytes_to_come(|sequence| sequence.final_slots);
+        if usage.resident + at_the_end + own(candidate.final_slots) <= free {
             return true;
         }
-        let soon = self.blocks_to_come(|sequence| sequence.length + PAGE_SLOTS)
+        let soon = self.bytes_to_come(|sequence| sequence.length + PAGE_SLOTS)
             + own(candidate.length + PAGE_SLOTS);
-        let has_room = usage.resident + soon <= memory + usage.spill_room && 2 * others < memory;
-        let reads = 2 * others as u64 * self.kv_bytes(own(candidate.final_slots));
-        has_room && reads <= self.weight_bytes + self.kv.spilled_bytes
+        // What is open cannot spill, and a page boundary must not stall everyone at once.
+        let open =
+            (others as u64 + 1) * layout.least_open_bytes() + others as u64 * layout.page_bytes();
+        let fits =
+            usage.resident + soon <= free.saturating_add(usage.spill_capacity) && open <= free;
+        let reads = 2 * others as u64 * own(candidate.final_slots);
+        fits && reads <= self.weight_bytes + self.kv.spilled_bytes
     }
 
     /// Whether spilling and dropping draft caches could make room for it. An idle engine always tries.
@@ -72,20 +76,27 @@ impl Snapshot<'_> {
         let (others, usage) = (self.running.len(), self.kv.usage);
         let slots = batch_slots(others + 1);
         let on_host = candidate.host_bytes + self.budget / HEADROOM_SHARE;
-        let unspillable = self.kv_bytes(usage.resident - usage.spillable + others + 1);
+        let open = (others as u64 + 1) * self.kv.layout.least_open_bytes();
+        let unspillable = usage.resident - usage.spillable + open;
         let kv = unspillable.max(candidate.least_kv_bytes).max(self.kv.floor_bytes);
         let wanted = self.workspace.bytes(slots) + kv + if self.is_on_device { 0 } else { on_host };
         let fits = wanted <= self.free_bytes + self.draft_held_bytes;
         others == 0 || fits && self.workspace.suits_host(slots, on_host)
     }
 
-    /// How many of its first tokens a running sequence is about to compute.
-    pub fn coming_tokens(&self, candidate: &Candidate<'_>) -> usize {
-        let leaders = self.running.iter().filter(|leader| leader.pending() > 1);
-        let coming = leaders.map(|leader| {
-            candidate.blocks_shared_with(leader).saturating_sub(leader.computed / PAGE_SLOTS)
+    /// The running sequence that is about to compute the most of its first tokens, and where those end.
+    pub fn leader_of(&self, candidate: &Candidate<'_>) -> Option<(usize, usize)> {
+        let leaders = self.running.iter().enumerate().filter(|(_, leader)| leader.pending() > 1);
+        let coming = leaders.map(|(index, leader)| {
+            let shared = candidate.pages_shared_with(leader);
+            (shared.saturating_sub(leader.computed / PAGE_SLOTS), index, shared * PAGE_SLOTS)
         });
-        coming.max().unwrap_or(0) * PAGE_SLOTS
+        coming.max().filter(|&(pages, ..)| pages > 0).map(|(_, index, end)| (index, end))
+    }
+
+    pub(super) fn coming_tokens(&self, candidate: &Candidate<'_>) -> usize {
+        let computed = |leader: usize| self.running[leader].computed / PAGE_SLOTS * PAGE_SLOTS;
+        self.leader_of(candidate).map_or(0, |(leader, end)| end - computed(leader))
     }
 
     /// Whether it should wait for those tokens. That costs a pass, which is more than free rows do.

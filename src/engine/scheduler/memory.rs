@@ -20,14 +20,13 @@ pub struct PassBudget {
     /// For its workspace and the open blocks together.
     total: u64,
     workspace: u64,
-    block_bytes: u64,
     host_headroom: u64,
 }
 
 impl PassBudget {
-    /// What so many open blocks leave for the workspace.
-    pub fn beside(self, blocks: usize) -> u64 {
-        self.workspace.min(self.total.saturating_sub(blocks as u64 * self.block_bytes))
+    /// What the open blocks leave for the workspace.
+    pub fn beside(self, open_bytes: u64) -> u64 {
+        self.workspace.min(self.total.saturating_sub(open_bytes))
     }
 }
 
@@ -43,8 +42,8 @@ impl Snapshot<'_> {
 
     /// Whether the tokens that are known already outgrow memory.
     fn overflows(&self) -> bool {
-        let blocks = self.kv.usage.resident + self.blocks_to_come(|sequence| sequence.length);
-        self.kv.usage.streamed > 0 || self.kv_bytes(blocks) > self.free_bytes
+        let bytes = self.kv.usage.resident + self.bytes_to_come(|sequence| sequence.length);
+        self.kv.usage.streamed > 0 || bytes > self.free_bytes
     }
 
     /// What the workspace and KV leave alone if they can.
@@ -61,21 +60,20 @@ impl Snapshot<'_> {
     /// It always holds one row and one open block for each sequence.
     pub fn pass_budget(&self) -> PassBudget {
         let (usage, usable) = (self.kv.usage, self.usable_bytes());
-        let beside = |blocks: usize| usable.saturating_sub(self.kv_bytes(blocks));
+        let beside = |bytes: u64| usable.saturating_sub(bytes);
         let share = (usable as f64 * PASS_SHARES[usize::from(!self.overflows())]) as u64;
         let total = beside(usage.resident).max(share.min(beside(usage.resident - usage.spillable)));
         let least = self.workspace.bytes(Capacity::default().plus(self.running.len()));
         PassBudget {
-            total: total.max(least + self.kv_bytes(self.running.len())),
+            total: total.max(least + self.running.len() as u64 * self.kv.layout.least_open_bytes()),
             workspace: usable.saturating_sub(self.kv.floor_bytes).max(least),
-            block_bytes: self.kv.block_bytes,
             host_headroom: self.host_arrivals_bytes(),
         }
     }
 
-    /// Whether a workspace and `others` fit beside so many open blocks.
-    pub fn fits(&self, budget: PassBudget, needed: Capacity, blocks: usize, others: u64) -> bool {
-        self.workspace.bytes(needed) + others <= budget.beside(blocks)
+    /// Whether a workspace and `others` fit beside the open blocks.
+    pub fn fits(&self, budget: PassBudget, needed: Capacity, open_bytes: u64, others: u64) -> bool {
+        self.workspace.bytes(needed) + others <= budget.beside(open_bytes)
             && self.workspace.suits_host(needed, budget.host_headroom)
     }
 }

@@ -33,7 +33,7 @@ pub struct Snapshot<'a> {
     pub free_bytes: u64,
     pub is_on_device: bool,
     pub workspace: &'a dyn WorkspaceCosts,
-    pub kv: KvState,
+    pub kv: KvState<'a>,
     /// The weights that a pass would read with no spare memory.
     pub weight_bytes: u64,
     /// What the draft model's caches hold, and what they have yet to take.
@@ -42,8 +42,8 @@ pub struct Snapshot<'a> {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct KvState {
-    pub block_bytes: u64,
+pub struct KvState<'a> {
+    pub layout: &'a KvLayout,
     pub usage: Usage,
     /// Stays promised, so that any one request can finish alone.
     pub floor_bytes: u64,
@@ -58,8 +58,6 @@ pub struct SequenceState<'a> {
     /// Its prompt and its output so far, and how many of those have been through the model.
     pub length: usize,
     pub computed: usize,
-    /// Its full blocks, which [`KvState::usage`] counts.
-    pub sealed_blocks: usize,
     /// The KV slots that its reserved output will fill.
     pub final_slots: usize,
     /// The entries in each of its prompt's scores.
@@ -77,14 +75,12 @@ impl SequenceState<'_> {
 }
 
 impl Snapshot<'_> {
-    /// The blocks that the sequences have open or will add, until each holds its `slots`.
-    fn blocks_to_come(&self, slots: impl Fn(&SequenceState<'_>) -> usize) -> usize {
-        let blocks =
-            |it: &SequenceState<'_>| KvLayout::pages(slots(it).max(it.computed)) - it.sealed_blocks;
-        self.running.iter().map(blocks).sum()
-    }
-
-    fn kv_bytes(&self, blocks: usize) -> u64 {
-        blocks as u64 * self.kv.block_bytes
+    /// What the sequences have open or will add to [`KvState::usage`], until each holds its `slots`.
+    fn bytes_to_come(&self, slots: impl Fn(&SequenceState<'_>) -> usize) -> u64 {
+        let layout = self.kv.layout;
+        let bytes = |it: &SequenceState<'_>| {
+            layout.bytes(slots(it).max(it.computed)) - layout.sealed_bytes(it.computed)
+        };
+        self.running.iter().map(bytes).sum()
     }
 }

@@ -1,6 +1,5 @@
 //! Shares a pass's rows among the requests' own tokens. Draft tokens get what is left.
 
-use queuellm_cache::KvLayout;
 use queuellm_models::Capacity;
 
 use super::{SequenceState, Snapshot};
@@ -40,7 +39,7 @@ impl Snapshot<'_> {
         capped(largest(1, MOST_ROWS, |cap| {
             let rows = capped(cap);
             let needed = self.capacity(&rows);
-            needed.rows <= most && self.fits(budget, needed, self.open_blocks(&rows), 0)
+            needed.rows <= most && self.fits(budget, needed, self.open_bytes(&rows), 0)
         }))
     }
 
@@ -53,12 +52,12 @@ impl Snapshot<'_> {
         })
     }
 
-    /// The KV blocks that these rows write to.
-    pub fn open_blocks(&self, rows: &[usize]) -> usize {
-        let blocks = |(it, rows): (&SequenceState<'_>, &usize)| {
-            KvLayout::pages(it.computed + rows) - it.sealed_blocks
+    /// The KV and the recurrent state that these rows write to.
+    pub fn open_bytes(&self, rows: &[usize]) -> u64 {
+        let bytes = |(it, rows): (&SequenceState<'_>, &usize)| {
+            self.kv.layout.open_bytes(it.computed, it.computed + rows)
         };
-        self.running.iter().zip(rows).map(blocks).sum()
+        self.running.iter().zip(rows).map(bytes).sum()
     }
 }
 

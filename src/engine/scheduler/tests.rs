@@ -1,11 +1,38 @@
+use std::sync::LazyLock;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use queuellm_backend::PAGE_SLOTS;
+use queuellm_backend::{AttentionShape, CacheSpec, DeltaShape, PAGE_SLOTS};
+use queuellm_cache::Group;
 
 use super::*;
 
 const BLOCK: u64 = 1000;
 const AMPLE: u64 = 1 << 40;
+
+fn group(spec: CacheSpec, block_bytes: u64) -> Group {
+    Group { spec, layers: 1, block_bytes, saved_bytes: block_bytes as usize }
+}
+
+/// Full attention alone; a window alone; and full attention with a window and a state. A page takes
+/// a [`BLOCK`] in each.
+static LAYOUTS: LazyLock<[KvLayout; 3]> = LazyLock::new(|| {
+    let attention =
+        |window| CacheSpec::Attention(AttentionShape { window, ..AttentionShape::new(1, 1, 8) });
+    let state = CacheSpec::Recurrent(DeltaShape {
+        key_heads: 1,
+        value_heads: 1,
+        key_dim: 8,
+        value_dim: 8,
+        taps: 4,
+        decay_per_channel: false,
+        tiled_keys: false,
+    });
+    let hybrid =
+        [group(attention(None), 400), group(attention(Some(40)), 600), group(state, 3 * BLOCK)];
+    [&[group(attention(None), BLOCK)][..], &[group(attention(Some(65)), BLOCK)], &hybrid]
+        .map(KvLayout::of_groups)
+});
 
 /// A row takes a byte, and its logits a hundred.
 struct Linear;
@@ -27,7 +54,6 @@ fn prompt(pending: usize) -> SequenceState<'static> {
         shareable: &[],
         length,
         computed: 5,
-        sealed_blocks: 0,
         final_slots: length,
         score_width: 0,
         is_decoding: false,
@@ -46,8 +72,16 @@ fn candidate(length: usize, final_slots: usize) -> Candidate<'static> {
 
 /// With every sealed block resident, no spill quota and no headroom.
 fn snapshot<'a>(running: &[SequenceState<'a>], free_bytes: u64) -> Snapshot<'a> {
-    let resident = running.iter().map(|sequence| sequence.sealed_blocks).sum();
-    let usage = Usage { resident, spillable: 0, streamed: 0, spill_room: 0 };
+    snapshot_of(&LAYOUTS[0], running, free_bytes)
+}
+
+fn snapshot_of<'a>(
+    layout: &'a KvLayout,
+    running: &[SequenceState<'a>],
+    free_bytes: u64,
+) -> Snapshot<'a> {
+    let resident = running.iter().map(|sequence| layout.sealed_bytes(sequence.computed)).sum();
+    let usage = Usage { resident, ..Usage::default() };
     Snapshot {
         running: running.to_vec(),
         max_batch: 64,
@@ -55,7 +89,7 @@ fn snapshot<'a>(running: &[SequenceState<'a>], free_bytes: u64) -> Snapshot<'a> 
         free_bytes,
         is_on_device: false,
         workspace: &Linear,
-        kv: KvState { block_bytes: BLOCK, usage, floor_bytes: 0, spilled_bytes: 0 },
+        kv: KvState { layout, usage, floor_bytes: 0, spilled_bytes: 0 },
         weight_bytes: AMPLE,
         draft_held_bytes: 0,
         draft_wanted_bytes: 0,
@@ -99,8 +133,19 @@ fn kv_that_must_spill_is_admitted_only_if_it_costs_less_than_a_share_of_the_pass
     engine.weight_bytes = AMPLE;
     let long_prompt = candidate(20 * PAGE_SLOTS, 20 * PAGE_SLOTS);
     assert!(!engine.is_worth_admitting(&long_prompt));
-    engine.kv.usage.spill_room = 20;
+    engine.kv.usage.spill_capacity = 20 * BLOCK;
     assert!(engine.is_worth_admitting(&long_prompt));
+}
+
+#[test]
+fn a_window_costs_the_same_at_any_length_and_a_state_costs_at_once() {
+    let admits = |layout: usize, blocks: u64, final_slots| {
+        let engine = snapshot_of(&LAYOUTS[layout], &[decoding()], blocks * BLOCK + 300);
+        Snapshot { weight_bytes: 0, ..engine }.is_worth_admitting(&candidate(10, final_slots))
+    };
+    // The one that runs takes a page. A window of 65 reaches over four.
+    assert!(admits(1, 5, 1 << 20) && !admits(1, 4, 1 << 20) && !admits(0, 5, 5 * PAGE_SLOTS));
+    assert!(admits(2, 8, 10) && !admits(2, 7, 10));
 }
 
 #[test]
@@ -138,11 +183,12 @@ proptest! {
     fn every_job_ends_and_no_pass_exceeds_the_memory(
         jobs in prop::collection::vec((1..400usize, 1..40usize), 1..30),
         blocks in 16..80u64,
+        layout in 0..3usize,
         prefill_chunk in prop::option::of(1..300usize),
     ) {
         let free_bytes = blocks * BLOCK;
         let (mut waiting, mut running) = (jobs.iter().peekable(), Vec::new());
-        let take = |running: &[_]| Snapshot { weight_bytes: 0, ..snapshot(running, free_bytes) };
+        let take = |running: &[_]| Snapshot { weight_bytes: 0, ..snapshot_of(&LAYOUTS[layout], running, free_bytes) };
         let mut rows_left: usize = jobs.iter().map(|(length, output)| length + output - 1).sum();
         while rows_left > 0 {
             while let Some(&&(length, output)) = waiting.peek() {
@@ -158,12 +204,11 @@ proptest! {
 
             let engine = take(&running);
             let rows = engine.share_rows(prefill_chunk, |rows| 50.0 + rows as f64);
-            let kv_bytes = engine.kv_bytes(engine.kv.usage.resident + engine.open_blocks(&rows));
+            let kv_bytes = engine.kv.usage.resident + engine.open_bytes(&rows);
             prop_assert!(Linear.bytes(engine.capacity(&rows)) + kv_bytes <= free_bytes);
             for (sequence, rows) in running.iter_mut().zip(rows) {
                 prop_assert!((1..=sequence.pending()).contains(&rows));
                 (sequence.computed, rows_left) = (sequence.computed + rows, rows_left - rows);
-                sequence.sealed_blocks = sequence.computed / PAGE_SLOTS;
                 sequence.is_decoding = sequence.pending() == 0;
                 sequence.length += usize::from(sequence.is_decoding);
             }
@@ -176,12 +221,13 @@ proptest! {
         prompts in prop::collection::vec(1..900usize, 0..12),
         (length, output) in (1..900usize, 0..900usize),
         (free, more) in (0..200 * BLOCK, 0..50 * BLOCK),
-        spill_room in 0..100usize,
+        spill_capacity in 0..100 * BLOCK,
+        layout in 0..3usize,
     ) {
         let running = Vec::from_iter(prompts.into_iter().map(prompt));
         let admits = |free_bytes| {
-            let (mut engine, next) = (snapshot(&running, free_bytes), candidate(length, length + output));
-            engine.kv.usage.spill_room = spill_room;
+            let (mut engine, next) = (snapshot_of(&LAYOUTS[layout], &running, free_bytes), candidate(length, length + output));
+            engine.kv.usage.spill_capacity = spill_capacity;
             engine.is_worth_admitting(&next) && engine.has_memory_for(&next)
         };
         prop_assert!(admits(free + more) || !admits(free));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use queuellm_backend::Backend;
 use queuellm_base::error::Result;
 use queuellm_base::memory::{Ledger, Reservation};
-use queuellm_cache::{KvLayout, OpenPages};
+use queuellm_cache::{KvLayout, OpenPages, Slots};
 use queuellm_text::TokenId;
 
 use super::proposer::ModelCache;
@@ -20,7 +20,6 @@ pub struct DraftCache<B: Backend> {
     pub parents: Vec<u32>,
     /// The tokens between the opening and the window. The draft reads on as if they were not there.
     pub skipped: usize,
-    block_bytes: u64,
     memory: Reservation,
 }
 
@@ -31,9 +30,9 @@ impl<B: Backend> ModelCache for DraftCache<B> {
 }
 
 impl<B: Backend> DraftCache<B> {
-    pub fn new(backend: &Rc<B>, layout: KvLayout, ledger: &Arc<Ledger>, skipped: usize) -> Self {
-        let (kv, block_bytes) = (OpenPages::new(Rc::clone(backend), layout), layout.block_bytes());
-        Self { kv, parents: Vec::new(), skipped, block_bytes, memory: ledger.empty() }
+    pub fn new(backend: &Rc<B>, layout: &KvLayout, ledger: &Arc<Ledger>, skipped: usize) -> Self {
+        let kv = OpenPages::new(Rc::clone(backend), layout.clone());
+        Self { kv, parents: Vec::new(), skipped, memory: ledger.empty() }
     }
 
     /// How many of a request's tokens it sees.
@@ -49,16 +48,15 @@ impl<B: Backend> DraftCache<B> {
     }
 
     /// Grows to hold `slots`. False if the budget has no memory for that.
-    pub fn grow(&mut self, slots: usize) -> Result<bool> {
-        let blocks = self.kv.pages_for(slots).max(self.kv.pages());
-        if self.memory.resize(blocks as u64 * self.block_bytes).is_err() {
+    pub fn grow(&mut self, slots: Slots) -> Result<bool> {
+        if self.memory.resize(self.kv.bytes_after_growing(Some(slots))).is_err() {
             return Ok(false);
         }
         self.kv.grow(slots).map(|()| true)
     }
 
-    pub fn shrink(&mut self, slots: usize) {
+    pub fn shrink(&mut self, slots: Slots) {
         self.kv.shrink(slots);
-        self.memory.shrink(self.kv.pages() as u64 * self.block_bytes);
+        self.memory.shrink(self.kv.bytes());
     }
 }

@@ -12,7 +12,7 @@ use crate::shared::{Mode, Shared};
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::{Error, Result};
 use queuellm_base::memory::{Ledger, Reservation};
-use queuellm_cache::Attending;
+use queuellm_cache::{LayerCaches, Slots};
 use queuellm_io::WeightFiles;
 use queuellm_models::{Batch, Capacity, Model, ModelBuilder, Workspace};
 use queuellm_text::TokenId;
@@ -66,7 +66,8 @@ impl<B: Backend> DraftModel<B> {
             Arc::new(WeightFiles::of(&builder.checkpoint, settings.io, settings.max_read_rate)?);
         let cost = Curve::guess(memory_scan_seconds(builder.resident_bytes()));
         let context = builder.config.context;
-        let affordable = (ledger.limit() / WINDOW_SHARE / builder.kv.bytes_per_slot()) as usize;
+        let affordable =
+            (ledger.limit() / WINDOW_SHARE / builder.kv.bytes_per_slot().max(1)) as usize;
         let window = affordable.max(LEAST_WINDOW).min(context - DEEPEST.min(context / 4));
         let mut draft = Self {
             window,
@@ -122,7 +123,7 @@ impl<B: Backend> Proposer for DraftModel<B> {
                 (self.new_window(draft), &self.loaded)
             {
                 let cache =
-                    DraftCache::new(model.backend(), model.kv, context.shared.working(), skipped);
+                    DraftCache::new(model.backend(), &model.kv, context.shared.working(), skipped);
                 draft.state.cache = Some(Box::new(cache));
             }
         }
@@ -198,15 +199,16 @@ impl<B: Backend> ModelProposer for DraftModel<B> {
         let most = (cache.seen(tokens) - 1).saturating_sub(cache.kv.len());
         cache.kv.commit_path(tree.confirmed().map_while(|node| node.draft_slot).take(most));
         let nodes = std::mem::take(&mut cache.parents).len();
-        cache.shrink(cache.kv.len() + nodes);
+        cache.shrink(Slots { end: cache.kv.len() + nodes, nodes });
     }
 
     fn node_bytes(&self) -> u64 {
-        self.builder.kv.bytes_per_slot()
+        self.builder.kv.bytes_per_slot() + self.builder.kv.node_bytes()
     }
 
     fn cache_bytes(&self, lengths: &mut dyn Iterator<Item = usize>) -> u64 {
-        let bytes = |tokens: usize| self.builder.kv.bytes(tokens.min(self.window) + PAGE_SLOTS);
+        let bytes =
+            |tokens: usize| self.builder.kv.open_bytes(0, tokens.min(self.window) + PAGE_SLOTS);
         lengths.map(bytes).sum::<u64>().min(FAVOURED_WINDOWS * bytes(self.window))
     }
 }
@@ -216,7 +218,8 @@ impl<B: Backend> Loaded<B> {
     fn catch_up(&mut self, draft: &mut Draft<'_>, nodes: usize, shared: &Shared) -> Result<bool> {
         let Draft { state, tokens, sender, .. } = draft;
         let Some(cache) = state.cache_mut::<DraftCache<B>>() else { return Ok(false) };
-        if !cache.grow(cache.seen(tokens) + cache.parents.len() + nodes)? {
+        let nodes = cache.parents.len() + nodes;
+        if !cache.grow(Slots { end: cache.seen(tokens) + nodes, nodes })? {
             return Ok(false);
         }
         while cache.seen(tokens) - cache.kv.len() > CATCH_UP_ROWS {
@@ -270,7 +273,7 @@ impl<B: Backend> Loaded<B> {
         model.begin(batch, workspace)?;
         for layer in 0..model.config.layers {
             let pages = batch.segments.iter().zip(caches.iter_mut().map(|cache| &mut cache.kv));
-            let mut caches = Attending::new(&**model.backend(), model.kv, layer, pages);
+            let mut caches = LayerCaches::new(&**model.backend(), &model.kv, layer, pages);
             model.layer(layer, &mut caches, workspace)?;
         }
         for (cache, segment) in caches.iter_mut().zip(&batch.segments) {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use queuellm_backend::Backend;
 use queuellm_base::memory::{Bytes, Reservation};
-use queuellm_cache::{Hold, KvCache};
+use queuellm_cache::{Hold, KvCache, Retention};
 use queuellm_grammar::{Grammar, GrammarError};
 use queuellm_text::TokenId;
 
@@ -53,13 +53,15 @@ impl<B: Backend> Worker<B> {
             let running = &mut self.requests.running;
             let (next, snapshot) =
                 (candidate(&sequence.job, &sequence.tokens), self.memory.snapshot(running));
-            if snapshot.coming_tokens(&next) > 0 {
+            if let Some((leader, tokens)) = snapshot.leader_of(&next) {
+                running[leader].kv.expect_follower(tokens);
                 index += 1;
                 continue;
             }
             let has_its_turn = running.len() < *batch_size
                 && snapshot.is_worth_admitting(&next)
                 && snapshot.has_memory_for(&next);
+            let _prefix = has_its_turn.then(|| Hold::new(&self.memory.pool, &sequence.tokens));
             if !(running.is_empty() || has_its_turn && self.memory.add_batch_slot(running, &next)) {
                 return false;
             }
@@ -74,7 +76,7 @@ impl<B: Backend> Worker<B> {
         let shared = Arc::clone(&self.shared);
         let queue = shared.queue.lock();
         let Some((id, Waiting { job, .. })) = queue.front() else { return false };
-        let (costs, prompt) = (shared.costs, Arc::clone(&job.prompt));
+        let (costs, prompt) = (&shared.costs, Arc::clone(&job.prompt));
         let (own, output) = (costs.running(job), costs.output(job));
         let source = job.constraint.as_ref().map(|rule| Arc::clone(&rule.grammar));
         let (grammar_bytes, _compiled) = source.as_ref().map_or((0, None), |it| it.need_now());
@@ -123,9 +125,13 @@ impl<B: Backend> Worker<B> {
         drop(queue);
         let Some(sequence) = self.open(waiting, grammar, own, output) else { return true };
         let snapshot = self.memory.snapshot(&self.requests.running);
-        match snapshot.should_await_prefix(&next, |rows| self.pass_seconds(rows)) {
-            true => self.requests.paused.push(Paused { sequence, batch_size: usize::MAX }),
-            false => self.start(sequence, true),
+        let awaits = snapshot.should_await_prefix(&next, |rows| self.pass_seconds(rows));
+        match snapshot.leader_of(&next).filter(|_| awaits) {
+            Some((leader, tokens)) => {
+                self.requests.running[leader].kv.expect_follower(tokens);
+                self.requests.paused.push(Paused { sequence, batch_size: usize::MAX });
+            }
+            None => self.start(sequence, true),
         }
         true
     }
@@ -146,8 +152,12 @@ impl<B: Backend> Worker<B> {
         sender.pay_with(output);
         let tokenizer = &self.shared.processor.tokenizer;
         let constraint = grammar.map(|grammar| GrammarConstraint::new(grammar, &job, tokenizer));
-        let mut kv = KvCache::new(&self.memory.pool, job.prompt.len());
-        kv.is_private = job.is_private;
+        let retention = match (job.is_private, job.keep_prefix) {
+            (true, _) => Retention::Private,
+            (false, true) => Retention::KeepPrompt,
+            (false, false) => Retention::Shared,
+        };
+        let kv = KvCache::new(&self.memory.pool, job.prompt.len(), retention);
         let mut sequence = Sequence::new(job, sender, kv, constraint, own, tokenizer);
         sequence.stats.queue_seconds = since.elapsed().as_secs_f64();
         let Some(ending) = sequence.replay(tokenizer).transpose() else { return Some(sequence) };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::Result;
 use queuellm_base::memory::{GIB, system};
-use queuellm_cache::{EvictionCosts, KvLayout, Pool};
+use queuellm_cache::{EvictionCosts, Pool, Slots};
 use queuellm_models::Capacity;
 
 use super::workspace::Scratch;
@@ -58,7 +58,7 @@ impl<B: Backend> MemoryManager<B> {
             is_on_device: shared.device.is_some(),
             workspace: &self.scratch,
             kv: KvState {
-                block_bytes: self.block_bytes(),
+                layout: &shared.costs.kv,
                 usage: pool.usage(),
                 floor_bytes: pool.floor_bytes(),
                 spilled_bytes: pool.streamed_bytes(),
@@ -69,10 +69,6 @@ impl<B: Backend> MemoryManager<B> {
         }
     }
 
-    fn block_bytes(&self) -> u64 {
-        self.shared.costs.kv.block_bytes()
-    }
-
     /// What a pass reads: weights and KV that are not resident.
     pub fn read_bytes(&self) -> u64 {
         self.weight_bytes.saturating_sub(self.shared.ledger.spare())
@@ -81,9 +77,12 @@ impl<B: Backend> MemoryManager<B> {
 
     /// What weights could have if passes took no memory.
     pub fn bytes_for_weights(&self, running: &[Sequence<B>]) -> u64 {
-        let unused = |Sequence { kv, .. }: &Sequence<B>| kv.open_blocks() - kv.blocks_for(0);
-        let blocks = running.iter().map(unused).sum::<usize>() as u64;
-        self.shared.ledger.spare() + self.scratch.held_bytes() + blocks * self.block_bytes()
+        let unused = |Sequence { kv, .. }: &Sequence<B>| {
+            kv.open().bytes() - kv.open().bytes_for(Slots::default())
+        };
+        self.shared.ledger.spare()
+            + self.scratch.held_bytes()
+            + running.iter().map(unused).sum::<u64>()
     }
 
     /// Gives a candidate a row of the workspace, promises it its least KV, and frees its host bytes
@@ -105,7 +104,7 @@ impl<B: Backend> MemoryManager<B> {
         let workspace = self.scratch.bytes(slots);
         let is_short = |scratch: &Scratch<B>| workspace + beside_workspace > scratch.ceiling();
         if is_short(&self.scratch) {
-            running.iter_mut().for_each(|sequence| sequence.kv.shrink(sequence.kv.len() + 1));
+            running.iter_mut().for_each(|sequence| sequence.kv.shrink(sequence.next_slot()));
             self.scratch.fit(slots, 0);
             let growth = (workspace + bytes).saturating_sub(self.scratch.held_bytes());
             self.pool.borrow_mut().make_room(0, growth);
@@ -128,7 +127,7 @@ impl<B: Backend> MemoryManager<B> {
 
     /// Gives every sequence a KV slot for one more row. False if memory and disk cannot.
     pub fn grow_by_a_row(&mut self, running: &mut [Sequence<B>]) -> Result<bool> {
-        grow_each(running, |sequence| sequence.kv.len() + 1)
+        grow_each(running, Sequence::next_slot)
     }
 
     /// Reserves for an open-ended answer's next tokens. Reserving for the whole context at admission
@@ -159,7 +158,8 @@ impl<B: Backend> MemoryManager<B> {
         self.scratch.keep_batch_slots(running.len());
         self.scratch.fit(Capacity::default(), 0);
         for sequence in running {
-            sequence.kv.shrink(sequence.kv.len() + 1);
+            sequence.kv.shrink(sequence.next_slot());
+            sequence.kv.release_followers();
             sequence.drafting.drop_cache();
         }
     }
@@ -171,7 +171,7 @@ impl<B: Backend> MemoryManager<B> {
         needed: Capacity,
         draft_wanted_bytes: u64,
     ) -> Result<bool> {
-        let open = open_blocks(running, Sequence::slots);
+        let open = open_bytes(running, Sequence::slots);
         let snapshot = Snapshot { draft_wanted_bytes, ..self.snapshot(running) };
         let (limit, headroom) = (snapshot.pass_budget().beside(open), snapshot.headroom());
         let has_trees = running.iter().any(|sequence| sequence.tree.scheduled() > 0);
@@ -179,8 +179,8 @@ impl<B: Backend> MemoryManager<B> {
             return Ok(false);
         }
         running.iter_mut().for_each(|sequence| sequence.kv.shrink(sequence.slots()));
-        let more = open - running.iter().map(|it| it.kv.open_blocks()).sum::<usize>();
-        let others = more as u64 * self.block_bytes() + headroom;
+        let more = open - running.iter().map(|it| it.kv.open().bytes()).sum::<u64>();
+        let others = more + headroom;
         // A workspace that can shrink does so before any block is spilled.
         self.scratch.fit(needed, limit.min(self.scratch.ceiling().saturating_sub(others)));
         let growth = self.scratch.bytes(needed).saturating_sub(self.scratch.held_bytes());
@@ -211,12 +211,11 @@ impl<B: Backend> MemoryManager<B> {
         let bytes = self.scratch.optional_host_bytes().unwrap_or_else(|| {
             let pool = self.pool.borrow();
             let usage = pool.usage();
-            let open = open_blocks(running, |sequence| sequence.slots() + 1).max(running.len());
-            let trees: usize = running.iter().map(|it| KvLayout::pages(it.tree.scheduled())).sum();
-            let staying = (usage.resident + open - trees).saturating_sub(usage.spillable) as u64;
-            let kv = pool
-                .held_bytes()
-                .saturating_sub(pool.floor_bytes().max(staying * self.block_bytes()));
+            // The next pass needs a slot beyond this one's rows, and none of its trees.
+            let next = |it: &Sequence<B>| Slots::plain(it.kv.len() + it.rows + 1);
+            let staying =
+                (usage.resident + open_bytes(running, next)).saturating_sub(usage.spillable);
+            let kv = pool.held_bytes().saturating_sub(pool.floor_bytes().max(staying));
             kv + self.scratch.held_bytes().saturating_sub(self.scratch.floor_bytes())
         });
         self.shared.ledger.set_yielding(bytes);
@@ -242,17 +241,14 @@ impl<B: Backend> MemoryManager<B> {
     }
 }
 
-/// The blocks that the sequences have open or will add, until each holds its `slots`.
-fn open_blocks<B: Backend>(
-    running: &[Sequence<B>],
-    slots: impl Fn(&Sequence<B>) -> usize,
-) -> usize {
-    running.iter().map(|sequence| sequence.kv.blocks_for(slots(sequence))).sum()
+/// What the sequences have open or will add, until each holds its `slots`.
+fn open_bytes<B: Backend>(running: &[Sequence<B>], slots: impl Fn(&Sequence<B>) -> Slots) -> u64 {
+    running.iter().map(|sequence| sequence.kv.open().bytes_for(slots(sequence))).sum()
 }
 
 fn grow_each<B: Backend>(
     running: &mut [Sequence<B>],
-    slots: impl Fn(&Sequence<B>) -> usize,
+    slots: impl Fn(&Sequence<B>) -> Slots,
 ) -> Result<bool> {
     for sequence in running {
         if !sequence.kv.grow(slots(sequence))? {

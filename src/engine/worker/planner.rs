@@ -92,14 +92,14 @@ impl<B: Backend> Worker<B> {
         let (snapshot, read_bytes) = (self.snapshot(), self.memory.read_bytes());
         let seconds = |rows| self.runner.cost_model.prompt_seconds(rows, read_bytes);
         let rows = snapshot.share_rows(self.settings.prefill_chunk, seconds);
-        let (base, open_blocks) = (snapshot.capacity(&rows), snapshot.open_blocks(&rows));
+        let (base, open_bytes) = (snapshot.capacity(&rows), snapshot.open_bytes(&rows));
         self.requests
             .running
             .iter_mut()
             .zip(rows)
             .for_each(|(sequence, rows)| sequence.rows = rows);
 
-        let mut nodes = self.draft(base, open_blocks)?;
+        let mut nodes = self.draft(base, open_bytes)?;
         // The estimate of a node's memory is rough, other threads reserve too, and disks fill.
         while !self.allocate(base.plus(nodes))? {
             if nodes == 0 {
@@ -111,6 +111,10 @@ impl<B: Backend> Worker<B> {
             nodes = nodes * 15 / 16;
             speculation::schedule(self.requests.running.iter_mut().map(|it| &mut it.tree), nodes);
         }
+        let headroom = self.snapshot().headroom();
+        for sequence in &mut self.requests.running {
+            sequence.kv.prepare_snapshots(sequence.slots(), headroom)?;
+        }
         self.memory.announce_yield(&self.requests.running);
         Ok(())
     }
@@ -121,22 +125,25 @@ impl<B: Backend> Worker<B> {
     }
 
     /// Grows draft trees, and returns how many of their nodes are worth a row.
-    fn draft(&mut self, base: Capacity, open_blocks: usize) -> Result<usize> {
+    fn draft(&mut self, base: Capacity, open_bytes: u64) -> Result<usize> {
         let Some(speculator) = &self.speculator else { return Ok(0) };
         let (snapshot, memory, running) = (self.snapshot(), &self.memory, &self.requests.running);
         // A tree's slots come first out of what is left of its sequence's last block.
         let decoding = running.iter().filter(|sequence| sequence.is_at_its_tip());
-        let unfilled: usize = decoding.map(|it| it.slots().wrapping_neg() % PAGE_SLOTS).sum();
-        let (budget, own_bytes) = (snapshot.pass_budget(), speculator.node_bytes());
+        let unfilled: usize = decoding.map(|it| it.slots().end.wrapping_neg() % PAGE_SLOTS).sum();
+        let (budget, own_bytes, layout) =
+            (snapshot.pass_budget(), speculator.node_bytes(), &self.shared.costs.kv);
         let most_nodes = largest(0, MOST_ROWS, |nodes| {
-            let blocks = open_blocks + KvLayout::pages(nodes.saturating_sub(unfilled));
-            snapshot.fits(budget, base.plus(nodes), blocks, nodes as u64 * own_bytes)
+            let pages = KvLayout::pages(nodes.saturating_sub(unfilled)) as u64;
+            let open =
+                open_bytes + pages * layout.page_bytes() + nodes as u64 * layout.node_bytes();
+            snapshot.fits(budget, base.plus(nodes), open, nodes as u64 * own_bytes)
         });
         let drafting = most_nodes.min(EXPECTED_NODES) as u64 * own_bytes + snapshot.headroom();
         memory.pool.borrow_mut().drop_idle_for(drafting);
 
         // Memory for nodes is taken from resident weights, which costs reads.
-        let slot_bytes = self.shared.costs.kv.bytes_per_slot() + own_bytes;
+        let slot_bytes = layout.bytes_per_slot() + layout.node_bytes() + own_bytes;
         let bytes =
             |nodes: usize| memory.scratch.bytes(base.plus(nodes)) + nodes as u64 * slot_bytes;
         let node_bytes = (bytes(64) - bytes(0)) / 64;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use queuellm_backend::Backend;
 use queuellm_base::error::{Result, failed};
-use queuellm_cache::KvReadPlan;
+use queuellm_cache::{KvReadPlan, LayerCaches};
 use queuellm_io::{Streamer, Supply};
 use queuellm_models::{Batch, Model};
 use queuellm_telemetry::{self as telemetry, TRACE_TARGET};
@@ -123,7 +123,7 @@ impl<B: Backend> Runner<B> {
         let every = self.layer_span_every;
         let traced = every > 0 && self.shared.gauges.lock().passes.is_multiple_of(every);
         self.shared.gauges.lock().layer = 0;
-        let mut read_plan = self.plan_kv_reads(requests, memory, batch, 0)?;
+        let mut read_plan = plan_kv_reads(requests, memory, 0)?;
         self.model.begin(batch, memory.scratch.workspace()?)?;
         for layer in 0..self.model.config.layers {
             let span = traced.then(|| {
@@ -136,9 +136,10 @@ impl<B: Backend> Runner<B> {
                 )
             });
             let began = Instant::now();
-            let caches = requests.running.iter_mut().map(|sequence| &mut sequence.kv);
-            let backend = &**self.model.backend();
-            let mut caches = read_plan.layer(backend, layer, batch.segments.iter().zip(caches));
+            let pages = requests.running.iter_mut().map(|sequence| sequence.kv.open_mut());
+            let (backend, pages) = (&**self.model.backend(), batch.segments.iter().zip(pages));
+            let mut caches =
+                LayerCaches::new(backend, &self.model.kv, layer, pages).after(&mut read_plan);
             self.model.layer(layer, &mut caches, memory.scratch.workspace()?)?;
 
             let (mut supply, kv) = (self.streamer.take_supply(), read_plan.take_stats());
@@ -157,29 +158,13 @@ impl<B: Backend> Runner<B> {
             if self.drop_cancelled(requests, memory, batch)? {
                 tally.thinned = true;
                 drop(read_plan);
-                read_plan = self.plan_kv_reads(requests, memory, batch, layer + 1)?;
+                read_plan = plan_kv_reads(requests, memory, layer + 1)?;
             }
             if requests.running.is_empty() {
                 return Ok(false);
             }
         }
         Ok(true)
-    }
-
-    fn plan_kv_reads(
-        &self,
-        requests: &Requests<B>,
-        memory: &MemoryManager<B>,
-        batch: &Batch,
-        layer: usize,
-    ) -> Result<KvReadPlan<B>> {
-        let caches = requests.running.iter().map(|sequence| &sequence.kv);
-        KvReadPlan::begin(
-            &memory.pool,
-            &self.model.attention,
-            batch.segments.iter().zip(caches),
-            layer,
-        )
     }
 
     fn publish_layer(&self, finished: usize) {
@@ -288,6 +273,14 @@ pub fn pass_span<B: Backend>(running: &[Sequence<B>]) -> Span {
         span.follows_from(request);
     }
     span
+}
+
+fn plan_kv_reads<B: Backend>(
+    requests: &Requests<B>,
+    memory: &MemoryManager<B>,
+    layer: usize,
+) -> Result<KvReadPlan<B>> {
+    KvReadPlan::begin(&memory.pool, requests.running.iter().map(|sequence| &sequence.kv), layer)
 }
 
 fn batch_of<B: Backend>(running: &[Sequence<B>]) -> Batch {

@@ -25,9 +25,7 @@ fn a_gguf_agrees_with_the_folder_it_was_converted_from() {
         assert_eq!(gguf.routers(), folder.routers(), "{name}");
         assert_eq!(gguf.has_tied_head(), folder.has_tied_head(), "{name}");
         let shapes = |spec: &ModelSpec| {
-            Vec::from_iter(
-                spec.trace.attention.iter().map(|&it| AttentionShape { scale: 1.0, ..it }),
-            )
+            Vec::from_iter(spec.trace.attention().map(|it| AttentionShape { scale: 1.0, ..it }))
         };
         assert_eq!(shapes(&gguf), shapes(&folder), "{name}");
         let expected = ModelConfig {

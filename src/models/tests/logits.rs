@@ -14,7 +14,7 @@ use crate::{Batch, Capacity, ModelBuilder, Workspace};
 use queuellm_backend::cpu::{Cpu, Isa};
 use queuellm_backend::{Backend, KvType};
 use queuellm_base::memory::Ledger;
-use queuellm_cache::{Attending, OpenPages};
+use queuellm_cache::{LayerCaches, OpenPages, Slots};
 use queuellm_io::{IoChoice, Streamer, StreamerSettings, WeightFiles};
 
 /// The logits after each token, with `chunk` tokens in a pass. One at a time, the weights are
@@ -38,8 +38,8 @@ fn logits_of<B: Backend>(
     };
     let capacity = Capacity::default().plus(chunk);
     let mut work = Workspace::new(&**model.backend(), model.widths, capacity).unwrap();
-    let mut kv = OpenPages::new(Rc::clone(model.backend()), model.kv);
-    kv.grow(tokens.len()).unwrap();
+    let mut kv = OpenPages::new(Rc::clone(model.backend()), model.kv.clone());
+    kv.grow(Slots::plain(tokens.len())).unwrap();
     let mut logits = Vec::new();
     for tokens in tokens.chunks(chunk) {
         let mut batch = Batch::default();
@@ -48,7 +48,7 @@ fn logits_of<B: Backend>(
         model.begin(&batch, &mut work).unwrap();
         for layer in 0..model.config.layers {
             let pages = [(&batch.segments[0], &mut kv)];
-            let mut caches = Attending::new(&**model.backend(), model.kv, layer, pages);
+            let mut caches = LayerCaches::new(&**model.backend(), &model.kv, layer, pages);
             model.layer(layer, &mut caches, &mut work).unwrap();
         }
         kv.commit(tokens.len());

@@ -42,7 +42,7 @@ impl ModelSpec {
     }
 
     fn windows(&self) -> Vec<Option<usize>> {
-        self.trace.attention.iter().map(|shape| shape.window).collect()
+        self.trace.attention().map(|shape| shape.window).collect()
     }
 
     fn routers(&self) -> Vec<ExpertsConfig> {

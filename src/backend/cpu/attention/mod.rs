@@ -13,7 +13,7 @@ mod view;
 
 use std::ops::Range;
 
-pub use page::{Page, move_slots, store};
+pub use page::{MAX_HEAD_DIM, move_slots, page_bytes, store};
 use tile::QUERIES;
 pub use unit::scratch_bytes;
 use unit::{Unit, share};

@@ -10,39 +10,15 @@ use half::f16;
 
 use crate::cpu::pool::Pool;
 use crate::cpu::simd::{LINE, MAX_LANES, Simd};
-use crate::cpu::storage::{Rows, Storage};
+use crate::cpu::slab::Page;
+use crate::cpu::storage::Rows;
 use crate::{AttentionShape, KvType, PAGE_SLOTS, Q8_GROUP, Segment};
-use queuellm_base::error::{Result, bad_input};
 
 /// Larger heads would not fit a thread's scratch memory.
 pub const MAX_HEAD_DIM: usize = 2048;
 
-pub struct Page(Storage);
-
-impl Page {
-    pub fn new(shape: AttentionShape) -> Result<Self> {
-        if shape.head_dim > MAX_HEAD_DIM {
-            return Err(bad_input!("head_dim is {}; the most is {MAX_HEAD_DIM}", shape.head_dim));
-        }
-        Storage::new(Self::size(shape), 1).map(Self)
-    }
-
-    pub fn size(shape: AttentionShape) -> usize {
-        shape.kv_heads * Layout::of(shape).head_bytes()
-    }
-
-    #[inline(always)]
-    pub(super) fn get(&self, bytes: Range<usize>) -> &[u8] {
-        self.0.get(bytes)
-    }
-
-    pub fn bytes(&self, shape: AttentionShape) -> &[u8] {
-        self.get(0..Self::size(shape))
-    }
-
-    pub fn bytes_mut(&mut self, shape: AttentionShape) -> &mut [u8] {
-        self.0.get_mut(0..Self::size(shape))
-    }
+pub fn page_bytes(shape: AttentionShape) -> usize {
+    shape.kv_heads * Layout::of(shape).head_bytes()
 }
 
 /// One KV head's share of a page.
@@ -196,7 +172,7 @@ pub fn store<S: Simd>(
                     for (row, slot) in segment.rows.clone().zip(segment.first_slot..) {
                         let page = &pages[slot / PAGE_SLOTS - first_page];
                         // SAFETY: the pages are borrowed exclusively, and each unit has its own head.
-                        let bytes = unsafe { page.0.part(layout.head(head)) };
+                        let bytes = unsafe { page.part(layout.head(head)) };
                         let (slot, mut row_source) = (slot % PAGE_SLOTS, k);
                         if let Some(keys) = layout.keys {
                             keys.store(s, slot, &k.row(row)[cols.clone()], bytes);
@@ -221,7 +197,7 @@ pub fn move_slots(
         let start = layout.head(head).start;
         let in_page = |run: Range<usize>| start + run.start..start + run.end;
         for &(from, to) in moves.iter().filter(|(from, to)| from != to) {
-            let (source, target) = (&pages[from / PAGE_SLOTS].0, &pages[to / PAGE_SLOTS].0);
+            let (source, target) = (&pages[from / PAGE_SLOTS], &pages[to / PAGE_SLOTS]);
             for part in layout.keys.into_iter().chain([layout.rows]) {
                 for (from, to) in part.runs(from % PAGE_SLOTS).zip(part.runs(to % PAGE_SLOTS)) {
                     // SAFETY: the pages are borrowed exclusively, each unit has a head of its own,

@@ -24,3 +24,4 @@ typedef unsigned long long u64;
 
 #include "pages.cuh"
 #include "attention.cuh"
+#include "recurrent.cuh"

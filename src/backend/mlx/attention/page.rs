@@ -19,7 +19,7 @@ use crate::{AttentionShape, KvType, PAGE_SLOTS, Q8_GROUP, Segment};
 /// The largest f16 that stays finite when its 8-bit scale is rounded up.
 const LARGEST: f32 = 65_472.0;
 
-pub struct Page(pub(super) Array);
+pub struct Page(pub(in crate::mlx) Array);
 
 /// The heads of keys and of values that a slot holds.
 pub fn stored_heads(shape: AttentionShape) -> usize {
@@ -42,8 +42,8 @@ impl Page {
         2 * PAGE_SLOTS * slot_words(shape)
     }
 
-    pub fn new(shape: AttentionShape) -> Result<Self> {
-        zeros(&[PAGE_SLOTS, slot_words(shape)], Dtype::Uint16).map(Self)
+    pub fn new(len: usize) -> Result<Self> {
+        zeros(&[PAGE_SLOTS, len / (2 * PAGE_SLOTS)], Dtype::Uint16).map(Self)
     }
 
     pub fn save(&self, queue: &mut Queue, out: &mut [u8]) -> Result<()> {

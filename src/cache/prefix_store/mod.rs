@@ -1,7 +1,8 @@
 //! Prefixes that outlive the process: a folder of files that never change, under a quota.
 //!
-//! A file holds a run of pages and is named by the key of the first. It appears whole, by a rename, and
-//! stays readable to whoever has it open, so processes can share the folder with no lock.
+//! A file holds one group's blocks for a run of pages, and is named by the key of the first. It appears
+//! whole, by a rename, and stays readable to whoever has it open, so processes can share the
+//! folder with no lock.
 
 pub mod format;
 
@@ -12,10 +13,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::KvLayout;
-use super::catalog::{Key, common_prefix};
+use super::block_table::BlockId;
 use super::file::{PageFile, Place, checksum, create_unfinished, files_with_extension};
-use format::Record;
+use super::index::{Key, common_prefix};
+use super::{Group, KvLayout};
+use format::PageRecord;
 use queuellm_backend::PAGE_SLOTS;
 use queuellm_base::disk::{self, DiskFile};
 use queuellm_base::memory::GIB;
@@ -49,7 +51,7 @@ const FREE_BYTES_LEFT: u64 = GIB;
 /// For the checkpoints of a request that is never resumed.
 const CHECKPOINT_EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
 
-pub struct Kept {
+pub struct PrefixStore {
     pub folder: PathBuf,
     pub direct: bool,
     pub layout: KvLayout,
@@ -60,16 +62,22 @@ pub struct Kept {
 
 /// The pages of one file.
 pub struct Run {
-    pub pages: Vec<(Record, Place)>,
+    pub pages: Vec<(PageRecord, Place)>,
     /// The use counts against its expiry. Sharing a file's start must not keep its end for ever.
     pub is_renewed: bool,
 }
 
-impl Kept {
+impl PrefixStore {
     /// The run of pages after `parent` that has the most of `tokens`, among the files that last as
     /// long as those for `least`.
-    pub fn open(&self, parent: Key, tokens: &[TokenId], least: Purpose) -> Option<Run> {
-        let first = parent.then(&tokens[..tokens.len().min(PAGE_SLOTS)]);
+    pub fn open(
+        &self,
+        group: usize,
+        parent: Key,
+        tokens: &[TokenId],
+        least: Purpose,
+    ) -> Option<Run> {
+        let first = BlockId { key: parent.then(&tokens[..tokens.len().min(PAGE_SLOTS)]), group };
         let purposes = Purpose::ALL.into_iter().filter(|&it| it >= least && self.quota > 0);
         let runs = purposes.filter_map(|purpose| {
             let pages = self.open_file(self.path(first, purpose), parent, first)?;
@@ -82,34 +90,39 @@ impl Kept {
         runs.max_by_key(|(rank, _)| *rank).map(|(_, run)| run)
     }
 
-    fn open_file(&self, path: PathBuf, parent: Key, first: Key) -> Option<Vec<(Record, Place)>> {
+    fn open_file(
+        &self,
+        path: PathBuf,
+        parent: Key,
+        first: BlockId,
+    ) -> Option<Vec<(PageRecord, Place)>> {
         let file = path.is_file().then(|| DiskFile::open(&path))?.ok()?;
         if format::is_newer(&file).ok()? {
             tracing::warn!("{} has a newer version, and is left as it is", path.display());
             return None;
         }
-        let decoded = format::decode(&file, self.layout, parent)
-            .filter(|(records, _)| parent.then(&records[0].tokens) == first);
+        let decoded = format::decode(&file, &self.layout.groups()[first.group], parent)
+            .filter(|(records, _)| parent.then(&records[0].tokens) == first.key);
         let file = Arc::new(PageFile::new(file, Some(path), self.direct));
         let Some((records, offset)) = decoded else {
             discard(&file);
             return None;
         };
-        Some(self.place(records, &file, offset))
+        Some(self.place(first.group, records, &file, offset))
     }
 
     /// Writes a run of pages, whose checksums it fills in. `save` fills `buffer` with a page's layer.
     pub fn write(
         &self,
-        (parent, purpose): (Key, Purpose),
-        mut records: Vec<Record>,
+        (group, parent, purpose): (usize, Key, Purpose),
+        mut records: Vec<PageRecord>,
         buffer: &mut [u8],
         mut save: impl FnMut(usize, usize, &mut [u8]) -> io::Result<()>,
-    ) -> io::Result<Vec<(Record, Place)>> {
-        let KvLayout { layers, saved_bytes, .. } = self.layout;
-        let offset = format::data_offset(format::encode(self.layout, parent, &records).len() - 8);
-        let size = offset + records.len() as u64 * self.layout.saved_block_bytes();
-        let path = self.path(parent.then(&records[0].tokens), purpose);
+    ) -> io::Result<Vec<(PageRecord, Place)>> {
+        let sizes @ &Group { layers, saved_bytes, .. } = &self.layout.groups()[group];
+        let offset = format::data_offset(format::encode(sizes, parent, &records).len() - 8);
+        let size = offset + records.len() as u64 * sizes.saved_block_bytes();
+        let path = self.path(BlockId { key: parent.then(&records[0].tokens), group }, purpose);
         if is_newer(&path) {
             return Err(io::Error::other(format!("{} has a newer version", path.display())));
         }
@@ -127,7 +140,7 @@ impl Kept {
                 Arc::make_mut(&mut records[page].checksums)[layer] = checksum(buffer);
                 file.write(offset + ((layer * pages + page) * saved_bytes) as u64, buffer)?;
             }
-            let header = format::encode(self.layout, parent, &records);
+            let header = format::encode(sizes, parent, &records);
             for (at, part) in (0..).step_by(saved_bytes).zip(header.chunks(saved_bytes)) {
                 let padded = &mut buffer[..part.len().next_multiple_of(disk::ALIGNMENT)];
                 padded.fill(0);
@@ -140,7 +153,7 @@ impl Kept {
         fill().inspect_err(|_| drop(fs::remove_file(&unfinished)))?;
         // Another process may have written one meanwhile.
         self.trim(self.quota);
-        Ok(self.place(records, &file, offset))
+        Ok(self.place(group, records, &file, offset))
     }
 
     /// Removes the files that were used longest ago, until the rest take at most `bytes`. Those of a
@@ -177,17 +190,26 @@ impl Kept {
     }
 
     /// Removes the checkpoint that begins with this page, if there is one.
-    pub fn remove_checkpoint(&self, first: Key) {
+    pub fn remove_checkpoint(&self, first: BlockId) {
         let _ = fs::remove_file(self.path(first, Purpose::Checkpoint));
     }
 
-    fn path(&self, first: Key, purpose: Purpose) -> PathBuf {
-        self.folder.join(format!("{:032x}.{}", u128::from_be_bytes(first.0), purpose.extension()))
+    fn path(&self, first: BlockId, purpose: Purpose) -> PathBuf {
+        let key = u128::from_be_bytes(first.key.0);
+        let group = if first.group == 0 { String::new() } else { format!("-{}", first.group) };
+        self.folder.join(format!("{key:032x}{group}.{}", purpose.extension()))
     }
 
-    fn place(&self, records: Vec<Record>, file: &Arc<PageFile>, at: u64) -> Vec<(Record, Place)> {
-        let layer_stride = (records.len() * self.layout.saved_bytes) as u64;
-        let offsets = (at..).step_by(self.layout.saved_bytes);
+    fn place(
+        &self,
+        group: usize,
+        records: Vec<PageRecord>,
+        file: &Arc<PageFile>,
+        at: u64,
+    ) -> Vec<(PageRecord, Place)> {
+        let saved_bytes = self.layout.groups()[group].saved_bytes;
+        let layer_stride = (records.len() * saved_bytes) as u64;
+        let offsets = (at..).step_by(saved_bytes);
         let placed = records.into_iter().zip(offsets).map(|(record, offset)| {
             let (file, checksums) = (Arc::clone(file), Arc::clone(&record.checksums));
             (record, Place { file, offset, layer_stride, checksums })
@@ -223,7 +245,7 @@ pub fn discard(file: &PageFile) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use queuellm_backend::AttentionShape;
+    use queuellm_backend::{AttentionShape, CacheSpec};
 
     /// Written by another program, from the documented layout.
     const VERSION_1: &[u8] = include_bytes!("../../../integration/fixtures/stored/v1.prefix");
@@ -231,9 +253,10 @@ mod tests {
     #[test]
     fn version_1_is_read_and_written() {
         let folder = tempfile::tempdir().unwrap();
-        let shape = AttentionShape::new(1, 1, 16);
-        let layout = KvLayout { shape, layers: 2, block_bytes: 8192, saved_bytes: 4096 };
-        let kept = Kept {
+        let spec = CacheSpec::Attention(AttentionShape::new(1, 1, 16));
+        let layout =
+            KvLayout::of_groups(&[Group { spec, layers: 2, block_bytes: 8192, saved_bytes: 4096 }]);
+        let store = PrefixStore {
             folder: folder.path().into(),
             direct: false,
             layout,
@@ -241,11 +264,11 @@ mod tests {
             expiry: Duration::ZERO,
         };
         let (root, mut page) = (Key::root("model"), [0; 4096]);
-        let first = root.then(&Vec::from_iter(0..32));
-        fs::write(kept.path(first, Purpose::Prefix), VERSION_1).unwrap();
+        let first = BlockId { key: root.then(&Vec::from_iter(0..32)), group: 0 };
+        fs::write(store.path(first, Purpose::Prefix), VERSION_1).unwrap();
 
-        let (records, places): (Vec<_>, Vec<_>) = kept
-            .open(root, &Vec::from_iter(0..32), Purpose::Prefix)
+        let (records, places): (Vec<_>, Vec<_>) = store
+            .open(0, root, &Vec::from_iter(0..32), Purpose::Prefix)
             .unwrap()
             .pages
             .into_iter()
@@ -255,12 +278,12 @@ mod tests {
             (&[7, 8][..], &[(1, -0.5)][..])
         );
         assert!(places[1].read(0, &mut page) && page == [b'c'; 4096]);
-        fs::remove_file(kept.path(first, Purpose::Prefix)).unwrap();
+        fs::remove_file(store.path(first, Purpose::Prefix)).unwrap();
         let copy = |index: usize, layer, buffer: &mut [u8]| {
             assert!(places[index].read(layer, buffer));
             Ok(())
         };
-        kept.write((root, Purpose::Prefix), records, &mut page, copy).unwrap();
-        assert!(fs::read(kept.path(first, Purpose::Prefix)).unwrap() == VERSION_1);
+        store.write((0, root, Purpose::Prefix), records, &mut page, copy).unwrap();
+        assert!(fs::read(store.path(first, Purpose::Prefix)).unwrap() == VERSION_1);
     }
 }

@@ -4,9 +4,9 @@ use std::io::{self, ErrorKind};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use crate::KvLayout;
-use crate::catalog::Key;
+use crate::Group;
 use crate::file::checksum;
+use crate::index::Key;
 use crate::scores::Scores;
 use queuellm_backend::PAGE_SLOTS;
 use queuellm_base::disk::{ALIGNMENT, DiskFile};
@@ -22,14 +22,14 @@ pub const MOST_HEADER_BYTES: usize = 1 << 20;
 pub const PREAMBLE_BYTES: usize = 8 + 4 + 4 + 16 + 3 * 4;
 
 /// What a header says of one page.
-pub struct Record {
+pub struct PageRecord {
     pub tokens: Rc<[TokenId]>,
     pub scores: Scores,
     pub checksums: Arc<[u64]>,
 }
 
-pub fn record_bytes(layout: KvLayout, tokens: &[TokenId], scores: &Scores) -> usize {
-    3 * 4 + size_of_val(tokens) + scores.bytes() as usize + 8 * layout.layers
+pub fn record_bytes(group: &Group, tokens: &[TokenId], scores: &Scores) -> usize {
+    3 * 4 + size_of_val(tokens) + scores.bytes() as usize + 8 * group.layers
 }
 
 /// Where the pages begin, after a header of `len` bytes and its checksum.
@@ -37,8 +37,8 @@ pub fn data_offset(len: usize) -> u64 {
     (len + 8).next_multiple_of(ALIGNMENT) as u64
 }
 
-pub fn encode(layout: KvLayout, parent: Key, records: &[Record]) -> Vec<u8> {
-    let sizes = records.iter().map(|record| record_bytes(layout, &record.tokens, &record.scores));
+pub fn encode(group: &Group, parent: Key, records: &[PageRecord]) -> Vec<u8> {
+    let sizes = records.iter().map(|record| record_bytes(group, &record.tokens, &record.scores));
     let len = PREAMBLE_BYTES + sizes.sum::<usize>();
     let mut header = Vec::with_capacity(len + 8);
     let counts = |header: &mut Vec<u8>, counts: &[usize]| {
@@ -47,8 +47,8 @@ pub fn encode(layout: KvLayout, parent: Key, records: &[Record]) -> Vec<u8> {
     header.extend(MAGIC);
     counts(&mut header, &[VERSION as usize, len]);
     header.extend(parent.0);
-    counts(&mut header, &[layout.layers, layout.saved_bytes, records.len()]);
-    for Record { tokens, scores, checksums } in records {
+    counts(&mut header, &[group.layers, group.saved_bytes, records.len()]);
+    for PageRecord { tokens, scores, checksums } in records {
         counts(&mut header, &[tokens.len(), scores.positions(), scores.width]);
         header.extend(tokens.iter().flat_map(|token| token.to_le_bytes()));
         let words = scores.entries.iter().flat_map(|(token, score)| [*token, score.to_bits()]);
@@ -71,16 +71,16 @@ pub fn is_newer(file: &DiskFile) -> io::Result<bool> {
 }
 
 /// The records and where their pages begin, if this is a whole file of pages that follow `parent`.
-pub fn decode(file: &DiskFile, layout: KvLayout, parent: Key) -> Option<(Vec<Record>, u64)> {
+pub fn decode(file: &DiskFile, group: &Group, parent: Key) -> Option<(Vec<PageRecord>, u64)> {
     let mut preamble = [0; PREAMBLE_BYTES];
     file.read(0, &mut preamble).ok()?;
     let mut rest = Cursor(&preamble);
     let is_known = rest.take(MAGIC.len())? == MAGIC && rest.count()? == VERSION as usize;
     let len = rest.count().filter(|len| (PREAMBLE_BYTES..=MOST_HEADER_BYTES).contains(len))?;
     let is_ours = rest.take(16)? == parent.0
-        && [rest.count()?, rest.count()?] == [layout.layers, layout.saved_bytes];
+        && [rest.count()?, rest.count()?] == [group.layers, group.saved_bytes];
     let pages = rest.count().filter(|pages| (1..=MOST_PAGES).contains(pages))?;
-    let size = data_offset(len) + pages as u64 * layout.saved_block_bytes();
+    let size = data_offset(len) + pages as u64 * group.saved_block_bytes();
     if !is_known || !is_ours || file.size().ok()? != size {
         return None;
     }
@@ -91,7 +91,7 @@ pub fn decode(file: &DiskFile, layout: KvLayout, parent: Key) -> Option<(Vec<Rec
         return None;
     }
     let mut rest = Cursor(&header[PREAMBLE_BYTES..len]);
-    let records = (0..pages).map(|_| rest.record(layout)).collect::<Option<_>>()?;
+    let records = (0..pages).map(|_| rest.record(group)).collect::<Option<_>>()?;
     Some((records, data_offset(len)))
 }
 
@@ -110,23 +110,23 @@ impl<'a> Cursor<'a> {
         Some(u32::from_le_bytes(self.items(1)?[0]) as usize)
     }
 
-    fn record(&mut self, layout: KvLayout) -> Option<Record> {
+    fn record(&mut self, group: &Group) -> Option<PageRecord> {
         let count = self.count().filter(|count| (1..=PAGE_SLOTS).contains(count))?;
         let (scored, width) = (self.count().filter(|&scored| scored <= count)?, self.count()?);
         let tokens = self.items(count)?.iter().copied().map(u32::from_le_bytes).collect();
         let pairs = self.items::<4>(2 * scored * width)?.as_chunks().0.iter();
         let entries =
             pairs.map(|&[token, score]| (u32::from_le_bytes(token), f32::from_le_bytes(score)));
-        let checksums = self.items(layout.layers)?.iter().copied().map(u64::from_le_bytes);
+        let checksums = self.items(group.layers)?.iter().copied().map(u64::from_le_bytes);
         let scores = Scores { width, entries: entries.collect() };
-        Some(Record { tokens, scores, checksums: checksums.collect() })
+        Some(PageRecord { tokens, scores, checksums: checksums.collect() })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use queuellm_backend::AttentionShape;
+    use queuellm_backend::{AttentionShape, CacheSpec};
 
     #[test]
     fn version_1_is_laid_out_as_documented() {
@@ -150,11 +150,11 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (file, _) = crate::file::create_unfinished(folder.path()).unwrap();
         file.write(0, &bytes).and_then(|()| file.set_size(2 * 4096)).unwrap();
-        let shape = AttentionShape::new(1, 1, 16);
-        let layout = KvLayout { shape, layers: 1, block_bytes: 4096, saved_bytes: 4096 };
-        let (records, offset) = decode(&file, layout, root).unwrap();
-        let Record { tokens, scores, checksums } = &records[0];
+        let spec = CacheSpec::Attention(AttentionShape::new(1, 1, 16));
+        let group = &Group { spec, layers: 1, block_bytes: 4096, saved_bytes: 4096 };
+        let (records, offset) = decode(&file, group, root).unwrap();
+        let PageRecord { tokens, scores, checksums } = &records[0];
         assert_eq!((&tokens[..], scores.at(0), checksums[0]), (&[7, 8][..], &[(7, -0.5)][..], 99));
-        assert_eq!((encode(layout, root, &records), offset), (bytes, 4096));
+        assert_eq!((encode(group, root, &records), offset), (bytes, 4096));
     }
 }

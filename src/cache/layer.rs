@@ -1,0 +1,124 @@
+//! One layer's caches, as a model sees them during a pass.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use super::{KvLayout, KvReadPlan, OpenPages};
+use queuellm_backend::{AttentionShape, Backend, DeltaShape, PageRef, Segment, Span};
+use queuellm_base::error::Result;
+
+pub struct LayerCaches<'a, B: Backend> {
+    backend: &'a B,
+    layout: &'a KvLayout,
+    layer: usize,
+    /// Each sequence's rows in the pass, and its open pages.
+    sequences: Vec<(&'a Segment, &'a mut OpenPages<B>)>,
+    read_plan: Option<&'a mut KvReadPlan<B>>,
+}
+
+impl<'a, B: Backend> LayerCaches<'a, B> {
+    /// For sequences whose pages are all open.
+    pub fn new(
+        backend: &'a B,
+        layout: &'a KvLayout,
+        layer: usize,
+        sequences: impl IntoIterator<Item = (&'a Segment, &'a mut OpenPages<B>)>,
+    ) -> Self {
+        Self { backend, layout, layer, sequences: sequences.into_iter().collect(), read_plan: None }
+    }
+
+    /// With the sealed pages that come before the open ones.
+    pub fn after(self, read_plan: &'a mut KvReadPlan<B>) -> Self {
+        Self { read_plan: Some(read_plan), ..self }
+    }
+
+    /// Takes each sequence's state through its rows of `input`.
+    pub fn recur(
+        &mut self,
+        shape: DeltaShape,
+        parameters: &Rc<B::Rows>,
+        input: &B::Rows,
+        out: &mut B::Rows,
+    ) {
+        let (_, layer) = self.layout.layers()[self.layer];
+        let rows = self.sequences.iter().map(|(segment, _)| segment.rows.end).fold(0, usize::max);
+        let work = self.sequences.iter_mut().map(|(segment, open)| {
+            let state = open.state.as_mut().expect("a recurrent layer has a state");
+            state.begin(self.backend, (layer, parameters), (segment, input), (rows, out))
+        });
+        let mut work = Vec::from_iter(work);
+        self.backend.delta_rule(shape, parameters, &mut work, Some((rows, out)));
+    }
+
+    /// Stores the rows' keys and values, and then attends. Latent attention ignores `v`.
+    pub fn attend(
+        &mut self,
+        shape: AttentionShape,
+        [q, k, v]: [&B::Rows; 3],
+        sinks: Option<&B::Rows>,
+        softmax: &mut B::Rows,
+        out: &mut B::Rows,
+    ) -> Result<()> {
+        let (backend, (group, layer)) = (self.backend, self.layout.layers()[self.layer]);
+        let sequences = self.sequences.iter_mut().map(|(segment, open)| {
+            let (first_open, pages) = open.pages((group, layer));
+            (*segment, first_open, pages)
+        });
+        let mut sequences = Vec::from_iter(sequences);
+        backend.store(shape, [k, v], &mut sequences);
+        let seen = |sequence: usize| sequences[sequence].0.pages_seen(shape.window);
+        let mut unseen = Vec::from_iter((0..sequences.len()).map(seen));
+
+        // Attends over some pages of some sequences. Those that are not in memory are in `buffer`.
+        let sizes = &self.layout.groups()[group];
+        let mut attend_to = |parts: &[(usize, Range<usize>)],
+                             read_plan: Option<&KvReadPlan<B>>,
+                             buffer: Option<&B::Buffer>| {
+            let page = |sequence: usize, index: usize| {
+                let (_, first_open, open) = &sequences[sequence];
+                if let Some(index) = index.checked_sub(*first_open) {
+                    return PageRef::Held(&open[index]);
+                }
+                match read_plan.expect("sealed pages have a plan").resident(group, sequence, index)
+                {
+                    Some(block) => PageRef::Held(&block[layer]),
+                    None => PageRef::Read {
+                        buffer: buffer.expect("a page that is not resident has a read"),
+                        start: index % sizes.shard_pages() * sizes.saved_bytes,
+                    },
+                }
+            };
+            let lists = parts.iter().map(|(sequence, pages)| {
+                pages.clone().map(|index| page(*sequence, index)).collect::<Vec<_>>()
+            });
+            let lists: Vec<_> = lists.collect();
+            let spans = parts.iter().zip(&lists).map(|((sequence, range), pages)| {
+                let (segment, seen) = (sequences[*sequence].0, seen(*sequence));
+                let (opens, closes) = (range.start == seen.start, range.end == seen.end);
+                Span { segment, first_page: range.start, pages, opens, closes }
+            });
+            if !parts.is_empty() {
+                backend.attend(shape, q, sinks, &spans.collect::<Vec<_>>(), softmax, out);
+            }
+        };
+
+        // Each read takes its sequences as far as the end of its shard.
+        if let Some(read_plan) = &mut self.read_plan {
+            for index in 0..read_plan.reads(group).len() {
+                let buffer = read_plan.receive(group, index)?;
+                let read = &read_plan.reads(group)[index];
+                let parts = read.sequences.iter().map(|&sequence| {
+                    let (pages, first_open) = (&mut unseen[sequence], sequences[sequence].1);
+                    let end = if read.end > first_open { pages.end } else { read.end };
+                    (sequence, std::mem::replace(&mut pages.start, end)..end)
+                });
+                attend_to(&parts.collect::<Vec<_>>(), Some(read_plan), Some(&buffer));
+                backend.fence(&buffer)?;
+                read_plan.recycle(buffer);
+            }
+        }
+        let rest = unseen.into_iter().enumerate().filter(|(_, pages)| !pages.is_empty());
+        attend_to(&rest.collect::<Vec<_>>(), self.read_plan.as_deref(), None);
+        Ok(())
+    }
+}
