@@ -153,6 +153,15 @@ fn windowed_and_sparse_families_as_folders_and_as_gguf() {
 }
 
 #[test]
+fn hybrid_families_as_folders_and_as_gguf() {
+    for name in ["qwen3_next", "qwen3_5", "qwen3_5_moe", "kimi_linear"] {
+        for suffix in ["", ".gguf"] {
+            matches_in_form(name, suffix, FLOAT_TOLERANCE);
+        }
+    }
+}
+
+#[test]
 fn qwen_and_deepseek_as_folders_and_as_gguf() {
     for name in ["qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3"] {
         for suffix in ["", ".gguf"] {

@@ -35,6 +35,9 @@ pub const VARIED: &[&str] = &[
     "glm4_moe_lite",
     "minimax_m2",
     "kimi_k25",
+    "qwen3_next",
+    "qwen3_5.gguf",
+    "kimi_linear",
 ];
 
 /// The answer without its statistics, and the statistics.
@@ -255,6 +258,11 @@ async fn in_a_batch_with_experts_and_latent_attention() {
 async fn in_a_batch_with_scaled_residuals_and_with_windows() {
     compare_batched("granitemoe").await;
     compare_batched("qwen2_windows").await;
+}
+
+#[tokio::test]
+async fn in_a_batch_with_recurrent_state() {
+    compare_batched("qwen3_5_moe").await;
 }
 
 async fn compare_batched(name: &str) {

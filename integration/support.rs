@@ -238,7 +238,7 @@ fn bf16_bytes(shape: &[usize]) -> usize {
 }
 
 /// Vectors are ones.
-fn write_random_weights(folder: &Path, tensors: &[(String, Vec<usize>)]) {
+pub fn write_random_weights(folder: &Path, tensors: &[(String, Vec<usize>)]) {
     let mut header = json!({});
     let mut end = 0;
     for (name, shape) in tensors {

@@ -1,6 +1,7 @@
 //! KV that outgrows memory, and prompts that are paid for once.
 
 mod prefixes;
+mod recurrent;
 mod spill;
 
 use std::fs;

@@ -91,7 +91,7 @@ fn peak_memory_is_flat_in_the_context() {
     let shape =
         Shape { layers: 1, hidden: 32, feed_forward: 32, heads: 2, kv_heads: 2, head_dim: 256 };
     let folder = random_model_of(shape);
-    // The window makes the work linear, and leaves all of the KV to be stored.
+    // The window makes the work linear.
     edit_json(&folder.path().join("config.json"), |config| {
         config["max_position_embeddings"] = json!(200_000);
         config["model_type"] = json!("mistral");
@@ -99,10 +99,18 @@ fn peak_memory_is_flat_in_the_context() {
         config["sliding_window"] = json!(40);
     });
     let (model, long, short) = (arg(folder.path()), text(1, 100_000), text(1, 10_000));
-    let budget = smallest_budget(model, &["--max-tokens=4", &long]) + 4;
-    let options = ["--max-tokens=4", &format!("--memory={budget}MiB")];
-    let [short, long] = [short, long].map(|prompt| run(model, &[&options, &[&prompt]]).2);
+    // A prompt that is to be kept leaves all of its KV to be stored.
+    let budget = smallest_budget(model, &["--max-tokens=4", "--keep-prefix", &long]) + 4;
+    let options = ["--max-tokens=4", "--keep-prefix", &format!("--memory={budget}MiB")];
+    let peaks =
+        |options: &[&str]| [&short, &long].map(|prompt| run(model, &[options, &[prompt]]).2);
+    let [short, long] = peaks(&options);
     assert!(long <= budget * MIB && long <= short + 2 * MIB, "{long} bytes against {short}");
+
+    // Otherwise its 200 MB need neither memory nor the disk.
+    let [short, long] =
+        peaks(&["--max-tokens=4", "--memory=1GiB", "--spill-quota=0", "--prefill-chunk=512"]);
+    assert!(long <= short + 16 * MIB, "{long} bytes against {short}");
 }
 
 #[test]
@@ -116,7 +124,7 @@ fn a_request_beyond_memory_and_quota_is_refused_with_both() {
 }
 
 /// A server whose KV has about `mebibytes` of memory, at 128 tokens each.
-fn tight_server(model: &str, mebibytes: u64, args: &[&str]) -> (Command, u64) {
+pub(super) fn tight_server(model: &str, mebibytes: u64, args: &[&str]) -> (Command, u64) {
     let mut refused = Server::command(model, &["--memory=1MiB", "--listen=127.0.0.1:0"]);
     let message = stderr_of(&refused.args(args).output().unwrap());
     let named = message.split("the smallest that works is ").nth(1).expect(&message);

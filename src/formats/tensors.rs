@@ -29,6 +29,23 @@ impl Tensors {
         Some((*tensor.ty.as_ref().ok()?, tensor.shape.len()))
     }
 
+    /// Empty if there is no such tensor.
+    pub fn shape(&self, name: &str) -> &[u64] {
+        self.inventory.tensors.get(name).map_or(&[], |(_, tensor)| &tensor.shape)
+    }
+
+    /// As [`Tensors::take`], for floats whose dimensions of one differ from file to file.
+    pub fn take_squeezed(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let stored = Vec::from_iter(self.shape(name).iter().map(|&length| length as usize));
+        let squeeze = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&it| it != 1));
+        let is_alike = !stored.is_empty() && squeeze(&stored) == squeeze(shape);
+        let tensor = self.take(name, if is_alike { &stored } else { shape })?;
+        match tensor.ty.is_float() {
+            true => Ok(tensor),
+            false => Err(problem!(&self.model, "tensor `{name}` must be F32, F16 or BF16")),
+        }
+    }
+
     /// Takes a tensor, which must have this shape. All dimensions but the last become rows.
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let (file, stored) =

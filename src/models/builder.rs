@@ -97,6 +97,7 @@ impl<B: Backend> ModelBuilder<B> {
         }));
         let on_host = parts.mixtures.iter().flat_map(|experts| [experts.bias, experts.scales]);
         let vectors = parts.vectors.iter().map(StoredVector::len);
+        let vectors = vectors.chain(parts.recurrences.iter().map(|it| it.shape.parameters_len()));
         let vectors = vectors.chain(on_host.flatten().map(|tensor| tensor.cols));
         Self {
             checkpoint,
@@ -222,7 +223,7 @@ impl<B: Backend> ModelBuilder<B> {
         files: &WeightFiles,
         bands: impl BandSource<B::Buffer> + 'static,
     ) -> Result<Model<B>> {
-        let Parts { vectors, ropes, mixtures, .. } = &self.parts;
+        let Parts { vectors, ropes, mixtures, recurrences, .. } = &self.parts;
         let vectors = vectors.iter().map(|vector| {
             let values = vector.values(read_vector(files, vector.tensor)?);
             let mut rows = self.backend.new_rows(values.len())?;
@@ -238,6 +239,13 @@ impl<B: Backend> ModelBuilder<B> {
                 predictor: RefCell::new(Predictor::new(experts.config.used)),
             })
         });
+        let recurrences = recurrences.iter().map(|stored| {
+            let values = stored.tensors.iter().map(|&tensor| read_vector(files, Some(tensor)));
+            let values = stored.parameters(&values.collect::<Result<Vec<_>>>()?.concat());
+            let mut rows = self.backend.new_rows(values.len())?;
+            self.backend.upload(&values, values.len(), &mut rows);
+            Ok((stored.shape, Rc::new(rows)))
+        });
         Ok(Model {
             config: self.config.clone(),
             kv: self.kv.clone(),
@@ -250,6 +258,7 @@ impl<B: Backend> ModelBuilder<B> {
             vectors: vectors.collect::<Result<_>>()?,
             ropes: ropes.iter().map(RopeConfig::table).collect(),
             mixtures: mixtures.collect::<Result<_>>()?,
+            recurrences: recurrences.collect::<Result<_>>()?,
         })
     }
 }

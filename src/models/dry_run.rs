@@ -4,7 +4,8 @@
 
 use super::loader::Parts;
 use super::pass::{
-    BUFFERS, Buffer, EXPERT, HIDDEN, Mixture, Network, Norm, Pass, RESIDUAL, Rope, Vector, Weight,
+    BUFFERS, Buffer, EXPERT, HIDDEN, Mixture, Network, Norm, Pass, RESIDUAL, Recurrence, Rope,
+    Vector, Weight,
 };
 use queuellm_backend::{Activation, AttentionShape, CacheSpec, HeadPart, HeadProduct};
 use queuellm_base::error::Result;
@@ -138,6 +139,13 @@ impl Pass for DryRun<'_> {
         self.set(out, shape.heads * shape.value_dim());
         self.trace.caches.push(CacheSpec::Attention(shape));
         Ok(())
+    }
+
+    fn recur(&mut self, recurrence: Recurrence, input: Buffer, out: Buffer) {
+        let shape = self.parts.recurrences[recurrence.0].shape;
+        self.require(input, shape.input_width());
+        self.set(out, shape.output_width());
+        self.trace.caches.push(CacheSpec::Recurrent(shape));
     }
 
     fn gate(&mut self, x: Buffer, _activation: Activation, up: Option<Buffer>) {

@@ -33,7 +33,7 @@ pub use workspace::{Capacity, Widths, Workspace};
 use self::mixture::MixtureState;
 use self::pass::{HIDDEN, LOGITS, Network, RESIDUAL};
 use self::run::Run;
-use queuellm_backend::{Backend, KvType, blocks};
+use queuellm_backend::{Backend, DeltaShape, KvType, blocks};
 use queuellm_base::error::Result;
 use queuellm_cache::{KvLayout, LayerCaches};
 use queuellm_io::{BandSource, Matrix};
@@ -51,6 +51,7 @@ pub struct Model<B: Backend> {
     vectors: Vec<B::Rows>,
     ropes: Vec<config::RopeTable>,
     mixtures: Vec<MixtureState>,
+    recurrences: Vec<(DeltaShape, Rc<B::Rows>)>,
 }
 
 impl<B: Backend> Model<B> {

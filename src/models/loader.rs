@@ -4,8 +4,8 @@
 use std::rc::Rc;
 
 use super::config::{ModelConfig, RopeConfig};
-use super::layers::Experts;
-use super::pass::{Layer, Mixture, Norm, Rope, Vector, Weight};
+use super::layers::{Experts, StoredRecurrence};
+use super::pass::{Layer, Mixture, Norm, Recurrence, Rope, Vector, Weight};
 use queuellm_base::error::Result;
 use queuellm_formats::{Format, Tensor, Tensors, WeightType};
 
@@ -49,6 +49,7 @@ pub struct Parts {
     pub vectors: Vec<StoredVector>,
     pub ropes: Vec<RopeConfig>,
     pub mixtures: Vec<Rc<Experts>>,
+    pub recurrences: Vec<StoredRecurrence>,
 }
 
 pub struct Loader<'a> {
@@ -102,6 +103,11 @@ impl<'a> Loader<'a> {
         self.tensors.peek(&self.full(name))
     }
 
+    /// Empty if there is no such tensor.
+    pub fn shape(&self, name: Name) -> Vec<u64> {
+        self.tensors.shape(&self.full(name)).to_vec()
+    }
+
     /// Passes over the tensors whose names begin so, which must not change the arithmetic.
     pub fn discard(&mut self, prefix: Name) {
         self.tensors.discard(&self.full(prefix));
@@ -110,6 +116,11 @@ impl<'a> Loader<'a> {
     /// A tensor of this shape, outermost first. All dimensions but the last become rows.
     pub fn tensor(&mut self, name: Name, shape: &[usize]) -> Result<Tensor> {
         self.tensors.take(&self.full(name), shape)
+    }
+
+    /// A tensor of floats with this shape, but for any dimensions of one.
+    pub fn squeezed(&mut self, name: Name, shape: &[usize]) -> Result<Tensor> {
+        self.tensors.take_squeezed(&self.full(name), shape)
     }
 
     /// Makes a matrix of a tensor, or of some of its rows.
@@ -171,6 +182,11 @@ impl<'a> Loader<'a> {
     pub fn mixture(&mut self, experts: Experts) -> Mixture {
         self.parts.mixtures.push(Rc::new(experts));
         Mixture(self.parts.mixtures.len() - 1)
+    }
+
+    pub fn recurrence(&mut self, stored: StoredRecurrence) -> Recurrence {
+        self.parts.recurrences.push(stored);
+        Recurrence(self.parts.recurrences.len() - 1)
     }
 
     fn full(&self, [transformers, gguf]: Name) -> String {

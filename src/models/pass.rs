@@ -53,6 +53,10 @@ pub struct Rope {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Mixture(pub(crate) usize);
 
+/// A recurrent layer's shape and parameters.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Recurrence(pub(crate) usize);
+
 /// No operation's output may be one of its inputs, unless it works in place.
 pub trait Pass {
     fn norm(&mut self, x: Buffer, norm: Norm, out: Buffer);
@@ -70,7 +74,7 @@ pub trait Pass {
     fn copy_heads(&mut self, x: Buffer, from: HeadPart, to: HeadPart, out: Buffer);
     /// Rotates every head of `x` by its row's position.
     fn rope(&mut self, x: Buffer, rope: Rope);
-    /// Stores the keys and values in the layer's cache, and attends. A layer does this once.
+    /// Stores the keys and values in the layer's cache, and attends. A layer does this once, or recurs.
     /// `sinks` has a score for each head, which joins its softmax and has no value.
     fn attend(
         &mut self,
@@ -79,6 +83,8 @@ pub trait Pass {
         sinks: Option<Vector>,
         out: Buffer,
     ) -> Result<()>;
+    /// Takes the layer's recurrent state through the rows of `input`.
+    fn recur(&mut self, recurrence: Recurrence, input: Buffer, out: Buffer);
     /// `x = activation(x) * up`, or with no `up` just `activation(x)`.
     fn gate(&mut self, x: Buffer, activation: Activation, up: Option<Buffer>);
     /// Multiplies every row of `x` by the vector, value by value.

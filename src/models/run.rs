@@ -2,7 +2,7 @@
 
 use std::cell::{Ref, RefMut};
 
-use super::pass::{Buffer, Mixture, Norm, Pass, Rope, Vector, Weight};
+use super::pass::{Buffer, Mixture, Norm, Pass, Recurrence, Rope, Vector, Weight};
 use super::{Model, Workspace};
 use queuellm_backend::{Activation, AttentionShape, Backend, Band, HeadPart, HeadProduct};
 use queuellm_base::error::Result;
@@ -113,6 +113,18 @@ impl<B: Backend> Pass for Run<'_, '_, B> {
         let caches = self.caches.as_mut().expect("only a layer attends");
         let sinks = sinks.map(|sinks| &self.model.vectors[sinks.0]);
         caches.attend(shape, [&q, &k, &v], sinks, softmax, &mut buffers[out.0].borrow_mut())
+    }
+
+    fn recur(&mut self, recurrence: Recurrence, input: Buffer, out: Buffer) {
+        let (buffers, (shape, parameters)) =
+            (&self.work.buffers, &self.model.recurrences[recurrence.0]);
+        let caches = self.caches.as_mut().expect("only a layer recurs");
+        caches.recur(
+            *shape,
+            parameters,
+            &buffers[input.0].borrow(),
+            &mut buffers[out.0].borrow_mut(),
+        );
     }
 
     fn gate(&mut self, x: Buffer, activation: Activation, up: Option<Buffer>) {

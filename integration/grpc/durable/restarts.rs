@@ -180,6 +180,27 @@ async fn resuming_computes_only_the_tail_of_a_prompt_or_an_answer() {
 }
 
 #[tokio::test]
+async fn recurrent_state_and_windows_are_restored_from_a_checkpoint() {
+    for name in ["qwen3_5", "gemma3"] {
+        let (model, state) = (crate::support::model(name), temp_dir());
+        let args = ["--checkpoint-seconds=0", "--draft", &model, "--draft-nodes=6"];
+        let server = server_in(state.path(), &model, &args);
+        let request = proto::GenerateRequest { max_tokens: Some(1200), ..endless() };
+        let mut caller = Caller::new("job", sampled(Some(5), request));
+        caller.call(&server.client().await, 150).await.unwrap();
+        drop(server);
+
+        let server = server_in(state.path(), &model, &args[..1]);
+        let client = server.client().await;
+        caller.finish(&client).await;
+        let restored = caller.answer.finished.stats.unwrap().restored_tokens;
+        assert!(restored >= 96, "{name}: {restored}");
+        assert_eq!(files(state.path(), "kv", "checkpoint").len(), 0);
+        caller.check(&client).await;
+    }
+}
+
+#[tokio::test]
 async fn under_other_numerics_it_keeps_what_was_sent_and_says_so() {
     let (folder, state) = (long_model(), temp_dir());
     let mut server = server_in(state.path(), arg(folder.path()), &["--drain-seconds=0"]);

@@ -64,10 +64,13 @@ pub fn read(gguf: &mut Gguf, pairing: RopePairing) -> Result<ModelConfig> {
     let head_dim = fields.count("attention.key_length", MAX_HEAD_DIM)?.unwrap_or(hidden / heads);
     let window = fields.whole("attention.sliding_window", u32::MAX as usize)?;
     let dims = fields.peek().count("rope.dimension_count", MAX_HEAD_DIM)?.unwrap_or(head_dim);
+    // A file whose layers all have experts may lack the width of a dense one.
+    let expert_width = fields.peek().count("expert_feed_forward_length", MAX_WIDTH)?;
+    let feed_forward = fields.count("feed_forward_length", MAX_WIDTH)?.or(expert_width);
     Ok(ModelConfig {
         layers,
         hidden,
-        feed_forward: fields.required_count("feed_forward_length", MAX_WIDTH)?,
+        feed_forward: feed_forward.ok_or_else(|| fields.missing("feed_forward_length"))?,
         heads,
         kv_heads: kv_heads.unwrap_or(heads).max(1),
         head_dim,

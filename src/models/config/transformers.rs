@@ -50,6 +50,8 @@ pub struct Defaults {
     /// `rope_parameters` may have an object for each type of layer.
     pub ropes_by_layer_type: bool,
     pub tied_head: bool,
+    /// Without any, the file need not give their width.
+    pub has_dense_layers: bool,
 }
 
 impl Defaults {
@@ -64,6 +66,7 @@ impl Defaults {
         rotary_fraction: None,
         ropes_by_layer_type: false,
         tied_head: false,
+        has_dense_layers: true,
     };
 }
 
@@ -87,7 +90,11 @@ pub fn read(fields: &Fields, defaults: &Defaults) -> Result<ModelConfig> {
     Ok(ModelConfig {
         layers,
         hidden,
-        feed_forward: fields.required_count("intermediate_size", MAX_WIDTH)?,
+        feed_forward: count_or(
+            "intermediate_size",
+            MAX_WIDTH,
+            (!defaults.has_dense_layers).then_some(1),
+        )?,
         heads,
         kv_heads: kv_heads.unwrap_or(heads),
         head_dim,
@@ -195,10 +202,11 @@ fn check_windows(fields: &Fields, config: &ModelConfig) -> Result<()> {
         let why = "which is not supported; to have no window, set `sliding_window` to null";
         return Err(fields.refuse("use_sliding_window", why));
     }
+    let has_own_kinds = fields.was_asked("layer_types");
     let agrees = |(layer, kind): (usize, &String)| match kind.as_str() {
         SLIDING => config.windows[layer].is_some() || stated >= Some(config.context),
         FULL => config.window(layer).is_none(),
-        _ => false,
+        _ => has_own_kinds,
     };
     if !layer_types(fields)?.unwrap_or_default().iter().take(config.layers).enumerate().all(agrees)
     {

@@ -36,7 +36,7 @@ const CHAT: ChatFormat = ChatFormat {
     ..ChatFormat::COMMON
 };
 
-const ATTENTION: LatentNames = LatentNames {
+pub const ATTENTION: LatentNames = LatentNames {
     q_proj: ["self_attn.q_proj.weight", "attn_q.weight"],
     q_a_proj: ["self_attn.q_a_proj.weight", "attn_q_a.weight"],
     q_a_norm: ["self_attn.q_a_layernorm.weight", "attn_q_a_norm.weight"],
@@ -69,7 +69,7 @@ pub const EXPERTS: ExpertNames = ExpertNames {
     ]),
 };
 pub const ROUTER_BIAS: Name = ["mlp.gate.e_score_correction_bias", "exp_probs_b.bias"];
-const SHARED_EXPERT: [Name; 3] = [
+pub const SHARED_EXPERT: [Name; 3] = [
     ["mlp.shared_experts.gate_proj.weight", "ffn_gate_shexp.weight"],
     ["mlp.shared_experts.up_proj.weight", "ffn_up_shexp.weight"],
     ["mlp.shared_experts.down_proj.weight", "ffn_down_shexp.weight"],
@@ -83,6 +83,7 @@ pub const LATENT: LatentConfig = LatentConfig {
     rotary: 64,
     value: 128,
     norm_eps: 1e-6,
+    has_rope: true,
 };
 /// Most GGUFs in use are older than the keys for groups. These are the groups, and how many are
 /// used, of DeepSeek's models with so many layers and experts: V2 and V2.5, then V3 and R1.
@@ -152,7 +153,7 @@ pub fn read_like_v3(
     define(fields, config, latent, mlps)
 }
 
-fn transformers_latent(
+pub fn transformers_latent(
     fields: &Fields,
     &ModelConfig { heads, kv_heads, .. }: &ModelConfig,
     defaults: LatentConfig,
@@ -192,7 +193,7 @@ fn read_gguf(gguf: &mut Gguf) -> Result<Definition> {
     define(fields, config, latent, mlps)
 }
 
-fn gguf_latent(fields: &Fields) -> Result<LatentConfig> {
+pub fn gguf_latent(fields: &Fields) -> Result<LatentConfig> {
     // In newer files the plain keys give the latent's sizes, and a head's have keys of their own.
     let [head_key, value_key] = match fields.whole("attention.key_length_mla", MAX_HEAD_DIM)? {
         None | Some(0) => ["attention.key_length", "attention.value_length"],

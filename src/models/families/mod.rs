@@ -32,6 +32,9 @@ families! {
     glm4_moe_lite,
     minimax_m2,
     kimi_k2,
+    qwen3_next,
+    qwen3_5,
+    kimi_linear,
 }
 
 /// What the checkpoints of a family call themselves, and how each is read.

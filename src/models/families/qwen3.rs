@@ -46,21 +46,30 @@ fn read_moe(fields: &Fields) -> Result<Definition> {
     let defaults = Defaults { kv_heads: Some(4), ..qwen2::DEFAULTS };
     let mut config = transformers::read(fields, &defaults)?;
     config.windows.fill(qwen2::window(fields)?);
+    let experts = experts_by_layer(fields, config.layers, false)?;
+    Ok(Qwen3::from_transformers(fields, experts)?.define(config))
+}
 
+/// The scores are normalised as the file says, or else as `normalise` does.
+pub fn experts_by_layer(
+    fields: &Fields,
+    layers: usize,
+    normalise: bool,
+) -> Result<Vec<Option<ExpertsConfig>>> {
     let width = fields.required_count("moe_intermediate_size", MAX_WIDTH)?;
     let experts = ExpertsConfig {
-        normalise: fields.flag("norm_topk_prob")?.unwrap_or(false),
+        normalise: fields.flag("norm_topk_prob")?.unwrap_or(normalise),
         ..ExpertsConfig::from_transformers(fields, &["num_experts", "num_local_experts"], width)?
     };
     fields.choice("scoring_func", &["softmax"])?;
     fields.require_one("routed_scaling_factor")?;
     let step = fields.count("decoder_sparse_step", MAX_LAYERS)?.unwrap_or(1);
     let mut by_layer: Vec<_> =
-        (1..=config.layers).map(|number| number.is_multiple_of(step).then_some(experts)).collect();
+        (1..=layers).map(|number| number.is_multiple_of(step).then_some(experts)).collect();
     let dense = fields.list::<usize>("mlp_only_layers", "a list of layers")?.unwrap_or_default();
-    dense.into_iter().filter(|&layer| layer < config.layers).for_each(|it| by_layer[it] = None);
+    dense.into_iter().filter(|&layer| layer < layers).for_each(|it| by_layer[it] = None);
     experts.check(fields, by_layer.iter().flatten().count())?;
-    Ok(Qwen3::from_transformers(fields, by_layer)?.define(config))
+    Ok(by_layer)
 }
 
 fn read_gguf(gguf: &mut Gguf, has_experts: bool) -> Result<Definition> {

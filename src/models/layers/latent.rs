@@ -25,6 +25,8 @@ pub struct LatentConfig {
     pub value: usize,
     /// Of the norms of the latent and of the queries' bottleneck.
     pub norm_eps: f32,
+    /// Without it, the "rotary" values are only a part of the key that all heads share.
+    pub has_rope: bool,
 }
 
 impl LatentConfig {
@@ -61,7 +63,7 @@ pub struct LatentNames {
 pub struct LatentAttention {
     sizes: LatentConfig,
     shape: AttentionShape,
-    rope: Rope,
+    rope: Option<Rope>,
     /// `q_a_proj`, or `q_proj` where queries have no bottleneck.
     q_first: Weight,
     /// `q_a_norm` and `q_b_proj`.
@@ -97,7 +99,10 @@ impl LatentAttention {
         let kv_a_norm = Norm { weight: loader.vector(names.kv_a_norm, rank)?, eps };
         let [absorb, expand] = head_products(loader, names, sizes)?;
         let o_proj = loader.matrix(names.o_proj, &[hidden, heads * value])?;
-        let (rope, usual) = (loader.rope(&config.rope, rotary), config.attention_shape(layer));
+        let (rope, usual) = (
+            sizes.has_rope.then(|| loader.rope(&config.rope, rotary)),
+            config.attention_shape(layer),
+        );
         let shape = AttentionShape { head_dim: rank + rotary, latent: Some(rank), ..usual };
         Ok(Self {
             sizes,
@@ -127,7 +132,7 @@ impl LatentAttention {
         pass.norm(part, self.kv_a_norm, spare);
         pass.copy_heads(spare, latent, k_latent, KEYS);
         pass.copy_heads(KEYS, k_rotary, rotated, part);
-        pass.rope(part, self.rope);
+        self.rope.into_iter().for_each(|rope| pass.rope(part, rope));
         pass.copy_heads(part, rotated, k_rotary, KEYS);
 
         if let Some((q_a_norm, q_b_proj)) = self.q_second {
@@ -136,7 +141,7 @@ impl LatentAttention {
         }
         let absorbed = spare;
         pass.copy_heads(q, q_rotary, rotated, part);
-        pass.rope(part, self.rope);
+        self.rope.into_iter().for_each(|rope| pass.rope(part, rope));
         pass.copy_heads(part, rotated, k_rotary, absorbed);
         pass.project_heads(q, self.absorb.0, self.absorb.1, absorbed)?;
 

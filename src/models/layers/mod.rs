@@ -2,6 +2,7 @@
 //! tells it the names of its tensors.
 
 mod attention;
+mod delta_net;
 mod ends;
 mod experts;
 mod feed_forward;
@@ -10,6 +11,9 @@ mod routed;
 mod routing;
 
 pub use attention::{Attention, AttentionConfig, Values};
+pub use delta_net::{
+    DeltaNet, DeltaNetNames, Field, Projection, StoredRecurrence, check_delta_shape,
+};
 pub use ends::{EndNames, Ends};
 pub use experts::{Experts, ROUTER_LOGITS, SHARED_LOGIT};
 pub use feed_forward::{FeedForward, Mlp};

@@ -147,7 +147,8 @@ fn check_every_fixture(backend: impl Backend, tolerance: f32) {
             if name == "deepseek_q8.gguf" { QUANTIZED } else { tolerance },
         );
     }
-    for name in ["deepseek_v3", "granite", "granitemoe", "mixtral", "smollm3", "gpt_oss"] {
+    for name in ["deepseek_v3", "granite", "granitemoe", "mixtral", "smollm3", "qwen3_5", "gpt_oss"]
+    {
         check_on(backend, name, Some(&format!("{name}.gguf")), tolerance);
     }
 }
@@ -304,6 +305,18 @@ fn glm_with_ordinary_and_with_latent_attention() {
 #[test]
 fn minimax_m2_with_norms_across_heads() {
     check_forms("minimax_m2", &["minimax_m2.gguf", "minimax_m2.mlx"], FLOAT);
+}
+
+#[test]
+fn qwen_with_gated_delta_net() {
+    check_forms("qwen3_next", &["qwen3_next.gguf", "qwen3_next.mlx"], FLOAT);
+    check_forms("qwen3_5", &["qwen3_5.gguf"], FLOAT);
+    check_forms("qwen3_5_moe", &["qwen3_5_moe.gguf", "qwen3_5_moe.mlx"], FLOAT);
+}
+
+#[test]
+fn kimi_linear_with_a_decay_for_each_channel() {
+    check_forms("kimi_linear", &["kimi_linear.gguf", "kimi_linear.mlx"], FLOAT);
 }
 
 #[test]
