@@ -25,7 +25,7 @@ pub fn gguf(input: &[u8]) {
     let open = || -> Result<()> {
         let (spec, text) = ModelSpec::open(file.path())?;
         let plan = ModelBuilder::exact(Rc::new(Cpu::new(1, None)?), spec, KvType::F16).plan;
-        for (extent, _) in plan.bands.iter().flat_map(|band| band.windows()) {
+        for (extent, _) in plan.bands.iter().flat_map(|band| band.with_offsets()) {
             assert!(extent.file == 0 && extent.offset + extent.len as u64 <= size);
         }
         let tokenizer = Tokenizer::load(text)?;

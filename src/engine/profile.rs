@@ -77,7 +77,7 @@ impl<B: Backend> MemoryProfile<B> {
                 + settings.caller_bytes
                 + SAMPLING_BYTES * config.vocab as u64
                 + target.fixed_bytes(),
-            weight_buffers: Streamer::<B::Buffer>::firm_bytes(&target.plan),
+            weight_buffers: Streamer::<B::Buffer>::reserved_bytes(&target.plan),
             kv_buffers: target.kv.buffer_bytes(),
             scratch: match device {
                 Some(_) => target.widths.host_bytes(SMALLEST),

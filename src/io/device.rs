@@ -1,7 +1,8 @@
 //! Which bands stay in a device's own memory. No threads and no I/O: only the decisions.
 //!
-//! The dense weights go first, from the far end of the order in which the host holds them, so that each tier and
-//! what is streamed are all spread evenly along the pass. Experts fill the rest as they are first used.
+//! The dense weights go first, in the reverse of the host's residency order, so that the bands on the
+//! device, those on the host and those that are streamed are each spread evenly along the pass. Experts
+//! fill the rest as they are first used.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -18,7 +19,7 @@ use queuellm_base::memory::{Ledger, Region};
 pub struct DeviceMemory<Buffer> {
     /// What the backend allocates, it reserves here. Resident weights borrow the rest.
     pub ledger: Arc<Ledger>,
-    /// The most that it takes for purposes of its own.
+    /// The most that the backend's own temporary buffers take.
     pub scratch_bytes: u64,
     /// What a copy of some parts takes, with [`Placing::Alone`].
     pub footprint: fn(&[Range<usize>]) -> u64,
@@ -26,17 +27,17 @@ pub struct DeviceMemory<Buffer> {
 }
 
 /// Copies ascending parts of a buffer to the device. The copy stands for the buffer in products with
-/// those parts. It comes with the bytes that it took; there is none if the device has no room.
+/// those parts. It comes with the bytes that it took; there is none if the device is full.
 pub type CopyToDevice<Buffer> =
     fn(&Buffer, &[Range<usize>], Placing<'_, Buffer>) -> Result<Option<(Buffer, u64)>>;
 
 pub enum Placing<'a, Buffer> {
     Alone,
-    /// Right after another such copy, which must outlive it, or else at the start of a new stretch of
-    /// at most `room` bytes. Small copies waste less so.
+    /// Right after another such copy, which must outlive it, or else at the start of a new allocation
+    /// of at most `free_bytes`. Small copies waste less memory this way.
     Packed {
         after: Option<&'a Buffer>,
-        room: u64,
+        free_bytes: u64,
     },
 }
 
@@ -51,11 +52,11 @@ pub struct DeviceWeights<Buffer> {
     /// For each band of the cycle, the spare memory at which it is resident.
     thresholds: Vec<u64>,
     /// The thresholds in ascending order, each with the host memory that the bands so far would take.
-    relief: Vec<(u64, u64)>,
+    offloaded: Vec<(u64, u64)>,
     /// Each resident band's buffer, and its start there.
     bands: FxHashMap<usize, (Arc<Buffer>, usize)>,
     dense: BTreeSet<(u64, usize)>,
-    /// In the order of their making.
+    /// In the order in which they were copied.
     experts: Vec<ResidentBand<Buffer>>,
     expert_bytes: u64,
     /// Spare memory that the device turned out not to have.
@@ -71,14 +72,14 @@ fn parts(plan: &ReadPlan, band: usize, start: usize) -> impl Iterator<Item = Ran
 impl<Buffer> DeviceWeights<Buffer> {
     pub fn new(plan: &ReadPlan, memory: DeviceMemory<Buffer>) -> Self {
         let (mut thresholds, mut totals) = (vec![0; plan.cycle], (0, 0));
-        let relief = residency_order(plan.cycle).into_iter().rev().map(|band| {
+        let offloaded = residency_order(plan.cycle).into_iter().rev().map(|band| {
             totals.0 += (memory.footprint)(&plan.bands[band].parts());
             totals.1 += Region::footprint(plan.bands[band].buffer_len());
             thresholds[band] = totals.0;
             totals
         });
         Self {
-            relief: relief.collect(),
+            offloaded: offloaded.collect(),
             thresholds,
             memory,
             bands: FxHashMap::default(),
@@ -95,10 +96,10 @@ impl<Buffer> DeviceWeights<Buffer> {
     }
 
     /// The host memory that the dense bands on the device, and those bound for it, no longer need.
-    pub fn relief_bytes(&self) -> u64 {
+    pub fn offloaded_bytes(&self) -> u64 {
         let spare = self.spare();
-        let count = self.relief.partition_point(|&(threshold, _)| threshold <= spare);
-        self.relief[..count].last().map_or(0, |&(_, bytes)| bytes)
+        let count = self.offloaded.partition_point(|&(threshold, _)| threshold <= spare);
+        self.offloaded[..count].last().map_or(0, |&(_, bytes)| bytes)
     }
 
     pub fn get(&self, band: usize) -> Option<(Arc<Buffer>, usize)> {
@@ -107,7 +108,7 @@ impl<Buffer> DeviceWeights<Buffer> {
 
     /// What experts may hold.
     fn expert_share(&self) -> u64 {
-        self.spare().saturating_sub(self.relief.last().map_or(0, |&(all, _)| all))
+        self.spare().saturating_sub(self.offloaded.last().map_or(0, |&(all, _)| all))
     }
 
     /// Copies a band, which lies at `start` in `buffer`, if it belongs on the device.
@@ -124,12 +125,12 @@ impl<Buffer> DeviceWeights<Buffer> {
             Some(_) => Placing::Alone,
             None => Placing::Packed {
                 after: self.experts.last().map(|resident_band| &*resident_band.buffer),
-                room: self.expert_share().saturating_sub(self.expert_bytes),
+                free_bytes: self.expert_share().saturating_sub(self.expert_bytes),
             },
         };
         let all: Vec<_> = parts(plan, band, start).collect();
         let Some((copy, bytes)) = (self.memory.copy)(buffer, &all, placing)? else {
-            // So the host holds instead what the device cannot.
+            // Shrink the device's share, so that the host keeps these bands resident instead.
             if threshold.is_some() {
                 let bytes =
                     |&(_, band): &(u64, usize)| (self.memory.footprint)(&plan.bands[band].parts());

@@ -19,7 +19,7 @@ impl Extents {
     }
 
     /// Each extent that the type has, with the start of its blocks in the buffer.
-    pub fn windows(self) -> impl Iterator<Item = (Extent, usize)> {
+    pub fn with_offsets(self) -> impl Iterator<Item = (Extent, usize)> {
         let present = self.0.into_iter().filter(|extent| extent.len > 0);
         present.scan(0, |next, extent| {
             Some((extent, std::mem::replace(next, *next + extent.buffer_len())))
@@ -34,8 +34,8 @@ impl Extents {
     /// Where each part lies, counted from the band's start. One that the type lacks is empty.
     pub fn parts(self) -> [Range<usize>; 3] {
         let mut parts = [0..0, 0..0, 0..0];
-        for (part, (extent, window)) in parts.iter_mut().zip(self.windows()) {
-            let start = window + extent.start() - self.start();
+        for (part, (extent, offset)) in parts.iter_mut().zip(self.with_offsets()) {
+            let start = offset + extent.start() - self.start();
             *part = start..start + extent.len;
         }
         parts

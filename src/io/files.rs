@@ -110,7 +110,10 @@ impl WeightFiles {
         });
         outcome.ok_or_else(|| failed!("the engine was stopped"))?.map_err(|cause| {
             let (path, offset) = (file.path.display(), extent.offset);
-            self.note(format!("cannot read {path} at offset {offset}: {cause}"), Some(extent))
+            self.record_fault(
+                format!("cannot read {path} at offset {offset}: {cause}"),
+                Some(extent),
+            )
         })
     }
 
@@ -127,10 +130,11 @@ impl WeightFiles {
 
     /// Fills a page-aligned buffer with all of a band's parts.
     pub fn read_band(&self, band: Extents, buffer: &mut [u8], urgent: bool) -> Result<()> {
-        band.windows().try_for_each(|(extent, at)| self.read(extent, &mut buffer[at..], urgent))
+        band.with_offsets()
+            .try_for_each(|(extent, at)| self.read(extent, &mut buffer[at..], urgent))
     }
 
-    /// Refuses further reads, and gives those under way a moment to drop what they cached.
+    /// Refuses further reads, and gives those under way a second to drop their pages from the page cache.
     pub fn close(&self) {
         if let Some(mut is_open) = self.is_open.try_write_for(Duration::from_secs(1)) {
             *is_open = false;
@@ -148,7 +152,8 @@ impl WeightFiles {
     pub fn check_unchanged(&self) -> Result<()> {
         self.files.iter().try_for_each(|file| {
             let path = file.path.display();
-            file.check().map_err(|cause| self.note(format!("cannot use {path}: {cause}"), None))
+            file.check()
+                .map_err(|cause| self.record_fault(format!("cannot use {path}: {cause}"), None))
         })
     }
 
@@ -177,8 +182,8 @@ impl WeightFiles {
         })
     }
 
-    /// Keeps the first fault: whatever else is wrong shows again once that has passed.
-    fn note(&self, message: String, read: Option<Extent>) -> Error {
+    /// Records only the first fault. Any other shows again once that one has passed.
+    fn record_fault(&self, message: String, read: Option<Extent>) -> Error {
         self.fault.lock().get_or_insert_with(|| {
             tracing::warn!("{message}");
             Fault { message: message.clone(), read }

@@ -1,30 +1,31 @@
 //! Weights as bands of bytes: where they lie, how they are read, and which of them stay in memory.
 
+mod benchmark;
 mod device;
-mod division;
 mod experts;
 mod extents;
 mod files;
-pub mod gauge;
+mod memory_split;
 mod plan;
 mod resident;
+mod stats;
 mod streamer;
-mod supply;
 mod throttle;
 mod weight_cache;
 mod weight_file;
 
 use std::ops::Range;
 
+pub use benchmark::DiskBenchmark;
 pub use device::{DeviceMemory, Placing};
-pub use division::Forecast;
 pub use experts::{Demand, ExpertTraffic};
 pub use extents::Extents;
 pub use files::{Extent, IoChoice, WeightFiles};
+pub use memory_split::Forecast;
 pub use plan::{Matrix, Mixture, ReadPlan};
 pub use resident::Resident;
+pub use stats::LoadStats;
 pub use streamer::{Streamer, StreamerSettings};
-pub use supply::Supply;
 
 use queuellm_base::error::Result;
 
@@ -41,8 +42,8 @@ pub trait BandSource<Buffer> {
     /// count from the band's start.
     fn peek(&self, band: usize, bytes: Range<usize>, visit: &mut dyn FnMut(&[u8])) -> Result<()>;
 
-    /// Visits a band ahead of its turn, if that takes no read. False if it would.
-    fn glance(
+    /// Visits a band ahead of its turn, if it is in memory. False if it is not.
+    fn visit_if_loaded(
         &self,
         band: usize,
         visit: &mut dyn FnMut(&Buffer, usize) -> Result<()>,
@@ -51,7 +52,7 @@ pub trait BandSource<Buffer> {
     }
 
     /// Starts reading the experts that `rows` rows have chosen, each of which will be visited once.
-    /// They are read in ascending order, so a visit out of that order should be to one that is in.
+    /// They are read in ascending order, so visit one out of order only if it is already in memory.
     fn request_experts(&self, _mixture: usize, _rows: usize, _demands: &[Demand]) {}
 
     /// Offers idle disk time to the experts that will probably be requested next, likeliest first.

@@ -43,7 +43,7 @@ struct Rig {
     content: Vec<u8>,
     file: tempfile::NamedTempFile,
     allocated: Arc<AtomicU64>,
-    firm_bytes: u64,
+    reserved_bytes: u64,
 }
 
 impl Rig {
@@ -93,10 +93,10 @@ impl Rig {
             Ok(Counted(Region::new(len)?, Arc::clone(&count)))
         });
         let settings = StreamerSettings { device: None, allocator, read_ahead };
-        let firm_bytes = (weight_cache::FIRM_RING * plan.buffer_len()) as u64
-            + experts::Footprints::of(&plan).firm;
+        let reserved_bytes = (weight_cache::RESERVED_RING * plan.buffer_len()) as u64
+            + experts::Footprints::of(&plan).reserved;
         let streamer = Streamer::start(plan, files, ledger.clone(), settings).unwrap();
-        Self { streamer, ledger, content, file, allocated, firm_bytes }
+        Self { streamer, ledger, content, file, allocated, reserved_bytes }
     }
 
     /// Checks the bytes of each band, and returns how many bands had to be read.
@@ -107,7 +107,7 @@ impl Rig {
                 Ok(())
             })?;
         }
-        Ok(self.streamer.take_supply().read_bytes as usize / BAND)
+        Ok(self.streamer.take_stats().read_bytes as usize / BAND)
     }
 
     /// Half of the dense weights and then some experts, twice. Returns how many experts had to be read.
@@ -118,7 +118,7 @@ impl Rig {
             let demands: Vec<_> = chosen.iter().map(|&expert| Demand { expert, rows: 1 }).collect();
             self.streamer.request_experts(mixture, chosen.len().div_ceil(2), &demands);
             self.streamer.expect_experts(1 - mixture, guessed);
-            self.streamer.glance(BANDS / 2, &mut |buffer, start| {
+            self.streamer.visit_if_loaded(BANDS / 2, &mut |buffer, start| {
                 assert!(
                     buffer[start..][..BAND] == self.content[HEADER + BANDS / 2 * BAND..][..BAND]
                 );
@@ -132,7 +132,7 @@ impl Rig {
                     Ok(())
                 })?;
             }
-            read_bytes += self.streamer.take_supply().expert_bytes as usize;
+            read_bytes += self.streamer.take_stats().expert_bytes as usize;
         }
         Ok(read_bytes / (3 * MATRIX))
     }
@@ -161,7 +161,7 @@ fn every_band_arrives_whatever_the_memory_and_mode() {
 }
 
 #[test]
-fn pins_follow_the_spare_memory_down_and_up() {
+fn resident_weights_follow_the_spare_memory_down_and_up() {
     let buffer = Region::footprint(BAND + 4096);
     let rig = Rig::new(100 * buffer, IoChoice::Auto, Some(2 * buffer));
     assert_eq!(rig.pass(0..BANDS), Ok(BANDS));
@@ -204,7 +204,7 @@ fn a_failed_read_names_the_file_and_is_tried_again() {
 }
 
 #[test]
-fn experts_are_cached_only_once_the_dense_is_pinned() {
+fn experts_are_cached_only_once_the_dense_weights_are_resident() {
     let (dense, all) = (BANDS as u64 * Region::footprint(BAND + 4096), Vec::from_iter(0..EXPERTS));
     let rig = Rig::with_mixtures(2, 10 * dense, IoChoice::Auto, Some(0));
     assert_eq!(rig.routed_pass(&[1, 6], &[]), Ok(4));
@@ -252,7 +252,7 @@ fn a_failed_or_abandoned_request_leaves_nothing_stuck() {
 #[test]
 fn every_buffer_comes_back_whichever_read_fails() {
     let rig = Rig::with_mixtures(2, 0, IoChoice::Auto, None);
-    let (disk, firm) = (FaultyDisk::under(rig.file.path()), rig.firm_bytes);
+    let (disk, reserved) = (FaultyDisk::under(rig.file.path()), rig.reserved_bytes);
     let pass = || {
         let outcome = rig.routed_pass(&[0, 5, 7], &[7, 2]);
         rig.streamer.rewind();
@@ -265,7 +265,7 @@ fn every_buffer_comes_back_whichever_read_fails() {
         assert!(matches!((outcome, fault.lasts), (Ok(_), _) | (Err(Error::Storage(_)), true)));
         // A buffer that was lost would starve this pass, or be made again.
         pass().unwrap();
-        assert!(rig.allocated.load(SeqCst) <= firm);
+        assert!(rig.allocated.load(SeqCst) <= reserved);
         struck
     });
     assert!(reads >= 4 * BANDS, "{reads}");

@@ -19,7 +19,7 @@ impl Throttle {
     }
 
     /// Books a read that starts `now`, and returns when it may end. An urgent read ends ahead of
-    /// those already booked, and later ones pay for it.
+    /// those already booked, and delays later ones instead.
     pub fn book(&self, now: Instant, bytes: usize, urgent: bool) -> Instant {
         let duration = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second);
         let mut busy_until = self.busy_until.lock();

@@ -14,7 +14,7 @@ use queuellm_base::error::Error;
 use queuellm_base::memory::Region;
 
 /// Ring buffers that the budget always has: one being computed and two being read.
-pub const FIRM_RING: usize = 3;
+pub const RESERVED_RING: usize = 3;
 const DEFAULT_RING: usize = 12;
 const LARGEST_RING: usize = 1024;
 
@@ -27,7 +27,7 @@ pub fn ring_limit(plan: &ReadPlan, read_ahead: Option<u64>) -> usize {
 
 /// The spare memory that a full ring takes.
 pub fn extra_ring_bytes(plan: &ReadPlan, ring_limit: usize) -> u64 {
-    ring_limit.saturating_sub(FIRM_RING) as u64 * Region::footprint(plan.buffer_len())
+    ring_limit.saturating_sub(RESERVED_RING) as u64 * Region::footprint(plan.buffer_len())
 }
 
 /// The bands of a cycle, by multiples of the golden ratio. Every stretch of this order is spread evenly
@@ -41,16 +41,16 @@ pub fn residency_order(cycle: usize) -> Vec<usize> {
 pub enum Slot<Buffer> {
     Absent,
     Reading,
-    /// `fresh` is when it was read, until its first use.
+    /// `unused_read` is when it was read, until its first use.
     Ready {
         buffer: Arc<Buffer>,
-        fresh: Option<Range<Instant>>,
+        unused_read: Option<Range<Instant>>,
     },
     Failed(Error),
 }
 
-/// A read to carry out.
-pub struct Order<Buffer> {
+/// A read that a cache has decided on.
+pub struct BandRead<Buffer> {
     pub band: usize,
     /// A buffer to refill. Without one, allocate `buffer_len` bytes.
     pub buffer: Option<Buffer>,
@@ -63,11 +63,11 @@ pub struct WeightCache<Buffer> {
     pub cursor: usize,
     pub in_use: bool,
     /// A band that compute is using ahead of its turn.
-    pub glanced: Option<usize>,
-    /// What the end of the residency order would take, where a device holds that or is going to.
-    pub relief_bytes: u64,
+    pub used_out_of_turn: Option<usize>,
+    /// The host memory that is saved by the bands that a device holds, or is going to hold.
+    pub offloaded_bytes: u64,
     /// Bands that a device holds, which are not read.
-    elsewhere: BTreeSet<usize>,
+    on_device: BTreeSet<usize>,
     /// The spare memory at which the whole cycle is resident.
     cycle_threshold: u64,
     cycle: usize,
@@ -77,7 +77,7 @@ pub struct WeightCache<Buffer> {
     thresholds: Vec<u64>,
     /// Resident bands, by threshold.
     resident: BTreeSet<(u64, usize)>,
-    pinned_bytes: u64,
+    resident_bytes: u64,
     /// The bands that hold ring buffers.
     ring: Vec<usize>,
     ring_limit: usize,
@@ -101,30 +101,30 @@ impl<Buffer> WeightCache<Buffer> {
             slots: buffer_lens.iter().map(|_| Slot::Absent).collect(),
             cursor: 0,
             in_use: false,
-            glanced: None,
-            relief_bytes: 0,
-            elsewhere: BTreeSet::new(),
+            used_out_of_turn: None,
+            offloaded_bytes: 0,
+            on_device: BTreeSet::new(),
             cycle_threshold: thresholds[..plan.cycle].iter().copied().max().unwrap_or(0),
             cycle: plan.cycle,
             absent: (0..buffer_lens.len()).collect(),
             buffer_lens,
             thresholds,
             resident: BTreeSet::new(),
-            pinned_bytes: 0,
+            resident_bytes: 0,
             ring: Vec::new(),
             ring_limit,
             ring_buffer_len,
         }
     }
 
-    pub fn pinned_bytes(&self) -> u64 {
-        self.pinned_bytes
+    pub fn resident_bytes(&self) -> u64 {
+        self.resident_bytes
     }
 
-    /// Memory held beyond the firm part of the ring.
+    /// Memory held beyond the reserved part of the ring.
     pub fn borrowed_bytes(&self) -> u64 {
-        let extra_buffers = self.ring.len().saturating_sub(FIRM_RING) as u64;
-        self.pinned_bytes + extra_buffers * Region::footprint(self.ring_buffer_len)
+        let extra_buffers = self.ring.len().saturating_sub(RESERVED_RING) as u64;
+        self.resident_bytes + extra_buffers * Region::footprint(self.ring_buffer_len)
     }
 
     pub fn has_absent(&self) -> bool {
@@ -132,9 +132,9 @@ impl<Buffer> WeightCache<Buffer> {
     }
 
     /// Picks the next read that there is memory for, and marks its band as being read.
-    pub fn next_order(&mut self, spare: u64) -> Option<Order<Buffer>> {
+    pub fn next_read(&mut self, spare: u64) -> Option<BandRead<Buffer>> {
         let ahead = self.absent.range(self.cursor..self.cycle);
-        let order = match ahead.chain(self.absent.range(..self.cursor)).next() {
+        let read = match ahead.chain(self.absent.range(..self.cursor)).next() {
             Some(&band) => {
                 self.make_resident(band, spare).or_else(|| self.put_in_ring(band, spare))
             }
@@ -143,28 +143,28 @@ impl<Buffer> WeightCache<Buffer> {
                 self.make_resident(table_band, spare)
             }
         }?;
-        self.absent.remove(&order.band);
-        self.slots[order.band] = Slot::Reading;
-        Some(order)
+        self.absent.remove(&read.band);
+        self.slots[read.band] = Slot::Reading;
+        Some(read)
     }
 
-    fn make_resident(&mut self, band: usize, spare: u64) -> Option<Order<Buffer>> {
+    fn make_resident(&mut self, band: usize, spare: u64) -> Option<BandRead<Buffer>> {
         let (threshold, buffer_len) = (self.thresholds[band], self.buffer_lens[band]);
         let bytes = Region::footprint(buffer_len);
         let is_due = match band < self.cycle {
-            true => threshold <= spare.min(self.cycle_threshold - self.relief_bytes),
-            false => threshold - self.relief_bytes <= spare,
+            true => threshold <= spare.min(self.cycle_threshold - self.offloaded_bytes),
+            false => threshold - self.offloaded_bytes <= spare,
         };
         (is_due && self.borrowed_bytes() + bytes <= spare).then(|| {
             self.resident.insert((threshold, band));
-            self.pinned_bytes += bytes;
-            Order { band, buffer: None, buffer_len }
+            self.resident_bytes += bytes;
+            BandRead { band, buffer: None, buffer_len }
         })
     }
 
-    fn put_in_ring(&mut self, band: usize, spare: u64) -> Option<Order<Buffer>> {
+    fn put_in_ring(&mut self, band: usize, spare: u64) -> Option<BandRead<Buffer>> {
         let buffer_len = self.ring_buffer_len;
-        let affordable = self.ring.len() < FIRM_RING
+        let affordable = self.ring.len() < RESERVED_RING
             || self.borrowed_bytes() + Region::footprint(buffer_len) <= spare;
         let buffer = if self.ring.len() < self.ring_limit && affordable {
             None
@@ -176,7 +176,7 @@ impl<Buffer> WeightCache<Buffer> {
             self.evict(victim)
         };
         self.ring.push(band);
-        Some(Order { band, buffer, buffer_len })
+        Some(BandRead { band, buffer, buffer_len })
     }
 
     /// Frees resident weights, and then ring buffers, down to `spare`. False if some are busy and must be awaited.
@@ -184,7 +184,7 @@ impl<Buffer> WeightCache<Buffer> {
         while self.borrowed_bytes() > spare {
             let resident_band =
                 self.resident.iter().rev().map(|&(_, band)| band).find(|&band| self.is_idle(band));
-            let extra = || self.furthest_in_ring().filter(|_| self.ring.len() > FIRM_RING);
+            let extra = || self.furthest_in_ring().filter(|_| self.ring.len() > RESERVED_RING);
             let Some(victim) = resident_band.or_else(extra) else { return false };
             self.evict(victim);
         }
@@ -195,9 +195,9 @@ impl<Buffer> WeightCache<Buffer> {
     pub fn evict(&mut self, band: usize) -> Option<Buffer> {
         self.ring.retain(|&holder| holder != band);
         if self.resident.remove(&(self.thresholds[band], band)) {
-            self.pinned_bytes -= Region::footprint(self.buffer_lens[band]);
+            self.resident_bytes -= Region::footprint(self.buffer_lens[band]);
         }
-        if !self.elsewhere.contains(&band) {
+        if !self.on_device.contains(&band) {
             self.absent.insert(band);
         }
         match std::mem::replace(&mut self.slots[band], Slot::Absent) {
@@ -207,16 +207,16 @@ impl<Buffer> WeightCache<Buffer> {
     }
 
     /// Stops reading an idle band that a device has taken. A ring buffer stays, to be refilled.
-    pub fn send_away(&mut self, band: usize) {
-        self.elsewhere.insert(band);
+    pub fn move_to_device(&mut self, band: usize) {
+        self.on_device.insert(band);
         self.absent.remove(&band);
         if !self.ring.contains(&band) {
             self.evict(band);
         }
     }
 
-    pub fn take_back(&mut self, band: usize) {
-        if self.elsewhere.remove(&band) && matches!(self.slots[band], Slot::Absent) {
+    pub fn return_from_device(&mut self, band: usize) {
+        if self.on_device.remove(&band) && matches!(self.slots[band], Slot::Absent) {
             self.absent.insert(band);
         }
     }
@@ -227,13 +227,13 @@ impl<Buffer> WeightCache<Buffer> {
     }
 
     fn is_idle(&self, band: usize) -> bool {
-        let in_use = self.in_use && band == self.cursor || self.glanced == Some(band);
+        let in_use = self.in_use && band == self.cursor || self.used_out_of_turn == Some(band);
         !(in_use || matches!(self.slots[band], Slot::Reading))
     }
 
     /// How many bands come before this one is needed.
     fn distance(&self, band: usize) -> usize {
-        match self.elsewhere.contains(&band) {
+        match self.on_device.contains(&band) {
             true => self.cycle,
             false => (band + self.cycle - self.cursor) % self.cycle,
         }

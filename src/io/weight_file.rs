@@ -67,15 +67,15 @@ impl WeightFile {
         Ok(Self { path: path.to_owned(), stamp, is_direct, sample, open })
     }
 
-    /// A write dates a file before it changes a byte. So with the date checked after every read, no
-    /// byte of another file ever reaches a resident band, a KV page or a token.
+    /// A write updates a file's modification time before it changes a byte. That time is checked after
+    /// every read, so no changed byte ever reaches a resident band, a KV page or a token.
     pub fn read(&self, extent: Extent, buffer: &mut [u8]) -> io::Result<()> {
         let file = self.current();
         read_pages(&file, extent, buffer)?;
         self.check_stamp(&file.handle().metadata()?)
     }
 
-    /// Fails if the file was written to, or another has its name. It may have lost its name.
+    /// Fails if the file was written to, or a different file has its path. Deleting it is harmless.
     pub fn check(&self) -> io::Result<()> {
         let own = self.current().handle().metadata();
         let inode = |metadata: &Metadata| (metadata.dev(), metadata.ino());

@@ -43,7 +43,7 @@ impl<B: Backend> Run<'_, '_, B> {
                 backend.product(&self.work.operand, band, matrix.rows, &mut self.write(out));
                 backend.fence(buffer)
             };
-            if !self.model.bands.glance(band, &mut multiply)? {
+            if !self.model.bands.visit_if_loaded(band, &mut multiply)? {
                 return Ok(false);
             }
         }

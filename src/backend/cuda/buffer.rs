@@ -133,9 +133,11 @@ impl ResidentBand {
             {
                 (Some(Arc::clone(&last.memory)), last.end)
             }
-            Placing::Packed { room, .. } if room < Memory::footprint(len) => return Ok(None),
-            Placing::Packed { room, .. } => {
-                let stretch = 1 << room.min(STRETCH_BYTES).ilog2();
+            Placing::Packed { free_bytes, .. } if free_bytes < Memory::footprint(len) => {
+                return Ok(None);
+            }
+            Placing::Packed { free_bytes, .. } => {
+                let stretch = 1 << free_bytes.min(STRETCH_BYTES).ilog2();
                 (allocate(len.max(stretch))?, 0)
             }
         };

@@ -7,8 +7,8 @@ use super::trial::Bench;
 use crate::EngineSettings;
 use queuellm_backend::Backend;
 use queuellm_base::error::Result;
+use queuellm_io::DiskBenchmark;
 use queuellm_io::StreamerSettings;
-use queuellm_io::gauge::Gauge;
 
 const READING: Duration = Duration::from_millis(1000);
 const COMPUTING: Duration = Duration::from_millis(400);
@@ -27,7 +27,7 @@ impl Contention {
     pub fn measure<B: Backend>(
         backend: &B,
         settings: &EngineSettings,
-        gauge: &Gauge,
+        disk: &DiskBenchmark,
         bench: &mut Bench<B>,
     ) -> Result<Self> {
         let streaming = || StreamerSettings {
@@ -36,13 +36,13 @@ impl Contention {
             device: None,
         };
         let cap = settings.max_read_rate.map_or(f64::INFINITY, |cap| cap as f64);
-        if gauge.is_brief() {
-            let (rate, ()) = gauge.read_while(streaming(), || ())?;
+        if disk.is_small() {
+            let (rate, ()) = disk.read_while(streaming(), || ())?;
             return Ok(Self { read_rate: rate.min(cap), reading: 1.0, computing: 1.0 });
         }
-        let (idle_rate, ()) = gauge.read_while(streaming(), || std::thread::sleep(READING))?;
+        let (idle_rate, ()) = disk.read_while(streaming(), || std::thread::sleep(READING))?;
         let alone = bench.work_for(COMPUTING)?;
-        let (busy_rate, beside) = gauge.read_while(streaming(), || bench.work_for(BOTH))?;
+        let (busy_rate, beside) = disk.read_while(streaming(), || bench.work_for(BOTH))?;
         let (read_rate, lost) = (idle_rate.min(cap), (1.0 - alone / beside?).max(0.0));
         Ok(Self {
             read_rate,

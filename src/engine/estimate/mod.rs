@@ -22,7 +22,7 @@ use contention::Contention;
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_grammar::Format;
-use queuellm_io::gauge::Gauge;
+use queuellm_io::DiskBenchmark;
 use trial::{Bench, Trial};
 use wave::Simulator;
 
@@ -211,13 +211,13 @@ fn on<B: Backend>(
         return Err(bad_input!("{shortfall}"));
     }
 
-    let gauge = match download_folder {
-        Some(folder) => Gauge::beside(folder, &target.plan, settings.io)?,
-        None => Gauge::of(&target.checkpoint.files, &target.plan, settings.io)?,
+    let disk = match download_folder {
+        Some(folder) => DiskBenchmark::on_scratch_file(folder, &target.plan, settings.io)?,
+        None => DiskBenchmark::of(&target.checkpoint.files, &target.plan, settings.io)?,
     };
     let mut bench =
         Bench::new(&*backend, target, profile.budget.saturating_sub(profile.costs.fixed))?;
-    let contention = Contention::measure(&*backend, &settings, &gauge, &mut bench)?;
+    let contention = Contention::measure(&*backend, &settings, &disk, &mut bench)?;
     let trial = Trial::run(bench, target)?;
     let simulator =
         Simulator { profile: &profile, settings: &settings, trial, contention, job: typical };
@@ -233,7 +233,7 @@ fn on<B: Backend>(
         long_kv_bytes_per_token: target.kv.full_page_bytes() / PAGE_SLOTS as u64,
         state_bytes: target.kv.state_bytes(),
         numerics_id: profile.numerics_id(&backend, settings.kv_type),
-        io_mode: gauge.mode,
+        io_mode: disk.mode,
         read_rate: simulator.contention.read_rate,
         alone: simulator.speed(1),
         together: simulator.speed(batch_size),

@@ -264,7 +264,7 @@ impl<B: Backend> Simulator<'_, B> {
             self.settings.read_ahead,
         );
         // A device takes the dense weights first.
-        let device_dense = forecast.pinned_bytes.min(device_room);
+        let device_dense = forecast.resident_bytes.min(device_room);
         let device_experts = forecast.expert_cache_bytes.min(device_room - device_dense);
         let gpu_memory = device.as_ref().map(|_| DeviceDivision {
             activations,
@@ -280,7 +280,7 @@ impl<B: Backend> Simulator<'_, B> {
             read_buffers: fixed.weight_buffers
                 + fixed.kv_buffers
                 + forecast.read_ahead_bytes.min(spare),
-            pinned_weights: forecast.pinned_bytes - device_dense,
+            pinned_weights: forecast.resident_bytes - device_dense,
             cached_experts: forecast.expert_cache_bytes - device_experts,
             unused: 0,
         };

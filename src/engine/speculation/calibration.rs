@@ -1,4 +1,5 @@
-//! Turns raw confidence into the chance that the target agrees, learnt from what it did.
+//! Turns a proposer's confidence into the chance that the target accepts a token, learnt from the
+//! target's earlier choices.
 //!
 //! This is what makes speculation shrink to nothing for a draft that is sure of itself and wrong.
 

@@ -11,7 +11,7 @@ use queuellm_text::TokenId;
 
 use super::proposer::ModelCache;
 
-/// Attention leans on a context's first tokens whatever they are, so these are never skipped.
+/// A context's first tokens are attention sinks, so they are never skipped.
 const OPENING_TOKENS: usize = 4;
 
 pub struct DraftCache<B: Backend> {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use queuellm_backend::Backend;
 use queuellm_base::error::{Result, failed};
 use queuellm_cache::{KvReadPlan, LayerCaches};
-use queuellm_io::{Streamer, Supply};
+use queuellm_io::{LoadStats, Streamer};
 use queuellm_models::{Batch, Model};
 use queuellm_telemetry::{self as telemetry, TRACE_TARGET};
 use tracing::Span;
@@ -142,14 +142,13 @@ impl<B: Backend> Runner<B> {
                 LayerCaches::new(backend, &self.model.kv, layer, pages).after(&mut read_plan);
             self.model.layer(layer, &mut caches, memory.scratch.workspace()?)?;
 
-            let (mut supply, kv) = (self.streamer.take_supply(), read_plan.take_stats());
-            (supply.read_bytes, supply.stall) =
-                (supply.read_bytes + kv.bytes, supply.stall + kv.stall);
+            let (mut loads, kv) = (self.streamer.take_stats(), read_plan.take_stats());
+            (loads.read_bytes, loads.stall) = (loads.read_bytes + kv.bytes, loads.stall + kv.stall);
             tally.kv_bytes += kv.bytes;
-            let supply = tally.add(supply);
+            let loads = tally.add(loads);
             if let Some(span) = span {
-                span.record("stall_seconds", supply.stall.as_secs_f64());
-                trace_load(layer, &supply, began);
+                span.record("stall_seconds", loads.stall.as_secs_f64());
+                trace_load(layer, &loads, began);
             }
             self.publish_layer(layer + 1);
             if self.shared.mode() == Mode::Stopped {
@@ -168,7 +167,7 @@ impl<B: Backend> Runner<B> {
     }
 
     fn publish_layer(&self, finished: usize) {
-        let (pinned_bytes, read_rate) = (self.streamer.pinned_bytes(), self.streamer.read_rate());
+        let (pinned_bytes, read_rate) = (self.streamer.resident_bytes(), self.streamer.read_rate());
         let mut gauges = self.shared.gauges.lock();
         (gauges.layer, gauges.last_layer) = (finished, Some(Instant::now()));
         (gauges.pinned_bytes, gauges.read_rate) = (pinned_bytes, read_rate);
@@ -209,7 +208,7 @@ impl<B: Backend> Runner<B> {
     ) -> Result<Vec<Option<Ending>>> {
         let mut rewound = requests.rewind_losses().unwrap_or_default().into_iter();
         let logits = self.model.logits(batch, memory.scratch.workspace()?)?;
-        tally.add(self.streamer.take_supply());
+        tally.add(self.streamer.take_stats());
         let device_time = self.model.backend().finish()?;
         self.shared.files.check_unchanged()?;
         self.shared.gauges.lock().fault = None;
@@ -290,11 +289,11 @@ fn batch_of<B: Backend>(running: &[Sequence<B>]) -> Batch {
 }
 
 impl Tally {
-    fn add(&mut self, supply: Supply) -> Supply {
-        self.bytes += supply.read_bytes;
-        self.expert_bytes += supply.expert_bytes;
-        self.stall += supply.stall;
-        supply
+    fn add(&mut self, loads: LoadStats) -> LoadStats {
+        self.bytes += loads.read_bytes;
+        self.expert_bytes += loads.expert_bytes;
+        self.stall += loads.stall;
+        loads
     }
 
     fn charge<B: Backend>(&self, sequence: &mut Sequence<B>) {
@@ -312,22 +311,22 @@ impl Tally {
 }
 
 /// A layer's reads run ahead of its compute, so their span is recorded afterwards, with its true times.
-fn trace_load(layer: usize, supply: &Supply, compute_began: Instant) {
-    let source = match (supply.read_bytes, supply.pinned_bytes) {
+fn trace_load(layer: usize, loads: &LoadStats, compute_began: Instant) {
+    let source = match (loads.read_bytes, loads.resident_bytes) {
         (0, _) => "pinned",
         (_, 0) => "read",
         _ => "mixed",
     };
-    let times = supply.reading.clone().unwrap_or(compute_began..compute_began);
+    let times = loads.reading.clone().unwrap_or(compute_began..compute_began);
     telemetry::record_span("layer.load", times, || {
         vec![
             ("layer", (layer as i64).into()),
             ("source", source.into()),
-            ("bytes", ((supply.read_bytes + supply.pinned_bytes) as i64).into()),
-            ("bytes_read", (supply.read_bytes as i64).into()),
-            ("expert_bytes_read", (supply.expert_bytes as i64).into()),
-            ("wasted_bytes", (supply.wasted_bytes as i64).into()),
-            ("stall_seconds", supply.stall.as_secs_f64().into()),
+            ("bytes", ((loads.read_bytes + loads.resident_bytes) as i64).into()),
+            ("bytes_read", (loads.read_bytes as i64).into()),
+            ("expert_bytes_read", (loads.expert_bytes as i64).into()),
+            ("wasted_bytes", (loads.wasted_bytes as i64).into()),
+            ("stall_seconds", loads.stall.as_secs_f64().into()),
         ]
     });
 }

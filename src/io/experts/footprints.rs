@@ -4,7 +4,7 @@ use crate::ReadPlan;
 use queuellm_base::memory::Region;
 
 /// Buffers that the budget always has: one being computed and two being read.
-const FIRM_BUFFERS: u64 = 3;
+const RESERVED_BUFFERS: u64 = 3;
 
 /// A buffer, with the cache's record of it.
 pub fn footprint(buffer_len: usize) -> u64 {
@@ -16,7 +16,7 @@ pub fn footprint(buffer_len: usize) -> u64 {
 pub struct Footprints {
     largest: u64,
     /// Of the buffers that need no spare memory.
-    pub firm: u64,
+    pub reserved: u64,
     /// Of every expert.
     pub total: u64,
 }
@@ -26,7 +26,7 @@ impl Footprints {
         let bands = plan.bands[plan.first_expert_band()..].iter();
         let each = bands.map(|band| footprint(band.buffer_len()));
         let largest = each.clone().max().unwrap_or(0);
-        Self { largest, firm: FIRM_BUFFERS * largest, total: each.sum() }
+        Self { largest, reserved: RESERVED_BUFFERS * largest, total: each.sum() }
     }
 
     /// How many buffers for reads under way take the memory that the dense ring does.
@@ -41,6 +41,6 @@ impl Footprints {
 
     /// The spare memory in which so many buffers are sure to fit.
     pub fn spare_for(self, buffers: usize) -> u64 {
-        (buffers as u64 * self.largest).saturating_sub(self.firm)
+        (buffers as u64 * self.largest).saturating_sub(self.reserved)
     }
 }

@@ -3,16 +3,17 @@
 use super::{Demand, ExpertTraffic};
 use crate::ReadPlan;
 
-/// A share is an average over about this many rows: a topic's length, and many times the noise.
+/// A share is an average over about this many rows: enough to smooth out chance, and few
+/// enough to follow a change of topic.
 const MEMORY_ROWS: f32 = 256.0;
 /// The first guess, that all experts are alike, weighs as much as this many rows.
 const PRIOR_ROWS: f32 = 16.0;
 /// Misses are averaged over about this many passes.
 const MEMORY_PASSES: f64 = 8.0;
 
-struct Mixture {
+struct LayerPopularity {
     /// The share of rows that choose each expert. Counts would favour the layer that was counted
-    /// last, and so evict what a wide pass is about to need.
+    /// last, and so evict what a pass of many rows is about to need.
     shares: Vec<f32>,
     rows: f32,
     /// Every expert's share if routing were even.
@@ -21,16 +22,16 @@ struct Mixture {
 }
 
 pub struct Popularity {
-    mixtures: Vec<Mixture>,
-    /// The bytes that a row has lately missed, and would have missed with even routing. Shares
-    /// would understate them, since the cache keeps whatever luck has made look popular.
+    mixtures: Vec<LayerPopularity>,
+    /// The bytes that a row has lately missed, and would have missed with even routing. An
+    /// estimate from the shares would be too low, since the cache holds experts that were popular by chance.
     missed: (f64, f64),
     routed_share: f64,
 }
 
 impl Popularity {
     pub fn new(plan: &ReadPlan) -> Self {
-        let mixtures = plan.mixtures.iter().map(|mixture| Mixture {
+        let mixtures = plan.mixtures.iter().map(|mixture| LayerPopularity {
             shares: vec![mixture.even_share() as f32; mixture.experts.len()],
             rows: PRIOR_ROWS,
             even: mixture.even_share(),
@@ -64,9 +65,9 @@ impl Popularity {
         self.missed = (fade * self.missed.0 + missed_bytes, fade * self.missed.1 + even_bytes);
 
         let total = mixture.rows + rows as f32;
-        let kept = mixture.rows / total;
+        let old_weight = mixture.rows / total;
         // The floor keeps the shares of experts that nothing chooses from going subnormal.
-        mixture.shares.iter_mut().for_each(|share| *share = (*share * kept).max(1e-9));
+        mixture.shares.iter_mut().for_each(|share| *share = (*share * old_weight).max(1e-9));
         demands
             .iter()
             .for_each(|demand| mixture.shares[demand.expert] += demand.rows as f32 / total);

@@ -59,10 +59,10 @@ impl Rig {
     /// Starts every read that may start.
     fn start(&mut self) {
         let (cache, spare) = (&mut self.cache, self.spare);
-        while let Some(order) = cache.next_demanded(spare).or_else(|| cache.next_guessed(spare)) {
-            self.allocations += usize::from(order.buffer.is_none());
-            self.reading.push(order.band - DENSE_BANDS);
-            self.reads.push(order.band - DENSE_BANDS);
+        while let Some(read) = cache.next_requested(spare).or_else(|| cache.next_predicted(spare)) {
+            self.allocations += usize::from(read.buffer.is_none());
+            self.reading.push(read.band - DENSE_BANDS);
+            self.reads.push(read.band - DENSE_BANDS);
         }
     }
 
@@ -104,7 +104,7 @@ impl Rig {
 
 #[test]
 fn the_floor_ignores_the_number_of_experts() {
-    let floors = [4, 256].map(|experts| Footprints::of(&plan(1, experts)).firm);
+    let floors = [4, 256].map(|experts| Footprints::of(&plan(1, experts)).reserved);
     assert!(floors[0] == floors[1] && floors[0] < 4 * EXPERT);
 }
 
@@ -123,7 +123,7 @@ fn each_chosen_expert_is_read_once_in_three_buffers() {
     let mut rig = Rig::new(1, 0);
     assert_eq!(rig.layer(0, &[1, 4, 5, 8, 9, 12, 15]), [1, 4, 5, 8, 9, 12, 15]);
     assert_eq!(rig.allocations, 3);
-    assert_eq!(rig.cache.take_supply().read_bytes, 7 * EXPERT);
+    assert_eq!(rig.cache.take_stats().read_bytes, 7 * EXPERT);
 }
 
 #[test]
@@ -163,12 +163,12 @@ fn guesses_wait_for_demands_and_wrong_ones_are_counted() {
     assert_eq!(std::mem::take(&mut rig.reads), [25, 16, 20], "half a window of guesses");
     [25, 16].into_iter().for_each(|band| rig.finish(band, Ok(band)));
     (2..4).for_each(|expert| rig.compute(0, expert));
-    assert_eq!(rig.cache.take_supply().read_bytes, 2 * EXPERT);
+    assert_eq!(rig.cache.take_stats().read_bytes, 2 * EXPERT);
 
     assert_eq!(rig.layer(1, &[5, 9]), [21]);
     rig.settle();
-    let supply = rig.cache.take_supply();
-    assert_eq!([supply.read_bytes, supply.wasted_bytes], [4 * EXPERT, 2 * EXPERT]);
+    let stats = rig.cache.take_stats();
+    assert_eq!([stats.read_bytes, stats.wasted_bytes], [4 * EXPERT, 2 * EXPERT]);
 }
 
 #[test]
@@ -193,7 +193,7 @@ fn a_forecast_pins_the_dense_before_it_caches_experts() {
     assert_eq!(forecast(0).pass_bytes(500), dense + 29 * EXPERT);
     let resident = DENSE_BANDS as u64 * queuellm_base::memory::Region::footprint(EXPERT as usize);
     assert_eq!(
-        [forecast(resident).pinned_bytes, forecast(resident).expert_cache_bytes],
+        [forecast(resident).resident_bytes, forecast(resident).expert_cache_bytes],
         [resident, 0]
     );
     assert_eq!(forecast(resident + EXPERT).expert_cache_bytes, EXPERT);
@@ -228,7 +228,7 @@ proptest! {
             }
             for &expert in chosen.iter().take(cancelled_at) {
                 rig.compute(step % 2, expert);
-                prop_assert!(rig.cache.held_bytes() <= footprints.firm + rig.spare);
+                prop_assert!(rig.cache.held_bytes() <= footprints.reserved + rig.spare);
             }
             if cancelled_at < chosen.len() {
                 rig.cache.cancel();
@@ -237,7 +237,7 @@ proptest! {
         rig.cache.cancel();
         rig.settle();
         let read: usize = rig.reads.iter().map(|&band| rig.plan.bands[DENSE_BANDS + band].bytes()).sum();
-        prop_assert_eq!(rig.cache.take_supply().read_bytes, read as u64);
+        prop_assert_eq!(rig.cache.take_stats().read_bytes, read as u64);
         prop_assert!(rig.reading.is_empty() && rig.cache.shrink_to(0));
     }
 }

@@ -3,7 +3,7 @@
 //! A free reader takes an expert that a router has asked for, or else the next dense band, or else
 //! an expert that is only expected.
 
-mod tier;
+mod device_tier;
 
 use std::ops::{DerefMut, Range};
 use std::sync::{Arc, OnceLock};
@@ -11,14 +11,14 @@ use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::division::{Division, Shares};
 use super::experts::{Demand, ExpertCache, ExpertTraffic, Footprints};
-use super::supply::RateMeter;
-use super::weight_cache::{FIRM_RING, Order, Slot, WeightCache, ring_limit};
-use super::{Allocator, BandSource, DeviceMemory, ReadPlan, Supply, WeightFiles};
+use super::memory_split::{MemorySplit, Shares};
+use super::stats::RateMeter;
+use super::weight_cache::{BandRead, RESERVED_RING, Slot, WeightCache, ring_limit};
+use super::{Allocator, BandSource, DeviceMemory, LoadStats, ReadPlan, WeightFiles};
+use device_tier::DeviceTier;
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::{Ledger, Region, SpareUser};
-use tier::Tier;
 
 const READERS: usize = 4;
 /// The bands of experts are often small, and it takes more of them to keep a disk busy.
@@ -40,17 +40,17 @@ pub struct StreamerSettings<Buffer> {
 
 pub struct Streamer<Buffer> {
     plan: Arc<ReadPlan>,
-    division: Division,
+    split: MemorySplit,
     files: Arc<WeightFiles>,
     ledger: Arc<Ledger>,
     allocator: Allocator<Buffer>,
     state: Mutex<State<Buffer>>,
     /// Set if a device has memory of its own.
-    tier: OnceLock<Arc<Tier<Buffer>>>,
+    tier: OnceLock<Arc<DeviceTier<Buffer>>>,
     /// Readers wait here for something to read.
     wanted: Condvar,
     /// Others wait here for a read to end, or for compute to let go of a band.
-    settled: Condvar,
+    progress: Condvar,
 }
 
 type Guard<'a, Buffer> = MutexGuard<'a, State<Buffer>>;
@@ -59,7 +59,7 @@ type Visit<'a, Buffer> = dyn FnMut(&Buffer, usize) -> Result<()> + 'a;
 struct State<Buffer> {
     weight_cache: WeightCache<Buffer>,
     experts: ExpertCache<Buffer>,
-    supply: Supply,
+    stats: LoadStats,
     meter: RateMeter,
     /// The reads under way, and their bytes.
     reads: usize,
@@ -69,10 +69,10 @@ struct State<Buffer> {
 
 impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     /// The memory to reserve for a streamer. Anything more, it borrows from what is spare.
-    pub fn firm_bytes(plan: &ReadPlan) -> u64 {
+    pub fn reserved_bytes(plan: &ReadPlan) -> u64 {
         let bookkeeping = 240 * plan.bands.len() + readers(plan) * READER_STACK;
-        FIRM_RING as u64 * Region::footprint(plan.buffer_len())
-            + Footprints::of(plan).firm
+        RESERVED_RING as u64 * Region::footprint(plan.buffer_len())
+            + Footprints::of(plan).reserved
             + bookkeeping as u64
     }
 
@@ -85,11 +85,11 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     ) -> Result<Arc<Self>> {
         let (ring, plan) = (ring_limit(&plan, settings.read_ahead), Arc::new(plan));
         let window = Footprints::of(&plan).window(&plan, ring);
-        let division = Division::new(&plan, ring);
+        let split = MemorySplit::new(&plan, ring);
         let state = State {
             weight_cache: WeightCache::new(&plan, ring),
             experts: ExpertCache::new(Arc::clone(&plan), window),
-            supply: Supply::default(),
+            stats: LoadStats::default(),
             meter: RateMeter::default(),
             reads: 0,
             reading_bytes: 0,
@@ -97,14 +97,14 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         };
         let streamer = Arc::new(Self {
             plan,
-            division,
+            split,
             files,
             ledger,
             allocator: settings.allocator,
             state: Mutex::new(state),
             tier: OnceLock::new(),
             wanted: Condvar::new(),
-            settled: Condvar::new(),
+            progress: Condvar::new(),
         });
         streamer.ledger.lend_spare_to(Arc::downgrade(&streamer) as _);
         if let Some(device) = settings.device {
@@ -124,7 +124,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     pub fn close(&self) {
         self.state.lock().closed = true;
         self.wanted.notify_all();
-        self.settled.notify_all();
+        self.progress.notify_all();
     }
 
     /// Points read-ahead at the start of a pass, after one that ended early or skipped the head.
@@ -135,17 +135,17 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         self.wanted.notify_all();
     }
 
-    /// What it took to supply the bands used since the last call.
-    pub fn take_supply(&self) -> Supply {
+    /// What it took to load the bands used since the last call.
+    pub fn take_stats(&self) -> LoadStats {
         let mut state = self.state.lock();
-        std::mem::take(&mut state.supply).join(state.experts.take_supply())
+        std::mem::take(&mut state.stats).join(state.experts.take_stats())
     }
 
     /// Resident weights, and the experts that are in memory.
-    pub fn pinned_bytes(&self) -> u64 {
+    pub fn resident_bytes(&self) -> u64 {
         let on_device = self.device_bytes();
         let state = self.state.lock();
-        state.weight_cache.pinned_bytes() + state.experts.held_bytes() + on_device
+        state.weight_cache.resident_bytes() + state.experts.held_bytes() + on_device
     }
 
     /// Bytes a second while reads were under way. Zero before the first has ended.
@@ -160,7 +160,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     fn read_until_closed(&self) {
         let mut state = self.state.lock();
         while !state.closed {
-            let Some(order) = self.next_order(&mut state) else {
+            let Some(order) = self.next_read(&mut state) else {
                 self.wanted.wait(&mut state);
                 continue;
             };
@@ -179,26 +179,28 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
                 state.experts.finish(band, outcome, reading);
             } else {
                 state.weight_cache.slots[band] = match outcome {
-                    Ok(buffer) => Slot::Ready { buffer: Arc::new(buffer), fresh: Some(reading) },
+                    Ok(buffer) => {
+                        Slot::Ready { buffer: Arc::new(buffer), unused_read: Some(reading) }
+                    }
                     Err(error) => Slot::Failed(error),
                 };
             }
-            self.settled.notify_all();
+            self.progress.notify_all();
         }
     }
 
-    fn next_order(&self, state: &mut State<Buffer>) -> Option<Order<Buffer>> {
+    fn next_read(&self, state: &mut State<Buffer>) -> Option<BandRead<Buffer>> {
         let is_full = state.reads >= 2 && state.reading_bytes >= QUEUE_BYTES;
         if is_full && !self.plan.mixtures.is_empty() {
             return None;
         }
         let Shares { dense, experts } = self.shares(state);
-        let demanded = state.experts.next_demanded(experts);
-        let needed = demanded.or_else(|| state.weight_cache.next_order(dense));
-        needed.or_else(|| state.experts.next_guessed(experts))
+        let demanded = state.experts.next_requested(experts);
+        let needed = demanded.or_else(|| state.weight_cache.next_read(dense));
+        needed.or_else(|| state.experts.next_predicted(experts))
     }
 
-    fn read(&self, order: Order<Buffer>) -> Result<Buffer> {
+    fn read(&self, order: BandRead<Buffer>) -> Result<Buffer> {
         let mut buffer = order.buffer.map_or_else(|| (self.allocator)(order.buffer_len), Ok)?;
         self.files.read_band(self.plan.bands[order.band], &mut buffer, false)?;
         Ok(buffer)
@@ -210,8 +212,8 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
             return Err(failed!("the engine was stopped"));
         }
         let since = Instant::now();
-        self.settled.wait(state);
-        state.supply.stall += since.elapsed();
+        self.progress.wait(state);
+        state.stats.stall += since.elapsed();
         Ok(())
     }
 
@@ -252,7 +254,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         if state.experts.has_reads() {
             self.wanted.notify_one();
         }
-        self.settled.notify_all();
+        self.progress.notify_all();
         outcome
     }
 
@@ -262,10 +264,10 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         // A failure found waiting may be hours old, so the band gets one more try.
         let mut retried = false;
         loop {
-            let State { weight_cache, supply, .. } = &mut *guard;
+            let State { weight_cache, stats, .. } = &mut *guard;
             match &mut weight_cache.slots[band] {
-                Slot::Ready { buffer, fresh } => {
-                    supply.count(self.plan.bands[band].bytes(), fresh.take());
+                Slot::Ready { buffer, unused_read } => {
+                    stats.count(self.plan.bands[band].bytes(), unused_read.take());
                     weight_cache.in_use = true;
                     return Ok(Arc::clone(buffer));
                 }
@@ -290,7 +292,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         if state.weight_cache.has_absent() {
             self.wanted.notify_one();
         }
-        self.settled.notify_all();
+        self.progress.notify_all();
     }
 }
 
@@ -313,24 +315,24 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
         let part = whole.locate(bytes);
         let started = Instant::now();
         self.files.read_now(part, visit)?;
-        let supply = &mut self.state.lock().supply;
-        supply.stall += started.elapsed();
-        supply.count(part.buffer_len(), Some(started..Instant::now()));
+        let stats = &mut self.state.lock().stats;
+        stats.stall += started.elapsed();
+        stats.count(part.buffer_len(), Some(started..Instant::now()));
         Ok(())
     }
 
-    fn glance(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<bool> {
+    fn visit_if_loaded(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<bool> {
         if let Some((buffer, start)) = self.on_device(band) {
             return visit(&buffer, start).map(|()| true);
         }
         let mut state = self.state.lock();
         let Slot::Ready { buffer, .. } = &state.weight_cache.slots[band] else { return Ok(false) };
         let (buffer, start) = (Arc::clone(buffer), self.plan.bands[band].start());
-        state.weight_cache.glanced = Some(band);
+        state.weight_cache.used_out_of_turn = Some(band);
         let outcome = MutexGuard::unlocked(&mut state, || visit(&buffer, start));
         drop(buffer);
-        state.weight_cache.glanced = None;
-        self.settled.notify_all();
+        state.weight_cache.used_out_of_turn = None;
+        self.progress.notify_all();
         outcome.map(|()| true)
     }
 
@@ -361,7 +363,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
 
 impl<Buffer> Streamer<Buffer> {
     fn shares(&self, state: &State<Buffer>) -> Shares {
-        self.division.relieved(state.weight_cache.relief_bytes).of(self.ledger.spare())
+        self.split.without_offloaded(state.weight_cache.offloaded_bytes).of(self.ledger.spare())
     }
 }
 
@@ -377,7 +379,7 @@ impl<Buffer: Send + Sync> SpareUser for Streamer<Buffer> {
             if fit == [true; 2] || state.closed {
                 break;
             }
-            self.settled.wait(&mut state);
+            self.progress.wait(&mut state);
         }
         // Compute may be waiting for a band that was just evicted.
         self.wanted.notify_one();

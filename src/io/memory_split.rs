@@ -1,7 +1,8 @@
 //! How spare memory is shared between the dense weights and the experts, and what a pass then reads.
 //!
-//! The dense weights are all but the routed experts. Each pass reads all of them and only some of
-//! them, so they become resident first. Before that, the experts get enough buffers to keep the disk busy.
+//! The dense weights are all but the routed experts. A pass needs all of the dense weights and only some
+//! of the experts, so the dense weights become resident first. Before that, the experts get enough
+//! buffers to keep the disk busy.
 
 use super::ReadPlan;
 use super::experts::Footprints;
@@ -10,7 +11,7 @@ use queuellm_base::memory::Region;
 
 /// The spare memory that each use could take.
 #[derive(Clone, Copy)]
-pub struct Division {
+pub struct MemorySplit {
     expert_window: u64,
     ring: u64,
     resident: u64,
@@ -23,7 +24,7 @@ pub struct Shares {
     pub experts: u64,
 }
 
-impl Division {
+impl MemorySplit {
     pub fn new(plan: &ReadPlan, ring_limit: usize) -> Self {
         let experts = Footprints::of(plan);
         let cycle = plan.bands[..plan.cycle].iter();
@@ -31,12 +32,12 @@ impl Division {
             expert_window: experts.spare_for(experts.window(plan, ring_limit)),
             ring: extra_ring_bytes(plan, ring_limit),
             resident: cycle.map(|band| Region::footprint(band.buffer_len())).sum(),
-            experts: experts.total.saturating_sub(experts.firm),
+            experts: experts.total.saturating_sub(experts.reserved),
         }
     }
 
-    /// With so much of the dense weights held by a device.
-    pub fn relieved(self, bytes: u64) -> Self {
+    /// The split when a device holds `bytes` of the dense weights.
+    pub fn without_offloaded(self, bytes: u64) -> Self {
         Self { resident: self.resident.saturating_sub(bytes), ..self }
     }
 
@@ -53,7 +54,7 @@ impl Division {
 pub struct Forecast<'a> {
     plan: &'a ReadPlan,
     pub read_ahead_bytes: u64,
-    pub pinned_bytes: u64,
+    pub resident_bytes: u64,
     pub expert_cache_bytes: u64,
     /// The share of the dense weights, and of the experts, that is not in memory.
     absent: [f64; 2],
@@ -61,15 +62,15 @@ pub struct Forecast<'a> {
 
 impl<'a> Forecast<'a> {
     pub fn new(plan: &'a ReadPlan, spare: u64, read_ahead: Option<u64>) -> Self {
-        let Footprints { firm, total, .. } = Footprints::of(plan);
-        let division = Division::new(plan, ring_limit(plan, read_ahead));
-        let Shares { dense, experts } = division.of(spare);
-        let read_ahead_bytes = dense.min(division.ring);
+        let Footprints { reserved, total, .. } = Footprints::of(plan);
+        let split = MemorySplit::new(plan, ring_limit(plan, read_ahead));
+        let Shares { dense, experts } = split.of(spare);
+        let read_ahead_bytes = dense.min(split.ring);
         let tables = plan.bytes_of(plan.cycle..plan.first_expert_band());
-        let pinned_bytes = (dense - read_ahead_bytes).min(division.resident + tables);
+        let resident_bytes = (dense - read_ahead_bytes).min(split.resident + tables);
         let absent = |held: u64, all: u64| all.saturating_sub(held) as f64 / all.max(1) as f64;
-        let absent = [absent(pinned_bytes, division.resident), absent(experts + firm, total)];
-        Self { plan, read_ahead_bytes, pinned_bytes, expert_cache_bytes: experts, absent }
+        let absent = [absent(resident_bytes, split.resident), absent(experts + reserved, total)];
+        Self { plan, read_ahead_bytes, resident_bytes, expert_cache_bytes: experts, absent }
     }
 
     /// The bytes that a pass reads: the streamed dense weights, and each uncached expert that a row chooses.

@@ -16,20 +16,20 @@ use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::{Ledger, MIB};
 use queuellm_formats::{Tensor, WeightType};
 
-/// More bands than any disk reads in a moment.
+/// More bands than any disk reads during a measurement.
 const MOST_BANDS: usize = 1 << 14;
 /// With so few, most would stay in the ring and not be read again.
 const FEW_BANDS: usize = 32;
-const STAND_IN_BYTES: u64 = 256 * MIB;
+const SCRATCH_FILE_BYTES: u64 = 256 * MIB;
 
-pub struct Gauge {
+pub struct DiskBenchmark {
     files: Arc<WeightFiles>,
     plan: ReadPlan,
     pub mode: &'static str,
-    _stand_in: Option<NamedTempFile>,
+    _scratch_file: Option<NamedTempFile>,
 }
 
-impl Gauge {
+impl DiskBenchmark {
     /// A model with experts is measured on those, out of order, since that is most of what it reads.
     pub fn of(paths: &[PathBuf], model: &ReadPlan, io: IoChoice) -> Result<Self> {
         let mut experts: Vec<_> =
@@ -41,13 +41,13 @@ impl Gauge {
         plan.bands.extend(runs.flatten().take(MOST_BANDS).map(|band| model.bands[band]));
         plan.cycle = plan.bands.len();
         let files = Arc::new(WeightFiles::open(paths, io, None)?);
-        Ok(Self { mode: files.mode(), files, plan, _stand_in: None })
+        Ok(Self { mode: files.mode(), files, plan, _scratch_file: None })
     }
 
-    /// For a model that `folder` does not hold yet, on a file that is written to stand for it.
-    pub fn beside(folder: &Path, model: &ReadPlan, io: IoChoice) -> Result<Self> {
+    /// For a model that is not downloaded yet: measures the disk of `folder` on a file of noise.
+    pub fn on_scratch_file(folder: &Path, model: &ReadPlan, io: IoChoice) -> Result<Self> {
         let folder = folder.ancestors().find(|folder| folder.is_dir()).unwrap_or(folder);
-        let rows = model.total_bytes().min(STAND_IN_BYTES).div_ceil(MIB) as usize;
+        let rows = model.total_bytes().min(SCRATCH_FILE_BYTES).div_ceil(MIB) as usize;
         let file = write_noise(folder, rows).map_err(|cause| {
             failed!("cannot write a file in {folder:?} to measure its disk: {cause}; HF_HOME moves the cache")
         })?;
@@ -60,12 +60,12 @@ impl Gauge {
             cols,
             factors: Default::default(),
         });
-        let gauge = Self::of(&[file.path().to_owned()], &plan, io)?;
-        Ok(Self { _stand_in: Some(file), ..gauge })
+        let benchmark = Self::of(&[file.path().to_owned()], &plan, io)?;
+        Ok(Self { _scratch_file: Some(file), ..benchmark })
     }
 
     /// Whether there is so little to read that it is read just once, however long the work takes.
-    pub fn is_brief(&self) -> bool {
+    pub fn is_small(&self) -> bool {
         self.plan.cycle <= FEW_BANDS
     }
 
@@ -83,7 +83,7 @@ impl Gauge {
         let settings = StreamerSettings { read_ahead, ..settings };
         let streamer = Streamer::start(plan.clone(), Arc::clone(&self.files), ledger, settings)?;
         let read = || {
-            let goes_on = |&turn: &usize| match self.is_brief() {
+            let goes_on = |&turn: &usize| match self.is_small() {
                 true => turn < plan.cycle,
                 false => turn == 0 || !done.load(Relaxed),
             };

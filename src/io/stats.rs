@@ -6,25 +6,25 @@ use std::time::{Duration, Instant};
 /// The read rate is averaged over about this much time spent reading.
 const RATE_WINDOW: Duration = Duration::from_secs(4);
 
-/// What it took to supply some bands.
+/// What it took to load some bands.
 #[derive(Debug, Clone, Default)]
-pub struct Supply {
+pub struct LoadStats {
     pub read_bytes: u64,
     /// The part of `read_bytes` that was routed experts, and the part of that which went unused.
     pub expert_bytes: u64,
     pub wasted_bytes: u64,
     /// Bytes that were in memory from an earlier pass.
-    pub pinned_bytes: u64,
+    pub resident_bytes: u64,
     /// Time that compute waited.
     pub stall: Duration,
     /// From the start of the first read to the end of the last.
     pub reading: Option<Range<Instant>>,
 }
 
-impl Supply {
+impl LoadStats {
     /// Counts bytes that were read at that time, or else were in memory.
     pub(crate) fn count(&mut self, bytes: usize, read: Option<Range<Instant>>) {
-        let sum = if read.is_some() { &mut self.read_bytes } else { &mut self.pinned_bytes };
+        let sum = if read.is_some() { &mut self.read_bytes } else { &mut self.resident_bytes };
         *sum += bytes as u64;
         self.cover(read);
     }
@@ -33,7 +33,7 @@ impl Supply {
         self.read_bytes += other.read_bytes;
         self.expert_bytes += other.expert_bytes;
         self.wasted_bytes += other.wasted_bytes;
-        self.pinned_bytes += other.pinned_bytes;
+        self.resident_bytes += other.resident_bytes;
         self.stall += other.stall;
         self.cover(other.reading);
         self

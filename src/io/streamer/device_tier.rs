@@ -14,7 +14,7 @@ use queuellm_base::error::Result;
 use queuellm_base::memory::SpareUser;
 
 /// Only the thread that computes uses it. Its lock comes before the streamer's.
-pub struct Tier<Buffer> {
+pub struct DeviceTier<Buffer> {
     resident: Mutex<DeviceWeights<Buffer>>,
     streamer: Weak<Streamer<Buffer>>,
 }
@@ -23,8 +23,9 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     pub(super) fn add_tier(self: &Arc<Self>, memory: DeviceMemory<Buffer>) {
         let ledger = Arc::clone(&memory.ledger);
         let resident = Mutex::new(DeviceWeights::new(&self.plan, memory));
-        let tier =
-            self.tier.get_or_init(|| Arc::new(Tier { resident, streamer: Arc::downgrade(self) }));
+        let tier = self
+            .tier
+            .get_or_init(|| Arc::new(DeviceTier { resident, streamer: Arc::downgrade(self) }));
         ledger.lend_spare_to(Arc::downgrade(tier) as _);
         tier.fit_spare();
     }
@@ -38,7 +39,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     pub fn host_cycle_bytes(&self) -> u64 {
         // Nothing tells the tier when the device's spare memory grows.
         self.tier.get().iter().for_each(|tier| tier.fit_spare());
-        self.plan.cycle_bytes().saturating_sub(self.state.lock().weight_cache.relief_bytes)
+        self.plan.cycle_bytes().saturating_sub(self.state.lock().weight_cache.offloaded_bytes)
     }
 
     pub(super) fn on_device(&self, band: usize) -> Option<(Arc<Buffer>, usize)> {
@@ -47,31 +48,31 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
 
     pub(super) fn visit_through(
         &self,
-        tier: &Tier<Buffer>,
+        tier: &DeviceTier<Buffer>,
         band: usize,
         visit: &mut Visit<'_, Buffer>,
     ) -> Result<()> {
         if let Some((buffer, start)) = self.on_device(band) {
-            self.state.lock().supply.count(self.plan.bands[band].bytes(), None);
+            self.state.lock().stats.count(self.plan.bands[band].bytes(), None);
             return visit(&buffer, start);
         }
-        let mut on_device = None;
+        let mut copied = None;
         self.visit_on_host(band, &mut |buffer, start| {
             let mut resident = tier.resident.lock();
             if resident.offer(&self.plan, band, buffer, start)? {
-                on_device = resident.get(band);
+                copied = resident.get(band);
                 return Ok(());
             }
             drop(resident);
             visit(buffer, start)
         })?;
-        let Some((buffer, start)) = on_device else { return Ok(()) };
+        let Some((buffer, start)) = copied else { return Ok(()) };
         // Before the visit, whose allocations may evict the band again.
         let mut state = self.state.lock();
         if band >= self.plan.first_expert_band() {
-            state.experts.send_away(band)
+            state.experts.move_to_device(band)
         } else {
-            state.weight_cache.send_away(band)
+            state.weight_cache.move_to_device(band)
         }
         drop(state);
         self.wanted.notify_one();
@@ -79,20 +80,21 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     }
 }
 
-impl<Buffer: Send + Sync> SpareUser for Tier<Buffer> {
+impl<Buffer: Send + Sync> SpareUser for DeviceTier<Buffer> {
     fn fit_spare(&self) {
         let Some(streamer) = self.streamer.upgrade() else { return };
         let mut resident = self.resident.lock();
         while let Some(band) = resident.evict_one(&streamer.plan) {
             let mut state = streamer.state.lock();
             match band < streamer.plan.cycle {
-                true => state.weight_cache.take_back(band),
-                false => state.experts.take_back(band),
+                true => state.weight_cache.return_from_device(band),
+                false => state.experts.return_from_device(band),
             }
             streamer.wanted.notify_one();
         }
-        let relief = resident.relief_bytes();
-        if std::mem::replace(&mut streamer.state.lock().weight_cache.relief_bytes, relief) != relief
+        let offloaded = resident.offloaded_bytes();
+        if std::mem::replace(&mut streamer.state.lock().weight_cache.offloaded_bytes, offloaded)
+            != offloaded
         {
             streamer.wanted.notify_one();
         }
