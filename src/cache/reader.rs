@@ -1,18 +1,18 @@
-//! Threads that fetch saved pages ahead of attention, and check them.
+//! Reads saved pages ahead of attention, through their disk's queue, and checks them.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, sync_channel};
 
 use super::KvLayout;
 use super::file::{Place, checksum};
 use queuellm_backend::Backend;
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::Region;
-use queuellm_io::WeightFiles;
+use queuellm_io::{Priority, READER_STACK_BYTES, ReadRequest, ReaderThreads, WeightFiles};
 
-/// Each is a thread with a buffer. They take the reads in turn.
-pub const LANES: usize = 4;
-const STACK_BYTES: usize = 128 << 10;
+/// The most reads that are queued, under way or waiting to be used.
+const BUFFERS: usize = 4;
 
 /// Pages of one shard, each with its position in the buffer, ascending.
 pub type Shard = Arc<[(usize, Place)]>;
@@ -23,69 +23,53 @@ pub struct Fetched<Buffer> {
     pub damaged: Vec<usize>,
 }
 
-struct Lane<Buffer> {
-    orders: Sender<(Buffer, Shard, usize, usize)>,
-    fetched: Receiver<Fetched<Buffer>>,
-}
-
-/// Its threads end when it is dropped.
+/// Reads are received in the order in which they were made.
 pub struct Reader<B: Backend> {
-    lanes: Vec<Lane<B::Buffer>>,
+    files: Arc<WeightFiles>,
+    pending: VecDeque<Receiver<Fetched<B::Buffer>>>,
     spare: Vec<B::Buffer>,
-    ordered: usize,
-    received: usize,
+    _threads: ReaderThreads,
 }
 
 pub fn memory_bytes(layout: &KvLayout) -> u64 {
-    LANES as u64 * Region::footprint(layout.shard_bytes() + STACK_BYTES)
+    BUFFERS as u64 * Region::footprint(layout.shard_bytes() + READER_STACK_BYTES)
 }
 
 impl<B: Backend> Reader<B> {
-    /// Reads count against the cap of `meter`, and in its total.
-    pub fn start(backend: &B, layout: &KvLayout, meter: &Arc<WeightFiles>) -> Result<Self> {
-        let mut reader = Self { lanes: Vec::new(), spare: Vec::new(), ordered: 0, received: 0 };
-        for _ in 0..LANES {
-            let ((orders, inbox), (outbox, fetched)) = (channel(), channel());
-            let meter = Arc::clone(meter);
-            let serve = move || {
-                for order in inbox {
-                    let (mut buffer, shard, layer, page_bytes): (B::Buffer, Shard, usize, usize) =
-                        order;
-                    let damaged = fetch(&meter, page_bytes, &shard, layer, &mut buffer);
-                    drop(shard);
-                    let _ = outbox.send(Fetched { buffer, damaged });
-                }
-            };
-            let thread = std::thread::Builder::new().name("kv reader".into());
-            (thread.stack_size(STACK_BYTES).spawn(serve))
-                .map_err(|cause| failed!("cannot start a reader thread: {cause}"))?;
-            reader.lanes.push(Lane { orders, fetched });
-            let len = layout.shard_bytes();
-            reader.spare.push(backend.buffer_allocator()(len)?);
-        }
-        Ok(reader)
+    /// Reads share the queues of `files`, and count against its cap and in its total.
+    pub fn start(backend: &B, layout: &KvLayout, files: &Arc<WeightFiles>) -> Result<Self> {
+        let allocate = |_| backend.buffer_allocator()(layout.shard_bytes());
+        Ok(Self {
+            files: Arc::clone(files),
+            pending: VecDeque::new(),
+            spare: (0..BUFFERS).map(allocate).collect::<Result<_>>()?,
+            _threads: files.queues().add_threads(BUFFERS)?,
+        })
     }
 
     /// Starts a read. False if every buffer is in use.
     pub fn order(&mut self, shard: &Shard, layer: usize, page_bytes: usize) -> bool {
-        let Some(buffer) = self.spare.pop() else { return false };
-        // A lane that has died shows when its turn to deliver comes.
-        let _ = self.lanes[self.ordered % LANES].orders.send((
-            buffer,
-            Arc::clone(shard),
-            layer,
-            page_bytes,
-        ));
-        self.ordered += 1;
+        let Some(mut buffer) = self.spare.pop() else { return false };
+        let (files, shard) = (Arc::clone(&self.files), Arc::clone(shard));
+        let disk = shard.first().map(|(_, place)| place.file.file.disk()).unwrap_or_default();
+        let request = ReadRequest { disk, priority: Priority::Kv, bytes: shard.len() * page_bytes };
+        let read = move || {
+            let damaged = fetch(&files, page_bytes, &shard, layer, &mut buffer);
+            let fetched = Fetched { buffer, damaged };
+            if fetched.damaged.is_empty() { Ok(fetched) } else { Err(fetched) }
+        };
+        let (sender, receiver) = sync_channel(1);
+        self.pending.push_back(receiver);
+        self.files.queues().submit(request, read, move |(Ok(fetched) | Err(fetched)), _| {
+            let _ = sender.send(fetched);
+        });
         true
     }
 
     /// Waits for the oldest read.
     pub fn receive(&mut self) -> Result<Fetched<B::Buffer>> {
-        assert!(self.received < self.ordered, "a shard is ordered before it is awaited");
-        let lane = &self.lanes[self.received % LANES];
-        self.received += 1;
-        lane.fetched.recv().map_err(|_| failed!("a thread that reads the KV cache has died"))
+        let oldest = self.pending.pop_front().expect("a shard is ordered before it is awaited");
+        oldest.recv().map_err(|_| failed!("a thread that reads the KV cache has died"))
     }
 
     pub fn recycle(&mut self, buffer: B::Buffer) {
@@ -94,7 +78,7 @@ impl<B: Backend> Reader<B> {
 
     /// Waits for the reads that nobody wants any more.
     pub fn drain(&mut self) {
-        while self.received < self.ordered {
+        while !self.pending.is_empty() {
             let fetched = self.receive();
             self.spare.extend(fetched.map(|fetched| fetched.buffer));
         }
@@ -102,12 +86,12 @@ impl<B: Backend> Reader<B> {
 
     /// False if a failed pass lost a buffer.
     pub fn is_whole(&self) -> bool {
-        self.spare.len() == LANES
+        self.spare.len() == BUFFERS
     }
 }
 
 fn fetch(
-    meter: &WeightFiles,
+    files: &WeightFiles,
     page_bytes: usize,
     shard: &[(usize, Place)],
     layer: usize,
@@ -118,7 +102,7 @@ fn fetch(
         let (first, place) = &run[0];
         let bytes = &mut buffer[first * page_bytes..][..run.len() * page_bytes];
         let read =
-            meter.metered(bytes.len(), false, || place.file.read(place.offset_of(layer), bytes));
+            files.metered(bytes.len(), false, || place.file.read(place.offset_of(layer), bytes));
         for ((position, place), page) in run.iter().zip(bytes.chunks_mut(page_bytes)) {
             if read.is_err() || checksum(page) != place.checksums[layer] {
                 page.fill(0);

@@ -26,6 +26,11 @@ impl Extents {
         })
     }
 
+    /// The file that has the codes.
+    pub fn file(self) -> usize {
+        self.0[0].file
+    }
+
     /// Where the codes begin in the buffer. This is the band's start.
     pub fn start(self) -> usize {
         self.0[0].start()

@@ -1,16 +1,17 @@
 //! Reads from a checkpoint's files that leave nothing in the page cache.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
-use super::Extents;
 use super::throttle::Throttle;
 use super::weight_file::WeightFile;
-use queuellm_base::disk::ALIGNMENT;
+use super::{DiskQueues, Extents};
+use queuellm_base::disk::{ALIGNMENT, DiskId};
 use queuellm_base::error::{Error, Result, failed};
 use queuellm_base::memory::Region;
 use queuellm_formats::Checkpoint;
@@ -58,6 +59,7 @@ struct Fault {
 
 pub struct WeightFiles {
     files: Vec<WeightFile>,
+    queues: Arc<DiskQueues>,
     throttle: Option<Throttle>,
     bytes_read: AtomicU64,
     fault: Mutex<Option<Fault>>,
@@ -69,6 +71,7 @@ impl WeightFiles {
     pub fn open(paths: &[PathBuf], io: IoChoice, max_rate: Option<u64>) -> Result<Self> {
         Ok(Self {
             files: paths.iter().map(|path| WeightFile::open(path, io)).collect::<Result<_>>()?,
+            queues: Arc::default(),
             throttle: max_rate.map(Throttle::new),
             bytes_read: AtomicU64::new(0),
             fault: Mutex::new(None),
@@ -94,6 +97,21 @@ impl WeightFiles {
 
     pub fn is_direct(&self) -> bool {
         self.files.iter().all(|file| file.is_direct)
+    }
+
+    /// The queues for these files, and for the other files that are read beside them.
+    pub fn queues(&self) -> &Arc<DiskQueues> {
+        &self.queues
+    }
+
+    pub fn disk_of(&self, band: Extents) -> DiskId {
+        self.files[band.file()].disk
+    }
+
+    /// The measured bytes a second of the slowest disk that holds a file. Zero before any read has ended.
+    pub fn read_rate(&self) -> f64 {
+        let rates = self.files.iter().filter_map(|file| self.queues.read_rate(file.disk));
+        rates.reduce(f64::min).unwrap_or(0.0)
     }
 
     pub fn bytes_read(&self) -> u64 {
@@ -141,7 +159,7 @@ impl WeightFiles {
         }
     }
 
-    /// Reads an extent ahead of any read-ahead, into a buffer of its own.
+    /// Reads an extent into a buffer of its own, on this thread and so ahead of all that is queued.
     pub fn read_now<T>(&self, extent: Extent, visit: impl FnOnce(&[u8]) -> T) -> Result<T> {
         let mut buffer = Region::new(extent.buffer_len())?;
         self.read(extent, &mut buffer, true)?;

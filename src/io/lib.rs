@@ -1,4 +1,5 @@
-//! Weights as bands of bytes: where they lie, how they are read, and which of them stay in memory.
+//! The disks' queues, and weights as bands of bytes: where they lie, how they are read, and which of
+//! them stay in memory.
 
 mod benchmark;
 mod device;
@@ -7,6 +8,7 @@ mod extents;
 mod files;
 mod memory_split;
 mod plan;
+mod queue;
 mod resident;
 mod stats;
 mod streamer;
@@ -23,6 +25,7 @@ pub use extents::Extents;
 pub use files::{Extent, IoChoice, WeightFiles};
 pub use memory_split::Forecast;
 pub use plan::{Matrix, Mixture, ReadPlan};
+pub use queue::{DiskQueues, Priority, READER_STACK_BYTES, ReadRequest, ReaderThreads};
 pub use resident::Resident;
 pub use stats::LoadStats;
 pub use streamer::{Streamer, StreamerSettings};

@@ -57,7 +57,7 @@ impl RateMeter {
     pub fn record(&mut self, reading: &Range<Instant>, bytes: usize) {
         let from = self.counted_until.map_or(reading.start, |until| until.max(reading.start));
         self.busy += reading.end.saturating_duration_since(from);
-        self.counted_until = Some(reading.end);
+        self.counted_until = Some(from.max(reading.end));
         self.bytes += bytes as f64;
         if self.busy > RATE_WINDOW {
             self.busy /= 2;
@@ -65,7 +65,7 @@ impl RateMeter {
         }
     }
 
-    pub fn rate(&self) -> f64 {
-        if self.busy.is_zero() { 0.0 } else { self.bytes / self.busy.as_secs_f64() }
+    pub fn rate(&self) -> Option<f64> {
+        (!self.busy.is_zero()).then(|| self.bytes / self.busy.as_secs_f64())
     }
 }

@@ -206,11 +206,11 @@ impl<Buffer> WeightCache<Buffer> {
         }
     }
 
-    /// Stops reading an idle band that a device has taken. A ring buffer stays, to be refilled.
+    /// Stops reading a band that a device has taken. A ring buffer stays, to be refilled.
     pub fn move_to_device(&mut self, band: usize) {
         self.on_device.insert(band);
         self.absent.remove(&band);
-        if !self.ring.contains(&band) {
+        if !self.ring.contains(&band) && !matches!(self.slots[band], Slot::Reading) {
             self.evict(band);
         }
     }

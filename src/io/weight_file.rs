@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use twox_hash::XxHash3_64;
 
 use super::{Extent, IoChoice};
-use queuellm_base::disk::{self, ALIGNMENT, DiskFile, Stamp};
+use queuellm_base::disk::{self, ALIGNMENT, DiskFile, DiskId, Stamp};
 use queuellm_base::error::{Error, Result, bad_input};
 use queuellm_base::memory::Region;
 
@@ -22,6 +22,7 @@ pub struct WeightFile {
     pub path: PathBuf,
     pub stamp: Stamp,
     pub is_direct: bool,
+    pub disk: DiskId,
     sample: u64,
     /// Exchanged when the same file comes back under its name, as after a remount.
     open: Mutex<Arc<DiskFile>>,
@@ -63,8 +64,8 @@ impl WeightFile {
             read_pages(&file, Extent { file: 0, offset, len }, &mut page)?;
             sample = XxHash3_64::oneshot_with_seed(sample, &page[..len]);
         }
-        let open = Mutex::new(Arc::new(file));
-        Ok(Self { path: path.to_owned(), stamp, is_direct, sample, open })
+        let (disk, open) = (file.disk(), Mutex::new(Arc::new(file)));
+        Ok(Self { path: path.to_owned(), stamp, is_direct, disk, sample, open })
     }
 
     /// A write updates a file's modification time before it changes a byte. That time is checked after

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -35,10 +35,15 @@ impl Stamp {
     }
 }
 
+/// The device that holds a file, as the system numbers it. Each partition or volume has its own.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DiskId(pub u64);
+
 /// An open file whose transfers are positioned, and either whole or an error.
 pub struct DiskFile {
     file: File,
     path: Arc<Path>,
+    disk: DiskId,
     is_direct: AtomicBool,
 }
 
@@ -50,7 +55,13 @@ impl DiskFile {
 
     /// `options` must not append, since that would ignore positions.
     pub fn open_with(path: &Path, options: &OpenOptions) -> io::Result<Self> {
-        Ok(Self { file: options.open(path)?, path: path.into(), is_direct: AtomicBool::new(false) })
+        let file = options.open(path)?;
+        let disk = DiskId(file.metadata()?.dev());
+        Ok(Self { file, path: path.into(), disk, is_direct: AtomicBool::new(false) })
+    }
+
+    pub fn disk(&self) -> DiskId {
+        self.disk
     }
 
     /// The name that it was opened by.

@@ -52,7 +52,7 @@ pub struct ExpertCache<Buffer> {
     held_bytes: u64,
     /// Bands in memory that nothing is waiting for, by score.
     idle: BTreeSet<(u32, usize)>,
-    /// What the layer under way has yet to compute, and the part of that which awaits a reader.
+    /// What the layer under way has yet to compute, and the part of that whose reads have not begun.
     requested: BTreeSet<usize>,
     unread: BTreeSet<usize>,
     /// What the next layer will probably request, likeliest first, and how many of those have
@@ -178,7 +178,7 @@ impl<Buffer> ExpertCache<Buffer> {
         };
     }
 
-    /// Begins the use of a band, whether or not it was requested. True if a reader is needed.
+    /// Begins the use of a band, whether or not it was requested. True if it has yet to be read.
     pub fn begin_use(&mut self, band: usize) -> bool {
         self.current = Some(band);
         self.add_request(band);

@@ -74,13 +74,13 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         } else {
             state.weight_cache.move_to_device(band)
         }
+        self.submit_reads(&mut state);
         drop(state);
-        self.wanted.notify_one();
         visit(&buffer, start)
     }
 }
 
-impl<Buffer: Send + Sync> SpareUser for DeviceTier<Buffer> {
+impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> SpareUser for DeviceTier<Buffer> {
     fn fit_spare(&self) {
         let Some(streamer) = self.streamer.upgrade() else { return };
         let mut resident = self.resident.lock();
@@ -90,13 +90,9 @@ impl<Buffer: Send + Sync> SpareUser for DeviceTier<Buffer> {
                 true => state.weight_cache.return_from_device(band),
                 false => state.experts.return_from_device(band),
             }
-            streamer.wanted.notify_one();
         }
-        let offloaded = resident.offloaded_bytes();
-        if std::mem::replace(&mut streamer.state.lock().weight_cache.offloaded_bytes, offloaded)
-            != offloaded
-        {
-            streamer.wanted.notify_one();
-        }
+        let mut state = streamer.state.lock();
+        state.weight_cache.offloaded_bytes = resident.offloaded_bytes();
+        streamer.submit_reads(&mut state);
     }
 }

@@ -1,34 +1,30 @@
-//! Reader threads that run ahead of compute, across layers and across passes.
+//! Keeps the disks' queues supplied with the weights that compute needs next, across layers and passes.
 //!
-//! A free reader takes an expert that a router has asked for, or else the next dense band, or else
-//! an expert that is only expected.
+//! It commits to only a few reads at a time, and chooses the next when one ends: an expert that a router
+//! has chosen, or else the next dense band, or else an expert that is only predicted.
 
 mod device_tier;
 
 use std::ops::{DerefMut, Range};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::experts::{Demand, ExpertCache, ExpertTraffic, Footprints};
 use super::memory_split::{MemorySplit, Shares};
-use super::stats::RateMeter;
+use super::queue::{
+    BUSY_BYTES, LARGE_READS, Priority, READER_STACK_BYTES, ReadRequest, ReaderThreads, SMALL_READS,
+};
 use super::weight_cache::{BandRead, RESERVED_RING, Slot, WeightCache, ring_limit};
 use super::{Allocator, BandSource, DeviceMemory, LoadStats, ReadPlan, WeightFiles};
 use device_tier::DeviceTier;
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::{Ledger, Region, SpareUser};
 
-const READERS: usize = 4;
 /// The bands of experts are often small, and it takes more of them to keep a disk busy.
-const READERS_WITH_EXPERTS: usize = 12;
-/// Past two reads, they keep only this much under way. More would delay what is needed first.
-const QUEUE_BYTES: usize = 8_000_000;
-const READER_STACK: usize = 128 << 10;
-
-fn readers(plan: &ReadPlan) -> usize {
-    if plan.mixtures.is_empty() { READERS } else { READERS_WITH_EXPERTS }
+fn most_reads(plan: &ReadPlan) -> usize {
+    if plan.mixtures.is_empty() { LARGE_READS } else { SMALL_READS }
 }
 
 pub struct StreamerSettings<Buffer> {
@@ -47,9 +43,9 @@ pub struct Streamer<Buffer> {
     state: Mutex<State<Buffer>>,
     /// Set if a device has memory of its own.
     tier: OnceLock<Arc<DeviceTier<Buffer>>>,
-    /// Readers wait here for something to read.
-    wanted: Condvar,
-    /// Others wait here for a read to end, or for compute to let go of a band.
+    /// For the reads that it submits.
+    this: Weak<Self>,
+    /// Signalled when a read ends, and when compute is done with a band.
     progress: Condvar,
 }
 
@@ -60,23 +56,29 @@ struct State<Buffer> {
     weight_cache: WeightCache<Buffer>,
     experts: ExpertCache<Buffer>,
     stats: LoadStats,
-    meter: RateMeter,
-    /// The reads under way, and their bytes.
+    /// The reads that are queued or under way, and their bytes.
     reads: usize,
     reading_bytes: usize,
-    closed: bool,
+    /// `None` once the streamer is closed.
+    threads: Option<ReaderThreads>,
+}
+
+impl<Buffer> State<Buffer> {
+    fn is_closed(&self) -> bool {
+        self.threads.is_none()
+    }
 }
 
 impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     /// The memory to reserve for a streamer. Anything more, it borrows from what is spare.
     pub fn reserved_bytes(plan: &ReadPlan) -> u64 {
-        let bookkeeping = 240 * plan.bands.len() + readers(plan) * READER_STACK;
+        let bookkeeping = 240 * plan.bands.len() + most_reads(plan) * READER_STACK_BYTES;
         RESERVED_RING as u64 * Region::footprint(plan.buffer_len())
             + Footprints::of(plan).reserved
             + bookkeeping as u64
     }
 
-    /// Starts reading at once. The readers run until [`Streamer::close`].
+    /// Starts reading at once. It goes on until [`Streamer::close`].
     pub fn start(
         plan: ReadPlan,
         files: Arc<WeightFiles>,
@@ -90,12 +92,11 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
             weight_cache: WeightCache::new(&plan, ring),
             experts: ExpertCache::new(Arc::clone(&plan), window),
             stats: LoadStats::default(),
-            meter: RateMeter::default(),
             reads: 0,
             reading_bytes: 0,
-            closed: false,
+            threads: Some(files.queues().add_threads(most_reads(&plan))?),
         };
-        let streamer = Arc::new(Self {
+        let streamer = Arc::new_cyclic(|this| Self {
             plan,
             split,
             files,
@@ -103,27 +104,19 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
             allocator: settings.allocator,
             state: Mutex::new(state),
             tier: OnceLock::new(),
-            wanted: Condvar::new(),
+            this: this.clone(),
             progress: Condvar::new(),
         });
         streamer.ledger.lend_spare_to(Arc::downgrade(&streamer) as _);
         if let Some(device) = settings.device {
             streamer.add_tier(device);
         }
-        for _ in 0..readers(&streamer.plan) {
-            let reader = Arc::clone(&streamer);
-            let thread = std::thread::Builder::new().name("reader".into()).stack_size(READER_STACK);
-            if let Err(cause) = thread.spawn(move || reader.read_until_closed()) {
-                streamer.close();
-                return Err(failed!("cannot start a reader thread: {cause}"));
-            }
-        }
+        streamer.submit_reads(&mut streamer.state.lock());
         Ok(streamer)
     }
 
     pub fn close(&self) {
-        self.state.lock().closed = true;
-        self.wanted.notify_all();
+        self.state.lock().threads = None;
         self.progress.notify_all();
     }
 
@@ -132,7 +125,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         let mut state = self.state.lock();
         state.weight_cache.cursor = 0;
         state.experts.cancel();
-        self.wanted.notify_all();
+        self.submit_reads(&mut state);
     }
 
     /// What it took to load the bands used since the last call.
@@ -148,67 +141,74 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         state.weight_cache.resident_bytes() + state.experts.held_bytes() + on_device
     }
 
-    /// Bytes a second while reads were under way. Zero before the first has ended.
+    /// See [`WeightFiles::read_rate`].
     pub fn read_rate(&self) -> f64 {
-        self.state.lock().meter.rate()
+        self.files.read_rate()
     }
 
     pub fn expert_traffic(&self) -> ExpertTraffic {
         self.state.lock().experts.traffic()
     }
 
-    fn read_until_closed(&self) {
-        let mut state = self.state.lock();
-        while !state.closed {
-            let Some(order) = self.next_read(&mut state) else {
-                self.wanted.wait(&mut state);
-                continue;
-            };
-            // There may be more to read than this thread can take.
-            self.wanted.notify_one();
-            let (band, started) = (order.band, Instant::now());
-            let bytes = self.plan.bands[band].bytes();
+    /// Call this after anything that may make another read possible.
+    fn submit_reads(&self, state: &mut State<Buffer>) {
+        while let Some((read, priority)) = self.next_read(state) {
+            let (band, extents) = (read.band, self.plan.bands[read.band]);
+            let (disk, bytes) = (self.files.disk_of(extents), extents.bytes());
             (state.reads, state.reading_bytes) = (state.reads + 1, state.reading_bytes + bytes);
-            let outcome = MutexGuard::unlocked(&mut state, || self.read(order));
-            (state.reads, state.reading_bytes) = (state.reads - 1, state.reading_bytes - bytes);
-            let reading = started..Instant::now();
-            if outcome.is_ok() {
-                state.meter.record(&reading, bytes);
-            }
-            if band >= self.plan.first_expert_band() {
-                state.experts.finish(band, outcome, reading);
-            } else {
-                state.weight_cache.slots[band] = match outcome {
-                    Ok(buffer) => {
-                        Slot::Ready { buffer: Arc::new(buffer), unused_read: Some(reading) }
-                    }
-                    Err(error) => Slot::Failed(error),
-                };
-            }
-            self.progress.notify_all();
+            let reader = self.this.upgrade().expect("a streamer lives in an Arc");
+            let receiver = Arc::clone(&reader);
+            self.files.queues().submit(
+                ReadRequest { disk, priority, bytes },
+                move || reader.read(read),
+                move |outcome, time| receiver.finish_read(band, outcome, time),
+            );
         }
     }
 
-    fn next_read(&self, state: &mut State<Buffer>) -> Option<BandRead<Buffer>> {
-        let is_full = state.reads >= 2 && state.reading_bytes >= QUEUE_BYTES;
-        if is_full && !self.plan.mixtures.is_empty() {
+    fn next_read(&self, state: &mut State<Buffer>) -> Option<(BandRead<Buffer>, Priority)> {
+        // A read cannot be taken back, and the next router may choose something more urgent.
+        let is_enough =
+            !self.plan.mixtures.is_empty() && state.reads >= 2 && state.reading_bytes >= BUSY_BYTES;
+        if is_enough || state.reads >= most_reads(&self.plan) || state.is_closed() {
             return None;
         }
         let Shares { dense, experts } = self.shares(state);
-        let demanded = state.experts.next_requested(experts);
-        let needed = demanded.or_else(|| state.weight_cache.next_read(dense));
-        needed.or_else(|| state.experts.next_predicted(experts))
+        if let Some(read) = state.experts.next_requested(experts) {
+            return Some((read, Priority::Needed));
+        }
+        if let Some(read) = state.weight_cache.next_read(dense) {
+            let is_next = read.band == state.weight_cache.cursor;
+            return Some((read, if is_next { Priority::Needed } else { Priority::ReadAhead }));
+        }
+        Some((state.experts.next_predicted(experts)?, Priority::Predicted))
     }
 
-    fn read(&self, order: BandRead<Buffer>) -> Result<Buffer> {
-        let mut buffer = order.buffer.map_or_else(|| (self.allocator)(order.buffer_len), Ok)?;
-        self.files.read_band(self.plan.bands[order.band], &mut buffer, false)?;
+    fn read(&self, read: BandRead<Buffer>) -> Result<Buffer> {
+        let mut buffer = read.buffer.map_or_else(|| (self.allocator)(read.buffer_len), Ok)?;
+        self.files.read_band(self.plan.bands[read.band], &mut buffer, false)?;
         Ok(buffer)
+    }
+
+    fn finish_read(&self, band: usize, outcome: Result<Buffer>, time: Range<Instant>) {
+        let mut state = self.state.lock();
+        state.reads -= 1;
+        state.reading_bytes -= self.plan.bands[band].bytes();
+        if band >= self.plan.first_expert_band() {
+            state.experts.finish(band, outcome, time);
+        } else {
+            state.weight_cache.slots[band] = match outcome {
+                Ok(buffer) => Slot::Ready { buffer: Arc::new(buffer), unused_read: Some(time) },
+                Err(error) => Slot::Failed(error),
+            };
+        }
+        self.submit_reads(&mut state);
+        self.progress.notify_all();
     }
 
     /// Waits for a read to end, and counts the time as a stall.
     fn stall(&self, state: &mut Guard<'_, Buffer>) -> Result<()> {
-        if state.closed {
+        if state.is_closed() {
             return Err(failed!("the engine was stopped"));
         }
         let since = Instant::now();
@@ -231,7 +231,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     fn visit_expert(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<()> {
         let mut state = self.state.lock();
         if state.experts.begin_use(band) {
-            self.wanted.notify_one();
+            self.submit_reads(&mut state);
         }
         // As in `acquire`, the read may have failed before this pass.
         let mut retried = false;
@@ -239,7 +239,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
             match state.experts.poll() {
                 Some(Err(_)) if !std::mem::replace(&mut retried, true) => {
                     state.experts.begin_use(band);
-                    self.wanted.notify_one();
+                    self.submit_reads(&mut state);
                 }
                 Some(outcome) => break outcome,
                 None => {}
@@ -252,7 +252,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         let outcome = MutexGuard::unlocked(&mut state, || visit(&*buffer?, start));
         state.experts.end_use();
         if state.experts.has_reads() {
-            self.wanted.notify_one();
+            self.submit_reads(&mut state);
         }
         self.progress.notify_all();
         outcome
@@ -279,7 +279,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
                 Slot::Absent | Slot::Reading => {}
             }
             if matches!(weight_cache.slots[band], Slot::Absent) {
-                self.wanted.notify_one();
+                self.submit_reads(&mut guard);
             }
             self.stall(&mut guard)?;
         }
@@ -290,7 +290,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         state.weight_cache.in_use = false;
         state.weight_cache.cursor = (band + 1) % self.plan.cycle;
         if state.weight_cache.has_absent() {
-            self.wanted.notify_one();
+            self.submit_reads(&mut state);
         }
         self.progress.notify_all();
     }
@@ -340,7 +340,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
         let mut state = self.state.lock();
         state.experts.request(mixture, rows, demands);
         if state.experts.has_reads() {
-            self.wanted.notify_one();
+            self.submit_reads(&mut state);
         }
     }
 
@@ -348,7 +348,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
         let mut state = self.state.lock();
         state.experts.expect(mixture, experts);
         if state.experts.has_reads() {
-            self.wanted.notify_one();
+            self.submit_reads(&mut state);
         }
     }
 
@@ -367,7 +367,7 @@ impl<Buffer> Streamer<Buffer> {
     }
 }
 
-impl<Buffer: Send + Sync> SpareUser for Streamer<Buffer> {
+impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> SpareUser for Streamer<Buffer> {
     fn fit_spare(&self) {
         let mut state = self.state.lock();
         loop {
@@ -376,12 +376,12 @@ impl<Buffer: Send + Sync> SpareUser for Streamer<Buffer> {
                 state.experts.shrink_to(shares.experts),
                 state.weight_cache.shrink_to(shares.dense),
             ];
-            if fit == [true; 2] || state.closed {
+            if fit == [true; 2] || state.is_closed() {
                 break;
             }
             self.progress.wait(&mut state);
         }
         // Compute may be waiting for a band that was just evicted.
-        self.wanted.notify_one();
+        self.submit_reads(&mut state);
     }
 }
