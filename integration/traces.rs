@@ -13,7 +13,7 @@ use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 
 use crate::support::collector::{Collector, Received, attribute};
 use crate::support::server::{Server, chat, eventually, generate, request};
-use crate::support::{fixture, http, json_of, model, read_json, run_command, stderr_of};
+use crate::support::{fixture, http, json_of, model, queuellm, read_json, run_command, stderr_of};
 
 const ENDPOINT: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 const GENERATE: &str = "queuellm.v1.InferenceService/Generate";
@@ -100,6 +100,60 @@ async fn a_call_is_one_tree_under_the_callers_traceparent() {
         for span in spans {
             assert!(passes.iter().any(|pass| pass.span_id == span.parent_span_id), "{name}");
         }
+    }
+}
+
+#[tokio::test]
+async fn every_front_end_describes_a_request_alike() {
+    let (collector, folder) = (Collector::grpc(), tempfile::tempdir().unwrap());
+    let mut server = traced_server(&collector, &["--http=127.0.0.1:0"]);
+    let body =
+        r#"{"prompt": "Hi", "max_tokens": 3, "temperature": 0, "seed": 7, "ignore_eos": true}"#;
+    http::request(&server.http_address(), "POST /v1/completions", &[], body.as_bytes()).json(200);
+    let mut call = request("Hi", 3);
+    let sampling = call.sampling.insert(Default::default());
+    (sampling.temperature, sampling.seed, call.ignore_eos) = (Some(0.0), Some(7), true);
+    generate(&server.client().await, call).await.unwrap();
+    server.stop().await;
+
+    let args = ["--raw", "--ignore-eos", "--max-tokens=3", "--temperature=0", "--seed=7", "Hi"];
+    json_of(
+        &run_command(&model("llama"), &args).env(ENDPOINT, &collector.endpoint).output().unwrap(),
+    );
+    let input = folder.path().join("in.jsonl");
+    let line =
+        |id, body| format!(r#"{{"custom_id": "{id}", "url": "/v1/completions", "body": {body}}}"#);
+    let too_long = r#"{"prompt": "Hi", "max_tokens": 99999999}"#;
+    std::fs::write(&input, [line("good", body), line("bad", too_long)].join("\n")).unwrap();
+    let mut batch = queuellm();
+    batch.args(["batch", "--model", &model("llama"), "--output=-", "--input"]).arg(&input);
+    assert_eq!(batch.env(ENDPOINT, &collector.endpoint).output().unwrap().status.code(), Some(1));
+
+    let received = collector.received();
+    let error = |span: &Span| attribute(&span.attributes, "error.type");
+    let (bad, good): (Vec<_>, Vec<_>) =
+        received.named("batch.line").into_iter().partition(|span| error(span).is_some());
+    assert_eq!(error(bad[0]), Some(StringValue("INVALID_ARGUMENT".into())));
+    let described = |span: &Span| {
+        let keys = span.attributes.iter().map(|it| it.key.as_str());
+        let shared = keys.filter(|key| key.starts_with("gen_ai.") || key.starts_with("queuellm."));
+        let varies = |key| ["gen_ai.response.id", "queuellm.queue_seconds"].contains(&key);
+        let mut pairs: Vec<_> = (shared.filter(|&key| key != "queuellm.caller"))
+            .map(|key| (key.to_owned(), attribute(&span.attributes, key).filter(|_| !varies(key))))
+            .collect();
+        pairs.sort_by(|a, b| a.0.cmp(&b.0));
+        pairs
+    };
+    let expected = described(good[0]);
+    for (key, value) in [("request.seed", 7), ("request.max_tokens", 3), ("usage.output_tokens", 3)]
+    {
+        assert!(
+            expected.contains(&(format!("gen_ai.{key}"), Some(IntValue(value)))),
+            "{expected:?}"
+        );
+    }
+    for name in [GENERATE, "POST /v1/completions", "run"] {
+        assert_eq!(described(received.named(name)[0]), expected, "{name}");
     }
 }
 

@@ -9,7 +9,7 @@ use queuellm_base::disk::DiskFile;
 use queuellm_base::error::{Error, Result};
 use queuellm_base::memory::{GIB, Ledger, MIB};
 use queuellm_grammar::{self as grammar, Format, Grammar, TokenKind, Verdict, Vocabulary};
-use queuellm_journal::{self as journal, Journal, Problem};
+use queuellm_jobs::journal::{self, Journal, Problem};
 use queuellm_models::{ModelBuilder, ModelSpec};
 use queuellm_text::{ChatOptions, Message, Template, TokenId, Tokenizer};
 

@@ -1,4 +1,4 @@
-//! The error that ends a command or a request, and whose fault it is.
+//! The error that ends a command or a pass, and whose fault it is.
 
 /// A message that names its cause, ready to show to a user.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

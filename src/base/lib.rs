@@ -1,5 +1,6 @@
 //! What every other crate stands on: errors, the memory ledger, files and the machine.
 
+pub mod api_error;
 pub mod disk;
 pub mod error;
 pub mod machine;

@@ -12,7 +12,6 @@ mod pull;
 mod run;
 mod screen;
 mod serve;
-mod trace;
 
 use std::process::ExitCode;
 

@@ -2,6 +2,7 @@
 //!
 //! Callers' threads validate and queue. One worker thread owns the backend, and runs passes.
 
+mod api_error;
 mod channel;
 mod choice;
 mod constraint;
@@ -16,6 +17,7 @@ mod event;
 mod faults;
 mod grammars;
 mod monitor;
+mod observe;
 mod output;
 mod params;
 mod profile;
@@ -37,6 +39,7 @@ mod worker;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+pub use api_error::{GRAMMAR_DEAD_END, INVALID_GRAMMAR};
 pub use channel::RequestHandle;
 pub use event::*;
 pub use grammars::{GrammarSource, LoadedGrammar};
@@ -50,6 +53,7 @@ pub use validate::{DEFAULT_MAX_TOKENS, MAX_MESSAGES, MAX_STOPS, RESERVED_TOKENS}
 use queuellm_base::error::Result;
 use queuellm_base::memory::{Ledger, system};
 use queuellm_grammar::{Format, GrammarError};
+use queuellm_telemetry::metrics::RequestMetrics;
 use queuellm_text::Tokenizer;
 use queuellm_text::date::Date;
 use shared::{Mode, Shared};
@@ -58,6 +62,7 @@ use shared::{Mode, Shared};
 pub struct Engine {
     shared: Arc<Shared>,
     worker: Option<JoinHandle<()>>,
+    metrics: RequestMetrics,
 }
 
 impl Engine {
@@ -75,7 +80,8 @@ impl Engine {
 
     fn launch(settings: EngineSettings, request: Option<Request>) -> Result<Self> {
         let (shared, worker) = startup::spawn(settings, request)?;
-        Ok(Self { shared, worker: Some(worker) })
+        let metrics = RequestMetrics::new(&shared.info.name);
+        Ok(Self { shared, worker: Some(worker), metrics })
     }
 
     pub fn info(&self) -> &ModelInfo {

@@ -9,6 +9,7 @@ use serde_json::json;
 use super::choice::{Choice, Place};
 use super::{ApiError, Endpoint, Json, Order};
 use queuellm_engine::{Constraint, Engine, Finished, GrammarSource, Request, RequestHandle};
+use queuellm_telemetry::observer::{Arrival, RequestObserver};
 
 pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
@@ -25,13 +26,23 @@ pub struct Answer {
     choices: Vec<Choice>,
     /// The choice whose events are looked for first, so that each gets its turn.
     turn: usize,
+    observer: RequestObserver,
 }
 
 impl Answer {
-    pub fn new(order: Order, id: &str, model: &str) -> Self {
+    pub fn new(mut order: Order, id: &str, model: &str, engine: &Engine, arrival: Arrival) -> Self {
         let prefix = if order.endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
         let (id, choices) = (format!("{prefix}-{id}"), Vec::with_capacity(order.choices()));
-        Self { order, id, model: model.to_owned(), created: unix_time(), choices, turn: 0 }
+        let observer = engine.observe(&id, &mut order.request, arrival);
+        Self {
+            order,
+            id,
+            model: model.to_owned(),
+            created: unix_time(),
+            choices,
+            turn: 0,
+            observer,
+        }
     }
 
     pub fn id(&self) -> &str {
@@ -80,6 +91,11 @@ impl Answer {
         // Choices that are submitted on either side of midnight get one prompt.
         let date = &mut self.order.request.params.date;
         *date = date.or(handle.resolved().params.date);
+        if index.is_multiple_of(self.order.n) {
+            let grammar_id = self.order.request.constraint.as_ref().map(|it| it.grammar.id());
+            let prompt_tokens = handle.prompt_tokens().len();
+            self.observer.accepted(&handle.resolved().accepted(prompt_tokens, grammar_id));
+        }
         self.choices.push(Choice::new(handle));
         Ok(&self.choices[index].handle)
     }
@@ -88,6 +104,15 @@ impl Answer {
     pub fn restart(&mut self) {
         self.choices.clear();
         self.constrain(None);
+        self.observer.restart();
+    }
+
+    /// Tells the observer how it ended. An answer that is dropped without this was cancelled.
+    pub fn end(&mut self, outcome: Result<(), &ApiError>) {
+        match outcome {
+            Ok(()) => self.total().iter().for_each(|total| self.observer.completed(total)),
+            Err(error) => self.observer.failed(error),
+        }
     }
 
     /// The choices that are in the engine, each with the tokens that it has given.
@@ -115,7 +140,9 @@ impl Answer {
             while choice.finished.is_none()
                 && let Poll::Ready(event) = choice.handle.poll(context)
             {
-                if choice.absorb(event)? {
+                let before = choice.output_tokens;
+                if choice.absorb(event).map_err(|failure| self.order.explain(failure))? {
+                    self.observer.output(choice.output_tokens - before);
                     self.turn = index + 1;
                     return Poll::Ready(Ok(Some(index)));
                 }

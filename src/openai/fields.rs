@@ -51,7 +51,7 @@ impl<'a> Object<'a> {
         } else {
             Err(format!("{what} must be a JSON object, but begins with {:?}", excerpt(text)))
         };
-        let invalid = |message| ApiError::new(Kind::Invalid, message).coded("invalid_json");
+        let invalid = |message| Kind::Invalid.error(message).coded("invalid_json");
         (object, outcome.map_err(invalid))
     }
 

@@ -33,10 +33,8 @@ impl GrammarChoice {
             (Some(schema), None, None) => Ok(Some(Self::Source(Format::JsonSchema, schema))),
             (None, Some(gbnf), None) => Ok(Some(Self::Source(Format::Gbnf, gbnf))),
             (None, None, Some(name)) => Ok(Some(Self::Loaded { name, id: id.unwrap_or_default() })),
-            _ => Err(ApiError::new(
-                Kind::Invalid,
-                "at most one of response_format, grammar and grammar_name may be given",
-            )),
+            _ => Err(Kind::Invalid
+                .error("at most one of response_format, grammar and grammar_name may be given")),
         }
     }
 }

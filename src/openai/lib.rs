@@ -18,11 +18,13 @@ mod prompts;
 mod tests;
 
 pub use answer::{Answer, unix_time};
-pub use error::{ApiError, Kind};
+pub use error::{error_object, http_status};
 pub use fields::Object;
 pub use grammars::GrammarChoice;
 pub use json::Json;
 pub use order::{Endpoint, Order};
+
+use queuellm_base::api_error::{ApiError, Kind};
 
 /// Whether a request's `model` means the model called `name`: all of that, or its last part.
 pub fn names_model(given: &str, name: &str) -> bool {

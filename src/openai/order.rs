@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::choice::Choice;
 use super::{ApiError, GrammarChoice};
-use queuellm_engine::{Engine, GrammarSource, Prompt, Refusal, Request};
+use queuellm_engine::{Engine, GrammarSource, INVALID_GRAMMAR, Prompt, Request};
 use queuellm_text::Message;
 
 /// In one request: `n` for each prompt.
@@ -114,14 +114,20 @@ impl Order {
         (size_of::<Self>() + held + self.choices() * size_of::<Choice>()) as u64
     }
 
-    /// A refusal in the words of this endpoint.
-    pub fn explain(&self, refusal: Refusal) -> ApiError {
-        ApiError::of_refusal(refusal, |field| self.parameter(field))
+    /// An error of the engine's, with the parameter named as this endpoint names it.
+    pub fn explain(&self, error: impl Into<ApiError>) -> ApiError {
+        let mut error = error.into().rename_param(|field| self.parameter(field).to_owned());
+        if let (Some(INVALID_GRAMMAR), Some(param)) = (error.code, &error.param) {
+            error.message = format!("{param}: {}", error.message);
+        }
+        error
     }
 
     /// What this endpoint calls one of the engine's fields.
-    pub fn parameter(&self, field: &'static str) -> &'static str {
+    pub fn parameter<'a>(&self, field: &'a str) -> &'a str {
         match field {
+            "gbnf" => "grammar",
+            "json_schema" => "response_format",
             "token_ids" => "prompt",
             "thinking" => "chat_template_kwargs.enable_thinking",
             "top_logprobs" if self.endpoint == Endpoint::Completion => "logprobs",

@@ -3,8 +3,8 @@
 use hyper::HeaderMap;
 use hyper::header::AUTHORIZATION;
 use sha2::{Digest, Sha256};
-use tonic::Status;
 
+use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::disk::text::read_text;
 use queuellm_base::error::{Result, bad_input};
 use queuellm_config::ServerSettings;
@@ -56,18 +56,18 @@ impl Access {
         self.token_digest.is_none()
     }
 
-    pub fn check(&self, headers: &HeaderMap) -> Result<(), Status> {
+    pub fn check(&self, headers: &HeaderMap) -> Result<(), ApiError> {
         let Some(expected) = &self.token_digest else { return Ok(()) };
         let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
         let token = match header.and_then(|value| value.split_once(' ')) {
             Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token.trim(),
-            _ => return Err(Status::unauthenticated("send `authorization: Bearer TOKEN`")),
+            _ => return Err(Kind::Unauthenticated.error("send `authorization: Bearer TOKEN`")),
         };
         let given = Sha256::digest(token);
         let difference = (given.iter().zip(expected))
             .fold(0, |difference, (a, b)| std::hint::black_box(difference | (a ^ b)));
         if difference != 0 {
-            return Err(Status::unauthenticated("the bearer token is wrong"));
+            return Err(Kind::Unauthenticated.error("the bearer token is wrong"));
         }
         Ok(())
     }

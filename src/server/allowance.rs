@@ -6,11 +6,10 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use tonic::Status;
-
 use super::state::starting;
-use super::workers::Workers;
+use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::memory::{KIB, Ledger, MIB, Reservation};
+use queuellm_jobs::Workers;
 
 /// Taken from the budget at start: the pool, the reserve for Health, 3 MiB for connections that
 /// have no memory of their own, and the runtime's threads and tables.
@@ -54,7 +53,7 @@ impl Allowance {
     }
 
     /// Waits for memory if it must. `what` names the thing that needs the memory, for the refusal.
-    pub async fn reserve(&self, bytes: u64, what: &str) -> Result<Reservation, Status> {
+    pub async fn reserve(&self, bytes: u64, what: &str) -> Result<Reservation, ApiError> {
         if bytes > SMALL_BYTES {
             return self.borrow(bytes, PATIENCE, &self.large).await.map_err(lacking(what));
         }
@@ -66,7 +65,7 @@ impl Allowance {
     }
 
     /// For something small whose waiting would itself take memory that nothing has reserved.
-    pub async fn reserve_now(&self, bytes: u64, what: &str) -> Result<Reservation, Status> {
+    pub async fn reserve_now(&self, bytes: u64, what: &str) -> Result<Reservation, ApiError> {
         match self.pool.reserve(bytes) {
             Ok(reservation) => Ok(reservation),
             Err(_) => {
@@ -85,7 +84,7 @@ impl Allowance {
         bytes: u64,
         patience: Duration,
         workers: &Workers,
-    ) -> Result<Reservation, Status> {
+    ) -> Result<Reservation, ApiError> {
         let ledger = self.engine.get().cloned().ok_or_else(starting)?;
         let is_modest = bytes <= ledger.limit() / MOST_AWAITED_SHARE;
         let deadline = (is_modest && !patience.is_zero()).then(|| Instant::now() + patience);
@@ -95,20 +94,16 @@ impl Allowance {
                 .reserve_within(bytes, left.map_or(Duration::ZERO, |left| left.max(LEAST_PATIENCE)))
         };
         let reserved = workers.run(reserve).await?;
-        reserved.map_err(|shortfall| Status::resource_exhausted(shortfall.to_string()))
+        reserved.map_err(|shortfall| Kind::Busy.error(shortfall.to_string()))
     }
 }
 
-fn lacking(what: &str) -> impl Fn(Status) -> Status {
-    move |refusal| {
-        Status::new(refusal.code(), format!("no memory for {what}: {}", refusal.message()))
-    }
+fn lacking(what: &str) -> impl Fn(ApiError) -> ApiError {
+    move |refusal| refusal.kind.error(format_args!("no memory for {what}: {refusal}"))
 }
 
 #[cfg(test)]
 mod tests {
-    use tonic::Code;
-
     use super::*;
 
     #[tokio::test]
@@ -123,8 +118,8 @@ mod tests {
             }
         };
         assert_eq!(held.len() as u64 * SMALL_BYTES, POOL_BYTES + MIB);
-        assert_eq!(refusal.code(), Code::ResourceExhausted);
-        assert!(refusal.message().starts_with("no memory for a call: it needs 256KiB"));
+        assert_eq!(refusal.kind, Kind::Busy);
+        assert!(refusal.message.starts_with("no memory for a call: it needs 256KiB"));
         assert!(allowance.reserve_for_health(SMALL_BYTES).is_some());
         held.clear();
         assert_eq!((allowance.pool.available(), engine.available()), (POOL_BYTES, MIB));

@@ -19,14 +19,14 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
-use tonic::Status;
 
+use super::grpc::{Middleware, authority};
+use super::http;
 use super::listener::{Accepted, Listener};
 use super::lobby::{Admission, Lobby};
-use super::middleware::Middleware;
 use super::state::State;
 use super::wire::Wire;
-use super::{authority, http};
+use queuellm_base::api_error::ApiError;
 
 /// HTTP/2's initial window, never raised: what a connection may send before any of it is read. A
 /// call that may leave data unread reserves this much.
@@ -141,7 +141,7 @@ async fn receive(
         Admission::Refused { _slot, refusal } => {
             let conversation = Box::pin(converse(wire, peer, front_end, Some(&refusal), closing));
             let _ = timeout(REFUSED_LIFE, conversation).await;
-            Err(refusal.message().to_owned())
+            Err(refusal.message)
         }
     }
 }
@@ -151,7 +151,7 @@ async fn converse(
     wire: Wire,
     peer: Peer,
     front_end: FrontEnd,
-    refusal: Option<&Status>,
+    refusal: Option<&ApiError>,
     mut closing: watch::Receiver<()>,
 ) {
     let (called, refused) = (AtomicBool::new(false), Notify::new());

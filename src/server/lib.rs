@@ -1,37 +1,24 @@
 //! The server's two front ends to the engine: gRPC, and OpenAI's API over HTTP.
 //!
-//! A gRPC call goes from `connections` through the `middleware` to its handler in `service`, and an HTTP
-//! request from `connections` to `http`. What they share is in `state`. This file has the server's
-//! life: listen, start the engine, serve, drain. Its settings are in `queuellm_config`.
+//! A call goes from `connections` to `grpc` or `http`. What those share is in `state`. This file has the
+//! server's life: listen, start the engine, serve, drain. Its settings are in `queuellm_config`.
 
 mod access;
 mod allowance;
-mod authority;
 mod call;
 mod capacity;
 mod connections;
-mod durable;
-mod generation;
-mod health;
+mod grpc;
 mod http;
 mod listener;
 mod lobby;
-mod message;
-mod middleware;
+mod names;
 mod policy;
-mod proto;
-mod record;
 mod registry;
-mod replies;
-mod request_hash;
-mod requests;
-mod service;
 mod signals;
 mod state;
-mod status;
-mod store;
+mod upload;
 mod wire;
-mod workers;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -43,15 +30,15 @@ use tokio::time::timeout;
 use self::access::Access;
 use self::capacity::Capacity;
 use self::connections::FrontEnd;
-use self::durable::Durables;
+use self::grpc::Middleware;
 use self::listener::Listener;
-use self::middleware::Middleware;
 use self::registry::Registry;
 use self::state::{Loaded, State};
 use queuellm_base::error::{Result, bad_input, failed};
 use queuellm_config::{Address, Settings};
 use queuellm_engine::Engine;
-use queuellm_telemetry::metrics::{self, EngineReading, RequestMetrics};
+use queuellm_jobs::durable::DurableRequests;
+use queuellm_telemetry::metrics::{self, EngineReading};
 
 /// They only move bytes. Tokenizing, compiling and the model have other threads.
 const ASYNC_THREADS: usize = 2;
@@ -119,14 +106,15 @@ fn load(
     engine_settings.caller_bytes = caller_bytes + allowance::FIXED_BYTES;
     engine_settings.grammars =
         registry::preloaded_sources(&settings.server, settings.memory_budget());
-    let engine = Engine::start(engine_settings)?;
-    let grammars = Registry::open(&engine, &settings.server, state_dir)?;
-    let metrics = RequestMetrics::new(&engine.info().name);
+    let engine = Arc::new(Engine::start(engine_settings)?);
+    let grammars = Arc::new(Registry::open(&engine, &settings.server, state_dir)?);
     let capacity = Capacity::of(settings, engine.ledger().available(), files);
     engine.limit_queue(capacity.queue);
     let retention = Duration::from_secs(settings.server.retention_seconds.get().into());
-    let durables = Durables::open(state_dir, retention, &engine.info().fingerprint);
-    let loaded = Arc::new(Loaded { engine, grammars, durables, metrics, capacity });
+    let registry = Arc::clone(&grammars);
+    let find_grammar = Box::new(move |id: &str| registry.source_with_id(id));
+    let durables = DurableRequests::open(Arc::clone(&engine), find_grammar, state_dir, retention);
+    let loaded = Arc::new(Loaded { engine, grammars, durables, capacity });
     let observed = Arc::downgrade(&loaded);
     metrics::observe_engine(move || Some(reading(&observed.upgrade()?.engine)));
     Ok(loaded)
@@ -167,7 +155,7 @@ async fn live(
 
     tokio::select! {
         _ = signalled => {}
-        _ = durable::tend(&loaded) => {}
+        _ = loaded.durables.maintain() => {}
     }
     state.begin_drain();
     engine.drain();
@@ -177,7 +165,7 @@ async fn live(
         tracing::warn!("the drain is over, so the requests that are left fail");
     }
     engine.stop();
-    let _ = timeout(LAST_WAIT, durable::pause_all(&loaded)).await;
+    let _ = timeout(LAST_WAIT, loaded.durables.pause_all()).await;
     let _ = timeout(LAST_WAIT, state.idle()).await;
     Ok(())
 }

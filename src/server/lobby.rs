@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
-use tonic::Status;
 
 use super::capacity::CONNECTION_BYTES;
 use super::state::State;
 use super::wire::Wire;
+use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::memory::Reservation;
 
 /// Connections in the lobby, at about 1.5 KiB each. The server's fixed memory covers them.
@@ -22,7 +22,7 @@ const FIRST_BYTE_WITHIN: Duration = Duration::from_secs(5);
 
 pub enum Admission {
     Served { _slot: OwnedSemaphorePermit, _memory: Reservation },
-    Refused { _slot: Option<OwnedSemaphorePermit>, refusal: Status },
+    Refused { _slot: Option<OwnedSemaphorePermit>, refusal: ApiError },
 }
 
 pub struct Lobby {
@@ -61,11 +61,11 @@ impl Lobby {
         &self,
         wire: &mut Wire,
         is_http: bool,
-    ) -> Result<(OwnedSemaphorePermit, Reservation), Status> {
+    ) -> Result<(OwnedSemaphorePermit, Reservation), ApiError> {
         const WHAT: &str = "the connection";
         let State { connections, allowance, settings, .. } = &*self.state;
         let slot = connections.take().map_err(|most| {
-            Status::resource_exhausted(match settings.max_connections == Some(most) {
+            Kind::Busy.error(match settings.max_connections == Some(most) {
                 true => format!("server.max_connections is {most}, and that many are open"),
                 false => format!(
                     "{most} connections are open, which is all that --memory and the limit on \

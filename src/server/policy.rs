@@ -1,30 +1,27 @@
 //! What a server with `require_grammar` refuses: any way of getting text that no loaded grammar holds.
 
 use clap::ValueEnum;
-use tonic::Status;
 
+use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_config::{FreeText, ServerSettings};
 use queuellm_engine::Request;
 
 /// Refuses a request with no loaded grammar. `remedy` says how to name one.
-pub fn check_unconstrained(settings: &ServerSettings, remedy: &str) -> Result<(), Status> {
+pub fn check_unconstrained(settings: &ServerSettings, remedy: &str) -> Result<(), ApiError> {
     if settings.require_grammar {
-        return Err(Status::failed_precondition(format!(
+        return Err(Kind::Precondition.error(format!(
             "this server answers only under a loaded grammar (server.require_grammar): {remedy}"
         )));
     }
     Ok(())
 }
 
-/// A parameter that is refused, and the refusal.
-pub type Violation = (&'static str, Status);
-
 /// Refuses what would come beside a constrained answer, unless the operator allows it.
 pub fn check_extras(
     settings: &ServerSettings,
     request: &Request,
     (echo, thinking_budget): (bool, u32),
-) -> Result<(), Violation> {
+) -> Result<(), ApiError> {
     let asked = [
         (echo, "echo", FreeText::Echo),
         (request.params.prompt_logprobs, "prompt_logprobs", FreeText::Echo),
@@ -41,5 +38,5 @@ pub fn check_extras(
         "{field} would return text outside the grammar, which this server refuses \
          (server.require_grammar) unless it is started with --allow-free-text {name}"
     );
-    Err((field, Status::failed_precondition(message)))
+    Err(Kind::Precondition.error(message).about(field))
 }

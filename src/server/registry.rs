@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::requests::check_name;
-use super::store::{Store, StoreError, label};
+use super::names::check_name;
+use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::MIB;
 use queuellm_config::ServerSettings;
-use queuellm_engine::{Engine, LoadedGrammar};
+use queuellm_engine::{Engine, GrammarSource, LoadedGrammar};
 use queuellm_grammar::{self as grammar, Format, GrammarError};
+use queuellm_jobs::grammar_store::{GrammarStore, StoreError, label};
 
 /// Decoding a UTF-16 file holds the file and a growing copy.
 const MEMORY_PER_FILE_BYTE: u64 = 5;
@@ -30,6 +31,21 @@ pub enum RegistryError {
     Preloaded(String),
     #[error(transparent)]
     Store(#[from] StoreError),
+}
+
+impl From<RegistryError> for ApiError {
+    fn from(error: RegistryError) -> Self {
+        let kind = match error {
+            RegistryError::Grammar(_, GrammarError::Memory(_)) | RegistryError::Full(_) => {
+                Kind::Busy
+            }
+            RegistryError::Grammar(..) => Kind::Invalid,
+            RegistryError::NotFound(_) => Kind::NotFound,
+            RegistryError::Preloaded(_) => Kind::Precondition,
+            RegistryError::Store(error) => return error.into(),
+        };
+        kind.error(error)
+    }
 }
 
 #[derive(Clone)]
@@ -53,7 +69,7 @@ pub fn preloaded_sources(settings: &ServerSettings, budget: u64) -> Vec<(Format,
 
 /// Reading is always quick. Changes block, and the caller makes them one at a time.
 pub struct Registry {
-    store: Store,
+    store: GrammarStore,
     limit: usize,
     entries: Mutex<BTreeMap<String, Entry>>,
     /// Stored files that did not load, until they are replaced or removed.
@@ -65,7 +81,7 @@ impl Registry {
     /// the server can start and be given it again.
     pub fn open(engine: &Engine, settings: &ServerSettings, state_dir: &Path) -> Result<Self> {
         let registry = Self {
-            store: Store::new(state_dir),
+            store: GrammarStore::new(state_dir),
             limit: settings.max_grammars as usize,
             entries: Mutex::default(),
             problems: Mutex::default(),
@@ -91,6 +107,11 @@ impl Registry {
 
     pub fn get(&self, name: &str) -> Option<Entry> {
         self.entries.lock().get(name).cloned()
+    }
+
+    pub fn source_with_id(&self, id: &str) -> Option<Arc<GrammarSource>> {
+        let entries = self.entries.lock();
+        entries.values().map(|entry| &entry.loaded.source).find(|source| source.id() == id).cloned()
     }
 
     pub fn entries(&self) -> BTreeMap<String, Entry> {

@@ -5,21 +5,18 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, watch};
-use tonic::Status;
 
 use super::access::Access;
 use super::allowance::Allowance;
 use super::capacity::{CALL_BYTES, Capacity, Slots};
-use super::durable::Durables;
-use super::proto;
+use super::names::check_name;
 use super::registry::Registry;
-use super::requests::check_name;
-use super::status;
-use super::workers::Workers;
+use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::memory::Reservation;
 use queuellm_config::ServerSettings;
 use queuellm_engine::{Engine, GrammarSource};
-use queuellm_telemetry::metrics::RequestMetrics;
+use queuellm_jobs::Workers;
+use queuellm_jobs::durable::DurableRequests;
 
 /// More than one, so that a long prompt does not hold up short ones.
 const TOKENIZING_THREADS: usize = 4;
@@ -27,27 +24,46 @@ const TOKENIZING_THREADS: usize = 4;
 const SOONEST_RETRY: Duration = Duration::from_secs(5);
 const LATEST_RETRY: Duration = Duration::from_secs(60);
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lifecycle {
+    Starting,
+    Ready,
+    Unhealthy,
+    Draining,
+}
+
+impl Lifecycle {
+    /// As the Health RPC spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Starting => "STATE_STARTING",
+            Self::Ready => "STATE_READY",
+            Self::Unhealthy => "STATE_UNHEALTHY",
+            Self::Draining => "STATE_DRAINING",
+        }
+    }
+}
+
 /// The parts that take time to start.
 pub struct Loaded {
-    pub engine: Engine,
-    pub grammars: Registry,
-    pub durables: Durables,
-    pub metrics: RequestMetrics,
+    pub engine: Arc<Engine>,
+    pub grammars: Arc<Registry>,
+    pub durables: Arc<DurableRequests>,
     pub capacity: Capacity,
 }
 
 impl Loaded {
     /// An `id` that is not empty insists on the grammar's content.
-    pub fn grammar(&self, name: &str, id: &str) -> Result<Arc<GrammarSource>, Status> {
-        check_name("grammar_id", id).map_err(|refusal| status::of_refusal(&refusal, ""))?;
+    pub fn grammar(&self, name: &str, id: &str) -> Result<Arc<GrammarSource>, ApiError> {
+        check_name("grammar_id", id)?;
         let entry = self.grammars.get(name).ok_or_else(|| {
-            Status::failed_precondition(format!(
+            Kind::Precondition.error(format!(
                 "no grammar named {name:?} is loaded: call LoadGrammar first, or preload it"
             ))
         })?;
         let source = Arc::clone(&entry.loaded.source);
         if !id.is_empty() && id != source.id() {
-            return Err(Status::failed_precondition(format!(
+            return Err(Kind::Precondition.error(format!(
                 "grammar_id is {id:?}, but the grammar named {name:?} has the id {:?}",
                 source.id()
             )));
@@ -109,25 +125,25 @@ impl State {
     }
 
     pub fn engine(&self) -> Option<&Engine> {
-        self.loaded().map(|loaded| &loaded.engine)
+        self.loaded().map(|loaded| &*loaded.engine)
     }
 
     /// Refuses while starting or draining. An unhealthy engine decides for itself.
-    pub fn accepting(&self) -> Result<Arc<Loaded>, Status> {
+    pub fn accepting(&self) -> Result<Arc<Loaded>, ApiError> {
         if self.draining.load(Ordering::SeqCst) {
-            return Err(Status::unavailable("the server is shutting down"));
+            return Err(Kind::Unavailable.error("the server is shutting down"));
         }
         self.loaded.get().cloned().ok_or_else(starting)
     }
 
     /// For a gRPC call. A connection can open a thousand at once, so they cannot wait for memory.
-    pub async fn find_place(&self, bytes: u64) -> Result<Place, Status> {
+    pub async fn find_place(&self, bytes: u64) -> Result<Place, ApiError> {
         let _slot = Some(self.call_slot()?);
         Ok(Place { _slot, _memory: self.allowance.reserve_now(bytes, "the call").await? })
     }
 
     /// For an HTTP request, which waits within its connection's memory.
-    pub async fn await_place(&self) -> Result<Place, Status> {
+    pub async fn await_place(&self) -> Result<Place, ApiError> {
         let _slot = Some(self.call_slot()?);
         Ok(Place { _slot, _memory: self.allowance.reserve(CALL_BYTES, "the call").await? })
     }
@@ -137,10 +153,10 @@ impl State {
         Some(Place { _slot: None, _memory: self.allowance.reserve_for_health(CALL_BYTES)? })
     }
 
-    fn call_slot(&self) -> Result<OwnedSemaphorePermit, Status> {
-        self.calls.take().map_err(|most| {
-            Status::resource_exhausted(format!("{most} calls are open, which is the limit"))
-        })
+    fn call_slot(&self) -> Result<OwnedSemaphorePermit, ApiError> {
+        self.calls
+            .take()
+            .map_err(|most| Kind::Busy.error(format!("{most} calls are open, which is the limit")))
     }
 
     /// When a refused request should come again: the longer the queue takes, the later.
@@ -149,12 +165,12 @@ impl State {
         wait.clamp(SOONEST_RETRY, LATEST_RETRY)
     }
 
-    pub fn health(&self) -> proto::State {
+    pub fn health(&self) -> Lifecycle {
         match self.engine() {
-            _ if self.draining.load(Ordering::SeqCst) => proto::State::Draining,
-            None => proto::State::Starting,
-            Some(engine) if engine.status().fault.is_some() => proto::State::Unhealthy,
-            Some(_) => proto::State::Ready,
+            _ if self.draining.load(Ordering::SeqCst) => Lifecycle::Draining,
+            None => Lifecycle::Starting,
+            Some(engine) if engine.status().fault.is_some() => Lifecycle::Unhealthy,
+            Some(_) => Lifecycle::Ready,
         }
     }
 
@@ -168,6 +184,6 @@ impl State {
     }
 }
 
-pub fn starting() -> Status {
-    Status::unavailable("the server is still starting")
+pub fn starting() -> ApiError {
+    Kind::Unavailable.error("the server is still starting")
 }

@@ -7,6 +7,7 @@ mod grpc;
 mod http;
 mod logs;
 pub mod metrics;
+pub mod observer;
 mod span_queue;
 mod unsupported;
 
@@ -141,7 +142,7 @@ impl Drop for Telemetry {
 }
 
 /// Puts a new span under the one that a calling script names in `TRACEPARENT`, if any.
-pub fn adopt_parent_from_environment(span: &tracing::Span) {
+fn adopt_parent_from_environment(span: &tracing::Span) {
     let carrier: HashMap<_, _> = (["traceparent", "tracestate"].into_iter())
         .filter_map(|name| Some((name.to_owned(), variable(&name.to_uppercase())?)))
         .collect();

@@ -21,21 +21,21 @@ fn meter() -> Meter {
 }
 
 /// A request that has ended, well or badly.
-#[derive(Debug, Clone, Copy)]
-pub struct RequestRecord {
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct RequestFigures {
     /// `chat` or `text_completion`.
     pub operation: &'static str,
     pub duration: Duration,
     pub time_to_first_token: Option<Duration>,
     pub input_tokens: usize,
     pub output_tokens: usize,
-    /// The kind of failure, such as a gRPC code's name.
+    /// The name of the kind of failure.
     pub error: Option<&'static str>,
 }
 
 #[derive(Clone)]
 pub struct RequestMetrics {
-    model: Arc<str>,
+    pub(crate) model: Arc<str>,
     duration: Histogram<f64>,
     time_to_first_token: Histogram<f64>,
     time_per_output_token: Histogram<f64>,
@@ -68,7 +68,7 @@ impl RequestMetrics {
         }
     }
 
-    pub fn record(&self, request: &RequestRecord) {
+    pub(crate) fn record(&self, request: &RequestFigures) {
         let labels = |extra: Option<KeyValue>| -> Vec<KeyValue> {
             let common = [
                 KeyValue::new("gen_ai.operation.name", request.operation),

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -163,6 +163,32 @@ impl DiskFile {
 /// Gives a file its name in one step. [`sync_folder`] makes that last.
 pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
     call(&to.into(), Operation::Write, 0, 0, |_| fs::rename(from, to))
+}
+
+/// Fills a private file at `draft`, and renames it to `path`. A crash leaves the old file or the whole
+/// new one, and success means that the new one would survive a power cut.
+///
+/// The caller keeps others from using `draft` meanwhile. With one such name for a folder, crashes leave
+/// at most one stray file there.
+pub fn write_atomically<T, E: From<io::Error>>(
+    path: &Path,
+    draft: &Path,
+    fill: impl FnOnce(&DiskFile) -> Result<T, E>,
+) -> Result<(DiskFile, T), E> {
+    let _ = fs::remove_file(draft);
+    let write = || {
+        let mut options = File::options();
+        let file = DiskFile::open_with(
+            draft,
+            options.read(true).write(true).create_new(true).mode(0o600),
+        )?;
+        let filled = fill(&file)?;
+        file.sync()?;
+        rename(draft, path)?;
+        sync_folder(path.parent().unwrap_or(path))?;
+        Ok((file, filled))
+    };
+    write().inspect_err(|_| drop(fs::remove_file(draft)))
 }
 
 /// Returns once the names in a folder would survive a power cut.

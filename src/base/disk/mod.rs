@@ -14,7 +14,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-pub use file::{DiskFile, DiskId, Stamp, create_folder, rename, sync_folder};
+pub use file::{DiskFile, DiskId, Stamp, create_folder, rename, sync_folder, write_atomically};
 pub use watch::Watch;
 
 /// Direct I/O needs its offset, length and buffer aligned to this.

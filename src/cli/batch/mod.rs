@@ -1,47 +1,22 @@
 //! `queuellm batch`: OpenAI batch JSONL in and out.
-//!
-//! The input is surveyed first, and the output is compared with it, so that whatever can be refused
-//! is refused before anything is written. What is known about each line is kept on disk, in `index`.
 
-mod backup;
-mod entry;
-mod index;
-mod input;
-mod job;
-mod journals;
-mod output;
-mod record;
 mod report;
-mod resume;
-mod runner;
-mod storage;
-mod window;
-mod workload;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use self::entry::Defaults;
-use self::job::Job;
-use self::journals::Journals;
-use self::output::Destination;
 pub use self::report::span;
-use self::runner::Runner;
-use self::window::Window;
-pub use self::workload::workload;
 use super::grammar::GrammarFile;
 use super::output::{note, print_line};
 use super::screen::Screen;
 use super::{input as files, interrupt};
 use queuellm_base::error::{Result, bad_input};
-use queuellm_base::memory::MIB;
 use queuellm_config::{EngineFlags, Settings};
 use queuellm_engine::Engine;
+use queuellm_engine::estimate::{Counter, Workload};
+use queuellm_jobs::batch::{self, Batch, Defaults, Runner};
 use queuellm_telemetry::{LogLevel, Telemetry};
 use queuellm_text::date::today;
-
-/// File buffers, and the record that is being written.
-const BUFFER_BYTES: u64 = MIB;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -95,7 +70,7 @@ fn answer_all(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result
     if files::is_stdin(&args.input) && args.grammar.as_deref().is_some_and(files::is_stdin) {
         return Err(bad_input!("--input and --grammar cannot both come from stdin"));
     }
-    if args.json && output::is_stdout(&args.output) {
+    if args.json && batch::is_stdout(&args.output) {
         return Err(bad_input!("--output and --json cannot both go to stdout"));
     }
     let grammar = GrammarFile::read(args.grammar.as_deref(), settings.model()?)?;
@@ -103,58 +78,64 @@ fn answer_all(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result
         grammar_id: grammar.as_ref().map(GrammarFile::id),
         thinking_budget: args.thinking_budget,
         seed: args.seed,
-        ..Defaults::of(settings)?
+        ..defaults(settings)?
     };
     let budget = settings.memory_budget();
-    let destination = Destination::open(&args.output, &args.input)?;
-    let job = Job::scan(&args.input, defaults, budget, &destination.folder())?;
-    let held = destination.examine(&job)?;
-    let journals = destination.path().map(Journals::beside);
-    let date = held.date(settings.date)?.or_else(|| journals.as_ref()?.date());
+    let (batch, destination) =
+        Batch::open(file_of(&args.input), &args.output, defaults, budget, settings.date)?;
     if !args.quiet {
-        report::opening(&job, &held).into_iter().for_each(note);
+        report::opening(&batch).into_iter().for_each(note);
     }
 
-    let window = Window::new(&job, budget);
     let mut engine_settings = settings.engine()?;
-    engine_settings.caller_bytes =
-        telemetry.memory_bytes() + BUFFER_BYTES + job.parsing_bytes + window.limit_bytes;
-    engine_settings.date = Some(date.unwrap_or_else(today));
+    engine_settings.caller_bytes = telemetry.memory_bytes() + batch.memory_bytes();
+    engine_settings.date = Some(batch.date.unwrap_or_else(today));
     engine_settings.grammars.extend(grammar.as_ref().map(GrammarFile::setting));
     let engine = Engine::start(engine_settings)?;
-    destination.check_model(&held, engine.info(), args.mix_numerics)?;
+    destination.check_model(&batch.held, engine.info(), args.mix_numerics)?;
     let grammar = grammar.map(|file| file.load(&engine)).transpose()?;
-    let output = destination.begin(&job, &held)?;
-
-    let tally = report::Tally::new(&job, &held);
-    let mut runner =
-        Runner::new(&engine, settings.limits(), window, grammar, (output, journals), tally);
+    let mut runner = batch.start(destination, &engine, settings.limits(), grammar)?;
     interrupt::defer();
-    let outcome = follow(&mut runner, args.quiet);
+    let outcome = follow(&mut runner, &engine, args.quiet);
     let tally = runner.end()?;
     outcome?;
     if args.json {
-        print_line(tally.json(&engine))?;
+        print_line(report::json(&tally, &engine))?;
     }
     if !args.quiet {
-        note(tally.summary(&engine));
+        note(report::summary(&tally, &engine));
     }
-    job.input.check_unchanged()?;
+    batch.job.input.check_unchanged()?;
     Ok(if tally.errors == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn follow(runner: &mut Runner<'_>, quiet: bool) -> Result<()> {
+fn follow(runner: &mut Runner<'_>, engine: &Engine, quiet: bool) -> Result<()> {
     let mut screen = Screen::new();
-    while !interrupt::is_pending() && runner.step()? {
+    while !interrupt::is_pending() && runner.step()?.goes_on() {
         for problem in runner.tally.take_problems().into_iter().filter(|_| !quiet) {
             screen.note(&problem);
         }
         if !quiet && screen.wants_progress() {
-            screen.progress(&runner.progress());
+            screen.progress(&report::progress(runner, engine));
         }
     }
     for problem in runner.tally.take_problems().into_iter().filter(|_| !quiet) {
         screen.note(&problem);
     }
     Ok(())
+}
+
+/// An input's size in tokens, for `plan --input`. Bad lines are shown, and left out.
+pub fn workload(path: &Path, settings: &Settings, counter: &Counter) -> Result<Workload> {
+    batch::workload(file_of(path), defaults(settings)?, settings.memory_budget(), counter, note)
+}
+
+fn defaults(settings: &Settings) -> Result<Defaults> {
+    let (model, max_tokens) = (settings.model()?.into(), settings.limits().default_max_tokens);
+    Ok(Defaults { model, max_tokens, ..Defaults::default() })
+}
+
+/// `None` for standard input.
+fn file_of(path: &Path) -> Option<&Path> {
+    (!files::is_stdin(path)).then_some(path)
 }

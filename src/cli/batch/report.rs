@@ -1,45 +1,15 @@
 //! What `batch` tells its user: bad lines, progress with the time left, and the summary.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::entry::Origin;
-use super::job::Job;
-use super::resume::Held;
 use queuellm_base::memory::{Bytes, system};
-use queuellm_base::show::excerpt;
-use queuellm_engine::{Engine, FinishReason, Phase, RESERVED_TOKENS, RequestHandle};
-use queuellm_openai::{Answer, ApiError, Order};
-
-const MOST_SHOWN: u64 = 10;
-
-/// Counts errors, and keeps the first few to show.
-#[derive(Default)]
-pub struct Problems {
-    count: u64,
-    to_show: Vec<String>,
-}
-
-impl Problems {
-    pub fn take(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.to_show)
-    }
-
-    pub fn add(&mut self, origin: &Origin, error: &ApiError) {
-        self.count += 1;
-        if self.count <= MOST_SHOWN {
-            let id = origin.custom_id.as_deref().map(|id| format!(" ({:?})", excerpt(id)));
-            let (line, id) = (origin.line, id.unwrap_or_default());
-            self.to_show.push(format!("error: line {line}{id}: {error}"));
-        } else if self.count == MOST_SHOWN + 1 {
-            self.to_show.push("error: more lines have errors, which their records give".into());
-        }
-    }
-}
+use queuellm_engine::{Engine, Phase, RESERVED_TOKENS, RequestHandle};
+use queuellm_jobs::batch::{Batch, Runner, Tally};
 
 /// What is known before the model is opened.
-pub fn opening(job: &Job, held: &Held) -> Vec<String> {
+pub fn opening(Batch { job, held, .. }: &Batch) -> Vec<String> {
     let mut lines = job.bad_lines.to_show.clone();
     if let Some(named) = job.model.as_ref().filter(|&named| *named != job.defaults.model) {
         lines.push(format!("note: the lines name the model {named:?}; --model answers them"));
@@ -56,153 +26,85 @@ pub fn opening(job: &Job, held: &Held) -> Vec<String> {
     lines
 }
 
-pub struct Tally {
-    /// Error records in the output, from this run or before it.
-    pub errors: u64,
-    lines: u64,
-    answered_before: u64,
-    answered: u64,
-    /// The choices that this run has to answer, and those that it has.
-    choices: u64,
-    choices_done: u64,
-    prompt_tokens: usize,
-    cached_tokens: usize,
-    output_tokens: usize,
-    /// Choices in the output that ended at `max_tokens` or at the end of the context.
-    cut_short: usize,
-    failures: Problems,
-    started: Instant,
+/// A first line can take hours, so choices under way count for the part that they have done.
+pub fn progress(runner: &Runner<'_>, engine: &Engine) -> String {
+    let tally = &runner.tally;
+    let usual =
+        (tally.choices_done > 0).then(|| tally.output_tokens as f64 / tally.choices_done as f64);
+    let part = |(handle, output): (&RequestHandle, usize)| {
+        let prompt = match handle.progress().phase {
+            Phase::Queued { .. } => 0.0,
+            Phase::Prefill { done } => done as f64 / handle.prompt_tokens().len() as f64,
+            Phase::Decode => 1.0,
+        };
+        let guess = if handle.resolved().is_open_ended { RESERVED_TOKENS as f64 } else { f64::MAX };
+        let expected = usual.unwrap_or(guess).min(handle.max_tokens() as f64);
+        (prompt + output as f64) / (1.0 + expected.max(output as f64 + 0.1))
+    };
+    let (mut done, mut tokens) = (tally.choices_done as f64, tally.output_tokens);
+    let mut layer = String::new();
+    for answer in runner.answers() {
+        if let Some((handle, _)) = answer.under_way().next().filter(|_| layer.is_empty()) {
+            let pass = handle.progress();
+            layer = format!(", layer {}/{}", pass.layer, pass.layers);
+        }
+        done += answer.finished().count() as f64 + answer.under_way().map(part).sum::<f64>();
+        tokens += answer.output_tokens();
+    }
+    let (elapsed, status) = (tally.started.elapsed(), engine.status());
+    let left = match time_left(elapsed, done, tally.choices as f64) {
+        Some(left) => format!("about {} left", span(left)),
+        None => "no estimate yet".to_owned(),
+    };
+    let (recorded, lines, running) = (tally.recorded(), tally.lines, status.running);
+    let speed = rate(tokens, elapsed);
+    format!("{recorded}/{lines} lines, {running} running{layer}, {speed} tokens/s, {left}")
 }
 
-impl Tally {
-    pub fn new(job: &Job, held: &Held) -> Self {
-        Self {
-            errors: held.errors,
-            lines: job.lines,
-            answered_before: held.answers,
-            answered: 0,
-            choices: job.choices - held.choices,
-            choices_done: 0,
-            prompt_tokens: 0,
-            cached_tokens: 0,
-            output_tokens: 0,
-            cut_short: held.cut_short,
-            failures: Problems::default(),
-            started: Instant::now(),
-        }
-    }
-
-    pub fn add_answer(&mut self, answer: &Answer) {
-        self.answered += 1;
-        self.choices_done += answer.order.choices() as u64;
-        if let Some(total) = answer.total() {
-            self.prompt_tokens += total.prompt_tokens;
-            self.cached_tokens += total.cached_tokens;
-        }
-        self.output_tokens += answer.output_tokens();
-        let generated = answer.finished().filter(|end| end.output_tokens > 0);
-        self.cut_short += generated.filter(|end| end.reason == FinishReason::Length).count();
-    }
-
-    /// For a line that looked good until the model saw it.
-    pub fn add_failure(&mut self, origin: &Origin, order: &Order, error: &ApiError) {
-        self.errors += 1;
-        self.choices -= order.choices() as u64;
-        self.failures.add(origin, error);
-    }
-
-    pub fn take_problems(&mut self) -> Vec<String> {
-        self.failures.take()
-    }
-
-    fn recorded(&self) -> u64 {
-        self.answered_before + self.answered + self.errors
-    }
-
-    /// A first line can take hours, so choices under way count for the part that they have done.
-    pub fn progress<'a>(
-        &self,
-        flights: impl Iterator<Item = &'a Answer>,
-        engine: &Engine,
-    ) -> String {
-        let usual =
-            (self.choices_done > 0).then(|| self.output_tokens as f64 / self.choices_done as f64);
-        let part = |(handle, output): (&RequestHandle, usize)| {
-            let prompt = match handle.progress().phase {
-                Phase::Queued { .. } => 0.0,
-                Phase::Prefill { done } => done as f64 / handle.prompt_tokens().len() as f64,
-                Phase::Decode => 1.0,
-            };
-            let guess =
-                if handle.resolved().is_open_ended { RESERVED_TOKENS as f64 } else { f64::MAX };
-            let expected = usual.unwrap_or(guess).min(handle.max_tokens() as f64);
-            (prompt + output as f64) / (1.0 + expected.max(output as f64 + 0.1))
-        };
-        let (mut done, mut tokens) = (self.choices_done as f64, self.output_tokens);
-        let mut layer = String::new();
-        for answer in flights {
-            if let Some((handle, _)) = answer.under_way().next().filter(|_| layer.is_empty()) {
-                let pass = handle.progress();
-                layer = format!(", layer {}/{}", pass.layer, pass.layers);
-            }
-            done += answer.finished().count() as f64 + answer.under_way().map(part).sum::<f64>();
-            tokens += answer.output_tokens();
-        }
-        let (elapsed, status) = (self.started.elapsed(), engine.status());
-        let left = match time_left(elapsed, done, self.choices as f64) {
-            Some(left) => format!("about {} left", span(left)),
-            None => "no estimate yet".to_owned(),
-        };
-        let (recorded, lines, running) = (self.recorded(), self.lines, status.running);
-        let speed = rate(tokens, elapsed);
-        format!("{recorded}/{lines} lines, {running} running{layer}, {speed} tokens/s, {left}")
-    }
-
-    pub fn summary(&self, engine: &Engine) -> String {
-        let Self { answered, answered_before, errors, prompt_tokens, output_tokens, .. } = *self;
-        let (status, elapsed) = (engine.status(), self.started.elapsed());
-        let mut lines = format!(
-            "lines:  {answered} answered now, {answered_before} before, {errors} with errors\n\
+pub fn summary(tally: &Tally, engine: &Engine) -> String {
+    let Tally { answered, answered_before, errors, prompt_tokens, output_tokens, .. } = *tally;
+    let (status, elapsed) = (engine.status(), tally.started.elapsed());
+    let mut lines = format!(
+        "lines:  {answered} answered now, {answered_before} before, {errors} with errors\n\
              tokens: {prompt_tokens} of prompts ({} cached), {output_tokens} generated in {}, {} a second\n\
              disk:   {} read in {} passes\n\
              memory: {} peak of {}",
-            self.cached_tokens,
-            span(elapsed),
-            rate(output_tokens, elapsed),
-            Bytes(status.bytes_read),
-            status.passes,
-            Bytes(system::peak_resident_bytes()),
-            Bytes(status.memory_budget),
+        tally.cached_tokens,
+        span(elapsed),
+        rate(output_tokens, elapsed),
+        Bytes(status.bytes_read),
+        status.passes,
+        Bytes(system::peak_resident_bytes()),
+        Bytes(status.memory_budget),
+    );
+    if tally.cut_short > 0 {
+        lines += &format!(
+            "\nnote:   {} of the choices were cut at max_tokens or the context",
+            tally.cut_short
         );
-        if self.cut_short > 0 {
-            lines += &format!(
-                "\nnote:   {} of the choices were cut at max_tokens or the context",
-                self.cut_short
-            );
-        }
-        if let left @ 1.. = self.lines - self.recorded() {
-            lines += &format!("\nnote:   a rerun answers what is left: {left} of the lines");
-        }
-        lines
     }
+    if let left @ 1.. = tally.lines - tally.recorded() {
+        lines += &format!("\nnote:   a rerun answers what is left: {left} of the lines");
+    }
+    lines
+}
 
-    pub fn json(&self, engine: &Engine) -> Value {
-        let status = engine.status();
-        json!({
-            "lines": self.lines,
-            "answered": self.answered,
-            "answered_before": self.answered_before,
-            "errors": self.errors,
-            "cut_short": self.cut_short,
-            "prompt_tokens": self.prompt_tokens,
-            "cached_tokens": self.cached_tokens,
-            "completion_tokens": self.output_tokens,
-            "seconds": self.started.elapsed().as_secs_f64(),
-            "passes": status.passes,
-            "bytes_read": status.bytes_read,
-            "peak_memory_bytes": system::peak_resident_bytes(),
-        })
-    }
+pub fn json(tally: &Tally, engine: &Engine) -> Value {
+    let status = engine.status();
+    json!({
+        "lines": tally.lines,
+        "answered": tally.answered,
+        "answered_before": tally.answered_before,
+        "errors": tally.errors,
+        "cut_short": tally.cut_short,
+        "prompt_tokens": tally.prompt_tokens,
+        "cached_tokens": tally.cached_tokens,
+        "completion_tokens": tally.output_tokens,
+        "seconds": tally.started.elapsed().as_secs_f64(),
+        "passes": status.passes,
+        "bytes_read": status.bytes_read,
+        "peak_memory_bytes": system::peak_resident_bytes(),
+    })
 }
 
 fn time_left(elapsed: Duration, done: f64, all: f64) -> Option<Duration> {

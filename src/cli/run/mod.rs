@@ -11,12 +11,13 @@ use report::Transcript;
 
 use super::grammar::GrammarFile;
 use super::screen::Screen;
-use super::trace::Trace;
 use super::{interrupt, output};
+use queuellm_base::api_error::Kind;
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::system;
 use queuellm_config::Settings;
 use queuellm_engine::{Constraint, Engine, Event, Finished, RequestHandle};
+use queuellm_telemetry::observer::{Arrival, RequestObserver};
 use queuellm_telemetry::{LogLevel, Telemetry};
 
 const REDRAW: Duration = Duration::from_millis(100);
@@ -48,20 +49,21 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
         grammar.as_ref().map(|it| Constraint { grammar: it.source.clone(), thinking_budget });
 
     let mut transcript = Transcript::new(&request, args.json);
-    let mut trace = Trace::begin("run", engine.info(), &mut request);
-    let handle = engine.submit(request).map_err(options::explain)?;
+    let mut observer = engine.observe("run", &mut request, Arrival::of_command("run"));
+    let submitted = engine.submit(request);
+    let submitted = submitted.inspect_err(|refusal| observer.failed(&refusal.clone().into()));
+    let handle = submitted.map_err(options::explain)?;
+    let grammar_id = grammar.as_ref().map(|loaded| loaded.source.id());
+    observer.accepted(&handle.resolved().accepted(handle.prompt_tokens().len(), grammar_id));
 
     interrupt::defer();
-    let outcome = follow(args, &engine, &handle, &mut transcript, &mut trace);
-    trace.end(match &outcome {
-        Ok(finished) => finished.as_ref().ok_or("cancelled"),
-        Err(_) => Err("failed"),
-    });
+    let outcome = follow(args, &engine, &handle, &mut transcript, &mut observer);
+    let outcome = outcome.inspect_err(|error| observer.failed(&Kind::Internal.error(error)));
+    drop(observer);
     let Some(finished) = outcome? else { return Ok(()) };
 
     let has_reader = output::write_results(|stdout| {
         if args.json {
-            let grammar_id = grammar.as_ref().map(|loaded| loaded.source.id());
             transcript.write_json(&engine, &handle, grammar_id, &finished, stdout)
         } else {
             transcript.write_scores(engine.tokenizer(), stdout)
@@ -85,7 +87,7 @@ fn follow(
     engine: &Engine,
     handle: &RequestHandle,
     transcript: &mut Transcript,
-    trace: &mut Trace,
+    observer: &mut RequestObserver,
 ) -> Result<Option<Finished>> {
     let mut screen = Screen::new();
     let started = Instant::now();
@@ -95,7 +97,7 @@ fn follow(
             Some(Event::PromptScores { scores, .. }) => transcript.add_prompt_scores(scores),
             Some(Event::Delta(delta)) => {
                 output_tokens += delta.tokens.len();
-                trace.note_output();
+                observer.output(delta.tokens.len());
                 if !args.json {
                     screen.reasoning(&delta.reasoning);
                     if !screen.answer(&delta.text)? {
@@ -105,12 +107,16 @@ fn follow(
                 transcript.add_output(delta);
             }
             Some(Event::Finished(finished)) => {
+                observer.completed(&finished);
                 if transcript.has_scores() {
                     screen.end_answer_line()?;
                 }
                 return Ok(Some(finished));
             }
-            Some(Event::Failed(failure)) => return Err(failed!("{failure}")),
+            Some(Event::Failed(failure)) => {
+                observer.failed(&failure.clone().into());
+                return Err(failed!("{failure}"));
+            }
             None => {}
         }
         if !args.quiet && screen.wants_progress() {

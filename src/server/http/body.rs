@@ -6,11 +6,11 @@ use axum::body::{Body, HttpBody};
 use hyper::HeaderMap;
 use hyper::header::{CONNECTION, CONTENT_ENCODING, EXPECT, HeaderValue};
 
-use super::reply::{Response, api_error};
-use crate::message::{in_time, next_data, upload_time};
+use super::reply::Response;
 use crate::state::State;
+use crate::upload::{in_time, next_data, upload_time};
+use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::memory::{Bytes, Reservation};
-use queuellm_openai::{ApiError, Kind};
 
 /// How long the rest of a refused body may take to arrive.
 const LINGER: Duration = Duration::from_secs(2);
@@ -35,21 +35,21 @@ impl Upload {
 
     pub async fn receive(&mut self, state: &State) -> Result<(Vec<u8>, Reservation), ApiError> {
         if self.is_compressed {
-            return Err(ApiError::new(Kind::Invalid, "the body must not be compressed"));
+            return Err(Kind::Invalid.error("the body must not be compressed"));
         }
         let limit = state.settings.max_message_bytes();
         let too_large = || {
             let limit = Bytes(limit);
             let message =
                 format!("the body is beyond the limit of {limit} (server.max_message_mib)");
-            ApiError::new(Kind::TooLarge, message)
+            Kind::TooLarge.error(message)
         };
         let announced = self.body.size_hint().exact();
         let length = announced.unwrap_or(0);
         if length > limit {
             return Err(too_large());
         }
-        let mut memory = state.allowance.reserve(length, "the body").await.map_err(api_error)?;
+        let mut memory = state.allowance.reserve(length, "the body").await?;
         let mut buffer = Vec::with_capacity(length as usize);
         self.waits_to_send = false;
         let arrived = in_time(upload_time(announced.unwrap_or(limit)), async {
@@ -68,7 +68,7 @@ impl Upload {
             }
             Ok(true)
         });
-        self.is_over = arrived.await.map_err(api_error)?;
+        self.is_over = arrived.await?;
         if self.is_over { Ok((buffer, memory)) } else { Err(too_large()) }
     }
 

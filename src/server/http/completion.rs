@@ -6,21 +6,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
-use tonic::Code;
 
 use super::body::Upload;
-use super::reply::{self, Holdings, Outlet, Response, api_error};
+use super::reply::{self, Holdings, Outlet, Response};
 use super::wait::Wait;
 use super::{FrontEnd, check_model};
-use crate::call::Call;
-use crate::generation::PROGRESS_EVERY;
+use crate::call::{Call, PROGRESS_EVERY};
+use crate::names::{check_name, grammar_name, random_id};
 use crate::policy;
-use crate::record::Record;
-use crate::requests::{check_name, grammar_name, random_id};
 use crate::state::{Loaded, State};
+use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::memory::{Bytes, Reservation};
 use queuellm_engine::{GrammarSource, Phase, Progress};
-use queuellm_openai::{Answer, ApiError, Endpoint, GrammarChoice, Json, Kind, Order};
+use queuellm_openai::{Answer, Endpoint, GrammarChoice, Json, Order};
 
 /// Lets an error's text leave before its connection is broken off.
 const LAST_WORDS: Duration = Duration::from_millis(100);
@@ -36,7 +34,7 @@ pub async fn answer(
 ) -> Result<Response, ApiError> {
     let (mut order, memory) = receive(&front_end.state, endpoint, upload).await?;
     order.model.as_deref().map_or(Ok(()), |asked| check_model(asked, &model))?;
-    check_name("user", &order.request.caller).map_err(|refusal| order.explain(refusal))?;
+    check_name("user", &order.request.caller)?;
     let (choices, depth) = (order.choices(), loaded.capacity.queue.depth);
     if choices > depth {
         let problem =
@@ -44,23 +42,14 @@ pub async fn answer(
         return Err(ApiError::invalid("n", problem));
     }
     let call = Arc::clone(&holdings.call);
-    call.adopt(&mut order.request);
+    call.name_caller(&mut order.request);
     let (order, grammar, memory) = find_grammar(front_end, order, memory, &loaded).await?;
-    let mut answer = Answer::new(order, &random_id(), &model);
+    let mut answer = Answer::new(order, &random_id(), &model, &loaded.engine, call.arrival.clone());
     answer.constrain(grammar);
-    let record = Record::begin(answer.id(), &answer.order.request, &call, &loaded);
-    if let Some(constraint) = &answer.order.request.constraint {
-        record.constrained_by(constraint.grammar.id());
-    }
-    let mut relay = Relay { answer, _memory: memory, record, call, loaded };
+    let mut relay = Relay { answer, _memory: memory, call, loaded };
     // A turn for each choice, so that many long prompts do not hold up other callers.
     while !relay.answer.is_submitted() {
-        relay = front_end
-            .state
-            .tokenizing
-            .run(move || relay.submit_next())
-            .await
-            .map_err(api_error)??;
+        relay = front_end.state.tokenizing.run(move || relay.submit_next()).await??;
     }
 
     // An error has a status of its own only for as long as nothing has been sent.
@@ -91,27 +80,23 @@ async fn receive(
     let needed = parsing + body_memory.bytes();
     if state.engine().is_some_and(|engine| needed > engine.ledger().limit()) {
         let message = format!("reading the body takes {}, beyond the memory budget", Bytes(needed));
-        return Err(ApiError::new(Kind::TooLarge, message));
+        return Err(Kind::TooLarge.error(message));
     }
-    let parsing = state.allowance.reserve(parsing, "reading the body").await.map_err(api_error)?;
+    let parsing = state.allowance.reserve(parsing, "reading the body").await?;
     let parse = move || {
         let text = str::from_utf8(&body).map_err(|error| {
             let message = format!("the body is not UTF-8 at byte {}", error.valid_up_to() + 1);
-            ApiError::new(Kind::Invalid, message).coded("invalid_encoding")
+            Kind::Invalid.error(message).coded("invalid_encoding")
         })?;
         let order = Order::parse(endpoint, text.trim_start_matches('\u{feff}'))?;
         drop((body, body_memory));
         Ok::<_, ApiError>((order, parsing))
     };
-    let (order, mut parsing) = state.tokenizing.run(parse).await.map_err(api_error)??;
+    let (order, mut parsing) = state.tokenizing.run(parse).await??;
     // Each choice takes a copy of its prompt to the tokenizer.
     parsing.shrink(2 * order.memory_bytes());
     if parsing.bytes() < 2 * order.memory_bytes() {
-        parsing = state
-            .allowance
-            .reserve(2 * order.memory_bytes(), "the request")
-            .await
-            .map_err(api_error)?;
+        parsing = state.allowance.reserve(2 * order.memory_bytes(), "the request").await?;
     }
     Ok((order, parsing))
 }
@@ -124,31 +109,31 @@ async fn find_grammar(
     loaded: &Arc<Loaded>,
 ) -> Result<(Order, Option<Arc<GrammarSource>>, Reservation), ApiError> {
     let settings = &front_end.state.settings;
-    let refusal = |(param, status)| api_error(status).coded("grammar_required").about(param);
     if let Some(GrammarChoice::Loaded { name, id }) = &order.grammar {
         let extras = (order.echo, order.thinking_budget.unwrap_or(0));
-        policy::check_extras(settings, &order.request, extras)
-            .map_err(|(field, status)| refusal((order.parameter(field), status)))?;
-        let name = grammar_name("grammar_name", name.clone()).map_err(api_error)?;
-        let grammar = loaded.grammar(&name, id).map_err(api_error);
+        policy::check_extras(settings, &order.request, extras).map_err(|error| {
+            let param = error.param.clone().unwrap_or_default();
+            error.coded("grammar_required").about(order.parameter(&param))
+        })?;
+        let name = grammar_name("grammar_name", name.clone())?;
+        let grammar = loaded.grammar(&name, id);
         let grammar = grammar.map_err(|e| e.coded("grammar_not_found").about("grammar_name"))?;
         return Ok((order, Some(grammar), memory));
     }
     policy::check_unconstrained(settings, "give grammar_name")
-        .map_err(|status| refusal(("grammar_name", status)))?;
+        .map_err(|error| error.coded("grammar_required").about("grammar_name"))?;
     if order.grammar.is_none() {
         return Ok((order, None, memory));
     }
     let loaded = Arc::clone(loaded);
     let read = move || order.own_grammar(&loaded.engine).map(|grammar| (order, grammar, memory));
-    front_end.state.tokenizing.run(read).await.map_err(api_error)?
+    front_end.state.tokenizing.run(read).await?
 }
 
 /// Dropping it cancels the request.
 struct Relay {
     answer: Answer,
     _memory: Reservation,
-    record: Record,
     call: Arc<Call>,
     loaded: Arc<Loaded>,
 }
@@ -158,26 +143,20 @@ struct Gone;
 
 impl Relay {
     fn submit_next(mut self) -> Result<Self, ApiError> {
-        let (index, n) = (self.answer.under_way().count(), self.answer.order.n);
-        let submitted = self.answer.submit_next(&self.loaded.engine);
-        let handle = submitted.inspect_err(|error| self.call.end_with(reply::code_of(error)))?;
-        if index.is_multiple_of(n) {
-            self.record.accepted(handle.resolved(), handle.prompt_tokens().len());
-        }
+        let submitted = self.answer.submit_next(&self.loaded.engine).map(drop);
+        submitted.inspect_err(|error| self.end(Err(error)))?;
         Ok(self)
+    }
+
+    fn end(&mut self, outcome: Result<(), &ApiError>) {
+        self.answer.end(outcome);
+        self.call.end_with(outcome.map_err(|error| error.kind));
     }
 
     /// The index of a choice that has news, or `None` at the end.
     async fn next(&mut self) -> Result<Option<usize>, ApiError> {
-        let before = self.answer.output_tokens();
         let news = poll_fn(|context| self.answer.poll(context)).await;
-        self.record.output(self.answer.output_tokens() - before);
-        news.inspect_err(|error| {
-            self.call.end_with(reply::code_of(error));
-            if error.kind == Kind::Internal {
-                self.record.failed(&error.message);
-            }
-        })
+        news.inspect_err(|error| self.end(Err(error)))
     }
 
     async fn gather(&mut self) -> Result<(), ApiError> {
@@ -202,8 +181,7 @@ impl Relay {
             false => self.send_whole(outlet).await?,
         };
         let Err(error) = outcome else {
-            self.answer.total().inspect(|total| self.record.finished(total));
-            self.call.end_with(Code::Ok);
+            self.end(Ok(()));
             return Ok(());
         };
         drop(self);

@@ -17,19 +17,18 @@ use hyper::body::Incoming;
 use hyper::header::{ORIGIN, RETRY_AFTER};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
-use tonic::Status;
 use tonic::codegen::Service;
 
 use self::body::Upload;
-use self::reply::{Holdings, Response, api_error};
+use self::reply::{Holdings, Response};
 use self::wait::Wait;
 use super::call::{Call, Route};
 use super::connections::Peer;
-use super::proto;
-use super::state::State;
+use super::state::{Lifecycle, State};
 use super::wire::Control;
+use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::show::excerpt;
-use queuellm_openai::{ApiError, Endpoint, Kind, names_model, unix_time};
+use queuellm_openai::{Endpoint, names_model, unix_time};
 
 const MODELS: &str = "/v1/models";
 
@@ -87,7 +86,7 @@ fn router() -> Router {
 struct Client {
     peer: Peer,
     wire: Control,
-    refusal: Option<Status>,
+    refusal: Option<ApiError>,
 }
 
 pub struct FrontEnd {
@@ -107,7 +106,7 @@ impl FrontEnd {
         mut request: Request<Incoming>,
         peer: Peer,
         wire: Control,
-        refusal: Option<Status>,
+        refusal: Option<ApiError>,
     ) -> RouteFuture<Infallible> {
         request.extensions_mut().insert((Arc::clone(self), Client { peer, wire, refusal }));
         self.router.clone().call(request)
@@ -123,13 +122,14 @@ impl FrontEnd {
             Routed::Nowhere => {
                 let known = "/v1/chat/completions, /v1/completions, /v1/models and /health";
                 let message = format!("there is no {:?} here, only {known}", excerpt(path));
-                reply::error(&ApiError::new(Kind::NotFound, message).coded("unknown_url"))
+                reply::error(&Kind::NotFound.error(message).coded("unknown_url"))
             }
             Routed::WrongMethod(resource) => reply::wrong_method(resource.route()),
             Routed::To(Resource::Health) => self.health(),
             Routed::To(resource) => {
                 let (method, path) = resource.route();
-                let call = Arc::new(Call::begin(Route::Http { method, path }, &head.headers, peer));
+                let call =
+                    Arc::new(Call::begin(Route::Http { method, path }, &head.headers, peer, None));
                 // Boxed, or each future that wraps it would hold a copy.
                 let handling =
                     Box::pin(self.handle(resource, &head, &mut upload, &call, &wait, refusal));
@@ -154,13 +154,13 @@ impl FrontEnd {
         upload: &mut Upload,
         call: &Arc<Call>,
         wait: &Wait,
-        refusal: Option<Status>,
+        refusal: Option<ApiError>,
     ) -> Result<Response, ApiError> {
         let work = self.state.work_guard();
         self.check_access(&head.headers)?;
-        refusal.map_or(Ok(()), Err).map_err(api_error)?;
-        let place = self.state.await_place().await.map_err(api_error)?;
-        let loaded = self.state.accepting().map_err(api_error)?;
+        refusal.map_or(Ok(()), Err)?;
+        let place = self.state.await_place().await?;
+        let loaded = self.state.accepting()?;
         let name = self.state.settings.model_name.as_ref().unwrap_or(&loaded.engine.info().name);
         let card = json!({
             "id": name,
@@ -184,7 +184,7 @@ impl FrontEnd {
             }
             Resource::Models | Resource::Health => json!({"object": "list", "data": [card]}),
         };
-        call.end_with(tonic::Code::Ok);
+        call.end_with(Ok(()));
         call.note_http_status(200);
         Ok(reply::json(200, &found))
     }
@@ -193,15 +193,15 @@ impl FrontEnd {
         // Any page that a browser shows may post to loopback, and only a browser says where from.
         if self.state.access.is_open() && headers.contains_key(ORIGIN) {
             let message = "a request from a web page needs a server with a token (--token-file)";
-            return Err(ApiError::new(Kind::Forbidden, message));
+            return Err(Kind::Forbidden.error(message));
         }
-        self.state.access.check(headers).map_err(api_error)
+        self.state.access.check(headers)
     }
 
     fn health(&self) -> Response {
         let state = self.state.health();
-        let status = if state == proto::State::Ready { 200 } else { 503 };
-        reply::json(status, &json!({"state": state.as_str_name()}))
+        let status = if state == Lifecycle::Ready { 200 } else { 503 };
+        reply::json(status, &json!({"state": state.name()}))
     }
 }
 
@@ -210,5 +210,5 @@ fn check_model(asked: &str, name: &str) -> Result<(), ApiError> {
         return Ok(());
     }
     let message = format!("there is no model {:?} here, only {name:?}", excerpt(asked));
-    Err(ApiError::new(Kind::NotFound, message).coded("model_not_found").about("model"))
+    Err(Kind::NotFound.error(message).coded("model_not_found").about("model"))
 }

@@ -12,11 +12,11 @@ use serde_json::{Value, json};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Code, Status};
 
 use crate::call::Call;
 use crate::state::Place;
-use queuellm_openai::{ApiError, Kind};
+use queuellm_base::api_error::{ApiError, Kind};
+use queuellm_openai::{error_object, http_status};
 
 pub const JSON: &str = "application/json";
 pub const EVENTS: &str = "text/event-stream";
@@ -41,7 +41,7 @@ pub fn json(status: u16, value: &Value) -> Response {
 }
 
 pub fn error(error: &ApiError) -> Response {
-    let mut response = json(error.kind.status(), &error_body(error));
+    let mut response = json(http_status(error.kind), &error_body(error));
     if error.kind == Kind::Unauthenticated {
         set(&mut response, WWW_AUTHENTICATE, "Bearer");
     }
@@ -49,11 +49,11 @@ pub fn error(error: &ApiError) -> Response {
 }
 
 pub fn error_body(error: &ApiError) -> Value {
-    json!({"error": error.object()})
+    json!({"error": error_object(error)})
 }
 
 pub fn wrong_method((method, path): (&'static str, &str)) -> Response {
-    let mut response = error(&ApiError::new(Kind::WrongMethod, format!("{path} takes {method}")));
+    let mut response = error(&Kind::WrongMethod.error(format!("{path} takes {method}")));
     set(&mut response, ALLOW, method);
     response
 }
@@ -83,33 +83,6 @@ fn set(response: &mut Response, name: impl hyper::header::IntoHeaderName, value:
 
 /// For a refusal that is sent in place of a response.
 pub fn note_failure(call: &Call, error: &ApiError) {
-    call.end_with(code_of(error));
-    call.note_http_status(error.kind.status());
-}
-
-/// Logs and metrics name outcomes as gRPC does, for either front end.
-pub fn code_of(error: &ApiError) -> Code {
-    match error.kind {
-        Kind::Invalid | Kind::WrongMethod => Code::InvalidArgument,
-        Kind::Unauthenticated => Code::Unauthenticated,
-        Kind::Forbidden => Code::PermissionDenied,
-        Kind::NotFound => Code::NotFound,
-        Kind::TimedOut => Code::DeadlineExceeded,
-        Kind::TooLarge | Kind::Busy => Code::ResourceExhausted,
-        Kind::Internal => Code::Internal,
-        Kind::Unavailable => Code::Unavailable,
-    }
-}
-
-/// What the code that gRPC and HTTP share has refused.
-pub fn api_error(status: Status) -> ApiError {
-    let kind = match status.code() {
-        Code::InvalidArgument | Code::FailedPrecondition | Code::Cancelled => Kind::Invalid,
-        Code::Unauthenticated => Kind::Unauthenticated,
-        Code::DeadlineExceeded => Kind::TimedOut,
-        Code::ResourceExhausted => Kind::Busy,
-        Code::Unavailable => Kind::Unavailable,
-        _ => Kind::Internal,
-    };
-    ApiError::new(kind, status.message())
+    call.end_with(Err(error.kind));
+    call.note_http_status(http_status(error.kind));
 }

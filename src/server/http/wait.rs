@@ -11,7 +11,7 @@ use hyper::{HeaderMap, Version};
 use tokio::time::{Instant, sleep};
 
 use super::reply::Response;
-use crate::generation::PROGRESS_EVERY;
+use crate::call::PROGRESS_EVERY;
 use crate::wire::Control;
 
 /// The first interim response, and the later ones. nginx takes the first for the final response and

@@ -1,0 +1,41 @@
+//! What callers are told of the engine's refusals and failures.
+
+use super::{Failure, Refusal};
+use queuellm_base::api_error::{ApiError, Kind};
+use queuellm_grammar::Format;
+
+/// The [`ApiError::code`] of a grammar that does not compile. Its `param` is `gbnf` or `json_schema`.
+pub const INVALID_GRAMMAR: &str = "invalid_grammar";
+/// The code of a grammar that reached a dead end or a work limit.
+pub const GRAMMAR_DEAD_END: &str = "grammar_dead_end";
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Invalid { field, problem } if problem.contains("context of") => {
+                Self::invalid(field, problem).coded("context_length_exceeded")
+            }
+            Refusal::Invalid { field, problem } => Self::invalid(field, problem),
+            Refusal::Grammar(format, cause) => {
+                let param = if format == Format::Gbnf { "gbnf" } else { "json_schema" };
+                Kind::Invalid.error(cause).coded(INVALID_GRAMMAR).about(param)
+            }
+            Refusal::TooLarge(cause) => Kind::TooLarge.error(cause),
+            Refusal::Busy(cause) => Kind::Busy.error(cause),
+            Refusal::Unavailable(cause) => Kind::Unavailable.error(cause),
+        }
+    }
+}
+
+impl From<Failure> for ApiError {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Refused(refusal) => refusal.into(),
+            Failure::Grammar(_) => Kind::Precondition.error(failure).coded(GRAMMAR_DEAD_END),
+            Failure::Displaced | Failure::Memory(_) => Kind::Busy.error(failure),
+            Failure::Stopped => Kind::Unavailable.error(failure),
+            Failure::Storage(_) => Kind::Storage.error(failure),
+            Failure::Crashed | Failure::Engine(_) => Kind::Internal.error(failure),
+        }
+    }
+}

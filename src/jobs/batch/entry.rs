@@ -1,0 +1,162 @@
+//! One line of the input, as a request or as an error.
+
+use sha2::{Digest, Sha256};
+
+use super::input::Line;
+use queuellm_base::api_error::{ApiError, Kind};
+use queuellm_base::memory::Bytes;
+use queuellm_base::show::excerpt;
+use queuellm_engine::DEFAULT_MAX_TOKENS;
+use queuellm_grammar::content_id;
+use queuellm_openai::{Endpoint, GrammarChoice, Object, Order, names_model};
+
+const MAX_ID_BYTES: usize = 512;
+
+/// The first half of a SHA-256.
+pub type Hash = [u8; 16];
+
+pub fn hash(parts: &[&[u8]]) -> Hash {
+    let whole = parts.iter().fold(Sha256::new(), |hash, part| hash.chain_update(part)).finalize();
+    std::array::from_fn(|index| whole[index])
+}
+
+/// What the command line and the settings decide for every line.
+#[derive(Default)]
+pub struct Defaults {
+    pub model: String,
+    pub max_tokens: Option<u32>,
+    pub grammar_id: Option<String>,
+    pub thinking_budget: Option<u32>,
+    pub seed: u64,
+}
+
+/// What a record says about its line.
+pub struct Origin {
+    pub line: u64,
+    pub custom_id: Option<String>,
+    /// Of the request, or of the text where that is no request.
+    pub hash: Hash,
+    /// What 0.1 made of the same line, for the records and journals that it wrote.
+    pub older_hash: Hash,
+}
+
+pub struct Entry {
+    pub origin: Origin,
+    pub order: Result<Order, ApiError>,
+}
+
+impl Defaults {
+    /// Fills in what the line leaves open, and gives the hash and the older hash of the result.
+    fn complete(&self, order: &mut Order, custom_id: &str) -> Result<[Hash; 2], ApiError> {
+        let grammar_id = match &order.grammar {
+            Some(GrammarChoice::Source(format, source)) => Some(content_id(*format, source)),
+            Some(GrammarChoice::Loaded { .. }) => {
+                let problem = "needs a server: give grammar, response_format or --grammar";
+                return Err(ApiError::invalid("grammar_name", problem));
+            }
+            None => {
+                order.thinking_budget = order.thinking_budget.or(self.thinking_budget);
+                self.grammar_id.clone()
+            }
+        };
+        let request = &mut order.request;
+        // Fifty-three bits survive any JSON reader.
+        let mixed = u128::from_be_bytes(hash(&[&self.seed.to_le_bytes(), custom_id.as_bytes()]));
+        request.params.sampling.seed.get_or_insert((mixed >> (128 - 53)) as u64);
+        // As one caller's, lines keep the order that they are submitted in.
+        request.caller.clear();
+        let (limit, is_chat) =
+            (request.params.max_tokens.or(self.max_tokens), order.endpoint == Endpoint::Chat);
+        let hash_of = |order: &Order, default: u32| {
+            hash(&[&order.hash(grammar_id.as_deref()), &limit.unwrap_or(default).to_le_bytes()])
+        };
+        let own = hash_of(order, if is_chat { u32::MAX } else { DEFAULT_MAX_TOKENS });
+
+        // 0.1 limited chats too, took -1 for a seed like any other, and ignored the description.
+        let (request, seed) = (order.request.clone(), order.request.params.sampling.seed);
+        order.request.params.sampling.seed = if order.draws_seed { Some(u64::MAX) } else { seed };
+        order.request.params.chat.format_description = None;
+        let older = hash_of(order, DEFAULT_MAX_TOKENS);
+        order.request = request;
+        Ok([own, older])
+    }
+}
+
+/// Reads the lines of one file, in order.
+pub struct Reader<'a> {
+    defaults: &'a Defaults,
+    line_limit: usize,
+    /// What the first line that names a model calls it.
+    pub model: Option<String>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(defaults: &'a Defaults, line_limit: usize) -> Self {
+        Self { defaults, line_limit, model: None }
+    }
+
+    pub fn read(&mut self, line: &Line) -> Entry {
+        // Whatever is wrong further on, the record should name the line's custom_id.
+        let text = line.bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+        let (mut members, syntax) = Object::salvage(text, "the line");
+        let custom_id = members.require("custom_id").and_then(|field| match field.string()? {
+            id if (1..=MAX_ID_BYTES).contains(&id.len()) => Ok(id),
+            _ => Err(field.must_be(format_args!("a string of 1 to {MAX_ID_BYTES} bytes"))),
+        });
+        let read = self.check_text(line, text).and(syntax).and(custom_id.clone()).and_then(|id| {
+            let mut order = order_of(members)?;
+            self.check_model(order.model.as_deref())?;
+            Ok((self.defaults.complete(&mut order, &id)?, order))
+        });
+        let of_text = |_| [hash(&[line.bytes.trim_ascii()]); 2];
+        let [hash, older_hash] = read.as_ref().map_or_else(of_text, |read| read.0);
+        let origin = Origin { line: line.number, custom_id: custom_id.ok(), hash, older_hash };
+        Entry { origin, order: read.map(|(_, order)| order) }
+    }
+
+    fn check_text(&self, line: &Line, valid: &str) -> Result<(), ApiError> {
+        if line.is_cut {
+            let limit = Bytes(self.line_limit as u64);
+            let rule = "16MiB, or a 64th of --memory if that is less";
+            let message = format!("the line is longer than the limit of {limit} ({rule})");
+            return Err(Kind::TooLarge.error(message));
+        }
+        let Some(byte) = line.bytes.get(valid.len()) else { return Ok(()) };
+        let place = valid.len() + 1;
+        let message =
+            format!("the line is not text (byte {place} is {byte:#04x}); save it as UTF-8");
+        Err(Kind::Invalid.error(message).coded("invalid_encoding"))
+    }
+
+    /// A file is written for one model, and `--model` stands in for that one.
+    fn check_model(&mut self, named: Option<&str>) -> Result<(), ApiError> {
+        let Some(named) = named else { return Ok(()) };
+        let is_ours = names_model(named, &self.defaults.model);
+        let named = if is_ours { self.defaults.model.clone() } else { excerpt(named) };
+        let first = self.model.get_or_insert_with(|| named.clone());
+        if is_ours || *first == named {
+            return Ok(());
+        }
+        let problem =
+            format!("is {named:?}, but the file is for {first:?}, as an earlier line says");
+        Err(ApiError::invalid("model", problem).coded("model_not_found"))
+    }
+}
+
+fn order_of(mut members: Object<'_>) -> Result<Order, ApiError> {
+    members.only("method", &[r#""POST""#, r#""post""#])?;
+    let url = members.require("url")?;
+    let path = url.string()?;
+    // Azure's files leave the version out.
+    let endpoint = Endpoint::of_path(&path).or_else(|| Endpoint::of_path(&format!("/v1{path}")));
+    let known = r#""/v1/chat/completions" or "/v1/completions""#;
+    let endpoint = endpoint.ok_or_else(|| url.unsupported(known))?;
+    let body = members.require("body")?;
+    members.finish()?;
+    let order = Order::parse(endpoint, body.text())?;
+    if order.stream {
+        return Err(ApiError::invalid("stream", "is not supported in a batch")
+            .coded("unsupported_parameter"));
+    }
+    Ok(order)
+}

@@ -1,0 +1,91 @@
+//! The input as a whole: a check of its lines, and then those that are left to answer.
+
+use std::path::Path;
+
+use super::entry::{Defaults, Entry, Origin, Reader};
+use super::index::{Index, Key, Slot};
+use super::input::Input;
+use super::tally::Problems;
+use queuellm_base::api_error::ApiError;
+use queuellm_base::error::{Result, failed};
+use queuellm_base::memory::MIB;
+use queuellm_openai::Order;
+
+const MAX_LINE_BYTES: u64 = 16 * MIB;
+/// Tokenizing a longer line than this share of the budget would take nearly all of it.
+const LINE_SHARE: u64 = 64;
+
+pub struct Job {
+    pub input: Input,
+    pub defaults: Defaults,
+    pub index: Index,
+    pub lines: u64,
+    pub choices: u64,
+    pub bad_lines: Problems,
+    /// What the lines call their model.
+    pub model: Option<String>,
+    /// The most memory that reading one line takes.
+    pub parsing_bytes: u64,
+}
+
+impl Job {
+    /// Reads the whole input. Its scratch files go in `folder`.
+    pub fn scan(
+        path: Option<&Path>,
+        defaults: Defaults,
+        budget: u64,
+        folder: &Path,
+    ) -> Result<Self> {
+        let input = Input::open(path, MAX_LINE_BYTES.min(budget / LINE_SHARE) as usize, folder)?;
+        let lines = input.lines().try_fold(0, |count, line| line.map(|_| count + 1))?;
+        let index = Index::new(lines, folder)?;
+        let (mut choices, mut parsing_bytes, mut bad_lines) = (0, 0, Problems::default());
+        let mut reader = Reader::new(&defaults, input.line_limit);
+        for line in input.lines() {
+            let line = line?;
+            let length = line.bytes.len() as u64;
+            let parsing = if line.is_cut { length } else { Order::parsing_bytes(length) };
+            parsing_bytes = parsing_bytes.max(2 * length + parsing);
+            let mut entry = reader.read(&line);
+            let key = identify(&mut entry, &index)?;
+            let own = entry.order.as_ref().map_or(0, Order::choices) as u64;
+            choices += own;
+            if let Err(error) = &entry.order {
+                bad_lines.add(&entry.origin, error);
+            }
+            let Origin { line, hash, older_hash, .. } = entry.origin;
+            let older_hash = std::array::from_fn(|at| older_hash[at]);
+            index.set(key, Slot { line, hash, older_hash, choices: own, record: 0 })?;
+        }
+        let model = reader.model;
+        Ok(Self { input, defaults, index, lines, choices, bad_lines, model, parsing_bytes })
+    }
+
+    /// The lines that have no record yet.
+    pub fn unanswered(&self) -> impl Iterator<Item = Result<Entry>> {
+        let mut reader = Reader::new(&self.defaults, self.input.line_limit);
+        let entries = self.input.lines().map(move |line| {
+            let mut entry = reader.read(&line?);
+            let (number, hash) = (entry.origin.line, entry.origin.hash);
+            match self.index.get(identify(&mut entry, &self.index)?)? {
+                Some(slot) if (slot.line, slot.hash) == (number, hash) => {
+                    Ok((slot.record == 0).then_some(entry))
+                }
+                _ => Err(failed!("{} changed at line {number} while it was read", self.input.name)),
+            }
+        });
+        entries.filter_map(Result::transpose)
+    }
+}
+
+/// The entry's key. A custom_id belongs to the first line that has it, and later ones become errors.
+fn identify(entry: &mut Entry, index: &Index) -> Result<Key> {
+    let number = entry.origin.line;
+    let Some(key) = entry.origin.custom_id.as_deref().map(Key::of_id) else {
+        return Ok(Key::of_line(number));
+    };
+    let Some(first) = index.get(key)?.filter(|first| first.line != number) else { return Ok(key) };
+    let problem = format_args!("repeats that of line {}", first.line);
+    entry.order = Err(ApiError::invalid("custom_id", problem).coded("duplicate_custom_id"));
+    Ok(Key::of_line(number))
+}

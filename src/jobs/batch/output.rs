@@ -1,0 +1,195 @@
+//! The output file: locked, mended, and then only appended to.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::backup::{BackedFile, write_record};
+use super::job::Job;
+use super::record;
+use super::resume::{self, Held};
+use super::storage::{Part, folder_of, is_same_file, open_locked, scratch_file};
+use queuellm_base::disk::{sync_folder, write_atomically};
+use queuellm_base::error::{Error, Result, bad_input, failed};
+use queuellm_engine::ModelInfo;
+use queuellm_openai::Json;
+
+const SYNC_EVERY: Duration = Duration::from_secs(1);
+
+/// An output that nothing has been written to yet.
+pub struct Destination {
+    name: String,
+    /// With its links not followed.
+    given: PathBuf,
+    target: Target,
+}
+
+enum Target {
+    /// A pipe or a terminal, which cannot be resumed.
+    Stream(File),
+    Absent(PathBuf),
+    Present(PathBuf, File),
+}
+
+pub fn is_stdout(path: &Path) -> bool {
+    path == Path::new("-") || path == Path::new("/dev/stdout")
+}
+
+impl Destination {
+    pub fn open(path: &Path, input: Option<&Path>) -> Result<Self> {
+        let input = input.and_then(|input| fs::metadata(input).ok());
+        let is_stdout = is_stdout(path);
+        let name = if is_stdout { "standard output".to_owned() } else { format!("{path:?}") };
+        let open = || match fs::metadata(path) {
+            _ if is_stdout => Ok(Target::Stream(io::stdout().as_fd().try_clone_to_owned()?.into())),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Ok(Target::Absent(std::path::absolute(path)?))
+            }
+            Ok(found) if !found.is_file() => Ok(Target::Stream(File::create(path)?)),
+            Ok(found) if input.as_ref().is_some_and(|input| is_same_file(input, &found)) => {
+                Err(io::Error::other("it is the input"))
+            }
+            _ => Ok(Target::Present(path.canonicalize()?, open_locked(path, false)?)),
+        };
+        let refuse = |error| bad_input!("cannot write to {name}: {error}");
+        let target = open().map_err(refuse)?;
+        let given = std::path::absolute(path).map_err(refuse)?;
+        Ok(Self { name, given, target })
+    }
+
+    /// Set if it can be resumed.
+    pub fn path(&self) -> Option<&Path> {
+        match &self.target {
+            Target::Absent(path) | Target::Present(path, _) => Some(path),
+            Target::Stream(_) => None,
+        }
+    }
+
+    /// Where scratch files go. The system's own folder for them is often memory.
+    pub fn folder(&self) -> PathBuf {
+        self.path().map_or_else(std::env::temp_dir, |path| folder_of(path).to_owned())
+    }
+
+    pub fn examine(&self, job: &Job) -> Result<Held> {
+        match &self.target {
+            Target::Present(_, file) => Held::examine(file, &self.name, job),
+            Target::Absent(_) | Target::Stream(_) => Ok(Held::default()),
+        }
+    }
+
+    pub fn check_model(&self, held: &Held, model: &ModelInfo, mix_numerics: bool) -> Result<()> {
+        held.check_model(&self.name, model, mix_numerics)
+    }
+
+    /// Leaves the file with just the records that stay, and ready for more.
+    pub fn begin(self, job: &Job, held: &Held) -> Result<Output> {
+        let copy = self.path().map(|path| scratch_file(folder_of(path))).transpose()?;
+        let prepare = || match self.target {
+            Target::Stream(file) => Ok(file),
+            Target::Absent(path) => {
+                let file = open_locked(&path, true)?;
+                if file.metadata()?.len() > 0 {
+                    return Err(io::Error::other("another program has just written it"));
+                }
+                sync_folder(folder_of(&path)).map(|()| file)
+            }
+            Target::Present(path, old) if held.stale_errors > 0 => rewrite(&path, &old, job, held),
+            Target::Present(_, mut file) => {
+                if file.metadata()?.len() > held.whole_bytes {
+                    file.set_len(held.whole_bytes)?;
+                }
+                file.write_all(if held.lacks_newline { b"\n" } else { b"" }).map(|()| file)
+            }
+        };
+        let sink = prepare().and_then(|file| match copy {
+            Some(copy) => BackedFile::new(self.given, file, copy).map(Sink::File),
+            None => Ok(Sink::Stream(file)),
+        });
+        let sink = sink.map_err(unwritable(&self.name))?;
+        Ok(Output { name: self.name, sink, unsynced_since: None })
+    }
+}
+
+fn unwritable(name: &str) -> impl Fn(io::Error) -> Error {
+    move |error| failed!("cannot write to {name}: {error}")
+}
+
+/// Replaces the file in one step, so that a crash leaves either the old one or the new.
+fn rewrite(path: &Path, old: &File, job: &Job, held: &Held) -> io::Result<File> {
+    let draft = path.with_added_extension("queuellm-tmp");
+    // It is filled through the locked handle that the run goes on appending to.
+    let fill = |_: &_| copy_valid_records(old, open_locked(&draft, false)?, job, held);
+    write_atomically(path, &draft, fill).map(|(_, file)| file)
+}
+
+fn copy_valid_records(old: &File, file: File, job: &Job, held: &Held) -> io::Result<File> {
+    file.set_permissions(old.metadata()?.permissions())?;
+    let mut copy = BufWriter::new(file);
+    for line in record::read_all(old, held.whole_bytes) {
+        let line = line?;
+        if resume::stays(&line, job).map_err(io::Error::other)? {
+            io::copy(&mut Part(old, line.bytes), &mut copy)?;
+            copy.write_all(if line.is_ended { b"" } else { b"\n" })?;
+        }
+    }
+    Ok(copy.into_inner()?)
+}
+
+pub struct Output {
+    name: String,
+    sink: Sink,
+    unsynced_since: Option<Instant>,
+}
+
+enum Sink {
+    Stream(File),
+    File(BackedFile),
+}
+
+impl Output {
+    /// False if the reader of a pipe has gone, as `head` does, which is no failure.
+    pub fn append(&mut self, record: Json<'_>) -> Result<bool> {
+        let written = match &mut self.sink {
+            Sink::Stream(stream) => write_record(record, stream).map(drop),
+            Sink::File(file) => file.append(record),
+        };
+        match written {
+            Ok(()) => self.unsynced_since.get_or_insert_with(Instant::now),
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(false),
+            Err(error) => return Err(unwritable(&self.name)(error)),
+        };
+        Ok(true)
+    }
+
+    /// Keeps a power cut from taking more than the last second's records, and restores a file that
+    /// another program has changed.
+    pub fn sync_if_due(&mut self) -> Result<()> {
+        if let Sink::File(file) = &mut self.sink {
+            file.watch().map_err(unwritable(&self.name))?;
+        }
+        let is_due = self.unsynced_since.is_some_and(|since| since.elapsed() >= SYNC_EVERY);
+        if is_due { self.sync() } else { Ok(()) }
+    }
+
+    pub fn sync(&mut self) -> Result<()> {
+        match (self.unsynced_since.take(), &self.sink) {
+            (Some(_), Sink::File(file)) => file.sync().map_err(unwritable(&self.name)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Leaves every record at the output's path, or else says where they are.
+    pub fn finish(self) -> Result<()> {
+        let Sink::File(mut file) = self.sink else { return Ok(()) };
+        let Err(error) = file.finish() else { return Ok(()) };
+        let error = unwritable(&self.name)(error);
+        Err(match file.rescue() {
+            Ok(path) => failed!(
+                "{error}. The records so far are saved in {path:?}: give that as --output to go on"
+            ),
+            Err(cause) => failed!("{error}. The records could not be saved elsewhere: {cause}"),
+        })
+    }
+}

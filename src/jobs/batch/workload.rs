@@ -1,0 +1,60 @@
+//! An input's size in tokens, for `plan --input`.
+
+use std::cmp::max_by_key;
+use std::path::Path;
+
+use super::entry::{Defaults, Entry};
+use super::job::Job;
+use super::tally::Problems;
+use queuellm_base::api_error::ApiError;
+use queuellm_base::error::{Result, bad_input};
+use queuellm_engine::estimate::{Counter, Workload};
+use queuellm_openai::{GrammarChoice, Order};
+
+/// Each choice is a request that runs to its `max_tokens`, if it has one. Bad lines go to `show`, and
+/// are left out.
+pub fn workload(
+    path: Option<&Path>,
+    defaults: Defaults,
+    budget: u64,
+    counter: &Counter,
+    show: impl FnMut(String),
+) -> Result<Workload> {
+    let job = Job::scan(path, defaults, budget, &std::env::temp_dir())?;
+    let mut total = Workload { requests: 0, prompt_tokens: 0, output_tokens: 0, longest: [0; 2] };
+    let mut problems = Problems::default();
+    let mut last_grammar = None;
+    for entry in job.unanswered() {
+        let Entry { origin, order } = entry?;
+        if let Ok(Order { grammar: grammar @ Some(GrammarChoice::Source(format, text)), .. }) =
+            &order
+            && *grammar != last_grammar
+        {
+            counter.add_grammar(*format, text);
+            last_grammar.clone_from(grammar);
+        }
+        match order.and_then(|order| with_order(total, &order, counter)) {
+            Ok(more) => total = more,
+            Err(error) => problems.add(&origin, &error),
+        }
+    }
+    problems.take().into_iter().for_each(show);
+    if total.requests == 0 {
+        return Err(bad_input!("{} has no line that could be answered", job.input.name));
+    }
+    Ok(total)
+}
+
+fn with_order(mut total: Workload, order: &Order, counter: &Counter) -> Result<Workload, ApiError> {
+    for first_choice in (0..order.choices()).step_by(order.n) {
+        let counted = counter.tokens(order.request_for(first_choice));
+        let (prompt, output) = counted.map_err(|refusal| order.explain(refusal))?;
+        total.requests += order.n as u64;
+        total.prompt_tokens += (order.n * prompt) as u64;
+        total.output_tokens += (order.n * output) as u64;
+        total.longest = max_by_key(total.longest, [prompt, output], |&[prompt, output]| {
+            (prompt + output, output)
+        });
+    }
+    Ok(total)
+}

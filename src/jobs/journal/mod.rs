@@ -1,0 +1,355 @@
+//! A file that holds one request and its output so far, from which another process can go on.
+
+pub mod format;
+mod summary;
+#[cfg(test)]
+mod tests;
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufRead, BufReader, Read};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use format::Records;
+pub use format::{Ending, GrammarUse, Opening, Problem, Record, Token};
+pub use summary::Summary;
+
+use queuellm_base::api_error::{ApiError, Kind};
+use queuellm_base::disk::{self, DiskFile};
+use queuellm_engine::{Delta, ModelInfo, Replay, Request, RequestHandle, SampledToken, Scored};
+
+pub const EXTENSION: &str = "journal";
+/// About the most that a record of tokens takes, in the file or in memory.
+const RECORD_BYTES: usize = 8 << 10;
+const PROMPT_TOKENS_PER_RECORD: usize = 1024;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {problem}", path.display())]
+pub struct JournalError {
+    path: PathBuf,
+    pub problem: Problem,
+}
+
+impl From<JournalError> for ApiError {
+    fn from(error: JournalError) -> Self {
+        use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+        let kind = match &error.problem {
+            Problem::Io(cause)
+                if matches!(cause.kind(), StorageFull | QuotaExceeded | FileTooLarge) =>
+            {
+                Kind::Busy
+            }
+            Problem::Io(_) => Kind::Internal,
+            Problem::Damaged(_) => Kind::DataLoss,
+            Problem::Newer(_) => Kind::Precondition,
+            Problem::Taken => Kind::Unavailable,
+        };
+        kind.error(format_args!("the request's journal, {error}"))
+    }
+}
+
+pub type Result<T> = std::result::Result<T, JournalError>;
+
+/// Names the file that an error is about.
+pub fn at<T>(path: &Path, result: std::result::Result<T, impl Into<Problem>>) -> Result<T> {
+    result.map_err(|problem| JournalError { path: path.to_owned(), problem: problem.into() })
+}
+
+impl Opening {
+    /// For a request that an engine has just accepted. The rest is for its caller to fill in.
+    pub fn of(
+        handle: &RequestHandle,
+        model: &ModelInfo,
+        request_id: &str,
+        request_hash: &str,
+    ) -> Self {
+        Self {
+            request_id: request_id.to_owned(),
+            request_hash: request_hash.to_owned(),
+            fingerprint: model.fingerprint.clone(),
+            numerics_id: model.numerics_id.clone(),
+            caller: String::new(),
+            priority: 0,
+            grammar: None,
+            prompt_tokens: handle.prompt_tokens().len() as u32,
+            resolved: handle.resolved().clone(),
+        }
+    }
+}
+
+/// One that has not ended is locked against other processes.
+pub struct Journal {
+    file: Arc<DiskFile>,
+    path: PathBuf,
+    summary: Summary,
+    synced_bytes: u64,
+    /// After a failed write or sync nothing is known of the tail, so nothing may follow it.
+    is_broken: bool,
+}
+
+impl Journal {
+    /// Returns once the whole request would survive a power cut. The caller has found no file at `path`,
+    /// and keeps others from creating journals in its folder meanwhile.
+    pub fn create(path: &Path, opening: Opening, prompt: &[u32]) -> Result<Self> {
+        let folder = path.parent().unwrap_or(path);
+        at(path, disk::create_folder(folder))?;
+        let written = disk::write_atomically(path, &folder.join("incoming.tmp"), |file| {
+            lock(file)?;
+            let mut start = format::heading().into_bytes();
+            let record = Record::Opening(Box::new(opening.clone()));
+            start.extend(format::line(&record, start.len() as u64)?);
+            file.write(0, &start)?;
+            let mut summary = Summary::new(opening, start.len() as u64);
+            let prompt =
+                prompt.chunks(PROMPT_TOKENS_PER_RECORD).map(|it| Record::Prompt(it.into()));
+            for record in prompt.chain([Record::Started]) {
+                append(file, &mut summary, &record)?;
+            }
+            Ok::<_, Problem>(summary)
+        });
+        // If only the folder's sync failed, the file is there, and would resume a refused request.
+        let (file, summary) = at(path, written).inspect_err(|_| drop(fs::remove_file(path)))?;
+        Ok(Self { synced_bytes: summary.bytes, ..Self::new(file, path, summary) })
+    }
+
+    /// `None` if there is no such file. A torn tail is dropped, and any other fault changes nothing.
+    pub fn open(path: &Path) -> Result<Option<Self>> {
+        let file = match DiskFile::open_with(path, File::options().read(true).write(true)) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+            file => at(path, file)?,
+        };
+        let locked = lock(&file);
+        let size = at(path, file.size())?;
+        let summary = at(path, Summary::scan(part(&file, 0..size), drop))?;
+        let mut journal = Self::new(file, path, summary);
+        if journal.summary.has_ended {
+            journal.release();
+        } else {
+            at(path, locked)?;
+            if size > journal.summary.bytes {
+                let lost = size - journal.summary.bytes;
+                tracing::warn!("dropped the last {lost} bytes of {path:?}, which were not whole");
+                at(path, journal.file.set_size(journal.summary.bytes))?;
+            }
+        }
+        // Its writer may have died between a write and its sync.
+        journal.sync().map(|()| Some(journal))
+    }
+
+    fn new(file: DiskFile, path: &Path, summary: Summary) -> Self {
+        let (file, path) = (Arc::new(file), path.to_owned());
+        Self { file, path, summary, synced_bytes: 0, is_broken: false }
+    }
+
+    pub fn summary(&self) -> &Summary {
+        &self.summary
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// How much would survive a power cut, and so may be sent.
+    pub fn synced_bytes(&self) -> u64 {
+        self.synced_bytes
+    }
+
+    pub fn append(&mut self, record: &Record) -> Result<()> {
+        self.change(|Self { file, summary, .. }| append(file, summary, record))
+    }
+
+    pub fn sync(&mut self) -> Result<()> {
+        if self.synced_bytes < self.summary.bytes {
+            self.change(|journal| Ok(journal.file.sync()?))?;
+            self.synced_bytes = self.summary.bytes;
+        }
+        Ok(())
+    }
+
+    fn change(
+        &mut self,
+        change: impl FnOnce(&mut Self) -> std::result::Result<(), Problem>,
+    ) -> Result<()> {
+        let outcome = match self.is_broken {
+            true => Err(io::Error::other("an earlier write failed").into()),
+            false => change(self),
+        };
+        self.is_broken = outcome.is_err();
+        at(&self.path, outcome)
+    }
+
+    /// Adds those that it lacks of the scores from index `offset` of the prompt.
+    pub fn add_scores(&mut self, offset: usize, scores: &[Scored]) -> Result<()> {
+        let new = scores.iter().skip((self.summary.scores + 1).saturating_sub(offset));
+        self.add_all(new.map(|scored| Token::new(scored.token, Some(scored))), Record::Scores)
+    }
+
+    /// Adds the tokens that it lacks of a durable request's delta.
+    pub fn add_output(&mut self, delta: &Delta) -> Result<()> {
+        let known = self.summary.tokens.saturating_sub(delta.offset);
+        let (mut text, mut reasoning) = (delta.text.as_str(), delta.reasoning.as_str());
+        let pieces = delta.steps.iter().enumerate().map(|(index, step)| {
+            let (own_text, own_reasoning);
+            (own_text, text) = text.split_at(step.text_bytes as usize);
+            (own_reasoning, reasoning) = reasoning.split_at(step.reasoning_bytes as usize);
+            (index, own_text, own_reasoning, step.removed)
+        });
+        let tokens = pieces.skip(known).map(|(index, text, reasoning, removed)| Token {
+            text: text.to_owned(),
+            reasoning: reasoning.to_owned(),
+            removed: Some(removed).filter(|&share| share != 0.0),
+            ..Token::new(delta.tokens[index], delta.logprobs.get(index))
+        });
+        self.add_all(tokens, Record::Tokens)
+    }
+
+    fn add_all(
+        &mut self,
+        tokens: impl Iterator<Item = Token>,
+        record: fn(Vec<Token>) -> Record,
+    ) -> Result<()> {
+        let mut tokens = tokens.peekable();
+        while let Some(first) = tokens.next() {
+            let (mut bytes, mut some) = (first.bytes(), vec![first]);
+            while let Some(next) = tokens.next_if(|next| bytes + next.bytes() <= RECORD_BYTES) {
+                bytes += next.bytes();
+                some.push(next);
+            }
+            self.append(&record(some))?;
+        }
+        Ok(())
+    }
+
+    /// The memory that [`Journal::request`] takes.
+    pub fn request_bytes(&self) -> u64 {
+        let Summary { opening, scores, tokens, .. } = &self.summary;
+        let replay =
+            Replay::bytes_for(scores + tokens, opening.resolved.params.top_logprobs as usize);
+        replay.saturating_add(4 * u64::from(opening.prompt_tokens))
+    }
+
+    /// The request that goes on from here, but for its grammar.
+    pub fn request(&self) -> Result<Request> {
+        let Summary { opening, scores, tokens, bytes, .. } = &self.summary;
+        let mut prompt = Vec::with_capacity(opening.prompt_tokens as usize);
+        let (mut scores, mut output) = (Vec::with_capacity(*scores), Vec::with_capacity(*tokens));
+        let sampled = |mut token: Token| SampledToken {
+            token: token.id,
+            scored: token.take_score(),
+            removed: token.removed.unwrap_or(0.0),
+        };
+        let scanned = Summary::scan(part(&self.file, 0..*bytes), |record| match record {
+            Record::Prompt(tokens) => prompt.extend(tokens),
+            Record::Scores(mut more) => {
+                scores.extend(more.iter_mut().filter_map(Token::take_score))
+            }
+            Record::Tokens(more) => output.extend(more.into_iter().map(sampled)),
+            _ => {}
+        });
+        if at(&self.path, scanned)? != self.summary {
+            return at(&self.path, Err(Problem::Damaged("it changed while it was open")));
+        }
+        let (caller, priority) = (opening.caller.clone(), opening.priority);
+        Ok(Request { caller, priority, ..opening.resolved.resume(prompt, scores, output) })
+    }
+
+    /// A reader from the first record on, which works whatever becomes of the file's name.
+    pub fn reader(&self) -> Reader {
+        let offset = format::heading().len() as u64;
+        Reader { file: Arc::clone(&self.file), path: self.path.clone(), offset }
+    }
+
+    /// Gives it a name in another folder. A power cut may undo that.
+    pub fn move_to(&mut self, path: &Path) -> Result<()> {
+        let folder = path.parent().unwrap_or(path);
+        at(path, disk::create_folder(folder).and_then(|()| disk::rename(&self.path, path)))?;
+        self.path = path.to_owned();
+        Ok(())
+    }
+
+    /// Lets another take it up, though readers may still have it open. Nothing more is written.
+    pub fn release(&mut self) {
+        let _ = self.file.handle().unlock();
+        self.is_broken = !self.summary.has_ended;
+    }
+}
+
+#[derive(Clone)]
+pub struct Reader {
+    file: Arc<DiskFile>,
+    path: PathBuf,
+    offset: u64,
+}
+
+impl Reader {
+    pub fn is_before(&self, end: u64) -> bool {
+        self.offset < end
+    }
+
+    /// The next records before `end` that `is_wanted` accepts, up to a bounded size.
+    pub fn read(
+        &mut self,
+        end: u64,
+        mut is_wanted: impl FnMut(&Record) -> bool,
+    ) -> Result<Vec<Record>> {
+        let mut records = Records::resume(part(&self.file, self.offset..end), self.offset);
+        let (mut wanted, mut bytes) = (Vec::new(), 0);
+        while self.offset < end && bytes < RECORD_BYTES as u64 / 8 {
+            let record = at(&self.path, records.read())?;
+            let record = at(&self.path, record.ok_or(Problem::Damaged("a checksum is wrong")))?;
+            if is_wanted(&record) {
+                bytes += records.offset - self.offset;
+                wanted.push(record);
+            }
+            self.offset = records.offset;
+        }
+        Ok(wanted)
+    }
+}
+
+/// The opening of a journal that may be another process's.
+pub fn read_opening(path: &Path) -> Result<Opening> {
+    let read = || {
+        let file = DiskFile::open(path)?;
+        match Records::new(part(&file, 0..file.size()?))?.read()? {
+            Some(Record::Opening(opening)) => Ok(*opening),
+            _ => Err(Problem::Damaged("it has no opening")),
+        }
+    };
+    at(path, read())
+}
+
+fn append(
+    file: &DiskFile,
+    summary: &mut Summary,
+    record: &Record,
+) -> std::result::Result<(), Problem> {
+    let (offset, line) = (summary.bytes, format::line(record, summary.bytes)?);
+    summary.add(record, offset + line.len() as u64)?;
+    Ok(file.write(offset, &line)?)
+}
+
+fn lock(file: &DiskFile) -> std::result::Result<(), Problem> {
+    // Some network file systems have no locks, which is no reason to refuse.
+    match file.handle().try_lock() {
+        Err(TryLockError::WouldBlock) => Err(Problem::Taken),
+        _ => Ok(()),
+    }
+}
+
+fn part(file: &DiskFile, bytes: Range<u64>) -> impl BufRead {
+    struct Part<'a>(&'a DiskFile, Range<u64>);
+
+    impl Read for Part<'_> {
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            let Self(file, left) = self;
+            let count = (left.end - left.start).min(buffer.len() as u64);
+            file.read(left.start, &mut buffer[..count as usize])?;
+            left.start += count;
+            Ok(count as usize)
+        }
+    }
+
+    BufReader::new(Part(file, bytes))
+}

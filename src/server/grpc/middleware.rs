@@ -1,0 +1,161 @@
+//! What every gRPC call passes through before its handler: access, limits, memory and the deadline.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use hyper::body::{Body as HttpBody, Bytes, Frame, Incoming};
+use hyper::service::Service;
+use hyper::{HeaderMap, Request, Response};
+use hyper_util::service::TowerToHyperService;
+use tokio::sync::watch;
+use tonic::body::Body;
+use tonic::service::Routes;
+use tonic::{Code, Status};
+use tonic_health::pb::health_server::HealthServer;
+
+use super::health::StandardHealth;
+use super::method::{Method, parse_timeout};
+use super::proto::inference_service_server::{InferenceServiceServer, SERVICE_NAME};
+use super::service::Inference;
+use super::{message, proto, status};
+use crate::call::{Call, Route};
+use crate::capacity::CALL_BYTES;
+use crate::connections::Peer;
+use crate::state::{Place, State};
+use queuellm_base::api_error::ApiError;
+use queuellm_base::error::{Result, failed};
+use queuellm_base::memory::KIB;
+
+/// Open to all, so that a probe needs no secret.
+const OPEN_PATHS: &str = "/grpc.health.v1.Health/";
+/// Reflection's replies are whole files, and it stops reading while its client does.
+const REFLECTION_BYTES: u64 = 256 * KIB;
+/// For health checks and reflection, whose messages hold one name.
+const SMALL_MESSAGE_BYTES: usize = 4096;
+
+pub struct Middleware {
+    state: Arc<State>,
+    routes: TowerToHyperService<Routes>,
+}
+
+impl Middleware {
+    pub fn new(state: &Arc<State>) -> Result<Self> {
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let broken = |error| failed!("cannot start reflection: {error}");
+        let (v1, v1alpha) = (reflection().build_v1(), reflection().build_v1alpha());
+        let health = HealthServer::new(StandardHealth(Arc::clone(state)));
+        // `message::receive` has applied the limit by the time that this decodes.
+        let inference = InferenceServiceServer::new(Inference::new(Arc::clone(state)));
+        let routes = Routes::new(inference.max_decoding_message_size(usize::MAX))
+            .add_service(health.max_decoding_message_size(SMALL_MESSAGE_BYTES))
+            .add_service(v1.map_err(broken)?.max_decoding_message_size(SMALL_MESSAGE_BYTES))
+            .add_service(v1alpha.map_err(broken)?.max_decoding_message_size(SMALL_MESSAGE_BYTES));
+        Ok(Self { state: Arc::clone(state), routes: TowerToHyperService::new(routes.prepare()) })
+    }
+
+    /// `refusal` is set on a connection beyond the limits, where only health checks are answered.
+    pub async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        peer: Peer,
+        refusal: Option<ApiError>,
+    ) -> Response<Reply> {
+        let method = Method::of_path(request.uri().path());
+        let call = method.map(|method| {
+            let route = Route::Rpc { service: SERVICE_NAME, method: format!("{method:?}") };
+            let timeout = request.headers().get("grpc-timeout");
+            let timeout = timeout.and_then(|value| parse_timeout(value.to_str().ok()?));
+            Arc::new(Call::begin(route, request.headers(), peer, timeout))
+        });
+        let work =
+            method.filter(|&method| method != Method::Health).map(|_| self.state.work_guard());
+        // Boxed, or each future that wraps it would hold a copy.
+        let handling = Box::pin(self.handle(request, method.zip(call.as_ref()), refusal));
+        let handled = match &call {
+            Some(call) => call.before_deadline(handling).await,
+            None => handling.await,
+        };
+        let (response, place) = match handled {
+            Ok((response, place)) => (response, Some(place)),
+            Err(error) => (status::of(error).into_http(), None),
+        };
+        note_status(call.as_deref(), response.headers());
+        response.map(|body| Reply { body, call, _place: place, _work: work })
+    }
+
+    async fn handle(
+        &self,
+        request: Request<Incoming>,
+        call: Option<(Method, &Arc<Call>)>,
+        refusal: Option<ApiError>,
+    ) -> Result<(Response<Body>, Place), ApiError> {
+        let is_probe = request.uri().path().starts_with(OPEN_PATHS);
+        if !is_probe {
+            self.state.access.check(request.headers())?;
+        }
+        let bytes = if is_probe || call.is_some() { CALL_BYTES } else { REFLECTION_BYTES };
+        let is_check = request.uri().path().strip_prefix(OPEN_PATHS) == Some("Check")
+            || matches!(call, Some((Method::Health, _)));
+        let place = match refusal {
+            Some(refusal) => Err(refusal),
+            None => self.state.find_place(bytes).await,
+        };
+        let place = match place {
+            Err(refusal) if is_check => self.state.place_for_health().ok_or(refusal)?,
+            place => place?,
+        };
+        let (mut head, body) = request.into_parts();
+        let body = match call {
+            Some((method, call)) => {
+                let (body, memory) = message::receive(body, method, &self.state).await?;
+                head.extensions.insert(Arc::clone(call));
+                head.extensions.insert(memory);
+                body
+            }
+            None => Body::new(body),
+        };
+        let Ok(response) = self.routes.call(Request::from_parts(head, body)).await;
+        Ok((response, place))
+    }
+}
+
+/// A response body that keeps its call's holdings until it has been sent, or its client has gone.
+pub struct Reply {
+    body: Body,
+    call: Option<Arc<Call>>,
+    _place: Option<Place>,
+    _work: Option<watch::Receiver<()>>,
+}
+
+impl HttpBody for Reply {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        if let Some(Ok(frame)) = &frame
+            && let Some(trailers) = frame.trailers_ref()
+        {
+            note_status(self.call.as_deref(), trailers);
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}
+
+fn note_status(call: Option<&Call>, headers: &HeaderMap) {
+    if let (Some(call), Some(code)) = (call, headers.get(Status::GRPC_STATUS)) {
+        call.end_with(status::outcome(Code::from_bytes(code.as_bytes())));
+    }
+}

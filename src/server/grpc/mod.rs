@@ -1,0 +1,17 @@
+//! The gRPC front end. A call goes through the `middleware` to its handler in `service`.
+
+pub mod authority;
+mod generation;
+mod health;
+mod message;
+mod method;
+mod middleware;
+mod proto;
+mod replies;
+mod request_hash;
+mod requests;
+mod service;
+mod status;
+
+use method::Method;
+pub use middleware::Middleware;
