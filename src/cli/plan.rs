@@ -215,14 +215,14 @@ impl Report<'_> {
 
 fn describe(download: &Download) -> String {
     let Download { bytes, lacking_bytes, free_bytes, ref folder } = *download;
-    let room = match free_bytes {
+    let free = match free_bytes {
         Some(free) if free < lacking_bytes => {
             format!(", which has only {} free: NOT ENOUGH", Bytes(free))
         }
         Some(free) => format!(", which has {} free", Bytes(free)),
         None => String::new(),
     };
-    format!("{}, with {} to download to {folder:?}{room}", Bytes(bytes), Bytes(lacking_bytes))
+    format!("{}, with {} to download to {folder:?}{free}", Bytes(bytes), Bytes(lacking_bytes))
 }
 
 /// Two significant digits, or all of the whole ones.

@@ -70,7 +70,7 @@ impl FinishReason {
     }
 }
 
-/// The work of the passes that a request rode, shared or not. `decode_` is all after the first token.
+/// The work of the passes that a request was in, shared or not. `decode_` is all after the first token.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Stats {
@@ -128,7 +128,7 @@ pub enum Failure {
     /// It gave its place in a full queue to a caller with fewer requests.
     #[error("the queue is full, and this caller had the most requests in it")]
     Displaced,
-    /// There is no room for it: other requests hold the memory, it has outgrown that, or the disk is full.
+    /// It does not fit: other requests hold the memory, it has outgrown that, or the disk is full.
     #[error("{0}")]
     Memory(String),
     /// A disk failed it, or the model's files changed. The same request may work later.

@@ -1,4 +1,4 @@
-//! An order under way: submits its choices, gathers their events, and writes the response.
+//! A completion request in progress: submits its choices, gathers their events, and writes the response.
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -6,8 +6,8 @@ use std::time::SystemTime;
 
 use serde_json::json;
 
-use super::choice::{Choice, Place};
-use super::{ApiError, Endpoint, Json, Order};
+use super::choice::{Choice, ChoiceContext};
+use super::{ApiError, CompletionRequest, Endpoint, Json};
 use queuellm_engine::{Constraint, Engine, Finished, GrammarSource, Request, RequestHandle};
 use queuellm_telemetry::observer::{Arrival, RequestObserver};
 
@@ -17,7 +17,7 @@ pub fn unix_time() -> u64 {
 
 /// Dropping it cancels its requests.
 pub struct Answer {
-    pub order: Order,
+    pub completion: CompletionRequest,
     id: String,
     /// What the response calls the model.
     model: String,
@@ -30,12 +30,18 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn new(mut order: Order, id: &str, model: &str, engine: &Engine, arrival: Arrival) -> Self {
-        let prefix = if order.endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
-        let (id, choices) = (format!("{prefix}-{id}"), Vec::with_capacity(order.choices()));
-        let observer = engine.observe(&id, &mut order.request, arrival);
+    pub fn new(
+        mut completion: CompletionRequest,
+        id: &str,
+        model: &str,
+        engine: &Engine,
+        arrival: Arrival,
+    ) -> Self {
+        let prefix = if completion.endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
+        let (id, choices) = (format!("{prefix}-{id}"), Vec::with_capacity(completion.choices()));
+        let observer = engine.observe(&id, &mut completion.request, arrival);
         Self {
-            order,
+            completion,
             id,
             model: model.to_owned(),
             created: unix_time(),
@@ -51,8 +57,8 @@ impl Answer {
 
     /// Gives the choices that are still to be submitted their grammar, or none.
     pub fn constrain(&mut self, grammar: Option<Arc<GrammarSource>>) {
-        let thinking_budget = self.order.thinking_budget.unwrap_or(0);
-        self.order.request.constraint =
+        let thinking_budget = self.completion.thinking_budget.unwrap_or(0);
+        self.completion.request.constraint =
             grammar.map(|grammar| Constraint { grammar, thinking_budget });
     }
 
@@ -62,21 +68,22 @@ impl Answer {
     }
 
     pub fn is_submitted(&self) -> bool {
-        self.choices.len() == self.order.choices()
+        self.choices.len() == self.completion.choices()
     }
 
     /// Tokenizes and queues the next choice, on the calling thread.
     pub fn submit_next(&mut self, engine: &Engine) -> Result<&RequestHandle, ApiError> {
-        self.submit_next_as(self.order.request_for(self.choices.len()), engine)
+        self.submit_next_as(self.completion.request_for(self.choices.len()), engine)
     }
 
-    /// The same, for a request that stands for the choice's own.
+    /// The same, with `request` in place of the choice's own, as when it is resumed from a journal.
     pub fn submit_next_as(
         &mut self,
         request: Request,
         engine: &Engine,
     ) -> Result<&RequestHandle, ApiError> {
-        if self.order.request.constraint.is_none() && self.order.thinking_budget > Some(0) {
+        if self.completion.request.constraint.is_none() && self.completion.thinking_budget > Some(0)
+        {
             return Err(ApiError::invalid(
                 "thinking_budget",
                 "needs a grammar or a response_format",
@@ -84,15 +91,15 @@ impl Answer {
         }
         let index = self.choices.len();
         let submitted = engine.submit(request);
-        let handle = submitted.map_err(|refusal| self.order.explain(refusal))?;
+        let handle = submitted.map_err(|refusal| self.completion.explain(refusal))?;
         if index == 0 {
-            self.order.request.params.sampling.seed = Some(handle.seed());
+            self.completion.request.params.sampling.seed = Some(handle.seed());
         }
         // Choices that are submitted on either side of midnight get one prompt.
-        let date = &mut self.order.request.params.date;
+        let date = &mut self.completion.request.params.date;
         *date = date.or(handle.resolved().params.date);
-        if index.is_multiple_of(self.order.n) {
-            let grammar_id = self.order.request.constraint.as_ref().map(|it| it.grammar.id());
+        if index.is_multiple_of(self.completion.n) {
+            let grammar_id = self.completion.request.constraint.as_ref().map(|it| it.grammar.id());
             let prompt_tokens = handle.prompt_tokens().len();
             self.observer.accepted(&handle.resolved().accepted(prompt_tokens, grammar_id));
         }
@@ -129,32 +136,32 @@ impl Answer {
         self.choices.iter().map(|choice| choice.output_tokens).sum()
     }
 
-    /// The index of a choice that has news, or `None` once all have been submitted and finished.
+    /// The index of a choice that has something to write, or `None` once all have been submitted and finished.
     pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<usize>, ApiError>> {
         let count = self.choices.len();
         for index in (0..count).map(|step| (self.turn + step) % count) {
             let choice = &mut self.choices[index];
-            if choice.is_behind {
+            if choice.has_pending_output {
                 return Poll::Ready(Ok(Some(index)));
             }
             while choice.finished.is_none()
                 && let Poll::Ready(event) = choice.handle.poll(context)
             {
                 let before = choice.output_tokens;
-                if choice.absorb(event).map_err(|failure| self.order.explain(failure))? {
+                if choice.absorb(event).map_err(|failure| self.completion.explain(failure))? {
                     self.observer.output(choice.output_tokens - before);
                     self.turn = index + 1;
                     return Poll::Ready(Ok(Some(index)));
                 }
             }
         }
-        let is_over = self.finished().count() == self.order.choices();
+        let is_over = self.finished().count() == self.completion.choices();
         if is_over { Poll::Ready(Ok(None)) } else { Poll::Pending }
     }
 
     /// The first choice's ending, with the counts of all. A prompt counts once for its `n` choices.
     pub fn total(&self) -> Option<Finished> {
-        let firsts = || self.finished().step_by(self.order.n);
+        let firsts = || self.finished().step_by(self.completion.n);
         Some(Finished {
             prompt_tokens: firsts().map(|end| end.prompt_tokens).sum(),
             cached_tokens: firsts().map(|end| end.cached_tokens).sum(),
@@ -169,13 +176,13 @@ impl Answer {
         self.envelope(engine, 0..self.choices.len(), true)
     }
 
-    /// A choice's news, as a chunk of a stream. [`Answer::mark_written`] must follow.
+    /// A choice's unwritten output, as a chunk of a stream. [`Answer::mark_written`] must follow.
     pub fn chunk<'a>(&'a self, engine: &'a Engine, index: usize) -> Json<'a> {
         self.envelope(engine, index..index + 1, false)
     }
 
     pub fn mark_written(&mut self, engine: &Engine, index: usize) {
-        self.choices[index].mark_written(&self.order, engine.tokenizer());
+        self.choices[index].mark_written(&self.completion, engine.tokenizer());
     }
 
     /// The last chunk of a stream that asked for it.
@@ -189,26 +196,28 @@ impl Answer {
         choices: std::ops::Range<usize>,
         with_usage: bool,
     ) -> Json<'a> {
-        let (order, info, tokenizer) = (&self.order, engine.info(), engine.tokenizer());
-        let object = match order.endpoint {
-            Endpoint::Chat if order.stream => "chat.completion.chunk",
+        let (completion, info, tokenizer) = (&self.completion, engine.info(), engine.tokenizer());
+        let object = match completion.endpoint {
+            Endpoint::Chat if completion.stream => "chat.completion.chunk",
             Endpoint::Chat => "chat.completion",
             Endpoint::Completion => "text_completion",
         };
-        let choice =
-            move |index: usize| self.choices[index].json(Place { index, order, tokenizer });
+        let choice = move |index: usize| {
+            self.choices[index].json(ChoiceContext { index, completion, tokenizer })
+        };
         let mut members = vec![
             ("id", Json::of(&self.id)),
             ("object", Json::of(object)),
             ("created", Json::of(self.created)),
             ("model", Json::of(&self.model)),
             ("system_fingerprint", Json::of(format!("{}:{}", info.fingerprint, info.numerics_id))),
-            ("seed", Json::of(order.request.params.sampling.seed)),
+            ("seed", Json::of(completion.request.params.sampling.seed)),
         ];
         let date = self.choices.first().and_then(|choice| choice.handle.resolved().params.date);
         members.extend(date.map(|date| ("date", Json::of(date))));
-        let constraint = order.request.constraint.as_ref();
-        members.extend(constraint.map(|lock| ("grammar_id", Json::of(lock.grammar.id()))));
+        let constraint = completion.request.constraint.as_ref();
+        members
+            .extend(constraint.map(|constraint| ("grammar_id", Json::of(constraint.grammar.id()))));
         members.push(("choices", Json::list(choices.map(choice))));
         let total = with_usage.then(|| self.total()).flatten();
         members.extend(total.map(|total| ("usage", usage(&total))));

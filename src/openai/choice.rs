@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::iter::once;
 use std::sync::LazyLock;
 
-use super::logprobs::{self, Entry};
-use super::{Endpoint, Json, Order};
+use super::logprobs::{self, ScoredToken};
+use super::{CompletionRequest, Endpoint, Json};
 use queuellm_engine::{Delta, Event, Failure, Finished, Prompt, RequestHandle, Scored, Step};
 use queuellm_text::{TextStream, TokenId, Tokenizer};
 
@@ -14,8 +14,8 @@ pub struct Choice {
     pub handle: RequestHandle,
     pub finished: Option<Finished>,
     pub output_tokens: usize,
-    /// Its role has been written ahead of its first news, which is still to write.
-    pub is_behind: bool,
+    /// Its role has been written in a chunk of its own, and its first output has not.
+    pub has_pending_output: bool,
     unwritten: Delta,
     prompt_scores: Vec<Scored>,
     /// Nothing has been written yet, so the role or the prompt comes first.
@@ -26,11 +26,11 @@ pub struct Choice {
     reasoning_width: usize,
 }
 
-/// Where a choice stands in its answer.
+/// What a choice needs of its answer in order to write itself.
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct ChoiceContext<'a> {
     pub index: usize,
-    pub order: &'a Order,
+    pub completion: &'a CompletionRequest,
     pub tokenizer: &'a Tokenizer,
 }
 
@@ -40,7 +40,7 @@ impl Choice {
             handle,
             finished: None,
             output_tokens: 0,
-            is_behind: false,
+            has_pending_output: false,
             unwritten: Delta::default(),
             prompt_scores: Vec::new(),
             opens: true,
@@ -72,7 +72,7 @@ impl Choice {
     }
 
     /// Its prompt's scores and its output, as far as they are not written.
-    pub fn held(&self) -> (&[Scored], &Delta) {
+    pub fn unwritten(&self) -> (&[Scored], &Delta) {
         (&self.prompt_scores, &self.unwritten)
     }
 
@@ -88,9 +88,9 @@ impl Choice {
     }
 
     /// Forgets what [`Choice::json`] has given.
-    pub fn mark_written(&mut self, order: &Order, tokenizer: &Tokenizer) {
-        self.is_behind = self.writes_role_alone(order);
-        if self.is_behind {
+    pub fn mark_written(&mut self, completion: &CompletionRequest, tokenizer: &Tokenizer) {
+        self.has_pending_output = self.writes_role_alone(completion);
+        if self.has_pending_output {
             self.opens = false;
             return;
         }
@@ -100,45 +100,45 @@ impl Choice {
     }
 
     /// The official client counts twice the log-probabilities of the chunk that opens a choice.
-    fn writes_role_alone(&self, order: &Order) -> bool {
-        self.opens && order.stream && order.endpoint == Endpoint::Chat
+    fn writes_role_alone(&self, completion: &CompletionRequest) -> bool {
+        self.opens && completion.stream && completion.endpoint == Endpoint::Chat
     }
 
-    pub fn json<'a>(&'a self, place: Place<'a>) -> Json<'a> {
-        let Place { index, order, tokenizer } = place;
+    pub fn json<'a>(&'a self, context: ChoiceContext<'a>) -> Json<'a> {
+        let ChoiceContext { index, completion, tokenizer } = context;
         static NOTHING: LazyLock<Delta> = LazyLock::new(Delta::default);
-        let is_role = self.writes_role_alone(order);
+        let is_role = self.writes_role_alone(completion);
         let Delta { tokens, text, reasoning, logprobs, .. } =
             if is_role { &NOTHING } else { &self.unwritten };
         let thinking =
             (!reasoning.is_empty()).then(|| ("reasoning_content", Json::string(reasoning)));
         let mut members = vec![("index", Json::of(index))];
-        match order.endpoint {
+        match completion.endpoint {
             Endpoint::Chat => {
                 let role = self.opens.then(|| ("role", Json::of("assistant")));
                 let message = role.into_iter().chain([("content", Json::string(text))]);
-                let key = if order.stream { "delta" } else { "message" };
+                let key = if completion.stream { "delta" } else { "message" };
                 members.push((key, Json::object(message.chain(thinking).collect())));
             }
             Endpoint::Completion => {
-                let parts = self.echoed_text(place).chain(once(text.into()));
+                let parts = self.echoed_text(context).chain(once(text.into()));
                 members.push(("text", Json::concatenation(parts)));
                 members.extend(thinking);
             }
         }
-        let scores = match order.endpoint {
-            _ if is_role || !order.request.params.logprobs => Json::of(()),
+        let scores = match completion.endpoint {
+            _ if is_role || !completion.request.params.logprobs => Json::of(()),
             Endpoint::Chat => logprobs::of_chat(logprobs, tokenizer),
-            Endpoint::Completion => logprobs::of_completion(self.entries(place), tokenizer),
+            Endpoint::Completion => logprobs::of_completion(self.entries(context), tokenizer),
         };
         let finished = self.finished.as_ref().filter(|_| !is_role);
         members.push(("logprobs", scores));
         members.push(("finish_reason", Json::of(finished.map(|end| end.reason.name()))));
         let outcome = finished.and_then(|end| end.grammar);
         // An echoed prompt is part of the text, and the grammar has not held it.
-        let is_match = outcome.map(|outcome| outcome.complete && !order.echo);
+        let is_match = outcome.map(|outcome| outcome.complete && !completion.echo);
         members.extend(is_match.map(|is_match| ("grammar_complete", Json::of(is_match))));
-        if order.token_ids {
+        if completion.token_ids {
             let ids = |ids: &'a [TokenId]| Json::list(ids.iter().map(Json::of));
             members
                 .extend(self.opens.then(|| ("prompt_token_ids", ids(self.handle.prompt_tokens()))));
@@ -150,17 +150,19 @@ impl Choice {
     /// The prompt, if it is to be written now: as it was given, or as its tokens spell it.
     fn echoed_text<'a>(
         &self,
-        place: Place<'a>,
+        context: ChoiceContext<'a>,
     ) -> Box<dyn Iterator<Item = Cow<'a, str>> + Send + 'a> {
-        match &place.order.prompts[place.index / place.order.n] {
-            Prompt::Raw(text) if place.order.echo && self.opens => Box::new(once(text.into())),
-            Prompt::Tokens(tokens) if place.order.echo && self.opens => {
+        match &context.completion.prompts[context.index / context.completion.n] {
+            Prompt::Raw(text) if context.completion.echo && self.opens => {
+                Box::new(once(text.into()))
+            }
+            Prompt::Tokens(tokens) if context.completion.echo && self.opens => {
                 let mut stream = TextStream::new(&[]);
                 Box::new(tokens.iter().map(Some).chain([None]).map(move |token| {
                     let mut text = String::new();
                     match token {
                         Some(&token) => {
-                            _ = stream.push(place.tokenizer.token_bytes(token), &mut text)
+                            _ = stream.push(context.tokenizer.token_bytes(token), &mut text)
                         }
                         None => stream.finish(&mut text),
                     }
@@ -174,29 +176,29 @@ impl Choice {
     /// The scored tokens of a plain completion, with their places counted from the prompt's start.
     fn entries<'a>(
         &'a self,
-        place: Place<'a>,
-    ) -> impl Iterator<Item = Entry<'a>> + Clone + Send + 'a {
-        let Place { index, order, tokenizer } = place;
+        context: ChoiceContext<'a>,
+    ) -> impl Iterator<Item = ScoredToken<'a>> + Clone + Send + 'a {
+        let ChoiceContext { index, completion, tokenizer } = context;
         let prompt = self.handle.prompt_tokens();
         let spelled: usize = prompt.iter().map(|&token| width(token, tokenizer)).sum();
-        let shown = match &order.prompts[index / order.n] {
+        let shown = match &completion.prompts[index / completion.n] {
             Prompt::Raw(text) => text.chars().count(),
             _ => spelled,
         };
         // What the tokenizer adds to a text, a BOS and a space, is at its start. So is thinking.
         let added = spelled.saturating_sub(shown);
         let scores = once(None).chain(self.prompt_scores.iter().map(Some));
-        let echoed = if self.opens && order.echo { prompt } else { &[] }.iter().zip(scores);
+        let echoed = if self.opens && completion.echo { prompt } else { &[] }.iter().zip(scores);
         let echoed = echoed.scan(0, move |reached: &mut usize, (&token, scored)| {
             let offset = reached.saturating_sub(added);
             *reached += width(token, tokenizer);
-            Some(Entry { token, scored, offset })
+            Some(ScoredToken { token, scored, offset })
         });
         let output =
             self.unwritten.logprobs.iter().scan(self.written_width, move |reached, scored| {
                 let offset = shown + reached.saturating_sub(self.reasoning_width);
                 *reached += output_width(scored.token, tokenizer);
-                Some(Entry { token: scored.token, scored: Some(scored), offset })
+                Some(ScoredToken { token: scored.token, scored: Some(scored), offset })
             });
         echoed.chain(output)
     }

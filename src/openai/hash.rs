@@ -1,9 +1,9 @@
-//! The hash that tells a repeated order from a different one.
+//! The hash that tells a repeated request from a different one.
 
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
-use super::Order;
+use super::CompletionRequest;
 use queuellm_engine::{Prompt, changed_members};
 
 /// The order in which stored hashes have their settings, with the values that they have for defaults.
@@ -17,7 +17,7 @@ const STORED_LAYOUT: &str = r#"{
     "format_description": null
 }"#;
 
-impl Order {
+impl CompletionRequest {
     /// Covers all that decides the answer, however the body was spelled. Batch outputs store it.
     pub fn hash(&self, grammar_id: Option<&str>) -> [u8; 32] {
         let mut members = self.request.params.changed_members();

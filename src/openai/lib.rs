@@ -1,6 +1,6 @@
 //! OpenAI's formats, mapped onto the engine once, for `batch` and for the HTTP front end.
 //!
-//! A body becomes an [`Order`], which is one request of the engine's for each choice. An [`Answer`]
+//! A body becomes a [`CompletionRequest`], which is one request of the engine's for each choice. An [`Answer`]
 //! gathers their events, and writes them whole or as chunks.
 
 mod answer;
@@ -11,9 +11,9 @@ mod grammars;
 mod hash;
 mod json;
 mod logprobs;
-mod order;
 mod parameters;
 mod prompts;
+mod request;
 #[cfg(test)]
 mod tests;
 
@@ -22,7 +22,7 @@ pub use error::{error_object, http_status};
 pub use fields::Object;
 pub use grammars::GrammarChoice;
 pub use json::Json;
-pub use order::{Endpoint, Order};
+pub use request::{CompletionRequest, Endpoint};
 
 use queuellm_base::api_error::{ApiError, Kind};
 

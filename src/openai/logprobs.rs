@@ -8,7 +8,7 @@ use queuellm_engine::Scored;
 use queuellm_text::{TokenId, Tokenizer};
 
 /// A token of a plain completion. A prompt's first has no score.
-pub struct Entry<'a> {
+pub struct ScoredToken<'a> {
     pub token: TokenId,
     pub scored: Option<&'a Scored>,
     /// Where it begins in the text, in characters.
@@ -31,7 +31,7 @@ pub fn of_chat<'a>(scores: &'a [Scored], tokenizer: &'a Tokenizer) -> Json<'a> {
 }
 
 pub fn of_completion<'a>(
-    entries: impl Iterator<Item = Entry<'a>> + Clone + Send + 'a,
+    entries: impl Iterator<Item = ScoredToken<'a>> + Clone + Send + 'a,
     tokenizer: &'a Tokenizer,
 ) -> Json<'a> {
     let tokens = entries.clone().map(move |entry| Json::of(spelling(entry.token, tokenizer)));

@@ -1,7 +1,7 @@
 //! Every parameter of a request's body: honoured, accepted where it asks for nothing, or refused.
 
 use super::fields::{Field, Object};
-use super::order::{MAX_CHOICES, Order};
+use super::request::{CompletionRequest, MAX_CHOICES};
 use super::{ApiError, Endpoint, GrammarChoice, prompts};
 use queuellm_engine::{MAX_STOPS, Params, Prompt, Request, SamplingOptions};
 use queuellm_text::date::{self, A_DATE, Date};
@@ -18,8 +18,8 @@ const INERT: [&str; 6] = [
     "service_tier",
 ];
 
-impl Order {
-    /// The most memory that [`Order::parse`] takes beside a body of this size. Token ids take most.
+impl CompletionRequest {
+    /// The most memory that [`CompletionRequest::parse`] takes beside a body of this size. Token ids take most.
     pub fn parsing_bytes(body_bytes: u64) -> u64 {
         8 * body_bytes + 4096
     }
@@ -31,13 +31,13 @@ impl Order {
         let mut request = shared_request(endpoint, &mut body)?;
         let seed = body.get("seed", |seed| seed.integer(i64::MIN.into(), u64::MAX.into()))?;
         // To llama.cpp and vLLM, -1 asks for a random seed.
-        let draws_seed = seed == Some(-1);
-        request.params.sampling.seed = seed.filter(|_| !draws_seed).map(|seed| seed as u64);
-        let mut order = Self {
+        let wants_random_seed = seed == Some(-1);
+        request.params.sampling.seed = seed.filter(|_| !wants_random_seed).map(|seed| seed as u64);
+        let mut completion = Self {
             endpoint,
             prompts: Vec::new(),
             n,
-            draws_seed,
+            wants_random_seed,
             model: body.get("model", Field::string)?.filter(|name| !name.is_empty()),
             grammar: GrammarChoice::read(&mut body, &mut request.params.chat.format_description)?,
             request,
@@ -52,12 +52,12 @@ impl Order {
             body.take(name);
         }
         match endpoint {
-            Endpoint::Chat => order.read_chat(&mut body)?,
-            Endpoint::Completion => order.read_completion(&mut body)?,
+            Endpoint::Chat => completion.read_chat(&mut body)?,
+            Endpoint::Completion => completion.read_completion(&mut body)?,
         }
         body.finish()?;
-        order.request.check_options().map_err(|refusal| order.explain(refusal))?;
-        Ok(order)
+        completion.request.check_options().map_err(|refusal| completion.explain(refusal))?;
+        Ok(completion)
     }
 
     fn read_chat(&mut self, body: &mut Object<'_>) -> Result<()> {

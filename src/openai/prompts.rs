@@ -2,7 +2,7 @@
 
 use super::ApiError;
 use super::fields::Field;
-use super::order::MAX_CHOICES;
+use super::request::MAX_CHOICES;
 use queuellm_engine::{MAX_MESSAGES, Prompt};
 use queuellm_text::Message;
 

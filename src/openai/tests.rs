@@ -5,13 +5,13 @@ use queuellm_base::show::hex;
 use queuellm_engine::Prompt;
 use queuellm_grammar::Format;
 
-fn parse(endpoint: Endpoint, more: Value) -> Result<Order, ApiError> {
+fn parse(endpoint: Endpoint, more: Value) -> Result<CompletionRequest, ApiError> {
     let mut body = match endpoint {
         Endpoint::Chat => json!({"messages": [{"role": "user", "content": "hi"}]}),
         Endpoint::Completion => json!({"prompt": "hi"}),
     };
     body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
-    Order::parse(endpoint, &body.to_string())
+    CompletionRequest::parse(endpoint, &body.to_string())
 }
 
 #[test]
@@ -78,20 +78,21 @@ fn broken_json_is_refused_with_its_place() {
         ("[]", "must be a JSON object"),
         (&deep, "token ids"),
     ] {
-        let error = Order::parse(Endpoint::Completion, body).err().unwrap();
+        let error = CompletionRequest::parse(Endpoint::Completion, body).err().unwrap();
         assert!(error.message.contains(words) && error.message.len() < 200, "{error}");
     }
 }
 
 #[test]
 fn choices_go_prompt_by_prompt_with_consecutive_seeds() {
-    let order =
+    let completion =
         parse(Endpoint::Completion, json!({"prompt": ["a", [7]], "n": 2, "seed": u64::MAX}));
-    let order = order.unwrap();
-    let seeds = [0, 1, 2, 3].map(|choice| order.request_for(choice).params.sampling.seed.unwrap());
+    let completion = completion.unwrap();
+    let seeds =
+        [0, 1, 2, 3].map(|choice| completion.request_for(choice).params.sampling.seed.unwrap());
     assert_eq!(seeds, [u64::MAX, 0, u64::MAX, 0]);
-    assert!(matches!(order.request_for(1).prompt, Prompt::Raw(text) if text == "a"));
-    assert!(matches!(order.request_for(2).prompt, Prompt::Tokens(tokens) if tokens == [7]));
+    assert!(matches!(completion.request_for(1).prompt, Prompt::Raw(text) if text == "a"));
+    assert!(matches!(completion.request_for(2).prompt, Prompt::Tokens(tokens) if tokens == [7]));
 }
 
 #[test]
@@ -99,7 +100,7 @@ fn a_schema_keeps_its_order_and_its_strings() {
     let body = r#"{"prompt": "a", "response_format": {"type": "json_schema", "json_schema":
         {"name": "x", "schema": {"properties": {"z \" \\": { }, "a": true}}}}}"#;
     let source = r#"{"properties":{"z \" \\":{},"a":true}}"#;
-    let grammar = Order::parse(Endpoint::Completion, body).unwrap().grammar;
+    let grammar = CompletionRequest::parse(Endpoint::Completion, body).unwrap().grammar;
     assert_eq!(grammar, Some(GrammarChoice::Source(Format::JsonSchema, source.into())));
 }
 

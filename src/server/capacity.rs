@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::allowance::POOL_BYTES;
-use super::lobby::REFUSAL_SLOTS;
+use super::admission::REFUSAL_SLOTS;
+use super::memory::POOL_BYTES;
 use queuellm_base::memory::{KIB, MIB};
 use queuellm_config::Settings;
 use queuellm_engine::QueueLimits;
@@ -33,7 +33,7 @@ const LEAST_QUEUE_BYTES: u64 = 4 * MIB;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Capacity {
-    /// Accepted connections, with those that wait in the lobby or are being refused.
+    /// Accepted connections, with those that wait for admission or are being refused.
     pub sockets: usize,
     pub connections: usize,
     pub calls: usize,

@@ -20,12 +20,12 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::admission::{Admission, AdmissionQueue};
 use super::grpc::{Middleware, authority};
 use super::http;
 use super::listener::{Accepted, Listener};
-use super::lobby::{Admission, Lobby};
+use super::socket::ServerSocket;
 use super::state::State;
-use super::wire::Wire;
 use queuellm_base::api_error::ApiError;
 
 /// HTTP/2's initial window, never raised: what a connection may send before any of it is read. A
@@ -38,7 +38,7 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 /// Keepalive starts after the handshake, so it does not notice a peer that never speaks.
 const FIRST_CALL_WITHIN: Duration = Duration::from_secs(30);
 /// How long a connection has to take its last bytes and close.
-const FAREWELL: Duration = Duration::from_secs(1);
+const CLOSE_TIME: Duration = Duration::from_secs(1);
 /// A connection beyond the limits is closed after this long, to let the next be told why.
 const REFUSED_LIFE: Duration = Duration::from_secs(5);
 const WARN_EVERY: Duration = Duration::from_secs(10);
@@ -58,14 +58,14 @@ pub enum FrontEnd {
 }
 
 /// Serves until `until` ends, and then closes every connection. While `sockets` are open, or the
-/// lobby is full, new connections wait in the system's backlog.
+/// admission queue is full, new connections wait in the system's backlog.
 pub async fn serve<T>(
     front_ends: Vec<(Listener, FrontEnd)>,
     state: &Arc<State>,
     sockets: usize,
     until: impl Future<Output = T>,
 ) -> T {
-    let lobby = Arc::new(Lobby::new(state));
+    let queue = Arc::new(AdmissionQueue::new(state));
     let closing = watch::Sender::new(());
     let mut until = pin!(until);
     let mut open = JoinSet::new();
@@ -76,12 +76,12 @@ pub async fn serve<T>(
             biased;
             outcome = &mut until => break outcome,
             Some(ended) = open.join_next() => ended.ok().and_then(Result::err),
-            (permit, next, front_end) = accept(&front_ends, &lobby, accepted as usize), if open.len() < sockets => match next {
+            (permit, next, front_end) = accept(&front_ends, &queue, accepted as usize), if open.len() < sockets => match next {
                 Ok((socket, address)) => {
                     accepted += 1;
                     let peer = Peer { number: accepted, address };
-                    let (wire, lobby) = (Wire::new(socket), Arc::clone(&lobby));
-                    open.spawn(receive(wire, peer, (lobby, permit), front_end, closing.subscribe()));
+                    let (socket, queue) = (ServerSocket::new(socket), Arc::clone(&queue));
+                    open.spawn(receive(socket, peer, (queue, permit), front_end, closing.subscribe()));
                     None
                 }
                 Err(error) => {
@@ -97,17 +97,17 @@ pub async fn serve<T>(
         }
     };
     drop((front_ends, closing));
-    let _ = timeout(FAREWELL, open.join_all()).await;
+    let _ = timeout(CLOSE_TIME, open.join_all()).await;
     outcome
 }
 
 /// The front ends take turns at being asked first, so that a flood at one does not shut the other.
 async fn accept(
     front_ends: &[(Listener, FrontEnd)],
-    lobby: &Lobby,
+    queue: &AdmissionQueue,
     turn: usize,
 ) -> (Option<OwnedSemaphorePermit>, io::Result<Accepted>, FrontEnd) {
-    let permit = lobby.enter().await;
+    let permit = queue.enter().await;
     let (accepted, front_end) = poll_fn(|context| {
         for (listener, front_end) in
             front_ends.iter().cycle().skip(turn % front_ends.len()).take(front_ends.len())
@@ -122,33 +122,34 @@ async fn accept(
     (permit, accepted, front_end)
 }
 
-/// Takes one connection from the lobby to its end. The error says why it was refused.
+/// Takes one connection from its admission to its end. The error says why it was refused.
 async fn receive(
-    mut wire: Wire,
+    mut socket: ServerSocket,
     peer: Peer,
-    (lobby, permit): (Arc<Lobby>, Option<OwnedSemaphorePermit>),
+    (queue, permit): (Arc<AdmissionQueue>, Option<OwnedSemaphorePermit>),
     front_end: FrontEnd,
     closing: watch::Receiver<()>,
 ) -> Result<(), String> {
-    let admission = lobby.admit(&mut wire, matches!(front_end, FrontEnd::Http(_))).await;
+    let admission = queue.admit(&mut socket, matches!(front_end, FrontEnd::Http(_))).await;
     drop(permit);
-    // The conversation is boxed, so that a connection in the lobby takes little memory.
+    // The future is boxed, so that a connection that waits for admission takes little memory.
     match admission {
         Admission::Served { _slot, _memory } => {
-            Box::pin(converse(wire, peer, front_end, None, closing)).await;
+            Box::pin(serve_connection(socket, peer, front_end, None, closing)).await;
             Ok(())
         }
         Admission::Refused { _slot, refusal } => {
-            let conversation = Box::pin(converse(wire, peer, front_end, Some(&refusal), closing));
-            let _ = timeout(REFUSED_LIFE, conversation).await;
+            let serving =
+                Box::pin(serve_connection(socket, peer, front_end, Some(&refusal), closing));
+            let _ = timeout(REFUSED_LIFE, serving).await;
             Err(refusal.message)
         }
     }
 }
 
 /// With a `refusal`, every call but a health check gets that, and the first call ends the connection.
-async fn converse(
-    wire: Wire,
+async fn serve_connection(
+    socket: ServerSocket,
     peer: Peer,
     front_end: FrontEnd,
     refusal: Option<&ApiError>,
@@ -169,22 +170,23 @@ async fn converse(
                 let answer = Arc::clone(&middleware).answer(request, peer, refusal.cloned());
                 async { Ok::<_, Infallible>(answer.await) }
             });
-            let socket = wire.into_socket();
+            let socket = socket.into_socket();
             let socket =
                 if peer.address.is_none() { authority::accept_any(socket) } else { socket };
             let connection = http2_builder().serve_connection(TokioIo::new(socket), service);
-            attend(connection, |open| open.graceful_shutdown(), &called, must_end).await;
+            drive(connection, |open| open.graceful_shutdown(), &called, must_end).await;
         }
         FrontEnd::Http(front_end) => {
-            let control = wire.control();
+            let control = socket.control();
             let service = service_fn(|request| {
                 called.store(true, Relaxed);
                 front_end.route(request, peer, control.clone(), refusal.cloned())
             });
             let mut builder = http1_builder();
-            let connection =
-                builder.keep_alive(refusal.is_none()).serve_connection(TokioIo::new(wire), service);
-            attend(connection, |open| open.graceful_shutdown(), &called, must_end).await;
+            let connection = builder
+                .keep_alive(refusal.is_none())
+                .serve_connection(TokioIo::new(socket), service);
+            drive(connection, |open| open.graceful_shutdown(), &called, must_end).await;
         }
     }
 }
@@ -216,7 +218,7 @@ fn http2_builder() -> http2::Builder<TokioExecutor> {
 }
 
 /// Drives a connection until it ends, and asks it to after `must_end` or if it makes no call.
-async fn attend<C: Future>(
+async fn drive<C: Future>(
     connection: C,
     shut_down: impl FnOnce(Pin<&mut C>),
     called: &AtomicBool,
@@ -237,6 +239,6 @@ async fn attend<C: Future>(
     shut_down(connection.as_mut());
     tokio::select! {
         _ = connection => {}
-        () = unused_for(FAREWELL) => {}
+        () = unused_for(CLOSE_TIME) => {}
     }
 }

@@ -4,21 +4,21 @@
 //! server's life: listen, start the engine, serve, drain. Its settings are in `queuellm_config`.
 
 mod access;
-mod allowance;
+mod admission;
 mod call;
 mod capacity;
 mod connections;
 mod grpc;
 mod http;
 mod listener;
-mod lobby;
+mod memory;
 mod names;
 mod policy;
 mod registry;
 mod signals;
+mod socket;
 mod state;
 mod upload;
-mod wire;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -82,8 +82,13 @@ pub fn serve(settings: Settings, caller_bytes: u64) -> Result<()> {
             .name("start".into())
             .spawn(move || done.send(load(&settings, &state_dir, caller_bytes, files)).is_ok())
             .map_err(cannot_start)?;
-        connections::serve(front_ends, &state, starting.sockets, live(&state, loading, signalled))
-            .await
+        connections::serve(
+            front_ends,
+            &state,
+            starting.sockets,
+            run_until_drained(&state, loading, signalled),
+        )
+        .await
     });
     runtime.shutdown_timeout(LAST_WAIT);
     outcome
@@ -103,7 +108,7 @@ fn load(
     files: usize,
 ) -> Result<Arc<Loaded>> {
     let mut engine_settings = settings.engine()?;
-    engine_settings.caller_bytes = caller_bytes + allowance::FIXED_BYTES;
+    engine_settings.caller_bytes = caller_bytes + memory::FIXED_BYTES;
     engine_settings.grammars =
         registry::preloaded_sources(&settings.server, settings.memory_budget());
     let engine = Arc::new(Engine::start(engine_settings)?);
@@ -138,7 +143,7 @@ fn reading(engine: &Engine) -> EngineReading {
 }
 
 /// Takes the server from starting to drained. It listens throughout, so that Health can say so.
-async fn live(
+async fn run_until_drained(
     state: &State,
     loading: oneshot::Receiver<Result<Arc<Loaded>>>,
     mut signalled: oneshot::Receiver<()>,

@@ -49,7 +49,7 @@ impl From<RegistryError> for ApiError {
 }
 
 #[derive(Clone)]
-pub struct Entry {
+pub struct NamedGrammar {
     pub loaded: Arc<LoadedGrammar>,
     pub preloaded: bool,
 }
@@ -71,7 +71,7 @@ pub fn preloaded_sources(settings: &ServerSettings, budget: u64) -> Vec<(Format,
 pub struct Registry {
     store: GrammarStore,
     limit: usize,
-    entries: Mutex<BTreeMap<String, Entry>>,
+    entries: Mutex<BTreeMap<String, NamedGrammar>>,
     /// Stored files that did not load, until they are replaced or removed.
     problems: Mutex<BTreeMap<PathBuf, String>>,
 }
@@ -105,7 +105,7 @@ impl Registry {
         Ok(registry)
     }
 
-    pub fn get(&self, name: &str) -> Option<Entry> {
+    pub fn get(&self, name: &str) -> Option<NamedGrammar> {
         self.entries.lock().get(name).cloned()
     }
 
@@ -114,7 +114,7 @@ impl Registry {
         entries.values().map(|entry| &entry.loaded.source).find(|source| source.id() == id).cloned()
     }
 
-    pub fn entries(&self) -> BTreeMap<String, Entry> {
+    pub fn entries(&self) -> BTreeMap<String, NamedGrammar> {
         self.entries.lock().clone()
     }
 
@@ -129,7 +129,7 @@ impl Registry {
         name: &str,
         format: Format,
         source: &str,
-    ) -> Result<Entry, RegistryError> {
+    ) -> Result<NamedGrammar, RegistryError> {
         let entry = self.prepare(engine, name, format, source)?;
         self.store.write(name, format, source)?;
         self.problems.lock().remove(&self.store.path_of(name));
@@ -166,7 +166,7 @@ impl Registry {
             .map_err(|shortfall| bad_input!("{path:?}: {shortfall}"))?;
         let entry = self.prepare(engine, name, format, &source);
         let entry = entry.map_err(|error| bad_input!("{path:?}: {error}"))?;
-        self.insert(name, Entry { preloaded: true, ..entry });
+        self.insert(name, NamedGrammar { preloaded: true, ..entry });
         Ok(())
     }
 
@@ -184,14 +184,14 @@ impl Registry {
         name: &str,
         format: Format,
         source: &str,
-    ) -> Result<Entry, RegistryError> {
+    ) -> Result<NamedGrammar, RegistryError> {
         self.check_changeable(name)?;
         if self.get(name).is_none() && self.entries.lock().len() >= self.limit {
             return Err(RegistryError::Full(self.limit));
         }
         let loaded = engine.load_grammar(format, source);
         let loaded = loaded.map_err(|error| RegistryError::Grammar(label(format), error))?;
-        Ok(Entry { loaded, preloaded: false })
+        Ok(NamedGrammar { loaded, preloaded: false })
     }
 
     fn check_changeable(&self, name: &str) -> Result<(), RegistryError> {
@@ -201,7 +201,7 @@ impl Registry {
         }
     }
 
-    fn insert(&self, name: &str, entry: Entry) {
+    fn insert(&self, name: &str, entry: NamedGrammar) {
         tracing::info!(?name, grammar_id = entry.loaded.source.id(), "loaded a grammar");
         // Bound to a name, so that the old grammar is freed after the lock is.
         let _replaced = self.entries.lock().insert(name.to_owned(), entry);

@@ -7,8 +7,8 @@ use std::time::Duration;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use super::access::Access;
-use super::allowance::Allowance;
 use super::capacity::{CALL_BYTES, Capacity, Slots};
+use super::memory::ServerMemory;
 use super::names::check_name;
 use super::registry::Registry;
 use queuellm_base::api_error::{ApiError, Kind};
@@ -72,8 +72,8 @@ impl Loaded {
     }
 }
 
-/// A call's share of the server.
-pub struct Place {
+/// The slot and the memory that an open call holds.
+pub struct CallPermit {
     _slot: Option<OwnedSemaphorePermit>,
     _memory: Reservation,
 }
@@ -81,7 +81,7 @@ pub struct Place {
 pub struct State {
     pub settings: ServerSettings,
     pub access: Access,
-    pub allowance: Allowance,
+    pub server_memory: ServerMemory,
     pub tokenizing: Workers,
     /// One at a time, so that changes reach the disk and the registry in the same order.
     pub compiling: Workers,
@@ -98,7 +98,7 @@ impl State {
         Self {
             settings,
             access,
-            allowance: Allowance::new(),
+            server_memory: ServerMemory::new(),
             tokenizing: Workers::new(TOKENIZING_THREADS),
             compiling: Workers::new(1),
             connections: Slots::new(starting.connections),
@@ -110,7 +110,7 @@ impl State {
     }
 
     pub fn become_ready(&self, loaded: Arc<Loaded>) {
-        self.allowance.extend_into(loaded.engine.ledger());
+        self.server_memory.extend_into(loaded.engine.ledger());
         self.connections.raise_to(loaded.capacity.connections);
         self.calls.raise_to(loaded.capacity.calls);
         self.loaded.get_or_init(|| loaded);
@@ -137,20 +137,23 @@ impl State {
     }
 
     /// For a gRPC call. A connection can open a thousand at once, so they cannot wait for memory.
-    pub async fn find_place(&self, bytes: u64) -> Result<Place, ApiError> {
+    pub async fn try_permit(&self, bytes: u64) -> Result<CallPermit, ApiError> {
         let _slot = Some(self.call_slot()?);
-        Ok(Place { _slot, _memory: self.allowance.reserve_now(bytes, "the call").await? })
+        Ok(CallPermit { _slot, _memory: self.server_memory.reserve_now(bytes, "the call").await? })
     }
 
     /// For an HTTP request, which waits within its connection's memory.
-    pub async fn await_place(&self) -> Result<Place, ApiError> {
+    pub async fn await_permit(&self) -> Result<CallPermit, ApiError> {
         let _slot = Some(self.call_slot()?);
-        Ok(Place { _slot, _memory: self.allowance.reserve(CALL_BYTES, "the call").await? })
+        Ok(CallPermit { _slot, _memory: self.server_memory.reserve(CALL_BYTES, "the call").await? })
     }
 
-    /// For a health check that found no other place.
-    pub fn place_for_health(&self) -> Option<Place> {
-        Some(Place { _slot: None, _memory: self.allowance.reserve_for_health(CALL_BYTES)? })
+    /// For a health check that got no other permit.
+    pub fn permit_for_health(&self) -> Option<CallPermit> {
+        Some(CallPermit {
+            _slot: None,
+            _memory: self.server_memory.reserve_for_health(CALL_BYTES)?,
+        })
     }
 
     fn call_slot(&self) -> Result<OwnedSemaphorePermit, ApiError> {

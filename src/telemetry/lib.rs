@@ -41,7 +41,7 @@ const SCOPE: &str = "queuellm";
 /// The target of the spans that describe the engine's work.
 pub const TRACE_TARGET: &str = "queuellm::trace";
 /// The longest that a collector can hold up the exit.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// A pass links to each request that it served, and no setting lets it serve more.
 const MAX_LINKS: u32 = 4096;
 
@@ -130,7 +130,7 @@ impl Drop for Telemetry {
             flush(Box::new(move || drop(provider.shutdown())));
         }
         drop(flushing);
-        if all_flushed.recv_timeout(FLUSH_PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+        if all_flushed.recv_timeout(FLUSH_TIMEOUT) == Err(mpsc::RecvTimeoutError::Timeout) {
             tracing::warn!("the collector did not take the last traces and metrics in time");
             // Stopping it would only fail the exports under way, with more warnings.
             std::mem::forget(self.runtime.take());

@@ -82,7 +82,7 @@ impl SpanProcessor for SpanQueue {
     }
 }
 
-/// Gives a batch's room back once it has been sent or lost.
+/// Frees a batch's bytes of the queue's limit once it has been sent or lost.
 #[derive(Debug)]
 struct Releasing<E> {
     exporter: E,

@@ -92,7 +92,7 @@ fn answer_all(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result
     engine_settings.date = Some(batch.date.unwrap_or_else(today));
     engine_settings.grammars.extend(grammar.as_ref().map(GrammarFile::setting));
     let engine = Engine::start(engine_settings)?;
-    destination.check_model(&batch.held, engine.info(), args.mix_numerics)?;
+    destination.check_model(&batch.existing, engine.info(), args.mix_numerics)?;
     let grammar = grammar.map(|file| file.load(&engine)).transpose()?;
     let mut runner = batch.start(destination, &engine, settings.limits(), grammar)?;
     interrupt::defer();
@@ -105,7 +105,7 @@ fn answer_all(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result
     if !args.quiet {
         note(report::summary(&tally, &engine));
     }
-    batch.job.input.check_unchanged()?;
+    batch.scanned.input.check_unchanged()?;
     Ok(if tally.errors == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

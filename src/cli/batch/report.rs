@@ -9,19 +9,19 @@ use queuellm_engine::{Engine, Phase, RESERVED_TOKENS, RequestHandle};
 use queuellm_jobs::batch::{Batch, Runner, Tally};
 
 /// What is known before the model is opened.
-pub fn opening(Batch { job, held, .. }: &Batch) -> Vec<String> {
-    let mut lines = job.bad_lines.to_show.clone();
-    if let Some(named) = job.model.as_ref().filter(|&named| *named != job.defaults.model) {
+pub fn opening(Batch { scanned, existing, .. }: &Batch) -> Vec<String> {
+    let mut lines = scanned.bad_lines.to_show.clone();
+    if let Some(named) = scanned.model.as_ref().filter(|&named| *named != scanned.defaults.model) {
         lines.push(format!("note: the lines name the model {named:?}; --model answers them"));
     }
-    if let older @ 1.. = held.older_answers {
+    if let older @ 1.. = existing.older_answers {
         lines.push(format!(
             "note: {older} answers are from version 0.1, whose defaults differ (see CHANGELOG.md); \
              delete a record to have its line answered again"
         ));
     }
-    let (bad, answered) = (job.bad_lines.count, held.answers);
-    let left = job.lines - bad - answered;
+    let (bad, answered) = (scanned.bad_lines.count, existing.answers);
+    let left = scanned.lines - bad - answered;
     lines.push(format!("input:  {left} to answer, {answered} answered before, {bad} bad"));
     lines
 }

@@ -201,7 +201,7 @@ fn measure_disk(folder: &Path) -> Result<String> {
     Ok(format!("{rate:.2} GB/s over {}, {} I/O", Bytes(len), files.mode()))
 }
 
-/// A new folder with room for `bytes`. Its path is absolute, and so is no hub id or option.
+/// A new folder on a disk that has `bytes` free. Its path is absolute, and so is no hub id or option.
 fn scratch_folder(parent: &Path, bytes: u64) -> Result<TempDir> {
     let folder = fs::create_dir_all(parent)
         .and_then(|()| TempDir::with_prefix_in("doctor-", parent))

@@ -108,22 +108,22 @@ impl BackedFile {
     /// Completes a file that holds the start of the records. Any other file is renamed, and kept.
     fn restore(&mut self) -> io::Result<()> {
         self.reopen()?;
-        let mut held = self.file.metadata()?.len();
-        let mut kept = String::new();
-        if held > self.length || !have_same_start(&self.file, &self.copy, held)? {
+        let mut valid_bytes = self.file.metadata()?.len();
+        let mut moved = String::new();
+        if valid_bytes > self.length || !have_same_start(&self.file, &self.copy, valid_bytes)? {
             let changed = self.path.canonicalize()?;
             let aside = new_file_in(folder_of(&changed), &changed, "changed-")?.into_temp_path();
             fs::rename(&changed, &aside)?;
-            kept = format!(", and the changed file is now {:?}", aside.keep()?);
+            moved = format!(", and the changed file is now {:?}", aside.keep()?);
             self.reopen()?;
-            held = 0;
+            valid_bytes = 0;
         }
-        append_part(&self.copy, held..self.length, &self.file)?;
+        append_part(&self.copy, valid_bytes..self.length, &self.file)?;
         self.sync()?;
         sync_folder(folder_of(&self.path))?;
         self.disturbed = None;
         let path = &self.path;
-        tracing::warn!("another program changed {path:?}: its records were written again{kept}");
+        tracing::warn!("another program changed {path:?}: its records were written again{moved}");
         Ok(())
     }
 

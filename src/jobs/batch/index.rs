@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use super::entry::{Hash, hash};
+use super::line::{Hash, hash};
 use super::storage::scratch_file;
 use queuellm_base::error::{Error, Result, failed};
 
@@ -29,7 +29,7 @@ impl Key {
 pub struct Slot {
     pub line: u64,
     pub hash: Hash,
-    /// As much of the older hash as there is room for.
+    /// The start of the older hash, which is all that fits a slot.
     pub older_hash: [u8; 8],
     /// Zero for a bad line.
     pub choices: u64,

@@ -110,9 +110,9 @@ impl Lines<'_> {
         loop {
             let buffer = self.text.fill_buf()?;
             let length = buffer.iter().take_while(|byte| !matches!(byte, b'\n' | b'\r')).count();
-            let kept = length.min(self.input.line_limit - line.bytes.len());
-            line.bytes.extend_from_slice(&buffer[..kept]);
-            line.is_cut |= kept < length;
+            let copied = length.min(self.input.line_limit - line.bytes.len());
+            line.bytes.extend_from_slice(&buffer[..copied]);
+            line.is_cut |= copied < length;
             let ending = buffer.get(length).copied();
             self.text.consume(length + usize::from(ending.is_some()));
             if ending == Some(b'\r') && self.text.fill_buf()?.first() == Some(&b'\n') {

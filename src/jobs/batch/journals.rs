@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::entry::{Hash, Origin, hash};
+use super::line::{Hash, LineId, hash};
 use crate::journal::{self, EXTENSION, Journal, Opening};
 use queuellm_base::memory::Reservation;
 use queuellm_base::show::hex;
@@ -23,9 +23,9 @@ pub struct Journals {
 
 /// One line's journals, by choice.
 #[derive(Default)]
-pub struct Line(BTreeMap<usize, Journal>);
+pub struct LineJournals(BTreeMap<usize, Journal>);
 
-impl Line {
+impl LineJournals {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -53,11 +53,11 @@ impl Journals {
     /// The name covers all that decides the answer but the date, so no other experiment finds the file.
     fn path(
         &self,
-        (origin, request): (&Origin, &Hash),
+        (line_id, request): (&LineId, &Hash),
         choice: usize,
         model: &ModelInfo,
     ) -> PathBuf {
-        let custom_id = origin.custom_id.as_deref().unwrap_or_default();
+        let custom_id = line_id.custom_id.as_deref().unwrap_or_default();
         let rest = format!("{choice} {} {} {custom_id}", model.fingerprint, model.numerics_id);
         self.folder.join(hex(&hash(&[request, rest.as_bytes()]))).with_extension(EXTENSION)
     }
@@ -65,13 +65,13 @@ impl Journals {
     /// The request that goes on from a choice's journal, if it has one, with the memory that it holds.
     pub fn resume(
         &mut self,
-        line: &mut Line,
-        (origin, choice, own_date): (&Origin, usize, Option<Date>),
+        line: &mut LineJournals,
+        (line_id, choice, own_date): (&LineId, usize, Option<Date>),
         engine: &Engine,
     ) -> Option<(Request, Reservation)> {
         if self.has_old && !line.0.contains_key(&choice) {
-            let paths = [&origin.hash, &origin.older_hash]
-                .map(|request| self.path((origin, request), choice, engine.info()));
+            let paths = [&line_id.hash, &line_id.older_hash]
+                .map(|request| self.path((line_id, request), choice, engine.info()));
             let opened = Journal::open(&paths[usize::from(!paths[0].exists())]);
             let mut journal = self.tolerate(opened).flatten();
             let is_stale = |journal: &mut Journal| {
@@ -90,7 +90,13 @@ impl Journals {
     }
 
     /// Brings the journals of a line's choices that have begun up to date.
-    pub fn update(&mut self, line: &mut Line, origin: &Origin, answer: &Answer, model: &ModelInfo) {
+    pub fn update(
+        &mut self,
+        line: &mut LineJournals,
+        line_id: &LineId,
+        answer: &Answer,
+        model: &ModelInfo,
+    ) {
         // One that another program has removed is written anew.
         line.0.retain(|_, journal| journal.path().exists());
         for (index, choice) in answer.choices().iter().enumerate() {
@@ -98,16 +104,16 @@ impl Journals {
             if matches!(handle.progress().phase, Phase::Queued { .. }) {
                 continue;
             }
-            let path = self.path((origin, &origin.hash), index, model);
+            let path = self.path((line_id, &line_id.hash), index, model);
             // One that could not be opened may be a newer version's.
             if !line.0.contains_key(&index) && !path.exists() {
-                let id = origin.custom_id.as_deref().unwrap_or_default();
-                let opening = Opening::of(handle, model, id, &hex(&origin.hash));
+                let id = line_id.custom_id.as_deref().unwrap_or_default();
+                let opening = Opening::of(handle, model, id, &hex(&line_id.hash));
                 let created = Journal::create(&path, opening, handle.prompt_tokens());
                 line.0.extend(self.tolerate(created).map(|journal| (index, journal)));
             }
             if let Some(journal) = line.0.get_mut(&index) {
-                let (scores, output) = choice.held();
+                let (scores, output) = choice.unwritten();
                 let added = journal.add_scores(1, scores).and_then(|()| journal.add_output(output));
                 self.tolerate(added.and_then(|()| journal.sync()));
             }

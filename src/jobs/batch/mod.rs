@@ -5,15 +5,15 @@
 //! `index`. A [`Runner`] then owns the output and the journals, and its caller steps it.
 
 mod backup;
-mod entry;
 mod index;
 mod input;
-mod job;
 mod journals;
+mod line;
 mod output;
 mod record;
 mod resume;
 mod runner;
+mod scan;
 mod storage;
 mod tally;
 mod window;
@@ -22,12 +22,12 @@ mod workload;
 use std::path::Path;
 use std::sync::Arc;
 
-pub use self::entry::Defaults;
-use self::job::Job;
 use self::journals::Journals;
+pub use self::line::Defaults;
 pub use self::output::{Destination, is_stdout};
-use self::resume::Held;
+use self::resume::ExistingOutput;
 pub use self::runner::{Runner, State};
+use self::scan::ScannedInput;
 pub use self::tally::Tally;
 use self::window::Window;
 pub use self::workload::workload;
@@ -41,8 +41,8 @@ const BUFFER_BYTES: u64 = MIB;
 
 /// A batch that has been checked, and needs no engine yet.
 pub struct Batch {
-    pub job: Job,
-    pub held: Held,
+    pub scanned: ScannedInput,
+    pub existing: ExistingOutput,
     /// What chat templates must take for today, if that was given or an earlier run has fixed it.
     pub date: Option<Date>,
     budget: u64,
@@ -58,15 +58,15 @@ impl Batch {
         date: Option<Date>,
     ) -> Result<(Self, Destination)> {
         let destination = Destination::open(output, input)?;
-        let job = Job::scan(input, defaults, budget, &destination.folder())?;
-        let held = destination.examine(&job)?;
-        let date = held.date(date)?.or_else(|| Journals::beside(destination.path()?).date());
-        Ok((Self { job, held, date, budget }, destination))
+        let scanned = ScannedInput::scan(input, defaults, budget, &destination.folder())?;
+        let existing = destination.examine(&scanned)?;
+        let date = existing.date(date)?.or_else(|| Journals::beside(destination.path()?).date());
+        Ok((Self { scanned, existing, date, budget }, destination))
     }
 
     /// What a runner takes beside what it reserves from the engine's ledger.
     pub fn memory_bytes(&self) -> u64 {
-        BUFFER_BYTES + self.job.parsing_bytes + Window::limit_bytes(self.budget)
+        BUFFER_BYTES + self.scanned.parsing_bytes + Window::limit_bytes(self.budget)
     }
 
     /// Readies the output for more records. `grammar` is for the lines that have none of their own.
@@ -78,9 +78,9 @@ impl Batch {
         grammar: Option<Arc<LoadedGrammar>>,
     ) -> Result<Runner<'a>> {
         let journals = destination.path().map(Journals::beside);
-        let output = destination.begin(&self.job, &self.held)?;
+        let output = destination.begin(&self.scanned, &self.existing)?;
         let (window, tally) =
-            (Window::new(&self.job, self.budget), Tally::new(&self.job, &self.held));
+            (Window::new(&self.scanned, self.budget), Tally::new(&self.scanned, &self.existing));
         Ok(Runner::new(engine, limits, window, grammar, (output, journals), tally))
     }
 }

@@ -1,4 +1,4 @@
-//! The output file: locked, mended, and then only appended to.
+//! The output file: locked, repaired, and then only appended to.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::backup::{BackedFile, write_record};
-use super::job::Job;
 use super::record;
-use super::resume::{self, Held};
+use super::resume::{self, ExistingOutput};
+use super::scan::ScannedInput;
 use super::storage::{Part, folder_of, is_same_file, open_locked, scratch_file};
 use queuellm_base::disk::{sync_folder, write_atomically};
 use queuellm_base::error::{Error, Result, bad_input, failed};
@@ -72,19 +72,24 @@ impl Destination {
         self.path().map_or_else(std::env::temp_dir, |path| folder_of(path).to_owned())
     }
 
-    pub fn examine(&self, job: &Job) -> Result<Held> {
+    pub fn examine(&self, scanned: &ScannedInput) -> Result<ExistingOutput> {
         match &self.target {
-            Target::Present(_, file) => Held::examine(file, &self.name, job),
-            Target::Absent(_) | Target::Stream(_) => Ok(Held::default()),
+            Target::Present(_, file) => ExistingOutput::examine(file, &self.name, scanned),
+            Target::Absent(_) | Target::Stream(_) => Ok(ExistingOutput::default()),
         }
     }
 
-    pub fn check_model(&self, held: &Held, model: &ModelInfo, mix_numerics: bool) -> Result<()> {
-        held.check_model(&self.name, model, mix_numerics)
+    pub fn check_model(
+        &self,
+        existing: &ExistingOutput,
+        model: &ModelInfo,
+        mix_numerics: bool,
+    ) -> Result<()> {
+        existing.check_model(&self.name, model, mix_numerics)
     }
 
     /// Leaves the file with just the records that stay, and ready for more.
-    pub fn begin(self, job: &Job, held: &Held) -> Result<Output> {
+    pub fn begin(self, scanned: &ScannedInput, existing: &ExistingOutput) -> Result<Output> {
         let copy = self.path().map(|path| scratch_file(folder_of(path))).transpose()?;
         let prepare = || match self.target {
             Target::Stream(file) => Ok(file),
@@ -95,12 +100,14 @@ impl Destination {
                 }
                 sync_folder(folder_of(&path)).map(|()| file)
             }
-            Target::Present(path, old) if held.stale_errors > 0 => rewrite(&path, &old, job, held),
+            Target::Present(path, old) if existing.stale_errors > 0 => {
+                rewrite(&path, &old, scanned, existing)
+            }
             Target::Present(_, mut file) => {
-                if file.metadata()?.len() > held.whole_bytes {
-                    file.set_len(held.whole_bytes)?;
+                if file.metadata()?.len() > existing.whole_bytes {
+                    file.set_len(existing.whole_bytes)?;
                 }
-                file.write_all(if held.lacks_newline { b"\n" } else { b"" }).map(|()| file)
+                file.write_all(if existing.lacks_newline { b"\n" } else { b"" }).map(|()| file)
             }
         };
         let sink = prepare().and_then(|file| match copy {
@@ -117,19 +124,29 @@ fn unwritable(name: &str) -> impl Fn(io::Error) -> Error {
 }
 
 /// Replaces the file in one step, so that a crash leaves either the old one or the new.
-fn rewrite(path: &Path, old: &File, job: &Job, held: &Held) -> io::Result<File> {
+fn rewrite(
+    path: &Path,
+    old: &File,
+    scanned: &ScannedInput,
+    existing: &ExistingOutput,
+) -> io::Result<File> {
     let draft = path.with_added_extension("queuellm-tmp");
     // It is filled through the locked handle that the run goes on appending to.
-    let fill = |_: &_| copy_valid_records(old, open_locked(&draft, false)?, job, held);
+    let fill = |_: &_| copy_valid_records(old, open_locked(&draft, false)?, scanned, existing);
     write_atomically(path, &draft, fill).map(|(_, file)| file)
 }
 
-fn copy_valid_records(old: &File, file: File, job: &Job, held: &Held) -> io::Result<File> {
+fn copy_valid_records(
+    old: &File,
+    file: File,
+    scanned: &ScannedInput,
+    existing: &ExistingOutput,
+) -> io::Result<File> {
     file.set_permissions(old.metadata()?.permissions())?;
     let mut copy = BufWriter::new(file);
-    for line in record::read_all(old, held.whole_bytes) {
+    for line in record::read_all(old, existing.whole_bytes) {
         let line = line?;
-        if resume::stays(&line, job).map_err(io::Error::other)? {
+        if resume::stays(&line, scanned).map_err(io::Error::other)? {
             io::copy(&mut Part(old, line.bytes), &mut copy)?;
             copy.write_all(if line.is_ended { b"" } else { b"\n" })?;
         }

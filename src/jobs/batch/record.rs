@@ -7,7 +7,7 @@ use std::ops::Range;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use super::entry::{Origin, hash};
+use super::line::{LineId, hash};
 use super::storage::Part;
 use queuellm_base::api_error::ApiError;
 use queuellm_base::show::hex;
@@ -23,7 +23,7 @@ const PEEK_BYTES: u64 = 32;
 /// Says which experiment a record belongs to.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Stamp {
+pub struct Provenance {
     pub version: u32,
     pub line: u64,
     pub request_hash: String,
@@ -35,63 +35,68 @@ pub struct Stamp {
 }
 
 /// The same on every run of the same request.
-pub fn id_of(origin: &Origin) -> String {
-    let custom_id = origin.custom_id.as_deref().unwrap_or_default();
-    hex(&hash(&[&origin.hash, &origin.line.to_le_bytes(), custom_id.as_bytes()]))
+pub fn id_of(line_id: &LineId) -> String {
+    let custom_id = line_id.custom_id.as_deref().unwrap_or_default();
+    hex(&hash(&[&line_id.hash, &line_id.line.to_le_bytes(), custom_id.as_bytes()]))
 }
 
-pub fn of_answer<'a>(origin: &Origin, answer: &'a Answer, engine: &'a Engine) -> Json<'a> {
+pub fn of_answer<'a>(line_id: &LineId, answer: &'a Answer, engine: &'a Engine) -> Json<'a> {
     let response = Json::object(vec![
         ("status_code", Json::of(200)),
         ("request_id", Json::of(answer.id())),
         ("body", answer.whole(engine)),
     ]);
-    record(origin, answer.order.request.params.sampling.seed, engine, [response, Json::of(())])
+    record(
+        line_id,
+        answer.completion.request.params.sampling.seed,
+        engine,
+        [response, Json::of(())],
+    )
 }
 
 pub fn of_error<'a>(
-    origin: &Origin,
+    line_id: &LineId,
     seed: Option<u64>,
     error: &ApiError,
     engine: &Engine,
 ) -> Json<'a> {
     let mut error = error_object(error);
-    error["line"] = origin.line.into();
-    record(origin, seed, engine, [Json::of(()), Json::of(error)])
+    error["line"] = line_id.line.into();
+    record(line_id, seed, engine, [Json::of(()), Json::of(error)])
 }
 
 fn record<'a>(
-    origin: &Origin,
+    line_id: &LineId,
     seed: Option<u64>,
     engine: &Engine,
     [response, error]: [Json<'a>; 2],
 ) -> Json<'a> {
     let model = engine.info();
-    let stamp = Stamp {
+    let provenance = Provenance {
         version: VERSION,
-        line: origin.line,
-        request_hash: hex(&origin.hash),
+        line: line_id.line,
+        request_hash: hex(&line_id.hash),
         fingerprint: model.fingerprint.clone(),
         numerics_id: model.numerics_id.clone(),
         seed,
         date: engine.date(),
     };
     let members = vec![
-        ("id", Json::of(format!("batch_req_{}", id_of(origin)))),
-        ("custom_id", Json::of(&origin.custom_id)),
+        ("id", Json::of(format!("batch_req_{}", id_of(line_id)))),
+        ("custom_id", Json::of(&line_id.custom_id)),
         ("response", response),
         ("error", error),
-        ("queuellm", Json::of(stamp)),
+        ("queuellm", Json::of(provenance)),
     ];
     Json::object(members).between("", "\n")
 }
 
 /// What a rerun needs of a record. The rest may be of any size, and is never held.
 #[derive(Deserialize)]
-pub struct Stored {
+pub struct StoredRecord {
     pub custom_id: Option<String>,
     pub error: Option<IgnoredAny>,
-    pub queuellm: Option<Stamp>,
+    pub queuellm: Option<Provenance>,
     pub response: Option<Response>,
 }
 
@@ -130,7 +135,7 @@ impl Response {
 
 pub enum Content {
     Blank,
-    Record(Stored),
+    Record(StoredRecord),
     /// It begins as a record does, and is not a whole one.
     Torn,
     Foreign,

@@ -6,8 +6,8 @@
 use std::fs::File;
 
 use super::index::Key;
-use super::job::Job;
-use super::record::{self, Content, Stamp, Stored, StoredLine};
+use super::record::{self, Content, Provenance, StoredLine, StoredRecord};
+use super::scan::ScannedInput;
 use queuellm_base::error::{Error, Result, bad_input};
 use queuellm_base::show::{excerpt, hex};
 use queuellm_engine::ModelInfo;
@@ -16,7 +16,7 @@ use queuellm_text::date::Date;
 const ADVICE: &str = "give another --output";
 
 #[derive(Default)]
-pub struct Held {
+pub struct ExistingOutput {
     pub answers: u64,
     /// Those of the answers that 0.1 gave, under its defaults.
     pub older_answers: u64,
@@ -28,15 +28,15 @@ pub struct Held {
     /// The file up to the end of its last whole record.
     pub whole_bytes: u64,
     pub lacks_newline: bool,
-    /// The stamp of the last record that stays.
-    last: Option<Stamp>,
+    /// The provenance of the last record that stays.
+    last: Option<Provenance>,
 }
 
-impl Held {
+impl ExistingOutput {
     /// Notes in the job's index which lines have a record. `name` is the output's.
-    pub fn examine(file: &File, name: &str, job: &Job) -> Result<Self> {
+    pub fn examine(file: &File, name: &str, scanned: &ScannedInput) -> Result<Self> {
         let unreadable = |error| bad_input!("cannot read {name}: {error}");
-        let mut held = Self::default();
+        let mut existing = Self::default();
         for line in record::read_all(file, file.metadata().map_err(unreadable)?.len()) {
             let line = line.map_err(unreadable)?;
             let refuse = |problem: String| bad_input!("line {} of {name} {problem}", line.number);
@@ -46,45 +46,50 @@ impl Held {
                 Content::Torn => {
                     return Err(refuse("is damaged; remove it to have it answered again".into()));
                 }
-                Content::Record(Stored { custom_id, error, queuellm: Some(stamp), response }) => {
-                    held.cut_short += response.map_or(0, |response| response.cut_short());
-                    let record = Record { number: line.number, custom_id, stamp };
-                    held.add(record, error.is_some(), job, &refuse)?;
+                Content::Record(StoredRecord {
+                    custom_id,
+                    error,
+                    queuellm: Some(provenance),
+                    response,
+                }) => {
+                    existing.cut_short += response.map_or(0, |response| response.cut_short());
+                    let record = RecordHeader { number: line.number, custom_id, provenance };
+                    existing.add(record, error.is_some(), scanned, &refuse)?;
                 }
                 Content::Record(_) | Content::Foreign => {
                     return Err(refuse(format!("is not a record of `queuellm batch`; {ADVICE}")));
                 }
             }
-            (held.whole_bytes, held.lacks_newline) = (line.bytes.end, !line.is_ended);
+            (existing.whole_bytes, existing.lacks_newline) = (line.bytes.end, !line.is_ended);
         }
-        Ok(held)
+        Ok(existing)
     }
 
     fn add(
         &mut self,
-        Record { number, custom_id, stamp }: Record,
+        RecordHeader { number, custom_id, provenance }: RecordHeader,
         is_error: bool,
-        job: &Job,
+        scanned: &ScannedInput,
         refuse: &dyn Fn(String) -> Error,
     ) -> Result<()> {
-        let (version, input) = (stamp.version, &job.input.name);
+        let (version, input) = (provenance.version, &scanned.input.name);
         if version != record::VERSION {
             let own = record::VERSION;
             return Err(refuse(format!("has version {version}, and this QueueLLM reads {own}")));
         }
-        let key = key_of(custom_id.as_deref(), is_error.then_some(&stamp), job)?;
-        let slot = job.index.get(key)?;
-        let is_older = stamp.date.is_none();
+        let key = key_of(custom_id.as_deref(), is_error.then_some(&provenance), scanned)?;
+        let slot = scanned.index.get(key)?;
+        let is_older = provenance.date.is_none();
         let is_same = slot.is_some_and(|slot| match is_older {
-            true => stamp.request_hash.starts_with(&hex(&slot.older_hash)),
-            false => stamp.request_hash == hex(&slot.hash),
+            true => provenance.request_hash.starts_with(&hex(&slot.older_hash)),
+            false => provenance.request_hash == hex(&slot.hash),
         });
         let id = excerpt(custom_id.as_deref().unwrap_or_default());
         let mut slot = match slot {
             Some(slot)
                 if is_error
                     && is_same
-                    && (slot.line, slot.choices, slot.record) == (stamp.line, 0, 0) =>
+                    && (slot.line, slot.choices, slot.record) == (provenance.line, 0, 0) =>
             {
                 slot
             }
@@ -107,7 +112,7 @@ impl Held {
             }
             Some(slot) => slot,
         };
-        if self.last.as_ref().is_some_and(|last| last.fingerprint != stamp.fingerprint) {
+        if self.last.as_ref().is_some_and(|last| last.fingerprint != provenance.fingerprint) {
             return Err(refuse(format!(
                 "is from another model than the lines before it; {ADVICE}"
             )));
@@ -115,14 +120,14 @@ impl Held {
         *(if is_error { &mut self.errors } else { &mut self.answers }) += 1;
         self.older_answers += u64::from(is_older && !is_error);
         self.choices += slot.choices;
-        self.last = Some(stamp);
+        self.last = Some(provenance);
         slot.record = number;
-        job.index.set(key, slot)
+        scanned.index.set(key, slot)
     }
 
     /// The date that the batch has, if it has begun. `given` must agree with it.
     pub fn date(&self, given: Option<Date>) -> Result<Option<Date>> {
-        match (self.last.as_ref().and_then(|stamp| stamp.date), given) {
+        match (self.last.as_ref().and_then(|provenance| provenance.date), given) {
             (Some(own), Some(given)) if own != given => Err(bad_input!(
                 "the output was begun with the date {own}, and --date is {given}; {ADVICE}"
             )),
@@ -131,7 +136,7 @@ impl Held {
     }
 
     pub fn check_model(&self, name: &str, model: &ModelInfo, mix_numerics: bool) -> Result<()> {
-        let Some(Stamp { fingerprint, numerics_id, .. }) = &self.last else { return Ok(()) };
+        let Some(Provenance { fingerprint, numerics_id, .. }) = &self.last else { return Ok(()) };
         if *fingerprint != model.fingerprint {
             return Err(bad_input!(
                 "{name} is from another model: its fingerprint is {fingerprint:?}, and this \
@@ -150,18 +155,19 @@ impl Held {
     }
 }
 
-struct Record {
+struct RecordHeader {
     number: u64,
     custom_id: Option<String>,
-    stamp: Stamp,
+    provenance: Provenance,
 }
 
-/// Whether [`Held::examine`] kept this line.
-pub fn stays(line: &StoredLine, job: &Job) -> Result<bool> {
+/// Whether [`ExistingOutput::examine`] found this line to be a record that stays.
+pub fn stays(line: &StoredLine, scanned: &ScannedInput) -> Result<bool> {
     match &line.content {
-        Content::Record(Stored { error: None, .. }) => Ok(true),
-        Content::Record(Stored { custom_id, queuellm, .. }) => {
-            let slot = job.index.get(key_of(custom_id.as_deref(), queuellm.as_ref(), job)?)?;
+        Content::Record(StoredRecord { error: None, .. }) => Ok(true),
+        Content::Record(StoredRecord { custom_id, queuellm, .. }) => {
+            let slot =
+                scanned.index.get(key_of(custom_id.as_deref(), queuellm.as_ref(), scanned)?)?;
             Ok(slot.is_some_and(|slot| slot.record == line.number))
         }
         Content::Blank | Content::Torn | Content::Foreign => Ok(false),
@@ -169,9 +175,13 @@ pub fn stays(line: &StoredLine, job: &Job) -> Result<bool> {
 }
 
 /// An error record may be for a line that is known only by its number.
-fn key_of(custom_id: Option<&str>, error: Option<&Stamp>, job: &Job) -> Result<Key> {
-    match error.map(|stamp| Key::of_line(stamp.line)) {
-        Some(key) if job.index.get(key)?.is_some() => Ok(key),
+fn key_of(
+    custom_id: Option<&str>,
+    error: Option<&Provenance>,
+    scanned: &ScannedInput,
+) -> Result<Key> {
+    match error.map(|provenance| Key::of_line(provenance.line)) {
+        Some(key) if scanned.index.get(key)?.is_some() => Ok(key),
         _ => Ok(Key::of_id(custom_id.unwrap_or_default())),
     }
 }

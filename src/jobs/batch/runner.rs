@@ -6,8 +6,8 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use super::entry::{Entry, Origin};
-use super::journals::{self, Journals};
+use super::journals::{Journals, LineJournals};
+use super::line::{LineId, ParsedLine};
 use super::output::Output;
 use super::record;
 use super::tally::Tally;
@@ -16,17 +16,17 @@ use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::{KIB, Reservation};
 use queuellm_engine::{Engine, GRAMMAR_DEAD_END, Limits, LoadedGrammar, Request};
-use queuellm_openai::{Answer, Json, Order};
+use queuellm_openai::{Answer, CompletionRequest, Json};
 use queuellm_telemetry::observer::Arrival;
 
-/// Admission makes room in the queue and sends no event, so the queue is looked at this often.
+/// The engine sends no event when it takes a request from its queue, so the queue is polled this often.
 const TICK: Duration = Duration::from_millis(50);
 /// A line is journalled this often, from when it is this old. So quick lines cost no writes.
 const JOURNAL_EVERY: Duration = Duration::from_secs(2);
-/// The share of the free memory that waiting lines may hold. More could shut out the first of them.
+/// The share of the free memory that waiting lines may hold. With more, the first of them might never fit.
 const WAITING_SHARE: u64 = 16;
-/// A flight's own structures and its span; and about what the engine holds for a waiting request.
-const FLIGHT_BYTES: u64 = 4 * KIB;
+/// An active line's own structures and its span; and about what the engine holds for a waiting request.
+const LINE_BYTES: u64 = 4 * KIB;
 const REQUEST_BYTES: u64 = 8 * KIB;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -48,13 +48,13 @@ impl State {
 }
 
 /// A line that is being answered.
-struct Flight {
-    origin: Origin,
+struct ActiveLine {
+    line_id: LineId,
     answer: Answer,
     /// It found no memory beside the others, so its choices now run with nothing beside them.
     is_alone: bool,
     was_resumed: bool,
-    journals: journals::Line,
+    journals: LineJournals,
     journalled: Instant,
     memory: Reservation,
 }
@@ -68,7 +68,7 @@ pub struct Runner<'a> {
     /// Unset if the output cannot be resumed.
     journals: Option<Journals>,
     /// In the order in which they began.
-    flights: Vec<Flight>,
+    active_lines: Vec<ActiveLine>,
     /// What each request that may still be in the queue holds, oldest first.
     waiting: VecDeque<u64>,
     most_waiting: usize,
@@ -103,7 +103,7 @@ impl<'a> Runner<'a> {
             file_grammar,
             output,
             journals,
-            flights: Vec::new(),
+            active_lines: Vec::new(),
             waiting: VecDeque::new(),
             // A whole pass may finish at once, and the next be admitted before this thread wakes.
             most_waiting: limits.queue_depth.min(2 * limits.max_batch),
@@ -118,12 +118,12 @@ impl<'a> Runner<'a> {
     pub fn step(&mut self) -> Result<State> {
         self.collect()?;
         let mut turns = 0;
-        while turns < self.most_waiting && self.has_room() && self.feed()? {
+        while turns < self.most_waiting && self.can_submit() && self.submit_next()? {
             turns += 1;
         }
         self.output.sync_if_due()?;
         self.journal(JOURNAL_EVERY);
-        if self.state == State::Draining && self.flights.is_empty() {
+        if self.state == State::Draining && self.active_lines.is_empty() {
             self.state = State::Complete;
         }
         if self.state.goes_on() && turns == 0 {
@@ -134,13 +134,13 @@ impl<'a> Runner<'a> {
 
     /// The lines that are being answered.
     pub fn answers(&self) -> impl Iterator<Item = &Answer> {
-        self.flights.iter().map(|flight| &flight.answer)
+        self.active_lines.iter().map(|active| &active.answer)
     }
 
     /// Leaves the lines that are under way to a rerun.
     pub fn end(mut self) -> Result<Tally> {
         self.journal(Duration::ZERO);
-        self.flights.clear();
+        self.active_lines.clear();
         self.output.finish()?;
         self.journals
             .iter()
@@ -159,22 +159,25 @@ impl<'a> Runner<'a> {
     /// Journals the lines for which that was last done so long ago.
     fn journal(&mut self, age: Duration) {
         let Some(journals) = &mut self.journals else { return };
-        for flight in self.flights.iter_mut().filter(|flight| flight.journalled.elapsed() >= age) {
-            let Flight { journals: own, origin, answer, .. } = flight;
-            journals.update(own, origin, answer, self.engine.info());
-            flight.journalled = Instant::now();
+        for active in
+            self.active_lines.iter_mut().filter(|active| active.journalled.elapsed() >= age)
+        {
+            let ActiveLine { journals: own, line_id, answer, .. } = active;
+            journals.update(own, line_id, answer, self.engine.info());
+            active.journalled = Instant::now();
         }
     }
 
     fn collect(&mut self) -> Result<()> {
         let mut index = 0;
-        while let Some(flight) = self.flights.get_mut(index) {
-            match flight.answer.poll(&mut Context::from_waker(&self.waker)) {
+        while let Some(active) = self.active_lines.get_mut(index) {
+            match active.answer.poll(&mut Context::from_waker(&self.waker)) {
                 Poll::Pending => index += 1,
                 Poll::Ready(Ok(Some(_))) => {}
                 Poll::Ready(Ok(None)) => {
-                    let Flight { origin, mut answer, journals, .. } = self.flights.remove(index);
-                    let record = record::of_answer(&origin, &answer, self.engine);
+                    let ActiveLine { line_id, mut answer, journals, .. } =
+                        self.active_lines.remove(index);
+                    let record = record::of_answer(&line_id, &answer, self.engine);
                     self.write(record)?;
                     if !journals.is_empty() {
                         self.output.sync()?;
@@ -190,10 +193,10 @@ impl<'a> Runner<'a> {
     }
 
     fn under_way(&self) -> usize {
-        self.flights.iter().map(|flight| flight.answer.under_way().count()).sum()
+        self.active_lines.iter().map(|active| active.answer.under_way().count()).sum()
     }
 
-    fn has_room(&mut self) -> bool {
+    fn can_submit(&mut self) -> bool {
         if self.busy_at.is_some_and(|count| self.under_way() >= count) {
             return false;
         }
@@ -205,14 +208,16 @@ impl<'a> Runner<'a> {
     }
 
     /// Submits a choice, or begins a line. False if there is nothing to do for now.
-    fn feed(&mut self) -> Result<bool> {
-        let last = self.flights.len().checked_sub(1);
-        let index = match self.flights.iter().position(|flight| flight.is_alone) {
-            Some(alone) if self.under_way() > 0 || self.flights[alone].answer.is_submitted() => {
+    fn submit_next(&mut self) -> Result<bool> {
+        let last = self.active_lines.len().checked_sub(1);
+        let index = match self.active_lines.iter().position(|active| active.is_alone) {
+            Some(alone)
+                if self.under_way() > 0 || self.active_lines[alone].answer.is_submitted() =>
+            {
                 return Ok(false);
             }
             Some(alone) => alone,
-            None => match last.filter(|&last| !self.flights[last].answer.is_submitted()) {
+            None => match last.filter(|&last| !self.active_lines[last].answer.is_submitted()) {
                 Some(last) => last,
                 None => return self.begin_line(),
             },
@@ -233,30 +238,35 @@ impl<'a> Runner<'a> {
     }
 
     fn begin_line(&mut self) -> Result<bool> {
-        let Some(Entry { origin, order }) = self.window.take()? else {
+        let Some(ParsedLine { line_id, completion }) = self.window.take()? else {
             if self.state == State::Reading {
                 self.state = State::Draining;
             }
             return Ok(false);
         };
-        let mut order = match order {
-            Ok(order) => order,
+        let mut completion = match completion {
+            Ok(completion) => completion,
             Err(error) => {
                 self.tally.errors += 1;
-                let record = record::of_error(&origin, None, &error, self.engine);
+                let record = record::of_error(&line_id, None, &error, self.engine);
                 self.write(record)?;
                 return Ok(true);
             }
         };
-        order.request.durable = self.journals.is_some();
-        match self.engine.ledger().reserve_soon(FLIGHT_BYTES + order.memory_bytes()) {
+        completion.request.durable = self.journals.is_some();
+        match self.engine.ledger().reserve_soon(LINE_BYTES + completion.memory_bytes()) {
             Ok(memory) => {
-                let (id, model) = (record::id_of(&origin), &self.engine.info().name);
-                let answer =
-                    Answer::new(order, &id, model, self.engine, Arrival::of_command("batch.line"));
+                let (id, model) = (record::id_of(&line_id), &self.engine.info().name);
+                let answer = Answer::new(
+                    completion,
+                    &id,
+                    model,
+                    self.engine,
+                    Arrival::of_command("batch.line"),
+                );
                 let (journals, journalled, is_alone) = (Default::default(), Instant::now(), false);
-                let flight = Flight {
-                    origin,
+                let active = ActiveLine {
+                    line_id,
                     answer,
                     is_alone,
                     was_resumed: false,
@@ -264,15 +274,15 @@ impl<'a> Runner<'a> {
                     journalled,
                     memory,
                 };
-                self.flights.push(flight);
+                self.active_lines.push(active);
             }
             Err(shortfall) => {
                 let error = Kind::Busy.error(format!("no memory for the line: {shortfall}"));
                 if self.can_wait_out(&error) {
-                    self.window.put_back(Entry { origin, order: Ok(order) });
+                    self.window.put_back(ParsedLine { line_id, completion: Ok(completion) });
                     return Ok(false);
                 }
-                self.write_error(&origin, &order, &error)?;
+                self.write_error(&line_id, &completion, &error)?;
             }
         }
         Ok(true)
@@ -280,19 +290,19 @@ impl<'a> Runner<'a> {
 
     /// Returns the memory that waits with the choice.
     fn submit(&mut self, index: usize) -> Result<u64, ApiError> {
-        let Flight { origin, answer, memory, journals: own, was_resumed, .. } =
-            &mut self.flights[index];
-        let bytes = REQUEST_BYTES + memory.bytes() / answer.order.choices() as u64;
-        if answer.order.request.constraint.is_none() {
+        let ActiveLine { line_id, answer, memory, journals: own, was_resumed, .. } =
+            &mut self.active_lines[index];
+        let bytes = REQUEST_BYTES + memory.bytes() / answer.completion.choices() as u64;
+        if answer.completion.request.constraint.is_none() {
             let for_all = self.file_grammar.as_ref().map(|loaded| Arc::clone(&loaded.source));
-            answer.constrain(answer.order.own_grammar(self.engine)?.or(for_all));
+            answer.constrain(answer.completion.own_grammar(self.engine)?.or(for_all));
         }
-        let choice = (&*origin, answer.choices().len(), answer.order.request.params.date);
+        let choice = (&*line_id, answer.choices().len(), answer.completion.request.params.date);
         let resumed = self.journals.as_mut().and_then(|all| all.resume(own, choice, self.engine));
         let handle = match resumed {
             Some((replay, _memory)) => {
                 let Request { constraint, priority, is_private, span, .. } =
-                    answer.order.request.clone();
+                    answer.completion.request.clone();
                 *was_resumed = true;
                 answer.submit_next_as(
                     Request { constraint, priority, is_private, span, ..replay },
@@ -308,31 +318,36 @@ impl<'a> Runner<'a> {
         if matches!(error.kind, Kind::Internal | Kind::Storage | Kind::Unavailable)
             && let Some(fault) = self.engine.status().fault
         {
-            self.flights[index].answer.end(Err(error));
+            self.active_lines[index].answer.end(Err(error));
             // Every line would fail in the same way, and none is to blame.
             return Err(failed!("{fault}; a rerun goes on from here"));
         }
-        let flight = &mut self.flights[index];
+        let active = &mut self.active_lines[index];
         // A journal may hold text that an earlier version wrongly let its grammar accept.
         let has_bad_replay =
-            error.code == Some(GRAMMAR_DEAD_END) && std::mem::take(&mut flight.was_resumed);
+            error.code == Some(GRAMMAR_DEAD_END) && std::mem::take(&mut active.was_resumed);
         if has_bad_replay {
-            std::mem::take(&mut flight.journals).remove();
+            std::mem::take(&mut active.journals).remove();
         }
-        if has_bad_replay || error.kind == Kind::Busy && !flight.is_alone {
-            flight.is_alone = true;
-            flight.answer.restart();
+        if has_bad_replay || error.kind == Kind::Busy && !active.is_alone {
+            active.is_alone = true;
+            active.answer.restart();
             return Ok(());
         }
-        let Flight { origin, mut answer, .. } = self.flights.remove(index);
+        let ActiveLine { line_id, mut answer, .. } = self.active_lines.remove(index);
         answer.end(Err(error));
-        self.write_error(&origin, &answer.order, error)
+        self.write_error(&line_id, &answer.completion, error)
     }
 
-    fn write_error(&mut self, origin: &Origin, order: &Order, error: &ApiError) -> Result<()> {
-        self.tally.add_failure(origin, order, error);
+    fn write_error(
+        &mut self,
+        line_id: &LineId,
+        completion: &CompletionRequest,
+        error: &ApiError,
+    ) -> Result<()> {
+        self.tally.add_failure(line_id, completion, error);
         let record =
-            record::of_error(origin, order.request.params.sampling.seed, error, self.engine);
+            record::of_error(line_id, completion.request.params.sampling.seed, error, self.engine);
         self.write(record)
     }
 }

@@ -2,13 +2,13 @@
 
 use std::time::Instant;
 
-use super::entry::Origin;
-use super::job::Job;
-use super::resume::Held;
+use super::line::LineId;
+use super::resume::ExistingOutput;
+use super::scan::ScannedInput;
 use queuellm_base::api_error::ApiError;
 use queuellm_base::show::excerpt;
 use queuellm_engine::FinishReason;
-use queuellm_openai::{Answer, Order};
+use queuellm_openai::{Answer, CompletionRequest};
 
 const MOST_SHOWN: u64 = 10;
 
@@ -24,11 +24,11 @@ impl Problems {
         std::mem::take(&mut self.to_show)
     }
 
-    pub fn add(&mut self, origin: &Origin, error: &ApiError) {
+    pub fn add(&mut self, line_id: &LineId, error: &ApiError) {
         self.count += 1;
         if self.count <= MOST_SHOWN {
-            let id = origin.custom_id.as_deref().map(|id| format!(" ({:?})", excerpt(id)));
-            let (line, id) = (origin.line, id.unwrap_or_default());
+            let id = line_id.custom_id.as_deref().map(|id| format!(" ({:?})", excerpt(id)));
+            let (line, id) = (line_id.line, id.unwrap_or_default());
             self.to_show.push(format!("error: line {line}{id}: {error}"));
         } else if self.count == MOST_SHOWN + 1 {
             self.to_show.push("error: more lines have errors, which their records give".into());
@@ -55,18 +55,18 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub(super) fn new(job: &Job, held: &Held) -> Self {
+    pub(super) fn new(scanned: &ScannedInput, existing: &ExistingOutput) -> Self {
         Self {
-            errors: held.errors,
-            lines: job.lines,
-            answered_before: held.answers,
+            errors: existing.errors,
+            lines: scanned.lines,
+            answered_before: existing.answers,
             answered: 0,
-            choices: job.choices - held.choices,
+            choices: scanned.choices - existing.choices,
             choices_done: 0,
             prompt_tokens: 0,
             cached_tokens: 0,
             output_tokens: 0,
-            cut_short: held.cut_short,
+            cut_short: existing.cut_short,
             failures: Problems::default(),
             started: Instant::now(),
         }
@@ -74,7 +74,7 @@ impl Tally {
 
     pub(super) fn add_answer(&mut self, answer: &Answer) {
         self.answered += 1;
-        self.choices_done += answer.order.choices() as u64;
+        self.choices_done += answer.completion.choices() as u64;
         if let Some(total) = answer.total() {
             self.prompt_tokens += total.prompt_tokens;
             self.cached_tokens += total.cached_tokens;
@@ -85,10 +85,15 @@ impl Tally {
     }
 
     /// For a line that looked good until the model saw it.
-    pub(super) fn add_failure(&mut self, origin: &Origin, order: &Order, error: &ApiError) {
+    pub(super) fn add_failure(
+        &mut self,
+        line_id: &LineId,
+        completion: &CompletionRequest,
+        error: &ApiError,
+    ) {
         self.errors += 1;
-        self.choices -= order.choices() as u64;
-        self.failures.add(origin, error);
+        self.choices -= completion.choices() as u64;
+        self.failures.add(line_id, error);
     }
 
     pub fn take_problems(&mut self) -> Vec<String> {

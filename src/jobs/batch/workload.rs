@@ -3,13 +3,13 @@
 use std::cmp::max_by_key;
 use std::path::Path;
 
-use super::entry::{Defaults, Entry};
-use super::job::Job;
+use super::line::{Defaults, ParsedLine};
+use super::scan::ScannedInput;
 use super::tally::Problems;
 use queuellm_base::api_error::ApiError;
 use queuellm_base::error::{Result, bad_input};
 use queuellm_engine::estimate::{Counter, Workload};
-use queuellm_openai::{GrammarChoice, Order};
+use queuellm_openai::{CompletionRequest, GrammarChoice};
 
 /// Each choice is a request that runs to its `max_tokens`, if it has one. Bad lines go to `show`, and
 /// are left out.
@@ -20,38 +20,44 @@ pub fn workload(
     counter: &Counter,
     show: impl FnMut(String),
 ) -> Result<Workload> {
-    let job = Job::scan(path, defaults, budget, &std::env::temp_dir())?;
+    let scanned = ScannedInput::scan(path, defaults, budget, &std::env::temp_dir())?;
     let mut total = Workload { requests: 0, prompt_tokens: 0, output_tokens: 0, longest: [0; 2] };
     let mut problems = Problems::default();
     let mut last_grammar = None;
-    for entry in job.unanswered() {
-        let Entry { origin, order } = entry?;
-        if let Ok(Order { grammar: grammar @ Some(GrammarChoice::Source(format, text)), .. }) =
-            &order
+    for entry in scanned.unanswered() {
+        let ParsedLine { line_id, completion } = entry?;
+        if let Ok(CompletionRequest {
+            grammar: grammar @ Some(GrammarChoice::Source(format, text)),
+            ..
+        }) = &completion
             && *grammar != last_grammar
         {
             counter.add_grammar(*format, text);
             last_grammar.clone_from(grammar);
         }
-        match order.and_then(|order| with_order(total, &order, counter)) {
+        match completion.and_then(|completion| with_request(total, &completion, counter)) {
             Ok(more) => total = more,
-            Err(error) => problems.add(&origin, &error),
+            Err(error) => problems.add(&line_id, &error),
         }
     }
     problems.take().into_iter().for_each(show);
     if total.requests == 0 {
-        return Err(bad_input!("{} has no line that could be answered", job.input.name));
+        return Err(bad_input!("{} has no line that could be answered", scanned.input.name));
     }
     Ok(total)
 }
 
-fn with_order(mut total: Workload, order: &Order, counter: &Counter) -> Result<Workload, ApiError> {
-    for first_choice in (0..order.choices()).step_by(order.n) {
-        let counted = counter.tokens(order.request_for(first_choice));
-        let (prompt, output) = counted.map_err(|refusal| order.explain(refusal))?;
-        total.requests += order.n as u64;
-        total.prompt_tokens += (order.n * prompt) as u64;
-        total.output_tokens += (order.n * output) as u64;
+fn with_request(
+    mut total: Workload,
+    completion: &CompletionRequest,
+    counter: &Counter,
+) -> Result<Workload, ApiError> {
+    for first_choice in (0..completion.choices()).step_by(completion.n) {
+        let counted = counter.tokens(completion.request_for(first_choice));
+        let (prompt, output) = counted.map_err(|refusal| completion.explain(refusal))?;
+        total.requests += completion.n as u64;
+        total.prompt_tokens += (completion.n * prompt) as u64;
+        total.output_tokens += (completion.n * output) as u64;
         total.longest = max_by_key(total.longest, [prompt, output], |&[prompt, output]| {
             (prompt + output, output)
         });

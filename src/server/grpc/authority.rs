@@ -193,7 +193,7 @@ mod tests {
     }
 
     /// A client's bytes, with `authority` wherever it is one, and a path in many places where it is not.
-    fn conversation(authority: &[u8; 6]) -> Vec<u8> {
+    fn serving(authority: &[u8; 6]) -> Vec<u8> {
         let by_name = [b"\x40\x0a:authority\x06", &authority[..]].concat();
         let by_index = [b"\x01\x06", &authority[..]].concat();
         let long = [&b"\x41\x7f\x83\x01"[..], &authority.repeat(43)].concat();
@@ -221,12 +221,12 @@ mod tests {
 
     #[test]
     fn the_authority_is_mended_in_each_of_its_forms_and_nothing_else_is_touched() {
-        assert_eq!(mended(conversation(b"/a%2F:")), conversation(b"-a-2F-"));
+        assert_eq!(mended(serving(b"/a%2F:")), serving(b"-a-2F-"));
     }
 
     #[test]
     fn damaged_frames_lose_only_punctuation() {
-        let whole = conversation(b"/a%2F:");
+        let whole = serving(b"/a%2F:");
         for at in 0..whole.len() {
             for byte in [0, 1, 0x7f, 0xff] {
                 let mut damaged = whole.clone();

@@ -7,8 +7,8 @@ use hyper::body::Incoming;
 use tonic::body::Body;
 
 use super::Method;
-use crate::allowance::SMALL_BYTES;
 use crate::connections::WINDOW_BYTES;
+use crate::memory::SMALL_BYTES;
 use crate::state::State;
 use crate::upload::{in_time, next_data, upload_time};
 use queuellm_base::api_error::{ApiError, Kind};
@@ -49,9 +49,9 @@ pub async fn receive(
 
     // A large message may wait for memory, and meanwhile its sender fills the window.
     let unread = if 2 * length > SMALL_BYTES { WINDOW_BYTES.into() } else { 0 };
-    let _window = state.allowance.reserve(unread, "the message").await?;
+    let _window = state.server_memory.reserve(unread, "the message").await?;
     // Two copies live at once: this and tonic's, and then tonic's and the decoded one.
-    let copies = state.allowance.reserve(2 * length, "the message").await?;
+    let copies = state.server_memory.reserve(2 * length, "the message").await?;
     let total = PREFIX_BYTES + length as usize;
     buffer.reserve_exact(total.saturating_sub(buffer.len()));
     in_time(upload_time(length), async {
@@ -66,7 +66,7 @@ pub async fn receive(
     .await?;
 
     let lists = method.list_bytes(&buffer[PREFIX_BYTES..]);
-    let lists = state.allowance.reserve(lists, "the lists in the message").await?;
+    let lists = state.server_memory.reserve(lists, "the lists in the message").await?;
     Ok((
         Body::new(Full::new(hyper::body::Bytes::from(buffer))),
         MessageMemory { _parts: Arc::new([copies, lists]) },

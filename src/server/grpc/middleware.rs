@@ -22,7 +22,7 @@ use super::{message, proto, status};
 use crate::call::{Call, Route};
 use crate::capacity::CALL_BYTES;
 use crate::connections::Peer;
-use crate::state::{Place, State};
+use crate::state::{CallPermit, State};
 use queuellm_base::api_error::ApiError;
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::KIB;
@@ -80,12 +80,12 @@ impl Middleware {
             Some(call) => call.before_deadline(handling).await,
             None => handling.await,
         };
-        let (response, place) = match handled {
-            Ok((response, place)) => (response, Some(place)),
+        let (response, permit) = match handled {
+            Ok((response, permit)) => (response, Some(permit)),
             Err(error) => (status::of(error).into_http(), None),
         };
         note_status(call.as_deref(), response.headers());
-        response.map(|body| Reply { body, call, _place: place, _work: work })
+        response.map(|body| Reply { body, call, _permit: permit, _work: work })
     }
 
     async fn handle(
@@ -93,7 +93,7 @@ impl Middleware {
         request: Request<Incoming>,
         call: Option<(Method, &Arc<Call>)>,
         refusal: Option<ApiError>,
-    ) -> Result<(Response<Body>, Place), ApiError> {
+    ) -> Result<(Response<Body>, CallPermit), ApiError> {
         let is_probe = request.uri().path().starts_with(OPEN_PATHS);
         if !is_probe {
             self.state.access.check(request.headers())?;
@@ -101,13 +101,13 @@ impl Middleware {
         let bytes = if is_probe || call.is_some() { CALL_BYTES } else { REFLECTION_BYTES };
         let is_check = request.uri().path().strip_prefix(OPEN_PATHS) == Some("Check")
             || matches!(call, Some((Method::Health, _)));
-        let place = match refusal {
+        let permit = match refusal {
             Some(refusal) => Err(refusal),
-            None => self.state.find_place(bytes).await,
+            None => self.state.try_permit(bytes).await,
         };
-        let place = match place {
-            Err(refusal) if is_check => self.state.place_for_health().ok_or(refusal)?,
-            place => place?,
+        let permit = match permit {
+            Err(refusal) if is_check => self.state.permit_for_health().ok_or(refusal)?,
+            permit => permit?,
         };
         let (mut head, body) = request.into_parts();
         let body = match call {
@@ -120,7 +120,7 @@ impl Middleware {
             None => Body::new(body),
         };
         let Ok(response) = self.routes.call(Request::from_parts(head, body)).await;
-        Ok((response, place))
+        Ok((response, permit))
     }
 }
 
@@ -128,7 +128,7 @@ impl Middleware {
 pub struct Reply {
     body: Body,
     call: Option<Arc<Call>>,
-    _place: Option<Place>,
+    _permit: Option<CallPermit>,
     _work: Option<watch::Receiver<()>>,
 }
 

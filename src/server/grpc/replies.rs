@@ -1,7 +1,7 @@
 //! From the engine's reports to the wire.
 
 use super::proto::{self, constrain_response, generate_response::Event};
-use crate::registry::Entry;
+use crate::registry::NamedGrammar;
 use crate::state::{Lifecycle, Loaded};
 use queuellm_engine::{
     Delta, FinishReason, Finished, ModelInfo, Phase, Progress, RequestHandle, ResolvedParams,
@@ -187,7 +187,7 @@ fn stats(stats: &Stats) -> proto::Stats {
     }
 }
 
-pub fn loaded_grammar(name: String, entry: &Entry) -> proto::LoadGrammarResponse {
+pub fn loaded_grammar(name: String, entry: &NamedGrammar) -> proto::LoadGrammarResponse {
     proto::LoadGrammarResponse {
         grammar_id: entry.loaded.grammar.id().to_owned(),
         name,
@@ -198,7 +198,7 @@ pub fn loaded_grammar(name: String, entry: &Entry) -> proto::LoadGrammarResponse
     }
 }
 
-pub fn grammar_info(name: String, entry: &Entry) -> proto::GrammarInfo {
+pub fn grammar_info(name: String, entry: &NamedGrammar) -> proto::GrammarInfo {
     let format = match entry.loaded.grammar.format() {
         Format::Gbnf => proto::GrammarFormat::Gbnf,
         Format::JsonSchema => proto::GrammarFormat::JsonSchema,

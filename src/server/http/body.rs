@@ -49,7 +49,7 @@ impl Upload {
         if length > limit {
             return Err(too_large());
         }
-        let mut memory = state.allowance.reserve(length, "the body").await?;
+        let mut memory = state.server_memory.reserve(length, "the body").await?;
         let mut buffer = Vec::with_capacity(length as usize);
         self.waits_to_send = false;
         let arrived = in_time(upload_time(announced.unwrap_or(limit)), async {
@@ -60,7 +60,7 @@ impl Upload {
                 }
                 if total > memory.bytes() {
                     let capacity = limit.min(2 * total);
-                    let larger = state.allowance.reserve(capacity, "the body").await?;
+                    let larger = state.server_memory.reserve(capacity, "the body").await?;
                     buffer.reserve_exact(capacity as usize - buffer.len());
                     memory = larger;
                 }

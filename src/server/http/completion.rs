@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::body::Upload;
-use super::reply::{self, Holdings, Outlet, Response};
+use super::reply::{self, BodySender, CallGuard, Response};
 use super::wait::Wait;
 use super::{FrontEnd, check_model};
 use crate::call::{Call, PROGRESS_EVERY};
@@ -18,10 +18,10 @@ use crate::state::{Loaded, State};
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::memory::{Bytes, Reservation};
 use queuellm_engine::{GrammarSource, Phase, Progress};
-use queuellm_openai::{Answer, Endpoint, GrammarChoice, Json, Order};
+use queuellm_openai::{Answer, CompletionRequest, Endpoint, GrammarChoice, Json};
 
 /// Lets an error's text leave before its connection is broken off.
-const LAST_WORDS: Duration = Duration::from_millis(100);
+const ERROR_FLUSH_TIME: Duration = Duration::from_millis(100);
 
 pub async fn answer(
     front_end: &Arc<FrontEnd>,
@@ -29,22 +29,24 @@ pub async fn answer(
     upload: &mut Upload,
     loaded: Arc<Loaded>,
     model: String,
-    holdings: Holdings,
+    guard: CallGuard,
     wait: &Wait,
 ) -> Result<Response, ApiError> {
-    let (mut order, memory) = receive(&front_end.state, endpoint, upload).await?;
-    order.model.as_deref().map_or(Ok(()), |asked| check_model(asked, &model))?;
-    check_name("user", &order.request.caller)?;
-    let (choices, depth) = (order.choices(), loaded.capacity.queue.depth);
+    let (mut completion, memory) = receive(&front_end.state, endpoint, upload).await?;
+    completion.model.as_deref().map_or(Ok(()), |asked| check_model(asked, &model))?;
+    check_name("user", &completion.request.caller)?;
+    let (choices, depth) = (completion.choices(), loaded.capacity.queue.depth);
     if choices > depth {
         let problem =
             format!("times the prompts must be at most {depth} (queue_depth), but is {choices}");
         return Err(ApiError::invalid("n", problem));
     }
-    let call = Arc::clone(&holdings.call);
-    call.name_caller(&mut order.request);
-    let (order, grammar, memory) = find_grammar(front_end, order, memory, &loaded).await?;
-    let mut answer = Answer::new(order, &random_id(), &model, &loaded.engine, call.arrival.clone());
+    let call = Arc::clone(&guard.call);
+    call.name_caller(&mut completion.request);
+    let (completion, grammar, memory) =
+        find_grammar(front_end, completion, memory, &loaded).await?;
+    let mut answer =
+        Answer::new(completion, &random_id(), &model, &loaded.engine, call.arrival.clone());
     answer.constrain(grammar);
     let mut relay = Relay { answer, _memory: memory, call, loaded };
     // A turn for each choice, so that many long prompts do not hold up other callers.
@@ -53,18 +55,18 @@ pub async fn answer(
     }
 
     // An error has a status of its own only for as long as nothing has been sent.
-    let is_stream = relay.answer.order.stream;
-    let news = match timeout(wait.patience(is_stream), relay.first_news()).await {
-        Ok(news) => news?,
+    let is_stream = relay.answer.completion.stream;
+    let updated = match timeout(wait.max_wait(is_stream), relay.first_output()).await {
+        Ok(updated) => updated?,
         Err(_) => None,
     };
     wait.begin_body();
     let content_type = if is_stream { reply::EVENTS } else { reply::JSON };
-    let (outlet, response) = reply::flowing(content_type, relay.answer.id(), holdings);
+    let (sender, response) = reply::streamed(content_type, relay.answer.id(), guard);
     tokio::spawn(async move {
         tokio::select! {
-            _ = relay.send(&outlet, news) => {}
-            () = outlet.closed() => {}
+            _ = relay.send(&sender, updated) => {}
+            () = sender.closed() => {}
         }
     });
     Ok(response)
@@ -74,59 +76,60 @@ async fn receive(
     state: &State,
     endpoint: Endpoint,
     upload: &mut Upload,
-) -> Result<(Order, Reservation), ApiError> {
+) -> Result<(CompletionRequest, Reservation), ApiError> {
     let (body, body_memory) = upload.receive(state).await?;
-    let parsing = Order::parsing_bytes(body.len() as u64);
+    let parsing = CompletionRequest::parsing_bytes(body.len() as u64);
     let needed = parsing + body_memory.bytes();
     if state.engine().is_some_and(|engine| needed > engine.ledger().limit()) {
         let message = format!("reading the body takes {}, beyond the memory budget", Bytes(needed));
         return Err(Kind::TooLarge.error(message));
     }
-    let parsing = state.allowance.reserve(parsing, "reading the body").await?;
+    let parsing = state.server_memory.reserve(parsing, "reading the body").await?;
     let parse = move || {
         let text = str::from_utf8(&body).map_err(|error| {
             let message = format!("the body is not UTF-8 at byte {}", error.valid_up_to() + 1);
             Kind::Invalid.error(message).coded("invalid_encoding")
         })?;
-        let order = Order::parse(endpoint, text.trim_start_matches('\u{feff}'))?;
+        let completion = CompletionRequest::parse(endpoint, text.trim_start_matches('\u{feff}'))?;
         drop((body, body_memory));
-        Ok::<_, ApiError>((order, parsing))
+        Ok::<_, ApiError>((completion, parsing))
     };
-    let (order, mut parsing) = state.tokenizing.run(parse).await??;
+    let (completion, mut parsing) = state.tokenizing.run(parse).await??;
     // Each choice takes a copy of its prompt to the tokenizer.
-    parsing.shrink(2 * order.memory_bytes());
-    if parsing.bytes() < 2 * order.memory_bytes() {
-        parsing = state.allowance.reserve(2 * order.memory_bytes(), "the request").await?;
+    parsing.shrink(2 * completion.memory_bytes());
+    if parsing.bytes() < 2 * completion.memory_bytes() {
+        parsing = state.server_memory.reserve(2 * completion.memory_bytes(), "the request").await?;
     }
-    Ok((order, parsing))
+    Ok((completion, parsing))
 }
 
-/// The order and its memory go along to another thread, which goes on even if the caller leaves.
+/// The request and its memory move to another thread, which goes on even if the caller leaves.
 async fn find_grammar(
     front_end: &Arc<FrontEnd>,
-    order: Order,
+    completion: CompletionRequest,
     memory: Reservation,
     loaded: &Arc<Loaded>,
-) -> Result<(Order, Option<Arc<GrammarSource>>, Reservation), ApiError> {
+) -> Result<(CompletionRequest, Option<Arc<GrammarSource>>, Reservation), ApiError> {
     let settings = &front_end.state.settings;
-    if let Some(GrammarChoice::Loaded { name, id }) = &order.grammar {
-        let extras = (order.echo, order.thinking_budget.unwrap_or(0));
-        policy::check_extras(settings, &order.request, extras).map_err(|error| {
+    if let Some(GrammarChoice::Loaded { name, id }) = &completion.grammar {
+        let extras = (completion.echo, completion.thinking_budget.unwrap_or(0));
+        policy::check_extras(settings, &completion.request, extras).map_err(|error| {
             let param = error.param.clone().unwrap_or_default();
-            error.coded("grammar_required").about(order.parameter(&param))
+            error.coded("grammar_required").about(completion.parameter(&param))
         })?;
         let name = grammar_name("grammar_name", name.clone())?;
         let grammar = loaded.grammar(&name, id);
         let grammar = grammar.map_err(|e| e.coded("grammar_not_found").about("grammar_name"))?;
-        return Ok((order, Some(grammar), memory));
+        return Ok((completion, Some(grammar), memory));
     }
     policy::check_unconstrained(settings, "give grammar_name")
         .map_err(|error| error.coded("grammar_required").about("grammar_name"))?;
-    if order.grammar.is_none() {
-        return Ok((order, None, memory));
+    if completion.grammar.is_none() {
+        return Ok((completion, None, memory));
     }
     let loaded = Arc::clone(loaded);
-    let read = move || order.own_grammar(&loaded.engine).map(|grammar| (order, grammar, memory));
+    let read =
+        move || completion.own_grammar(&loaded.engine).map(|grammar| (completion, grammar, memory));
     front_end.state.tokenizing.run(read).await?
 }
 
@@ -153,10 +156,10 @@ impl Relay {
         self.call.end_with(outcome.map_err(|error| error.kind));
     }
 
-    /// The index of a choice that has news, or `None` at the end.
+    /// The index of a choice that has something to write, or `None` at the end.
     async fn next(&mut self) -> Result<Option<usize>, ApiError> {
-        let news = poll_fn(|context| self.answer.poll(context)).await;
-        news.inspect_err(|error| self.end(Err(error)))
+        let updated = poll_fn(|context| self.answer.poll(context)).await;
+        updated.inspect_err(|error| self.end(Err(error)))
     }
 
     async fn gather(&mut self) -> Result<(), ApiError> {
@@ -164,21 +167,21 @@ impl Relay {
         Ok(())
     }
 
-    /// Waits until there is something to send: a stream's first choice with news, or a whole answer.
-    async fn first_news(&mut self) -> Result<Option<usize>, ApiError> {
-        if self.answer.order.stream {
+    /// Waits until there is something to send: a stream's first output, or a whole answer.
+    async fn first_output(&mut self) -> Result<Option<usize>, ApiError> {
+        if self.answer.completion.stream {
             self.next().await
         } else {
             self.gather().await.map(|()| None)
         }
     }
 
-    /// `news` is from [`Relay::first_news`].
-    async fn send(mut self, outlet: &Outlet, news: Option<usize>) -> Result<(), Gone> {
-        let is_stream = self.answer.order.stream;
+    /// `updated` is from [`Relay::first_news`].
+    async fn send(mut self, sender: &BodySender, updated: Option<usize>) -> Result<(), Gone> {
+        let is_stream = self.answer.completion.stream;
         let outcome = match is_stream {
-            true => self.send_chunks(outlet, news).await?,
-            false => self.send_whole(outlet).await?,
+            true => self.send_chunks(sender, updated).await?,
+            false => self.send_whole(sender).await?,
         };
         let Err(error) = outcome else {
             self.end(Ok(()));
@@ -187,26 +190,26 @@ impl Relay {
         drop(self);
         let body = Json::of(reply::error_body(&error));
         if is_stream {
-            return write(outlet, event(body)).await;
+            return write(sender, event(body)).await;
         }
         // The status has said that all is well, so only a broken transfer tells a client otherwise.
-        write(outlet, body.between("", "\n")).await?;
-        sleep(LAST_WORDS).await;
-        outlet.send(Err(io::Error::other(error))).await.map_err(|_| Gone)
+        write(sender, body.between("", "\n")).await?;
+        sleep(ERROR_FLUSH_TIME).await;
+        sender.send(Err(io::Error::other(error))).await.map_err(|_| Gone)
     }
 
     /// JSON may begin with white space, which keeps the connection alive.
-    async fn send_whole(&mut self, outlet: &Outlet) -> Result<Result<(), ApiError>, Gone> {
-        let mut patience = Duration::ZERO;
+    async fn send_whole(&mut self, sender: &BodySender) -> Result<Result<(), ApiError>, Gone> {
+        let mut max_wait = Duration::ZERO;
         let outcome = loop {
-            match timeout(patience, self.gather()).await {
+            match timeout(max_wait, self.gather()).await {
                 Ok(outcome) => break outcome,
-                Err(_) => send_text(outlet, "\n".into()).await?,
+                Err(_) => send_text(sender, "\n".into()).await?,
             }
-            patience = PROGRESS_EVERY;
+            max_wait = PROGRESS_EVERY;
         };
         if outcome.is_ok() {
-            write(outlet, self.answer.whole(&self.loaded.engine).between("", "\n")).await?;
+            write(sender, self.answer.whole(&self.loaded.engine).between("", "\n")).await?;
         }
         Ok(outcome)
     }
@@ -214,19 +217,19 @@ impl Relay {
     /// Takes an event only when the last one has gone out, so a backlog stays with the engine.
     async fn send_chunks(
         &mut self,
-        outlet: &Outlet,
-        mut news: Option<usize>,
+        sender: &BodySender,
+        mut updated: Option<usize>,
     ) -> Result<Result<(), ApiError>, Gone> {
-        let mut patience = Duration::ZERO;
+        let mut max_wait = Duration::ZERO;
         loop {
-            let next = match news.take() {
+            let next = match updated.take() {
                 Some(index) => Ok(Ok(Some(index))),
-                None => timeout(patience, self.next()).await,
+                None => timeout(max_wait, self.next()).await,
             };
-            patience = PROGRESS_EVERY;
+            max_wait = PROGRESS_EVERY;
             match next {
                 Ok(Ok(Some(index))) => {
-                    write(outlet, event(self.answer.chunk(&self.loaded.engine, index))).await?;
+                    write(sender, event(self.answer.chunk(&self.loaded.engine, index))).await?;
                     self.answer.mark_written(&self.loaded.engine, index);
                 }
                 Ok(Ok(None)) => break,
@@ -235,17 +238,17 @@ impl Relay {
                     let progress =
                         self.answer.under_way().next().map(|(handle, _)| handle.progress());
                     send_text(
-                        outlet,
+                        sender,
                         format!(": {}\n\n", progress.map(describe).unwrap_or_default()),
                     )
                     .await?;
                 }
             }
         }
-        if self.answer.order.stream_usage {
-            write(outlet, event(self.answer.usage_chunk(&self.loaded.engine))).await?;
+        if self.answer.completion.stream_usage {
+            write(sender, event(self.answer.usage_chunk(&self.loaded.engine))).await?;
         }
-        send_text(outlet, "data: [DONE]\n\n".into()).await.map(Ok)
+        send_text(sender, "data: [DONE]\n\n".into()).await.map(Ok)
     }
 }
 
@@ -261,13 +264,13 @@ fn describe(Progress { phase, layer, layers }: Progress) -> String {
     }
 }
 
-async fn write(outlet: &Outlet, json: Json<'_>) -> Result<(), Gone> {
+async fn write(sender: &BodySender, json: Json<'_>) -> Result<(), Gone> {
     for block in json.blocks() {
-        send_text(outlet, block).await?;
+        send_text(sender, block).await?;
     }
     Ok(())
 }
 
-async fn send_text(outlet: &Outlet, text: String) -> Result<(), Gone> {
-    outlet.send(Ok(text)).await.map_err(|_| Gone)
+async fn send_text(sender: &BodySender, text: String) -> Result<(), Gone> {
+    sender.send(Ok(text)).await.map_err(|_| Gone)
 }

@@ -20,12 +20,12 @@ use serde_json::{Value, json};
 use tonic::codegen::Service;
 
 use self::body::Upload;
-use self::reply::{Holdings, Response};
+use self::reply::{CallGuard, Response};
 use self::wait::Wait;
 use super::call::{Call, Route};
 use super::connections::Peer;
+use super::socket::SocketControl;
 use super::state::{Lifecycle, State};
-use super::wire::Control;
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::show::excerpt;
 use queuellm_openai::{Endpoint, names_model, unix_time};
@@ -85,7 +85,7 @@ fn router() -> Router {
 #[derive(Clone)]
 struct Client {
     peer: Peer,
-    wire: Control,
+    control: SocketControl,
     refusal: Option<ApiError>,
 }
 
@@ -105,18 +105,18 @@ impl FrontEnd {
         self: &Arc<Self>,
         mut request: Request<Incoming>,
         peer: Peer,
-        wire: Control,
+        control: SocketControl,
         refusal: Option<ApiError>,
     ) -> RouteFuture<Infallible> {
-        request.extensions_mut().insert((Arc::clone(self), Client { peer, wire, refusal }));
+        request.extensions_mut().insert((Arc::clone(self), Client { peer, control, refusal }));
         self.router.clone().call(request)
     }
 
     async fn answer(self: Arc<Self>, routed: Routed, request: Request, client: Client) -> Response {
-        let Client { peer, wire, refusal } = client;
+        let Client { peer, control, refusal } = client;
         let (head, body) = request.into_parts();
         let mut upload = Upload::new(body, &head.headers);
-        let wait = Wait::new(head.version, &head.headers, wire);
+        let wait = Wait::new(head.version, &head.headers, control);
         let path = head.uri.path();
         let mut response = match routed {
             Routed::Nowhere => {
@@ -142,7 +142,7 @@ impl FrontEnd {
         if matches!(response.status().as_u16(), 429 | 503) {
             response.headers_mut().insert(RETRY_AFTER, self.state.retry_after().as_secs().into());
         }
-        wait.conclude(&mut response);
+        wait.close_if_needed(&mut response);
         upload.discard_rest(&mut response).await;
         response
     }
@@ -159,7 +159,7 @@ impl FrontEnd {
         let work = self.state.work_guard();
         self.check_access(&head.headers)?;
         refusal.map_or(Ok(()), Err)?;
-        let place = self.state.await_place().await?;
+        let permit = self.state.await_permit().await?;
         let loaded = self.state.accepting()?;
         let name = self.state.settings.model_name.as_ref().unwrap_or(&loaded.engine.info().name);
         let card = json!({
@@ -171,10 +171,9 @@ impl FrontEnd {
         });
         let found: Value = match resource {
             Resource::Completions(endpoint) => {
-                let holdings = Holdings { _place: place, _work: work, call: Arc::clone(call) };
+                let guard = CallGuard { _permit: permit, _work: work, call: Arc::clone(call) };
                 let name = name.clone();
-                return completion::answer(self, endpoint, upload, loaded, name, holdings, wait)
-                    .await;
+                return completion::answer(self, endpoint, upload, loaded, name, guard, wait).await;
             }
             Resource::Model => {
                 // axum's `Path` would answer bytes that are not UTF-8 with an error of its own.

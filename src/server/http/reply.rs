@@ -14,7 +14,7 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::call::Call;
-use crate::state::Place;
+use crate::state::CallPermit;
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_openai::{error_object, http_status};
 
@@ -23,12 +23,12 @@ pub const EVENTS: &str = "text/event-stream";
 
 pub type Response = hyper::Response<UnsyncBoxBody<Bytes, io::Error>>;
 /// An error breaks the connection off.
-pub type Outlet = mpsc::Sender<io::Result<String>>;
+pub type BodySender = mpsc::Sender<io::Result<String>>;
 
 /// What a call keeps until its last byte has been sent, or its client has gone.
-pub struct Holdings {
+pub struct CallGuard {
     pub call: Arc<Call>,
-    pub _place: Place,
+    pub _permit: CallPermit,
     pub _work: watch::Receiver<()>,
 }
 
@@ -59,11 +59,11 @@ pub fn wrong_method((method, path): (&'static str, &str)) -> Response {
 }
 
 /// A response whose body is whatever goes into the outlet.
-pub fn flowing(content_type: &'static str, id: &str, holdings: Holdings) -> (Outlet, Response) {
-    holdings.call.note_http_status(200);
-    let (outlet, blocks) = mpsc::channel(1);
+pub fn streamed(content_type: &'static str, id: &str, guard: CallGuard) -> (BodySender, Response) {
+    guard.call.note_http_status(200);
+    let (sender, blocks) = mpsc::channel(1);
     let frames = ReceiverStream::new(blocks).map(move |block: io::Result<String>| {
-        let _held = &holdings;
+        let _held = &guard;
         block.map(|text| Frame::data(text.into()))
     });
     let mut response = Response::new(StreamBody::new(frames).boxed_unsync());
@@ -74,7 +74,7 @@ pub fn flowing(content_type: &'static str, id: &str, holdings: Holdings) -> (Out
     if let Ok(id) = id.parse() {
         response.headers_mut().insert("x-request-id", id);
     }
-    (outlet, response)
+    (sender, response)
 }
 
 fn set(response: &mut Response, name: impl hyper::header::IntoHeaderName, value: &'static str) {

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::reply::Response;
 use crate::call::PROGRESS_EVERY;
-use crate::wire::Control;
+use crate::socket::SocketControl;
 
 /// The first interim response, and the later ones. nginx takes the first for the final response and
 /// passes on the rest as its body, which it must not buffer.
@@ -99,15 +99,15 @@ impl Plan {
 pub struct Wait {
     plan: Plan,
     version: Version,
-    wire: Control,
+    control: SocketControl,
     since: Instant,
     has_sent_interim: AtomicBool,
 }
 
 impl Wait {
-    pub fn new(version: Version, headers: &HeaderMap, wire: Control) -> Self {
+    pub fn new(version: Version, headers: &HeaderMap, control: SocketControl) -> Self {
         let (plan, has_sent_interim) = (Plan::of(version, headers), AtomicBool::new(false));
-        Self { plan, version, wire, since: Instant::now(), has_sent_interim }
+        Self { plan, version, control, since: Instant::now(), has_sent_interim }
     }
 
     /// Sends interim responses while `work` goes on.
@@ -117,7 +117,7 @@ impl Wait {
             while let Some(interim) = self.plan.interim
                 && self.since.elapsed() < self.plan.limit
             {
-                self.wire
+                self.control
                     .send_interim(interim[usize::from(self.has_sent_interim.swap(true, Relaxed))]);
                 sleep(PROGRESS_EVERY).await;
             }
@@ -131,7 +131,7 @@ impl Wait {
     }
 
     /// How much longer a request that has just been queued may go without a status.
-    pub fn patience(&self, is_stream: bool) -> Duration {
+    pub fn max_wait(&self, is_stream: bool) -> Duration {
         let Plan { limit, has_deadline, .. } = self.plan;
         let limit = if is_stream && has_deadline { Duration::ZERO } else { limit };
         limit.saturating_sub(self.since.elapsed()).max(PROGRESS_EVERY)
@@ -140,12 +140,12 @@ impl Wait {
     /// For a body of unknown length, which HTTP/1.0 ends by closing the connection.
     pub fn begin_body(&self) {
         if self.version == Version::HTTP_10 {
-            self.wire.reset_unless_finished();
+            self.control.reset_unless_finished();
         }
     }
 
     /// A proxy that took an interim response for the final one knows of no end but the connection's.
-    pub fn conclude(&self, response: &mut Response) {
+    pub fn close_if_needed(&self, response: &mut Response) {
         if self.has_sent_interim.load(Relaxed) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }

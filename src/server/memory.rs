@@ -20,23 +20,23 @@ const HEALTH_BYTES: u64 = 512 * KIB;
 /// Larger reservations never come from the pool.
 pub const SMALL_BYTES: u64 = 256 * KIB;
 /// How long a reservation waits for memory to be released.
-const PATIENCE: Duration = Duration::from_secs(5);
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// However long it has queued, it still waits for memory that the end of this pass will free.
-const LEAST_PATIENCE: Duration = Duration::from_millis(1);
+const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 /// A waiter keeps new requests out, so one that wants more than a quarter of the budget never waits.
 const MOST_AWAITED_SHARE: u64 = 4;
 
-pub struct Allowance {
+pub struct ServerMemory {
     pool: Arc<Ledger>,
     health: Arc<Ledger>,
     engine: OnceLock<Arc<Ledger>>,
-    /// Kept apart, so that a reservation never waits behind a larger or more patient one.
+    /// Three queues, so that a reservation never waits behind a larger one, or one that may wait longer.
     immediate: Workers,
     small: Workers,
     large: Workers,
 }
 
-impl Allowance {
+impl ServerMemory {
     pub fn new() -> Self {
         Self {
             pool: Ledger::new(POOL_BYTES),
@@ -55,12 +55,12 @@ impl Allowance {
     /// Waits for memory if it must. `what` names the thing that needs the memory, for the refusal.
     pub async fn reserve(&self, bytes: u64, what: &str) -> Result<Reservation, ApiError> {
         if bytes > SMALL_BYTES {
-            return self.borrow(bytes, PATIENCE, &self.large).await.map_err(lacking(what));
+            return self.borrow(bytes, LONGEST_WAIT, &self.large).await.map_err(lacking(what));
         }
         if let Ok(reservation) = self.reserve_now(bytes, what).await {
             return Ok(reservation);
         }
-        let borrowed = self.borrow(bytes, PATIENCE, &self.small).await;
+        let borrowed = self.borrow(bytes, LONGEST_WAIT, &self.small).await;
         borrowed.or_else(|refusal| self.pool.reserve(bytes).map_err(|_| lacking(what)(refusal)))
     }
 
@@ -78,20 +78,20 @@ impl Allowance {
         self.health.reserve(bytes).ok()
     }
 
-    /// Reserves on another thread, since the engine may have to unpin weights first.
+    /// Reserves on another thread, since the engine may have to evict resident weights first.
     async fn borrow(
         &self,
         bytes: u64,
-        patience: Duration,
+        max_wait: Duration,
         workers: &Workers,
     ) -> Result<Reservation, ApiError> {
         let ledger = self.engine.get().cloned().ok_or_else(starting)?;
         let is_modest = bytes <= ledger.limit() / MOST_AWAITED_SHARE;
-        let deadline = (is_modest && !patience.is_zero()).then(|| Instant::now() + patience);
+        let deadline = (is_modest && !max_wait.is_zero()).then(|| Instant::now() + max_wait);
         let reserve = move || {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             ledger
-                .reserve_within(bytes, left.map_or(Duration::ZERO, |left| left.max(LEAST_PATIENCE)))
+                .reserve_within(bytes, left.map_or(Duration::ZERO, |left| left.max(SHORTEST_WAIT)))
         };
         let reserved = workers.run(reserve).await?;
         reserved.map_err(|shortfall| Kind::Busy.error(shortfall.to_string()))
@@ -108,11 +108,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_reserve_is_left_for_health_when_the_pool_and_the_engine_are_full() {
-        let (allowance, engine) = (Allowance::new(), Ledger::new(MIB));
-        allowance.extend_into(&engine);
+        let (server_memory, engine) = (ServerMemory::new(), Ledger::new(MIB));
+        server_memory.extend_into(&engine);
         let mut held = Vec::new();
         let refusal = loop {
-            match allowance.reserve_now(SMALL_BYTES, "a call").await {
+            match server_memory.reserve_now(SMALL_BYTES, "a call").await {
                 Ok(reservation) => held.push(reservation),
                 Err(refusal) => break refusal,
             }
@@ -120,18 +120,18 @@ mod tests {
         assert_eq!(held.len() as u64 * SMALL_BYTES, POOL_BYTES + MIB);
         assert_eq!(refusal.kind, Kind::Busy);
         assert!(refusal.message.starts_with("no memory for a call: it needs 256KiB"));
-        assert!(allowance.reserve_for_health(SMALL_BYTES).is_some());
+        assert!(server_memory.reserve_for_health(SMALL_BYTES).is_some());
         held.clear();
-        assert_eq!((allowance.pool.available(), engine.available()), (POOL_BYTES, MIB));
+        assert_eq!((server_memory.pool.available(), engine.available()), (POOL_BYTES, MIB));
     }
 
     #[tokio::test]
     async fn a_small_reservation_waits_for_what_the_engine_gives_up() {
-        let (allowance, engine) = (Allowance::new(), Ledger::new(MIB));
-        allowance.extend_into(&engine);
-        let (_pool, cache) = (allowance.pool.reserve(POOL_BYTES), engine.reserve(MIB).unwrap());
+        let (server_memory, engine) = (ServerMemory::new(), Ledger::new(MIB));
+        server_memory.extend_into(&engine);
+        let (_pool, cache) = (server_memory.pool.reserve(POOL_BYTES), engine.reserve(MIB).unwrap());
         engine.set_yielding(MIB);
-        assert!(allowance.reserve_now(KIB, "a call").await.is_err());
+        assert!(server_memory.reserve_now(KIB, "a call").await.is_err());
         let (alarm, mut waiting) = tokio::sync::mpsc::unbounded_channel();
         engine.announce_waiters(move || _ = alarm.send(()));
         let end_pass = async {
@@ -140,7 +140,7 @@ mod tests {
             waiting.recv().await;
             drop(cache);
         };
-        let (reserved, ()) = tokio::join!(allowance.reserve(KIB, "a call"), end_pass);
+        let (reserved, ()) = tokio::join!(server_memory.reserve(KIB, "a call"), end_pass);
         assert_eq!(reserved.unwrap().bytes(), KIB);
     }
 }

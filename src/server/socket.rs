@@ -11,27 +11,27 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 use super::listener::Socket;
 
-pub struct Wire {
+pub struct ServerSocket {
     socket: Box<dyn Socket>,
     peeked: Option<u8>,
-    control: Control,
+    control: SocketControl,
     /// The rest of an interim response that has been written in part.
     interim: &'static [u8],
     resets: bool,
 }
 
-/// A request handler's hold on its connection. The handler runs in the connection's own task, where
+/// Lets a request handler act on its connection. The handler runs in the connection's own task, where
 /// hyper flushes after each poll of it, so nothing has to be woken.
 #[derive(Clone, Default)]
-pub struct Control(Arc<Mutex<Wishes>>);
+pub struct SocketControl(Arc<Mutex<Pending>>);
 
 #[derive(Default)]
-struct Wishes {
+struct Pending {
     interim: &'static [u8],
     resets: bool,
 }
 
-impl Control {
+impl SocketControl {
     /// Only for a handler that has not yet given its response.
     pub fn send_interim(&self, response: &'static str) {
         self.0.lock().interim = response.as_bytes();
@@ -43,12 +43,18 @@ impl Control {
     }
 }
 
-impl Wire {
+impl ServerSocket {
     pub fn new(socket: Box<dyn Socket>) -> Self {
-        Self { socket, peeked: None, control: Control::default(), interim: &[], resets: false }
+        Self {
+            socket,
+            peeked: None,
+            control: SocketControl::default(),
+            interim: &[],
+            resets: false,
+        }
     }
 
-    pub fn control(&self) -> Control {
+    pub fn control(&self) -> SocketControl {
         self.control.clone()
     }
 
@@ -74,7 +80,7 @@ impl Wire {
     }
 }
 
-impl AsyncRead for Wire {
+impl AsyncRead for ServerSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -88,7 +94,7 @@ impl AsyncRead for Wire {
     }
 }
 
-impl AsyncWrite for Wire {
+impl AsyncWrite for ServerSocket {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -102,14 +108,14 @@ impl AsyncWrite for Wire {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let wire = self.get_mut();
+        let this = self.get_mut();
         // These bytes may be the final response, which no interim one may follow.
-        if std::mem::take(&mut *wire.control.0.lock()).resets {
-            wire.resets = true;
-            wire.socket.reset_on_close(true);
+        if std::mem::take(&mut *this.control.0.lock()).resets {
+            this.resets = true;
+            this.socket.reset_on_close(true);
         }
-        ready!(wire.poll_finish_interim(context))?;
-        Pin::new(&mut wire.socket).poll_write_vectored(context, slices)
+        ready!(this.poll_finish_interim(context))?;
+        Pin::new(&mut this.socket).poll_write_vectored(context, slices)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -118,12 +124,12 @@ impl AsyncWrite for Wire {
 
     /// hyper flushes only when it has written all that it holds, so this is between two responses.
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let wire = self.get_mut();
-        if wire.interim.is_empty() {
-            wire.interim = std::mem::take(&mut wire.control.0.lock().interim);
+        let this = self.get_mut();
+        if this.interim.is_empty() {
+            this.interim = std::mem::take(&mut this.control.0.lock().interim);
         }
-        ready!(wire.poll_finish_interim(context))?;
-        Pin::new(&mut wire.socket).poll_flush(context)
+        ready!(this.poll_finish_interim(context))?;
+        Pin::new(&mut this.socket).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

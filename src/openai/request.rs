@@ -35,10 +35,10 @@ impl Endpoint {
     }
 }
 
-/// The members that serialise are part of [`Order::hash`]. Those that are skipped do not change the
+/// The members that serialise are part of [`CompletionRequest::hash`]. Those that are skipped do not change the
 /// answer, or are hashed in a form of their own.
 #[derive(Default, Serialize)]
-pub struct Order {
+pub struct CompletionRequest {
     #[serde(skip)]
     pub endpoint: Endpoint,
     /// At least one.
@@ -54,9 +54,9 @@ pub struct Order {
     #[serde(skip)]
     pub grammar: Option<GrammarChoice>,
     pub thinking_budget: Option<u32>,
-    /// The body says `"seed": -1`, which asks for one to be drawn.
+    /// The body says `"seed": -1`, which asks for a random seed.
     #[serde(skip)]
-    pub draws_seed: bool,
+    pub wants_random_seed: bool,
     pub echo: bool,
     #[serde(rename = "return_token_ids")]
     pub token_ids: bool,
@@ -66,7 +66,7 @@ pub struct Order {
     pub stream_usage: bool,
 }
 
-impl Order {
+impl CompletionRequest {
     pub fn choices(&self) -> usize {
         self.prompts.len() * self.n
     }
@@ -110,8 +110,8 @@ impl Order {
             .chain([&self.request.caller])
             .chain(&self.request.params.chat.format_description);
         let parts = self.prompts.iter().map(prompt).chain(grammar).chain(names.map(String::len));
-        let held: usize = parts.map(|bytes| bytes + ALLOCATION_BYTES).sum();
-        (size_of::<Self>() + held + self.choices() * size_of::<Choice>()) as u64
+        let unwritten: usize = parts.map(|bytes| bytes + ALLOCATION_BYTES).sum();
+        (size_of::<Self>() + unwritten + self.choices() * size_of::<Choice>()) as u64
     }
 
     /// An error of the engine's, with the parameter named as this endpoint names it.
@@ -135,7 +135,7 @@ impl Order {
         }
     }
 
-    /// An order in which those that begin alike are neighbours.
+    /// Sorts requests so that those whose prompts begin alike are neighbours.
     pub fn compare_prompts(&self, other: &Self) -> Ordering {
         fn turn(message: &Message) -> (&str, &str) {
             (&message.role, &message.content)

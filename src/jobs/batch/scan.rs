@@ -1,21 +1,21 @@
-//! The input as a whole: a check of its lines, and then those that are left to answer.
+//! Checks every line of the input, and then gives out those that have no record yet.
 
 use std::path::Path;
 
-use super::entry::{Defaults, Entry, Origin, Reader};
 use super::index::{Index, Key, Slot};
 use super::input::Input;
+use super::line::{Defaults, LineId, ParsedLine, Reader};
 use super::tally::Problems;
 use queuellm_base::api_error::ApiError;
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::MIB;
-use queuellm_openai::Order;
+use queuellm_openai::CompletionRequest;
 
 const MAX_LINE_BYTES: u64 = 16 * MIB;
 /// Tokenizing a longer line than this share of the budget would take nearly all of it.
 const LINE_SHARE: u64 = 64;
 
-pub struct Job {
+pub struct ScannedInput {
     pub input: Input,
     pub defaults: Defaults,
     pub index: Index,
@@ -28,7 +28,7 @@ pub struct Job {
     pub parsing_bytes: u64,
 }
 
-impl Job {
+impl ScannedInput {
     /// Reads the whole input. Its scratch files go in `folder`.
     pub fn scan(
         path: Option<&Path>,
@@ -44,16 +44,17 @@ impl Job {
         for line in input.lines() {
             let line = line?;
             let length = line.bytes.len() as u64;
-            let parsing = if line.is_cut { length } else { Order::parsing_bytes(length) };
+            let parsing =
+                if line.is_cut { length } else { CompletionRequest::parsing_bytes(length) };
             parsing_bytes = parsing_bytes.max(2 * length + parsing);
             let mut entry = reader.read(&line);
             let key = identify(&mut entry, &index)?;
-            let own = entry.order.as_ref().map_or(0, Order::choices) as u64;
+            let own = entry.completion.as_ref().map_or(0, CompletionRequest::choices) as u64;
             choices += own;
-            if let Err(error) = &entry.order {
-                bad_lines.add(&entry.origin, error);
+            if let Err(error) = &entry.completion {
+                bad_lines.add(&entry.line_id, error);
             }
-            let Origin { line, hash, older_hash, .. } = entry.origin;
+            let LineId { line, hash, older_hash, .. } = entry.line_id;
             let older_hash = std::array::from_fn(|at| older_hash[at]);
             index.set(key, Slot { line, hash, older_hash, choices: own, record: 0 })?;
         }
@@ -62,11 +63,11 @@ impl Job {
     }
 
     /// The lines that have no record yet.
-    pub fn unanswered(&self) -> impl Iterator<Item = Result<Entry>> {
+    pub fn unanswered(&self) -> impl Iterator<Item = Result<ParsedLine>> {
         let mut reader = Reader::new(&self.defaults, self.input.line_limit);
         let entries = self.input.lines().map(move |line| {
             let mut entry = reader.read(&line?);
-            let (number, hash) = (entry.origin.line, entry.origin.hash);
+            let (number, hash) = (entry.line_id.line, entry.line_id.hash);
             match self.index.get(identify(&mut entry, &self.index)?)? {
                 Some(slot) if (slot.line, slot.hash) == (number, hash) => {
                     Ok((slot.record == 0).then_some(entry))
@@ -79,13 +80,13 @@ impl Job {
 }
 
 /// The entry's key. A custom_id belongs to the first line that has it, and later ones become errors.
-fn identify(entry: &mut Entry, index: &Index) -> Result<Key> {
-    let number = entry.origin.line;
-    let Some(key) = entry.origin.custom_id.as_deref().map(Key::of_id) else {
+fn identify(entry: &mut ParsedLine, index: &Index) -> Result<Key> {
+    let number = entry.line_id.line;
+    let Some(key) = entry.line_id.custom_id.as_deref().map(Key::of_id) else {
         return Ok(Key::of_line(number));
     };
     let Some(first) = index.get(key)?.filter(|first| first.line != number) else { return Ok(key) };
     let problem = format_args!("repeats that of line {}", first.line);
-    entry.order = Err(ApiError::invalid("custom_id", problem).coded("duplicate_custom_id"));
+    entry.completion = Err(ApiError::invalid("custom_id", problem).coded("duplicate_custom_id"));
     Ok(Key::of_line(number))
 }

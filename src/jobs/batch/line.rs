@@ -8,7 +8,7 @@ use queuellm_base::memory::Bytes;
 use queuellm_base::show::excerpt;
 use queuellm_engine::DEFAULT_MAX_TOKENS;
 use queuellm_grammar::content_id;
-use queuellm_openai::{Endpoint, GrammarChoice, Object, Order, names_model};
+use queuellm_openai::{CompletionRequest, Endpoint, GrammarChoice, Object, names_model};
 
 const MAX_ID_BYTES: usize = 512;
 
@@ -31,7 +31,7 @@ pub struct Defaults {
 }
 
 /// What a record says about its line.
-pub struct Origin {
+pub struct LineId {
     pub line: u64,
     pub custom_id: Option<String>,
     /// Of the request, or of the text where that is no request.
@@ -40,44 +40,52 @@ pub struct Origin {
     pub older_hash: Hash,
 }
 
-pub struct Entry {
-    pub origin: Origin,
-    pub order: Result<Order, ApiError>,
+pub struct ParsedLine {
+    pub line_id: LineId,
+    pub completion: Result<CompletionRequest, ApiError>,
 }
 
 impl Defaults {
     /// Fills in what the line leaves open, and gives the hash and the older hash of the result.
-    fn complete(&self, order: &mut Order, custom_id: &str) -> Result<[Hash; 2], ApiError> {
-        let grammar_id = match &order.grammar {
+    fn complete(
+        &self,
+        completion: &mut CompletionRequest,
+        custom_id: &str,
+    ) -> Result<[Hash; 2], ApiError> {
+        let grammar_id = match &completion.grammar {
             Some(GrammarChoice::Source(format, source)) => Some(content_id(*format, source)),
             Some(GrammarChoice::Loaded { .. }) => {
                 let problem = "needs a server: give grammar, response_format or --grammar";
                 return Err(ApiError::invalid("grammar_name", problem));
             }
             None => {
-                order.thinking_budget = order.thinking_budget.or(self.thinking_budget);
+                completion.thinking_budget = completion.thinking_budget.or(self.thinking_budget);
                 self.grammar_id.clone()
             }
         };
-        let request = &mut order.request;
+        let request = &mut completion.request;
         // Fifty-three bits survive any JSON reader.
         let mixed = u128::from_be_bytes(hash(&[&self.seed.to_le_bytes(), custom_id.as_bytes()]));
         request.params.sampling.seed.get_or_insert((mixed >> (128 - 53)) as u64);
         // As one caller's, lines keep the order that they are submitted in.
         request.caller.clear();
         let (limit, is_chat) =
-            (request.params.max_tokens.or(self.max_tokens), order.endpoint == Endpoint::Chat);
-        let hash_of = |order: &Order, default: u32| {
-            hash(&[&order.hash(grammar_id.as_deref()), &limit.unwrap_or(default).to_le_bytes()])
+            (request.params.max_tokens.or(self.max_tokens), completion.endpoint == Endpoint::Chat);
+        let hash_of = |completion: &CompletionRequest, default: u32| {
+            hash(&[
+                &completion.hash(grammar_id.as_deref()),
+                &limit.unwrap_or(default).to_le_bytes(),
+            ])
         };
-        let own = hash_of(order, if is_chat { u32::MAX } else { DEFAULT_MAX_TOKENS });
+        let own = hash_of(completion, if is_chat { u32::MAX } else { DEFAULT_MAX_TOKENS });
 
         // 0.1 limited chats too, took -1 for a seed like any other, and ignored the description.
-        let (request, seed) = (order.request.clone(), order.request.params.sampling.seed);
-        order.request.params.sampling.seed = if order.draws_seed { Some(u64::MAX) } else { seed };
-        order.request.params.chat.format_description = None;
-        let older = hash_of(order, DEFAULT_MAX_TOKENS);
-        order.request = request;
+        let (request, seed) = (completion.request.clone(), completion.request.params.sampling.seed);
+        completion.request.params.sampling.seed =
+            if completion.wants_random_seed { Some(u64::MAX) } else { seed };
+        completion.request.params.chat.format_description = None;
+        let older = hash_of(completion, DEFAULT_MAX_TOKENS);
+        completion.request = request;
         Ok([own, older])
     }
 }
@@ -95,7 +103,7 @@ impl<'a> Reader<'a> {
         Self { defaults, line_limit, model: None }
     }
 
-    pub fn read(&mut self, line: &Line) -> Entry {
+    pub fn read(&mut self, line: &Line) -> ParsedLine {
         // Whatever is wrong further on, the record should name the line's custom_id.
         let text = line.bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
         let (mut members, syntax) = Object::salvage(text, "the line");
@@ -104,14 +112,14 @@ impl<'a> Reader<'a> {
             _ => Err(field.must_be(format_args!("a string of 1 to {MAX_ID_BYTES} bytes"))),
         });
         let read = self.check_text(line, text).and(syntax).and(custom_id.clone()).and_then(|id| {
-            let mut order = order_of(members)?;
-            self.check_model(order.model.as_deref())?;
-            Ok((self.defaults.complete(&mut order, &id)?, order))
+            let mut completion = request_of(members)?;
+            self.check_model(completion.model.as_deref())?;
+            Ok((self.defaults.complete(&mut completion, &id)?, completion))
         });
         let of_text = |_| [hash(&[line.bytes.trim_ascii()]); 2];
         let [hash, older_hash] = read.as_ref().map_or_else(of_text, |read| read.0);
-        let origin = Origin { line: line.number, custom_id: custom_id.ok(), hash, older_hash };
-        Entry { origin, order: read.map(|(_, order)| order) }
+        let line_id = LineId { line: line.number, custom_id: custom_id.ok(), hash, older_hash };
+        ParsedLine { line_id, completion: read.map(|(_, completion)| completion) }
     }
 
     fn check_text(&self, line: &Line, valid: &str) -> Result<(), ApiError> {
@@ -143,7 +151,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-fn order_of(mut members: Object<'_>) -> Result<Order, ApiError> {
+fn request_of(mut members: Object<'_>) -> Result<CompletionRequest, ApiError> {
     members.only("method", &[r#""POST""#, r#""post""#])?;
     let url = members.require("url")?;
     let path = url.string()?;
@@ -153,10 +161,10 @@ fn order_of(mut members: Object<'_>) -> Result<Order, ApiError> {
     let endpoint = endpoint.ok_or_else(|| url.unsupported(known))?;
     let body = members.require("body")?;
     members.finish()?;
-    let order = Order::parse(endpoint, body.text())?;
-    if order.stream {
+    let completion = CompletionRequest::parse(endpoint, body.text())?;
+    if completion.stream {
         return Err(ApiError::invalid("stream", "is not supported in a batch")
             .coded("unsupported_parameter"));
     }
-    Ok(order)
+    Ok(completion)
 }

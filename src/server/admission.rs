@@ -7,15 +7,15 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::capacity::CONNECTION_BYTES;
+use super::socket::ServerSocket;
 use super::state::State;
-use super::wire::Wire;
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::memory::Reservation;
 
-/// Connections in the lobby, at about 1.5 KiB each. The server's fixed memory covers them.
-const LOBBY_SLOTS: usize = 1024;
+/// Connections that wait for admission, at about 1.5 KiB each. The server's fixed memory covers them.
+const QUEUE_SLOTS: usize = 1024;
 /// Those of them that may wait for a pass to end. The others leave the way open for health checks.
-const PATIENT_SLOTS: usize = 896;
+const LONG_WAIT_SLOTS: usize = 896;
 /// Connections that are being refused. The server's fixed memory covers their buffers.
 pub const REFUSAL_SLOTS: usize = 32;
 const FIRST_BYTE_WITHIN: Duration = Duration::from_secs(5);
@@ -25,30 +25,30 @@ pub enum Admission {
     Refused { _slot: Option<OwnedSemaphorePermit>, refusal: ApiError },
 }
 
-pub struct Lobby {
+pub struct AdmissionQueue {
     state: Arc<State>,
     present: Arc<Semaphore>,
-    patient: Semaphore,
+    long_waits: Semaphore,
     refusing: Arc<Semaphore>,
 }
 
-impl Lobby {
+impl AdmissionQueue {
     pub fn new(state: &Arc<State>) -> Self {
         Self {
             state: Arc::clone(state),
-            present: Arc::new(Semaphore::new(LOBBY_SLOTS)),
-            patient: Semaphore::new(PATIENT_SLOTS),
+            present: Arc::new(Semaphore::new(QUEUE_SLOTS)),
+            long_waits: Semaphore::new(LONG_WAIT_SLOTS),
             refusing: Arc::new(Semaphore::new(REFUSAL_SLOTS)),
         }
     }
 
-    /// Waits until there is room for one more.
+    /// Waits until the queue can take one more connection.
     pub async fn enter(&self) -> Option<OwnedSemaphorePermit> {
         Arc::clone(&self.present).acquire_owned().await.ok()
     }
 
-    pub async fn admit(&self, wire: &mut Wire, is_http: bool) -> Admission {
-        match self.reserve(wire, is_http).await {
+    pub async fn admit(&self, socket: &mut ServerSocket, is_http: bool) -> Admission {
+        match self.reserve(socket, is_http).await {
             Ok((_slot, _memory)) => Admission::Served { _slot, _memory },
             Err(refusal) => {
                 let _slot = Arc::clone(&self.refusing).acquire_owned().await.ok();
@@ -59,11 +59,11 @@ impl Lobby {
 
     async fn reserve(
         &self,
-        wire: &mut Wire,
+        socket: &mut ServerSocket,
         is_http: bool,
     ) -> Result<(OwnedSemaphorePermit, Reservation), ApiError> {
         const WHAT: &str = "the connection";
-        let State { connections, allowance, settings, .. } = &*self.state;
+        let State { connections, server_memory, settings, .. } = &*self.state;
         let slot = connections.take().map_err(|most| {
             Kind::Busy.error(match settings.max_connections == Some(most) {
                 true => format!("server.max_connections is {most}, and that many are open"),
@@ -73,16 +73,16 @@ impl Lobby {
                 ),
             })
         })?;
-        let refusal = match allowance.reserve_now(CONNECTION_BYTES, WHAT).await {
+        let refusal = match server_memory.reserve_now(CONNECTION_BYTES, WHAT).await {
             Ok(memory) => return Ok((slot, memory)),
             Err(refusal) => refusal,
         };
         // Only a POST is known not to be a health check, which must not wait for a pass to end.
-        let Some(_patient) = self.patient.try_acquire().ok().filter(|_| is_http) else {
+        let Some(_long_wait) = self.long_waits.try_acquire().ok().filter(|_| is_http) else {
             return Err(refusal);
         };
-        match timeout(FIRST_BYTE_WITHIN, wire.peek()).await {
-            Ok(Some(b'P')) => Ok((slot, allowance.reserve(CONNECTION_BYTES, WHAT).await?)),
+        match timeout(FIRST_BYTE_WITHIN, socket.peek()).await {
+            Ok(Some(b'P')) => Ok((slot, server_memory.reserve(CONNECTION_BYTES, WHAT).await?)),
             _ => Err(refusal),
         }
     }
@@ -104,22 +104,22 @@ mod tests {
         let (settings, engine) = (Settings::default(), Ledger::new(MIB));
         let (access, capacity) = (Access::new(&settings.server), Capacity::of(&settings, 0, 1024));
         let state = Arc::new(State::new(settings.server, access.unwrap(), capacity));
-        let (lobby, cache) = (Lobby::new(&state), engine.reserve(MIB).unwrap());
-        state.allowance.extend_into(&engine);
+        let (queue, cache) = (AdmissionQueue::new(&state), engine.reserve(MIB).unwrap());
+        state.server_memory.extend_into(&engine);
         engine.set_yielding(MIB);
         let mut pool = Vec::new();
-        while let Ok(part) = state.allowance.reserve_now(CONNECTION_BYTES, "a test").await {
+        while let Ok(part) = state.server_memory.reserve_now(CONNECTION_BYTES, "a test").await {
             pool.push(part);
         }
         let admit = async |method: &str| {
             let (mut client, socket) = UnixStream::pair().unwrap();
             client.write_all(method.as_bytes()).await.unwrap();
             client.shutdown().await.unwrap();
-            let (mut wire, mut read) = (Wire::new(Box::new(socket)), String::new());
-            let admitting = lobby.admit(&mut wire, true);
+            let (mut socket, mut read) = (ServerSocket::new(Box::new(socket)), String::new());
+            let admitting = queue.admit(&mut socket, true);
             assert!(size_of_val(&admitting) < 768, "{}", size_of_val(&admitting));
             let admission = admitting.await;
-            wire.read_to_string(&mut read).await.unwrap();
+            socket.read_to_string(&mut read).await.unwrap();
             assert_eq!(read, method);
             matches!(admission, Admission::Served { .. })
         };
