@@ -6,6 +6,7 @@ import os
 import random
 import struct
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ NOVELTY = 0.1
 # The RMS of a feed-forward's output, if its matrices keep the RMS of their inputs.
 FEED_FORWARD_GAIN = 0.23
 ALIGNMENT = 32
+Metadata = dict[str, float | str | list[int] | list[str]]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Tensor:
     type: Type
     # The RMS of a product over that of its input. Norms have none.
     gain: float | None = None
+    # Every value of a tensor with no gain.
+    constant: float = 1
+    suffix: str = ".weight"
 
     @property
     def size(self) -> int:
@@ -71,7 +76,7 @@ def tensors(layers: int, vocab: int) -> list[Tensor]:
 def pattern(tensor: Tensor, rng: random.Random) -> bytes:
     """Random weights to repeat. Their count is prime, so that no two experts are alike."""
     if tensor.gain is None:
-        return struct.pack("<f", 1) * tensor.shape[0]
+        return struct.pack("<f", tensor.constant) * tensor.shape[0]
     deviation = tensor.gain / math.sqrt(tensor.shape[-1])
     if tensor.type == F32:
         return array("f", (rng.gauss(0, deviation) for _ in range(20_011))).tobytes()
@@ -102,15 +107,7 @@ def typed(value: float | str | list[int] | list[str]) -> bytes:
 
 
 def write(path: Path, layers: int, tokenizer: Path) -> None:
-    """`tokenizer` is SmolLM2's tokenizer.json, so that the model can have a draft."""
-    definition = json.loads(tokenizer.read_text())
-    ids: dict[str, int] = definition["model"]["vocab"]
-    special = {token["id"] for token in definition["added_tokens"]}
-    merges: list[str] = [
-        merge if isinstance(merge, str) else " ".join(merge)
-        for merge in definition["model"]["merges"]
-    ]
-    metadata: dict[str, float | str | list[int] | list[str]] = {
+    settings: Metadata = {
         "general.architecture": "qwen3moe",
         "qwen3moe.block_count": layers,
         "qwen3moe.context_length": 8192,
@@ -125,6 +122,23 @@ def write(path: Path, layers: int, tokenizer: Path) -> None:
         "qwen3moe.attention.value_length": HEAD_DIM,
         "qwen3moe.attention.layer_norm_rms_epsilon": 1e-6,
         "qwen3moe.rope.freq_base": 1e6,
+    }
+    write_gguf(path, settings, lambda vocab: tensors(layers, vocab), tokenizer)
+
+
+def write_gguf(
+    path: Path, settings: Metadata, tensors_for: Callable[[int], list[Tensor]], tokenizer: Path
+) -> None:
+    """`tokenizer` is SmolLM2's tokenizer.json, so that the model can have a draft."""
+    definition = json.loads(tokenizer.read_text())
+    ids: dict[str, int] = definition["model"]["vocab"]
+    special = {token["id"] for token in definition["added_tokens"]}
+    merges: list[str] = [
+        merge if isinstance(merge, str) else " ".join(merge)
+        for merge in definition["model"]["merges"]
+    ]
+    metadata: Metadata = {
+        **settings,
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "smollm",
         "tokenizer.ggml.tokens": sorted(ids, key=ids.__getitem__),
@@ -133,13 +147,13 @@ def write(path: Path, layers: int, tokenizer: Path) -> None:
         "tokenizer.ggml.bos_token_id": 1,
         "tokenizer.ggml.eos_token_id": 2,
     }
-    listed = tensors(layers, len(ids))
+    listed = tensors_for(len(ids))
     header = b"GGUF" + struct.pack("<IQQ", 3, len(listed), len(metadata))
     header += b"".join(text(key) + typed(value) for key, value in metadata.items())
     offset = 0
     for tensor in listed:
         rank, shape = len(tensor.shape), reversed(tensor.shape)
-        header += text(tensor.name + ".weight")
+        header += text(tensor.name + tensor.suffix)
         header += struct.pack(f"<I{rank}QIQ", rank, *shape, tensor.type.id, offset)
         offset += tensor.size
 
