@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::block_table::BlockId;
 use super::index::Key;
-use super::pool::{Afterwards, Held};
+use super::pool::{Afterwards, Held, Reach};
 use super::prefix_store::Purpose;
 use super::resume_points::{ResumePoints, prompt_end};
 use super::scores::{Score, Scores};
@@ -35,7 +35,7 @@ pub enum Retention {
     /// Whatever the pool finds worth its space.
     #[default]
     Shared,
-    /// Its prompt goes to the disk when it ends.
+    /// Its prompt goes to the disk when it ends or is preempted.
     KeepPrompt,
 }
 
@@ -52,8 +52,9 @@ pub struct KvCache<B: Backend> {
     /// Blocks that it holds for others: behind a window, or snapshots of its state.
     retained: Vec<BlockId>,
     pub(crate) open: OpenPages<B>,
-    /// From the start of the first open page.
+    /// From the start of the first open page, or of a later one if the index has those before it.
     scores: Scores,
+    first_scored_page: usize,
     /// The tokens that a later request may begin with. An unfinished answer is not among them.
     lasting: usize,
     resume_points: ResumePoints,
@@ -73,7 +74,7 @@ impl<B: Backend> Hold<B> {
         let mut shared = pool.borrow_mut();
         let found = shared.find(tokens, 0);
         let limit = found.tokens.min(tokens.len().saturating_sub(1));
-        let (_, blocks) = shared.hold_to_resume(&found.pages, tokens, limit, 1);
+        let (_, blocks) = shared.hold_to_resume(&found.pages, tokens, Reach::up_to(limit));
         Self { pool: Rc::clone(pool), held: Held { pages: found.pages, blocks } }
     }
 }
@@ -85,14 +86,15 @@ impl<B: Backend> Drop for Hold<B> {
 }
 
 impl<B: Backend> KvCache<B> {
-    pub fn new(pool: &Rc<RefCell<Pool<B>>>, prompt_len: usize, retention: Retention) -> Self {
+    pub fn new(pool: &Rc<RefCell<Pool<B>>>, prompt_len: usize, mut retention: Retention) -> Self {
         let mut shared = pool.borrow_mut();
         let (number, root) = shared.enrol();
         let mut resume_points = ResumePoints::default();
+        if retention == Retention::KeepPrompt && !shared.stores_prefixes() {
+            retention = Retention::Shared;
+        }
         match retention {
-            Retention::KeepPrompt if shared.shares_prefixes() => {
-                resume_points.add(prompt_end(prompt_len), true)
-            }
+            Retention::KeepPrompt => resume_points.add(prompt_end(prompt_len), true),
             Retention::Shared if shared.is_reused_later() && prompt_len >= LEAST_SHARED_TOKENS => {
                 resume_points.add(prompt_end(prompt_len), false);
             }
@@ -109,6 +111,7 @@ impl<B: Backend> KvCache<B> {
             retained: Vec::new(),
             open: OpenPages::new(Rc::clone(&shared.backend), shared.layout.clone()),
             scores: Scores::default(),
+            first_scored_page: 0,
             lasting: prompt_len,
             resume_points,
             checkpointed: 0,
@@ -157,7 +160,7 @@ impl<B: Backend> KvCache<B> {
     pub fn release_followers(&mut self) {
         if self.retention == Retention::Private {
             let pool = &mut *self.pool.borrow_mut();
-            self.retained.drain(..).for_each(|id| pool.release(id, Afterwards::Remember));
+            self.retained.drain(..).for_each(|id| pool.release(id, Afterwards::Forget, 0));
         }
     }
 
@@ -204,7 +207,9 @@ impl<B: Backend> KvCache<B> {
             // The first token has no score.
             scores.entries.resize(usize::from(position == 1) * scores.width, (0, 0.0));
         }
-        if position == self.sealed.len() * PAGE_SLOTS + scores.positions() {
+        if position
+            == self.sealed.len().max(self.first_scored_page) * PAGE_SLOTS + scores.positions()
+        {
             scores.entries.extend(entries);
         }
     }
@@ -217,9 +222,8 @@ impl<B: Backend> KvCache<B> {
         self.slide_windows();
     }
 
-    /// Leaves all that it holds for later sequences to find, and is empty again. If it `has_ended`,
-    /// a prompt that is to be kept goes to the disk.
-    pub fn close(&mut self, tokens: &[TokenId], has_ended: bool) {
+    /// Leaves all that it holds for later sequences to find, and is empty again.
+    pub fn close(&mut self, tokens: &[TokenId]) {
         self.seal_pages(tokens, KvLayout::pages(self.len()));
         let live = self.open.state.as_mut().map(|state| std::mem::take(&mut state.live));
         if let Some(live) = live.filter(|live| !live.is_empty()) {
@@ -231,9 +235,9 @@ impl<B: Backend> KvCache<B> {
                 }
             }
         }
-        if has_ended && self.retention == Retention::KeepPrompt {
-            let tokens = &tokens[..self.prompt_len.min(self.len())];
-            self.pool.borrow_mut().store(tokens, Purpose::Prefix, PAGE_SLOTS);
+        if self.retention == Retention::KeepPrompt && self.len() >= self.prompt_len {
+            self.pool.borrow_mut().store(&tokens[..self.prompt_len], Purpose::Prefix, PAGE_SLOTS);
+            self.retention = Retention::Shared;
         }
         self.lasting = self.lasting.max(self.len());
         self.clear();
@@ -253,12 +257,18 @@ impl<B: Backend> KvCache<B> {
         let mut pool = self.pool.borrow_mut();
         let pages =
             if self.open.state.is_some() { self.fresh_snapshot } else { Some(self.sealed.len()) };
-        self.resume_points.awaits_checkpoint = pages.is_none() && pool.shares_prefixes();
+        self.resume_points.awaits_checkpoint = pages.is_none() && pool.stores_prefixes();
         let Some(pages) = pages else { return };
         let is_stored = pool.store(&tokens[..pages * PAGE_SLOTS], Purpose::Checkpoint, PAGE_SLOTS);
         let earlier = std::mem::replace(&mut self.checkpointed, pages);
         if is_stored && (1..pages).contains(&earlier) {
             pool.discard_state_checkpoint(self.sealed[earlier - 1]);
+        }
+        // No other request begins with a part of this answer.
+        if let Some(group) = self.open.layout.state_group()
+            && pages * PAGE_SLOTS > self.prompt_len
+        {
+            pool.forget_if_idle(BlockId { key: self.sealed[pages - 1], group });
         }
     }
 
@@ -292,14 +302,15 @@ impl<B: Backend> KvCache<B> {
         if may_store && !is_private {
             pool.store(&tokens[..limit], Purpose::Reused, LEAST_STORED_TOKENS);
         }
-        let resumed = self.resume(pool, &found.pages, tokens, limit, 1);
+        let resumed = self.resume(pool, &found.pages, tokens, self.reach(limit, 1));
         if let Some(Scoring { width, from }) = scoring {
             let score = |position: usize| {
                 let page = &pool.index[found.pages[position / PAGE_SLOTS]];
                 &page.scores.at(position % PAGE_SLOTS)[..width]
             };
             (from..found.scored).for_each(|position| report(score(position)));
-            let open = (self.sealed.len() * PAGE_SLOTS..found.scored).flat_map(score);
+            self.first_scored_page = self.sealed.len().max(found.scored / PAGE_SLOTS);
+            let open = (self.first_scored_page * PAGE_SLOTS..found.scored).flat_map(score);
             self.scores = Scores { width, entries: open.copied().collect() };
         }
         // Two prompts part here, so a third may.
@@ -323,12 +334,13 @@ impl<B: Backend> KvCache<B> {
         let Some(limit) = lost.map(|(_, page)| page * PAGE_SLOTS).min() else { return false };
         let pages = self.sealed[..limit / PAGE_SLOTS].to_vec();
         pages.iter().for_each(|&key| pool.index.hold(key));
-        let (_, blocks) = pool.hold_to_resume(&pages, tokens, limit, PAGE_SLOTS);
+        let reach = self.reach(limit, PAGE_SLOTS);
+        let (_, blocks) = pool.hold_to_resume(&pages, tokens, reach);
         drop(pool);
         self.clear();
         let pool = &mut *shared.borrow_mut();
         // If the state cannot be copied, it starts from its first token.
-        let _ = self.resume(pool, &pages, tokens, limit, PAGE_SLOTS);
+        let _ = self.resume(pool, &pages, tokens, reach);
         pool.release_all(&Held { pages, blocks });
         true
     }
@@ -338,17 +350,23 @@ impl<B: Backend> KvCache<B> {
         self.pool.borrow().last_loss.clone()
     }
 
-    /// Makes an empty cache as long as the pool can, up to `limit` and in steps of `step`.
+    /// A prompt that is to be kept must pass its snapshot, and have every block of its windows.
+    fn reach(&self, limit: usize, step: usize) -> Reach {
+        let keeps = self.retention == Retention::KeepPrompt;
+        let snapshot = (keeps && self.open.state.is_some()).then(|| prompt_end(self.prompt_len));
+        Reach { limit: limit.min(snapshot.unwrap_or(limit)), step, has_whole_windows: keeps }
+    }
+
+    /// Makes an empty cache as long as the pool can.
     fn resume(
         &mut self,
         pool: &mut Pool<B>,
         pages: &[Key],
         tokens: &[TokenId],
-        mut limit: usize,
-        step: usize,
+        mut reach: Reach,
     ) -> Result<()> {
         loop {
-            let (len, mut blocks) = pool.hold_to_resume(pages, tokens, limit, step);
+            let (len, mut blocks) = pool.hold_to_resume(pages, tokens, reach);
             let (whole, layout) = (len / PAGE_SLOTS, pool.layout.clone());
             let is_written_to = |id: &BlockId| {
                 layout.groups()[id.group].is_recurrent() || pool.blocks[*id].page == whole
@@ -363,14 +381,14 @@ impl<B: Backend> KvCache<B> {
                 self.first_read = groups.map(|group| group.sealed_pages(len).start).collect();
                 self.blocks_read().for_each(|(id, _)| pool.start_reading(id));
                 pool.mark_reused(copied.iter().copied());
+                let retains_state = self.retains_snapshot(len);
+                let is_retained = |id: &mut BlockId| match self.first_read.get(id.group) {
+                    Some(&first_read) => pool.blocks[*id].page < first_read,
+                    None => retains_state,
+                };
+                self.retained.extend(blocks.extract_if(.., is_retained));
             }
-            if self.open.state.is_some()
-                && matches!(copies, Ok(Some(_)))
-                && self.retains_snapshot(len)
-            {
-                self.retained.extend(blocks.pop());
-            }
-            blocks.iter().for_each(|&id| pool.release(id, Afterwards::Remember));
+            blocks.iter().for_each(|&id| pool.release(id, Afterwards::Remember, whole));
             match copies? {
                 Some(mut copies) => {
                     self.open.restart_after(whole);
@@ -385,7 +403,9 @@ impl<B: Backend> KvCache<B> {
                 }
                 None if was_damaged => {}
                 // There is no memory for copies, and whole pages of KV need none.
-                None => limit = if self.open.state.is_some() { 0 } else { whole * PAGE_SLOTS },
+                None => {
+                    reach.limit = if self.open.state.is_some() { 0 } else { whole * PAGE_SLOTS }
+                }
             }
         }
     }
@@ -404,7 +424,9 @@ impl<B: Backend> KvCache<B> {
         for (page, tokens) in pages.skip(self.sealed.len()) {
             let parent = self.sealed.last().copied().unwrap_or(self.root);
             let is_private = self.retention == Retention::Private;
-            let key = pool.enter_page(parent, tokens, self.scores.take(tokens.len()), is_private);
+            let scores =
+                self.scores.take(if page < self.first_scored_page { 0 } else { tokens.len() });
+            let key = pool.enter_page(parent, tokens, scores, is_private);
             if !is_private {
                 pool.index.make_public(key);
             }
@@ -436,7 +458,7 @@ impl<B: Backend> KvCache<B> {
             self.fresh_snapshot = Some(at / PAGE_SLOTS);
             match self.retains_snapshot(at) {
                 true => self.retained.push(id),
-                false => self.pool.borrow_mut().release(id, Afterwards::Remember),
+                false => self.pool.borrow_mut().release(id, Afterwards::Remember, at / PAGE_SLOTS),
             }
         }
     }
@@ -446,7 +468,7 @@ impl<B: Backend> KvCache<B> {
         match self.retention {
             Retention::Private => self.resume_points.is_required(at),
             Retention::Shared => false,
-            Retention::KeepPrompt => (prompt_end(self.prompt_len)..=self.prompt_len).contains(&at),
+            Retention::KeepPrompt => at == prompt_end(self.prompt_len),
         }
     }
 
@@ -466,11 +488,11 @@ impl<B: Backend> KvCache<B> {
                 pool.stop_reading(id);
                 match point {
                     _ if is_retained => self.retained.push(id),
-                    Some(_) => pool.release(id, Afterwards::Remember),
+                    Some(_) => pool.release(id, Afterwards::Remember, first),
                     None if is_in_prompt && pool.is_reused_later() => {
-                        pool.release(id, Afterwards::Spare)
+                        pool.release(id, Afterwards::Spare, first)
                     }
-                    None => pool.release(id, Afterwards::Forget),
+                    None => pool.release(id, Afterwards::Forget, first),
                 }
             }
         }
@@ -479,20 +501,23 @@ impl<B: Backend> KvCache<B> {
     fn clear(&mut self) {
         let pool = &mut *self.pool.borrow_mut();
         let lasting = if self.lasting < LEAST_SHARED_TOKENS { 0 } else { self.lasting };
-        let afterwards = |page: usize| match page < KvLayout::pages(lasting) {
+        let pages = KvLayout::pages(lasting);
+        let afterwards = |page: usize| match page < pages {
             true => Afterwards::Remember,
             false => Afterwards::Forget,
         };
         for (id, page) in self.blocks_read() {
             pool.stop_reading(id);
-            pool.release(id, afterwards(page));
+            pool.release(id, afterwards(page), pages);
         }
-        self.retained.drain(..).for_each(|id| pool.release(id, afterwards(pool.blocks[id].page)));
+        self.retained
+            .drain(..)
+            .for_each(|id| pool.release(id, afterwards(pool.blocks[id].page), pages));
         self.sealed.drain(..).rev().for_each(|key| pool.index.release(key));
         self.first_read.fill(0);
         pool.remove_open(self.open.bytes());
         self.open.restart_after(0);
-        (self.scores, self.fresh_snapshot) = (Scores::default(), None);
+        (self.scores, self.first_scored_page, self.fresh_snapshot) = (Scores::default(), 0, None);
     }
 }
 

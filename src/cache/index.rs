@@ -8,6 +8,7 @@ use std::rc::Rc;
 use sha2::{Digest, Sha256};
 
 use super::scores::Scores;
+use queuellm_backend::PAGE_SLOTS;
 use queuellm_text::TokenId;
 
 /// A hash of the model, the numerics and all of a sequence's tokens up to the end of a page.
@@ -119,6 +120,14 @@ impl PrefixIndex {
         let siblings = neighbours.filter(|((other, _), _)| *other == parent);
         let matches = siblings.map(|((_, own), &key)| (key, common_prefix(own, tokens)));
         matches.max_by_key(|&(_, count)| count).filter(|&(_, count)| count > 0)
+    }
+
+    /// Whether a sequence has ended within the page after `parent`.
+    pub fn has_partial_child(&self, parent: Key) -> bool {
+        let children = self.children.range((parent, Rc::from([]))..).map(|(child, _)| child);
+        children
+            .take_while(|(other, _)| *other == parent)
+            .any(|(_, tokens)| tokens.len() < PAGE_SLOTS)
     }
 
     fn node(&mut self, key: Key) -> &mut Node {

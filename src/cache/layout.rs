@@ -160,6 +160,13 @@ impl KvLayout {
         self.sum(|group| group.sealed_pages(len).len())
     }
 
+    /// The most that a sequence of length `len` adds to [`KvLayout::sealed_bytes`] on its way to so many
+    /// slots, if others go on holding all that its windows move past.
+    pub fn growth_bytes(&self, len: usize, slots: usize) -> u64 {
+        let pages = Self::pages(slots) - len / PAGE_SLOTS;
+        self.sum(|group| if group.is_recurrent() { 1 } else { group.most_blocks(slots).min(pages) })
+    }
+
     /// What a pass writes to, if it takes a sequence of length `len` to so many slots.
     pub fn open_bytes(&self, len: usize, slots: usize) -> u64 {
         let slots = slots.max(len);
@@ -201,7 +208,7 @@ impl KvLayout {
         let groups = self.attention_groups();
         // Blocks of several sizes can leave a gap that the next one does not fit.
         let largest =
-            groups.iter().map(Group::saved_block_bytes).max().filter(|_| groups.len() > 1);
+            groups.iter().map(Group::saved_block_bytes).max().filter(|_| self.groups.len() > 1);
         let usable = disk_bytes.saturating_sub(largest.unwrap_or(0));
         let freed =
             |group: &Group| (usable / group.saved_block_bytes()).saturating_mul(group.block_bytes);

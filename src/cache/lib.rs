@@ -72,6 +72,10 @@ impl KvSettings {
         self.prefix_expiry.unwrap_or(DEFAULT_PREFIX_EXPIRY)
     }
 
+    pub fn stores_prefixes(&self) -> bool {
+        self.state_dir.is_some() && self.prefix_quota() > 0
+    }
+
     fn prefix_quota(&self) -> u64 {
         if self.no_prefix_reuse { 0 } else { self.prefix_quota.unwrap_or(DEFAULT_PREFIX_QUOTA) }
     }

@@ -193,7 +193,7 @@ impl Rig {
                 None => cached = cached.min(cache.len()),
             }
         }
-        cache.close(tokens, true);
+        cache.close(tokens);
         cached
     }
 }
@@ -258,7 +258,7 @@ fn random_batches(models: &[[CacheSpec; LAYERS]]) -> [usize; 3] {
                 streamed +=
                     (rig.pool.borrow().usage().streamed / rig.layout.page_bytes().max(1)) as usize;
                 if out.is_none() || end == tokens.len() {
-                    cache.close(tokens, true);
+                    cache.close(tokens);
                     sequences.remove(turn);
                 }
 
@@ -340,6 +340,25 @@ fn windows_and_states_come_back_from_kept_prefixes_and_checkpoints() {
 
         rig().run(&tokens, true);
         assert_eq!(rig().run(&tokens, false), kept);
+    }
+}
+
+#[test]
+fn a_prompt_is_kept_whole_whatever_it_adopted_and_though_it_is_preempted() {
+    let tokens = Vec::from_iter(0..330);
+    let windowed = [attention(Some(40)), attention(None)];
+    for (specs, asked, cached) in [(hybrid(), 310, 288), (windowed, 110, 109)] {
+        let folder = tempfile::tempdir().unwrap();
+        let rig = || Rig::new(folder.path(), "model", specs, 9, 30);
+        let first = rig();
+        first.run(&tokens[..300], false);
+        let mut cache = first.adopt(&tokens[..310], true);
+        while cache.len() < tokens.len() {
+            let end = tokens.len().min(cache.len() + 20);
+            first.advance(&mut cache, &tokens[..end]).unwrap();
+        }
+        cache.close(&tokens);
+        assert_eq!(rig().run(&tokens[..asked], false), cached);
     }
 }
 

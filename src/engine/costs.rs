@@ -20,6 +20,7 @@ pub struct RequestCosts {
     pub fixed: u64,
     pub kv: KvLayout,
     pub spill_quota: u64,
+    pub stores_prefixes: bool,
     /// The memory for KV on a device. Without one, KV is part of the budget.
     pub device_kv: Option<u64>,
     pub longest_token_bytes: usize,
@@ -44,9 +45,11 @@ impl RequestCosts {
 
     /// The KV that must be in memory for the request to finish, if it has the spill quota to itself.
     pub fn least_kv(&self, job: &Job) -> u64 {
-        let retained = usize::from(job.keep_prefix) * job.prompt.len();
+        let [keeps, is_durable] =
+            [job.keep_prefix, job.durable].map(|it| it && self.stores_prefixes);
+        let retained = usize::from(keeps) * job.prompt.len();
         // A kept prefix and a checkpoint are each written from a snapshot of recurrent state.
-        let snapshots = u64::from(job.keep_prefix) + u64::from(job.durable);
+        let snapshots = u64::from(keeps) + u64::from(is_durable);
         self.kv.least_resident_bytes(Self::kv_slots(job), retained, self.spill_quota)
             + snapshots * self.kv.state_bytes()
     }

@@ -94,6 +94,7 @@ impl<B: Backend> MemoryProfile<B> {
                 + fixed.draft,
             kv: target.kv.clone(),
             spill_quota,
+            stores_prefixes: settings.kv.stores_prefixes(),
             device_kv: device.as_ref().map(|device| device.kv_bytes),
             // A stray byte becomes a three-byte replacement character.
             longest_token_bytes: 2

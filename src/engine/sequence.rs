@@ -310,7 +310,7 @@ impl<B: Backend> Sequence<B> {
         let is_reply = self.job.rules.is_reply;
         // An answer comes back as part of a later prompt in a chat, but hardly after a few raw words.
         if ending.is_ok() && (is_reply || keep_prefix || prompt.len() >= LEAST_SHARED_TOKENS) {
-            self.kv.close(&self.tokens, true);
+            self.kv.close(&self.tokens);
         }
         if matches!(ending, Ok(_) | Err(Failure::Grammar(_))) {
             self.discard_checkpoints();

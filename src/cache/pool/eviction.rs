@@ -1,6 +1,7 @@
 //! Which blocks stay in memory, which go to the disk, and which are forgotten.
 
 use super::Pool;
+use crate::Group;
 use crate::block_table::BlockId;
 use crate::file::Place;
 use queuellm_backend::{Backend, PAGE_SLOTS};
@@ -8,6 +9,8 @@ use queuellm_base::error::Result;
 
 /// Idle pages that are remembered, in memory or spilled.
 const MOST_IDLE_PAGES: usize = 4096;
+/// The same with a window or a state, where a sequence that loses its last page is lost whole.
+const MOST_IDLE_PAGES_OF_WHOLE_SEQUENCES: usize = 1 << 16;
 /// The latest idle blocks keep this share of the budget whatever they cost, so that a change in the
 /// requests can show that keeping blocks has begun to pay.
 const IDLE_SHARE: u64 = 16;
@@ -119,10 +122,12 @@ impl<B: Backend> Pool<B> {
 
     /// Brings the ledger up to date with the sequences that have ended.
     pub fn tidy(&mut self) {
+        let is_full = self.layout.groups().iter().all(Group::is_full);
+        let most = if is_full { MOST_IDLE_PAGES } else { MOST_IDLE_PAGES_OF_WHOLE_SEQUENCES };
         loop {
             let idle = self.index.idle_pages();
             let bytes = self.layout.bookkeeping_bytes(idle * PAGE_SLOTS) + self.index.score_bytes();
-            if idle <= MOST_IDLE_PAGES && self.index_memory.resize(bytes).is_ok() {
+            if idle <= most && self.index_memory.resize(bytes).is_ok() {
                 break;
             }
             let Some(id) = self.blocks.first_idle(|_| true) else { break };

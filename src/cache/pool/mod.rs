@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use eviction::EvictionCosts;
-pub use sharing::{Afterwards, Held};
+pub use sharing::{Afterwards, Held, Reach};
 
 use super::block_table::{BlockEntry, BlockId, BlockTable};
 use super::file::{Place, sweep_unfinished};

@@ -39,6 +39,27 @@ pub enum Afterwards {
     Remember,
 }
 
+/// The lengths that a sequence may go on from.
+#[derive(Clone, Copy)]
+pub struct Reach {
+    pub limit: usize,
+    /// They are multiples of this.
+    pub step: usize,
+    /// A windowed layer must have the blocks behind its window too.
+    pub has_whole_windows: bool,
+}
+
+impl Reach {
+    pub fn up_to(limit: usize) -> Self {
+        Self { limit, step: 1, has_whole_windows: false }
+    }
+
+    fn pages(self, group: &Group, len: usize) -> Range<usize> {
+        let needed = pages_to_resume(group, len);
+        if self.has_whole_windows { 0..needed.end } else { needed }
+    }
+}
+
 /// The pages whose blocks an attention group needs, to go on from a length.
 pub(super) fn pages_to_resume(group: &Group, len: usize) -> Range<usize> {
     group.sealed_pages(len).start..KvLayout::pages(len)
@@ -47,6 +68,10 @@ pub(super) fn pages_to_resume(group: &Group, len: usize) -> Range<usize> {
 impl<B: Backend> Pool<B> {
     pub fn shares_prefixes(&self) -> bool {
         self.root.is_some()
+    }
+
+    pub(crate) fn stores_prefixes(&self) -> bool {
+        self.shares_prefixes() && self.store.quota > 0
     }
 
     /// Whether a request that has not arrived yet could use what is in memory.
@@ -138,13 +163,12 @@ impl<B: Backend> Pool<B> {
         Some(BlockId { key, group })
     }
 
-    /// The greatest multiple of `step` up to `limit` from which every layer can go on, with the blocks
+    /// The greatest length within `reach` from which every layer can go on, with the blocks
     /// that `has` accepts for their pages. Less than a page is not worth it, and gives zero.
     pub(super) fn resumable_len(
         &self,
         (pages, tokens): (&[Key], &[TokenId]),
-        limit: usize,
-        step: usize,
+        reach: Reach,
         has: impl Fn(BlockId, usize) -> bool,
     ) -> usize {
         // For each attention group and page, where the run of present blocks that ends with it begins.
@@ -160,11 +184,19 @@ impl<B: Backend> Pool<B> {
         let can_resume = |&len: &usize| {
             let last = (len - 1) / PAGE_SLOTS;
             let is_whole =
-                |(group, starts): (_, &Vec<_>)| starts[last] <= pages_to_resume(group, len).start;
+                |(group, starts): (_, &Vec<_>)| starts[last] <= reach.pages(group, len).start;
             groups.iter().zip(&run_starts).all(is_whole)
                 && self.state_id(pages, tokens, len).is_none_or(|id| has(id, last))
         };
-        (PAGE_SLOTS..=limit / step * step).rev().step_by(step).find(can_resume).unwrap_or(0)
+        let lengths = (0..KvLayout::pages(reach.limit)).rev().flat_map(|page| {
+            // A state lies within a page only where a sequence ended, and naming each takes a hash.
+            let is_by_page = self.layout.state_group().is_some()
+                && !self.index.has_partial_child(self.index[pages[page]].parent);
+            let step = if is_by_page { PAGE_SLOTS } else { reach.step };
+            let end = reach.limit.min((page + 1) * PAGE_SLOTS) / step * step;
+            (PAGE_SLOTS.max(page * PAGE_SLOTS + 1)..=end).rev().step_by(step)
+        });
+        lengths.into_iter().find(can_resume).unwrap_or(0)
     }
 
     /// Finds [`Pool::resumable_len`], and holds the blocks that it takes, in the order of their groups.
@@ -172,15 +204,12 @@ impl<B: Backend> Pool<B> {
         &mut self,
         pages: &[Key],
         tokens: &[TokenId],
-        limit: usize,
-        step: usize,
+        reach: Reach,
     ) -> (usize, Vec<BlockId>) {
-        let len = self.resumable_len((pages, tokens), limit, step, |id, _| self.blocks.has(id));
+        let len = self.resumable_len((pages, tokens), reach, |id, _| self.blocks.has(id));
         let mut blocks = Vec::new();
         for (group, sizes) in self.layout.attention_groups().iter().enumerate() {
-            blocks.extend(
-                pages[pages_to_resume(sizes, len)].iter().map(|&key| BlockId { key, group }),
-            );
+            blocks.extend(pages[reach.pages(sizes, len)].iter().map(|&key| BlockId { key, group }));
         }
         blocks.extend(self.state_id(pages, tokens, len));
         blocks.iter().for_each(|&id| self.update(id, |entry| entry.users += 1));
@@ -209,12 +238,13 @@ impl<B: Backend> Pool<B> {
         copies
     }
 
-    pub(crate) fn release(&mut self, id: BlockId, afterwards: Afterwards) {
+    /// The block is of a sequence of so many pages.
+    pub(crate) fn release(&mut self, id: BlockId, afterwards: Afterwards, pages: usize) {
         let BlockEntry { was_reused, page, .. } = self.blocks[id];
         let may_stay = self.root.is_some() && !self.index[id.key].is_private;
         let due = match afterwards {
             Afterwards::Spare if !was_reused => self.policy.now(),
-            _ => self.policy.due(was_reused, self.bytes_per_token(id, page)),
+            _ => self.policy.due(was_reused, self.bytes_per_token(pages)),
         };
         self.update(id, |entry| {
             (entry.users, entry.rank) = (entry.users - 1, (due, Reverse(page)));
@@ -228,14 +258,21 @@ impl<B: Backend> Pool<B> {
     }
 
     pub(crate) fn release_all(&mut self, held: &Held) {
-        held.blocks.iter().for_each(|&id| self.release(id, Afterwards::Remember));
+        let pages = held.blocks.iter().map(|&id| self.blocks[id].page + 1).fold(0, usize::max);
+        held.blocks.iter().for_each(|&id| self.release(id, Afterwards::Remember, pages));
         held.pages.iter().rev().for_each(|&key| self.index.release(key));
     }
 
-    /// The memory that sparing a token takes, with this block and those that it is useless without.
-    fn bytes_per_token(&self, id: BlockId, page: usize) -> f64 {
-        let is_state = self.layout.groups()[id.group].is_recurrent();
-        let state = u64::from(is_state) * self.layout.state_bytes() / (page as u64 + 1);
+    pub(crate) fn forget_if_idle(&mut self, id: BlockId) {
+        if self.blocks.get(id).is_some_and(|entry| entry.users == 0) {
+            self.forget(id);
+        }
+    }
+
+    /// The memory that sparing a token takes. A sequence's KV and its state are useless without each
+    /// other, so they have one cost, and are due together.
+    fn bytes_per_token(&self, pages: usize) -> f64 {
+        let state = self.layout.state_bytes() / pages.max(1) as u64;
         (self.layout.page_bytes() + state) as f64 / PAGE_SLOTS as f64
     }
 }

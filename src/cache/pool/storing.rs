@@ -5,7 +5,7 @@ use std::io;
 use std::rc::Rc;
 
 use super::sharing::{Match, pages_to_resume};
-use super::{Held, Pool};
+use super::{Held, Pool, Reach};
 use crate::KvLayout;
 use crate::block_table::{BlockEntry, BlockId};
 use crate::file::Place;
@@ -128,8 +128,9 @@ impl<B: Backend> Pool<B> {
         let (pages, limit) = (&found.pages[..], self.storable_len(&found));
         // A state's file is found by whole pages.
         let step = if self.layout.state_group().is_some() { PAGE_SLOTS } else { 1 };
-        let len = self.resumable_len((pages, tokens), limit, step, |id, _| self.blocks.has(id));
-        let stored = self.resumable_len((pages, tokens), len, step, |id, page| {
+        let reach = |limit| Reach { step, ..Reach::up_to(limit) };
+        let len = self.resumable_len((pages, tokens), reach(limit), |id, _| self.blocks.has(id));
+        let stored = self.resumable_len((pages, tokens), reach(len), |id, page| {
             on_disk.count(id.group, page) >= PAGE_SLOTS.min(len.saturating_sub(page * PAGE_SLOTS))
         });
         // Each file adds a share of those before it, so that a long chat does not take hundreds.

@@ -56,17 +56,16 @@ impl Snapshot<'_> {
         let own = |slots: usize| layout.bytes(slots) - shared as u64 * layout.full_page_bytes();
         let free = self.free_bytes.saturating_sub(self.workspace.bytes(batch_slots(others + 1)));
 
-        let at_the_end = self.bytes_to_come(|sequence| sequence.final_slots);
-        if usage.resident + at_the_end + own(candidate.final_slots) <= free {
+        let at_the_end = self.kv_bytes_at(|sequence| sequence.final_slots);
+        if at_the_end + own(candidate.final_slots) <= free {
             return true;
         }
-        let soon = self.bytes_to_come(|sequence| sequence.length + PAGE_SLOTS)
+        let soon = self.kv_bytes_at(|sequence| sequence.length + PAGE_SLOTS)
             + own(candidate.length + PAGE_SLOTS);
         // What is open cannot spill, and a page boundary must not stall everyone at once.
         let open =
             (others as u64 + 1) * layout.least_open_bytes() + others as u64 * layout.page_bytes();
-        let fits =
-            usage.resident + soon <= free.saturating_add(usage.spill_capacity) && open <= free;
+        let fits = soon <= free.saturating_add(usage.spill_capacity) && open <= free;
         let reads = 2 * others as u64 * own(candidate.final_slots);
         fits && reads <= self.weight_bytes + self.kv.spilled_bytes
     }

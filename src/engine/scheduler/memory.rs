@@ -42,7 +42,7 @@ impl Snapshot<'_> {
 
     /// Whether the tokens that are known already outgrow memory.
     fn overflows(&self) -> bool {
-        let bytes = self.kv.usage.resident + self.bytes_to_come(|sequence| sequence.length);
+        let bytes = self.kv_bytes_at(|sequence| sequence.length);
         self.kv.usage.streamed > 0 || bytes > self.free_bytes
     }
 

@@ -75,12 +75,15 @@ impl SequenceState<'_> {
 }
 
 impl Snapshot<'_> {
-    /// What the sequences have open or will add to [`KvState::usage`], until each holds its `slots`.
-    fn bytes_to_come(&self, slots: impl Fn(&SequenceState<'_>) -> usize) -> u64 {
-        let layout = self.kv.layout;
-        let bytes = |it: &SequenceState<'_>| {
-            layout.bytes(slots(it).max(it.computed)) - layout.sealed_bytes(it.computed)
-        };
-        self.running.iter().map(bytes).sum()
+    /// The most KV in memory, if none spills, until each sequence holds its `slots`.
+    fn kv_bytes_at(&self, slots: impl Fn(&SequenceState<'_>) -> usize) -> u64 {
+        let (layout, mut growing, mut apart) = (self.kv.layout, self.kv.usage.resident, 0);
+        for sequence in &self.running {
+            let slots = slots(sequence).max(sequence.computed);
+            growing += layout.growth_bytes(sequence.computed, slots);
+            apart += layout.bytes(slots);
+        }
+        // The first overcounts windows that move on, and the second pages that are shared.
+        growing.min(apart)
     }
 }

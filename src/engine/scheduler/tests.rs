@@ -149,6 +149,14 @@ fn a_window_costs_the_same_at_any_length_and_a_state_costs_at_once() {
 }
 
 #[test]
+fn sequences_that_share_a_window_each_come_to_have_their_own() {
+    let choice = SequenceState { length: 641, computed: 640, final_slots: 2000, ..decoding() };
+    let mut engine = snapshot_of(&LAYOUTS[1], &[choice; 4], AMPLE);
+    engine.kv.usage.resident /= 4;
+    assert_eq!(engine.kv_bytes_at(|sequence| sequence.final_slots), 4 * 4 * BLOCK);
+}
+
+#[test]
 fn a_request_goes_before_draft_caches_and_after_the_headroom() {
     let mut engine = snapshot(&[decoding()], 10 * BLOCK);
     let large = Candidate { host_bytes: 8 * BLOCK, ..candidate(1, 1) };

@@ -53,7 +53,7 @@ impl<B: Backend> Requests<B> {
     pub fn preempt_youngest(&mut self) {
         let Some(mut sequence) = self.running.pop() else { return };
         tracing::debug!("a request is preempted until there is memory for it");
-        sequence.kv.close(&sequence.tokens, false);
+        sequence.kv.close(&sequence.tokens);
         let place = self.paused.partition_point(|other| other.sequence.is_older_than(&sequence));
         self.paused.insert(place, Paused { sequence, batch_size: self.running.len() });
     }
