@@ -88,7 +88,17 @@ fn product(cpu: &Cpu, weights: &Region, ty: WeightType, [height, cols]: [usize; 
             let rows = first..height.min(first + band_rows);
             let [codes, scale_bytes, bias_bytes] = ty.part_bytes(0, rows.len(), cols);
             let (scales, biases) = (start + codes, start + codes + scale_bytes);
-            let band = Band { buffer: weights, start, ty, rows, cols, scales, biases, skipped: 0 };
+            let band = Band {
+                buffer: weights,
+                start,
+                ty,
+                rows,
+                cols,
+                scales,
+                biases,
+                skipped: 0,
+                multiplier: 1.0,
+            };
             cpu.product(&operand, band, height, &mut out);
             start = biases + bias_bytes;
         }
@@ -113,7 +123,17 @@ fn heads(cpu: &Cpu, weights: &Region, ty: WeightType, transposed: bool, rows: us
         matrices += 1;
         let (rows, scales, biases) =
             (0..HEADS * height, start + codes, start + codes + scale_bytes);
-        let band = Band { buffer: weights, start, ty, rows, cols, scales, biases, skipped: 0 };
+        let band = Band {
+            buffer: weights,
+            start,
+            ty,
+            rows,
+            cols,
+            scales,
+            biases,
+            skipped: 0,
+            multiplier: 1.0,
+        };
         cpu.head_product(&x, band, map, &mut out);
     });
     let (bytes, flops) = (size as f64, (2 * rows * HEADS * height * cols) as f64);

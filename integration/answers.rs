@@ -125,6 +125,22 @@ fn a_gguf_of_mixed_quantised_types() {
     matches_transformers("quantised.gguf", QUANTISED_TOLERANCE);
 }
 
+/// Between them they have the IQ1 to IQ3 types, FP4 and INT4 in every spelling, and FP8's other scales.
+pub const LOW_BIT: [&str; 5] = [
+    "codebooks.gguf",
+    "llama-microscaled",
+    "llama-compressed",
+    "llama-mlx-floats",
+    "gpt_oss-mxfp4",
+];
+
+#[test]
+fn low_bit_types() {
+    for name in LOW_BIT {
+        matches_transformers(name, QUANTISED_TOLERANCE);
+    }
+}
+
 #[test]
 fn fp8_and_mlx() {
     for family in ["llama", "deepseek"] {

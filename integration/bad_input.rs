@@ -232,7 +232,7 @@ fn an_unknown_architecture() {
 fn an_unknown_tensor_type() {
     let integers = with_weights(|file| file.header[UP]["dtype"] = json!("I32"));
     assert_refused(integers, &[UP, "I32", "BF16"]);
-    for (id, name) in [(16, "IQ2_XXS"), (200, "number 200")] {
+    for (id, name) in [(34, "TQ1_0"), (99, "number 99"), (200, "number 200 (from ik_llama.cpp")] {
         let folder = patched_gguf("blk.1.ffn_up.weight", 20, &[id]);
         assert_refused(folder, &["blk.1.ffn_up.weight", name, "Q4_K"]);
     }

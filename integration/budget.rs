@@ -162,9 +162,9 @@ fn scaled_residuals_and_layers_that_differ_stay_within_the_budget() {
 }
 
 #[test]
-fn fp8_and_mlx_stay_within_the_budget_as_target_and_as_draft() {
-    let [fp8, mlx] = random_quantised_models(12 * MIB);
-    for (target, draft) in [(&fp8, &mlx), (&mlx, &fp8)] {
+fn fp8_mlx_and_mxfp4_stay_within_the_budget_as_target_and_as_draft() {
+    let [fp8, mlx, fp4] = random_quantised_models(12 * MIB);
+    for (target, draft) in [(&fp8, &mlx), (&mlx, &fp8), (&fp4, &fp4)] {
         let args = [
             "--max-tokens=3",
             "--ignore-eos",

@@ -15,17 +15,27 @@ fn assert_names(folder: &tempfile::TempDir, words: &[&str]) {
 fn other_methods_and_modes_are_refused_by_name() {
     let fp8 = |key: &str, value: Value| ("llama-fp8", "quantization_config", key.to_owned(), value);
     let mlx = |key: &str, value: Value| ("llama-mlx", "quantization", key.to_owned(), value);
+    let compressed = |key: &str, value: Value| {
+        ("llama-compressed", "quantization_config", key.to_owned(), value)
+    };
+    let weights = |value: Value| compressed("config_groups", json!({"all": {"weights": value}}));
     for ((name, section, key, value), named) in [
         (fp8("quant_method", json!("awq")), "awq"),
-        (fp8("quant_method", json!("compressed-tensors")), "compressed-tensors"),
-        (fp8("weight_block_size", json!([32, 32])), "[32,32]"),
-        (fp8("weight_block_size", Value::Null), "128 by 128"),
+        (fp8("quant_method", json!("gptq")), "gptq"),
+        (fp8("weight_block_size", json!([128, 48])), "[128,48]"),
+        (fp8("weight_block_size", json!([16, 16])), "32 columns or more"),
         (fp8("fmt", json!("e5m2")), "e5m2"),
-        (fp8("activation_scheme", json!("static")), "static"),
-        (mlx("mode", json!("mxfp4")), "mxfp4"),
+        (compressed("format", json!("marlin-24")), "marlin-24"),
+        (compressed("transform_config", json!({"config_groups": {}})), "rotated"),
+        (compressed("sparsity_config", json!({"format": "sparse-24-bitmask"})), "sparse-24"),
+        (weights(json!({"type": "int", "num_bits": 8})), "num_bits"),
+        (weights(json!({"symmetric": false})), "symmetric"),
+        (weights(json!({"actorder": "group"})), "reordered"),
+        (weights(json!({"group_size": 48})), "power of two"),
+        (mlx("mode", json!("mxfp6")), "mxfp6"),
         (mlx("bits", json!(7)), "[2, 3, 4, 5, 6, 8]"),
         (mlx("group_size", json!(16)), "[32, 64, 128]"),
-        (mlx("lm_head", json!({"mode": "nvfp4"})), "nvfp4"),
+        (mlx("lm_head", json!({"mode": "nvfp4", "group_size": 32})), "[16]"),
     ] {
         let folder = copy_model(name);
         edit_json(&folder.path().join("config.json"), |config| config[section][&key] = value);
@@ -73,6 +83,51 @@ fn missing_or_misshapen_factors_are_named() {
         let folder = copy_model("llama-mlx");
         Safetensors::edit(folder.path(), |file| damage(file, &format!("{MODULE}.{part}")));
         assert_names(&folder, &[MODULE, named]);
+    }
+}
+
+#[test]
+fn blocks_must_be_those_of_the_config() {
+    for (sides, named) in [(json!([32, 32]), "blocks of 32 by 32"), (Value::Null, "powers of two")]
+    {
+        let folder = copy_model("llama-fp8");
+        edit_json(&folder.path().join("config.json"), |config| {
+            config["quantization_config"]["weight_block_size"] = sides;
+        });
+        assert_names(&folder, &["_proj.weight", named]);
+    }
+}
+
+#[test]
+fn damaged_fp4_is_named() {
+    type Damage = fn(&mut Safetensors, &str);
+    let lose: Damage = |file, name| file.rename(|own| own.replace(name, "other"));
+    let cases: [(&str, Damage, &str); 6] = [
+        ("up_proj.weight_scale_2", lose, "has no weight_scale_2"),
+        ("down_proj.weight_scales", lose, "weight_scales` is missing"),
+        (
+            "up_proj.weight_scale_2",
+            |file, name| file.header[name]["dtype"] = json!("I32"),
+            "one F32",
+        ),
+        (
+            "gate_proj.scale",
+            |file, name| file.header[name]["shape"] = json!([80, 4]),
+            "groups of 32",
+        ),
+        ("gate_proj.scale", |file, name| file.header[name]["shape"][1] = json!(3), "malformed"),
+        (
+            "down_proj.weight_blocks",
+            |file, name| file.header[name]["shape"][2] = json!(8),
+            "groups of 32",
+        ),
+    ];
+    for (part, damage, named) in cases {
+        let folder = copy_model("llama-microscaled");
+        Safetensors::edit(folder.path(), |file| {
+            damage(file, &format!("model.layers.0.mlp.{part}"))
+        });
+        assert_names(&folder, &[part.split('.').next().unwrap(), named]);
     }
 }
 

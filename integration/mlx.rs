@@ -77,11 +77,15 @@ fn every_fixture_matches_transformers_with_a_draft_in_the_smallest_budget() {
 #[test]
 #[cfg_attr(not(mlx), ignore = "needs MLX: run .ci/mlx")]
 fn streaming_with_a_draft_keeps_the_answer_and_the_budget() {
-    let [fp8, affine] = random_quantised_models(6 * MIB);
+    let [fp8, affine, fp4] = random_quantised_models(6 * MIB);
     let (dense, experts) = (random_model(10 * MIB), random_deepseek());
-    for (folder, draft) in
-        [(dense, "draft"), (fp8, "draft"), (affine, "draft"), (experts, "deepseek_v3")]
-    {
+    for (folder, draft) in [
+        (dense, "draft"),
+        (fp8, "draft"),
+        (affine, "draft"),
+        (fp4, "draft"),
+        (experts, "deepseek_v3"),
+    ] {
         let (target, draft) = (arg(folder.path()), model(draft));
         let request = [&SEEDED[..], &["--max-tokens=3", "the sky"]].concat();
         let resident = split(run_json(target, &[&request[..], &["--no-speculation"]].concat())).0;

@@ -127,6 +127,7 @@ fn across_threads_and_prefill_chunks() {
     let routed = ["qwen3_moe", "deepseek_v2.gguf", "deepseek_v3", "deepseek_q8.gguf"];
     let dense = ["llama", "llama3", "mistral.gguf", "quantised.gguf"];
     let scaled = ["llama-fp8", "llama-mlx", "deepseek-fp8", "deepseek-mlx"];
+    let scaled = scaled.into_iter().chain(crate::answers::LOW_BIT);
     for name in dense.into_iter().chain(routed).chain(scaled).chain(VARIED.iter().copied()) {
         let (whole, _) = run(&model(name), &[request, SEEDED, &["--threads=1"]]);
         for schedule in [["--threads=2", "--prefill-chunk=1"], ["--threads=5", "--prefill-chunk=7"]]

@@ -77,13 +77,14 @@ impl Safetensors {
     }
 }
 
-/// A random FP8 model and a 4-bit MLX one, each with about `bytes` of weights. Their codes and
-/// factors are the first bytes of a larger BF16 model's tensors.
-pub fn random_quantised_models(bytes: u64) -> [TempDir; 2] {
+/// Random models in FP8, in MLX's 4 bits and in MXFP4, each with about `bytes` of weights. Their
+/// codes and factors are the first bytes of a larger BF16 model's tensors.
+pub fn random_quantised_models(bytes: u64) -> [TempDir; 3] {
     let fp8 = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
-    let mlx = json!({"bits": 4, "group_size": 64});
-    [(fp8, 2), (mlx, 4)].map(|(settings, shrinks)| {
+    let (mlx, fp4) = (json!({"bits": 4, "group_size": 64}), json!({"quant_method": "mxfp4"}));
+    [(fp8, 2), (mlx, 4), (fp4, 4)].map(|(settings, shrinks)| {
         let (folder, is_mlx) = (random_model(bytes * shrinks), settings["bits"] == 4);
+        let is_fp4 = settings["quant_method"] == "mxfp4";
         edit_json(&folder.path().join("config.json"), |config| {
             config["quantization_config"] = settings
         });
@@ -102,6 +103,10 @@ pub fn random_quantised_models(bytes: u64) -> [TempDir; 2] {
                         factors("scales"),
                         factors("biases"),
                     ],
+                    false if is_fp4 => vec![
+                        ("weight", "U8", 1, [rows, cols / 2]),
+                        ("scale", "U8", 1, [rows, cols / 32]),
+                    ],
                     false => vec![
                         ("weight", "F8_E4M3", 1, [rows, cols]),
                         ("weight_scale_inv", "BF16", 2, [rows / 128, cols / 128]),
@@ -113,6 +118,10 @@ pub fn random_quantised_models(bytes: u64) -> [TempDir; 2] {
                     let entry = json!({"dtype": dtype, "shape": shape, "data_offsets": range});
                     file.header.insert(format!("{module}.{part}"), entry);
                     start = range[1];
+                    if part == "scale" {
+                        let scales = &mut file.data[range[0] as usize..range[1] as usize];
+                        scales.iter_mut().for_each(|scale| *scale = 118 + *scale % 3);
+                    }
                 }
             }
         });

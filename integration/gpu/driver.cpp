@@ -50,7 +50,7 @@ const Kernel KERNELS[] = {
     K(copy_words),  K(expand_runs), K(gather),    K(head_product), K(head_product_transposed),
     K(move_slots),  K(pad_floats), K(prepare),    K(product_32),  K(product_64),   K(product_128),
     K(rms_norm),    K(rope),       K(scatter_add), K(store),      K(gate),
-    K(delta_rule)};
+    K(delta_rule),  K(expand_decoded)};
 
 using Clock = std::chrono::steady_clock;
 

@@ -18,7 +18,7 @@ fn assert_refused_early(hub: &MockHub, weights: &str, cause: &str) {
 
 #[test]
 fn a_gguf_is_checked_as_if_it_were_here() {
-    const IQ2_XXS: [u8; 4] = 16u32.to_le_bytes();
+    const TQ1_0: [u8; 4] = 34u32.to_le_bytes();
     for (landmark, skip, bytes, cause) in [
         ("GGUF", 0, &[3][..], None),
         ("llama.block_count", 4, &[9], Some("owner/model/model.gguf: tensor `blk.")),
@@ -26,7 +26,7 @@ fn a_gguf_is_checked_as_if_it_were_here() {
         ("tokenizer.ggml.pre", 12, b"novel", Some("pre-tokenizer \"novel-bpe\"")),
         ("tokenizer.ggml.pr", 0, b"x", Some("tokenizer.ggml.pre is missing")),
         // Its rank and two sizes come before its type.
-        ("blk.0.ffn_up.weight", 20, &IQ2_XXS, Some("IQ2_XXS")),
+        ("blk.0.ffn_up.weight", 20, &TQ1_0, Some("TQ1_0")),
     ] {
         let hub = MockHub::start();
         let mut file =

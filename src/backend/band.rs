@@ -3,7 +3,7 @@
 use std::ops::{Deref, Range};
 
 use super::blocks;
-use queuellm_formats::{Tensor, WeightType};
+use queuellm_formats::{Factors, Tensor, WeightType};
 use queuellm_io::{Extents, Matrix};
 
 pub struct Band<'a, Buffer> {
@@ -19,6 +19,8 @@ pub struct Band<'a, Buffer> {
     pub biases: usize,
     /// Rows before the band's first that share its first row of scales.
     pub skipped: usize,
+    /// NVFP4's scale for the whole matrix. It is 1 for every other type.
+    pub multiplier: f32,
 }
 
 impl<'a, Buffer> Band<'a, Buffer> {
@@ -27,7 +29,8 @@ impl<'a, Buffer> Band<'a, Buffer> {
         let Tensor { ty, cols, factors, .. } = tensor.slice(rows.clone());
         let parts = Extents::of(tensor, rows.clone()).parts();
         let [_, scales, biases] = parts.map(|part| start + part.start);
-        Self { buffer, start, ty, rows, cols, scales, biases, skipped: factors.skipped }
+        let Factors { skipped, multiplier, .. } = factors;
+        Self { buffer, start, ty, rows, cols, scales, biases, skipped, multiplier }
     }
 
     /// One of [`Matrix::bands`].
@@ -55,6 +58,6 @@ impl<Buffer: Deref<Target = [u8]>> Band<'_, Buffer> {
     /// Decodes a row on the host. It counts from the band's first.
     pub fn dequantize_row(&self, row: usize, out: &mut [f32]) {
         let parts = self.parts(row..row + 1).map(|part| &self.buffer[part]);
-        blocks::dequantize_parts(self.ty, parts, out);
+        blocks::dequantize_parts(self.ty, parts, self.multiplier, out);
     }
 }

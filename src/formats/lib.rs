@@ -7,6 +7,7 @@ mod fingerprint;
 pub mod gguf;
 pub mod locate;
 pub mod metadata;
+mod multipliers;
 pub mod safetensors;
 mod sampling;
 mod shards;
@@ -23,7 +24,7 @@ pub use sampling::SamplingDefaults;
 pub use stored::MAX_TENSORS;
 pub use tensor::{Factors, RopePairing, Tensor};
 pub use tensors::Tensors;
-pub use weight_type::{FP8_BLOCK, Float, WeightType};
+pub use weight_type::{E8M0, Float, ScaleGrid, UE4M3, WeightType, decoder};
 
 use self::locate::{Location, locate};
 use queuellm_base::disk::Stamp;

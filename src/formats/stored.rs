@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 
 use super::file::{ModelFile, excerpt, problem, shown, truncated};
 use super::fingerprint::Fingerprint;
+use super::multipliers::Multipliers;
 use super::{Checkpoint, Factors, SamplingDefaults, WeightType};
 use queuellm_base::disk::Stamp;
 use queuellm_base::error::Result;
 
-/// In all of a model's files. DeepSeek-V3's safetensors hold 92,000.
-pub const MAX_TENSORS: usize = 1 << 18;
+/// In all of a model's files. Kimi K2's safetensors hold 280,000 in NVFP4.
+pub const MAX_TENSORS: usize = 1 << 19;
 
 #[derive(Debug)]
 pub struct StoredTensor {
@@ -55,6 +56,7 @@ pub struct Inventory {
     pub stamps: Vec<Stamp>,
     /// Each with the index of its file.
     pub tensors: BTreeMap<String, (usize, StoredTensor)>,
+    pub multipliers: Multipliers,
 }
 
 impl Inventory {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::WeightType;
 
 /// A vector has one row. Stacked matrices are one matrix of all their rows.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Tensor {
     /// Index into [`Checkpoint::files`](super::Checkpoint::files).
     pub file: usize,
@@ -17,16 +17,26 @@ pub struct Tensor {
 }
 
 /// Where scales and biases lie, if the type keeps them apart. They may be in other files.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Factors {
-    pub scales: Place,
-    pub biases: Place,
+    pub scales: FileOffset,
+    pub biases: FileOffset,
     /// Rows before the tensor's first that share its first row of scales.
     pub skipped: usize,
+    /// Multiplies every weight. Only NVFP4 has one other than 1, which
+    /// [`Tensors::finish_matrix`](super::Tensors::finish_matrix) sets.
+    pub multiplier: f32,
+}
+
+impl Default for Factors {
+    fn default() -> Self {
+        let nowhere = FileOffset::default();
+        Self { scales: nowhere, biases: nowhere, skipped: 0, multiplier: 1.0 }
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Place {
+pub struct FileOffset {
     pub file: usize,
     pub offset: u64,
 }
@@ -37,7 +47,7 @@ impl Tensor {
         assert!(rows.start <= rows.end && rows.end <= self.rows);
         let Self { ty, cols, factors, .. } = self;
         let (factor_row, skipped) = ty.factor_row(factors.skipped + rows.start);
-        let moved = |place: Place| Place {
+        let moved = |place: FileOffset| FileOffset {
             offset: place.offset + (factor_row * ty.factor_row_bytes(cols)) as u64,
             ..place
         };
@@ -48,16 +58,17 @@ impl Tensor {
                 scales: moved(factors.scales),
                 biases: moved(factors.biases),
                 skipped,
+                ..factors
             },
             ..self
         }
     }
 
     /// The codes, the scales and the biases, each with its size. One that the type lacks is empty.
-    pub fn parts(self) -> [(Place, usize); 3] {
+    pub fn parts(self) -> [(FileOffset, usize); 3] {
         let Self { file, offset, ty, rows, cols, factors } = self;
         let [codes, scales, biases] = ty.part_bytes(factors.skipped, rows, cols);
-        [(Place { file, offset }, codes), (factors.scales, scales), (factors.biases, biases)]
+        [(FileOffset { file, offset }, codes), (factors.scales, scales), (factors.biases, biases)]
     }
 
     /// The size of all its parts.

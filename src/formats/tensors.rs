@@ -56,6 +56,18 @@ impl Tensors {
         Ok(Tensor { file, offset: stored.bytes.start, ty, rows, cols, factors: stored.factors })
     }
 
+    /// Gives a tensor, or rows that were cut from one, the multiplier that the file has for them.
+    /// It waits until now because each matrix of a stack may have its own.
+    pub fn finish_matrix(&self, matrix: &mut Tensor) -> Result<()> {
+        matrix.factors.multiplier = self.inventory.multipliers.of(*matrix).ok_or_else(|| {
+            problem!(
+                &self.inventory.files[matrix.file],
+                "has an NVFP4 tensor with a scale for each head, which is not supported"
+            )
+        })?;
+        Ok(())
+    }
+
     /// Takes and reads a tensor that is really a setting, if it is there.
     pub fn take_positive(&mut self, name: &str, count: usize) -> Result<Option<Vec<f32>>> {
         let Some((file, tensor)) = self.inventory.tensors.remove(name) else { return Ok(None) };
@@ -111,7 +123,7 @@ fn check(path: &Path, tensor: &StoredTensor, shape: &[usize]) -> Result<WeightTy
         problem!(
             path,
             "tensor `{name}` has type {}, which is not supported; the supported types are F32, F16 \
-             and BF16; FP8 and MLX's affine, if config.json declares them; and in GGUF also {}",
+             and BF16; FP8, FP4, INT4 and MLX's, if config.json declares them; and in GGUF also {}",
             excerpt(ty),
             quantised_types()
         )

@@ -71,7 +71,8 @@ impl<B: Backend> Model<B> {
         for rows in order.chunk_by(|&a, &b| batch.tokens[a] == batch.tokens[b]) {
             table.read_row(&*self.bands, batch.tokens[rows[0]] as usize, |parts| {
                 for row in rows {
-                    blocks::dequantize_parts(table.ty, parts, &mut staging[row * width..][..width]);
+                    let out = &mut staging[row * width..][..width];
+                    blocks::dequantize_parts(table.ty, parts, table.tensor.factors.multiplier, out);
                 }
             })?;
         }

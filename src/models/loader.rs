@@ -75,6 +75,7 @@ impl<'a> Loader<'a> {
             self.in_layer(next, |loader| loader.discard(["", ""]));
             next += 1;
         }
+        self.parts.matrices.iter_mut().try_for_each(|it| self.tensors.finish_matrix(it))?;
         self.tensors.finish(self.config.layers).map(|()| self.parts)
     }
 

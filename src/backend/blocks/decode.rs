@@ -5,24 +5,32 @@ use std::hint::black_box;
 
 use half::f16;
 
-use super::IQ4_LEVELS;
-use queuellm_formats::{FP8_BLOCK, Float, WeightType};
+use super::{DECODED_COLS, IQ4_LEVELS, decoded};
+use queuellm_formats::{E8M0, Float, UE4M3, WeightType};
 
-/// Fills `out` with the values of one row of any type, given its codes, scales and biases.
-pub fn dequantize_parts(ty: WeightType, parts: [&[u8]; 3], out: &mut [f32]) {
-    dequantize_inline(ty, parts, out);
+/// Fills `out` with the values of one row of any type, given its codes, scales and biases, and its
+/// matrix's [multiplier](queuellm_formats::Factors::multiplier).
+pub fn dequantize_parts(ty: WeightType, parts: [&[u8]; 3], multiplier: f32, out: &mut [f32]) {
+    let Some(decoder) = ty.decoder() else { return dequantize_inline(ty, parts, out) };
+    for (index, out) in out.chunks_mut(DECODED_COLS).enumerate() {
+        let (codes, scales) = decoded(ty, parts, multiplier, index * DECODED_COLS, out.len());
+        for (col, (out, code)) in out.iter_mut().zip(codes).enumerate() {
+            *out = scales[col / 16] * f32::from(decoder.levels[usize::from(code)]);
+        }
+    }
 }
 
-/// The same, compiled into its caller, so that its loops get the caller's vector instructions.
+/// The same for a type that has no decoder. It is compiled into its caller, so that its loops get
+/// the caller's vector instructions.
 #[inline(always)]
 pub fn dequantize_inline(ty: WeightType, [codes, scales, biases]: [&[u8]; 3], out: &mut [f32]) {
     assert!(
         codes.len() == ty.row_bytes(out.len()) && scales.len() == ty.factor_row_bytes(out.len())
     );
     match ty {
-        WeightType::FP8(float) => {
-            let blocks = out.chunks_mut(FP8_BLOCK).zip(codes.chunks(FP8_BLOCK));
-            for ((out, codes), scale) in blocks.zip(factors(float, scales)) {
+        WeightType::FP8(grid) => {
+            let blocks = out.chunks_mut(grid.cols()).zip(codes.chunks(grid.cols()));
+            for ((out, codes), scale) in blocks.zip(factors(grid.float, scales)) {
                 out.iter_mut().zip(codes).for_each(|(out, &code)| *out = e4m3(code) * scale);
             }
         }
@@ -71,11 +79,19 @@ fn affine(bits: usize, codes: &[u8], scale: f32, bias: f32, out: &mut [f32]) {
 
 /// The scales or the biases of a row.
 pub fn factors(float: Float, bytes: &[u8]) -> impl Iterator<Item = f32> {
-    bytes.chunks_exact(float.bytes()).map(move |b| match float {
-        Float::F32 => f32::from_le_bytes([b[0], b[1], b[2], b[3]]),
-        Float::F16 => half(b),
-        Float::BF16 => brain(b),
-    })
+    bytes.chunks_exact(float.bytes()).map(move |bytes| factor(float, bytes, 0))
+}
+
+/// One of them.
+#[inline(always)]
+pub fn factor(float: Float, bytes: &[u8], index: usize) -> f32 {
+    match float {
+        Float::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]),
+        Float::F16 => half(&bytes[2 * index..]),
+        Float::BF16 => brain(&bytes[2 * index..]),
+        Float::E8M0 => E8M0[usize::from(bytes[index])],
+        Float::UE4M3 => UE4M3[usize::from(bytes[index])],
+    }
 }
 
 /// A sign, four bits of exponent with a bias of 7, and three of fraction. There is no infinity.
@@ -89,7 +105,7 @@ fn e4m3(code: u8) -> f32 {
 
 /// Fills `out` with the values of `bytes`, which holds exactly as many, in whole blocks.
 pub fn dequantize(ty: WeightType, bytes: &[u8], out: &mut [f32]) {
-    dequantize_parts(ty, [bytes, &[], &[]], out);
+    dequantize_parts(ty, [bytes, &[], &[]], 1.0, out);
 }
 
 #[inline(always)]
@@ -120,7 +136,7 @@ fn dequantize_blocks(ty: WeightType, bytes: &[u8], out: &mut [f32]) {
         Q6_K => each!(q6_k),
         IQ4_NL => each!(iq4_nl),
         IQ4_XS => each!(iq4_xs),
-        FP8(_) | Affine { .. } => panic!("{ty:?} needs its scales"),
+        _ => panic!("{ty:?} has scales apart, or a decoder"),
     }
 }
 

@@ -1,11 +1,13 @@
 //! Conversions between stored weights and f32, on the host and in plain Rust.
 
 mod decode;
+mod decoder;
 mod encode;
 #[cfg(test)]
 pub mod tests;
 
-pub use decode::{dequantize, dequantize_inline, dequantize_parts, factors};
+pub use decode::{dequantize, dequantize_inline, dequantize_parts, factor, factors};
+pub use decoder::{DECODED_COLS, decoded};
 pub use encode::quantize;
 
 /// What the 4-bit codes of IQ4_NL and IQ4_XS stand for.

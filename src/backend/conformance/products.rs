@@ -5,11 +5,17 @@ use std::ops::Range;
 use super::{Random, assert_same_bits, dot, download, upload};
 use crate::blocks::{dequantize, dequantize_parts};
 use crate::{Backend, Band};
-use queuellm_formats::{Factors, Float, Tensor, WeightType};
+use queuellm_formats::{Factors, Float, ScaleGrid, Tensor, WeightType};
 use queuellm_io::Extents;
 
 pub fn every_type() -> impl Iterator<Item = WeightType> {
     WeightType::ALL.into_iter().chain(WeightType::SCALED)
+}
+
+/// The types that the first version of each backend's kernels had, whose bits are recorded together.
+#[cfg(test)]
+pub fn first_types() -> impl Iterator<Item = WeightType> {
+    WeightType::ALL.into_iter().take(15).chain(WeightType::SCALED.into_iter().take(10))
 }
 
 pub struct Matrix {
@@ -32,6 +38,8 @@ fn random_factors(float: Float, bytes: usize, exact: bool, random: &mut Random) 
             Float::F32 => value.to_le_bytes().to_vec(),
             Float::F16 => half::f16::from_f32(value).to_le_bytes().to_vec(),
             Float::BF16 => half::bf16::from_f32(value).to_le_bytes().to_vec(),
+            Float::E8M0 => vec![(value.to_bits() >> 23) as u8],
+            Float::UE4M3 => vec![((value.abs().to_bits() >> 20) - ((127 - 7) << 3)) as u8],
         }
     };
     (0..bytes / float.bytes()).flat_map(one).collect()
@@ -52,10 +60,10 @@ fn random_blocks(ty: WeightType, random: &mut Random) -> Vec<Vec<u8>> {
 impl Matrix {
     /// Random blocks. The width is rounded up to whole ones.
     pub fn random(ty: WeightType, rows: usize, cols: usize, random: &mut Random) -> Self {
-        if let WeightType::FP8(float) | WeightType::Affine { factors: float, .. } = ty {
+        if let Some(ScaleGrid { float, .. }) = ty.scale_grid() {
             let (cols, is_fp8) =
-                (cols.next_multiple_of(ty.block().0), ty == WeightType::FP8(float));
-            let [codes, scales, biases] = ty.part_bytes(SKIPPED, rows, cols);
+                (cols.next_multiple_of(ty.block().0), matches!(ty, WeightType::FP8(_)));
+            let [codes, scales, biases] = ty.part_bytes(ty.factor_row(SKIPPED).1, rows, cols);
             let number = |code: u8| if is_fp8 && code & 0x7f == 0x7f { 0 } else { code };
             let codes = (0..codes).map(|_| number(random.below(256) as u8)).collect();
             let [scales, biases] =
@@ -88,6 +96,9 @@ impl Matrix {
         let Self { ty, rows, cols, .. } = *self;
         let mut factors = Factors { skipped: ty.factor_row(SKIPPED).1, ..Factors::default() };
         (factors.scales.offset, factors.biases.offset) = (3, 3);
+        if matches!(ty, WeightType::NVFP4 | WeightType::FP4(ScaleGrid::NV)) {
+            factors.multiplier = 0.37;
+        }
         Tensor { file: 0, offset: 3, ty, rows, cols, factors }
     }
 
@@ -123,7 +134,8 @@ impl Matrix {
     pub fn values(&self) -> Vec<f32> {
         let mut weights = vec![0.0; self.rows * self.cols];
         for (row, weights) in weights.chunks_mut(self.cols).enumerate() {
-            dequantize_parts(self.ty, self.parts_of(row..row + 1), weights);
+            let multiplier = self.tensor().factors.multiplier;
+            dequantize_parts(self.ty, self.parts_of(row..row + 1), multiplier, weights);
         }
         weights
     }
@@ -201,8 +213,20 @@ pub fn products_do_not_overflow_at_the_extremes(backend: &impl Backend) {
                 WeightType::Q2_K => &[80, 82],
                 WeightType::Q3_K => &[108],
                 WeightType::Q6_K => &[208],
+                WeightType::IQ1_M | WeightType::MXFP4 | WeightType::NVFP4 => &[],
                 _ => &[0],
             };
+            match ty {
+                // Its f16 is the top four bits of each of the last four words.
+                WeightType::IQ1_M => {
+                    (49..56).step_by(2).zip([0, 0, 0xc0, 0x30]).for_each(|(at, bits)| {
+                        block[at] = fill & 15 | bits;
+                    })
+                }
+                WeightType::MXFP4 => block[0] = 127,
+                WeightType::NVFP4 => block[..4].fill(0x38),
+                _ => {}
+            }
             factors.iter().for_each(|&at| block[at..at + 2].copy_from_slice(&[0, 0x3c]));
             if ty == WeightType::Q6_K {
                 block[192..208].fill(0x80);
@@ -222,14 +246,14 @@ pub fn products_do_not_overflow_at_the_extremes(backend: &impl Backend) {
 
 /// A weight is its code times its scale, or the nearest bf16 to that, subnormal codes included.
 pub fn every_fp8_code_takes_its_scale<B: Backend>(backend: &B) {
-    let (ty, cols) = (WeightType::FP8(Float::F32), 254);
+    let (ty, cols) = (WeightType::SCALED[0], 254);
     let codes: Vec<u8> = (0..=255).filter(|code| code & 0x7f != 0x7f).collect();
     let scales = random_factors(Float::F32, 16, false, &mut Random::new(5));
     let matrix = Matrix { ty, rows: 4, cols, parts: [codes.repeat(4), scales, Vec::new()] };
     let identity: Vec<_> = (0..cols * cols).map(|i| f32::from(i / cols == i % cols)).collect();
     let (transposed, mut weights) = (matrix.multiply(backend, &identity, 4), vec![0.0; cols]);
     for row in 0..4 {
-        dequantize_parts(ty, matrix.parts_of(row..row + 1), &mut weights);
+        dequantize_parts(ty, matrix.parts_of(row..row + 1), 1.0, &mut weights);
         let rounded: Vec<_> = weights.iter().map(|&w| half::bf16::from_f32(w).to_f32()).collect();
         let actual: Vec<_> = transposed[row..].iter().step_by(4).copied().collect();
         let is_near = |(&a, &w): (&f32, &f32)| {

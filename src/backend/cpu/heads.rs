@@ -6,10 +6,11 @@ use std::ops::Range;
 
 use super::pool::Pool;
 use super::simd::{Simd, with_count};
-use super::storage::Rows;
+use super::storage::{Rows, as_bytes};
+use crate::blocks::DECODED_COLS;
 use crate::{Band, HeadProduct, blocks};
 use queuellm_base::memory::Region;
-use queuellm_formats::{FP8_BLOCK, WeightType};
+use queuellm_formats::WeightType;
 
 /// Weights that are decoded together, and stay in the first-level cache.
 const TILE_VALUES: usize = 4096;
@@ -90,15 +91,15 @@ fn decode<S: Simd>(s: S, band: &Band<'_, Region>, rows: Range<usize>, tile: &mut
                 },
             );
         }
-        WeightType::FP8(float) if cols.is_multiple_of(S::LANES) => {
+        WeightType::FP8(grid) if cols.is_multiple_of(S::LANES) => {
             for (row, out) in rows.zip(tile.chunks_mut(cols)) {
                 let [codes, scales, _] = parts(row..row + 1);
-                let scales = blocks::factors(float, scales);
+                let scales = blocks::factors(grid.float, scales);
                 s.enter(
                     #[inline(always)]
                     || {
                         for ((out, codes), scale) in
-                            out.chunks_mut(FP8_BLOCK).zip(codes.chunks(FP8_BLOCK)).zip(scales)
+                            out.chunks_mut(grid.cols()).zip(codes.chunks(grid.cols())).zip(scales)
                         {
                             for (out, codes) in
                                 out.chunks_exact_mut(S::LANES).zip(codes.chunks_exact(S::LANES))
@@ -115,6 +116,15 @@ fn decode<S: Simd>(s: S, band: &Band<'_, Region>, rows: Range<usize>, tile: &mut
         WeightType::FP8(_) => {
             rows.zip(tile.chunks_mut(cols)).for_each(|(row, out)| band.dequantize_row(row, out));
         }
+        _ if ty.decoder().is_some() => {
+            for (row, out) in rows.zip(tile.chunks_mut(cols)) {
+                let parts = parts(row..row + 1);
+                s.enter(
+                    #[inline(always)]
+                    || follow_decoder(s, ty, parts, band.multiplier, out),
+                );
+            }
+        }
         // In every other type, rows side by side are stored as one long row would be.
         _ => {
             let parts = parts(rows);
@@ -122,6 +132,30 @@ fn decode<S: Simd>(s: S, band: &Band<'_, Region>, rows: Range<usize>, tile: &mut
                 #[inline(always)]
                 || blocks::dequantize_inline(ty, parts, tile),
             );
+        }
+    }
+}
+
+/// Fills `out` with one row of a type that has a decoder.
+#[inline(always)]
+fn follow_decoder<S: Simd>(
+    s: S,
+    ty: WeightType,
+    parts: [&[u8]; 3],
+    multiplier: f32,
+    out: &mut [f32],
+) {
+    let levels = ty.decoder().expect("a decoder").levels;
+    for (index, out) in out.chunks_mut(DECODED_COLS).enumerate() {
+        let first = index * DECODED_COLS;
+        let (codes, scales) = blocks::decoded(ty, parts, multiplier, first, out.len());
+        for (word, out) in out.chunks_mut(4 * S::LANES).enumerate() {
+            let col = word * 4 * S::LANES;
+            let bytes = [s.look_up(levels, s.load_words(&codes[col..]))];
+            for (i, out) in out.chunks_exact_mut(S::LANES).enumerate() {
+                let scale = s.splat(scales[(col + i * S::LANES) / 16]);
+                s.store(s.mul(s.load_i8(&as_bytes(&bytes)[i * S::LANES..]), scale), out);
+            }
         }
     }
 }

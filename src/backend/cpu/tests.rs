@@ -1,9 +1,9 @@
 use super::isa::Detected;
 use super::{Cpu, Isa};
 use crate::blocks::dequantize;
-use crate::blocks::tests::fixture;
+use crate::blocks::tests::{fixture, gguf_types};
 use crate::conformance::attention::{Cache, rounded, shapes, tokens, usual_shapes};
-use crate::conformance::products::Matrix;
+use crate::conformance::products::{Matrix, every_type};
 use crate::conformance::{Random, assert_same_bits, conformance_tests, heads, quick, rowwise};
 use crate::{AttentionShape, Backend, KvType};
 use queuellm_formats::{RopePairing, WeightType};
@@ -46,7 +46,7 @@ fn fixture_blocks(ty: WeightType) -> Vec<Vec<u8>> {
 /// The results of every operation that rounds.
 fn sample(cpu: &Cpu) -> Vec<f32> {
     let (random, mut out) = (&mut Random::new(9), Vec::new());
-    for ty in WeightType::ALL {
+    for ty in gguf_types(false) {
         let matrix = Matrix::of_blocks(ty, 35, 2100, &fixture_blocks(ty), random);
         out.extend(matrix.multiply(cpu, &random.floats(4 * matrix.cols), 35));
     }
@@ -94,7 +94,7 @@ fn quantised_products_have_the_same_bits_wherever_multiplies_and_adds_are_fused(
     };
     for cpu in backends(1).iter().filter(|cpu| !matches!(cpu.isa, Detected::Portable(_))) {
         let (random, mut hash) = (&mut Random::new(13), 0);
-        for ty in WeightType::ALL.into_iter().filter(|&ty| !is_float(ty)) {
+        for ty in gguf_types(false).filter(|&ty| !is_float(ty)) {
             let matrix = Matrix::of_blocks(ty, 19, 800, &fixture_blocks(ty), random);
             for rows in [1, 7] {
                 let out = matrix.multiply(cpu, &random.floats(rows * matrix.cols), 19);
@@ -102,6 +102,26 @@ fn quantised_products_have_the_same_bits_wherever_multiplies_and_adds_are_fused(
             }
         }
         assert_eq!(hash, 0x587e_2f45_b978_565e, "{:?} gives {hash:#x}", cpu.isa);
+    }
+}
+
+#[test]
+fn types_with_a_decoder_keep_their_bits_on_any_threads_and_instruction_set() {
+    for cpu in [1, 5].into_iter().flat_map(backends) {
+        let (random, mut hash) = (&mut Random::new(14), 0);
+        for ty in every_type().filter(|ty| ty.decoder().is_some()) {
+            let matrix = Matrix::random(ty, 35, 544, random);
+            for rows in [1, 7] {
+                let out = matrix.multiply(&cpu, &random.floats(rows * matrix.cols), 35);
+                hash = out.into_iter().map(f32::to_bits).fold(hash, mix);
+            }
+        }
+        let golden = if matches!(cpu.isa, Detected::Portable(_)) {
+            0x116b_81e6_dbe4_e147
+        } else {
+            0x1244_dbf5_b130_e6e6
+        };
+        assert_eq!(hash, golden, "raise KERNEL_VERSION: {:?} gives {hash:#x}", cpu.isa);
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::device::Device;
 use super::driver::{Address, Context, Function, Grid, Module};
 use queuellm_base::error::Result;
+use queuellm_formats::decoder::{INDEX_FIELDS, SCALE_FIELDS};
 
 /// PTX for each generation of instructions, newest first, with the compute capability that it needs.
 pub const PTX: [(u32, &str); 2] =
@@ -75,6 +76,7 @@ kernels!(
     copy_words(Words),
     expand_runs(Expansion),
     pad_floats(Expansion),
+    expand_decoded(Decoding),
     prepare(Preparation),
     product_32(Product),
     product_64(Product),
@@ -165,6 +167,9 @@ pub enum Format {
     IQ4_NL,
     IQ4_XS,
     Affine,
+    E8M0,
+    UE4M3,
+    Decoded,
 }
 
 #[repr(C)]
@@ -178,7 +183,8 @@ pub struct Weights {
     pub row_bytes: u32,
     pub factors: Format,
     pub row_factors: u32,
-    pub factor_shift: u32,
+    pub col_shift: u32,
+    pub row_shift: u32,
     pub bits: u32,
     pub skipped: u32,
 }
@@ -188,6 +194,34 @@ pub struct Expansion {
     pub weights: Weights,
     pub out: Address,
     pub out_cols: u32,
+}
+
+const _: () = assert!(INDEX_FIELDS == 3 && SCALE_FIELDS == 4, "as decoder.cuh has them");
+
+#[repr(C)]
+pub struct Decoding {
+    pub weights: Weights,
+    pub out: Address,
+    pub decoder: DecoderTables,
+}
+
+/// The rest of the kernel's `Decoding`. A field is its width, and the place of its starts.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct DecoderTables {
+    pub tables: Address,
+    pub block_values: u32,
+    pub block_bytes: u32,
+    pub index_cols: u32,
+    pub group_cols: u32,
+    pub codebook: u32,
+    pub group_scales: u32,
+    pub ue4m3: u32,
+    pub unit: f32,
+    pub index: [[u32; 2]; INDEX_FIELDS],
+    pub block_scale: [[u32; 2]; SCALE_FIELDS],
+    pub signs: [u32; 2],
+    pub group: [u32; 2],
 }
 
 #[repr(C)]

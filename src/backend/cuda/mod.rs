@@ -2,6 +2,7 @@
 
 mod attention;
 mod buffer;
+mod decoders;
 mod device;
 mod driver;
 mod kernels;
@@ -52,6 +53,7 @@ pub struct Cuda {
     staging: RefCell<Staging>,
     sums: RefCell<Scratch>,
     expanded: RefCell<Scratch>,
+    decoders: RefCell<decoders::Decoders>,
     device: Arc<Device>,
 }
 
@@ -89,6 +91,7 @@ impl Cuda {
             staging: Staging::new(&device)?.into(),
             sums: RefCell::default(),
             expanded: RefCell::default(),
+            decoders: RefCell::default(),
             device,
         })
     }

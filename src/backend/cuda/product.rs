@@ -7,12 +7,12 @@ use super::buffer::{Buffer, lay_out, padded, padded_sum};
 use super::device::{Device, Memory};
 use super::driver::{Address, Grid};
 use super::kernels::{
-    self, Expansion, Format, Preparation, Product, Slices, THREADS, WARP, Weights,
+    self, Decoding, Expansion, Format, Preparation, Product, Slices, THREADS, WARP, Weights,
 };
 use super::{Cuda, Rows};
 use crate::{Band, HeadPart, HeadProduct};
 use queuellm_base::error::Result;
-use queuellm_formats::{Float, WeightType};
+use queuellm_formats::{Float, ScaleGrid, WeightType};
 
 /// The sums of slices, before they are added. In tests it is so small that bands need several pieces.
 const SUMS_BYTES: usize = if cfg!(test) { 128 << 10 } else { 32 << 20 };
@@ -74,20 +74,24 @@ impl Arrived<'_> {
         let (whole, own) =
             (self.band.parts(0..self.band.rows.len()), self.band.parts(rows.clone()));
         let parts = [0, 1, 2].map(|i| self.parts[i] + (own[i].start - whole[i].start) as u64);
-        let (factors, group, bits) = match ty {
-            WeightType::FP8(factors) => (factors, RUN as u8, 8),
-            WeightType::Affine { bits, group, factors } => (factors, group, bits),
-            _ => (Float::F16, RUN as u8, 0),
-        };
+        let grid = ty.scale_grid().unwrap_or(ScaleGrid::new(Float::F16, 1, RUN));
+        let bits = if let WeightType::Affine { bits, .. } = ty { bits } else { 0 };
         Weights {
             parts,
             format: format_of(ty),
             rows: rows.len() as u32,
             cols: cols as u32,
             row_bytes: ty.row_bytes(cols) as u32,
-            factors: format_of(factors.weight_type()),
-            row_factors: (ty.factor_row_bytes(cols) / factors.bytes()) as u32,
-            factor_shift: (usize::from(group) / RUN).ilog2(),
+            factors: match grid.float {
+                Float::F32 => Format::F32,
+                Float::F16 => Format::F16,
+                Float::BF16 => Format::BF16,
+                Float::E8M0 => Format::E8M0,
+                Float::UE4M3 => Format::UE4M3,
+            },
+            row_factors: (ty.factor_row_bytes(cols) / grid.float.bytes()) as u32,
+            col_shift: grid.col_shift.into(),
+            row_shift: grid.row_shift.into(),
             bits: bits.into(),
             skipped: ty.factor_row(skipped + rows.start).1 as u32,
         }
@@ -95,7 +99,8 @@ impl Arrived<'_> {
 
     /// Whether threads can load whole runs of it.
     fn has_runs(&self) -> bool {
-        self.band.ty != WeightType::F32 && self.band.cols.is_multiple_of(RUN)
+        let Band { ty, cols, .. } = *self.band;
+        ty != WeightType::F32 && ty.decoder().is_none() && cols.is_multiple_of(RUN)
     }
 
     /// Its rows, in pieces of at most `most`.
@@ -133,6 +138,7 @@ fn format_of(ty: WeightType) -> Format {
         WeightType::Affine { bits: 4, .. } => Format::Affine4,
         WeightType::Affine { bits: 8, .. } => Format::Affine8,
         WeightType::Affine { .. } => Format::Affine,
+        _ => Format::Decoded,
     }
 }
 
@@ -186,12 +192,20 @@ impl Cuda {
     fn expand(&self, band: &Arrived<'_>, rows: Range<usize>) -> Result<Weights> {
         let (count, cols) = (rows.len(), band.band.cols.next_multiple_of(RUN));
         let out = self.expanded.borrow_mut().at_least(&self.device, 2 * count * cols)?;
-        let (kernel, grid) = match band.has_runs() {
-            true => (&self.kernels.expand_runs, Grid::each_item(count * cols / RUN)),
-            false => (&self.kernels.pad_floats, Grid::each_value(count, cols)),
-        };
-        let (weights, cols) = (band.weights(rows), cols as u32);
-        kernel.launch(&self.device, grid, Expansion { weights, out, out_cols: cols })?;
+        let (weights, ty) = (band.weights(rows), band.band.ty);
+        if let Some(decoder) = ty.decoder() {
+            let mut decoder = self.decoder_tables(ty, decoder)?;
+            decoder.unit *= band.band.multiplier;
+            let (kernel, grid) = (&self.kernels.expand_decoded, Grid::each_item(count * cols / 8));
+            kernel.launch(&self.device, grid, Decoding { weights, out, decoder })?;
+        } else {
+            let (kernel, grid) = match band.has_runs() {
+                true => (&self.kernels.expand_runs, Grid::each_item(count * cols / RUN)),
+                false => (&self.kernels.pad_floats, Grid::each_value(count, cols)),
+            };
+            kernel.launch(&self.device, grid, Expansion { weights, out, out_cols: cols as u32 })?;
+        }
+        let cols = cols as u32;
         Ok(Weights {
             parts: [out, 0, 0],
             format: Format::F16,

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::*;
 use crate::conformance::attention::{Cache, shapes, tokens};
-use crate::conformance::products::{Matrix, every_type};
+use crate::conformance::products::{Matrix, every_type, first_types};
 use crate::conformance::{self, Random, assert_same_bits, conformance_tests, rowwise};
 use queuellm_formats::{Factors, Tensor};
 
@@ -156,7 +156,7 @@ fn a_kernel_version_names_one_set_of_bits() {
     let (cuda, random, mut hash) = (open(), &mut Random::new(5), Sha256::new());
     let mut add =
         |values: Vec<f32>| values.iter().for_each(|value| hash.update(value.to_le_bytes()));
-    for ty in every_type() {
+    for ty in first_types() {
         let matrix = Matrix::random(ty, 3, 5000, random);
         add(matrix.multiply(&cuda, &random.floats(matrix.cols), 3));
     }
@@ -169,5 +169,19 @@ fn a_kernel_version_names_one_set_of_bits() {
     add(rowwise::rope(&cuda, &x, &y[..4 * 86], 86, RopePairing::Halves));
     let hash = u64::from_be_bytes(*hash.finalize().first_chunk().unwrap());
     let is_recorded = (KERNEL_VERSION, hash) == (1, 0x0c97_6c00_0cce_31dc);
+    assert!(is_recorded || gpu::is_real(), "raise KERNEL_VERSION and record {hash:#x}");
+}
+
+#[test]
+#[ignore = "needs g++ or a GPU"]
+fn a_kernel_version_names_the_bits_of_the_later_types_too() {
+    let (cuda, random, mut hash) = (open(), &mut Random::new(6), Sha256::new());
+    for ty in every_type().filter(|&ty| first_types().all(|first| first != ty)) {
+        let matrix = Matrix::random(ty, 3, 5000, random);
+        let values = matrix.multiply(&cuda, &random.floats(matrix.cols), 3);
+        values.iter().for_each(|value| hash.update(value.to_le_bytes()));
+    }
+    let hash = u64::from_be_bytes(*hash.finalize().first_chunk().unwrap());
+    let is_recorded = (KERNEL_VERSION, hash) == (1, 0xd3da_8924_ee1e_1ae8);
     assert!(is_recorded || gpu::is_real(), "raise KERNEL_VERSION and record {hash:#x}");
 }

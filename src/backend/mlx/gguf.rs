@@ -108,7 +108,7 @@ impl Blocks {
                 let codes = levels(&self.fields(8..136, 4, 16)?)?;
                 centred(codes, SIGN, self.signed_scales(&scales, 0)?)
             }
-            F32 | F16 | BF16 | FP8(_) | Affine { .. } => panic!("{ty:?} has no blocks"),
+            _ => panic!("{ty:?} has no blocks, or has a decoder"),
         }
     }
 

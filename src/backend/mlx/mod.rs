@@ -2,6 +2,7 @@
 
 mod attention;
 mod buffer;
+mod decoder;
 mod device;
 mod error;
 mod gguf;

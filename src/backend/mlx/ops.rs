@@ -4,7 +4,7 @@
 use std::ffi::c_int;
 use std::ops::Range;
 
-use mlx_rs::{Array, Dtype, Stream};
+use mlx_rs::{Array, ArrayElement, Dtype, Stream};
 use mlx_sys::{mlx_array, mlx_stream};
 
 use crate::mlx::error::Result;
@@ -116,6 +116,16 @@ pub trait Ops: AsRef<Array> {
         Ok(self.as_ref().take_axis(indices(rows), 0)?)
     }
 
+    /// Some of the columns, in this order.
+    fn pick_columns(&self, columns: &[usize]) -> Result<Array> {
+        Ok(self.as_ref().take_axis(indices(columns), 1)?)
+    }
+
+    /// The table's entry for each index.
+    fn looked_up<T: ArrayElement>(&self, table: &[T]) -> Result<Array> {
+        Ok(Array::from_slice(table, &dims(&[table.len()])).take(self.as_ref())?)
+    }
+
     /// A matrix with `values` in these distinct rows. It is never a view of `values`.
     fn put(&self, rows: &[usize], values: &Array) -> Result<Array> {
         let updates = values.expand_dims(1)?;
@@ -128,6 +138,15 @@ pub trait Ops: AsRef<Array> {
 
     fn xor(&self, bits: u32) -> Result<Array> {
         bitwise(mlx_sys::mlx_bitwise_xor, self.as_ref(), &numbers(&[bits], self.as_ref())?)
+    }
+
+    fn or(&self, other: &Array) -> Result<Array> {
+        bitwise(mlx_sys::mlx_bitwise_or, self.as_ref(), other)
+    }
+
+    /// Each place along the last axis shifted down by a count of its own.
+    fn each_shifted_down(&self, counts: &[u32]) -> Result<Array> {
+        bitwise(mlx_sys::mlx_right_shift, self.as_ref(), &numbers(counts, self.as_ref())?)
     }
 
     /// Each row of the last axis shifted down by each count in turn.

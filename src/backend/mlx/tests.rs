@@ -10,7 +10,7 @@ use super::weights::Weights;
 use super::*;
 use crate::conformance::attention::{Cache, shapes, tokens, usual_shapes};
 use crate::conformance::heads::Case;
-use crate::conformance::products::{Matrix, every_type};
+use crate::conformance::products::{Matrix, every_type, first_types};
 use crate::conformance::{self, Random, assert_same_bits, conformance_tests, rowwise};
 use queuellm_formats::{Checkpoint, Factors, Tensor};
 use queuellm_io::{Extents, IoChoice, WeightFiles};
@@ -250,7 +250,7 @@ fn an_installed_library_is_found_through_a_link() {
 fn a_kernel_version_names_one_set_of_bits() {
     let (random, mut values) = (&mut Random::new(5), Vec::new());
     let mlx = Mlx::open().unwrap();
-    for ty in every_type() {
+    for ty in first_types() {
         let matrix = Matrix::random(ty, 3, 700, random);
         values.extend(matrix.multiply(&mlx, &random.floats(matrix.cols), 3));
         let case = Case::random(ty, true, random);

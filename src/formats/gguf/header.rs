@@ -8,9 +8,10 @@ use crate::WeightType;
 use crate::file::{ModelFile, excerpt, problem, truncated, unreadable};
 use crate::metadata::{Metadata, Value};
 use crate::stored::{MAX_TENSORS, StoredTensor, byte_size, check_extents};
+use crate::weight_type::unsupported_gguf_type;
 use queuellm_base::error::{Error, Result};
 
-// Nearly all of a header is the tokenizer. These leave room for half a million tokens.
+// Nearly all of a header is the tokenizer. These allow for half a million tokens.
 pub const MAX_HEADER_BYTES: u64 = 64 << 20;
 const MAX_ARRAY_ITEMS: u64 = 1 << 21;
 const MAX_KEYS: u64 = 1 << 14;
@@ -171,7 +172,8 @@ impl<R: Read> Parser<'_, R> {
         }
         let mut shape = self.repeat(rank, |parser| parser.unsigned(8))?;
         shape.reverse();
-        let ty = weight_type(self.unsigned(4)?);
+        let id = self.unsigned(4)?;
+        let ty = WeightType::from_gguf(id).ok_or_else(|| unsupported_gguf_type(id));
         let start = self.unsigned(8)?;
         let size = ty.as_ref().map_or(Some(0), |&ty| byte_size(ty, &shape));
         match size.and_then(|size| start.checked_add(size)) {
@@ -248,45 +250,4 @@ impl<R: Read> Parser<'_, R> {
     fn bad_tensor(&self, name: &str, fault: &str) -> Error {
         self.malformed(&format!("tensor `{}` has {fault}", excerpt(name)))
     }
-}
-
-/// The type with this id, or the name of one that we cannot read.
-fn weight_type(id: u64) -> Result<WeightType, String> {
-    let name = match id {
-        0 => return Ok(WeightType::F32),
-        1 => return Ok(WeightType::F16),
-        2 => return Ok(WeightType::Q4_0),
-        3 => return Ok(WeightType::Q4_1),
-        6 => return Ok(WeightType::Q5_0),
-        7 => return Ok(WeightType::Q5_1),
-        8 => return Ok(WeightType::Q8_0),
-        10 => return Ok(WeightType::Q2_K),
-        11 => return Ok(WeightType::Q3_K),
-        12 => return Ok(WeightType::Q4_K),
-        13 => return Ok(WeightType::Q5_K),
-        14 => return Ok(WeightType::Q6_K),
-        20 => return Ok(WeightType::IQ4_NL),
-        23 => return Ok(WeightType::IQ4_XS),
-        30 => return Ok(WeightType::BF16),
-        9 => "Q8_1",
-        15 => "Q8_K",
-        16 => "IQ2_XXS",
-        17 => "IQ2_XS",
-        18 => "IQ3_XXS",
-        19 => "IQ1_S",
-        21 => "IQ3_S",
-        22 => "IQ2_S",
-        24 => "I8",
-        25 => "I16",
-        26 => "I32",
-        27 => "I64",
-        28 => "F64",
-        29 => "IQ1_M",
-        34 => "TQ1_0",
-        35 => "TQ2_0",
-        39 => "MXFP4",
-        40 => "NVFP4",
-        _ => return Err(format!("number {id}")),
-    };
-    Err(name.to_owned())
 }

@@ -12,8 +12,8 @@ use super::file::{ModelFile, problem};
 use super::fingerprint::Fingerprint;
 use super::metadata::Metadata;
 use super::shards::ShardName;
-use super::stored::Inventory;
-use super::{Checkpoint, Contents, SettingsCheck, Tensors, TextSource};
+use super::stored::{Inventory, StoredTensor};
+use super::{Checkpoint, Contents, SettingsCheck, Tensors, TextSource, WeightType};
 use queuellm_base::error::Result;
 
 pub const MAGIC: &[u8; 4] = b"GGUF";
@@ -44,9 +44,25 @@ pub fn open(path: &Path, check: SettingsCheck) -> Result<(Checkpoint, Contents)>
         shard.add_to(&mut inventory, &mut fingerprint)?;
     }
 
+    join_multipliers(&mut inventory)?;
+
     let checkpoint = inventory.checkpoint(settings::read_sampling(&path, &metadata)?, fingerprint);
     let (tensors, text) = (Tensors::new(&path, inventory), TextSource::Gguf(metadata));
     Ok((checkpoint, Contents { settings, tensors, text }))
+}
+
+/// An NVFP4 matrix may have a `.scale` beside it, and an `.input_scale` for GPUs that round
+/// activations to 4 bits, which we do not.
+fn join_multipliers(inventory: &mut Inventory) -> Result<()> {
+    let is_nvfp4 = |tensor: &StoredTensor| tensor.ty == Ok(WeightType::NVFP4);
+    let matrices = inventory.tensors.extract_if(.., |_, (_, tensor)| is_nvfp4(tensor));
+    for (name, (file, tensor)) in matrices.collect::<Vec<_>>() {
+        let module = name.strip_suffix(".weight").unwrap_or(&name);
+        inventory.take_multipliers(&format!("{module}.scale"), |scale| scale, file, &tensor)?;
+        inventory.tensors.remove(&format!("{module}.input_scale"));
+        inventory.insert(name, file, tensor)?;
+    }
+    inventory.multipliers.read(&inventory.files)
 }
 
 /// The few bytes of values that opening a file reads, if its header ends within `present` bytes.

@@ -82,8 +82,13 @@ pub fn open(
         index.check(folder, &inventory)?;
     }
 
+    // Old checkpoints store `inv_freq`, which transformers too recomputes from the config.
+    inventory.tensors.retain(|name, _| {
+        !name.ends_with("rotary_emb.inv_freq")
+            && !name.split('.').take(3).any(|part| UNUSED_MODULES.contains(&part))
+    });
     quantised::join(&settings.fields(), &mut inventory)?;
-    keep_language_model(&mut inventory)?;
+    rename_language_model(&mut inventory)?;
 
     for name in [CONFIG, GENERATION_CONFIG].into_iter().chain(TOKENIZER_FILES) {
         fingerprint.add_text(folder, name)?;
@@ -147,13 +152,8 @@ impl Index {
 }
 
 /// Renames the language model's tensors to those of a plain causal model, whatever wraps it.
-fn keep_language_model(inventory: &mut Inventory) -> Result<()> {
-    let mut tensors = std::mem::take(&mut inventory.tensors);
-    // Old checkpoints store `inv_freq`, which transformers too recomputes from the config.
-    tensors.retain(|name, _| {
-        !name.ends_with("rotary_emb.inv_freq")
-            && !name.split('.').take(3).any(|part| UNUSED_MODULES.contains(&part))
-    });
+fn rename_language_model(inventory: &mut Inventory) -> Result<()> {
+    let tensors = std::mem::take(&mut inventory.tensors);
     let prefix = ["embed_tokens.weight", "layers.0.input_layernorm.weight"]
         .iter()
         .find_map(|landmark| tensors.keys().find_map(|name| name.strip_suffix(landmark)))

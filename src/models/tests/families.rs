@@ -163,7 +163,7 @@ fn a_refused_setting_is_named() {
         ["deepseek_v3", {"topk_group": 5}, "5 are used"],
         ["deepseek_v3", {"num_experts_per_tok": 7}, "7 experts out of 6"],
         ["deepseek_v3", {"kv_lora_rank": 1024}, "at most 1024"],
-        ["deepseek_v3", {"n_routed_experts": 4096, "num_hidden_layers": 4096}, "the limit is 87381"],
+        ["deepseek_v3", {"n_routed_experts": 4096, "num_hidden_layers": 4096}, "the limit is 174762"],
     ]);
     for case in cases.as_array().unwrap() {
         let [name, cause] = [0, 2].map(|at| case[at].as_str().unwrap());

@@ -213,6 +213,18 @@ fn mlx_with_every_width_and_a_quantised_embedding() {
 }
 
 #[test]
+fn codebooks_and_four_bit_floats_in_a_gguf() {
+    check("codebooks.gguf", QUANTIZED);
+}
+
+#[test]
+fn every_spelling_of_fp4_int4_and_microscaled_fp8() {
+    for name in ["llama-microscaled", "llama-compressed", "llama-mlx-floats", "gpt_oss-mxfp4"] {
+        check(name, QUANTIZED);
+    }
+}
+
+#[test]
 fn qwen2_with_biases_and_yarn() {
     check_forms("qwen2", &["qwen2.gguf"], FLOAT);
 }

@@ -7,10 +7,15 @@ use std::ops::Range;
 
 use super::format::{Floats, Format};
 use super::{BLOCKS_EACH, Product, Split};
+use crate::blocks::factor;
 use crate::cpu::pool::Pool;
 use crate::cpu::simd::{LINE, Simd, prefetch, with_count};
-use queuellm_formats::FP8_BLOCK;
+use queuellm_formats::{ScaleGrid, WeightType};
 
+/// The side of the squares that usually share a scale of FP8.
+pub const FP8_BLOCK: usize = 128;
+/// The fewest columns that may share one.
+const FP8_GROUP: usize = 32;
 /// Rows of activations in a tile.
 const TILE_ROWS: usize = 6;
 /// Rows of weights in a block, whose span stays in the second-level cache.
@@ -26,6 +31,11 @@ const DECODED_STRIDE: usize = 4096 + LINE;
 type Decoded = [[u8; DECODED_STRIDE]; BLOCK_WEIGHTS];
 /// A block's outputs for one row of activations, as its spans add up.
 type Totals = [f32; BLOCK_WEIGHTS];
+
+/// Whether FP8 can be decoded in registers, where a tile's rows have one scale for several steps.
+pub fn tiles_share_scales(ty: WeightType) -> bool {
+    ty.scale_grid().is_some_and(|grid| grid.rows() == FP8_BLOCK && grid.cols() == FP8_BLOCK)
+}
 
 pub(super) fn run<F: Format>(format: F, pool: &Pool, product: &Product) {
     let (cols, row_bytes) = (product.x.cols, product.row_bytes);
@@ -48,18 +58,25 @@ pub(super) fn run<F: Format>(format: F, pool: &Pool, product: &Product) {
             ahead,
         };
         let tiles = Split::new(0..rows.len(), TILE_ROWS);
-        if tiles.parts == 1 {
+        let is_stored = F::SCALED && (tiles.parts > FEW_TILES || !tiles_share_scales(product.ty));
+        let is_one_sweep = tiles.parts == 1 && !is_stored;
+        if is_one_sweep {
             // No weight is used twice, so they are best read in the order that memory has them.
             let ahead = Ahead { bytes: 4 * row_bytes, pace: LINE };
             sweep(&stored, &tiles.part(0), 0..cols, ahead).add_to(format, totals);
         }
-        for start in (0..cols).step_by(F::SPAN).filter(|_| tiles.parts > 1) {
+        for start in (0..cols).step_by(F::SPAN).filter(|_| !is_one_sweep) {
             let end = cols.min(start + F::SPAN);
             let (behind, span) = (start * F::WEIGHT_BYTES, (end - start) * F::WEIGHT_BYTES);
             let next = if end < cols { span } else { weights.len() * row_bytes - behind };
             let each_tile = (0..tiles.parts).map(|tile| (tile, tiles.part(tile)));
-            if const { F::SCALED } && tiles.parts > FEW_TILES {
-                let plain = decode(format, product, &stored, start..end, next, decoded);
+            if const { F::SCALED } && is_stored {
+                let grid = product.ty.scale_grid().expect("FP8 has scales");
+                let decode = match grid.cols() {
+                    FP8_BLOCK.. => decode::<F, FP8_BLOCK>,
+                    _ => decode::<F, FP8_GROUP>,
+                };
+                let plain = decode(format, product, grid, &stored, start..end, next, decoded);
                 for (_, tile) in each_tile {
                     let ahead = Ahead { bytes: 0, pace: 0 };
                     let sweep = Sweep {
@@ -98,9 +115,11 @@ struct Weights<'a> {
 }
 
 /// Stores a span of scaled weights as [`Format::Plain`], and prefetches `ahead` bytes further on.
-fn decode<'a, F: Format>(
+/// Every `RUN` columns share a scale.
+fn decode<'a, F: Format, const RUN: usize>(
     format: F,
     product: &Product,
+    grid: ScaleGrid,
     stored: &Weights,
     cols: Range<usize>,
     ahead: usize,
@@ -112,21 +131,25 @@ fn decode<'a, F: Format>(
         #[inline(always)]
         || {
             for ((row, codes), out) in rows {
-                let scales = &product.block_scales(row)[cols.start / FP8_BLOCK..];
-                let outs = out.chunks_exact_mut(FP8_BLOCK * F::Plain::WEIGHT_BYTES);
-                for ((codes, out), &scale) in codes.chunks(FP8_BLOCK).zip(outs).zip(scales) {
-                    prefetch(codes.as_ptr().wrapping_add(ahead));
-                    prefetch(codes.as_ptr().wrapping_add(ahead + LINE));
+                let scale_row = (product.skipped + row) >> grid.row_shift;
+                let scales = &product.factors[0][scale_row * product.factor_row_bytes..];
+                let outs = out.chunks_exact_mut(RUN * F::Plain::WEIGHT_BYTES);
+                for (run, (codes, out)) in codes.chunks(RUN).zip(outs).enumerate() {
+                    for line in 0..RUN.div_ceil(LINE) {
+                        prefetch(codes.as_ptr().wrapping_add(ahead + line * LINE));
+                    }
                     let mut padded;
                     let mut whole = codes;
-                    if codes.len() < FP8_BLOCK {
-                        padded = [0; FP8_BLOCK];
+                    if codes.len() < RUN {
+                        padded = [0; RUN];
                         padded[..codes.len()].copy_from_slice(codes);
                         whole = &padded;
                     }
+                    let scale =
+                        factor(grid.float, scales, (cols.start + run * RUN) >> grid.col_shift);
                     let (scale, out) = (format.scale(scale), out.as_mut_ptr().cast::<Floats<F>>());
-                    for step in 0..FP8_BLOCK / F::STEP {
-                        // SAFETY: both hold a whole block, and a step of it decodes to a vector.
+                    for step in 0..RUN / F::STEP {
+                        // SAFETY: both hold a whole run, and a step of it decodes to a vector.
                         unsafe {
                             let weights = format.read(whole.as_ptr().add(step * F::STEP), scale);
                             out.add(step).write_unaligned(weights);

@@ -1,6 +1,9 @@
 //! Activations times the transpose of a band of weights, read where and as the file has them.
 
 mod affine;
+mod codebook;
+mod decoder;
+mod factors;
 mod float;
 mod format;
 mod operand;
@@ -17,11 +20,11 @@ use super::isa::{Detected, with_simd};
 use super::pool::Pool;
 use super::storage::{Rows, Storage};
 use crate::Band;
-use crate::blocks::dequantize;
+use crate::blocks;
 use format::{Bf16, F16, F32, Fp8};
 use operand::Form;
 use queuellm_base::memory::Region;
-use queuellm_formats::{FP8_BLOCK, WeightType};
+use queuellm_formats::WeightType;
 
 /// Blocks for each thread that let all of them finish at about the same time.
 const BLOCKS_EACH: usize = 4;
@@ -35,11 +38,14 @@ struct Product<'a> {
     weights: &'a [u8],
     row_bytes: usize,
     weight_rows: usize,
-    /// MLX's scales and biases, each with whatever follows it in the buffer.
+    /// The scales and biases that lie apart, each with whatever follows it in the buffer.
     factors: [&'a [u8]; 2],
-    /// FP8's scales, and how many rows before the first share the first row of them.
+    factor_row_bytes: usize,
+    /// FP8's scales, if [whole tiles share them](float::tiles_share_scales).
     block_scales: Vec<f32>,
+    /// How many rows before the first share the first row of scales.
     skipped: usize,
+    multiplier: f32,
     out: &'a Rows,
     /// The column of `out` that the first row of weights gives.
     first_col: usize,
@@ -71,11 +77,12 @@ impl<'a> Product<'a> {
     fn new(x: &'a Operand, band: &Band<'a, Region>, rows: Range<usize>, out: &'a Rows) -> Self {
         let Band { buffer, ty, cols, .. } = *band;
         let [codes, scales, biases] = band.parts(rows.clone());
-        let mut block_scales = Vec::new();
-        if let WeightType::FP8(float) = ty {
-            block_scales.resize(scales.len() / float.bytes(), 0.0);
-            dequantize(float.weight_type(), &buffer[scales.clone()], &mut block_scales);
-        }
+        let block_scales = match ty {
+            WeightType::FP8(grid) if float::tiles_share_scales(ty) => {
+                blocks::factors(grid.float, &buffer[scales.clone()]).collect()
+            }
+            _ => Vec::new(),
+        };
         Self {
             x,
             ty,
@@ -83,7 +90,9 @@ impl<'a> Product<'a> {
             row_bytes: ty.row_bytes(cols),
             weight_rows: rows.len(),
             factors: [&buffer[scales.start..], &buffer[biases.start..]],
+            factor_row_bytes: ty.factor_row_bytes(cols),
             block_scales,
+            multiplier: band.multiplier,
             skipped: ty.factor_row(band.skipped + rows.start).1,
             out,
             first_col: band.rows.start + rows.start,
@@ -108,11 +117,11 @@ impl<'a> Product<'a> {
         }
     }
 
-    /// The scales along a row of FP8 weights.
+    /// The scales along a row of FP8 weights, if whole tiles share them.
     #[inline(always)]
     fn block_scales(&self, row: usize) -> &[f32] {
-        let across = self.x.cols.div_ceil(FP8_BLOCK);
-        &self.block_scales[(self.skipped + row) / FP8_BLOCK * across..][..across]
+        let across = self.x.cols.div_ceil(float::FP8_BLOCK);
+        &self.block_scales[(self.skipped + row) / float::FP8_BLOCK * across..][..across]
     }
 
     /// Calls `work` on disjoint blocks that cover the output, each of at most `most_rows` rows of

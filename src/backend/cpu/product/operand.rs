@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::scheme::{PANEL, Scheme};
+use super::scheme::{Order, PANEL, Scheme};
 use crate::cpu::isa::{Detected, with_simd};
 use crate::cpu::pool::Pool;
 use crate::cpu::simd::{LINE, Simd};
@@ -112,7 +112,8 @@ impl Operand {
                     // SAFETY: this is a strip of the caller's row.
                     let strip = unsafe { &mut self.storage.part::<Strip>(at..at + 1)[0] };
                     match (scheme.block, scheme.group) {
-                        (32, _) => strip.fill::<S, 32, 32>(s, scheme, values),
+                        (32, 32) => strip.fill::<S, 32, 32>(s, scheme, values),
+                        (32, _) => strip.fill::<S, 32, 16>(s, scheme, values),
                         (_, 32) => strip.fill::<S, PANEL, 32>(s, scheme, values),
                         _ => strip.fill::<S, PANEL, 16>(s, scheme, values),
                     }
@@ -178,16 +179,29 @@ impl Strip {
                 codes[i] = (values[i] * inverse + ROUNDER).to_bits() as i8;
             }
         }
-        if BLOCK < PANEL && scheme.interleaved {
-            for eight in self.codes.as_chunks_mut().0 {
-                let [a, b, c, d, e, f, g, h] = *eight;
-                *eight = [a, c, e, g, b, d, f, h];
+        match scheme.order {
+            Order::Natural => {}
+            Order::EvenOdd => {
+                for eight in self.codes.as_chunks_mut().0 {
+                    let [a, b, c, d, e, f, g, h] = *eight;
+                    *eight = [a, c, e, g, b, d, f, h];
+                }
+            }
+            Order::Strided | Order::StridedCrossed => {
+                let [_, second, third, _] = scheme.order.eights();
+                for group in self.codes.as_chunks_mut::<32>().0 {
+                    let eights: &[[i8; 8]] = group.as_chunks().0;
+                    let [a, b, c, d] = [eights[0], eights[second], eights[third], eights[3]];
+                    for (i, four) in group.as_chunks_mut().0.iter_mut().enumerate() {
+                        *four = [a[i], b[i], c[i], d[i]];
+                    }
+                }
             }
         }
         let groups = &self.codes.as_chunks::<GROUP>().0[..values.len() / GROUP];
         for (group, codes) in groups.iter().enumerate() {
             let pairs = s.sum_pairs(codes);
-            self.starts[group] = s.dot_start(pairs, zero);
+            self.starts[group] = s.dot_start(pairs, zero, scheme.codes);
             if scheme.offsets {
                 let sum = pairs[0] + pairs[1];
                 self.sums[group] =

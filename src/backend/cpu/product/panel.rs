@@ -5,7 +5,7 @@ use super::scheme::{Factors, PANEL, Scheme, TYPES};
 use super::unpack::{Ahead, Sink, Source, unpack};
 use crate::cpu::simd::{LINE, Simd, prefetch, with_count};
 use crate::cpu::storage::Plain;
-use queuellm_formats::WeightType;
+use queuellm_formats::{Float, ScaleGrid, WeightType};
 
 /// Vectors of weights in a tile.
 pub const WIDE: usize = 2;
@@ -15,9 +15,16 @@ type Totals<S> = [<S as Simd>::Floats; WIDE];
 /// The routines of one weight type. In their code, `TYPE` is its index in [`TYPES`].
 #[allow(clippy::type_complexity, reason = "they are the signatures of the functions below")]
 pub struct Kernels<S: Simd> {
+    /// None for a type that is unpacked by following its decoder.
+    pub unpackers: Option<Unpackers<S>>,
+    pub tile: fn(S, &[Panel<S>; WIDE], usize, &[Strip], &mut [Totals<S>], &mut Ahead),
+}
+
+#[derive(Clone, Copy)]
+#[allow(clippy::type_complexity, reason = "they are the signatures of the functions below")]
+pub struct Unpackers<S: Simd> {
     pub few: fn(S, Source<S>, &[Strip], &mut [[S::Floats; 1]], &mut Ahead),
     pub store: fn(S, Source<S>, &mut Panel<S>, &mut Ahead),
-    pub tile: fn(S, &[Panel<S>; WIDE], usize, &[Strip], &mut [Totals<S>], &mut Ahead),
 }
 
 impl<S: Simd> Kernels<S> {
@@ -37,11 +44,21 @@ impl<S: Simd> Kernels<S> {
             ($($ty:pat => ($unpack:pat, $like:pat),)*) => {
                 match ty {
                     $($ty => Self {
-                        few: few::<S, { index!($unpack) }>,
-                        store: store::<S, { index!($unpack) }>,
+                        unpackers: Some(Unpackers {
+                            few: few::<S, { index!($unpack) }>,
+                            store: store::<S, { index!($unpack) }>,
+                        }),
                         tile: tile::<S, { index!($like) }>,
                     },)*
-                    F32 | F16 | BF16 | FP8(_) => unreachable!(),
+                    _ => Self {
+                        unpackers: None,
+                        tile: match Scheme::of(ty) {
+                            Scheme { block: PANEL, group: 32, .. } => tile::<S, { index!(IQ2_XXS) }>,
+                            Scheme { block: PANEL, .. } => tile::<S, { index!(IQ2_XS) }>,
+                            Scheme { group: 16, .. } => tile::<S, { index!(NVFP4) }>,
+                            _ => tile::<S, { index!(FP4(ScaleGrid { float: Float::F32, .. })) }>,
+                        },
+                    },
                 }
             };
         }
@@ -58,7 +75,11 @@ impl<S: Simd> Kernels<S> {
             Q4_K => (Q4_K, Q4_K),
             Q5_K => (Q5_K, Q4_K),
             IQ4_XS => (IQ4_XS, IQ4_XS),
-            Affine { bits: 4, .. } => (Affine { bits: 4, .. }, Q4_1),
+            IQ2_XXS => (IQ2_XXS, IQ2_XXS),
+            IQ3_XXS => (IQ3_XXS, IQ2_XXS),
+            MXFP4 => (MXFP4, Q4_0),
+            FP4(ScaleGrid::MX) => (FP4(ScaleGrid::MX), Q4_0),
+            Affine { bits: 4, .. } | INT4(_) => (Affine { bits: 4, .. }, Q4_1),
             Affine { .. } => (Affine { bits: 8, .. }, Affine { bits: 8, .. }),
         }
     }
@@ -91,7 +112,7 @@ impl<S: Simd, const TYPE: usize, const ROWS: usize> Sink<S> for Few<'_, S, TYPE,
         for step in 0..scheme.group / 4 {
             for row in 0..ROWS {
                 let x = s.splat_word(self.strips[row].word(group * (scheme.group / 4) + step));
-                runs[row] = s.dot(runs[row], codes[step], x, scheme.zero.is_none());
+                runs[row] = s.dot(runs[row], codes[step], x, scheme.codes);
             }
         }
         for row in 0..ROWS {
@@ -139,6 +160,15 @@ pub struct Panel<S: Simd> {
 
 // SAFETY: nothing but vectors, which are all of one size.
 unsafe impl<S: Simd> Plain for Panel<S> {}
+
+impl<S: Simd> Panel<S> {
+    /// Sets the factors of a group of so many words, and returns those words.
+    #[inline(always)]
+    pub fn group(&mut self, group: usize, words: usize, factors: Factors<S>) -> &mut [S::Words] {
+        self.factors[group] = factors;
+        &mut self.codes[group * words..][..words]
+    }
+}
 
 impl<S: Simd> Sink<S> for Panel<S> {
     #[inline(always)]
@@ -220,7 +250,7 @@ fn add_group<S: Simd, const ROWS: usize>(
         for row in 0..ROWS {
             let x = s.splat_word(strips[row].word(word));
             for i in 0..WIDE {
-                runs[row][i] = s.dot(runs[row][i], panels[i].codes[word], x, scheme.zero.is_none());
+                runs[row][i] = s.dot(runs[row][i], panels[i].codes[word], x, scheme.codes);
             }
         }
     }

@@ -6,11 +6,11 @@
 
 use std::ops::Range;
 
-use super::affine::{self, Table};
-use super::panel::{Kernels, Panel, WIDE, few_rows, tile_rows};
+use super::factors::Table;
+use super::panel::{Kernels, Panel, Unpackers, WIDE, few_rows, tile_rows};
 use super::scheme::{PANEL, Scheme};
 use super::unpack::{Ahead, Source};
-use super::{Product, Split};
+use super::{Product, Split, affine, decoder};
 use crate::cpu::pool::Pool;
 use crate::cpu::simd::{MAX_LANES, Simd};
 use crate::cpu::storage::Storage;
@@ -34,17 +34,22 @@ struct Blocks<'a, S: Simd> {
 pub(super) fn run<S: Simd>(s: S, pool: &Pool, product: &Product) {
     let Product { ty, x, .. } = *product;
     let scheme = Scheme::of(ty);
+    let kernels = Kernels::of(ty);
+    let unpackers = kernels.unpackers;
     let blocks = Blocks {
         s,
         product,
-        kernels: Kernels::of(ty),
+        kernels,
         panel_bytes: ty.row_bytes(PANEL),
-        unpack_steps: Ahead::steps_in(ty, x.cols),
+        unpack_steps: match unpackers {
+            Some(_) => Ahead::steps_in(ty, x.cols),
+            None => decoder::steps_in(ty, x.cols),
+        },
         tile_steps: x.cols / scheme.group,
     };
-    if x.rows <= few_rows::<S>() {
+    if let Some(unpackers) = unpackers.filter(|_| x.rows <= few_rows::<S>()) {
         product.each_block(pool, x.rows, S::LANES, |rows, weights, scratch| {
-            blocks.few(rows, weights, scratch);
+            blocks.few(unpackers, rows, weights, scratch);
         });
     } else {
         product.each_block(pool, BLOCK_ROWS, WIDE * S::LANES, |rows, weights, scratch| {
@@ -54,7 +59,13 @@ pub(super) fn run<S: Simd>(s: S, pool: &Pool, product: &Product) {
 }
 
 impl<S: Simd> Blocks<'_, S> {
-    fn few(&self, rows: Range<usize>, weights: Range<usize>, scratch: &mut Storage) {
+    fn few(
+        &self,
+        unpackers: Unpackers<S>,
+        rows: Range<usize>,
+        weights: Range<usize>,
+        scratch: &mut Storage,
+    ) {
         let (s, x) = (self.s, self.product.x);
         let totals = scratch.get_mut(0..rows.len());
         totals.fill([s.splat(0.0)]);
@@ -62,7 +73,7 @@ impl<S: Simd> Blocks<'_, S> {
         let table = &mut Table::new(s);
         for index in 0..x.cols.div_ceil(PANEL) {
             self.with_source(weights.start, index, table, |source| {
-                (self.kernels.few)(s, source, x.strips(index, rows.clone()), totals, ahead);
+                (unpackers.few)(s, source, x.strips(index, rows.clone()), totals, ahead);
             });
         }
         self.write(rows, weights, totals);
@@ -79,9 +90,14 @@ impl<S: Simd> Blocks<'_, S> {
         for index in 0..x.cols.div_ceil(PANEL) {
             let vectors = panels.iter_mut().zip(&mut tables);
             for ((panel, table), first) in vectors.zip(weights.clone().step_by(S::LANES)) {
-                self.with_source(first, index, table, |source| {
-                    (self.kernels.store)(s, source, panel, ahead)
-                });
+                match self.kernels.unpackers {
+                    Some(Unpackers { store, .. }) => {
+                        self.with_source(first, index, table, |source| {
+                            store(s, source, panel, ahead)
+                        });
+                    }
+                    None => decoder::store(s, self.product, first, index, panel, ahead),
+                }
             }
             let (cols, strips) = (PANEL.min(x.cols - index * PANEL), x.strips(index, rows.clone()));
             for tile in (0..tiles.parts).map(|tile| tiles.part(tile)) {

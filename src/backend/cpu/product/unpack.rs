@@ -1,9 +1,10 @@
-//! Reads blocks of every quantised type as groups of codes, with a row of weights in each lane.
+//! Reads blocks of the tuned types as groups of codes, with a row of weights in each lane.
 //!
 //! [`blocks`](crate::blocks) has the same layouts in scalar code.
 
-use super::affine::PanelFactors;
-use super::scheme::{Factors, PANEL, TYPES};
+use super::codebook::{self, IQ2_XXS_PAIRS, IQ3_XXS_PAIRS};
+use super::factors::{PanelFactors, e8m0};
+use super::scheme::{FP4_ZERO, Factors, Order, PANEL, TYPES};
 use crate::blocks::IQ4_LEVELS;
 use crate::cpu::simd::{Simd, prefetch};
 use queuellm_formats::WeightType;
@@ -39,7 +40,9 @@ impl Ahead {
     /// How many steps [`unpack`] takes in `cols` columns: one for each 16 bytes that it reads.
     pub fn steps_in(ty: WeightType, cols: usize) -> usize {
         match ty {
-            WeightType::Affine { bits: 4, .. } => cols / 32,
+            WeightType::Affine { bits: 4, .. } | WeightType::FP4(_) | WeightType::INT4(_) => {
+                cols / 32
+            }
             WeightType::Affine { .. } => cols / 16,
             WeightType::Q3_K => cols / PANEL * 8,
             _ => cols / ty.block().0 * ty.block().1.div_ceil(16),
@@ -73,7 +76,10 @@ pub fn unpack<S: Simd, const TYPE: usize>(
     sink: &mut impl Sink<S>,
 ) {
     use WeightType::*;
-    let (values, bytes) = const { TYPES[TYPE].block() };
+    let (values, bytes) = const {
+        // Two groups of FP4 are read at a time.
+        if matches!(TYPES[TYPE], FP4(_)) { (64, 32) } else { TYPES[TYPE].block() }
+    };
     let blocks = if values == PANEL { 1 } else { cols.min(PANEL).div_ceil(values) };
     assert!((S::LANES - 1) * stride + blocks * bytes <= rows.len());
     let mut block = Block { s, first: rows.as_ptr(), bytes, stride, ahead: *ahead, sink };
@@ -97,7 +103,11 @@ pub fn unpack<S: Simd, const TYPE: usize>(
             Q6_K => block.q6_k(),
             IQ4_NL => block.iq4_nl(index),
             IQ4_XS => block.iq4_xs(),
-            Affine { bits: 4, .. } => block.affine_4(2 * index, cols / 32, factors),
+            IQ2_XXS => block.iq2_xxs(),
+            IQ3_XXS => block.iq3_xxs(),
+            MXFP4 => block.mxfp4(index),
+            FP4(_) => block.neighbours::<true>(2 * index, cols / 32, factors),
+            Affine { bits: 4, .. } => block.neighbours::<false>(2 * index, cols / 32, factors),
             Affine { bits: 8, .. } => block.affine_8(index, factors.of(index)),
         }
         block.first = block.first.wrapping_add(bytes);
@@ -277,7 +287,12 @@ impl<S: Simd, K: Sink<S>> Block<'_, S, K> {
 
     /// Two groups, unless the row ends after the first. Neighbouring columns share a byte.
     #[inline(always)]
-    fn affine_4(&mut self, first: usize, groups: usize, factors: PanelFactors<S>) {
+    fn neighbours<const IS_FP4: bool>(
+        &mut self,
+        first: usize,
+        groups: usize,
+        factors: PanelFactors<S>,
+    ) {
         let (s, words) = (self.s, self.read_32(0));
         unrolled!(half in [0, 1] {
             if half == 0 || first + half < groups {
@@ -286,7 +301,11 @@ impl<S: Simd, K: Sink<S>> Block<'_, S, K> {
                 for i in 0..8 {
                     codes[i] = bits(s, words[4 * half + i / 2], i % 2 * 4, 4, 0);
                 }
-                self.give_offset(first + half, &codes, scale, offset);
+                if IS_FP4 {
+                    self.give_fp4(first + half, codes, scale);
+                } else {
+                    self.give_offset(first + half, &codes, scale, offset);
+                }
             }
         });
     }
@@ -301,6 +320,74 @@ impl<S: Simd, K: Sink<S>> Block<'_, S, K> {
     fn iq4_nl(&mut self, group: usize) {
         let (([d, _], _), codes) = (self.head(), self.levels(2));
         self.give(group, &codes, d);
+    }
+
+    #[inline(always)]
+    fn give_fp4(&mut self, group: usize, mut codes: [S::Words; 8], scale: S::Floats) {
+        let (levels, unit) = const {
+            let decoder = WeightType::MXFP4.decoder().unwrap();
+            let (mut levels, mut code) = (decoder.levels, 0);
+            while code < 16 {
+                levels[code] += FP4_ZERO as i8;
+                code += 1;
+            }
+            (levels, decoder.unit)
+        };
+        for code in &mut codes {
+            *code = self.s.look_up(levels, *code);
+        }
+        self.give(group, &codes, self.s.mul(scale, self.s.splat(unit)));
+    }
+
+    #[inline(always)]
+    fn mxfp4(&mut self, group: usize) {
+        let (scale, codes) = (e8m0(self.s, self.read_16(0)[0], 0), self.nibbles(1));
+        self.give_fp4(group, codes, scale);
+    }
+
+    /// The scale of a group of IQ2_XXS or IQ3_XXS, whose word of signs has four bits for it on top.
+    #[inline(always)]
+    fn odd_multiple(&self, unit: S::Floats, signs: S::Words) -> S::Floats {
+        let s = self.s;
+        s.mul_add(s.to_floats(s.shift_right(signs, 28)), s.add(unit, unit), unit)
+    }
+
+    #[inline(always)]
+    fn iq2_xxs(&mut self) {
+        let (s, ([d, _], _)) = (self.s, self.head());
+        let unit = s.mul(d, s.splat(const { WeightType::IQ2_XXS.decoder().unwrap().unit }));
+        for half in 0..2 {
+            let words = self.read_32(2 + 32 * half);
+            let ranks = s.look_up_pairs(&IQ2_XXS_PAIRS, [words[0], words[2], words[4], words[6]]);
+            for i in 0..4 {
+                let signs = codebook::signs(s, words[2 * i + 1], Order::Strided);
+                let codes = codebook::iq2_xxs(s, ranks[i], signs);
+                self.give(4 * half + i, &codes, self.odd_multiple(unit, words[2 * i + 1]));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn iq3_xxs(&mut self) {
+        let (s, ([d, _], _)) = (self.s, self.head());
+        let unit = s.mul(d, s.splat(const { WeightType::IQ3_XXS.decoder().unwrap().unit }));
+        let words = self.read_32(66);
+        for pair in 0..4 {
+            let mut indices = self.read_16(2 + 16 * pair);
+            // A group's eight indices become its even ones and its odd ones.
+            for i in [0, 2] {
+                let (first, last) = (indices[i], indices[i + 1]);
+                indices[i] = s.select(0x00ff_00ff, first, s.shift_left(last, 8));
+                indices[i + 1] = s.select(0x00ff_00ff, s.shift_right(first, 8), last);
+            }
+            let ranks = s.look_up_pairs(&IQ3_XXS_PAIRS, indices);
+            for i in 0..2 {
+                let word = words[2 * pair + i];
+                let signs = codebook::signs(s, word, Order::StridedCrossed);
+                let codes = codebook::iq3_xxs(s, [ranks[2 * i], ranks[2 * i + 1]], signs);
+                self.give(2 * pair + i, &codes, self.odd_multiple(unit, word));
+            }
+        }
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{E4M3_IN_F16, Simd, intrinsics};
+use super::{Codes, E4M3_IN_F16, Simd, intrinsics};
 use crate::cpu::storage::Plain;
 
 #[derive(Debug, Clone, Copy)]
@@ -123,16 +123,26 @@ impl Simd for Avx2 {
         }
     }
 
-    /// An unsigned run is two i16 in each lane. They may wrap on the way, since the end fits.
     #[inline(always)]
-    fn dot(self, run: __m256i, w: __m256i, x: __m256i, signed: bool) -> __m256i {
+    fn gather(self, table: &[[u8; 4]], indices: __m256i) -> __m256i {
+        assert!(!table.is_empty());
+        let indices = self.and(indices, self.splat_word((table.len() - 1) as u32 & u32::MAX >> 1));
+        // SAFETY: no index is past the last, and `self` proves that the CPU has the instruction.
+        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices) }
+    }
+
+    /// A run of small codes is two i16 in each lane. They may wrap on the way, since the end fits.
+    #[inline(always)]
+    fn dot(self, run: __m256i, w: __m256i, x: __m256i, codes: Codes) -> __m256i {
         // SAFETY: `self` proves that the CPU has the instructions.
         unsafe {
-            opaque(if signed {
-                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
-                _mm256_add_epi32(run, self.add_pairs(pairs))
-            } else {
-                _mm256_add_epi16(run, _mm256_maddubs_epi16(w, x))
+            opaque(match codes {
+                Codes::Small => _mm256_add_epi16(run, _mm256_maddubs_epi16(w, x)),
+                Codes::Large => _mm256_add_epi32(run, self.add_pairs(_mm256_maddubs_epi16(w, x))),
+                Codes::Signed => {
+                    let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
+                    _mm256_add_epi32(run, self.add_pairs(pairs))
+                }
             })
         }
     }
@@ -153,14 +163,17 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn dot_start(self, [low, high]: [i32; 2], zero: u8) -> u32 {
+    fn dot_start(self, [low, high]: [i32; 2], zero: u8, codes: Codes) -> u32 {
         let factor = -i32::from(zero);
-        ((high * factor) << 16 | (low * factor) & 0xffff) as u32
+        match codes {
+            Codes::Small => ((high * factor) << 16 | (low * factor) & 0xffff) as u32,
+            _ => ((low + high) * factor) as u32,
+        }
     }
 
     #[inline(always)]
-    fn dot_end(self, run: __m256i, signed: bool) -> __m256 {
-        self.to_floats(if signed { run } else { self.add_pairs(run) })
+    fn dot_end(self, run: __m256i, codes: Codes) -> __m256 {
+        self.to_floats(if matches!(codes, Codes::Small) { self.add_pairs(run) } else { run })
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Avx2, E4M3_IN_F16, Simd, intrinsics};
+use super::{Avx2, BytePairs, Codes, E4M3_IN_F16, Simd, intrinsics};
 use crate::cpu::storage::Plain;
 
 #[derive(Debug, Clone, Copy)]
@@ -50,6 +50,25 @@ impl Avx512 {
         unsafe {
             let low = _mm512_castsi256_si512(_mm256_loadu_si256(first.cast()));
             _mm512_inserti64x4::<1>(low, _mm256_loadu_si256(first.add(stride).cast()))
+        }
+    }
+
+    /// The pair for the low byte of every 16 bits.
+    #[inline(always)]
+    fn look_up_halves(self, table: &BytePairs, halves: __m512i) -> __m512i {
+        let mut quarters = [halves; 4];
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe {
+            for i in 0..4 {
+                let bytes = table.pairs[64 * i..].as_flattened();
+                let (low, high) = (self.load_words(bytes), self.load_words(&bytes[64..]));
+                quarters[i] = _mm512_permutex2var_epi16(low, halves, high);
+            }
+            let is_odd = _mm512_test_epi16_mask(halves, _mm512_set1_epi16(64));
+            let is_upper = _mm512_test_epi16_mask(halves, _mm512_set1_epi16(128));
+            let lower = _mm512_mask_blend_epi16(is_odd, quarters[0], quarters[1]);
+            let upper = _mm512_mask_blend_epi16(is_odd, quarters[2], quarters[3]);
+            _mm512_mask_blend_epi16(is_upper, lower, upper)
         }
     }
 
@@ -146,7 +165,29 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn dot(self, run: __m512i, w: __m512i, x: __m512i, _signed: bool) -> __m512i {
+    fn look_up_pairs(self, table: &BytePairs, bytes: [__m512i; 4]) -> [[__m512i; 2]; 4] {
+        let mut found = [[bytes[0]; 2]; 4];
+        for i in 0..4 {
+            let even = self.look_up_halves(table, bytes[i]);
+            let odd = self.look_up_halves(table, self.shift_right(bytes[i], 8));
+            found[i] = [
+                self.select(0x00ff_00ff, even, self.shift_left(odd, 8)),
+                self.select(0x00ff_00ff, self.shift_right(even, 8), odd),
+            ];
+        }
+        found
+    }
+
+    #[inline(always)]
+    fn gather(self, table: &[[u8; 4]], indices: __m512i) -> __m512i {
+        assert!(!table.is_empty());
+        let indices = self.and(indices, self.splat_word((table.len() - 1) as u32 & u32::MAX >> 1));
+        // SAFETY: no index is past the last, and `self` proves that the CPU has the instruction.
+        unsafe { _mm512_i32gather_epi32::<4>(indices, table.as_ptr().cast()) }
+    }
+
+    #[inline(always)]
+    fn dot(self, run: __m512i, w: __m512i, x: __m512i, _codes: Codes) -> __m512i {
         // SAFETY: `self` proves that the CPU has the instruction.
         unsafe { _mm512_dpbusd_epi32(run, w, x) }
     }

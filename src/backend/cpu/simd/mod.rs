@@ -10,10 +10,12 @@ mod avx2;
 mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod pairs;
 mod portable;
 
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
+pub use pairs::BytePairs;
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {
@@ -21,7 +23,7 @@ pub use {
     avx512::{Avx512, Bf16Pairs},
 };
 
-use super::storage::Plain;
+use super::storage::{Plain, as_bytes};
 
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;
@@ -29,6 +31,17 @@ pub const MAX_LANES: usize = 16;
 const E4M3_IN_F16: i16 = 0xbf80_u16 as i16;
 /// Bytes in a cache line.
 pub const LINE: usize = 64;
+
+/// The range of the weight bytes that [`Simd::dot`] is given, which decides how it may sum them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Codes {
+    /// Below 128, and a run's length times the greatest `|weight - zero|` is at most 512.
+    Small,
+    /// Below 128.
+    Large,
+    /// An i8 plus [`Simd::SIGNED_ZERO`].
+    Signed,
+}
 
 pub trait Simd: Copy + Send + Sync {
     /// `LANES` of f32, laid out as an array.
@@ -75,6 +88,34 @@ pub trait Simd: Copy + Send + Sync {
     fn shift_right(self, a: Self::Words, bits: usize) -> Self::Words;
     /// Replaces every byte, which is below 16, by its entry in `table`.
     fn look_up(self, table: [i8; 16], bytes: Self::Words) -> Self::Words;
+    /// Looks every byte up. Each vector gives one of first bytes, and one of second bytes.
+    #[inline(always)]
+    fn look_up_pairs(self, table: &BytePairs, bytes: [Self::Words; 4]) -> [[Self::Words; 2]; 4] {
+        let mut found = [[bytes[0]; 2]; 4];
+        for i in 0..4 {
+            let mut planes = [[0; 4 * MAX_LANES]; 2];
+            for (at, &byte) in as_bytes(&bytes[i..=i]).iter().enumerate() {
+                [planes[0][at], planes[1][at]] = table.pairs[usize::from(byte)];
+            }
+            found[i] = [self.load_words(&planes[0]), self.load_words(&planes[1])];
+        }
+        found
+    }
+    /// The bits of each lane's entry. The table's length is a power of two, and an index is taken
+    /// modulo that.
+    #[inline(always)]
+    fn gather(self, table: &[[u8; 4]], indices: Self::Words) -> Self::Words {
+        let mut entries = [[0; 4]; MAX_LANES];
+        for (entry, &index) in entries.iter_mut().zip(as_bytes(&[indices]).as_chunks().0) {
+            *entry = table[u32::from_ne_bytes(index) as usize & (table.len() - 1)];
+        }
+        self.load_words(entries.as_flattened())
+    }
+    /// The bits of `a` that `mask` has, and the others of `b`.
+    #[inline(always)]
+    fn select(self, mask: u32, a: Self::Words, b: Self::Words) -> Self::Words {
+        self.or(self.and(a, self.splat_word(mask)), self.and(b, self.splat_word(!mask)))
+    }
     /// Converts signed integers.
     fn to_floats(self, a: Self::Words) -> Self::Floats;
     /// Converts the f16 in the low half of every word, and the one in the high half.
@@ -85,22 +126,21 @@ pub trait Simd: Copy + Send + Sync {
     /// Adds to each lane's running dot product its four weight bytes times the four i8 that `x` has
     /// in every lane.
     ///
-    /// Weights are below 128, or if `signed`, an i8 plus [`Simd::SIGNED_ZERO`]. A run begins with
-    /// [`Simd::dot_start`] and ends with [`Simd::dot_end`]; between them its form is private. It is
-    /// exact if `signed`, or if its length times the greatest `|weight - zero|` is at most 512.
-    fn dot(self, run: Self::Words, w: Self::Words, x: Self::Words, signed: bool) -> Self::Words;
+    /// A run begins with [`Simd::dot_start`] and ends with [`Simd::dot_end`]; between them its form
+    /// is private. It is exact.
+    fn dot(self, run: Self::Words, w: Self::Words, x: Self::Words, codes: Codes) -> Self::Words;
 
     /// Of 16 or 32 bytes, the sum of every word's first two, and of every word's last two.
     fn sum_pairs(self, x: &[i8]) -> [i32; 2];
 
     /// The word that takes `zero` off every weight of a run, given [`Simd::sum_pairs`] of its `x`.
     #[inline(always)]
-    fn dot_start(self, [low, high]: [i32; 2], zero: u8) -> u32 {
+    fn dot_start(self, [low, high]: [i32; 2], zero: u8, _codes: Codes) -> u32 {
         ((low + high) * -i32::from(zero)) as u32
     }
 
     #[inline(always)]
-    fn dot_end(self, run: Self::Words, _signed: bool) -> Self::Floats {
+    fn dot_end(self, run: Self::Words, _codes: Codes) -> Self::Floats {
         self.to_floats(run)
     }
 
@@ -160,6 +200,12 @@ pub trait Simd: Copy + Send + Sync {
     fn load(self, from: &[f32]) -> Self::Floats {
         // SAFETY: slicing checks the length.
         unsafe { self.read(from[..Self::LANES].as_ptr().cast()) }
+    }
+
+    #[inline(always)]
+    fn load_words(self, from: &[u8]) -> Self::Words {
+        // SAFETY: slicing checks the length.
+        self.to_bits(unsafe { self.read(from[..4 * Self::LANES].as_ptr()) })
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@ use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 use std::mem::transmute;
 
-use super::{E4M3_IN_F16, Simd, intrinsics};
+use super::{BytePairs, Codes, E4M3_IN_F16, Simd, intrinsics};
 use crate::cpu::storage::Plain;
 
 /// `SDOT` is whether it multiplies bytes with that instruction.
@@ -116,6 +116,9 @@ impl<const SDOT: bool> Simd for Neon<SDOT> {
             let table = transmute::<[i8; 16], uint8x16_t>(table);
             vreinterpretq_u32_u8(vqtbl1q_u8(table, vreinterpretq_u8_u32(bytes)))
         }
+        fn select(mask: u32, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
+            vbslq_u32(vdupq_n_u32(mask), a, b)
+        }
         fn to_floats(a: uint32x4_t) -> float32x4_t { vcvtq_f32_s32(vreinterpretq_s32_u32(a)) }
         fn to_bits(a: float32x4_t) -> uint32x4_t { vreinterpretq_u32_f32(a) }
         fn with_bits(a: uint32x4_t) -> float32x4_t { vreinterpretq_f32_u32(a) }
@@ -128,9 +131,31 @@ impl<const SDOT: bool> Simd for Neon<SDOT> {
         [self.widen_f16(low), self.widen_f16(high)]
     }
 
+    /// A look-up takes 64 entries, and gives zero for an index past them.
+    #[inline(always)]
+    fn look_up_pairs(self, table: &BytePairs, bytes: [uint32x4_t; 4]) -> [[uint32x4_t; 2]; 4] {
+        let mut found = [[self.splat_word(0); 2]; 4];
+        for quarter in 0..4 {
+            for plane in 0..2 {
+                let entries = &table.planes[plane][64 * quarter..][..64];
+                // SAFETY: slicing checks the length, and `self` proves that the CPU has the instructions.
+                unsafe {
+                    let entries = vld1q_u8_x4(entries.as_ptr());
+                    for i in 0..4 {
+                        let indices =
+                            self.xor(bytes[i], self.splat_word(0x4040_4040 * quarter as u32));
+                        let some = vqtbl4q_u8(entries, vreinterpretq_u8_u32(indices));
+                        found[i][plane] = self.or(found[i][plane], vreinterpretq_u32_u8(some));
+                    }
+                }
+            }
+        }
+        found
+    }
+
     /// Weights below 128 are signed bytes too. No `x` is -128, so two products fit an i16.
     #[inline(always)]
-    fn dot(self, run: uint32x4_t, w: uint32x4_t, x: uint32x4_t, _signed: bool) -> uint32x4_t {
+    fn dot(self, run: uint32x4_t, w: uint32x4_t, x: uint32x4_t, _codes: Codes) -> uint32x4_t {
         // SAFETY: `self` proves that the CPU has the instructions.
         unsafe {
             if const { SDOT } {

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{E4M3_IN_F16, Simd};
+use super::{Codes, E4M3_IN_F16, Simd};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Portable;
@@ -100,7 +100,7 @@ impl Simd for Portable {
     }
 
     #[inline]
-    fn dot(self, run: Words, w: Words, x: Words, _signed: bool) -> Words {
+    fn dot(self, run: Words, w: Words, x: Words, _codes: Codes) -> Words {
         from_fn(|i| {
             let term = |bits: u32| (w[i] >> bits) as i8 as i32 * (x[i] >> bits) as i8 as i32;
             run[i].wrapping_add_signed(term(0) + term(8) + term(16) + term(24))

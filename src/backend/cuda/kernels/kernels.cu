@@ -19,6 +19,7 @@ typedef unsigned long long u64;
 #include "rowwise.cuh"
 
 #include "weights.cuh"
+#include "decoder.cuh"
 #include "product.cuh"
 #include "heads.cuh"
 

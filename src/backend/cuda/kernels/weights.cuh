@@ -4,7 +4,11 @@
 // Formats from Q4_0 on have blocks that are not aligned to 16 bytes.
 enum Format : u32 {
   F32, F16, BF16, FP8, AFFINE_4, AFFINE_8, Q4_K, Q5_K,
-  Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q6_K, IQ4_NL, IQ4_XS, AFFINE
+  Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q6_K, IQ4_NL, IQ4_XS, AFFINE,
+  // Only scales have these.
+  E8M0, UE4M3,
+  // A type that decoder.cuh turns into F16 first.
+  DECODED
 };
 
 // Rows of a matrix. Each part begins on 16 bytes, and 16 more may be read beyond its end.
@@ -12,12 +16,13 @@ struct Weights {
   const u8 *codes, *scales, *biases;
   Format format;
   u32 rows, cols, row_bytes;
-  // Scales that lie apart: their format, how many a row has, and log2 of the runs that share one.
+  // Scales that lie apart: their format, how many a row has, and log2 of the columns and of the rows that
+  // share one.
   Format factors;
-  u32 row_factors, factor_shift;
+  u32 row_factors, col_shift, row_shift;
   // The width of an affine code.
   u32 bits;
-  // Rows of the first FP8 block that lie before these.
+  // Rows before these that share their first row of scales.
   u32 skipped;
 };
 
@@ -67,8 +72,14 @@ DEVICE float float_value(u32 bits, Format format) {
   return format == F16 ? from_half(bits) : __uint_as_float(format == BF16 ? bits << 16 : bits);
 }
 
-DEVICE u32 load_fp8_scale(const Weights& w, u32 row, u32 run) {
-  return load_float(w.scales, w.factors, (w.skipped + row) / 128 * w.row_factors + run / 4);
+DEVICE u32 scale_index(const Weights& w, u32 row, u32 col) {
+  return ((w.skipped + row) >> w.row_shift) * w.row_factors + (col >> w.col_shift);
+}
+
+// An E8M0 becomes the bits of an f32, as float_value takes it. Its least, 2^-127, becomes zero.
+DEVICE u32 load_scale(const Weights& w, u32 row, u32 col) {
+  u32 index = scale_index(w, row, col);
+  return w.factors == E8M0 ? (u32)__ldg(w.scales + index) << 23 : load_float(w.scales, w.factors, index);
 }
 
 // Two e4m3 values, each in the high byte of its half, as a pair that is FP8_GAP times too small.
@@ -84,7 +95,7 @@ DEVICE void fetch(Run& r, const Weights& w, u32 row, u32 run) {
   switch (w.format) {
     case FP8:
       load_aligned<8>(r.codes, start + 32 * run);
-      r.head[0] = load_fp8_scale(w, row, run);
+      r.head[0] = load_scale(w, row, 32 * run);
       break;
     case AFFINE_4:
     case AFFINE_8:
@@ -96,7 +107,7 @@ DEVICE void fetch(Run& r, const Weights& w, u32 row, u32 run) {
         load_aligned<4>(r.codes, b);
         if (w.format == AFFINE_8) load_aligned<4>(r.codes + 4, b + 16);
       }
-      u32 group = row * w.row_factors + (run >> w.factor_shift);
+      u32 group = row * w.row_factors + (32 * run >> w.col_shift);
       r.head[0] = load_float(w.scales, w.factors, group);
       r.head[1] = load_float(w.biases, w.factors, group);
       break;
@@ -378,7 +389,7 @@ KERNEL pad_floats(Expansion e) {
   u64 index = (u64)row * w.cols + col;
   float value = 0;
   if (col < w.cols && w.format == FP8) {
-    float scale = FP8_GAP * float_value(load_fp8_scale(w, row, col / 32), w.factors);
+    float scale = FP8_GAP * float_value(load_scale(w, row, col), w.factors);
     value = from_half(fp8_pair(w.codes[index] << 8)) * scale;
   } else if (col < w.cols) {
     value = float_value(load_float(w.codes, w.format, index), w.format);
