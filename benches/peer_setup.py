@@ -28,6 +28,7 @@ LLAMA_TOOLS = [
     "bench",
     "batched-bench",
     "completion",
+    "imatrix",
     "perplexity",
     "quantize",
     "speculative-simple",
@@ -78,7 +79,9 @@ def llama_source() -> Path:
 
 
 def llama(tool: str) -> Path:
-    """One of llama.cpp's programs, built for this CPU."""
+    """One of llama.cpp's programs, built for this CPU, or from the build that LLAMA_BUILD names."""
+    if "LLAMA_BUILD" in os.environ:
+        return Path(os.environ["LLAMA_BUILD"], f"bin/llama-{tool}")
 
     def make(build: Path) -> None:
         cmake, ninja = python().with_name("cmake"), python().with_name("ninja")
@@ -89,7 +92,10 @@ def llama(tool: str) -> Path:
         )
         call(ninja, "-C", build, "-j", os.cpu_count(), *(f"llama-{name}" for name in LLAMA_TOOLS))
 
-    return once(f"{LLAMA_PACKAGE}-build", make) / f"bin/llama-{tool}"
+    name = f"{LLAMA_PACKAGE}-build"
+    if not (CACHE / name / f"bin/llama-{tool}").exists():
+        (CACHE / f"{name}.done").unlink(missing_ok=True)
+    return once(name, make) / f"bin/llama-{tool}"
 
 
 def gguf(binary: Path, model: str, kind: str) -> Path:
@@ -100,10 +106,31 @@ def gguf(binary: Path, model: str, kind: str) -> Path:
             converter = llama_source() / "convert_hf_to_gguf.py"
             source = harness.pull(binary, model)
             call(python(), converter, source, "--outtype", "bf16", "--outfile", path)
+        elif kind.startswith(("IQ1", "IQ2", "IQ3")):
+            weighting = ("--imatrix", importance_matrix(binary, model))
+            call(llama("quantize"), *weighting, gguf(binary, model, "BF16"), path, kind)
         else:
             call(llama("quantize"), gguf(binary, model, "BF16"), path, kind)
 
     return once(f"{Path(model).name}-{kind}.gguf", make)
+
+
+def importance_matrix(binary: Path, model: str) -> Path:
+    """What the lowest widths are quantised by, from the first 1,024 tokens of this project's README."""
+
+    def make(path: Path) -> None:
+        source, text = gguf(binary, model, "BF16"), harness.ROOT / "README.md"
+        call(llama("imatrix"), "-m", source, "-f", text, "-o", path, "-c", 256, "--chunks", 4)
+
+    return once(f"{Path(model).name}-imatrix.gguf", make)
+
+
+def random_blocks(binary: Path, kind: str) -> Path:
+    def make(path: Path) -> None:
+        source = gguf(binary, harness.TARGET, "BF16")
+        call(python(), Path(__file__).with_name("random_blocks.py"), source, path, kind)
+
+    return once(f"random-{kind}.gguf", make)
 
 
 def deepened(binary: Path, copies: int) -> Path:

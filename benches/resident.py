@@ -70,6 +70,17 @@ def compare(
         }
 
 
+def report(kind: str, results: dict[str, list[tuple[Sample, Sample]]]) -> None:
+    for work, pairs in results.items():
+        here, peer = (median(it.rate for it in side) for side in zip(*pairs, strict=True))
+        ratios = [a.rate / b.rate for a, b in pairs]
+        print(
+            f"{kind} {work}: {here:.1f} against {peer:.1f} tokens/s, "
+            f"{median(ratios):.2f}x (from {min(ratios):.2f} to {max(ratios):.2f})",
+            flush=True,
+        )
+
+
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("kind", nargs="*", default=KINDS, help="of quantisation")
@@ -85,14 +96,7 @@ def main() -> None:
     setting = Setting(**{name: getattr(args, name) for name in vars(USUAL)})
     for kind in args.kind:
         model = peer_setup.gguf(args.binary, harness.TARGET, kind)
-        for work, pairs in compare(args.binary, model, args.rounds, setting).items():
-            here, peer = (median(it.rate for it in side) for side in zip(*pairs, strict=True))
-            ratios = [a.rate / b.rate for a, b in pairs]
-            print(
-                f"{kind} {work}: {here:.1f} against {peer:.1f} tokens/s, "
-                f"{median(ratios):.2f}x (from {min(ratios):.2f} to {max(ratios):.2f})",
-                flush=True,
-            )
+        report(kind, compare(args.binary, model, args.rounds, setting))
 
 
 if __name__ == "__main__":
