@@ -14,9 +14,11 @@ TOPICS = "rain salt owls iron maps tides bees glass jazz chess rust moss wind te
 PROMPTS = [f"Tell me about {topic}." for topic in TOPICS.split()]
 
 
-def batch(binary: Path, prompts: list[str], options: list[str]) -> tuple[Any, dict[str, Any]]:
+def batch(
+    binary: Path, prompts: list[str], options: list[str], tokens: int = TOKENS
+) -> tuple[Any, dict[str, Any]]:
     """The summary, and each prompt's choice."""
-    body = {"max_tokens": TOKENS, "ignore_eos": True, "logprobs": True, "temperature": 0}
+    body = {"max_tokens": tokens, "ignore_eos": True, "logprobs": True, "temperature": 0}
     lines = ""
     for prompt in prompts:
         own = body | {"messages": [{"role": "user", "content": prompt}]}

@@ -13,7 +13,7 @@ import random_experts
 from streaming import bare_rate
 
 LAYERS, VOCAB = 12, 49152
-# The trunk streamed, the trunk pinned, and half of the experts cached too.
+# The dense weights streamed, the dense weights resident, and half of the experts cached too.
 BUDGETS = ("128MiB", "448MiB", "2560MiB")
 # Greedy decoding with random weights soon loops, and would route to the same few experts.
 SAMPLED = ("--temperature", 1, "--top-k", 0, "--top-p", 1, "--seed", 1)
@@ -27,14 +27,14 @@ def words(count: int) -> str:
 
 
 def row_bytes() -> tuple[float, float]:
-    """What one row uses of the trunk and of the experts, from the model's definition."""
-    trunk = routed = 0.0
+    """What one row uses of the dense weights and of the experts, from the model's definition."""
+    dense = routed = 0.0
     for tensor in random_experts.tensors(LAYERS, VOCAB):
         if tensor.name.endswith("_exps"):
             routed += tensor.size * random_experts.USED / random_experts.EXPERTS
         elif tensor.name != "token_embd" and tensor.gain is not None:
-            trunk += tensor.size
-    return trunk, routed
+            dense += tensor.size
+    return dense, routed
 
 
 def compute_seconds(binary: Path, model: Path, tokens: int) -> float:
@@ -50,8 +50,11 @@ def blocks_read() -> int:
 
 
 def decoding(binary: Path, model: Path, tokens: int, rounds: int) -> None:
-    compute, (trunk, routed) = compute_seconds(binary, model, tokens), row_bytes()
-    print(f"a token: {trunk / 1e6:.0f} MB of trunk, {routed / 1e6:.0f} MB of experts, ", end="")
+    compute, (dense, routed) = compute_seconds(binary, model, tokens), row_bytes()
+    print(
+        f"a token: {dense / 1e6:.0f} MB of dense weights, {routed / 1e6:.0f} MB of experts, ",
+        end="",
+    )
     print(f"{compute * 1e3:.1f} ms of compute")
     for budget in BUDGETS:
         engine = ("--model", model, "--memory", budget, "--no-speculation")
@@ -69,7 +72,7 @@ def decoding(binary: Path, model: Path, tokens: int, rounds: int) -> None:
             seconds.append(run["decode_seconds"] / run.decoded)
             read.append(run["decode_bytes_read"] / run.decoded)
         best = max(median(measured) for measured in rates.values())
-        needed = routed + max(0, trunk - plan["memory"]["pinned_weights"])
+        needed = routed + max(0, dense - plan["memory"]["pinned_weights"])
         took, got = median(seconds), median(read)
         limit, overlapped = (max(size / best, compute) for size in (needed, got))
         print(
