@@ -116,7 +116,7 @@ impl Engine {
     }
 
     /// Whether a new request would find a place in the queue without displacing one.
-    pub fn has_room(&self) -> bool {
+    pub fn has_queue_space(&self) -> bool {
         !self.shared.queue.lock().is_full()
     }
 

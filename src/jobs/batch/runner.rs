@@ -21,7 +21,7 @@ use queuellm_telemetry::observer::Arrival;
 
 /// The engine sends no event when it takes a request from its queue, so the queue is polled this often.
 const TICK: Duration = Duration::from_millis(50);
-/// A line is journalled this often, from when it is this old. So quick lines cost no writes.
+/// A line is journalled at this interval after it begins, so quicker lines cost no writes.
 const JOURNAL_EVERY: Duration = Duration::from_secs(2);
 /// The share of the free memory that waiting lines may hold. With more, the first of them might never fit.
 const WAITING_SHARE: u64 = 16;
@@ -51,7 +51,7 @@ impl State {
 struct ActiveLine {
     line_id: LineId,
     answer: Answer,
-    /// It found no memory beside the others, so its choices now run with nothing beside them.
+    /// It did not fit in memory beside other lines, so its choices now run one at a time.
     is_alone: bool,
     was_resumed: bool,
     journals: LineJournals,
@@ -156,7 +156,7 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    /// Journals the lines for which that was last done so long ago.
+    /// Journals each line that has not been journalled for `age`.
     fn journal(&mut self, age: Duration) {
         let Some(journals) = &mut self.journals else { return };
         for active in
@@ -288,7 +288,7 @@ impl<'a> Runner<'a> {
         Ok(true)
     }
 
-    /// Returns the memory that waits with the choice.
+    /// Submits a line's next choice, and returns the memory that it holds while it is queued.
     fn submit(&mut self, index: usize) -> Result<u64, ApiError> {
         let ActiveLine { line_id, answer, memory, journals: own, was_resumed, .. } =
             &mut self.active_lines[index];

@@ -315,7 +315,7 @@ impl DurableRequests {
 
     fn resume_next(self: &Arc<Self>) {
         let Some(id) = self.table.lock().next_waiting() else { return };
-        if !self.engine.has_room() {
+        if !self.engine.has_queue_space() {
             return;
         }
         let found = self.find(&id, |summary| self.check_model(&summary.opening));
