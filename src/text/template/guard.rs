@@ -3,7 +3,7 @@
 //! Fuel counts what a template makes, but a list can hold another twice, or itself, for almost
 //! none. Comparing or printing that would take for ever, or overflow the stack.
 //!
-//! A `%` that may be formatting becomes a filter too, since minijinja's is only for numbers.
+//! Each `%` becomes a filter too, since minijinja's is only for numbers.
 
 use super::python::PERCENT;
 use super::weight::{COPIED, FACTOR, WEIGHED};
@@ -107,6 +107,8 @@ struct Level {
     awaits_argument: bool,
     /// The operand is bound to the one before it, as the second of `a * b` is.
     is_bound: bool,
+    /// Where in the output the current run of bound operands begins.
+    term_start: usize,
 }
 
 fn rewrite(statement: &str, lexemes: &[&str], out: &mut String) {
@@ -126,17 +128,20 @@ fn rewrite(statement: &str, lexemes: &[&str], out: &mut String) {
     let (mut outer, mut level, mut after_operand) = (Vec::new(), Level::default(), false);
     for (index, lexeme) in lexemes.iter().enumerate().skip(start) {
         let (before, this, next) = (word(index.wrapping_sub(1)), word(index), word(index + 1));
-        let is_number = |word: &str| word.starts_with(|letter: char| letter.is_ascii_digit());
-        // A filter binds tighter than any operator, so it can stand only for the first of a term.
-        let may_format = this == "%"
-            && after_operand
-            && !level.is_bound
-            && (before.starts_with(['"', '\'']) || !is_number(before) && !is_number(next));
-        match may_format {
-            true => out.extend(["|", PERCENT, "("]),
-            false => *out += lexeme,
+        if !after_operand && !level.is_bound && !matches!(before, "." | "|") {
+            level.term_start = out.len();
         }
-        level.awaits_argument |= may_format;
+        if this == "%" && after_operand {
+            // A filter binds tighter than any operator, so a left side that has one needs brackets.
+            if level.is_bound {
+                out.insert(level.term_start, '(');
+                out.push(')');
+            }
+            out.extend(["|", PERCENT, "("]);
+            level.awaits_argument = true;
+        } else {
+            *out += lexeme;
+        }
         match this {
             "*" | "/" | "%" | "**" => level.is_bound = true,
             "+" | "-" => level.is_bound = !after_operand,

@@ -19,6 +19,9 @@ const MAX_SOURCE_BYTES: usize = 256 << 10;
 /// A unit of fuel is one instruction, or 64 bytes made or read, so it bounds time and output both.
 const BASE_FUEL: u64 = 20_000;
 const FUEL_PER_MESSAGE: u64 = 1_000;
+/// For each pair of messages: Gemma 4's template goes through all the earlier ones for each message.
+const FUEL_PER_PAIR: u64 = 10;
+const MAX_PAIR_FUEL: u64 = 5_000_000;
 const MESSAGE_BYTES_PER_FUEL: u64 = 2;
 const MAX_CAUSE_BYTES: usize = 300;
 /// Qwen's name for the thinking switch, and DeepSeek's.
@@ -62,7 +65,8 @@ impl Template {
 
     pub fn render(&self, messages: Vec<Message>, options: ChatOptions) -> Result<String> {
         let ChatOptions { thinking, ending, date } = options;
-        let mut fuel = BASE_FUEL;
+        let pairs = (messages.len() as u64).pow(2) / 2;
+        let mut fuel = BASE_FUEL + MAX_PAIR_FUEL.min(FUEL_PER_PAIR * pairs);
         let as_value = |message: Message| {
             let bytes: usize = message.texts().map(String::len).sum();
             fuel += FUEL_PER_MESSAGE + bytes as u64 / MESSAGE_BYTES_PER_FUEL;
@@ -222,11 +226,26 @@ mod tests {
                 "[n % 4, -n % (n - 3), n % -(n - 3), 3 * n % (n - 3), n % (n - 3) * 2, 1 + n % (n / 2 - 1), 2.5 % n]",
                 "[3, 1, -1, 1, 6, 3.0, 2.5]",
             ),
+            ("f % 2 ~ f % 2.5 ~ '|' ~ (f * 2 % (1, n)) ~ '%s' % f % 3", "2!2.5!|1!7!3!"),
+            (
+                "[1 + 2 * n % 4, n ** 2 % 5, 20 // n % 2, 1 if not -n % 7 else 0, [n] | length % 2]",
+                "[3, 4, 0, 1, 1]",
+            ),
             ("n % (n - 2) % (n - 5) == 0 and f % n == '7!'", "True"),
         ] {
             let source = format!("{{% set f, n = '%s!', 7 %}}{{{{ {expression} }}}}");
             assert_eq!(render(&source).as_deref(), Ok(expected), "{expression}");
         }
+    }
+
+    #[test]
+    fn a_template_may_look_at_every_earlier_message() {
+        let source = "{% for m in messages %}{% set n = namespace(found=false) %}\
+            {% for j in range(loop.index0 - 1, -1, -1) %}{% if not n.found %}\
+            {% set n.found = true %}.{% endif %}{% endfor %}{% endfor %}";
+        let template = Template::compile(source, Vec::new()).unwrap();
+        let text = template.render(vec![Message::new("user", "a"); 600], ChatOptions::default());
+        assert_eq!(text, Ok(".".repeat(599)));
     }
 
     #[test]

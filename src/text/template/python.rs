@@ -8,7 +8,7 @@ use minijinja_contrib::pycompat;
 use super::invalid;
 use super::weight::{Weight, afford};
 
-/// The filter that `guard.rs` puts in the place of a `%` that may be formatting.
+/// The filter that `guard.rs` puts in the place of each `%`.
 pub const PERCENT: &str = "_percent";
 
 pub fn add_to(environment: &mut Environment<'_>) {
