@@ -7,8 +7,8 @@ use tracing::subscriber::{NoSubscriber, with_default};
 use super::cache::Repository;
 use super::client::{Client, RemoteFile};
 use super::files::OPTIONAL;
-use super::needed::{Needed, add_description, needed, sum};
-use super::outline::hollow_copy;
+use super::needed::{Needed, add_description, needed, refusal, sum};
+use super::outline::sparse_copy;
 use super::pins::{self, Pin};
 use super::progress::Progress;
 use super::store::Store;
@@ -17,7 +17,6 @@ use queuellm_base::error::{Error, Result, bad_input};
 use queuellm_base::machine::Awake;
 use queuellm_base::memory::Bytes;
 use queuellm_formats::SettingsCheck;
-use queuellm_formats::file::shown;
 
 pub fn fetch(
     id: &ModelId,
@@ -36,13 +35,13 @@ pub fn fetch(
         Bytes(lacking_bytes),
         folder.display()
     ));
-    store.check_room(lacking_bytes)?;
+    store.check_free_space(lacking_bytes)?;
     let _awake = Awake::keep("QueueLLM is downloading a model");
     let mut progress = Progress::new(bytes);
     let (weights, others) = needed.split();
     others.iter().try_for_each(|file| store.add(file, &mut progress))?;
     match check_headers(id, &needed, &store, checks) {
-        Err(refusal @ Error::Input(_)) => return Err(refusal),
+        Err(error @ Error::Input(_)) => return Err(error),
         Err(trouble) => progress.note(format_args!("the headers go unchecked: {trouble}")),
         Ok(()) => {}
     }
@@ -64,7 +63,7 @@ pub fn outline(id: &ModelId, repository: &Repository, check: SettingsCheck) -> R
     let needed = needed(id, pin.as_ref().map(|pin| &*pin.model), &files, &store, check)?;
     needed.split().1.iter().try_for_each(|file| add_description(id, &store, file))?;
     say(format_args!("{id} is not downloaded; reading its headers"));
-    let folder = hollow_copy(&needed.files, &store)?;
+    let folder = sparse_copy(&needed.files, &store)?;
     let download = measure(&needed, &store);
     Ok(Outline { path: folder.path().join(needed.model), download, _folder: folder })
 }
@@ -105,14 +104,8 @@ fn measure(needed: &Needed, store: &Store) -> Download {
 
 /// Refuses a model that would be refused once it was downloaded.
 fn check_headers(id: &ModelId, needed: &Needed, store: &Store, checks: Checks) -> Result<()> {
-    let folder = hollow_copy(&needed.files, store)?;
+    let folder = sparse_copy(&needed.files, store)?;
     let open = || (checks.model)(&folder.path().join(needed.model));
     // Its warnings come when the model itself is opened.
-    with_default(NoSubscriber::default(), open).map_err(|error| match error {
-        Error::Input(cause) => {
-            let cause = cause.replace(&shown(folder.path()), &id.repository);
-            bad_input!("{cause}; the weights were not downloaded")
-        }
-        other => other,
-    })
+    with_default(NoSubscriber::default(), open).map_err(|error| refusal(id, folder.path(), error))
 }

@@ -1,5 +1,7 @@
 //! Chooses the files of a commit that an id needs, or lists the choices.
 
+use std::path::Path;
+
 use super::ModelId;
 use super::client::RemoteFile;
 use super::files::{self, OPTIONAL, Quant, TOKENIZERS};
@@ -9,6 +11,7 @@ use queuellm_base::error::{Error, Result, bad_input};
 use queuellm_base::memory::{Bytes, MIB};
 use queuellm_base::show::quoted;
 use queuellm_formats::SettingsCheck;
+use queuellm_formats::file::shown;
 use queuellm_formats::safetensors::{self, CONFIG, INDEX};
 
 /// For a file that is fetched before the model's size is announced.
@@ -31,7 +34,7 @@ impl<'a> Needed<'a> {
     }
 }
 
-/// `pinned` is the model that the id has meant so far, which it keeps while the repository has it.
+/// `pinned` is the model that the id has meant so far, and goes on meaning while the repository has it.
 pub fn needed<'a>(
     id: &ModelId,
     pinned: Option<&str>,
@@ -40,15 +43,15 @@ pub fn needed<'a>(
     check: SettingsCheck,
 ) -> Result<Needed<'a>> {
     let paths: Vec<_> = files.iter().map(|file| file.path.as_str()).collect();
-    let source = Source { id, files, paths: &paths, store };
+    let listing = Listing { id, files, paths: &paths, store };
     let quants = files::quants(&paths);
-    let kept = quants.iter().find(|quant| Some(quant.shards[0]) == pinned);
-    if kept.is_none() && id.quant.is_none() && files::is_safetensors_model(&paths) {
-        return Ok(Needed { files: source.safetensors_files(check)?, model: "" });
+    let as_pinned = quants.iter().find(|quant| Some(quant.shards[0]) == pinned);
+    if as_pinned.is_none() && id.quant.is_none() && files::is_safetensors_model(&paths) {
+        return Ok(Needed { files: listing.safetensors_files(check)?, model: "" });
     }
-    let quant = kept.or_else(|| files::choose(&quants, id.quant.as_deref()));
-    let shards = &quant.ok_or_else(|| source.choices(&quants))?.shards;
-    let files = shards.iter().map(|path| source.require(path)).collect::<Result<_>>()?;
+    let quant = as_pinned.or_else(|| files::choose(&quants, id.quant.as_deref()));
+    let shards = &quant.ok_or_else(|| listing.choices(&quants))?.shards;
+    let files = shards.iter().map(|path| listing.require(path)).collect::<Result<_>>()?;
     Ok(Needed { model: shards[0], files })
 }
 
@@ -60,18 +63,27 @@ pub fn add_description(id: &ModelId, store: &Store, file: &RemoteFile) -> Result
     store.add(file, &mut Progress::new(file.size))
 }
 
+/// Says why the model cannot run, naming its repository in place of `folder`, which holds its files.
+pub fn refusal(id: &ModelId, folder: &Path, error: Error) -> Error {
+    let Error::Input(cause) = error else { return error };
+    let repository = &id.repository;
+    let cause = cause.replace(&shown(folder), repository);
+    let named = if cause.contains(repository) { cause } else { format!("{repository}: {cause}") };
+    bad_input!("{named}; the weights were not downloaded")
+}
+
 pub fn sum(sizes: impl Iterator<Item = u64>) -> u64 {
     sizes.fold(0, u64::saturating_add)
 }
 
-struct Source<'a, 'b> {
+struct Listing<'a, 'b> {
     id: &'b ModelId,
     files: &'a [RemoteFile],
     paths: &'b [&'a str],
     store: &'b Store<'b>,
 }
 
-impl<'a> Source<'a, '_> {
+impl<'a> Listing<'a, '_> {
     fn find(&self, path: &str) -> Option<&'a RemoteFile> {
         self.files.iter().find(|file| file.path == path)
     }
@@ -83,9 +95,15 @@ impl<'a> Source<'a, '_> {
 
     fn safetensors_files(&self, check: SettingsCheck) -> Result<Vec<&'a RemoteFile>> {
         let mut needed = vec![self.fetch_description(CONFIG)?];
-        safetensors::settings::read(&self.store.snapshot().join(CONFIG), check)?;
+        let snapshot = self.store.snapshot();
+        safetensors::settings::read(&snapshot.join(CONFIG), check)
+            .map_err(|error| refusal(self.id, &snapshot, error))?;
         let tokenizer = TOKENIZERS.iter().find_map(|name| self.find(name));
-        needed.push(tokenizer.map_or_else(|| self.require(TOKENIZERS[0]), Ok)?);
+        needed.push(tokenizer.ok_or_else(|| {
+            let (repository, names) = (&self.id.repository, TOKENIZERS.join(", "));
+            let cause = bad_input!("{repository} has no tokenizer that can be read ({names})");
+            refusal(self.id, &snapshot, cause)
+        })?);
         needed.extend(OPTIONAL.iter().filter_map(|name| self.find(name)));
         if self.paths.contains(&INDEX) {
             needed.push(self.fetch_description(INDEX)?);

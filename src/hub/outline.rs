@@ -22,11 +22,11 @@ const CONNECTIONS: usize = 8;
 const RETRIES: u32 = 3;
 
 /// Links to the files that the cache has. The others must be weights.
-pub fn hollow_copy(files: &[&RemoteFile], store: &Store) -> Result<TempDir> {
+pub fn sparse_copy(files: &[&RemoteFile], store: &Store) -> Result<TempDir> {
     let folder = tempfile::tempdir().map_err(|cause| cannot_write(&std::env::temp_dir(), cause))?;
     let add = |file: &&RemoteFile| match store.local(file) {
         Some(local) => create(&folder.path().join(&file.path), |link| symlink(local, link)),
-        None => Hollow::create(store, file, folder.path())?.fetch_header(),
+        None => SparseFile::create(store, file, folder.path())?.fetch_header(),
     };
     std::thread::scope(|scope| {
         let shares = files.chunks(files.len().div_ceil(CONNECTIONS).max(1));
@@ -38,14 +38,14 @@ pub fn hollow_copy(files: &[&RemoteFile], store: &Store) -> Result<TempDir> {
 }
 
 /// A file of the true size, of which only some ranges are there.
-struct Hollow<'a> {
+struct SparseFile<'a> {
     store: &'a Store<'a>,
     remote: &'a RemoteFile,
     path: PathBuf,
     file: File,
 }
 
-impl<'a> Hollow<'a> {
+impl<'a> SparseFile<'a> {
     fn create(store: &'a Store<'a>, remote: &'a RemoteFile, folder: &Path) -> Result<Self> {
         let path = folder.join(&remote.path);
         let file = create(&path, |path| {

@@ -60,7 +60,7 @@ impl Store<'_> {
         self.repository.folder.ancestors().find_map(free_bytes)
     }
 
-    pub fn check_room(&self, needed: u64) -> Result<()> {
+    pub fn check_free_space(&self, needed: u64) -> Result<()> {
         let folder = &self.repository.folder;
         match self.free_bytes() {
             Some(free) if free < needed => Err(failed!(
