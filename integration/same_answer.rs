@@ -232,6 +232,26 @@ fn with_speculation_under_a_grammar_and_up_to_its_end() {
 }
 
 #[test]
+fn with_a_tokenizer_of_the_general_pipeline() {
+    let folder = crate::support::copy_model("llama");
+    let (target, grammar) = (arg(folder.path()), folder.path().join("terms.gbnf"));
+    for name in ["tokenizer.json", "tokenizer_config.json"] {
+        let from = fixture(&format!("tokenizers/unigram-bytes/{name}"));
+        std::fs::copy(from, folder.path().join(name)).unwrap();
+    }
+    // Forced text is drafted in tokens that the pipeline chooses.
+    std::fs::write(&grammar, r#"root ::= ("the 🦀 weights, " | "café " [0-9]{2}){3}"#).unwrap();
+    for request in [&["--max-tokens=30", "--ignore-eos"][..], &["--grammar", arg(&grammar)]] {
+        let (plain, _) = run(target, &[SEEDED, request, &["--no-speculation", "--threads=1"]]);
+        let (drafted, stats) =
+            run(target, &[SEEDED, request, &["--draft", target, "--draft-nodes=20"]]);
+        assert!(count(&stats, "accepted_tokens") > 0, "{stats}");
+        assert_eq!(drafted, plain);
+        assert_eq!(run(target, &[SEEDED, request, &["--threads=3", "--prefill-chunk=5"]]).0, plain);
+    }
+}
+
+#[test]
 fn drafts_that_need_no_model_save_passes() {
     let folder = temp_dir();
     let grammar = folder.path().join("refrain.gbnf");
