@@ -9,7 +9,11 @@ fn assert_refused_early(hub: &MockHub, weights: &str, cause: &str) {
         let home = Home::new();
         let output = home.command(hub).args(command).output().unwrap();
         assert_refused(&output, 2, cause);
-        assert_refused(&output, 2, "the weights were not downloaded");
+        let message = stderr_of(&output);
+        let errors = Vec::from_iter(message.lines().skip_while(|line| !line.starts_with("error")));
+        let [line] = errors[..] else { panic!("{message}") };
+        assert!(line.contains(cause) && line.contains(ID), "{line}");
+        assert!(line.ends_with("the weights were not downloaded"), "{line}");
         assert!(!home.repository().join("blobs").join(hub.hash(weights)).exists());
     }
     // Each command reads one range, and a GGUF's few RoPE divisors.
@@ -59,6 +63,8 @@ fn a_folder_is_checked_as_if_it_were_here() {
 
     for (file, key, value, cause) in [
         ("config.json", "/num_hidden_layers", json!(99), "is missing"),
+        ("config.json", "/model_type", json!("mamba"), "mamba"),
+        ("config.json", "/hidden_act", json!("mish"), "mish"),
         ("tokenizer.json", "/model/type", json!("Trigram"), "unsupported kind"),
     ] {
         let mut settings = support::read_json(&folder.path().join(file));
@@ -67,6 +73,39 @@ fn a_folder_is_checked_as_if_it_were_here() {
         hub.put(file, settings.to_string().into());
         assert_refused_early(&hub, WEIGHTS, cause);
     }
+}
+
+#[test]
+fn a_missing_quantisation_or_tokenizer_is_named() {
+    let hub = hub_with("llama");
+    let mut config = support::read_json(&Path::new(&support::model("llama")).join("config.json"));
+    config["quantization_config"] = json!({"quant_method": "exl3"});
+    hub.put("config.json", config.to_string().into());
+    assert_refused_early(&hub, WEIGHTS, "exl3");
+
+    let hub = hub_with("llama");
+    hub.remove("tokenizer.json");
+    assert_refused_early(&hub, WEIGHTS, "has no tokenizer that can be read");
+    hub.put("tiktoken.model", b"IQ== 0\n".to_vec());
+    assert_refused_early(&hub, WEIGHTS, "tokenizer_class");
+}
+
+#[test]
+fn a_tiktoken_model_is_downloaded_and_is_part_of_the_fingerprint() {
+    let ranks =
+        fs::read_to_string(support::fixture("tokenizers/byte-level/tiktoken.model")).unwrap();
+    let answer_with = |tokens: usize| {
+        let (hub, home) = (hub_with("llama"), Home::new());
+        hub.remove("tokenizer.json");
+        hub.put("tiktoken.model", Vec::from_iter(ranks.lines().take(tokens)).join("\n").into());
+        let config = json!({"tokenizer_class": "TikTokenTokenizer"});
+        hub.put("tokenizer_config.json", config.to_string().into());
+        support::run_json(support::arg(&pulled(&home.pull(&hub, ID))), &["--raw", "-n1", "URL"])
+    };
+    let (bytes, merged) = (answer_with(256), answer_with(400));
+    assert_eq!(bytes["prompt_token_ids"], json!([52, 49, 43]));
+    assert_ne!(merged["prompt_token_ids"], bytes["prompt_token_ids"]);
+    assert_ne!(merged["fingerprint"], bytes["fingerprint"]);
 }
 
 #[test]

@@ -8,8 +8,8 @@ use queuellm_formats::fields::read_json;
 use queuellm_formats::locate::{gguf_model_stem, type_in};
 use queuellm_formats::safetensors::{CONFIG, INDEX, Index, MAX_INDEX_BYTES, SINGLE};
 
-/// Either will do. The first is preferred.
-pub const TOKENIZERS: [&str; 2] = ["tokenizer.json", "tokenizer.model"];
+/// Any one will do. The first is preferred.
+pub const TOKENIZERS: [&str; 3] = ["tokenizer.json", "tokenizer.model", "tiktoken.model"];
 /// A safetensors model runs without these, but wrongly if its repository has them.
 pub const OPTIONAL: [&str; 5] = [
     "generation_config.json",

@@ -19,6 +19,8 @@ pub enum Ranks {
     Pairs(FxHashMap<(TokenId, TokenId), (u32, TokenId)>),
     /// SentencePiece merges any neighbours that together spell a piece. A rank for each id.
     Pieces(Vec<u32>),
+    /// tiktoken does the same, and a piece's rank is its id.
+    Ids,
 }
 
 impl Ranks {
@@ -186,16 +188,15 @@ impl Bpe {
     ) -> Option<(u32, TokenId)> {
         let left = symbols.get(at as usize)?;
         let right = symbols.get(left.next as usize)?;
+        let joined =
+            || vocabulary.piece(&word.as_bytes()[at as usize..word.len().min(right.next as usize)]);
         match &self.ranks {
             Ranks::Pairs(pairs) => {
                 let merge = pairs.get(&(left.id, right.id)).copied();
                 merge.filter(|&(_, id)| vocabulary.kind(id) == Kind::Piece)
             }
-            Ranks::Pieces(ranks) => {
-                let end = word.len().min(right.next as usize);
-                let id = vocabulary.piece(&word.as_bytes()[at as usize..end])?;
-                Some((*ranks.get(id as usize)?, id))
-            }
+            Ranks::Pieces(ranks) => joined().and_then(|id| Some((*ranks.get(id as usize)?, id))),
+            Ranks::Ids => joined().map(|id| (id, id)),
         }
     }
 }

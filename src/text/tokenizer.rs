@@ -65,10 +65,13 @@ impl Tokenizer {
         }
         match &mut encoder {
             Encoder::Bpe(words, bpe) => {
-                let mut pieces = ids.filter(|&id| vocabulary.kind(id) == Kind::Piece);
-                words.cut_before_spaces = vocabulary.alphabet() == Alphabet::SentencePiece
-                    && !bpe.whole_words
-                    && pieces.all(|id| spaces_after_text(vocabulary.bytes(id)).next().is_none());
+                if vocabulary.alphabet() == Alphabet::SentencePiece && !bpe.whole_words {
+                    let pieces = ids.filter(|&id| vocabulary.kind(id) == Kind::Piece);
+                    let before_spaces = pieces
+                        .map(|id| vocabulary.bytes(id))
+                        .flat_map(|bytes| spaces_after_text(bytes).map(|at| bytes[at - 1]));
+                    words.bytes_before_spaces = Some(before_spaces.collect());
+                }
             }
             // A rare character in a message must not end its turn.
             Encoder::Pipeline(pipeline) => {

@@ -84,6 +84,13 @@ impl Vocabulary {
         self.record(id, start, kind)
     }
 
+    /// Defines a token of the merge model by its bytes.
+    pub fn define_bytes(&mut self, id: TokenId, bytes: &[u8]) -> Result<()> {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(bytes);
+        self.record(id, start, Kind::Piece)
+    }
+
     /// Defines a token by what a decoder made of it. A part of a character came out as U+FFFD, and
     /// then the spelling tells the bytes.
     pub fn define_decoded(&mut self, id: TokenId, spelling: &str, text: &str) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Normalises a stretch of text and cuts it into the words that merging works on, one at a time.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 
 use tokenizers::NormalizedString;
 use tokenizers::utils::SysRegex;
@@ -34,8 +35,9 @@ pub struct Words {
     pub nfc: bool,
     pub space_at_start: Space,
     pub space_after_token: Space,
-    /// No token has a space after another character, so no merge crosses such a place.
-    pub cut_before_spaces: bool,
+    /// If set, the only bytes that a space follows within a token. No merge crosses a space after
+    /// any other, so a word may be cut there.
+    pub bytes_before_spaces: Option<BTreeSet<u8>>,
     /// The pre-tokenizer that is used in place of what the model's files say.
     pub correction: Option<&'static str>,
     rules: Vec<Rule>,
@@ -87,8 +89,9 @@ impl Words {
         }
         let mut done = 0;
         let Some((rule, later)) = rules.split_first() else {
-            if self.cut_before_spaces {
-                for cut in spaces_after_text(text.as_bytes()) {
+            if let Some(joining) = &self.bytes_before_spaces {
+                let bytes = text.as_bytes();
+                for cut in spaces_after_text(bytes).filter(|at| !joining.contains(&bytes[at - 1])) {
                     visit(&text[done..cut])?;
                     done = cut;
                 }

@@ -93,6 +93,10 @@ pub fn open(
     for name in [CONFIG, GENERATION_CONFIG].into_iter().chain(TOKENIZER_FILES) {
         fingerprint.add_text(folder, name)?;
     }
+    // It is read only where the others are missing, so only there is it part of the model.
+    if !TOKENIZER_FILES[..2].iter().any(|name| folder.join(name).exists()) {
+        fingerprint.add_text(folder, "tiktoken.model")?;
+    }
     let checkpoint = inventory.checkpoint(sampling, fingerprint);
     let (tensors, text) = (Tensors::new(folder, inventory), TextSource::Folder(folder.to_owned()));
     Ok((checkpoint, Contents { settings, tensors, text }))

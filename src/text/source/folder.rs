@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokenizers::Model;
 
-use super::{Definition, Encoder, Options, json, sentencepiece};
+use super::{Definition, Encoder, Options, json, sentencepiece, tiktoken};
 use crate::TokenId;
 use crate::added::AddedToken;
 use crate::vocabulary::Vocabulary;
@@ -18,6 +18,7 @@ use queuellm_base::memory::Bytes;
 
 const TOKENIZER: &str = "tokenizer.json";
 const SENTENCEPIECE: &str = "tokenizer.model";
+const TIKTOKEN: &str = "tiktoken.model";
 const CONFIG: &str = "tokenizer_config.json";
 const MAX_FILE_BYTES: usize = 128 << 20;
 
@@ -31,12 +32,20 @@ struct Settings {
     add_bos_token: Option<bool>,
     eos_token_id: Option<Ids>,
     chat_template: Option<Templates>,
+    /// A multimodal model's language model.
+    text_config: Option<TextConfig>,
+}
+
+#[derive(Deserialize)]
+struct TextConfig {
+    eos_token_id: Option<Ids>,
 }
 
 #[derive(Default, Deserialize)]
 struct AddedTokenTable {
     #[serde(default)]
     added_tokens_decoder: BTreeMap<TokenId, AddedToken>,
+    tokenizer_class: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -106,12 +115,14 @@ pub fn definition(folder: &Path, options: &Options) -> Result<Definition> {
     }
     usage.end_tokens.extend(id_of("eos_token"));
     for name in ["config.json", "generation_config.json"] {
-        let ids = match optional::<Settings>(folder, name)?.eos_token_id {
-            None => continue,
-            Some(Ids::One(id)) => vec![id],
-            Some(Ids::Many(ids)) => ids,
-        };
-        usage.end_tokens.extend(ids.into_iter().filter_map(|id| TokenId::try_from(id).ok()));
+        let Settings { eos_token_id, text_config, .. } = optional(folder, name)?;
+        for ids in eos_token_id.into_iter().chain(text_config.and_then(|it| it.eos_token_id)) {
+            let ids = match ids {
+                Ids::One(id) => vec![id],
+                Ids::Many(ids) => ids,
+            };
+            usage.end_tokens.extend(ids.into_iter().filter_map(|id| TokenId::try_from(id).ok()));
+        }
     }
     usage.template = template(folder, config.chat_template)?;
     Ok(definition)
@@ -133,10 +144,17 @@ fn template(folder: &Path, configured: Option<Templates>) -> Result<Option<Strin
 }
 
 fn without_json(folder: &Path) -> Result<Definition> {
+    let AddedTokenTable { added_tokens_decoder, tokenizer_class } = optional(folder, CONFIG)?;
+    let extra = added_tokens_decoder.into_iter().map(|(id, it)| AddedToken { id, ..it }).collect();
     let path = folder.join(SENTENCEPIECE);
     let Ok(file) = fs::metadata(&path) else {
+        if folder.join(TIKTOKEN).exists() {
+            let read = |text: &str| tiktoken::definition(text, tokenizer_class.as_deref(), extra);
+            return parse(&folder.join(TIKTOKEN), read);
+        }
         return Err(bad_input!(
-            "{folder:?} has no {TOKENIZER} or {SENTENCEPIECE}; copy the model's {TOKENIZER} into it"
+            "{folder:?} has no {TOKENIZER}, {SENTENCEPIECE} or {TIKTOKEN}; copy the model's \
+             {TOKENIZER} into it"
         ));
     };
     if !file.is_file() || file.len() > MAX_FILE_BYTES as u64 {
@@ -147,8 +165,6 @@ fn without_json(folder: &Path) -> Result<Definition> {
     }
     let bytes = fs::read(&path).map_err(|error| bad_input!("cannot read {path:?}: {error}"))?;
     refuse_lfs_pointer(&path, &bytes)?;
-    let table = optional::<AddedTokenTable>(folder, CONFIG)?.added_tokens_decoder;
-    let extra = table.into_iter().map(|(id, token)| AddedToken { id, ..token }).collect();
     let mut definition = sentencepiece::definition(&bytes, extra)
         .map_err(|error| bad_input!("{path:?}: {error}"))?;
     if optional::<Settings>(folder, CONFIG)?.add_bos_token == Some(false) {

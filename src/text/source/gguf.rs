@@ -23,17 +23,32 @@ pub fn vocabulary(metadata: &Metadata) -> Result<Vocabulary> {
     Ok(vocabulary)
 }
 
+/// The kinds of tokenizer, which `tokenizer.ggml.model` names.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ModelKind {
+    ByteLevel,
+    SentencePiece,
+    /// SentencePiece's alphabet with a list of merges.
+    Gemma4,
+}
+
+fn model_kind(keys: Keys) -> Result<ModelKind> {
+    match keys.text("model")? {
+        Some("gpt2") => Ok(ModelKind::ByteLevel),
+        Some("llama") => Ok(ModelKind::SentencePiece),
+        Some("gemma4") => Ok(ModelKind::Gemma4),
+        Some(other) => Err(bad_input!(
+            "type {} is not supported (these are: gpt2, llama, gemma4)",
+            quoted(other)
+        )),
+        None => Err(bad_input!("tokenizer.ggml.model is missing")),
+    }
+}
+
 fn tokens(keys: Keys) -> Result<(Vocabulary, Vec<AddedToken>)> {
-    let alphabet = match keys.text("model")? {
-        Some("gpt2") => Alphabet::ByteLevel,
-        Some("llama") => Alphabet::SentencePiece,
-        Some(other) => {
-            return Err(bad_input!(
-                "type {} is not supported (these are: gpt2, llama)",
-                quoted(other)
-            ));
-        }
-        None => return Err(bad_input!("tokenizer.ggml.model is missing")),
+    let alphabet = match model_kind(keys)? {
+        ModelKind::ByteLevel => Alphabet::ByteLevel,
+        ModelKind::SentencePiece | ModelKind::Gemma4 => Alphabet::SentencePiece,
     };
     let spellings = keys.texts("tokens")?;
     let types = match keys.get("token_type") {
@@ -53,14 +68,23 @@ fn read(keys: Keys) -> Result<Definition> {
     let (mut vocabulary, added) = tokens(keys)?;
     vocabulary.index();
     let mut words = Words::default();
-    let (bpe, adds_bos) = match vocabulary.alphabet() {
-        Alphabet::ByteLevel => byte_level(keys, &vocabulary, &mut words)?,
-        Alphabet::SentencePiece => (sentencepiece(keys, &vocabulary, &mut words)?, true),
+    let (kind, flagged) = (model_kind(keys)?, keys.flag("add_bos_token"));
+    let (bpe, adds_bos) = match kind {
+        ModelKind::ByteLevel => byte_level(keys, &vocabulary, &mut words)
+            .map(|(bpe, usual)| (bpe, flagged.unwrap_or(usual)))?,
+        ModelKind::SentencePiece => {
+            (sentencepiece(keys, &vocabulary, &mut words)?, flagged.unwrap_or(true))
+        }
+        // Some files wrongly say that they take no BOS, which llama.cpp overrules too.
+        ModelKind::Gemma4 => {
+            let unknown = keys.id("unknown").filter(|&id| (id as usize) < vocabulary.size());
+            (Bpe { ranks: merges(keys, &vocabulary)?, whole_words: false, unknown }, true)
+        }
     };
     define_added(&mut vocabulary, &added)?;
 
     // SentencePiece has customary ids, which old files leave out.
-    let customary = |id| (vocabulary.alphabet() == Alphabet::SentencePiece).then_some(id);
+    let customary = |id| (kind == ModelKind::SentencePiece).then_some(id);
     let (bos, eos) = (keys.id("bos").or(customary(1)), keys.id("eos").or(customary(2)));
     let variables = [
         ("bos_token", bos),
@@ -70,7 +94,7 @@ fn read(keys: Keys) -> Result<Definition> {
     ];
     let spell = |id| String::from_utf8_lossy(vocabulary.bytes(id)).into_owned();
     let usage = Usage {
-        bos: bos.filter(|_| keys.flag("add_bos_token").unwrap_or(adds_bos)),
+        bos: bos.filter(|_| adds_bos),
         end_tokens: [eos, keys.id("eot"), keys.id("eom")].into_iter().flatten().collect(),
         template: match keys.0.get("tokenizer.chat_template") {
             Some(Value::Text(template)) => Some(template.clone()),
@@ -101,11 +125,16 @@ fn byte_level(keys: Keys, vocabulary: &Vocabulary, words: &mut Words) -> Result<
     let rules = word_rules::named(name)?;
     words.nfc = rules.nfc;
     rules.patterns.iter().try_for_each(|pattern| words.add_rule(pattern, true))?;
+    let ranks = if rules.merges_by_id { Ranks::Ids } else { merges(keys, vocabulary)? };
+    let bpe = Bpe { ranks, whole_words: rules.whole_words, unknown: None };
+    Ok((bpe, inferred.map_or(rules.adds_bos, |known| known.adds_bos)))
+}
+
+fn merges(keys: Keys, vocabulary: &Vocabulary) -> Result<Ranks> {
     let lines = keys.texts("merges")?;
     let mut merges = MergeList::new(vocabulary, lines.len());
     lines.iter().try_for_each(|line| merges.push_line(line))?;
-    let bpe = Bpe { ranks: merges.finish(), whole_words: rules.whole_words, unknown: None };
-    Ok((bpe, inferred.map_or(rules.adds_bos, |known| known.adds_bos)))
+    Ok(merges.finish())
 }
 
 fn sentencepiece(keys: Keys, vocabulary: &Vocabulary, words: &mut Words) -> Result<Bpe> {

@@ -213,6 +213,9 @@ impl Steps {
             PreTokenizer::Sequence { pretokenizers } => {
                 pretokenizers.iter().try_for_each(|step| self.add_pre_tokenizer(step))?;
             }
+            // Gemma splits at spaces after its normaliser has replaced them all.
+            PreTokenizer::Split { pattern: Pattern::String(text), invert: false, .. }
+                if text == " " && self.alphabet == Some(Alphabet::SentencePiece) => {}
             // Such a step would see the alphabet's letters, where ours see the text.
             _ if self.alphabet.is_some() => return None,
             PreTokenizer::Split { pattern, behavior, invert } => {

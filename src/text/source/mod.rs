@@ -8,6 +8,7 @@ mod published;
 mod sentencepiece;
 #[cfg(test)]
 mod tests;
+mod tiktoken;
 mod word_rules;
 
 use super::TokenId;

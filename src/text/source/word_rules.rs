@@ -10,12 +10,21 @@ pub struct WordRules {
     pub nfc: bool,
     /// A word that is a token is taken whole.
     pub whole_words: bool,
+    /// Merges follow the ids, as in tiktoken, and the file need not list them.
+    pub merges_by_id: bool,
     /// Texts start with BOS, unless the file says otherwise.
     pub adds_bos: bool,
 }
 
 pub const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+pub const KIMI: &str = concat!(
+    r"\p{Han}+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 pub const TEKKEN: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
@@ -35,7 +44,14 @@ const DEEPSEEK_LETTERS: &str = concat!(
 );
 
 const fn rules(names: &'static [&'static str], patterns: &'static [&'static str]) -> WordRules {
-    WordRules { names, patterns, nfc: false, whole_words: false, adds_bos: false }
+    WordRules {
+        names,
+        patterns,
+        nfc: false,
+        whole_words: false,
+        merges_by_id: false,
+        adds_bos: false,
+    }
 }
 
 const KNOWN: &[WordRules] = &[
@@ -48,10 +64,13 @@ const KNOWN: &[WordRules] = &[
         ..rules(&["llama3", "llama-v3", "llama-bpe", "falcon3"], &[LLAMA3])
     },
     rules(&["dbrx", "smaug-bpe"], &[LLAMA3]),
-    WordRules { whole_words: true, ..rules(&["glm4"], &[LLAMA3]) },
+    WordRules { whole_words: true, ..rules(&["glm4", "glm5"], &[LLAMA3]) },
     WordRules { whole_words: true, adds_bos: true, ..rules(&["tekken", "pixtral"], &[TEKKEN]) },
     rules(&["gpt-4o", "llama4"], &[GPT4O]),
     WordRules { nfc: true, ..rules(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]) },
+    WordRules { nfc: true, ..rules(&["qwen35"], &[QWEN35]) },
+    WordRules { nfc: true, ..rules(&["minimax-m2"], &[GPT4O]) },
+    WordRules { whole_words: true, merges_by_id: true, ..rules(&["kimi-k2"], &[KIMI]) },
     rules(&["stablelm2"], &[QWEN2]),
     rules(
         &["deepseek-v3"],

@@ -1,5 +1,6 @@
 //! The tokenizer as a whole, against the `tokenizers` crate's own pipeline.
 
+mod families;
 mod pipelines;
 
 use std::fs;
