@@ -15,27 +15,29 @@ fn template(turn: &str, opening: &str) -> String {
 }
 
 /// The prompt as its tokens spell it, with each control token in guillemets.
-fn prompt_of(address: &str, body: Value) -> String {
+pub fn prompt_of(address: &str, body: Value) -> String {
     let body = with(body, json!({"max_tokens": 0, "return_token_ids": true}));
     let ids = post(address, CHAT, &body).json(200)["choices"][0]["prompt_token_ids"].take();
     let echo = json!({"prompt": ids, "max_tokens": 0, "echo": true, "logprobs": 0});
     let tokens =
         post(address, COMPLETIONS, &echo).json(200)["choices"][0]["logprobs"]["tokens"].take();
     let spell = |token: &Value| match token.as_str().unwrap() {
-        control if control.len() > 3 && control.starts_with(['<', '[']) => format!("«{control}»"),
+        control if control.len() > 3 && control.starts_with(['<', '[', ']']) => {
+            format!("«{control}»")
+        }
         text => text.to_owned(),
     };
     tokens.as_array().unwrap().iter().map(spell).collect()
 }
 
-fn begun(text: &str, more: Value) -> Value {
+pub fn begun(text: &str, more: Value) -> Value {
     let messages =
         json!([{"role": "user", "content": "Q"}, {"role": "assistant", "content": text}]);
     with(json!({"messages": messages}), more)
 }
 
 /// Its thinking and its answer.
-fn reply(address: &str, body: Value) -> [Value; 2] {
+pub fn reply(address: &str, body: Value) -> [Value; 2] {
     let message = &post(address, CHAT, &body).json(200)["choices"][0]["message"];
     [message["reasoning_content"].clone(), message["content"].clone()]
 }

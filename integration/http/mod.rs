@@ -1,6 +1,7 @@
 //! `queuellm serve --http`, as its callers see it.
 
 mod answers;
+mod chat_formats;
 mod conversations;
 mod crowds;
 mod defaults;

@@ -1,6 +1,8 @@
 //! Models that say what a test tells them to: each token decides the next.
 
+use std::collections::HashMap;
 use std::fs;
+use std::path::Path;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -10,16 +12,23 @@ use super::{copy_model, edit_json, read_json};
 const HIDDEN: usize = 32;
 const VOCAB: usize = 448;
 
-/// `thinker` with this chat template and these thinking marks. In each chain, a token is followed
-/// by the next; any other is followed by `z`. Tokens are spelled as in `tokenizer.json`.
-pub fn scripted_model(template: &str, marks: [&str; 2], chains: &[&[&str]]) -> TempDir {
+/// `thinker` with this chat template and these added tokens, of which the first two replace its
+/// reasoning tags. In each chain, a token is followed by the next; any other is followed by `z`. Of
+/// a token's successors the first wins narrowly, so a presence penalty lets the second take its turn.
+/// Tokens are spelled as in `tokenizer.json`.
+pub fn scripted_model<const N: usize>(
+    template: &str,
+    added: [&str; N],
+    chains: &[&[&str]],
+) -> TempDir {
     let folder = copy_model("thinker");
     let file = |name: &str| folder.path().join(name);
     edit_json(&file("tokenizer_config.json"), |config| config["chat_template"] = json!(template));
     edit_json(&file("tokenizer.json"), |tokenizer| {
-        tokenizer["added_tokens"][3]["content"] = json!(marks[0]);
-        tokenizer["added_tokens"][4]["content"] = json!(marks[1]);
+        tokenizer["added_tokens"][3]["content"] = json!(added[0]);
+        tokenizer["added_tokens"][4]["content"] = json!(added[1]);
     });
+    add_tokens(folder.path(), &added[2..]);
     let tokenizer = read_json(&file("tokenizer.json"));
     let id = |spelling: &str| {
         let added = tokenizer["added_tokens"].as_array().unwrap();
@@ -32,9 +41,12 @@ pub fn scripted_model(template: &str, marks: [&str; 2], chains: &[&[&str]]) -> T
     let (mut embedding, mut head) = (vec![0f32; VOCAB * HIDDEN], vec![0f32; VOCAB * HIDDEN]);
     embedding.chunks_mut(HIDDEN).for_each(|row| row[0] = 1.0);
     head[id("z") * HIDDEN] = 10.0;
-    for (direction, pair) in (1..).zip(chains.iter().flat_map(|chain| chain.windows(2))) {
-        embedding[id(pair[0]) * HIDDEN..][..HIDDEN].swap(0, direction);
-        head[id(pair[1]) * HIDDEN + direction] = 10.0;
+    let mut directions = HashMap::new();
+    for (index, pair) in (1..).zip(chains.iter().flat_map(|chain| chain.windows(2))) {
+        let direction = *directions.entry(pair[0]).or_insert(index);
+        embedding[id(pair[0]) * HIDDEN] = 0.0;
+        embedding[id(pair[0]) * HIDDEN + direction] = 1.0;
+        head[id(pair[1]) * HIDDEN + direction] = if direction == index { 10.0 } else { 9.9 };
     }
     let mut bytes = fs::read(file("model.safetensors")).unwrap();
     let start = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
@@ -51,4 +63,14 @@ pub fn scripted_model(template: &str, marks: [&str; 2], chains: &[&[&str]]) -> T
     }
     fs::write(file("model.safetensors"), bytes).unwrap();
     folder
+}
+
+/// Turns some late tokens of a fixture's vocabulary into these added tokens. Words are not special.
+pub fn add_tokens(folder: &Path, spellings: &[&str]) {
+    edit_json(&folder.join("tokenizer.json"), |tokenizer| {
+        let tokens = (VOCAB - 2 - spellings.len()..).zip(spellings).map(|(id, content)| {
+            json!({"id": id, "content": content, "special": !content.starts_with(char::is_alphabetic)})
+        });
+        tokenizer["added_tokens"].as_array_mut().unwrap().extend(tokens);
+    });
 }

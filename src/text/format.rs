@@ -3,6 +3,8 @@
 //! Each family declares its own. A checkpoint's format is found from its template and vocabulary,
 //! not from its architecture, because fine-tunes borrow formats and families share architectures.
 
+use std::cmp::Reverse;
+
 use super::added::AddedTokens;
 
 /// The chat conventions of one family.
@@ -15,7 +17,7 @@ pub struct ChatFormat {
     pub end_tokens: &'static [&'static str],
     /// Control tokens that some files do not flag as special.
     pub controls: &'static [&'static str],
-    /// For a checkpoint of this family that ships no template.
+    /// For a checkpoint that ships no template.
     pub fallback_template: Option<&'static str>,
     pub reasoning: ReasoningSyntax,
     /// What the model cards advise for a reasoning model.
@@ -99,13 +101,15 @@ impl ChatFormat {
 }
 
 impl Tags {
-    pub const THINK: Self = Self {
+    /// With no white space around the tags.
+    pub const BARE_THINK: Self = Self {
         open: "<think>",
         close: "</think>",
         before_open: "",
-        after_open: "\n",
-        after_close: "\n\n",
+        after_open: "",
+        after_close: "",
     };
+    pub const THINK: Self = Self { after_open: "\n", after_close: "\n\n", ..Self::BARE_THINK };
 }
 
 impl ReasoningSyntax {
@@ -123,7 +127,8 @@ impl ReasoningSyntax {
 /// The formats that a model may use.
 #[derive(Debug, Clone, Default)]
 pub struct ChatFormats {
-    /// Those of its own family, which win a tie, and alone supply a fallback template.
+    /// Those of its own family, which win a tie. If none has a fallback template, a checkpoint
+    /// that ships no template is taken for a base model.
     pub own: &'static [ChatFormat],
     pub others: Vec<&'static ChatFormat>,
 }
@@ -158,10 +163,11 @@ impl ChatFormats {
 
     pub(crate) fn identify(&self, added: &AddedTokens, template: Option<&str>) -> Conventions {
         let matches = |format: &&ChatFormat| format.matches(added, template);
-        let own = self.own.iter().filter(matches).filter(|_| template.is_none());
-        let fallback = own
-            .filter(|format| format.fallback_template.is_some())
-            .max_by_key(|format| format.signature.len());
+        let has_fallback = |format: &&ChatFormat| format.fallback_template.is_some();
+        let needs_fallback = template.is_none() && self.own.iter().any(|it| has_fallback(&it));
+        // Of equals, `min_by_key` takes the first.
+        let fallback = (self.all().filter(|_| needs_fallback).filter(matches).filter(has_fallback))
+            .min_by_key(|format| Reverse(format.signature.len()));
         let is_used = |format: &ChatFormat| match template {
             Some(template) => format.reasoning.tokens().iter().any(|it| template.contains(it)),
             None => fallback.is_some_and(|fallback| std::ptr::eq(fallback, format)),
@@ -169,9 +175,8 @@ impl ChatFormats {
         let has_tokens = |format: &&ChatFormat| {
             format.reasoning.tokens().iter().all(|token| added.get(token).is_some())
         };
-        // Of equals, this takes the first.
         let reasoning = (self.all().filter(matches).filter(has_tokens))
-            .min_by_key(|format| std::cmp::Reverse((is_used(format), format.signature.len())));
+            .min_by_key(|format| Reverse((is_used(format), format.signature.len())));
         let end_tokens = self.all().filter(matches).flat_map(|format| format.end_tokens);
         Conventions {
             end_tokens: end_tokens.copied().collect(),

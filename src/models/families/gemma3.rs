@@ -15,6 +15,7 @@ use crate::pass::{HIDDEN, INTERMEDIATE, Layer, Network, Norm, Pass, RESIDUAL};
 use queuellm_backend::Activation;
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, Format, RopePairing};
+use queuellm_text::ChatFormat;
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[ModelType {
@@ -23,7 +24,22 @@ pub(super) const FAMILY: Family = Family {
         read: read_transformers,
     }],
     architectures: &[Architecture { name: "gemma3", marker: None, read: read_gguf }],
-    chat: &[],
+    chat: &[CHAT],
+};
+/// It has no system turn: a system message begins the user's turn that follows it.
+const CHAT: ChatFormat = ChatFormat {
+    signature: &["<start_of_turn>"],
+    end_tokens: &["<end_of_turn>", "<eos>"],
+    controls: &["<start_of_turn>", "<end_of_turn>"],
+    fallback_template: Some(
+        "{{ bos_token }}{% for m in messages %}\
+         {% if loop.first or loop.previtem.role != 'system' %}\
+         <start_of_turn>{{ 'model' if m.role == 'assistant' else 'user' }}\n{% endif %}\
+         {% if m.role == 'system' %}{{ m.content }}\n\n\
+         {% else %}{{ m.content | trim }}<end_of_turn>\n{% endif %}\
+         {% endfor %}{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}",
+    ),
+    ..ChatFormat::COMMON
 };
 pub const DEFAULTS: Defaults = Defaults {
     context: 131_072,

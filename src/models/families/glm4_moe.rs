@@ -13,11 +13,27 @@ use crate::loader::{Loader, Name};
 use crate::pass::{HIDDEN, Layer, RESIDUAL};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
+use queuellm_text::{ChatFormat, ReasoningSyntax, SamplingAdvice, Tags};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[ModelType { name: "glm4_moe", classes: &["Glm4Moe"], read: read_transformers }],
     architectures: &[Architecture { name: "glm4moe", marker: None, read: read_gguf }],
-    chat: &[],
+    chat: &[CHAT],
+};
+/// A turn ends with the token that opens the next one.
+pub const CHAT: ChatFormat = ChatFormat {
+    signature: &["[gMASK]", "<sop>", "<|assistant|>"],
+    end_tokens: &["<|user|>", "<|observation|>", "<|endoftext|>"],
+    fallback_template: Some(
+        "[gMASK]<sop>{% for m in messages %}\
+         {% if m.role == 'assistant' %}<|assistant|>\n<think></think>\n\
+         {% elif m.role == 'system' %}<|system|>\n{% else %}<|user|>\n{% endif %}{{ m.content }}\
+         {% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}",
+    ),
+    // GLM-4.7's template writes the opening tag itself, with no line end before it.
+    reasoning: ReasoningSyntax::Tags(Tags { before_open: "\n", ..Tags::BARE_THINK }),
+    sampling: SamplingAdvice { temperature: 1.0, top_p: 0.95, top_k: None },
+    ..ChatFormat::COMMON
 };
 const DEFAULTS: Defaults = Defaults {
     context: 131_072,

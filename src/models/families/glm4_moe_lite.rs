@@ -1,16 +1,27 @@
 //! GLM-4.7-Flash: DeepSeek-V3 with other defaults. GGUF calls it `deepseek2`.
 
 use super::deepseek::{self, MlpDefaults};
-use super::{Definition, Family, ModelType};
+use super::{Definition, Family, ModelType, glm4_moe};
 use crate::config::transformers::{self, Defaults};
 use crate::layers::LatentConfig;
 use queuellm_base::error::Result;
 use queuellm_formats::Fields;
+use queuellm_text::ChatFormat;
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[ModelType { name: "glm4_moe_lite", classes: &["Glm4MoeLite"], read }],
     architectures: &[],
-    chat: &[],
+    chat: &[CHAT],
+};
+const CHAT: ChatFormat = ChatFormat {
+    fallback_template: Some(
+        "[gMASK]<sop>{% for m in messages %}\
+         {% if m.role == 'assistant' %}<|assistant|></think>\
+         {% elif m.role == 'system' %}<|system|>{% else %}<|user|>{% endif %}{{ m.content }}\
+         {% endfor %}{% if add_generation_prompt %}<|assistant|>\
+         {{ '</think>' if enable_thinking is false else '<think>' }}{% endif %}",
+    ),
+    ..glm4_moe::CHAT
 };
 const DEFAULTS: Defaults = Defaults { context: 202_752, norm_eps: 1e-5, ..Defaults::USUAL };
 const LATENT: LatentConfig =

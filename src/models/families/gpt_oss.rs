@@ -14,11 +14,38 @@ use crate::pass::{HIDDEN, Layer, RESIDUAL};
 use queuellm_backend::Activation;
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, Format, RopePairing};
+use queuellm_text::{Channels, ChatFormat, ReasoningSyntax, SamplingAdvice};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[ModelType { name: "gpt_oss", classes: &["GptOss"], read: read_transformers }],
     architectures: &[Architecture { name: "gpt-oss", marker: None, read: read_gguf }],
-    chat: &[],
+    chat: &[HARMONY],
+};
+const HARMONY: ChatFormat = ChatFormat {
+    signature: &["<|start|>", "<|channel|>", "<|message|>"],
+    end_tokens: &["<|return|>", "<|call|>"],
+    fallback_template: Some(
+        "<|start|>system<|message|>You are ChatGPT, a large language model trained by OpenAI.\n\
+         Knowledge cutoff: 2024-06\nCurrent date: {{ strftime_now('%Y-%m-%d') }}\n\n\
+         Reasoning: medium\n\n# Valid channels: analysis, commentary, final. \
+         Channel must be included for every message.<|end|>\
+         {% for m in messages %}<|start|>\
+         {% if m.role == 'assistant' %}assistant<|channel|>final<|message|>{{ m.content }}\
+         {% elif m.role == 'user' %}user<|message|>{{ m.content }}\
+         {% else %}developer<|message|># Instructions\n\n{{ m.content }}\n\n{% endif %}<|end|>\
+         {% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}",
+    ),
+    reasoning: ReasoningSyntax::Channels(Channels {
+        start: "<|start|>",
+        channel: "<|channel|>",
+        message: "<|message|>",
+        end: "<|end|>",
+        role: "assistant",
+        reasoning: "analysis",
+        answer: "final",
+    }),
+    sampling: SamplingAdvice { temperature: 1.0, top_p: 1.0, top_k: None },
+    ..ChatFormat::COMMON
 };
 const DEFAULTS: Defaults = Defaults {
     context: 131_072,

@@ -2,6 +2,7 @@
 //! GGUF calls it `deepseek2`.
 
 use super::{Family, ModelType, deepseek};
+use queuellm_text::{ChatFormat, ReasoningSyntax, SamplingAdvice, Tags};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[ModelType {
@@ -10,5 +11,19 @@ pub(super) const FAMILY: Family = Family {
         read: deepseek::read_v3,
     }],
     architectures: &[],
-    chat: &[],
+    chat: &[CHAT],
+};
+pub const CHAT: ChatFormat = ChatFormat {
+    signature: &["<|im_user|>", "<|im_assistant|>", "<|im_middle|>"],
+    end_tokens: &["<|im_end|>", "[EOS]", "[EOT]"],
+    fallback_template: Some(
+        "{% for m in messages %}\
+         {% if m.role == 'user' %}<|im_user|>{% elif m.role == 'assistant' %}<|im_assistant|>\
+         {% else %}<|im_system|>{% endif %}{{ m.name or m.role }}<|im_middle|>{{ m.content }}<|im_end|>\
+         {% endfor %}{% if add_generation_prompt %}<|im_assistant|>assistant<|im_middle|>{% endif %}",
+    ),
+    reasoning: ReasoningSyntax::Tags(Tags::BARE_THINK),
+    sampling: SamplingAdvice { temperature: 1.0, top_p: 0.95, top_k: None },
+    sampling_without_thinking: Some(SamplingAdvice { temperature: 0.6, top_p: 0.95, top_k: None }),
+    ..ChatFormat::COMMON
 };

@@ -26,9 +26,7 @@ const MAGISTRAL: ChatFormat = ChatFormat {
     reasoning: ReasoningSyntax::Tags(Tags {
         open: "[THINK]",
         close: "[/THINK]",
-        before_open: "",
-        after_open: "",
-        after_close: "",
+        ..Tags::BARE_THINK
     }),
     sampling: SamplingAdvice { temperature: 0.7, top_p: 0.95, top_k: None },
     ..ChatFormat::COMMON

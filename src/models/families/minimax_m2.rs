@@ -13,6 +13,7 @@ use crate::loader::{Loader, Name};
 use crate::pass::{HIDDEN, Layer, RESIDUAL};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
+use queuellm_text::{ChatFormat, SamplingAdvice};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[ModelType {
@@ -21,7 +22,20 @@ pub(super) const FAMILY: Family = Family {
         read: read_transformers,
     }],
     architectures: &[Architecture { name: "minimax-m2", marker: None, read: read_gguf }],
-    chat: &[],
+    chat: &[CHAT],
+};
+const CHAT: ChatFormat = ChatFormat {
+    signature: &["]~b]", "[e~["],
+    end_tokens: &["[e~["],
+    fallback_template: Some(
+        "]~!b[{% if messages[0].role != 'system' %}\
+         ]~b]system\nYou are a helpful assistant.[e~[\n{% endif %}\
+         {% for m in messages %}]~b]{{ 'ai' if m.role == 'assistant' else m.role }}\n\
+         {{ m.content }}[e~[\n{% endfor %}\
+         {% if add_generation_prompt %}]~b]ai\n<think>\n{% endif %}",
+    ),
+    sampling: SamplingAdvice { temperature: 1.0, top_p: 0.95, top_k: Some(40) },
+    ..ChatFormat::COMMON
 };
 const DEFAULTS: Defaults = Defaults {
     context: 196_608,
