@@ -27,13 +27,14 @@ pub enum TagState {
 impl TagTokens {
     pub fn new(tags: Tags, tokenizer: &Tokenizer) -> Result<Self> {
         let (open, close) = (tokenizer.added_id(tags.open)?, tokenizer.added_id(tags.close)?);
-        let text = |text| tokenizer.encode_fragment(text);
+        // A vocabulary that cannot spell the white space around a tag does without it.
+        let text = |text| tokenizer.encode_fragment(text).unwrap_or_default();
         Ok(Self {
             open,
             close,
             label: tags.after_open.trim(),
-            opening: [text(tags.before_open)?, vec![open], text(tags.after_open)?].concat(),
-            closing: [vec![close], text(tags.after_close)?].concat(),
+            opening: [text(tags.before_open), vec![open], text(tags.after_open)].concat(),
+            closing: [vec![close], text(tags.after_close)].concat(),
         })
     }
 
