@@ -2,7 +2,7 @@
 
 use super::validate::Job;
 use super::{Delta, OutputRules, SampledToken, Step};
-use queuellm_text::{OutputParser, Part, Piece, TextStream, TokenId, Tokenizer};
+use queuellm_text::{OutputParser, Part, TextStream, TokenId, TokenOutput, Tokenizer};
 
 pub struct Output {
     /// What has not been posted yet.
@@ -75,12 +75,12 @@ impl Output {
         if std::mem::take(&mut self.strip_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
-        let piece = self.parser.read(token, bytes, tokenizer);
-        self.delta.trimmed += bytes.len() - piece.bytes.len();
-        match piece {
-            Piece { part: Part::Reasoning, bytes } => self.add_reasoning(bytes),
-            Piece { part: Part::Text, bytes } if self.add_text(bytes) => return true,
-            Piece { part: Part::Text, .. } => {}
+        let output = self.parser.read(token, bytes, tokenizer);
+        self.delta.trimmed += bytes.len() - output.bytes.len();
+        match output {
+            TokenOutput { part: Part::Reasoning, bytes } => self.add_reasoning(bytes),
+            TokenOutput { part: Part::Text, bytes } if self.add_text(bytes) => return true,
+            TokenOutput { part: Part::Text, .. } => {}
         }
         if shown || !self.rules.stop_controls.contains(&token) {
             return false;

@@ -13,7 +13,7 @@ use ureq::{Agent, Body};
 use super::ModelId;
 use super::cache::{is_hash, is_plain_path};
 use super::environment::{home, is_on, path_variable};
-use super::retry::{Setback, asked_seconds, persist};
+use super::retry::{AttemptError, asked_seconds, with_retries};
 use queuellm_base::disk::text::read_text;
 use queuellm_base::error::{Error, Result, bad_input, failed};
 use queuellm_base::show::quoted;
@@ -101,23 +101,23 @@ impl Client {
 
     pub fn files(&self, commit: &str) -> Result<Vec<RemoteFile>> {
         #[derive(Deserialize)]
-        struct Entry {
+        struct TreeEntry {
             r#type: String,
             path: String,
             #[serde(default)]
             size: u64,
             oid: String,
-            lfs: Option<Large>,
+            lfs: Option<LfsInfo>,
         }
         #[derive(Deserialize)]
-        struct Large {
+        struct LfsInfo {
             oid: String,
         }
 
         let (mut url, mut files) = (self.api(&format!("tree/{commit}?recursive=true")), Vec::new());
         for _ in 0..MAX_PAGES {
-            let (entries, next): (Vec<Entry>, _) = self.json(&url)?;
-            for Entry { r#type, path, size, oid, lfs } in entries {
+            let (entries, next): (Vec<TreeEntry>, _) = self.json(&url)?;
+            for TreeEntry { r#type, path, size, oid, lfs } in entries {
                 let hash = lfs.map_or(oid, |large| large.oid).to_ascii_lowercase();
                 // The hub masks the hashes of a gated repository.
                 if hash.starts_with('*') {
@@ -140,14 +140,14 @@ impl Client {
             let next = header(&response, "link").and_then(next_page);
             let mut bytes = Vec::new();
             let mut body = response.into_body().into_reader().take(MAX_REPLY_BYTES);
-            body.read_to_end(&mut bytes).map_err(Setback::passing)?;
+            body.read_to_end(&mut bytes).map_err(AttemptError::transient)?;
             let reply = serde_json::from_slice(&bytes).map_err(|error| {
                 failed!("{} did not answer as a hub does: {error}", self.host())
             })?;
-            Ok::<_, Setback>((reply, next))
+            Ok::<_, AttemptError>((reply, next))
         };
         let task = format!("reach {} for {}, which is not on this machine", self.host(), self.id);
-        persist(self.retries, &task, attempt)
+        with_retries(self.retries, &task, attempt)
     }
 
     fn api(&self, path: &str) -> String {
@@ -161,7 +161,7 @@ impl Client {
         commit: &str,
         file: &RemoteFile,
         wanted: Range<u64>,
-    ) -> Result<(impl Read + use<>, Range<u64>), Setback> {
+    ) -> Result<(impl Read + use<>, Range<u64>), AttemptError> {
         let url = format!(
             "{}/{}/resolve/{commit}/{}",
             self.endpoint,
@@ -176,7 +176,7 @@ impl Client {
                 .filter(|sent| sent.start == wanted.start && !sent.is_empty())
                 .map(|sent| sent.start..sent.end.min(file.size))
                 .ok_or_else(|| {
-                    Setback::passing("the server sent another part than was asked for")
+                    AttemptError::transient("the server sent another part than was asked for")
                 })?,
             _ => 0..file.size,
         };
@@ -184,7 +184,7 @@ impl Client {
     }
 
     /// Follows redirects here, so that only the endpoint's own scheme, host and port see the token.
-    fn get(&self, mut url: String, range: Option<&str>) -> Result<Response<Body>, Setback> {
+    fn get(&self, mut url: String, range: Option<&str>) -> Result<Response<Body>, AttemptError> {
         for _ in 0..MAX_REDIRECTS {
             let uri: Uri = (url.parse())
                 .map_err(|_| failed!("{} redirects to a malformed address", self.host()))?;
@@ -206,7 +206,7 @@ impl Client {
                 (300..400, Some(location)) => url = absolute(&url, location),
                 (408 | 429 | 500.., _) => {
                     let cause = format!("HTTP {}", response.status());
-                    return Err(Setback::Passing(cause, asked_seconds(response.headers())));
+                    return Err(AttemptError::Transient(cause, asked_seconds(response.headers())));
                 }
                 (404, _) if header(&response, "x-error-code") == Some("RevisionNotFound") => {
                     return Err(
@@ -219,20 +219,20 @@ impl Client {
         Err(failed!("{} redirects without end", self.host()).into())
     }
 
-    fn transport_setback(&self, error: ureq::Error, proxy: Option<Proxy>) -> Setback {
+    fn transport_setback(&self, error: ureq::Error, proxy: Option<Proxy>) -> AttemptError {
         let way =
             proxy.map(|it| format!(", through the proxy in {}", it.variable)).unwrap_or_default();
         let is_tls =
             |error: &io::Error| error.get_ref().is_some_and(|cause| cause.is::<rustls::Error>());
         match &error {
             ureq::Error::Io(cause) if !is_tls(cause) => {
-                Setback::passing(format_args!("{cause}{way}"))
+                AttemptError::transient(format_args!("{cause}{way}"))
             }
-            ureq::Error::Io(_) | ureq::Error::Rustls(_) => Setback::Final(failed!(
+            ureq::Error::Io(_) | ureq::Error::Rustls(_) => AttemptError::Final(failed!(
                 "no secure connection to {}{way}: {error}; SSL_CERT_FILE can name other root certificates",
                 self.host()
             )),
-            _ => Setback::passing(format_args!("{error}{way}")),
+            _ => AttemptError::transient(format_args!("{error}{way}")),
         }
     }
 

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
 use super::client::RemoteFile;
-use super::retry::{Setback, persist};
+use super::retry::{AttemptError, with_retries};
 use super::store::Store;
 use queuellm_base::error::{Error, Result, failed};
 use queuellm_base::memory::MIB;
@@ -81,24 +81,25 @@ impl<'a> SparseFile<'a> {
             return Ok(Vec::new());
         }
         let task = format!("read the header of {}", self.remote.path);
-        let bytes = persist(RETRIES, &task, || self.receive(&range))?;
+        let bytes = with_retries(RETRIES, &task, || self.receive(&range))?;
         self.file
             .write_all_at(&bytes, range.start)
             .map_err(|cause| cannot_write(&self.path, cause))?;
         Ok(bytes)
     }
 
-    fn receive(&self, range: &Range<u64>) -> Result<Vec<u8>, Setback> {
+    fn receive(&self, range: &Range<u64>) -> Result<Vec<u8>, AttemptError> {
         let Store { client, commit, .. } = self.store;
         let (mut body, sent) = client.open(commit, self.remote, range.clone())?;
         // A server that ignores ranges sends the file from its start.
         let unwanted = range.start - sent.start;
         if unwanted > 2 * gguf::MAX_HEADER_BYTES {
-            return Err(Setback::passing("the server sends only whole files"));
+            return Err(AttemptError::transient("the server sends only whole files"));
         }
-        io::copy(&mut body.by_ref().take(unwanted), &mut io::sink()).map_err(Setback::passing)?;
+        io::copy(&mut body.by_ref().take(unwanted), &mut io::sink())
+            .map_err(AttemptError::transient)?;
         let mut bytes = vec![0; (range.end - range.start) as usize];
-        body.read_exact(&mut bytes).map_err(Setback::passing)?;
+        body.read_exact(&mut bytes).map_err(AttemptError::transient)?;
         Ok(bytes)
     }
 }

@@ -10,33 +10,33 @@ use queuellm_base::error::{Error, Result, failed};
 /// Twice the hub's window for its rate limits.
 const MAX_WAIT_SECONDS: u64 = 600;
 
-/// Why one attempt came to nothing.
-pub enum Setback {
+/// Why one attempt failed.
+pub enum AttemptError {
     Final(Error),
     /// Worth another try, after at least this many seconds.
-    Passing(String, u64),
+    Transient(String, u64),
 }
 
-impl From<Error> for Setback {
+impl From<Error> for AttemptError {
     fn from(error: Error) -> Self {
         Self::Final(error)
     }
 }
 
-impl Setback {
-    pub fn passing(cause: impl ToString) -> Self {
-        Self::Passing(cause.to_string(), 0)
+impl AttemptError {
+    pub fn transient(cause: impl ToString) -> Self {
+        Self::Transient(cause.to_string(), 0)
     }
 
     /// Waits before retry number `retry`, or fails if it is not to be made.
     pub fn wait(self, retry: u32, retries: u32, task: &str) -> Result<()> {
         match self {
             Self::Final(error) => Err(error),
-            Self::Passing(cause, _) if retry > retries => Err(failed!("cannot {task}: {cause}")),
-            Self::Passing(cause, seconds) if seconds > MAX_WAIT_SECONDS => {
+            Self::Transient(cause, _) if retry > retries => Err(failed!("cannot {task}: {cause}")),
+            Self::Transient(cause, seconds) if seconds > MAX_WAIT_SECONDS => {
                 Err(failed!("cannot {task}: {cause}; the hub asks for a wait of {seconds} s"))
             }
-            Self::Passing(cause, seconds) => {
+            Self::Transient(cause, seconds) => {
                 if seconds > 0 {
                     say(format_args!("{cause}; waiting {seconds} s, as the hub asks"));
                 }
@@ -49,13 +49,17 @@ impl Setback {
 }
 
 /// Makes an attempt, and up to `retries` more.
-pub fn persist<T>(retries: u32, task: &str, attempt: impl Fn() -> Result<T, Setback>) -> Result<T> {
+pub fn with_retries<T>(
+    retries: u32,
+    task: &str,
+    attempt: impl Fn() -> Result<T, AttemptError>,
+) -> Result<T> {
     let mut retry = 0;
     loop {
         retry += 1;
         match attempt() {
             Ok(outcome) => return Ok(outcome),
-            Err(setback) => setback.wait(retry, retries, task)?,
+            Err(failure) => failure.wait(retry, retries, task)?,
         }
     }
 }

@@ -8,7 +8,7 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::client::{Client, RemoteFile};
 use super::progress::Progress;
-use super::retry::Setback;
+use super::retry::AttemptError;
 use queuellm_base::disk::{keep_uncached, settle};
 use queuellm_base::error::{Error, Result, failed};
 use queuellm_base::memory::{Bytes, MIB};
@@ -34,7 +34,7 @@ pub fn transfer(
     let file = File::options().read(true).append(true).create(true).open(path);
     let file = file.map_err(|error| write_error(path, error))?;
     keep_uncached(&file);
-    let mut part = Part { remote, path, file, length: 0, hash: new_hash(remote), progress };
+    let mut part = PartialFile { remote, path, file, length: 0, hash: new_hash(remote), progress };
     part.hash_existing().map_err(|error| write_error(path, error))?;
     // What an earlier run left may be damaged, by a power cut for one.
     let mut may_restart = part.length > 0;
@@ -70,7 +70,7 @@ fn new_hash(remote: &RemoteFile) -> Context {
 }
 
 /// The first `length` bytes of a file, and their hash.
-struct Part<'a> {
+struct PartialFile<'a> {
     remote: &'a RemoteFile,
     path: &'a Path,
     file: File,
@@ -79,7 +79,7 @@ struct Part<'a> {
     progress: &'a mut Progress,
 }
 
-impl Part<'_> {
+impl PartialFile<'_> {
     fn hash_existing(&mut self) -> io::Result<()> {
         settle(&self.file)?;
         let existing = self.file.metadata()?.len();
@@ -115,18 +115,18 @@ impl Part<'_> {
         let task = format!("download {} (running this again resumes it)", self.remote.path);
         let (mut furthest, mut retry) = (self.length, 0);
         while self.length < self.remote.size {
-            let Err(setback) = self.receive(client, commit) else { continue };
+            let Err(failure) = self.receive(client, commit) else { continue };
             retry = if self.length > furthest { 1 } else { retry + 1 };
             furthest = furthest.max(self.length);
-            if let (Setback::Passing(cause, 0), ..=RETRIES) = (&setback, retry) {
+            if let (AttemptError::Transient(cause, 0), ..=RETRIES) = (&failure, retry) {
                 self.progress.note(format_args!("{}: {cause}; trying again", self.remote.path));
             }
-            setback.wait(retry, RETRIES, &task)?;
+            failure.wait(retry, RETRIES, &task)?;
         }
         Ok(())
     }
 
-    fn receive(&mut self, client: &Client, commit: &str) -> Result<(), Setback> {
+    fn receive(&mut self, client: &Client, commit: &str) -> Result<(), AttemptError> {
         let path = self.path;
         let wanted = self.length..self.remote.size.min(self.length + RANGE_BYTES);
         let (body, sent) = client.open(commit, self.remote, wanted)?;
@@ -136,8 +136,8 @@ impl Part<'_> {
         let mut body = body.take(sent.end - sent.start);
         let mut buffer = vec![0; BUFFER_BYTES];
         while self.length < sent.end {
-            let bytes = match body.read(&mut buffer).map_err(Setback::passing)? {
-                0 => return Err(Setback::passing("the connection closed early")),
+            let bytes = match body.read(&mut buffer).map_err(AttemptError::transient)? {
+                0 => return Err(AttemptError::transient("the connection closed early")),
                 count => &buffer[..count],
             };
             let written = self.file.write_all(bytes).and_then(|()| self.advance(bytes));

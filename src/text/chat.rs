@@ -85,7 +85,7 @@ pub fn render(
         });
         render_text(template, tagged.collect(), options).map(|text| untag(&text))
     };
-    // A reply that the caller has begun may be inside its thought, or past it.
+    // A reply that the caller has begun may be inside its reasoning, or past it.
     let all = render_tagged(&|message, rest| {
         let is_continued = continued.is_some_and(|last| std::ptr::eq(last, message));
         let spelled = added.prefixes_of(rest).last();

@@ -19,7 +19,7 @@ mod words;
 
 pub use chat::{ChatEnding, ChatOptions, Message};
 pub use format::{Channels, ChatFormat, ChatFormats, ReasoningSyntax, SamplingAdvice, Tags};
-pub use output::{OutputParser, Part, Piece, Reasoning};
+pub use output::{OutputParser, Part, Reasoning, TokenOutput};
 pub use source::check_tokenizer;
 pub use stream::TextStream;
 pub use template::Template;

@@ -5,7 +5,7 @@ use super::bpe::Scratch;
 use super::format::{ChatFormat, ChatFormats, ReasoningSyntax};
 use super::output::Reasoning;
 use super::pipeline::Pipeline;
-use super::source::{self, Definition, Encoder, Options};
+use super::source::{self, Encoder, Options, TokenizerSpec};
 use super::template::Template;
 use super::vocabulary::{Alphabet, Kind, Vocabulary};
 use super::words::{Space, spaces_after_text};
@@ -40,7 +40,7 @@ impl Tokenizer {
 
     /// Refuses a file of the general pipeline that would take more than `free_bytes` to load.
     pub fn load_within(source: TextSource, formats: &ChatFormats, free_bytes: u64) -> Result<Self> {
-        let Definition { vocabulary, mut added, mut encoder, usage } =
+        let TokenizerSpec { vocabulary, mut added, mut encoder, usage } =
             source::definition(&source, &Options { free_bytes, controls: formats.controls() })?;
         let tags = formats.tags();
         added.iter_mut().for_each(|it| it.is_reasoning_tag = tags.contains(&it.content.as_str()));

@@ -1,6 +1,6 @@
 //! Output as a series of messages, each with a header that names its channel.
 
-use super::{MARKUP, Part, Piece};
+use super::{MARKUP, Part, TokenOutput};
 use crate::format::Channels;
 use crate::{TokenId, Tokenizer};
 use queuellm_base::error::Result;
@@ -100,11 +100,13 @@ impl ChannelTokens {
         token: TokenId,
         bytes: &'a [u8],
         needs_end: bool,
-    ) -> (ChannelState, Piece<'a>) {
+    ) -> (ChannelState, TokenOutput<'a>) {
         let begins_header = !needs_end && (token == self.start || token == self.channel);
         let next = match state {
             _ if token == self.end => ChannelState::Between,
-            ChannelState::Body(part) if !begins_header => return (state, Piece { part, bytes }),
+            ChannelState::Body(part) if !begins_header => {
+                return (state, TokenOutput { part, bytes });
+            }
             _ if token == self.start => ChannelState::Role,
             _ if token == self.channel => ChannelState::Name(Some(0)),
             ChannelState::Name(matched) if token == self.message => {
@@ -118,7 +120,7 @@ impl ChannelTokens {
             }
             // Text where a header belongs is shown rather than lost.
             ChannelState::Between if !bytes.trim_ascii().is_empty() => {
-                return (ChannelState::Body(Part::Text), Piece { part: Part::Text, bytes });
+                return (ChannelState::Body(Part::Text), TokenOutput { part: Part::Text, bytes });
             }
             _ => state,
         };

@@ -19,7 +19,7 @@ pub enum Part {
 
 /// What one token adds to the output.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Piece<'a> {
+pub struct TokenOutput<'a> {
     pub part: Part,
     /// The token's bytes, less any that are markup.
     pub bytes: &'a [u8],
@@ -148,25 +148,25 @@ impl OutputParser {
         token: TokenId,
         bytes: &'a [u8],
         tokenizer: &Tokenizer,
-    ) -> Piece<'a> {
-        let piece;
-        (self.state, piece) = match (self.state, tokenizer.reasoning()) {
+    ) -> TokenOutput<'a> {
+        let output;
+        (self.state, output) = match (self.state, tokenizer.reasoning()) {
             (State::Tags(state), Some(Reasoning(Syntax::Tags(tags)))) => {
-                let (next, piece) = tags.step(state, token, bytes);
-                (next.map_or(State::Plain, State::Tags), piece)
+                let (next, output) = tags.step(state, token, bytes);
+                (next.map_or(State::Plain, State::Tags), output)
             }
             (State::Channels(state), Some(Reasoning(Syntax::Channels(channels)))) => {
                 match channels.step(state, token, bytes, self.is_constrained) {
-                    (ChannelState::Body(Part::Text), piece) if self.is_constrained => {
-                        (State::Plain, piece)
+                    (ChannelState::Body(Part::Text), output) if self.is_constrained => {
+                        (State::Plain, output)
                     }
-                    (next, piece) => (State::Channels(next), piece),
+                    (next, output) => (State::Channels(next), output),
                 }
             }
-            _ => (State::Plain, Piece { part: Part::Text, bytes }),
+            _ => (State::Plain, TokenOutput { part: Part::Text, bytes }),
         };
-        piece
+        output
     }
 }
 
-const MARKUP: Piece<'static> = Piece { part: Part::Reasoning, bytes: &[] };
+const MARKUP: TokenOutput<'static> = TokenOutput { part: Part::Reasoning, bytes: &[] };

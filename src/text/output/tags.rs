@@ -1,6 +1,6 @@
 //! Reasoning between two tags. It can open only once, before the answer has begun.
 
-use super::{MARKUP, Part, Piece};
+use super::{MARKUP, Part, TokenOutput};
 use crate::format::Tags;
 use crate::{TokenId, Tokenizer};
 use queuellm_base::error::Result;
@@ -75,13 +75,15 @@ impl TagTokens {
         state: TagState,
         token: TokenId,
         bytes: &'a [u8],
-    ) -> (Option<TagState>, Piece<'a>) {
-        let reasoning = |bytes| (Some(TagState::Reasoning), Piece { part: Part::Reasoning, bytes });
+    ) -> (Option<TagState>, TokenOutput<'a>) {
+        let reasoning =
+            |bytes| (Some(TagState::Reasoning), TokenOutput { part: Part::Reasoning, bytes });
         match state {
             TagState::Start if token == self.open => (Some(self.just_opened()), MARKUP),
-            TagState::Start => {
-                (bytes.trim_ascii().is_empty().then_some(state), Piece { part: Part::Text, bytes })
-            }
+            TagState::Start => (
+                bytes.trim_ascii().is_empty().then_some(state),
+                TokenOutput { part: Part::Text, bytes },
+            ),
             _ if token == self.close => (None, MARKUP),
             TagState::Label => match bytes.iter().position(u8::is_ascii_whitespace) {
                 Some(end) => reasoning(&bytes[end + 1..]),

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokenizers::Model;
 
-use super::{Definition, Encoder, Options, json, sentencepiece, tiktoken};
+use super::{Encoder, Options, TokenizerSpec, json, sentencepiece, tiktoken};
 use crate::TokenId;
 use crate::added::AddedToken;
 use crate::vocabulary::Vocabulary;
@@ -83,13 +83,13 @@ pub fn vocabulary(folder: &Path, options: &Options) -> Result<Vocabulary> {
     }
 }
 
-pub fn definition(folder: &Path, options: &Options) -> Result<Definition> {
+pub fn definition(folder: &Path, options: &Options) -> Result<TokenizerSpec> {
     let mut definition = if folder.join(TOKENIZER).exists() {
         parse(&folder.join(TOKENIZER), |text| json::definition(text, options))?
     } else {
         without_json(folder)?
     };
-    let Definition { vocabulary, added, encoder, usage } = &mut definition;
+    let TokenizerSpec { vocabulary, added, encoder, usage } = &mut definition;
     let config: Settings = optional(folder, CONFIG)?;
     let older: Settings = optional(folder, "special_tokens_map.json")?;
     for (name, spelling) in [
@@ -143,7 +143,7 @@ fn template(folder: &Path, configured: Option<Templates>) -> Result<Option<Strin
     }))
 }
 
-fn without_json(folder: &Path) -> Result<Definition> {
+fn without_json(folder: &Path) -> Result<TokenizerSpec> {
     let AddedTokenTable { added_tokens_decoder, tokenizer_class } = optional(folder, CONFIG)?;
     let extra = added_tokens_decoder.into_iter().map(|(id, it)| AddedToken { id, ..it }).collect();
     let path = folder.join(SENTENCEPIECE);

@@ -7,7 +7,7 @@ use tokenizers::{
     NormalizerWrapper, PostProcessor, PostProcessorWrapper, PreTokenizerWrapper, Token,
 };
 
-use super::{Definition, Encoder, Options, Usage, id_limit};
+use super::{Encoder, Options, TokenizerSpec, Usage, id_limit};
 use crate::TokenId;
 use crate::added::{AddedToken, AddedTokens};
 use crate::pipeline::{Pipeline, guarded};
@@ -42,7 +42,7 @@ struct Unknown {
 /// The peak of loading, for each byte of the file. BERT's, T5's and XLM-R's take 32 to 41.
 const LOADING_BYTES: u64 = 56;
 
-pub fn definition(json: &str, options: &Options) -> Result<Definition> {
+pub fn definition(json: &str, options: &Options) -> Result<TokenizerSpec> {
     // Indentation costs nothing, and may be most of a file.
     let needed =
         LOADING_BYTES * json.bytes().filter(|byte| !byte.is_ascii_whitespace()).count() as u64;
@@ -53,7 +53,7 @@ pub fn definition(json: &str, options: &Options) -> Result<Definition> {
     guarded(|| read(json, &options.controls))
 }
 
-fn read(json: &str, controls: &[&str]) -> tokenizers::Result<Definition> {
+fn read(json: &str, controls: &[&str]) -> tokenizers::Result<TokenizerSpec> {
     let malformed = |error| format!("it is malformed or of an unsupported kind: {error}");
     let File { added_tokens, normalizer, pre_tokenizer, post_processor, decoder, mut model } =
         serde_json::from_str(json).map_err(malformed)?;
@@ -112,7 +112,7 @@ fn read(json: &str, controls: &[&str]) -> tokenizers::Result<Definition> {
     };
     let bos = post_processor.as_ref().map(leading_token).transpose()?.flatten();
     let usage = Usage { bos, ..Usage::default() };
-    Ok(Definition { vocabulary, added, encoder: Encoder::Pipeline(Box::new(pipeline)), usage })
+    Ok(TokenizerSpec { vocabulary, added, encoder: Encoder::Pipeline(Box::new(pipeline)), usage })
 }
 
 /// The token that the post-processor puts before a text.

@@ -1,7 +1,8 @@
 //! The tokenizer inside a GGUF header.
 
 use super::{
-    Definition, Encoder, Usage, define_added, define_typed, published, token_type, word_rules,
+    Encoder, TokenizerSpec, Usage, define_added, define_typed, pre_tokenizers, published,
+    token_type,
 };
 use crate::TokenId;
 use crate::added::AddedToken;
@@ -12,7 +13,7 @@ use queuellm_base::error::{Result, bad_input};
 use queuellm_base::show::quoted;
 use queuellm_formats::metadata::{Metadata, Value};
 
-pub fn definition(metadata: &Metadata) -> Result<Definition> {
+pub fn definition(metadata: &Metadata) -> Result<TokenizerSpec> {
     read(Keys(metadata)).map_err(|error| bad_input!("the GGUF file's tokenizer: {error}"))
 }
 
@@ -64,7 +65,7 @@ fn tokens(keys: Keys) -> Result<(Vocabulary, Vec<AddedToken>)> {
     Ok((vocabulary, added))
 }
 
-fn read(keys: Keys) -> Result<Definition> {
+fn read(keys: Keys) -> Result<TokenizerSpec> {
     let (mut vocabulary, added) = tokens(keys)?;
     vocabulary.index();
     let mut words = Words::default();
@@ -105,7 +106,7 @@ fn read(keys: Keys) -> Result<Definition> {
             .filter_map(|(name, id)| Some((name, spell(id?))))
             .collect(),
     };
-    Ok(Definition { vocabulary, added, encoder: Encoder::Bpe(words, bpe), usage })
+    Ok(TokenizerSpec { vocabulary, added, encoder: Encoder::Bpe(words, bpe), usage })
 }
 
 /// Also says whether such models start a text with BOS.
@@ -122,7 +123,7 @@ fn byte_level(keys: Keys, vocabulary: &Vocabulary, words: &mut Words) -> Result<
              `gguf-new-metadata --pre-tokenizer`"
         )
     })?;
-    let rules = word_rules::named(name)?;
+    let rules = pre_tokenizers::named(name)?;
     words.nfc = rules.nfc;
     rules.patterns.iter().try_for_each(|pattern| words.add_rule(pattern, true))?;
     let ranks = if rules.merges_by_id { Ranks::Ids } else { merges(keys, vocabulary)? };

@@ -12,7 +12,8 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use super::{
-    Definition, Encoder, Options, Usage, define_added, general, id_limit, published, word_rules,
+    Encoder, Options, TokenizerSpec, Usage, define_added, general, id_limit, pre_tokenizers,
+    published,
 };
 use crate::TokenId;
 use crate::added::AddedToken;
@@ -121,7 +122,7 @@ pub fn vocabulary(json: &str, options: &Options) -> Result<Vocabulary> {
     Ok(vocabulary)
 }
 
-pub fn definition(json: &str, options: &Options) -> Result<Definition> {
+pub fn definition(json: &str, options: &Options) -> Result<TokenizerSpec> {
     let Some((file, alphabet, steps)) = covered(json) else {
         return general::definition(json, options);
     };
@@ -130,10 +131,10 @@ pub fn definition(json: &str, options: &Options) -> Result<Definition> {
     let Steps { mut words, mut patterns, .. } = steps;
     // transformers' converter gave Mistral's vocabulary Llama 3's pattern, as in Mistral Small 3.1.
     if let [(pattern, _)] = &mut patterns[..]
-        && pattern == word_rules::LLAMA3
+        && pattern == pre_tokenizers::LLAMA3
         && published::TEKKEN.matches(&vocabulary)
     {
-        *pattern = word_rules::TEKKEN.into();
+        *pattern = pre_tokenizers::TEKKEN.into();
         words.correction = Some(published::TEKKEN.pre_tokenizer);
     }
     patterns.iter().try_for_each(|(pattern, keep_gaps)| words.add_rule(pattern, *keep_gaps))?;
@@ -150,7 +151,7 @@ pub fn definition(json: &str, options: &Options) -> Result<Definition> {
     };
     define_added(&mut vocabulary, &added)?;
     let usage = Usage { bos: post_processor.as_ref().and_then(leading_token), ..Usage::default() };
-    Ok(Definition { vocabulary, added, encoder: Encoder::Bpe(words, bpe), usage })
+    Ok(TokenizerSpec { vocabulary, added, encoder: Encoder::Bpe(words, bpe), usage })
 }
 
 /// The file, if it is byte-level or SentencePiece-style BPE with steps that [`Words`] has.

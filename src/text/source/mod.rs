@@ -4,12 +4,12 @@ mod folder;
 mod general;
 mod gguf;
 mod json;
+mod pre_tokenizers;
 mod published;
 mod sentencepiece;
 #[cfg(test)]
 mod tests;
 mod tiktoken;
-mod word_rules;
 
 use super::TokenId;
 use super::added::{AddedToken, has_control_spelling};
@@ -20,7 +20,7 @@ use super::words::Words;
 use queuellm_base::error::Result;
 use queuellm_formats::TextSource;
 
-pub struct Definition {
+pub struct TokenizerSpec {
     pub vocabulary: Vocabulary,
     pub added: Vec<AddedToken>,
     pub encoder: Encoder,
@@ -51,7 +51,7 @@ pub struct Options {
     pub controls: Vec<&'static str>,
 }
 
-pub fn definition(source: &TextSource, options: &Options) -> Result<Definition> {
+pub fn definition(source: &TextSource, options: &Options) -> Result<TokenizerSpec> {
     let mut definition = match source {
         TextSource::Folder(path) => folder::definition(path, options),
         TextSource::Gguf(metadata) => gguf::definition(metadata),

@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use super::{Definition, Encoder, Usage, define_added, define_typed, token_type};
+use super::{Encoder, TokenizerSpec, Usage, define_added, define_typed, token_type};
 use crate::TokenId;
 use crate::added::AddedToken;
 use crate::bpe::{Bpe, Ranks};
@@ -53,7 +53,7 @@ struct Normalizer {
 }
 
 /// `extra` are the tokens that the folder's other files add.
-pub fn definition(file: &[u8], extra: Vec<AddedToken>) -> Result<Definition> {
+pub fn definition(file: &[u8], extra: Vec<AddedToken>) -> Result<TokenizerSpec> {
     let hint = "put the model's tokenizer.json beside it";
     let Ok(Model { pieces, trainer, normalizer }) = Model::decode(file) else {
         return Err(bad_input!("it is not a SentencePiece model; {hint}"));
@@ -82,5 +82,5 @@ pub fn definition(file: &[u8], extra: Vec<AddedToken>) -> Result<Definition> {
     let bpe = Bpe { ranks: Ranks::from_scores(&scores), whole_words: false, unknown };
     let [bos, eos] = [trainer.bos_id(), trainer.eos_id()].map(|id| TokenId::try_from(id).ok());
     let usage = Usage { bos, end_tokens: Vec::from_iter(eos), ..Usage::default() };
-    Ok(Definition { vocabulary, added, encoder: Encoder::Bpe(words, bpe), usage })
+    Ok(TokenizerSpec { vocabulary, added, encoder: Encoder::Bpe(words, bpe), usage })
 }

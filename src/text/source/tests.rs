@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::{published, word_rules};
+use super::{pre_tokenizers, published};
 use crate::{TokenId, Tokenizer};
 use queuellm_base::error::Result;
 use queuellm_formats::metadata::Value;
@@ -82,9 +82,9 @@ fn mistrals_vocabulary_gets_its_own_pattern_in_place_of_llamas() {
         let tokens = ours.encode_raw(TEXT).unwrap()[1..].to_vec();
         (tokens, ours.correction(), as_written.unwrap().get_ids().to_vec())
     };
-    let (_, correction, right) = with_pattern(word_rules::TEKKEN);
+    let (_, correction, right) = with_pattern(pre_tokenizers::TEKKEN);
     assert_eq!(correction, None);
-    let (tokens, correction, wrong) = with_pattern(word_rules::LLAMA3);
+    let (tokens, correction, wrong) = with_pattern(pre_tokenizers::LLAMA3);
     assert_ne!(wrong, right);
     assert_eq!((tokens, correction), (right, Some("tekken")));
 }

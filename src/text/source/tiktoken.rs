@@ -5,7 +5,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use super::{Definition, Encoder, Usage, define_added, word_rules};
+use super::{Encoder, TokenizerSpec, Usage, define_added, pre_tokenizers};
 use crate::TokenId;
 use crate::added::AddedToken;
 use crate::bpe::{Bpe, Ranks};
@@ -20,7 +20,11 @@ const CLASS: &str = "TikTokenTokenizer";
 const RESERVED: usize = 256;
 
 /// `class` and `named`, the control tokens that have names, are from `tokenizer_config.json`.
-pub fn definition(file: &str, class: Option<&str>, named: Vec<AddedToken>) -> Result<Definition> {
+pub fn definition(
+    file: &str,
+    class: Option<&str>,
+    named: Vec<AddedToken>,
+) -> Result<TokenizerSpec> {
     if class != Some(CLASS) {
         return Err(bad_input!(
             "its pre-tokenizer is unknown, because tokenizer_class is {} and not {CLASS}; put the \
@@ -57,7 +61,12 @@ pub fn definition(file: &str, class: Option<&str>, named: Vec<AddedToken>) -> Re
     define_added(&mut vocabulary, &added)?;
 
     let mut words = Words::default();
-    words.add_rule(word_rules::KIMI, true)?;
+    words.add_rule(pre_tokenizers::KIMI, true)?;
     let bpe = Bpe { ranks: Ranks::Ids, whole_words: true, unknown: None };
-    Ok(Definition { vocabulary, added, encoder: Encoder::Bpe(words, bpe), usage: Usage::default() })
+    Ok(TokenizerSpec {
+        vocabulary,
+        added,
+        encoder: Encoder::Bpe(words, bpe),
+        usage: Usage::default(),
+    })
 }

@@ -4,7 +4,7 @@ use crate::words::GPT2_WORDS;
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::show::quoted;
 
-pub struct WordRules {
+pub struct NamedPreTokenizer {
     names: &'static [&'static str],
     pub patterns: &'static [&'static str],
     pub nfc: bool,
@@ -43,8 +43,11 @@ const DEEPSEEK_LETTERS: &str = concat!(
     r"\x{A790}-\x{A7FF}\x{AB30}-\x{AB6F}\x{10570}-\x{105BF}\x{10D00}-\x{10DFF}\x{16E00}-\x{1DFFF}]]+",
 );
 
-const fn rules(names: &'static [&'static str], patterns: &'static [&'static str]) -> WordRules {
-    WordRules {
+const fn rules(
+    names: &'static [&'static str],
+    patterns: &'static [&'static str],
+) -> NamedPreTokenizer {
+    NamedPreTokenizer {
         names,
         patterns,
         nfc: false,
@@ -54,23 +57,27 @@ const fn rules(names: &'static [&'static str], patterns: &'static [&'static str]
     }
 }
 
-const KNOWN: &[WordRules] = &[
+const KNOWN: &[NamedPreTokenizer] = &[
     rules(&["default", "gpt-2", "phi-2"], &[GPT2_WORDS]),
-    WordRules { nfc: true, ..rules(&["olmo", "mpt"], &[GPT2_WORDS]) },
+    NamedPreTokenizer { nfc: true, ..rules(&["olmo", "mpt"], &[GPT2_WORDS]) },
     rules(&["smollm", "starcoder", "refact", "command-r", "minerva-7b"], &[r"\p{N}", GPT2_WORDS]),
-    WordRules {
+    NamedPreTokenizer {
         whole_words: true,
         adds_bos: true,
         ..rules(&["llama3", "llama-v3", "llama-bpe", "falcon3"], &[LLAMA3])
     },
     rules(&["dbrx", "smaug-bpe"], &[LLAMA3]),
-    WordRules { whole_words: true, ..rules(&["glm4", "glm5"], &[LLAMA3]) },
-    WordRules { whole_words: true, adds_bos: true, ..rules(&["tekken", "pixtral"], &[TEKKEN]) },
+    NamedPreTokenizer { whole_words: true, ..rules(&["glm4", "glm5"], &[LLAMA3]) },
+    NamedPreTokenizer {
+        whole_words: true,
+        adds_bos: true,
+        ..rules(&["tekken", "pixtral"], &[TEKKEN])
+    },
     rules(&["gpt-4o", "llama4"], &[GPT4O]),
-    WordRules { nfc: true, ..rules(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]) },
-    WordRules { nfc: true, ..rules(&["qwen35"], &[QWEN35]) },
-    WordRules { nfc: true, ..rules(&["minimax-m2"], &[GPT4O]) },
-    WordRules { whole_words: true, merges_by_id: true, ..rules(&["kimi-k2"], &[KIMI]) },
+    NamedPreTokenizer { nfc: true, ..rules(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]) },
+    NamedPreTokenizer { nfc: true, ..rules(&["qwen35"], &[QWEN35]) },
+    NamedPreTokenizer { nfc: true, ..rules(&["minimax-m2"], &[GPT4O]) },
+    NamedPreTokenizer { whole_words: true, merges_by_id: true, ..rules(&["kimi-k2"], &[KIMI]) },
     rules(&["stablelm2"], &[QWEN2]),
     rules(
         &["deepseek-v3"],
@@ -93,7 +100,7 @@ const KNOWN: &[WordRules] = &[
     ),
 ];
 
-pub fn named(name: &str) -> Result<&'static WordRules> {
+pub fn named(name: &str) -> Result<&'static NamedPreTokenizer> {
     KNOWN.iter().find(|rules| rules.names.contains(&name)).ok_or_else(|| {
         let names: Vec<_> = KNOWN.iter().flat_map(|rules| rules.names).copied().collect();
         bad_input!(
