@@ -161,7 +161,9 @@ fn granite_mixtral_and_smollm3_as_folders_and_as_gguf() {
 
 #[test]
 fn windowed_and_sparse_families_as_folders_and_as_gguf() {
-    for name in ["gpt_oss", "gemma3", "glm4_moe", "glm4_moe_lite", "minimax_m2", "kimi_k25"] {
+    let windowed = ["gpt_oss", "gemma3", "gemma4", "gemma4_dense", "mimo_v2_flash"];
+    for name in windowed.into_iter().chain(["glm4_moe", "glm4_moe_lite", "minimax_m2", "kimi_k25"])
+    {
         for suffix in ["", ".gguf"] {
             matches_in_form(name, suffix, FLOAT_TOLERANCE);
         }

@@ -2,7 +2,6 @@
 //!
 //! Each family is one file in `families/`, over the shared parts in `layers/`.
 //! `docs/adding-a-family.md` explains how they fit together.
-#![allow(dead_code, unused_imports, reason = "some shared parts have no family yet")]
 
 mod batch;
 mod builder;

@@ -69,7 +69,7 @@ impl<'a> Loader<'a> {
     }
 
     pub(crate) fn finish(mut self) -> Result<Parts> {
-        // Layers that guess further tokens may follow the last. Generation does not need them.
+        // Multi-token prediction layers may follow the last. Generation does not need them.
         let mut next = self.config.layers;
         while self.in_layer(next, |loader| loader.has(PREDICTION_NORM)) {
             self.in_layer(next, |loader| loader.discard(["", ""]));
@@ -135,20 +135,20 @@ impl<'a> Loader<'a> {
     }
 
     pub fn vector(&mut self, name: Name, len: usize) -> Result<Vector> {
-        self.tensor(name, &[len]).map(|tensor| self.hold(Some(tensor), len, 0.0))
+        self.tensor(name, &[len]).map(|tensor| self.add_vector(Some(tensor), len, 0.0))
     }
 
     /// A vector for each of `rows` experts.
     pub fn stacked_vectors(&mut self, name: Name, [rows, len]: [usize; 2]) -> Result<Vector> {
-        self.tensor(name, &[rows, len]).map(|tensor| self.hold(Some(tensor), len, 0.0))
+        self.tensor(name, &[rows, len]).map(|tensor| self.add_vector(Some(tensor), len, 0.0))
     }
 
     /// A tensor of one value, as a vector of `len` copies.
     pub fn scalar(&mut self, name: Name, len: usize) -> Result<Vector> {
-        self.tensor(name, &[1]).map(|tensor| self.hold(Some(tensor), len, 0.0))
+        self.tensor(name, &[1]).map(|tensor| self.add_vector(Some(tensor), len, 0.0))
     }
 
-    fn hold(&mut self, tensor: Option<Tensor>, cols: usize, offset: f32) -> Vector {
+    fn add_vector(&mut self, tensor: Option<Tensor>, cols: usize, offset: f32) -> Vector {
         self.parts.vectors.push(StoredVector { tensor, cols, scale: 1.0, offset });
         Vector(self.parts.vectors.len() - 1)
     }
@@ -161,13 +161,13 @@ impl<'a> Loader<'a> {
     /// A norm with the config's epsilon.
     pub fn norm(&mut self, name: Name, len: usize) -> Result<Norm> {
         let tensor = self.tensor(name, &[len])?;
-        let weight = self.hold(Some(tensor), len, self.norm_offset);
+        let weight = self.add_vector(Some(tensor), len, self.norm_offset);
         Ok(Norm { weight, eps: self.config.norm_eps })
     }
 
     /// A norm with the config's epsilon, and no weights.
     pub fn unweighted_norm(&mut self, len: usize) -> Norm {
-        Norm { weight: self.hold(None, len, 1.0), eps: self.config.norm_eps }
+        Norm { weight: self.add_vector(None, len, 1.0), eps: self.config.norm_eps }
     }
 
     /// For heads of `head_dim` values. Layers with the same settings share a table of angles.

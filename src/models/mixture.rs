@@ -20,8 +20,8 @@ pub const EARLY_EXPERTS: usize = 7;
 pub const EARLY_ROWS: usize = 4;
 
 /// Those results' buffers follow the named ones.
-fn early_buffer(place: usize) -> Buffer {
-    Buffer(BUFFERS + place)
+fn early_buffer(slot: usize) -> Buffer {
+    Buffer(BUFFERS + slot)
 }
 
 pub struct MixtureState {
@@ -37,7 +37,7 @@ pub struct MixtureState {
 
 /// The rows that one expert receives, ascending, and the weight of its result in each.
 #[derive(Clone, Default)]
-struct Share {
+struct ExpertRows {
     rows: Vec<usize>,
     weights: Vec<f32>,
 }
@@ -50,21 +50,21 @@ impl<B: Backend> Run<'_, '_, B> {
         let (config, rows) = (&experts.config, self.work.rows);
 
         experts.score(self, routed_by)?;
-        let mut shares = vec![Share::default(); config.count];
+        let mut by_expert = vec![ExpertRows::default(); config.count];
         for (row, logits) in self.download(ROUTER_LOGITS)?.chunks(config.count).enumerate() {
             for pick in route(config, logits, bias) {
-                shares[pick.expert].rows.push(row);
+                by_expert[pick.expert].rows.push(row);
                 let scale = scales.get(pick.expert).unwrap_or(&1.0);
-                shares[pick.expert].weights.push(pick.weight * scale);
+                by_expert[pick.expert].weights.push(pick.weight * scale);
             }
         }
-        let demand = |(expert, share): (usize, &Share)| Demand { expert, rows: share.rows.len() };
-        let demands = shares.iter().enumerate().map(demand).filter(|demand| demand.rows > 0);
+        let demand = |(expert, own): (usize, &ExpertRows)| Demand { expert, rows: own.rows.len() };
+        let demands = by_expert.iter().enumerate().map(demand).filter(|demand| demand.rows > 0);
         let demands: Vec<_> = demands.collect();
         model.bands.request_experts(mixture, rows, &demands);
 
         // From here on, the disk is at work.
-        let chose = |row, expert: usize| shares[expert].rows.binary_search(&row).is_ok();
+        let chose = |row, expert: usize| by_expert[expert].rows.binary_search(&row).is_ok();
         predictor.borrow_mut().learn(chose);
         if out != RESIDUAL {
             let (hidden, staging) = (model.config.hidden, &mut self.work.staging);
@@ -74,7 +74,7 @@ impl<B: Backend> Run<'_, '_, B> {
         }
         self.add_shared(experts, x, out)?;
         self.predict(mixture + 1)?;
-        self.add_routed([x, out], mixture, &demands, &shares)
+        self.add_routed([x, out], mixture, &demands, &by_expert)
     }
 
     fn add_shared(&mut self, experts: &Experts, x: Buffer, out: Buffer) -> Result<()> {
@@ -124,35 +124,35 @@ impl<B: Backend> Run<'_, '_, B> {
         [x, sum]: [Buffer; 2],
         mixture: usize,
         demands: &[Demand],
-        shares: &[Share],
+        by_expert: &[ExpertRows],
     ) -> Result<()> {
         let model = self.model;
         let compute = |run: &mut Self, expert: usize, out: Buffer| {
-            run.gather(x, &shares[expert].rows, out);
+            run.gather(x, &by_expert[expert].rows, out);
             model.mixtures[mixture].experts.routed.forward(run, expert, out)
         };
-        let is_in = |expert| model.bands.has_expert(mixture, expert);
+        let is_resident = |expert| model.bands.has_expert(mixture, expert);
         // Whose result each early buffer holds.
         let mut owners = [None; EARLY_EXPERTS];
         for (turn, &Demand { expert, .. }) in demands.iter().enumerate() {
-            let result = if let Some(place) = owners.iter().position(|&owner| owner == Some(expert))
+            let result = if let Some(slot) = owners.iter().position(|&owner| owner == Some(expert))
             {
-                owners[place] = None;
-                early_buffer(place)
+                owners[slot] = None;
+                early_buffer(slot)
             } else {
                 let can_wait = demands[turn + 1..].iter().filter(|later| later.rows <= EARLY_ROWS);
                 for later in can_wait.map(|later| later.expert) {
-                    let place = owners.iter().position(Option::is_none);
-                    let Some(place) = place.filter(|_| !is_in(expert)) else { break };
-                    if !owners.contains(&Some(later)) && is_in(later) {
-                        compute(self, later, early_buffer(place))?;
-                        owners[place] = Some(later);
+                    let slot = owners.iter().position(Option::is_none);
+                    let Some(slot) = slot.filter(|_| !is_resident(expert)) else { break };
+                    if !owners.contains(&Some(later)) && is_resident(later) {
+                        compute(self, later, early_buffer(slot))?;
+                        owners[slot] = Some(later);
                     }
                 }
                 compute(self, expert, EXPERT)?;
                 EXPERT
             };
-            let Share { rows, weights } = &shares[expert];
+            let ExpertRows { rows, weights } = &by_expert[expert];
             model.backend.scatter_add(&mut self.write(sum), &self.read(result), rows, weights);
         }
         Ok(())

@@ -52,7 +52,7 @@ pub fn read(gguf: &mut Gguf, pairing: RopePairing) -> Result<ModelConfig> {
     let scaling = rope_scaling(fields, context)?;
     let hidden = fields.required_count("embedding_length", MAX_WIDTH)?;
     let heads = fields.required_count("attention.head_count", MAX_HEADS)?;
-    // The last blocks may be there only to guess further tokens.
+    // The last blocks may be there only to predict further tokens.
     let blocks = fields.required_count("block_count", MAX_LAYERS)?;
     let layers = blocks - fields.whole("nextn_predict_layers", blocks - 1)?.unwrap_or(0);
     (layers..blocks).for_each(|block| tensors.discard(&format!("blk.{block}.")));
@@ -189,7 +189,7 @@ fn rope_scaling(fields: &Fields, context: usize) -> Result<Scaling> {
 
 fn yarn(fields: &Fields, context: usize) -> Result<Yarn> {
     let factor = fields.required_positive("rope.scaling.factor")?;
-    // A tenth of `mscale_all_dim`. `mscale` is not kept, and has always been equal. Only latent
+    // A tenth of `mscale_all_dim`. `mscale` is not recorded, and has always been equal. Only latent
     // attention applies it, so it is left to the family to accept the key.
     let tenth =
         fields.peek().number("rope.scaling.yarn_log_multiplier", "0 or more", |x| x >= 0.0)?;

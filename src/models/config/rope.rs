@@ -104,8 +104,8 @@ impl Yarn {
         let (low, high) = if self.truncate { (low.floor(), high.ceil()) } else { (low, high) };
         let (low, high) = (low.max(0.0), high.min(head_dim as f64 - 1.0));
         let span = if low == high { 0.001 } else { high - low };
-        let kept = 1.0 - ((pair as f32 - low as f32) / span as f32).clamp(0.0, 1.0);
-        1.0 / (self.factor * power) * (1.0 - kept) + 1.0 / power * kept
+        let unscaled = 1.0 - ((pair as f32 - low as f32) / span as f32).clamp(0.0, 1.0);
+        1.0 / (self.factor * power) * (1.0 - unscaled) + 1.0 / power * unscaled
     }
 }
 
@@ -140,8 +140,8 @@ impl Scaling {
                 } else if wavelength > original_context / low {
                     frequency / factor
                 } else {
-                    let kept = (original_context / wavelength - low) / (high - low);
-                    (1.0 - kept) * frequency / factor + kept * frequency
+                    let unscaled = (original_context / wavelength - low) / (high - low);
+                    (1.0 - unscaled) * frequency / factor + unscaled * frequency
                 }
             }
         }

@@ -28,6 +28,8 @@ families! {
     smollm3,
     gpt_oss,
     gemma3,
+    gemma4,
+    mimo_v2_flash,
     glm4_moe,
     glm4_moe_lite,
     minimax_m2,

@@ -7,9 +7,10 @@ use tempfile::NamedTempFile;
 
 use super::config::{assert_close, changed, with_key};
 use super::{fixture, open, refusal, with_json};
+use crate::config::Scaling;
 use crate::{ModelConfig, ModelSpec};
 use queuellm_backend::AttentionShape;
-use queuellm_formats::RopePairing;
+use queuellm_formats::{Checkpoint, Contents, Fields, RopePairing};
 
 #[test]
 fn a_gguf_agrees_with_the_folder_it_was_converted_from() {
@@ -51,12 +52,7 @@ fn experts_are_predicted_from_the_layer_before_if_it_has_experts_too() {
 
 #[test]
 fn a_gguf_that_does_not_name_its_scoring_shows_it_by_its_bias() {
-    let mut bytes = fs::read(fixture("deepseek_v3.gguf")).unwrap();
-    let key = b"deepseek2.expert_gating_func";
-    let at = bytes.windows(key.len()).position(|window| window == key).unwrap();
-    bytes[at] = b'x';
-    let file = NamedTempFile::new().unwrap();
-    fs::write(&file, bytes).unwrap();
+    let file = without_key("deepseek_v3.gguf", "deepseek2.expert_gating_func");
     assert_eq!(open(file.path()).routers(), open(&fixture("deepseek_v3.gguf")).routers());
 }
 
@@ -165,9 +161,92 @@ fn a_refused_setting_is_named() {
         ["deepseek_v3", {"kv_lora_rank": 1024}, "at most 1024"],
         ["deepseek_v3", {"n_routed_experts": 4096, "num_hidden_layers": 4096}, "the limit is 174762"],
     ]);
+    assert_refused(&cases);
+}
+
+fn assert_refused(cases: &serde_json::Value) {
     for case in cases.as_array().unwrap() {
         let [name, cause] = [0, 2].map(|at| case[at].as_str().unwrap());
         let message = refusal(with_json(name, "config.json", case[1].clone()).path());
         assert!(message.contains("config.json") && message.contains(cause), "{case}: {message}");
     }
+}
+
+#[test]
+fn a_refused_setting_of_a_windowed_or_sparse_family_is_named() {
+    assert_refused(&json!([
+        ["gpt_oss", {"rope_scaling": null}, "`rope_scaling` is missing"],
+        ["gpt_oss", {"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"],
+        ["gpt_oss", {"intermediate_size": 100_000}, "from 1 to 8192"],
+        ["gemma3", {"attn_logit_softcapping": 50}, "`text_config.attn_logit_softcapping`"],
+        ["gemma3", {"use_bidirectional_attention": true}, "only causal"],
+        ["gemma3", {"hidden_activation": "gelu"}, "gelu_pytorch_tanh"],
+        ["gemma4", {"hidden_size_per_layer_input": 256}, "E2B"],
+        ["gemma4", {"num_kv_shared_layers": 2}, "share a cache"],
+        ["gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention`"],
+        ["gemma4", {"num_global_key_value_heads": 3}, "shared evenly"],
+        ["gemma4", {"global_head_dim": 7}, "head size is 7"],
+        ["gemma4_dense", {"per_layer_config": {"2": {"head_dim": 4}}}, "no such layer"],
+        ["gemma4_dense", {"per_layer_config": {"1": {"sliding_window": 4}}}, "only in their heads"],
+        ["glm4_moe", {"partial_rotary_factor": 0.25}, "3 values of a head rotate"],
+        ["glm4_moe_lite", {"mlp_layer_types": ["dense", "sparse", "hash"]}, "`mlp_layer_types`"],
+        ["minimax_m2", {"attn_type_list": [1, 0]}, "lightning attention"],
+        ["minimax_m2", {"qk_norm_type": "per_head"}, "`qk_norm_type`"],
+        ["minimax_m2", {"rotary_dim": 14}, "from 2 to 12"],
+        ["minimax_m2", {"partial_rotary_factor": 0.34}, "makes it 4"],
+        ["mimo_v2_flash", {"swa_head_dim": 16}, "`swa_head_dim`"],
+        ["mimo_v2_flash", {"v_head_dim": 20, "swa_v_head_dim": 20}, "no more than a key's 18"],
+        ["mimo_v2_flash", {"hybrid_layer_pattern": [1]}, "has 3 layers"],
+        ["mimo_v2_flash", {"swa_num_key_value_heads": 3}, "shared evenly"],
+    ]));
+}
+
+/// A copy of a GGUF in which this key has another architecture's name, and so is absent.
+fn without_key(name: &str, key: &str) -> NamedTempFile {
+    let mut bytes = fs::read(fixture(name)).unwrap();
+    let at = bytes.windows(key.len()).position(|window| window == key.as_bytes()).unwrap();
+    bytes[at] = b'x';
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, bytes).unwrap();
+    file
+}
+
+#[test]
+fn an_older_gguf_of_gpt_oss_blends_yarn_between_pairs_too() {
+    let older = without_key("gpt_oss.gguf", "gpt-oss.rope.scaling.yarn_truncate");
+    assert_eq!(open(older.path()).frequencies(), open(&fixture("gpt_oss")).frequencies());
+}
+
+/// The config of a GGUF with `changes` laid over its architecture's keys.
+fn gguf_config(name: &str, architecture: &str, changes: serde_json::Value) -> ModelConfig {
+    let path = fixture(name);
+    let (_, Contents { settings, mut tensors, .. }) =
+        Checkpoint::read(&path, crate::check_settings).unwrap();
+    let section = |key: &str| (key.to_owned(), settings.fields().get(key).unwrap().clone());
+    let mut object =
+        serde_json::Map::from_iter(["general", "tokenizer.ggml", architecture].map(section));
+    let keys = object[architecture].as_object_mut().unwrap();
+    keys.extend(changes.as_object().unwrap().clone());
+    keys.retain(|_, value| !value.is_null());
+    crate::families::from_gguf(&Fields::new(&path, "", &object), &mut tensors).unwrap().config
+}
+
+#[test]
+fn a_gguf_of_a_published_shape_gets_what_it_cannot_say() {
+    let scale = |layers: usize| {
+        gguf_config("gemma3.gguf", "gemma3", json!({"block_count": layers})).attention_scale
+    };
+    assert_close(&[scale(48), scale(62)], &[14f32.sqrt().recip(), 0.25]);
+
+    let beta_fast = |experts: usize, stated: Option<f32>| {
+        let keys = json!({
+            "block_count": 61, "expert_count": experts, "rope.scaling.yarn_beta_fast": stated,
+        });
+        match gguf_config("kimi_k25.gguf", "deepseek2", keys).rope.scaling {
+            Scaling::Yarn(yarn) => yarn.fast,
+            other => panic!("{other:?}"),
+        }
+    };
+    let found = [beta_fast(384, None), beta_fast(384, Some(32.0)), beta_fast(256, None)];
+    assert_eq!(found, [1.0, 32.0, 32.0]);
 }

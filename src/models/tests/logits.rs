@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use half::f16;
 use serde_json::json;
 
-use super::{open, with_json};
+use super::{copy, open, with_json};
 use crate::{Batch, Capacity, ModelBuilder, Workspace};
 use queuellm_backend::cpu::{Cpu, Isa};
 use queuellm_backend::{Backend, KvType};
@@ -219,7 +220,7 @@ fn codebooks_and_four_bit_floats_in_a_gguf() {
 
 #[test]
 fn every_spelling_of_fp4_int4_and_microscaled_fp8() {
-    for name in ["llama-microscaled", "llama-compressed", "llama-mlx-floats", "gpt_oss-mxfp4"] {
+    for name in ["llama-microscaled", "llama-compressed", "llama-mlx-floats"] {
         check(name, QUANTIZED);
     }
 }
@@ -304,8 +305,24 @@ fn gpt_oss_with_experts_interleaved_and_apart() {
 }
 
 #[test]
+fn gpt_oss_in_mxfp4() {
+    check_forms("gpt_oss-mxfp4", &["gpt_oss-mxfp4.gguf", "gpt_oss-mxfp4.mlx"], QUANTIZED);
+}
+
+#[test]
 fn gemma3_beside_a_vision_tower() {
     check_forms("gemma3", &["gemma3.gguf"], FLOAT);
+}
+
+#[test]
+fn gemma4_with_experts_and_without() {
+    check_forms("gemma4", &["gemma4.gguf", "gemma4.mlx"], FLOAT);
+    check_forms("gemma4_dense", &["gemma4_dense.gguf"], FLOAT);
+}
+
+#[test]
+fn mimo_with_values_shorter_than_keys() {
+    check_forms("mimo_v2_flash", &["mimo_v2_flash.gguf"], FLOAT);
 }
 
 #[test]
@@ -354,13 +371,121 @@ fn a_fixture_without_one_of_its_features_is_far_from_its_reference() {
         ["qwen2_windows", {"layer_types": [sliding, full, full]}],
         ["qwen2_windows", {"sliding_window": 20}],
     ]);
-    let cpu = Rc::new(Cpu::new(1, None).unwrap());
-    for case in cases.as_array().unwrap() {
+    assert_each_change_is_far(&cases);
+}
+
+fn assert_each_change_is_far(cases: &serde_json::Value) {
+    let distance = |case: &serde_json::Value| {
         let name = case[0].as_str().unwrap();
-        let (reference, folder) =
-            (Reference::read(name), with_json(name, "config.json", case[1].clone()));
-        let actual = reference.run(&cpu, folder.path(), reference.tokens.len());
-        let worst = reference.errors(&actual).into_iter().fold(0.0, f32::max);
-        assert!(worst > 5.0 * FLOAT, "{case}: {worst}");
+        (
+            case.to_string(),
+            worst_error(name, with_json(name, "config.json", case[1].clone()).path()),
+        )
+    };
+    assert_far(cases.as_array().unwrap().iter().map(distance));
+}
+
+fn assert_far(errors: impl Iterator<Item = (String, f32)>) {
+    let near = Vec::from_iter(errors.filter(|&(_, error)| error.is_nan() || error <= 5.0 * FLOAT));
+    assert!(near.is_empty(), "{near:#?}");
+}
+
+/// How far a model is from the reference of this name, at its worst position.
+fn worst_error(name: &str, model: &Path) -> f32 {
+    let (cpu, reference) = (Rc::new(Cpu::new(1, None).unwrap()), Reference::read(name));
+    let actual = reference.run(&cpu, model, reference.tokens.len());
+    reference.errors(&actual).into_iter().fold(0.0, f32::max)
+}
+
+#[test]
+fn a_windowed_or_sparse_fixture_without_one_of_its_settings_is_far_from_its_reference() {
+    let (full, sliding) = ("full_attention", "sliding_attention");
+    let truncated = json!({
+        "rope_type": "yarn", "factor": 128, "original_max_position_embeddings": 32, "beta_fast": 4,
+    });
+    let ropes = |fraction: f64, theta: f64| {
+        let own = json!({"rope_type": "proportional", "partial_rotary_factor": fraction, "rope_theta": 3000});
+        json!({"rope_parameters": {full: own, sliding: {"rope_theta": theta}}})
+    };
+    assert_each_change_is_far(&json!([
+        ["gpt_oss", {"sliding_window": 20}],
+        ["gpt_oss", {"layer_types": [sliding, sliding, sliding]}],
+        ["gpt_oss", {"swiglu_limit": 1000}],
+        ["gpt_oss", {"rope_scaling": truncated}],
+        ["gemma3", {"sliding_window": 20}],
+        ["gemma3", {"sliding_window_pattern": 7}],
+        ["gemma3", {"rope_local_base_freq": 3000}],
+        ["gemma3", {"rope_scaling": null}],
+        ["gemma3", {"query_pre_attn_scalar": 16}],
+        ["gemma3", {"final_logit_softcapping": null}],
+        ["gemma4", {"sliding_window": 20}],
+        ["gemma4", ropes(1.0, 50.0)],
+        ["gemma4", ropes(0.25, 3000.0)],
+        ["gemma4", {"top_k_experts": 3}],
+        ["gemma4", {"final_logit_softcapping": null}],
+        ["glm4_moe", {"partial_rotary_factor": 1}],
+        ["glm4_moe", {"routed_scaling_factor": 1}],
+        ["glm4_moe", {"norm_topk_prob": false}],
+        ["glm4_moe_lite", {"rope_interleave": false}],
+        ["glm4_moe_lite", {"routed_scaling_factor": 1}],
+        ["minimax_m2", {"rotary_dim": null}],
+        ["mimo_v2_flash", {"sliding_window": 20}],
+        ["mimo_v2_flash", {"swa_rope_theta": 3000}],
+        ["mimo_v2_flash", {"partial_rotary_factor": 1}],
+        ["mimo_v2_flash", {"attention_value_scale": null}],
+        ["kimi_k25", {"rope_scaling": null}],
+        ["kimi_k25", {"routed_scaling_factor": 1}],
+    ]));
+}
+
+/// A copy of an F16 fixture in which the tensors whose names end so hold only `value`.
+fn with_constant(name: &str, ending: &str, value: f32) -> tempfile::TempDir {
+    let folder = copy(name);
+    let path = folder.path().join("model.safetensors");
+    let mut bytes = std::fs::read(&path).unwrap();
+    let header_end = 8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
+    let (header, data) = bytes.split_at_mut(header_end);
+    let header: serde_json::Map<_, _> = serde_json::from_slice(&header[8..]).unwrap();
+    for (_, tensor) in header.iter().filter(|(name, _)| name.ends_with(ending)) {
+        let [start, end] = [0, 1].map(|at| tensor["data_offsets"][at].as_u64().unwrap() as usize);
+        match tensor["dtype"].as_str().unwrap() {
+            "F16" => data[start..end].as_chunks_mut().0.fill(f16::from_f32(value).to_le_bytes()),
+            _ => data[start..end].as_chunks_mut().0.fill(value.to_le_bytes()),
+        }
     }
+    std::fs::write(path, bytes).unwrap();
+    folder
+}
+
+/// So a family that loaded one of these, and did not apply it, would fail its comparison.
+#[test]
+fn a_fixture_with_a_norm_or_bias_that_does_nothing_is_far_from_its_reference() {
+    let (bias, heads) = ("e_score_correction_bias", "q_norm.weight k_norm.weight");
+    let sandwich = "post_attention_layernorm.weight post_feedforward_layernorm.weight";
+    let cases = [
+        ("gpt_oss", -1000.0, "sinks"),
+        ("gpt_oss", 0.0, "q_proj.bias k_proj.bias v_proj.bias o_proj.bias"),
+        ("gpt_oss", 0.0, "router.bias gate_up_proj_bias down_proj_bias"),
+        ("gemma3", 0.0, heads),
+        ("gemma3", 0.0, sandwich),
+        ("gemma4", 1.0, heads),
+        ("gemma4", 1.0, sandwich),
+        ("gemma4", 1.0, "layer_scalar router.scale per_expert_scale layernorm_1.weight"),
+        ("gemma4", 1.0, "pre_feedforward_layernorm_2.weight post_feedforward_layernorm_2.weight"),
+        ("glm4_moe", 1.0, heads),
+        ("glm4_moe", 0.0, "q_proj.bias shared_experts.down_proj.weight"),
+        ("glm4_moe", 0.0, bias),
+        ("glm4_moe_lite", 0.0, bias),
+        ("minimax_m2", 1.0, heads),
+        ("minimax_m2", 0.0, bias),
+        ("mimo_v2_flash", -1000.0, "attention_sink_bias"),
+        ("mimo_v2_flash", 0.0, bias),
+        ("kimi_k25", 0.0, bias),
+    ];
+    assert_far(cases.into_iter().flat_map(|(name, value, endings)| {
+        endings.split(' ').map(move |ending| {
+            let error = worst_error(name, with_constant(name, ending, value).path());
+            (format!("{name} {ending}"), error)
+        })
+    }));
 }

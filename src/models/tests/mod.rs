@@ -5,6 +5,7 @@ mod families;
 mod layout;
 mod logits;
 mod mutation;
+mod published;
 mod window;
 
 use std::fs;
@@ -66,13 +67,17 @@ fn refusal(path: &Path) -> String {
     }
 }
 
-/// A copy of a fixture, with `changes` laid over one of its JSON files.
+/// A copy of a fixture, with `changes` laid over one of its JSON files, or over its `text_config`.
 fn with_json(name: &str, file: &str, changes: Value) -> TempDir {
     let folder = copy(name);
     let path = folder.path().join(file);
     let mut object: serde_json::Map<_, _> =
         serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    object.extend(changes.as_object().unwrap().clone());
+    let changes = changes.as_object().unwrap().clone();
+    match object.get_mut("text_config").and_then(Value::as_object_mut) {
+        Some(inner) => inner.extend(changes),
+        None => object.extend(changes),
+    }
     fs::write(path, Value::Object(object).to_string()).unwrap();
     folder
 }

@@ -100,6 +100,19 @@ fn mutated_factors_windows_and_lists_of_layers_never_panic() {
 }
 
 #[test]
+fn mutated_settings_of_layers_that_differ_never_panic() {
+    for name in ["gpt_oss", "gemma3", "gemma4", "glm4_moe", "minimax_m2", "mimo_v2_flash"] {
+        let folder = copy(name);
+        let config = folder.path().join("config.json");
+        survives_mutation(folder.path(), &config, fs::read(&config).unwrap().len());
+
+        let gguf = NamedTempFile::new().unwrap();
+        fs::copy(fixture(&format!("{name}.gguf")), &gguf).unwrap();
+        survives_mutation(gguf.path(), gguf.path(), 1500);
+    }
+}
+
+#[test]
 fn a_mutated_header_of_codes_and_factors_never_panics() {
     for (name, file) in [("llama-mlx", "model"), ("llama-fp8", "model-00002-of-00002")] {
         let folder = copy(name);

@@ -61,7 +61,7 @@ impl Method {
         };
         let blocks = match fields.text("quant_method")? {
             Some("fp8" | "mxfp8" | "mxfp4") => {
-                one_of(&fields, "fmt", &["e4m3"])?;
+                one_of(&fields, "fmt", &["e4m3", "float8_e4m3fn"])?;
                 Vec::from_iter(block(&fields, "weight_block_size")?)
             }
             Some("compressed-tensors") => compressed_tensors(&fields)?,

@@ -1,0 +1,282 @@
+"""The configs of the largest open models, and the tensors that their files hold."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+Config = dict[str, Any]
+
+LLAMA_405B: Config = {
+    "model_type": "llama",
+    "num_hidden_layers": 126,
+    "hidden_size": 16384,
+    "intermediate_size": 53248,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+DEEPSEEK_V3: Config = {
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "vocab_size": 129280,
+    "max_position_embeddings": 163840,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+KIMI_K2: Config = DEEPSEEK_V3 | {
+    "model_type": "kimi_k2",
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "n_routed_experts": 384,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.827,
+    "vocab_size": 163840,
+    "max_position_embeddings": 131072,
+    "rope_theta": 50000.0,
+    "rope_scaling": DEEPSEEK_V3["rope_scaling"] | {"factor": 32, "beta_fast": 1},
+}
+GPT_OSS_120B: Config = {
+    "model_type": "gpt_oss",
+    "num_hidden_layers": 36,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "sliding_window": 128,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "vocab_size": 201088,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+QWEN_397B: Config = {
+    "model_type": "qwen3_5_moe_text",
+    "num_hidden_layers": 60,
+    "full_attention_interval": 4,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 64,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 1024,
+    "shared_expert_intermediate_size": 1024,
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+# The `model_type` of the multimodal model that a language model is published in.
+WRAPPERS = {"qwen3_5_moe_text": "qwen3_5_moe"}
+GROUP, BLOCK = 64, 128
+MLX: Config = {"quantization": {"group_size": GROUP, "bits": 4}}
+FP8: Config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}}
+MODELS = {
+    "llama-405b": LLAMA_405B | MLX,
+    "deepseek-671b": DEEPSEEK_V3 | MLX,
+    "deepseek-671b-fp8": DEEPSEEK_V3 | FP8,
+    "kimi-k2": KIMI_K2 | MLX,
+    "kimi-k2-fp8": KIMI_K2 | FP8,
+    "gpt-oss-120b": GPT_OSS_120B,
+    "qwen3.5-397b": QWEN_397B | MLX,
+}
+ITEM_BYTES = {"U32": 4, "F32": 4, "BF16": 2, "F8_E4M3": 1, "U8": 1}
+BYTE_TOKENS = 256
+
+
+@dataclass
+class Tensor:
+    name: str
+    dtype: str
+    shape: list[int]
+    # How many of its first rows are really written.
+    random_rows: int = 0
+
+    @property
+    def size(self) -> int:
+        return ITEM_BYTES[self.dtype] * math.prod(self.shape)
+
+
+def norm(name: str, width: int) -> Tensor:
+    return Tensor(f"{name}.weight", "BF16", [width], width)
+
+
+def matrix(config: Config, name: str, *shape: int, random_rows: int = 0) -> Iterator[Tensor]:
+    *rows, cols = shape
+    if "quantization" in config:
+        yield Tensor(f"{name}.weight", "U32", [*rows, cols // 8], random_rows)
+        for part in ["scales", "biases"]:
+            yield Tensor(f"{name}.{part}", "BF16", [*rows, cols // GROUP], random_rows)
+    elif "_proj" in name and config["quantization_config"]["quant_method"] == "fp8":
+        yield Tensor(f"{name}.weight", "F8_E4M3", [*shape])
+        yield Tensor(f"{name}.weight_scale_inv", "F32", [math.ceil(n / BLOCK) for n in shape])
+    else:
+        yield Tensor(f"{name}.weight", "BF16", [*shape], random_rows)
+
+
+def feed_forward(config: Config, name: str, width: int, *stack: int) -> Iterator[Tensor]:
+    hidden = config["hidden_size"]
+    yield from matrix(config, f"{name}.gate_proj", *stack, width, hidden)
+    yield from matrix(config, f"{name}.up_proj", *stack, width, hidden)
+    yield from matrix(config, f"{name}.down_proj", *stack, hidden, width)
+
+
+def experts(config: Config, name: str) -> Iterator[Tensor]:
+    """The router is real, or every row would pick the same experts."""
+    count, width = config["n_routed_experts"], config["moe_intermediate_size"]
+    yield Tensor(f"{name}.gate.weight", "BF16", [count, config["hidden_size"]], count)
+    yield Tensor(f"{name}.gate.e_score_correction_bias", "F32", [count])
+    yield from feed_forward(config, f"{name}.shared_experts", width)
+    if "quantization" in config:
+        yield from feed_forward(config, f"{name}.switch_mlp", width, count)
+    else:
+        for index in range(count):
+            yield from feed_forward(config, f"{name}.experts.{index}", width)
+
+
+def biased_experts(config: Config, name: str) -> Iterator[Tensor]:
+    """gpt-oss's, in MXFP4."""
+    count, hidden = config["num_local_experts"], config["hidden_size"]
+    width = config["intermediate_size"]
+    yield Tensor(f"{name}.router.weight", "BF16", [count, hidden], count)
+    yield Tensor(f"{name}.router.bias", "BF16", [count])
+    for part, rows, cols in [("gate_up", 2 * width, hidden), ("down", hidden, width)]:
+        stack = f"{name}.experts.{part}_proj"
+        yield Tensor(f"{stack}_blocks", "U8", [count, rows, cols // 32, 16])
+        yield Tensor(f"{stack}_scales", "U8", [count, rows, cols // 32])
+        yield Tensor(f"{stack}_bias", "BF16", [count, rows])
+
+
+def gated_experts(config: Config, name: str) -> Iterator[Tensor]:
+    """Qwen3.5's, whose shared expert has a gate."""
+    count, hidden = config["num_experts"], config["hidden_size"]
+    yield from matrix(config, f"{name}.gate", count, hidden, random_rows=count)
+    yield from matrix(config, f"{name}.shared_expert_gate", 1, hidden)
+    shared_width = config["shared_expert_intermediate_size"]
+    yield from feed_forward(config, f"{name}.shared_expert", shared_width)
+    yield from feed_forward(config, f"{name}.switch_mlp", config["moe_intermediate_size"], count)
+
+
+def delta_net(config: Config, name: str) -> Iterator[Tensor]:
+    hidden, heads = config["hidden_size"], config["linear_num_value_heads"]
+    values = heads * config["linear_value_head_dim"]
+    mixed = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + values
+    for part, rows in [("qkv", mixed), ("z", values), ("b", heads), ("a", heads)]:
+        yield from matrix(config, f"{name}.in_proj_{part}", rows, hidden)
+    yield Tensor(f"{name}.conv1d.weight", "BF16", [mixed, config["linear_conv_kernel_dim"], 1])
+    yield Tensor(f"{name}.A_log", "F32", [heads])
+    yield Tensor(f"{name}.dt_bias", "BF16", [heads])
+    yield norm(f"{name}.norm", config["linear_value_head_dim"])
+    yield from matrix(config, f"{name}.out_proj", hidden, values)
+
+
+def attention(config: Config, name: str) -> Iterator[Tensor]:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    head_dim, is_gated = config.get("head_dim", hidden // heads), "linear_num_key_heads" in config
+    queries, keys = heads * head_dim, config["num_key_value_heads"] * head_dim
+    inputs = [("q", queries * (2 if is_gated else 1)), ("k", keys), ("v", keys)]
+    for part, rows, cols in [*((*it, hidden) for it in inputs), ("o", hidden, queries)]:
+        yield from matrix(config, f"{name}.{part}_proj", rows, cols)
+        if config.get("attention_bias"):
+            yield Tensor(f"{name}.{part}_proj.bias", "BF16", [rows])
+    if is_gated:
+        yield from (norm(f"{name}.{part}_norm", head_dim) for part in "qk")
+    if config["model_type"] == "gpt_oss":
+        yield Tensor(f"{name}.sinks", "BF16", [heads])
+
+
+def latent_attention(config: Config, name: str) -> Iterator[Tensor]:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    q_rank, kv_rank, value = config["q_lora_rank"], config["kv_lora_rank"], config["v_head_dim"]
+    plain, rotary = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+    yield from matrix(config, f"{name}.q_a_proj", q_rank, hidden)
+    yield norm(f"{name}.q_a_layernorm", q_rank)
+    yield from matrix(config, f"{name}.q_b_proj", heads * (plain + rotary), q_rank)
+    yield from matrix(config, f"{name}.kv_a_proj_with_mqa", kv_rank + rotary, hidden)
+    yield norm(f"{name}.kv_a_layernorm", kv_rank)
+    yield from matrix(config, f"{name}.kv_b_proj", heads * (plain + value), kv_rank)
+    yield from matrix(config, f"{name}.o_proj", hidden, heads * value)
+
+
+def tensors(config: Config) -> Iterator[Tensor]:
+    hidden, vocab = config["hidden_size"], config["vocab_size"]
+    yield from matrix(config, "model.embed_tokens", vocab, hidden, random_rows=BYTE_TOKENS)
+    for index in range(config["num_hidden_layers"]):
+        layer = f"model.layers.{index}"
+        yield norm(f"{layer}.input_layernorm", hidden)
+        if (index + 1) % config.get("full_attention_interval", 1):
+            yield from delta_net(config, f"{layer}.linear_attn")
+        elif "kv_lora_rank" in config:
+            yield from latent_attention(config, f"{layer}.self_attn")
+        else:
+            yield from attention(config, f"{layer}.self_attn")
+        yield norm(f"{layer}.post_attention_layernorm", hidden)
+        if "num_local_experts" in config:
+            yield from biased_experts(config, f"{layer}.mlp")
+        elif "num_experts" in config:
+            yield from gated_experts(config, f"{layer}.mlp")
+        elif index < config.get("first_k_dense_replace", math.inf):
+            yield from feed_forward(config, f"{layer}.mlp", config["intermediate_size"])
+        else:
+            yield from experts(config, f"{layer}.mlp")
+    yield norm("model.norm", hidden)
+    yield from matrix(config, "lm_head", vocab, hidden)
+
+
+def wrapped(config: Config) -> Config:
+    """What config.json holds."""
+    outer = WRAPPERS.get(config["model_type"])
+    return {"model_type": outer, "text_config": config} if outer else config
