@@ -4,7 +4,7 @@
 use std::ffi::c_int;
 use std::ops::Range;
 
-use mlx_rs::{Array, ArrayElement, Dtype, Stream};
+use mlx_rs::{Array, Dtype, Stream};
 use mlx_sys::{mlx_array, mlx_stream};
 
 use crate::mlx::error::Result;
@@ -122,8 +122,11 @@ pub trait Ops: AsRef<Array> {
     }
 
     /// The table's entry for each index.
-    fn looked_up<T: ArrayElement>(&self, table: &[T]) -> Result<Array> {
-        Ok(Array::from_slice(table, &dims(&[table.len()])).take(self.as_ref())?)
+    fn looked_up<'a, T>(&self, table: &'a [T]) -> Result<Array>
+    where
+        &'a [T]: Into<Array>,
+    {
+        Ok(table.into().take(self.as_ref())?)
     }
 
     /// A matrix with `values` in these distinct rows. It is never a view of `values`.

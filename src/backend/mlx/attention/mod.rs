@@ -182,7 +182,7 @@ impl Grid {
         done: usize,
     ) -> Result<(Vec<Array>, Vec<usize>, Array)> {
         // A position that no row sees gets the zeros of the first page.
-        let (mut pages, mut places) = (vec![Page::new(self.shape)?.0], HashMap::new());
+        let (mut pages, mut places) = (vec![Page::new(Page::len(self.shape))?.0], HashMap::new());
         let mut slots = vec![0; self.units * BLOCK];
         let mut is_seen = vec![false; self.units * self.rows * BLOCK];
         for (unit, slots) in slots.chunks_mut(BLOCK).enumerate() {
