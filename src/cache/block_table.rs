@@ -5,7 +5,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::file::Place;
+use super::file::DiskLocation;
 use super::index::Key;
 use super::{Block, Group, KvLayout};
 use queuellm_backend::Backend;
@@ -27,7 +27,7 @@ pub struct BlockEntry<B: Backend> {
     /// Which page of its sequences it is.
     pub page: usize,
     pub block: Option<Block<B>>,
-    pub place: Option<Place>,
+    pub location: Option<DiskLocation>,
     /// Counts the sequences, up to the one that computed it.
     pub maker: u64,
     pub users: u32,
@@ -45,7 +45,7 @@ impl<B: Backend> BlockEntry<B> {
         Self {
             page,
             block: None,
-            place: None,
+            location: None,
             maker,
             users: 1,
             readers: 0,
@@ -56,7 +56,7 @@ impl<B: Backend> BlockEntry<B> {
 
     /// Its only copy was damaged.
     pub fn is_lost(&self) -> bool {
-        self.block.is_none() && self.place.is_none()
+        self.block.is_none() && self.location.is_none()
     }
 
     /// Fills `buffer` with one layer's page as it is saved. False if there is no sound copy.
@@ -69,9 +69,10 @@ impl<B: Backend> BlockEntry<B> {
         buffer: &mut [u8],
     ) -> Result<bool> {
         let Some(block) = &self.block else {
-            let read =
-                |place: &Place| meter.metered(buffer.len(), true, || place.read(layer, buffer));
-            return Ok(self.place.as_ref().is_some_and(read));
+            let read = |location: &DiskLocation| {
+                meter.metered(buffer.len(), true, || location.read(layer, buffer))
+            };
+            return Ok(self.location.as_ref().is_some_and(read));
         };
         let (page, padding) = buffer.split_at_mut(backend.saved_page_bytes(group.spec));
         padding.fill(0);
@@ -82,7 +83,7 @@ impl<B: Backend> BlockEntry<B> {
     /// full attention's before a window's, which will soon be freed anyway; and then the youngest
     /// sequence's, from its start, so that reads are long.
     fn spill_turn(&self, id: BlockId, group: &Group) -> SpillTurn {
-        let costs = [self.place.is_none(), self.readers > 0, !group.is_full()];
+        let costs = [self.location.is_none(), self.readers > 0, !group.is_full()];
         (costs, Reverse(self.maker), self.page, id)
     }
 }
@@ -105,12 +106,12 @@ pub struct Totals {
 impl Totals {
     fn count<B: Backend>(&mut self, entry: &BlockEntry<B>, group: &Group, sign: i64) {
         let (is_busy, is_resident) = (entry.users > 0, entry.block.is_some());
-        let is_spilled = entry.place.as_ref().is_some_and(Place::is_spill);
+        let is_spilled = entry.location.as_ref().is_some_and(DiskLocation::is_spill);
         let is_streamed = entry.readers > 0 && !is_resident;
         let (memory, disk) = (group.block_bytes, group.saved_block_bytes());
         for (sum, counts, bytes) in [
             (&mut self.busy_resident, is_busy && is_resident, memory),
-            (&mut self.busy_saved, is_busy && is_resident && entry.place.is_some(), memory),
+            (&mut self.busy_saved, is_busy && is_resident && entry.location.is_some(), memory),
             (&mut self.streamed, is_streamed, memory),
             (&mut self.streamed_on_disk, is_streamed, disk),
             (&mut self.idle_resident, !is_busy && is_resident, memory),

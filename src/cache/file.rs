@@ -69,7 +69,7 @@ impl PageFile {
 
 /// Where a block is saved.
 #[derive(Clone)]
-pub struct Place {
+pub struct DiskLocation {
     pub file: Arc<PageFile>,
     /// Of the first layer's page.
     pub offset: u64,
@@ -78,7 +78,7 @@ pub struct Place {
     pub checksums: Arc<[u64]>,
 }
 
-impl Place {
+impl DiskLocation {
     pub fn offset_of(&self, layer: usize) -> u64 {
         self.offset + layer as u64 * self.layer_stride
     }

@@ -55,11 +55,11 @@ impl<B: Backend> GroupPlan<B> {
                 // A key stands for all the pages before it too.
                 let read = reads.entry((pages[0], keys[keys.len() - 1])).or_insert_with(|| {
                     // A page that this pass has found damaged is not read again. Its rows are void.
-                    let placed = pages.iter().zip(keys).filter_map(|(page, key)| {
-                        Some(((page % size, entry(key).place.clone()?), key))
+                    let located = pages.iter().zip(keys).filter_map(|(page, key)| {
+                        Some(((page % size, entry(key).location.clone()?), key))
                     });
                     let end = (pages[0] / size + 1) * size;
-                    let (pages, keys): (Vec<_>, _) = placed.unzip();
+                    let (pages, keys): (Vec<_>, _) = located.unzip();
                     KvRead { end, sequences: Vec::new(), pages: pages.into(), keys }
                 });
                 read.sequences.push(sequence);
@@ -138,11 +138,11 @@ impl<B: Backend> KvReadPlan<B> {
         let (Some(reader), (layer, count)) = (&mut self.reader, &mut self.submitted) else {
             return;
         };
-        while let Some(&(group, place)) = self.layout.layers().get(*layer) {
+        while let Some(&(group, in_group)) = self.layout.layers().get(*layer) {
             let page_bytes = self.layout.groups()[group].saved_bytes;
             match self.groups[group].reads.get(*count) {
                 None => (*layer, *count) = (*layer + 1, 0),
-                Some(read) if reader.order(&read.pages, place, page_bytes) => *count += 1,
+                Some(read) if reader.order(&read.pages, in_group, page_bytes) => *count += 1,
                 Some(_) => break,
             }
         }

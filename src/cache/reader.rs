@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
 
 use super::KvLayout;
-use super::file::{Place, checksum};
+use super::file::{DiskLocation, checksum};
 use queuellm_backend::Backend;
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::Region;
@@ -15,7 +15,7 @@ use queuellm_io::{Priority, READER_STACK_BYTES, ReadRequest, ReaderThreads, Weig
 const BUFFERS: usize = 4;
 
 /// Pages of one shard, each with its position in the buffer, ascending.
-pub type Shard = Arc<[(usize, Place)]>;
+pub type Shard = Arc<[(usize, DiskLocation)]>;
 
 /// A buffer, and which of its shard's pages could not be trusted. Those are zeros.
 pub struct Fetched<Buffer> {
@@ -51,7 +51,7 @@ impl<B: Backend> Reader<B> {
     pub fn order(&mut self, shard: &Shard, layer: usize, page_bytes: usize) -> bool {
         let Some(mut buffer) = self.spare.pop() else { return false };
         let (files, shard) = (Arc::clone(&self.files), Arc::clone(shard));
-        let disk = shard.first().map(|(_, place)| place.file.file.disk()).unwrap_or_default();
+        let disk = shard.first().map(|(_, location)| location.file.file.disk()).unwrap_or_default();
         let request = ReadRequest { disk, priority: Priority::Kv, bytes: shard.len() * page_bytes };
         let read = move || {
             let damaged = fetch(&files, page_bytes, &shard, layer, &mut buffer);
@@ -93,18 +93,18 @@ impl<B: Backend> Reader<B> {
 fn fetch(
     files: &WeightFiles,
     page_bytes: usize,
-    shard: &[(usize, Place)],
+    shard: &[(usize, DiskLocation)],
     layer: usize,
     buffer: &mut [u8],
 ) -> Vec<usize> {
     let mut damaged = Vec::new();
     for run in shard.chunk_by(|a, b| a.0 + 1 == b.0 && a.1.adjoins(&b.1, page_bytes)) {
-        let (first, place) = &run[0];
+        let (first, location) = &run[0];
         let bytes = &mut buffer[first * page_bytes..][..run.len() * page_bytes];
-        let read =
-            files.metered(bytes.len(), false, || place.file.read(place.offset_of(layer), bytes));
-        for ((position, place), page) in run.iter().zip(bytes.chunks_mut(page_bytes)) {
-            if read.is_err() || checksum(page) != place.checksums[layer] {
+        let read = files
+            .metered(bytes.len(), false, || location.file.read(location.offset_of(layer), bytes));
+        for ((position, location), page) in run.iter().zip(bytes.chunks_mut(page_bytes)) {
+            if read.is_err() || checksum(page) != location.checksums[layer] {
                 page.fill(0);
                 damaged.push(*position);
             }

@@ -8,7 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::file::{PageFile, Place, checksum, create_unfinished};
+use super::file::{DiskLocation, PageFile, checksum, create_unfinished};
 use super::{Group, KvLayout};
 use queuellm_base::disk;
 use queuellm_base::error::{Error, Result, failed};
@@ -54,16 +54,16 @@ impl Spill {
     pub fn write(
         &mut self,
         (group, page): (usize, usize),
-        previous: Option<&Place>,
+        previous: Option<&DiskLocation>,
         buffer: &mut [u8],
         save: impl FnMut(usize, &mut [u8]) -> Result<()>,
-    ) -> Result<Place> {
+    ) -> Result<DiskLocation> {
         self.punch_holes();
         self.files[group].write(page, previous, buffer, save)
     }
 
-    pub fn free(&mut self, group: usize, place: &Place) {
-        self.files[group].free(place);
+    pub fn free(&mut self, group: usize, location: &DiskLocation) {
+        self.files[group].free(location);
     }
 
     /// Gives the space of freed blocks back to the file system.
@@ -86,13 +86,13 @@ impl SpillFile {
     fn write(
         &mut self,
         index: usize,
-        previous: Option<&Place>,
+        previous: Option<&DiskLocation>,
         buffer: &mut [u8],
         mut save: impl FnMut(usize, &mut [u8]) -> Result<()>,
-    ) -> Result<Place> {
+    ) -> Result<DiskLocation> {
         let slot = index % self.group.shard_pages();
-        let beside = previous.filter(|place| slot > 0 && place.is_spill());
-        let extent = (beside.map(|place| self.locate(place).0))
+        let beside = previous.filter(|location| slot > 0 && location.is_spill());
+        let extent = (beside.map(|location| self.locate(location).0))
             .filter(|&extent| self.extents[extent].live & 1 << slot == 0)
             .or_else(|| self.extents.iter().position(|extent| extent.live == 0))
             .unwrap_or(self.extents.len());
@@ -110,11 +110,11 @@ impl SpillFile {
         file.settle().map_err(|cause| self.explain(&cause))?;
         self.extents[extent].live |= 1 << slot;
         self.used += 1;
-        Ok(Place { file, offset, layer_stride, checksums })
+        Ok(DiskLocation { file, offset, layer_stride, checksums })
     }
 
-    fn free(&mut self, place: &Place) {
-        let (extent, slot) = self.locate(place);
+    fn free(&mut self, location: &DiskLocation) {
+        let (extent, slot) = self.locate(location);
         self.extents[extent].live &= !(1 << slot);
         self.used -= 1;
     }
@@ -169,9 +169,9 @@ impl SpillFile {
     }
 
     /// The extent and the slot.
-    fn locate(&self, place: &Place) -> (usize, usize) {
+    fn locate(&self, location: &DiskLocation) -> (usize, usize) {
         let extent_bytes = self.offset(1, 0);
-        let within = (place.offset % extent_bytes) as usize;
-        ((place.offset / extent_bytes) as usize, within / self.group.saved_bytes)
+        let within = (location.offset % extent_bytes) as usize;
+        ((location.offset / extent_bytes) as usize, within / self.group.saved_bytes)
     }
 }

@@ -214,7 +214,7 @@ fn flip_a_bit(path: &Path, offset: u64) {
 }
 
 #[test]
-fn bits_and_books_survive_sharing_spilling_restarts_and_damage() {
+fn bits_and_accounts_survive_sharing_spilling_restarts_and_damage() {
     let windows = [[None, None], [None, Some(70)], [Some(70); 2], [Some(40), None]];
     let [cached, streamed, refused] =
         random_batches(&windows.map(|windows| windows.map(attention)));

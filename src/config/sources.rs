@@ -20,19 +20,19 @@ pub const CONFIG_VARIABLE: &str = "QUEUELLM_CONFIG";
 const MAX_FILE_BYTES: usize = 1 << 20;
 
 /// The values that one flag, one variable or one file gives.
-struct Source {
+struct SettingsSource {
     origin: Metadata,
     values: Dict,
 }
 
-impl Source {
+impl SettingsSource {
     fn single(origin: String, key: &str, value: Value) -> Self {
         let values = figment::util::nest(key, value).into_dict().unwrap_or_default();
         Self { origin: Metadata::named(origin), values }
     }
 }
 
-impl Provider for Source {
+impl Provider for SettingsSource {
     fn metadata(&self) -> Metadata {
         self.origin.clone()
     }
@@ -54,7 +54,7 @@ pub fn file(path: &Path) -> Result<Figment> {
             .unwrap_or_else(|| error.message().trim().replace('\n', "; "));
         bad_input!("{path:?} is not valid TOML at line {line}, column {column}: {cause}")
     })?;
-    Ok(Figment::from(Source { origin: Metadata::from(format!("{path:?}"), path), values }))
+    Ok(Figment::from(SettingsSource { origin: Metadata::from(format!("{path:?}"), path), values }))
 }
 
 /// A plainer cause than the parser's, from the text on either side of where it stopped.
@@ -94,7 +94,7 @@ pub fn variables(all: &[(OsString, OsString)]) -> Result<Figment> {
         // Empty is how compose files say "not set", but an empty token must not open the server.
         if !value.is_empty() || key.starts_with("server.token") {
             let origin = format!("the variable {name}");
-            figment = figment.merge(Source::single(origin, &key, value.into()));
+            figment = figment.merge(SettingsSource::single(origin, &key, value.into()));
         }
     }
     Ok(figment)
@@ -125,7 +125,7 @@ pub fn flags(table: &str, flags: &impl Serialize) -> Result<Figment> {
         .filter(|(_, value)| !matches!(value, Value::Empty(..) | Value::Bool(_, false)));
     Ok(given.fold(Figment::new(), |figment, (field, value)| {
         let origin = format!("--{}", field.replace('_', "-"));
-        figment.merge(Source::single(origin, &format!("{table}{field}"), value))
+        figment.merge(SettingsSource::single(origin, &format!("{table}{field}"), value))
     }))
 }
 

@@ -302,7 +302,7 @@ impl<B: Backend> Sequence<B> {
         }
     }
 
-    /// Frees the request, and returns its last event. That is posted once the books are up to date,
+    /// Frees the request, and returns its last event. That is posted once the ledger is up to date,
     /// so that a caller who has seen it also sees its memory back.
     pub fn end(mut self, ending: Ending) -> (EventSender, Event) {
         self.close_phase();

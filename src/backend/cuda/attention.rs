@@ -95,9 +95,9 @@ struct Table {
 }
 
 impl Table {
-    /// Saved pages lie one after another from `landed` on.
-    fn new(shape: AttentionShape, spans: &[Span<'_, Cuda>], landed: Address) -> Self {
-        let mut landed = (landed..).step_by(page_len(shape));
+    /// Saved pages lie one after another from `ring_start` on.
+    fn new(shape: AttentionShape, spans: &[Span<'_, Cuda>], ring_start: Address) -> Self {
+        let mut in_ring = (ring_start..).step_by(page_len(shape));
         let (mut pages, mut parents, mut queries) = (Vec::new(), Vec::new(), Vec::new());
         let (mut rows, mut longest) = (0, 0);
         for &Span { segment, first_page, pages: own_pages, opens, closes } in spans {
@@ -124,7 +124,7 @@ impl Table {
             parents.extend(&segment.parents);
             pages.extend(own_pages.iter().flat_map(|page| match page {
                 PageRef::Held(page) => address_words(page.address),
-                PageRef::Read { .. } => address_words(landed.next().unwrap_or_default()),
+                PageRef::Read { .. } => address_words(in_ring.next().unwrap_or_default()),
             }));
         }
         let (parents_start, queries_start) = (pages.len(), pages.len() + parents.len());

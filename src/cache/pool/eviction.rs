@@ -3,7 +3,7 @@
 use super::Pool;
 use crate::Group;
 use crate::block_table::BlockId;
-use crate::file::Place;
+use crate::file::DiskLocation;
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::Result;
 
@@ -170,7 +170,7 @@ impl<B: Backend> Pool<B> {
             self.drop_block(id);
         }
         if self.blocks.get(id).is_some() {
-            self.set_place(id, None);
+            self.set_location(id, None);
         }
     }
 
@@ -214,7 +214,7 @@ impl<B: Backend> Pool<B> {
             return true;
         }
         let Some(id) = self.blocks.next_to_spill(self.free_spill_bytes()) else { return false };
-        let is_saved = self.blocks[id].place.is_some() || self.spill(id);
+        let is_saved = self.blocks[id].location.is_some() || self.spill(id);
         is_saved.then(|| self.drop_block(id)).is_some()
     }
 
@@ -236,7 +236,7 @@ impl<B: Backend> Pool<B> {
             written = self.write_to_spill(id);
         }
         match written {
-            Ok(place) => self.set_place(id, Some(place)),
+            Ok(location) => self.set_location(id, Some(location)),
             Err(error) => {
                 tracing::warn!("{error}");
                 self.spill.fault = Some(error);
@@ -245,11 +245,11 @@ impl<B: Backend> Pool<B> {
         self.spill.fault.is_none()
     }
 
-    fn write_to_spill(&mut self, id: BlockId) -> Result<Place> {
+    fn write_to_spill(&mut self, id: BlockId) -> Result<DiskLocation> {
         let Self { backend, layout, index, blocks, spill, meter, staging, .. } = self;
         let (entry, group) = (&blocks[id], &layout.groups()[id.group]);
         let previous = blocks.get(BlockId { key: index[id.key].parent, ..id });
-        let previous = previous.and_then(|previous| previous.place.as_ref());
+        let previous = previous.and_then(|previous| previous.location.as_ref());
         let buffer = &mut staging[..group.saved_bytes];
         spill.write((id.group, entry.page), previous, buffer, |layer, buffer| {
             entry.save(&**backend, group, layer, meter, buffer).map(drop)
@@ -257,7 +257,7 @@ impl<B: Backend> Pool<B> {
     }
 
     fn unspill_idle(&mut self) -> bool {
-        let id = self.blocks.first_idle(|entry| entry.place.is_some());
-        id.map(|id| self.set_place(id, None)).is_some()
+        let id = self.blocks.first_idle(|entry| entry.location.is_some());
+        id.map(|id| self.set_location(id, None)).is_some()
     }
 }

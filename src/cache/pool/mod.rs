@@ -13,7 +13,7 @@ pub use eviction::EvictionCosts;
 pub use sharing::{Afterwards, Held, Reach};
 
 use super::block_table::{BlockEntry, BlockId, BlockTable};
-use super::file::{Place, sweep_unfinished};
+use super::file::{DiskLocation, sweep_unfinished};
 use super::index::{Key, PrefixIndex};
 use super::prefix_store::{self, PrefixStore, format};
 use super::reader::Reader;
@@ -223,26 +223,26 @@ impl<B: Backend> Pool<B> {
 
     /// Stops trusting a block's copy on the disk, and with it the rest of a stored prefix's file.
     pub(super) fn condemn(&mut self, id: BlockId) {
-        let Some(place) = self.blocks.get(id).and_then(|entry| entry.place.clone()) else {
+        let Some(location) = self.blocks.get(id).and_then(|entry| entry.location.clone()) else {
             return;
         };
         self.has_lost_pages = true;
-        self.last_loss = format!("{} at offset {}", place.file.name(), place.offset);
-        if place.is_spill() {
+        self.last_loss = format!("{} at offset {}", location.file.name(), location.offset);
+        if location.is_spill() {
             tracing::warn!("a spilled KV page is damaged, and will be computed again");
-            return self.set_place(id, None);
+            return self.set_location(id, None);
         }
-        prefix_store::discard(&place.file);
-        let is_beside = |other: &Place| Arc::ptr_eq(&other.file, &place.file);
+        prefix_store::discard(&location.file);
+        let is_beside = |other: &DiskLocation| Arc::ptr_eq(&other.file, &location.file);
         let entries = self.blocks.entries();
-        let doomed = entries.filter(|(_, entry)| entry.place.as_ref().is_some_and(is_beside));
+        let doomed = entries.filter(|(_, entry)| entry.location.as_ref().is_some_and(is_beside));
         for id in doomed.map(|(id, _)| id).collect::<Vec<_>>() {
-            self.set_place(id, None);
+            self.set_location(id, None);
         }
     }
 
-    fn set_place(&mut self, id: BlockId, place: Option<Place>) {
-        let old = self.update(id, |entry| std::mem::replace(&mut entry.place, place));
+    fn set_location(&mut self, id: BlockId, location: Option<DiskLocation>) {
+        let old = self.update(id, |entry| std::mem::replace(&mut entry.location, location));
         old.iter().filter(|old| old.is_spill()).for_each(|old| self.spill.free(id.group, old));
     }
 

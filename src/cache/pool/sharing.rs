@@ -249,7 +249,7 @@ impl<B: Backend> Pool<B> {
         self.update(id, |entry| {
             (entry.users, entry.rank) = (entry.users - 1, (due, Reverse(page)));
             // A stored prefix is found again by its name, and its file must not stay open meanwhile.
-            entry.place.take_if(|place| entry.users == 0 && !place.is_spill());
+            entry.location.take_if(|location| entry.users == 0 && !location.is_spill());
         });
         let is_idle = self.blocks.get(id).is_some_and(|entry| entry.users == 0);
         if is_idle && !(may_stay && (afterwards != Afterwards::Forget || was_reused)) {

@@ -8,7 +8,7 @@ use super::sharing::{Match, pages_to_resume};
 use super::{Held, Pool, Reach};
 use crate::KvLayout;
 use crate::block_table::{BlockEntry, BlockId};
-use crate::file::Place;
+use crate::file::DiskLocation;
 use crate::index::{Key, Node, common_prefix};
 use crate::prefix_store::format::{self, PageRecord};
 use crate::prefix_store::{Purpose, Run, touch};
@@ -25,7 +25,7 @@ pub struct Stored {
     /// The first page of the first file whose scores are poorer than the index's.
     poorer_from: Option<usize>,
     /// A page of each file that this use renews.
-    renewed: Vec<Place>,
+    renewed: Vec<DiskLocation>,
 }
 
 impl Stored {
@@ -89,7 +89,7 @@ impl<B: Backend> Pool<B> {
     ) -> usize {
         found.renewed.extend(is_renewed.then(|| pages[0].1.clone()));
         let mut page = first;
-        for ((record, place), wanted) in pages.into_iter().zip(tokens.chunks(PAGE_SLOTS)) {
+        for ((record, location), wanted) in pages.into_iter().zip(tokens.chunks(PAGE_SLOTS)) {
             let PageRecord { tokens, scores, .. } = record;
             let count = common_prefix(&tokens, wanted);
             let id = BlockId { key: parent.then(&tokens), group };
@@ -103,8 +103,8 @@ impl<B: Backend> Pool<B> {
             found.held.pages.push(self.enter_page(parent, &tokens, scores, false));
             self.enter_block(id, page, 0);
             found.held.blocks.push(id);
-            if self.blocks[id].place.as_ref().is_none_or(Place::is_spill) {
-                self.set_place(id, Some(place));
+            if self.blocks[id].location.as_ref().is_none_or(DiskLocation::is_spill) {
+                self.set_location(id, Some(location));
             }
             let known = found.counts.entry((group, page)).or_default();
             *known = count.max(*known);
@@ -215,8 +215,8 @@ impl<B: Backend> Pool<B> {
             let folder = self.store.folder.display();
             tracing::warn!("cannot keep a prompt's state in {folder}: {cause}");
         }
-        let written = held.blocks.iter().filter_map(|&id| self.blocks[id].place.as_ref());
-        touch(on_disk.renewed.iter().chain(written.filter(|place| !place.is_spill())));
+        let written = held.blocks.iter().filter_map(|&id| self.blocks[id].location.as_ref());
+        touch(on_disk.renewed.iter().chain(written.filter(|location| !location.is_spill())));
         self.release_all(&held);
         outcome.is_ok()
     }
@@ -251,8 +251,8 @@ impl<B: Backend> Pool<B> {
         damaged.into_iter().for_each(|id| self.condemn(id));
         let written = written?;
         let count = written.len();
-        for (&id, (_, place)) in ids.iter().zip(written) {
-            self.set_place(id, Some(place));
+        for (&id, (_, location)) in ids.iter().zip(written) {
+            self.set_location(id, Some(location));
         }
         Ok(count)
     }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::block_table::BlockId;
-use super::file::{PageFile, Place, checksum, create_unfinished, files_with_extension};
+use super::file::{DiskLocation, PageFile, checksum, create_unfinished, files_with_extension};
 use super::index::{Key, common_prefix};
 use super::{Group, KvLayout};
 use format::PageRecord;
@@ -62,7 +62,7 @@ pub struct PrefixStore {
 
 /// The pages of one file.
 pub struct Run {
-    pub pages: Vec<(PageRecord, Place)>,
+    pub pages: Vec<(PageRecord, DiskLocation)>,
     /// The use counts against its expiry. Sharing a file's start must not keep its end for ever.
     pub is_renewed: bool,
 }
@@ -95,7 +95,7 @@ impl PrefixStore {
         path: PathBuf,
         parent: Key,
         first: BlockId,
-    ) -> Option<Vec<(PageRecord, Place)>> {
+    ) -> Option<Vec<(PageRecord, DiskLocation)>> {
         let file = path.is_file().then(|| DiskFile::open(&path))?.ok()?;
         if format::is_newer(&file).ok()? {
             tracing::warn!("{} has a newer version, and is left as it is", path.display());
@@ -108,7 +108,7 @@ impl PrefixStore {
             discard(&file);
             return None;
         };
-        Some(self.place(first.group, records, &file, offset))
+        Some(self.location(first.group, records, &file, offset))
     }
 
     /// Writes a run of pages, whose checksums it fills in. `save` fills `buffer` with a page's layer.
@@ -118,7 +118,7 @@ impl PrefixStore {
         mut records: Vec<PageRecord>,
         buffer: &mut [u8],
         mut save: impl FnMut(usize, usize, &mut [u8]) -> io::Result<()>,
-    ) -> io::Result<Vec<(PageRecord, Place)>> {
+    ) -> io::Result<Vec<(PageRecord, DiskLocation)>> {
         let sizes @ &Group { layers, saved_bytes, .. } = &self.layout.groups()[group];
         let offset = format::data_offset(format::encode(sizes, parent, &records).len() - 8);
         let size = offset + records.len() as u64 * sizes.saved_block_bytes();
@@ -153,7 +153,7 @@ impl PrefixStore {
         fill().inspect_err(|_| drop(fs::remove_file(&unfinished)))?;
         // Another process may have written one meanwhile.
         self.trim(self.quota);
-        Ok(self.place(group, records, &file, offset))
+        Ok(self.location(group, records, &file, offset))
     }
 
     /// Removes the files that were used longest ago, until the rest take at most `bytes`. Those of a
@@ -200,21 +200,21 @@ impl PrefixStore {
         self.folder.join(format!("{key:032x}{group}.{}", purpose.extension()))
     }
 
-    fn place(
+    fn location(
         &self,
         group: usize,
         records: Vec<PageRecord>,
         file: &Arc<PageFile>,
         at: u64,
-    ) -> Vec<(PageRecord, Place)> {
+    ) -> Vec<(PageRecord, DiskLocation)> {
         let saved_bytes = self.layout.groups()[group].saved_bytes;
         let layer_stride = (records.len() * saved_bytes) as u64;
         let offsets = (at..).step_by(saved_bytes);
-        let placed = records.into_iter().zip(offsets).map(|(record, offset)| {
+        let located = records.into_iter().zip(offsets).map(|(record, offset)| {
             let (file, checksums) = (Arc::clone(file), Arc::clone(&record.checksums));
-            (record, Place { file, offset, layer_stride, checksums })
+            (record, DiskLocation { file, offset, layer_stride, checksums })
         });
-        placed.collect()
+        located.collect()
     }
 }
 
@@ -224,8 +224,8 @@ fn is_newer(path: &Path) -> bool {
 }
 
 /// Marks a prefix's files as just used, the first one last, since the others need it.
-pub fn touch<'a>(places: impl DoubleEndedIterator<Item = &'a Place>) {
-    let mut files: Vec<_> = places.rev().map(|place| &place.file).collect();
+pub fn touch<'a>(locations: impl DoubleEndedIterator<Item = &'a DiskLocation>) {
+    let mut files: Vec<_> = locations.rev().map(|location| &location.file).collect();
     files.dedup_by(|a, b| Arc::ptr_eq(a, b));
     for file in files {
         let _ = file.file.handle().set_modified(SystemTime::now());
@@ -267,7 +267,7 @@ mod tests {
         let first = BlockId { key: root.then(&Vec::from_iter(0..32)), group: 0 };
         fs::write(store.path(first, Purpose::Prefix), VERSION_1).unwrap();
 
-        let (records, places): (Vec<_>, Vec<_>) = store
+        let (records, locations): (Vec<_>, Vec<_>) = store
             .open(0, root, &Vec::from_iter(0..32), Purpose::Prefix)
             .unwrap()
             .pages
@@ -277,10 +277,10 @@ mod tests {
             (&records[1].tokens[..], records[0].scores.at(1)),
             (&[7, 8][..], &[(1, -0.5)][..])
         );
-        assert!(places[1].read(0, &mut page) && page == [b'c'; 4096]);
+        assert!(locations[1].read(0, &mut page) && page == [b'c'; 4096]);
         fs::remove_file(store.path(first, Purpose::Prefix)).unwrap();
         let copy = |index: usize, layer, buffer: &mut [u8]| {
-            assert!(places[index].read(layer, buffer));
+            assert!(locations[index].read(layer, buffer));
             Ok(())
         };
         store.write((0, root, Purpose::Prefix), records, &mut page, copy).unwrap();

@@ -71,8 +71,8 @@ pub struct Bench<'a, B: Backend> {
 }
 
 impl<'a, B: Backend> Bench<'a, B> {
-    /// Takes no more than about `room` bytes.
-    pub fn new(backend: &'a B, model: &ModelBuilder<B>, room: u64) -> Result<Self> {
+    /// Takes no more than about `free_bytes` bytes.
+    pub fn new(backend: &'a B, model: &ModelBuilder<B>, free_bytes: u64) -> Result<Self> {
         let mut kinds: Vec<Kind> = Vec::new();
         for (matrix, role) in model.products() {
             let key = |Matrix { ty, rows, cols, .. }| (ty, rows, cols);
@@ -83,9 +83,10 @@ impl<'a, B: Backend> Bench<'a, B> {
             }
         }
         let workspace = |rows| model.workspace_bytes(Capacity { rows, logit_rows: 0 });
-        let rows =
-            ROWS.into_iter().filter(|&rows| rows <= USUAL_ROWS || workspace(rows) <= room / 2);
-        let cold_bytes = COLD_BYTES.min(room / 2).min(model.plan.total_bytes()) as usize;
+        let rows = ROWS
+            .into_iter()
+            .filter(|&rows| rows <= USUAL_ROWS || workspace(rows) <= free_bytes / 2);
+        let cold_bytes = COLD_BYTES.min(free_bytes / 2).min(model.plan.total_bytes()) as usize;
         let mut weights = backend.buffer_allocator()(cold_bytes.max(model.plan.buffer_len()))?;
         // These bytes are ordinary numbers in every type: no NaN, and nothing subnormal.
         let pattern: Vec<u8> = (0..4095).map(|i| 0x30 + (i % 13) as u8).collect();

@@ -180,15 +180,15 @@ impl<B: Backend> Simulator<'_, B> {
         // What stays in memory is read once, by the first pass.
         let first = self.pass(self.prompt_load(batch_size, 0));
         let on_device = first.gpu_memory.map_or(0, |memory| memory.weights);
-        let kept = first.memory.pinned_weights + first.memory.cached_experts + on_device;
-        let loading =
-            Pass { steady_bytes: first.steady_bytes + kept, ..first }.seconds() - first.seconds();
+        let resident = first.memory.pinned_weights + first.memory.cached_experts + on_device;
+        let loading = Pass { steady_bytes: first.steady_bytes + resident, ..first }.seconds()
+            - first.seconds();
         JobEstimate {
             workload,
             seconds: all.seconds + loading,
             prompt_seconds: prompts.seconds + loading,
             passes: all.passes as u64,
-            read_bytes: (all.read_bytes as u64).saturating_add(kept),
+            read_bytes: (all.read_bytes as u64).saturating_add(resident),
         }
     }
 

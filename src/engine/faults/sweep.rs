@@ -54,10 +54,10 @@ impl<'a> Trial<'a> {
         finished
     }
 
-    /// On one engine with `room` to spare, whose books must come back to where they were.
-    fn sweep_within(&mut self, settings: &EngineSettings, room: u64) -> ([usize; 3], Stats) {
+    /// On one engine with `free_bytes` to spare, whose ledger must come back to where it was.
+    fn sweep_within(&mut self, settings: &EngineSettings, free_bytes: u64) -> ([usize; 3], Stats) {
         let engine = Engine::start(settings.clone()).unwrap();
-        let _ballast = leave(&engine, room);
+        let _ballast = leave(&engine, free_bytes);
         let (idle, mut stats) = (engine.ledger().promised(), Stats::default());
         let faulted = sweep(|fault| {
             let struck = self.run(&engine, fault);

@@ -137,9 +137,9 @@ impl Cache {
         mut compute: impl FnMut(&mut Machine, Position) -> Result<(TokenMask, usize), Exhausted>,
     ) -> Result<Arc<TokenMask>, Exhausted> {
         let blurred = Position { set: self.machine.store.blurred(position.set), ..position };
-        if let Some(kept) = self.masks.get_mut(&blurred) {
-            kept.worth = self.floor + kept.cost;
-            return Ok(Arc::clone(&kept.mask));
+        if let Some(cached) = self.masks.get_mut(&blurred) {
+            cached.worth = self.floor + cached.cost;
+            return Ok(Arc::clone(&cached.mask));
         }
         let (key, (mask, steps)) =
             self.run(blurred, |machine, from| Ok((from, compute(machine, from)?)))?;
@@ -152,9 +152,9 @@ impl Cache {
 
     fn keep(&mut self, key: Position, mask: &Arc<TokenMask>, cost: u64) {
         if self.masks.len() >= self.limits.masks
-            && let Some((&least, kept)) = self.masks.iter().min_by_key(|(_, kept)| kept.worth)
+            && let Some((&least, cached)) = self.masks.iter().min_by_key(|(_, cached)| cached.worth)
         {
-            self.floor = kept.worth;
+            self.floor = cached.worth;
             self.masks.remove(&least);
         }
         self.masks.insert(key, KeptMask { mask: Arc::clone(mask), cost, worth: self.floor + cost });

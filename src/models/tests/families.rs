@@ -201,6 +201,22 @@ fn a_refused_setting_of_a_windowed_or_sparse_family_is_named() {
     ]));
 }
 
+#[test]
+fn a_refused_setting_of_a_hybrid_family_is_named() {
+    assert_refused(&json!([
+        ["qwen3_next", {"linear_num_key_heads": 4}, "cannot share 4 key heads"],
+        ["qwen3_next", {"linear_key_head_dim": 512}, "from 1 to 256"],
+        ["qwen3_next", {"linear_conv_kernel_dim": 1}, "from 2 to 8"],
+        ["qwen3_next", {"full_attention_interval": 1}, "no layer is recurrent"],
+        ["qwen3_5", {"attn_output_gate": false}, "always has the gate"],
+        ["qwen3_5", {"layer_types": ["linear_attention", "mamba", "full_attention"]}, "layer_types`"],
+        ["kimi_linear", {"mla_use_nope": false}, "no RoPE"],
+        ["kimi_linear", {"attn_res_block_size": 2}, "Kimi K3"],
+        ["kimi_linear", {"linear_attn_config": {"gate_lower_bound": -5}}, "Kimi K3"],
+        ["kimi_linear", {"linear_attn_config": null}, "`linear_attn_config` is missing"],
+    ]));
+}
+
 /// A copy of a GGUF in which this key has another architecture's name, and so is absent.
 fn without_key(name: &str, key: &str) -> NamedTempFile {
     let mut bytes = fs::read(fixture(name)).unwrap();

@@ -435,6 +435,10 @@ fn a_windowed_or_sparse_fixture_without_one_of_its_settings_is_far_from_its_refe
         ["mimo_v2_flash", {"attention_value_scale": null}],
         ["kimi_k25", {"rope_scaling": null}],
         ["kimi_k25", {"routed_scaling_factor": 1}],
+        ["qwen3_next", {"partial_rotary_factor": 1}],
+        ["qwen3_next", {"norm_topk_prob": false}],
+        ["kimi_linear", {"routed_scaling_factor": 1}],
+        ["kimi_linear", {"moe_renormalize": false}],
     ]));
 }
 
@@ -481,6 +485,16 @@ fn a_fixture_with_a_norm_or_bias_that_does_nothing_is_far_from_its_reference() {
         ("mimo_v2_flash", -1000.0, "attention_sink_bias"),
         ("mimo_v2_flash", 0.0, bias),
         ("kimi_k25", 0.0, bias),
+        ("qwen3_next", 0.0, "A_log dt_bias q_norm.weight k_norm.weight shared_expert_gate.weight"),
+        ("qwen3_next", 1.0, "linear_attn.norm.weight conv1d.weight"),
+        ("qwen3_5", 0.0, "in_proj_a.weight in_proj_b.weight input_layernorm.weight"),
+        (
+            "kimi_linear",
+            0.0,
+            "A_log dt_bias f_b_proj.weight g_b_proj.weight self_attn.b_proj.weight",
+        ),
+        ("kimi_linear", 1.0, "o_norm.weight q_conv1d.weight k_conv1d.weight v_conv1d.weight"),
+        ("kimi_linear", 0.0, bias),
     ];
     assert_far(cases.into_iter().flat_map(|(name, value, endings)| {
         endings.split(' ').map(move |ending| {

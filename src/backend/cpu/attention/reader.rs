@@ -13,12 +13,12 @@ use crate::{AttentionShape, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SPAN_PAGES, S
 
 pub struct Reader<'a, S> {
     s: S,
-    source: Source<'a>,
+    source: PageSource<'a>,
     keys: Unpacked<'a>,
     values: Unpacked<'a>,
 }
 
-struct Source<'a> {
+struct PageSource<'a> {
     head_dim: usize,
     layout: Layout,
     span: &'a Span<'a, Cpu>,
@@ -51,7 +51,12 @@ impl<'a, S: Simd> Reader<'a, S> {
         let [keys, values] = [keys, values].map(|halves| Unpacked { pages: [None; _], halves });
         let layout = Layout::of(shape);
         let head = layout.head(head);
-        Self { s, source: Source { head_dim: shape.head_dim, layout, span, head }, keys, values }
+        Self {
+            s,
+            source: PageSource { head_dim: shape.head_dim, layout, span, head },
+            keys,
+            values,
+        }
     }
 
     /// The bytes of a page as it is stored, or none if it is past the span's end.
@@ -85,7 +90,7 @@ impl<'a, S: Simd> Reader<'a, S> {
     }
 }
 
-impl<'a> Source<'a> {
+impl<'a> PageSource<'a> {
     #[inline(always)]
     fn stored(&self, page: usize) -> &'a [u8] {
         let head = self.head.clone();
@@ -109,7 +114,7 @@ impl<'a> Unpacked<'a> {
     }
 
     #[inline(always)]
-    fn rows<S: Simd>(&mut self, s: S, source: &Source<'a>, page: usize) -> &[u8] {
+    fn rows<S: Simd>(&mut self, s: S, source: &PageSource<'a>, page: usize) -> &[u8] {
         let (part, stored) = (source.layout.rows, source.stored(page));
         match part.kv_type {
             KvType::F16 => &stored[part.numbers()],
