@@ -21,6 +21,7 @@ const HARMONY_TEMPLATE: &str = "{% for m in messages %}<|start|>{{ m.role }}\
     {% if add_generation_prompt %}<|start|>assistant{% endif %}";
 const ANALYSIS: &str = "«<|channel|>»analysis«<|message|>»";
 const FINAL: &str = "«<|channel|>»final«<|message|>»";
+const GEMMA4: [&str; 5] = ["<|channel>", "<channel|>", "<|turn>", "<turn|>", "<|think|>"];
 const GLM: [&str; 7] =
     ["<think>", "</think>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>"];
 const KIMI: [&str; 6] =
@@ -52,6 +53,9 @@ fn a_folder_with_no_template_chats_in_its_familys_format() {
     let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
     for (name, tokens, expected) in [
         ("qwen3", &[][..], chatml),
+        ("qwen3_5", &[], chatml),
+        ("qwen3_next", &[], chatml),
+        ("kimi_linear", &KIMI, kimi),
         ("gpt_oss", &HARMONY[..5], harmony),
         ("kimi_k25", &KIMI, kimi),
         // Kimi K2's architecture is also published under DeepSeek's name.
@@ -66,6 +70,19 @@ fn a_folder_with_no_template_chats_in_its_familys_format() {
             &["<start_of_turn>", "<end_of_turn>"],
             "«<start_of_turn>»user\nS\n\nQ«<end_of_turn>»\n«<start_of_turn>»model\nA«<end_of_turn>»\n\
              «<start_of_turn>»user\nR«<end_of_turn>»\n«<start_of_turn>»model\n",
+        ),
+        (
+            "gemma4",
+            &GEMMA4,
+            "«<|turn>»system\nS«<turn|>»\n«<|turn>»user\nQ«<turn|>»\n«<|turn>»model\nA«<turn|>»\n\
+             «<|turn>»user\nR«<turn|>»\n«<|turn>»model\n«<|channel>»thought\n«<channel|>»",
+        ),
+        (
+            "mimo_v2_flash",
+            &["<think>", "</think>"],
+            "«<|im_start|>»system\nS«<|im_end|>»«<|im_start|>»user\nQ«<|im_end|>»\
+             «<|im_start|>»assistant\n«<think>»«</think>»A«<|im_end|>»\
+             «<|im_start|>»user\nR«<|im_end|>»«<|im_start|>»assistant\n",
         ),
         (
             "glm4_moe",
@@ -111,6 +128,13 @@ fn a_format_brings_its_end_tokens_and_its_sampling() {
             Some("--temperature=0.7 --top-p=0.8 --top-k=20"),
         ),
         (think, &["[gMASK]", "<sop>", "<|assistant|>"], "<|user|>", usual, None),
+        (
+            [GEMMA4[0], GEMMA4[1]],
+            &["<|turn>"],
+            "<turn|>",
+            "--temperature=1 --top-p=0.95 --top-k=64",
+            None,
+        ),
         (think, &["]~b]"], "[e~[", "--temperature=1 --top-p=0.95 --top-k=40", None),
         (think, &KIMI[3..], "[EOS]", usual, Some("--temperature=0.6 --top-p=0.95")),
     ] {
@@ -201,4 +225,23 @@ fn a_grammar_applies_only_in_the_answers_channel() {
         assert_eq!(run(&["--draft-nodes=12"]), answer);
         assert_eq!(run(&["--draft", model, "--draft-nodes=12"]), answer);
     }
+}
+
+#[test]
+fn a_channels_label_is_neither_reasoning_nor_answer() {
+    let template = "<|turn>{{ messages[0].content }}<turn|><|turn>:\
+        {% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}";
+    let chain: &[&str] =
+        &[":", "<|channel>", "t", "o", "Ċ", "h", "m", "<channel|>", "A", "<turn|>"];
+    let folder = scripted_model(template, GEMMA4, &[chain]);
+    let (_server, address) = http_server(arg(folder.path()), &[]);
+    assert_eq!(reply(&address, greedy(thinking(true))), ["hm", "A"]);
+    assert_eq!(reply(&address, greedy(json!({}))), [json!(null), json!("A")]);
+
+    let constrained = greedy(json!({"grammar": r#"root ::= "yes""#, "thinking_budget": 9}));
+    assert!(prompt_of(&address, constrained.clone()).ends_with(":«<|channel>»thought\n"));
+    assert_eq!(reply(&address, constrained), ["hm", "yes"]);
+    let raw = json!({"prompt": "<|channel>thought\n", "temperature": 0});
+    let choice = &post(&address, COMPLETIONS, &raw).json(200)["choices"][0];
+    assert_eq!([&choice["reasoning_content"], &choice["text"]], ["hm", "A"]);
 }

@@ -18,6 +18,7 @@ use crate::pass::{HIDDEN, KEYS, Layer, Mixture, Norm, Pass, RESIDUAL, VALUES};
 use queuellm_backend::{Activation, AttentionShape};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing, WeightType};
+use queuellm_text::{ChatFormat, ReasoningSyntax, SamplingAdvice, Tags};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[
@@ -29,7 +30,30 @@ pub(super) const FAMILY: Family = Family {
         },
     ],
     architectures: &[Architecture { name: "gemma4", marker: None, read: read_gguf }],
-    chat: &[],
+    chat: &[CHAT],
+};
+const CHAT: ChatFormat = ChatFormat {
+    signature: &["<|turn>", "<turn|>"],
+    end_tokens: &["<turn|>", "<eos>", "<|tool_response>"],
+    controls: &["<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"],
+    fallback_template: Some(
+        "{{ bos_token }}\
+         {% if enable_thinking and messages[0].role != 'system' %}\
+         <|turn>system\n<|think|>\n<turn|>\n{% endif %}\
+         {% for m in messages %}<|turn>{{ 'model' if m.role == 'assistant' else m.role }}\n\
+         {% if enable_thinking and loop.first and m.role == 'system' %}<|think|>\n{% endif %}\
+         {{ m.content | trim }}<turn|>\n{% endfor %}\
+         {% if add_generation_prompt %}<|turn>model\n\
+         {% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}{% endif %}",
+    ),
+    reasoning: ReasoningSyntax::Tags(Tags {
+        open: "<|channel>",
+        close: "<channel|>",
+        after_open: "thought\n",
+        ..Tags::BARE_THINK
+    }),
+    sampling: SamplingAdvice { temperature: 1.0, top_p: 0.95, top_k: Some(64) },
+    sampling_without_thinking: None,
 };
 const DEFAULTS: Defaults =
     Defaults { vocab: Some(262_144), rotary_fraction: Some(1.0), ..gemma3::DEFAULTS };

@@ -3,7 +3,7 @@
 
 use super::deepseek::{self, MlpDefaults, Mlps};
 use super::llama::{ATTENTION, ATTENTION_NORM, ENDS, MLP_NORM};
-use super::{Architecture, Definition, Family, ModelType};
+use super::{Architecture, Definition, Family, ModelType, qwen2};
 use crate::config::gguf::{self, Gguf};
 use crate::config::transformers::{self, Defaults};
 use crate::config::{
@@ -15,6 +15,7 @@ use crate::pass::{HIDDEN, Layer, RESIDUAL};
 use queuellm_backend::AttentionShape;
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
+use queuellm_text::{ChatFormat, ReasoningSyntax, SamplingAdvice, Tags};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[ModelType {
@@ -23,7 +24,21 @@ pub(super) const FAMILY: Family = Family {
         read: read_transformers,
     }],
     architectures: &[Architecture { name: "mimo2", marker: None, read: read_gguf }],
-    chat: &[],
+    chat: &[CHAT],
+};
+/// ChatML with no line ends between turns or around reasoning.
+const CHAT: ChatFormat = ChatFormat {
+    fallback_template: Some(
+        "{% if messages[0].role != 'system' %}<|im_start|>system\n\
+         You are MiMo, a helpful AI assistant engineered by Xiaomi.<|im_end|>{% endif %}\
+         {% for m in messages %}<|im_start|>{{ m.role }}\n\
+         {% if m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}<|im_end|>\
+         {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
+    ),
+    reasoning: ReasoningSyntax::Tags(Tags::BARE_THINK),
+    sampling: SamplingAdvice { temperature: 1.0, top_p: 0.95, top_k: None },
+    sampling_without_thinking: None,
+    ..qwen2::CHATML
 };
 const DEFAULTS: Defaults = Defaults {
     context: 131_072,
