@@ -174,17 +174,24 @@ impl Strip {
             let scale = f32::from_bits(greatest) / 127.0;
             let inverse = if scale.is_normal() { scale.recip() } else { 0.0 };
             self.scales[block] = scale;
-            let codes = &mut self.codes.as_chunks_mut::<BLOCK>().0[block];
+            // A copy cannot overlap `values`, which the compiler must know to use vectors.
+            let mut codes = [0; BLOCK];
             for i in 0..BLOCK {
                 codes[i] = (values[i] * inverse + ROUNDER).to_bits() as i8;
             }
+            self.codes.as_chunks_mut().0[block] = codes;
         }
         match scheme.order {
             Order::Natural => {}
             Order::EvenOdd => {
-                for eight in self.codes.as_chunks_mut().0 {
-                    let [a, b, c, d, e, f, g, h] = *eight;
-                    *eight = [a, c, e, g, b, d, f, h];
+                for eight in self.codes.as_chunks_mut::<8>().0 {
+                    let mut word = u64::from_le_bytes(eight.map(i8::cast_unsigned));
+                    // The middle bytes of each half change places, and then the middle pairs.
+                    for (mask, distance) in [(0xff00_0000_ff00, 8), (0xffff_0000, 16)] {
+                        let differing = (word ^ word >> distance) & mask;
+                        word ^= differing | differing << distance;
+                    }
+                    *eight = word.to_le_bytes().map(u8::cast_signed);
                 }
             }
             Order::Strided | Order::StridedCrossed => {

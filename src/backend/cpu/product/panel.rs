@@ -154,21 +154,12 @@ fn few<S: Simd, const TYPE: usize>(
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Panel<S: Simd> {
-    codes: [S::Words; PANEL / 4],
-    factors: [Factors<S>; PANEL / 16],
+    pub codes: [S::Words; PANEL / 4],
+    pub factors: [Factors<S>; PANEL / 16],
 }
 
 // SAFETY: nothing but vectors, which are all of one size.
 unsafe impl<S: Simd> Plain for Panel<S> {}
-
-impl<S: Simd> Panel<S> {
-    /// Sets the factors of a group of so many words, and returns those words.
-    #[inline(always)]
-    pub fn group(&mut self, group: usize, words: usize, factors: Factors<S>) -> &mut [S::Words] {
-        self.factors[group] = factors;
-        &mut self.codes[group * words..][..words]
-    }
-}
 
 impl<S: Simd> Sink<S> for Panel<S> {
     #[inline(always)]

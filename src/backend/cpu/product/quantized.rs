@@ -13,13 +13,24 @@ use super::unpack::{Ahead, Source};
 use super::{Product, Split, affine, decoder};
 use crate::cpu::pool::Pool;
 use crate::cpu::simd::{MAX_LANES, Simd};
-use crate::cpu::storage::Storage;
+use crate::cpu::storage::{Plain, Storage};
 use queuellm_formats::WeightType;
 
 /// Rows of activations that share the unpacking of a panel.
 const BLOCK_ROWS: usize = 192;
 /// The most bytes that a panel's columns take in a row.
 const PANEL_BYTES: usize = WeightType::Q8_0.row_bytes(PANEL);
+
+/// The start of a thread's scratch memory, when it stores panels.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Unpacking<S: Simd> {
+    panels: [Panel<S>; WIDE],
+    scratch: decoder::Scratch<S>,
+}
+
+// SAFETY: nothing but vectors, which are all of one size.
+unsafe impl<S: Simd> Plain for Unpacking<S> {}
 
 struct Blocks<'a, S: Simd> {
     s: S,
@@ -81,7 +92,7 @@ impl<S: Simd> Blocks<'_, S> {
 
     fn many(&self, rows: Range<usize>, weights: Range<usize>, scratch: &mut Storage) {
         let (s, x) = (self.s, self.product.x);
-        let (panels, totals) = scratch.split::<[Panel<S>; WIDE], _>(rows.len());
+        let (Unpacking { panels, scratch }, totals) = scratch.split::<Unpacking<S>, _>(rows.len());
         totals.fill([s.splat(0.0); WIDE]);
         let tiles = Split::new(0..rows.len(), tile_rows::<S>());
         let steps = WIDE * self.unpack_steps + tiles.parts * self.tile_steps;
@@ -96,7 +107,7 @@ impl<S: Simd> Blocks<'_, S> {
                             store(s, source, panel, ahead)
                         });
                     }
-                    None => decoder::store(s, self.product, first, index, panel, ahead),
+                    None => decoder::store(s, self.product, first, index, panel, scratch, ahead),
                 }
             }
             let (cols, strips) = (PANEL.min(x.cols - index * PANEL), x.strips(index, rows.clone()));

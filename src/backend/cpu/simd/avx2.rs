@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Codes, E4M3_IN_F16, Simd, intrinsics};
+use super::{BytePairs, Codes, E4M3_IN_F16, Simd, gather_by_loads, intrinsics};
 use crate::cpu::storage::Plain;
 
 #[derive(Debug, Clone, Copy)]
@@ -125,10 +125,53 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn gather(self, table: &[[u8; 4]], indices: __m256i) -> __m256i {
-        assert!(!table.is_empty());
-        let indices = self.and(indices, self.splat_word((table.len() - 1) as u32 & u32::MAX >> 1));
-        // SAFETY: no index is past the last, and `self` proves that the CPU has the instruction.
-        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices) }
+        if table.len() == 8 || table.len() == 16 {
+            let (low, high) = (table.as_flattened(), table[table.len() - 8..].as_flattened());
+            // SAFETY: `self` proves that the CPU has the instructions.
+            return self.to_bits(unsafe {
+                let low = _mm256_permutevar8x32_ps(self.with_bits(self.load_words(low)), indices);
+                let high = _mm256_permutevar8x32_ps(self.with_bits(self.load_words(high)), indices);
+                _mm256_blendv_ps(low, high, self.with_bits(self.shift_left(indices, 28)))
+            });
+        }
+        // The gather instruction is slower than this on many of these CPUs.
+        gather_by_loads(self, table, indices)
+    }
+
+    /// A shuffle looks up 16 entries, and gives zero for a negative index. So as an index is lowered
+    /// by 16 at a time, it collects the differences between runs of 16 entries, up to its own run.
+    #[inline(always)]
+    fn look_up_pairs(self, table: &BytePairs, bytes: [__m256i; 4]) -> [[__m256i; 2]; 4] {
+        let mut found = [[bytes[0]; 2]; 4];
+        for first in [0, 2] {
+            // Otherwise the compiler copies the table to the stack, at twice the size.
+            let differences = &std::hint::black_box(table).differences;
+            let mut sums = [[self.splat_word(0); 4]; 2];
+            let low = self.splat_word(0x7f7f_7f7f);
+            let mut indices = [self.and(bytes[first], low), self.and(bytes[first + 1], low)];
+            // SAFETY: each load is of a whole run, and `self` proves that the CPU has the instructions.
+            unsafe {
+                for runs in differences {
+                    for part in 0..4 {
+                        let run = _mm_loadu_si128(runs[part].as_ptr().cast());
+                        for i in 0..2 {
+                            let run = _mm256_broadcastsi128_si256(run);
+                            let entries = _mm256_shuffle_epi8(run, indices[i]);
+                            sums[i][part] = opaque(self.xor(sums[i][part], entries));
+                        }
+                    }
+                    for index in &mut indices {
+                        *index = opaque(_mm256_sub_epi8(*index, _mm256_set1_epi8(16)));
+                    }
+                }
+                for i in 0..2 {
+                    let ([a, b, c, d], is_upper) = (sums[i], bytes[first + i]);
+                    found[first + i] =
+                        [_mm256_blendv_epi8(a, c, is_upper), _mm256_blendv_epi8(b, d, is_upper)];
+                }
+            }
+        }
+        found
     }
 
     /// A run of small codes is two i16 in each lane. They may wrap on the way, since the end fits.

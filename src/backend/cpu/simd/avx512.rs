@@ -181,6 +181,17 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn gather(self, table: &[[u8; 4]], indices: __m512i) -> __m512i {
         assert!(!table.is_empty());
+        if table.len() == 8 || table.len() == 16 {
+            let (low, high) = (table.as_flattened(), table[table.len() - 8..].as_flattened());
+            // SAFETY: `self` proves that the CPU has the instructions.
+            return unsafe {
+                let low = _mm512_castsi256_si512(self.0.load_words(low));
+                _mm512_permutexvar_epi32(
+                    indices,
+                    _mm512_inserti64x4::<1>(low, self.0.load_words(high)),
+                )
+            };
+        }
         let indices = self.and(indices, self.splat_word((table.len() - 1) as u32 & u32::MAX >> 1));
         // SAFETY: no index is past the last, and `self` proves that the CPU has the instruction.
         unsafe { _mm512_i32gather_epi32::<4>(indices, table.as_ptr().cast()) }

@@ -105,11 +105,7 @@ pub trait Simd: Copy + Send + Sync {
     /// modulo that.
     #[inline(always)]
     fn gather(self, table: &[[u8; 4]], indices: Self::Words) -> Self::Words {
-        let mut entries = [[0; 4]; MAX_LANES];
-        for (entry, &index) in entries.iter_mut().zip(as_bytes(&[indices]).as_chunks().0) {
-            *entry = table[u32::from_ne_bytes(index) as usize & (table.len() - 1)];
-        }
-        self.load_words(entries.as_flattened())
+        gather_by_loads(self, table, indices)
     }
     /// The bits of `a` that `mask` has, and the others of `b`.
     #[inline(always)]
@@ -274,6 +270,22 @@ pub trait Simd: Copy + Send + Sync {
         }
         series
     }
+}
+
+/// [`Simd::gather`] with a load for each lane.
+#[inline(always)]
+fn gather_by_loads<S: Simd>(s: S, table: &[[u8; 4]], indices: S::Words) -> S::Words {
+    assert!(!table.is_empty());
+    let indices = [s.and(indices, s.splat_word((table.len() - 1) as u32))];
+    // Reading the indices from memory is cheaper than taking them out of a register.
+    let indices = std::hint::black_box(indices.as_ptr()).cast::<u32>();
+    let mut entries = [0; MAX_LANES];
+    for lane in 0..S::LANES {
+        // SAFETY: there is an index for each lane, and none is past the table's last entry.
+        entries[lane] =
+            u32::from_ne_bytes(unsafe { *table.get_unchecked(*indices.add(lane) as usize) });
+    }
+    s.load_words(as_bytes(&entries))
 }
 
 /// Asks for the cache line at any address, valid or not.
