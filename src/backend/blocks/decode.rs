@@ -208,8 +208,8 @@ fn five_bits(bytes: &[u8]) -> [u8; 32] {
     let mut fifths = [0; 32];
     for i in 0..4 {
         // Each of eight copies keeps its own bit, which the sum then carries to the top.
-        let kept = (u64::from(bytes[i]) * ONES) & 0x8040_2010_0804_0201;
-        fifths[8 * i..][..8].copy_from_slice(&((kept + 0x7f * ONES) >> 7 & ONES).to_le_bytes());
+        let own_bits = (u64::from(bytes[i]) * ONES) & 0x8040_2010_0804_0201;
+        fifths[8 * i..][..8].copy_from_slice(&((own_bits + 0x7f * ONES) >> 7 & ONES).to_le_bytes());
     }
     black_box(joined::<4, 32>(black_box(fifths), nibbles(&bytes[4..])))
 }

@@ -23,7 +23,7 @@ const SPIN: Duration = Duration::from_micros(150);
 /// A job of fewer cycles than this is over before another thread could be of use.
 const WORTH_SHARING: usize = 8_000;
 
-/// The room that each thread has for tiles. Only the part that is used becomes resident.
+/// The memory that each thread has for tiles. Only the part that is used becomes resident.
 pub const SCRATCH_BYTES: usize = 1 << 20;
 
 /// Does one unit of a job, with its thread's scratch memory.

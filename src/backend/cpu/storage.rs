@@ -39,7 +39,7 @@ unsafe impl Send for Storage {}
 unsafe impl Sync for Storage {}
 
 impl Storage {
-    /// Room for `count` items of `size` bytes.
+    /// Memory for `count` items of `size` bytes.
     pub fn new(count: usize, size: usize) -> Result<Self> {
         let len = count
             .checked_mul(size)

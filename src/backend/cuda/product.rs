@@ -226,7 +226,7 @@ impl Cuda {
         let (out, slice_cols) = (out.reshape(x.rows, out_cols), slice_cols(band.ty, band.cols));
         let slices = x.cols.div_ceil(slice_cols);
         self.with_band(band, |arrived| {
-            // Where sums are kept, there is room for those of the largest tile's tokens.
+            // With several slices, their sums must fit in scratch for a whole tile of tokens.
             let summable =
                 if slices == 1 { MOST_ROWS } else { SUMS_BYTES / (4 * slices * LARGEST_SIDE) };
             let readable = if arrived.has_runs() { MOST_ROWS } else { arrived.expandable_rows() };

@@ -110,10 +110,10 @@ pub fn multiply_heads(
     while next < band.rows.end {
         // A slab is whole heads, or else a part of one.
         let (head, skipped) = (next / own.stride, next % own.stride);
-        let room = most.min(band.rows.end - next);
-        let (heads, height) = match room / own.stride {
+        let available = most.min(band.rows.end - next);
+        let (heads, height) = match available / own.stride {
             heads @ 1.. if skipped == 0 => (heads, own.stride),
-            _ => (1, room.min(own.stride - skipped)),
+            _ => (1, available.min(own.stride - skipped)),
         };
         let slab = next - band.rows.start..next - band.rows.start + heads * height;
         next += slab.len();

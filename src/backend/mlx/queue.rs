@@ -106,7 +106,7 @@ impl Queue {
         })
     }
 
-    /// Makes room for a step that allocates `bytes`. One that is larger than the window runs alone.
+    /// Waits until a step can allocate `bytes`. One that is larger than the window runs alone.
     pub fn reserve(&mut self, bytes: usize) -> Result<()> {
         #[cfg(test)]
         (self.reserved += bytes);
@@ -114,8 +114,8 @@ impl Queue {
         if self.bytes + bytes > self.step_bytes {
             self.send()?;
         }
-        let room = (WINDOW_STEPS * self.step_bytes).saturating_sub(self.bytes + bytes);
-        while self.under_way.iter().sum::<usize>() > room {
+        let available = (WINDOW_STEPS * self.step_bytes).saturating_sub(self.bytes + bytes);
+        while self.under_way.iter().sum::<usize>() > available {
             self.under_way.pop_front();
             self.progress.wait_for(self.sent - self.under_way.len() as u64);
         }

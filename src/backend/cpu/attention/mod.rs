@@ -59,14 +59,14 @@ pub fn attend<S: Simd>(
         pairs += span.segment.rows.len() * (span.pages.len() + 1) * PAGE_SLOTS;
     }
     let (units, cycles) = (shape.kv_heads * cuts.len(), pairs * q.cols / 4);
-    let legs = leg_count(units, spans, pool.threads());
-    // No wave has more units than there are, so it never has two legs of one.
-    let wave = if legs == 1 { units.max(1) } else { pool.threads() };
-    for first in (0..units * legs).step_by(wave) {
+    let parts = part_count(units, spans, pool.threads());
+    // No wave has more units than there are, so it never has two parts of one.
+    let wave = if parts == 1 { units.max(1) } else { pool.threads() };
+    for first in (0..units * parts).step_by(wave) {
         pool.run(wave, cycles, &|index, scratch| {
-            let (leg, unit) = ((first + index) / units, (first + index) % units);
+            let (part, unit) = ((first + index) / units, (first + index) % units);
             let (kv_head, (span, queries)) = (unit / cuts.len(), cuts[unit % cuts.len()].clone());
-            let span = &leg_of(span, leg, legs);
+            let span = &part_of(span, part, parts);
             let unit = Unit { s, shape, span, kv_head, queries, q, sinks, state, out };
             // SAFETY: `state` and `out` are borrowed exclusively, and every query is in one unit.
             unsafe { unit.attend(scratch) };
@@ -74,13 +74,14 @@ pub fn attend<S: Simd>(
     }
 }
 
-/// Three long units would leave one of two threads idle half the time. Cut into two legs each, they
-/// make three even waves, in which the threads relay the softmax as they would between spans.
-fn leg_count(units: usize, spans: &[Span<'_, Cpu>], threads: usize) -> usize {
+/// Three long units would leave one of two threads idle half the time. Cut into two parts each, they
+/// make three even waves, in which one thread continues the softmax of another, as between spans.
+fn part_count(units: usize, spans: &[Span<'_, Cpu>], threads: usize) -> usize {
     const FEWEST_BLOCKS: usize = 4;
-    let legs = (1..threads).find(|legs| (units * legs).is_multiple_of(threads)).unwrap_or(threads);
-    let is_long = |span| committed_blocks(span) >= legs * FEWEST_BLOCKS;
-    if (threads..4 * threads).contains(&units) && spans.iter().all(is_long) { legs } else { 1 }
+    let parts =
+        (1..threads).find(|parts| (units * parts).is_multiple_of(threads)).unwrap_or(threads);
+    let is_long = |span| committed_blocks(span) >= parts * FEWEST_BLOCKS;
+    if (threads..4 * threads).contains(&units) && spans.iter().all(is_long) { parts } else { 1 }
 }
 
 /// The whole blocks of a span that come before the tree.
@@ -88,14 +89,14 @@ fn committed_blocks(span: &Span<'_, Cpu>) -> usize {
     span.pages.len().min(span.segment.committed / PAGE_SLOTS - span.first_page) / SPAN_PAGES
 }
 
-fn leg_of<'a>(span: &Span<'a, Cpu>, leg: usize, legs: usize) -> Span<'a, Cpu> {
-    let (blocks, is_last) = (share(committed_blocks(span), leg, legs), leg + 1 == legs);
+fn part_of<'a>(span: &Span<'a, Cpu>, part: usize, parts: usize) -> Span<'a, Cpu> {
+    let (blocks, is_last) = (share(committed_blocks(span), part, parts), part + 1 == parts);
     let end = if is_last { span.pages.len() } else { blocks.end * SPAN_PAGES };
     Span {
         segment: span.segment,
         first_page: span.first_page + blocks.start * SPAN_PAGES,
         pages: &span.pages[blocks.start * SPAN_PAGES..end],
-        opens: span.opens && leg == 0,
+        opens: span.opens && part == 0,
         closes: span.closes && is_last,
     }
 }

@@ -7,7 +7,7 @@ use super::Product;
 use super::factors::{FactorRun, GROUPS};
 use super::panel::Panel;
 use super::scheme::{LEVEL_ZERO, PANEL, Scheme};
-use super::unpack::Ahead;
+use super::unpack::Prefetcher;
 use crate::cpu::simd::{MAX_LANES, Simd};
 use crate::cpu::storage::{Plain, as_bytes};
 use queuellm_formats::WeightType;
@@ -27,7 +27,7 @@ pub struct Scratch<S: Simd> {
 // SAFETY: nothing but vectors, which are all of one size.
 unsafe impl<S: Simd> Plain for Scratch<S> {}
 
-/// How many steps of [`Ahead`] [`store`] takes in `cols` columns.
+/// How many steps of [`Prefetcher`] [`store`] takes in `cols` columns.
 pub fn steps_in(ty: WeightType, cols: usize) -> usize {
     let steps = |cols| ty.row_bytes(cols).div_ceil(16);
     cols / PANEL * steps(PANEL) + steps(cols % PANEL)
@@ -41,7 +41,7 @@ pub(super) fn store<S: Simd>(
     index: usize,
     panel: &mut Panel<S>,
     Scratch { words, numbers }: &mut Scratch<S>,
-    ahead: &mut Ahead,
+    ahead: &mut Prefetcher,
 ) {
     let Product { x, ty, weights, row_bytes, .. } = *product;
     let cols = PANEL.min(x.cols - index * PANEL);

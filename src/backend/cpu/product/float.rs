@@ -50,7 +50,7 @@ pub(super) fn run<F: Format>(format: F, pool: &Pool, product: &Product) {
             rows: weights.clone(),
             first_col: 0,
         };
-        let sweep = |weights, tile: &Range<usize>, cols, ahead| Sweep {
+        let tile_product = |weights, tile: &Range<usize>, cols, ahead| TileProduct {
             product,
             first_row: rows.start + tile.start,
             weights,
@@ -59,13 +59,13 @@ pub(super) fn run<F: Format>(format: F, pool: &Pool, product: &Product) {
         };
         let tiles = Split::new(0..rows.len(), TILE_ROWS);
         let is_stored = F::SCALED && (tiles.parts > FEW_TILES || !tiles_share_scales(product.ty));
-        let is_one_sweep = tiles.parts == 1 && !is_stored;
-        if is_one_sweep {
+        let is_one_tile = tiles.parts == 1 && !is_stored;
+        if is_one_tile {
             // No weight is used twice, so they are best read in the order that memory has them.
-            let ahead = Ahead { bytes: 4 * row_bytes, pace: LINE };
-            sweep(&stored, &tiles.part(0), 0..cols, ahead).add_to(format, totals);
+            let ahead = Prefetch { bytes: 4 * row_bytes, advance: LINE };
+            tile_product(&stored, &tiles.part(0), 0..cols, ahead).add_to(format, totals);
         }
-        for start in (0..cols).step_by(F::SPAN).filter(|_| !is_one_sweep) {
+        for start in (0..cols).step_by(F::SPAN).filter(|_| !is_one_tile) {
             let end = cols.min(start + F::SPAN);
             let (behind, span) = (start * F::WEIGHT_BYTES, (end - start) * F::WEIGHT_BYTES);
             let next = if end < cols { span } else { weights.len() * row_bytes - behind };
@@ -78,23 +78,23 @@ pub(super) fn run<F: Format>(format: F, pool: &Pool, product: &Product) {
                 };
                 let plain = decode(format, product, grid, &stored, start..end, next, decoded);
                 for (_, tile) in each_tile {
-                    let ahead = Ahead { bytes: 0, pace: 0 };
-                    let sweep = Sweep {
+                    let ahead = Prefetch { bytes: 0, advance: 0 };
+                    let tile_product = TileProduct {
                         product,
                         first_row: rows.start + tile.start,
                         weights: &plain,
                         cols: start..end,
                         ahead,
                     };
-                    sweep.add_to(format.plain(), &mut totals[tile]);
+                    tile_product.add_to(format.plain(), &mut totals[tile]);
                 }
                 continue;
             }
             // The tiles share the fetching of the next span, or of the next block's first.
-            let pace = LINE.div_ceil(tiles.parts);
+            let advance = LINE.div_ceil(tiles.parts);
             for (index, tile) in each_tile {
-                let ahead = Ahead { bytes: next + span * index / tiles.parts, pace };
-                sweep(&stored, &tile, start..end, ahead).add_to(format, &mut totals[tile]);
+                let ahead = Prefetch { bytes: next + span * index / tiles.parts, advance };
+                tile_product(&stored, &tile, start..end, ahead).add_to(format, &mut totals[tile]);
             }
         }
         for (row, totals) in rows.zip(totals) {
@@ -165,23 +165,23 @@ fn decode<'a, F: Format, const RUN: usize>(
 
 /// What to prefetch in each row of a tile of weights.
 #[derive(Clone, Copy)]
-struct Ahead {
+struct Prefetch {
     /// Where to begin, counted from the start of the span.
     bytes: usize,
     /// How far to go on for each cache line that is multiplied.
-    pace: usize,
+    advance: usize,
 }
 
 /// One tile of activations against a block's weights, over whole spans.
-struct Sweep<'a> {
+struct TileProduct<'a> {
     product: &'a Product<'a>,
     first_row: usize,
     weights: &'a Weights<'a>,
     cols: Range<usize>,
-    ahead: Ahead,
+    ahead: Prefetch,
 }
 
-impl Sweep<'_> {
+impl TileProduct<'_> {
     fn add_to<F: Format>(&self, format: F, totals: &mut [Totals]) {
         with_count!(
             ROWS = totals.len(),
@@ -257,7 +257,7 @@ unsafe fn span<F: Format, const ROWS: usize, const TILE: usize>(
     mut x: *const u8,
     x_stride: usize,
     cols: usize,
-    ahead: Ahead,
+    ahead: Prefetch,
 ) -> [[Floats<F>; TILE]; ROWS] {
     let (w_step, x_step) = (F::STEP * F::WEIGHT_BYTES, size_of::<Floats<F>>());
     let mut sums = [[format.simd().splat(0.0); TILE]; ROWS];
@@ -268,9 +268,9 @@ unsafe fn span<F: Format, const ROWS: usize, const TILE: usize>(
         scale = format.scale(scales[at / FP8_BLOCK]);
         for row in w {
             prefetch(row.wrapping_add(fetch));
-            prefetch(row.wrapping_add(fetch + ahead.pace));
+            prefetch(row.wrapping_add(fetch + ahead.advance));
         }
-        fetch += 2 * ahead.pace;
+        fetch += 2 * ahead.advance;
         for _ in 0..FP8_BLOCK / F::STEP {
             // SAFETY: the step is within the columns.
             unsafe { step(format, w, scale, at, x, x_stride, &mut sums) };
@@ -285,7 +285,7 @@ unsafe fn span<F: Format, const ROWS: usize, const TILE: usize>(
             for row in w {
                 prefetch(row.wrapping_add(fetch));
             }
-            fetch += ahead.pace;
+            fetch += ahead.advance;
         }
         // SAFETY: the step is within the columns.
         unsafe { step(format, w, scale, at, x, x_stride, &mut sums) };

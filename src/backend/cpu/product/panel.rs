@@ -2,29 +2,29 @@
 
 use super::operand::Strip;
 use super::scheme::{Factors, PANEL, Scheme, TYPES};
-use super::unpack::{Ahead, Sink, Source, unpack};
+use super::unpack::{Prefetcher, Sink, StoredPanel, unpack};
 use crate::cpu::simd::{LINE, Simd, prefetch, with_count};
 use crate::cpu::storage::Plain;
 use queuellm_formats::{Float, ScaleGrid, WeightType};
 
 /// Vectors of weights in a tile.
-pub const WIDE: usize = 2;
+pub const TILE_VECTORS: usize = 2;
 
-type Totals<S> = [<S as Simd>::Floats; WIDE];
+type Totals<S> = [<S as Simd>::Floats; TILE_VECTORS];
 
 /// The routines of one weight type. In their code, `TYPE` is its index in [`TYPES`].
 #[allow(clippy::type_complexity, reason = "they are the signatures of the functions below")]
 pub struct Kernels<S: Simd> {
     /// None for a type that is unpacked by following its decoder.
     pub unpackers: Option<Unpackers<S>>,
-    pub tile: fn(S, &[Panel<S>; WIDE], usize, &[Strip], &mut [Totals<S>], &mut Ahead),
+    pub tile: fn(S, &[Panel<S>; TILE_VECTORS], usize, &[Strip], &mut [Totals<S>], &mut Prefetcher),
 }
 
 #[derive(Clone, Copy)]
 #[allow(clippy::type_complexity, reason = "they are the signatures of the functions below")]
 pub struct Unpackers<S: Simd> {
-    pub few: fn(S, Source<S>, &[Strip], &mut [[S::Floats; 1]], &mut Ahead),
-    pub store: fn(S, Source<S>, &mut Panel<S>, &mut Ahead),
+    pub few: fn(S, StoredPanel<S>, &[Strip], &mut [[S::Floats; 1]], &mut Prefetcher),
+    pub store: fn(S, StoredPanel<S>, &mut Panel<S>, &mut Prefetcher),
 }
 
 impl<S: Simd> Kernels<S> {
@@ -123,13 +123,13 @@ impl<S: Simd, const TYPE: usize, const ROWS: usize> Sink<S> for Few<'_, S, TYPE,
     }
 }
 
-/// Adds the source's panel to each row's total.
+/// Adds a panel to each row's total.
 fn few<S: Simd, const TYPE: usize>(
     s: S,
-    source: Source<S>,
+    stored: StoredPanel<S>,
     strips: &[Strip],
     totals: &mut [[S::Floats; 1]],
-    ahead: &mut Ahead,
+    ahead: &mut Prefetcher,
 ) {
     with_count!(
         ROWS = strips.len(),
@@ -140,7 +140,7 @@ fn few<S: Simd, const TYPE: usize>(
                 let scheme = const { Scheme::of(TYPES[TYPE]) };
                 let (strips, totals) = (&strips[..ROWS], &mut totals[..ROWS]);
                 let mut few = Few::<S, TYPE, ROWS> { strips, sums: [s.splat(0.0); ROWS] };
-                unpack::<S, TYPE>(s, source, ahead, &mut few);
+                unpack::<S, TYPE>(s, stored, ahead, &mut few);
                 for row in 0..ROWS {
                     let [total] = &mut totals[row];
                     *total = scheme.add_panel(s, *total, few.sums[row], &strips[row]);
@@ -173,24 +173,24 @@ impl<S: Simd> Sink<S> for Panel<S> {
 
 fn store<S: Simd, const TYPE: usize>(
     s: S,
-    source: Source<S>,
+    stored: StoredPanel<S>,
     panel: &mut Panel<S>,
-    ahead: &mut Ahead,
+    ahead: &mut Prefetcher,
 ) {
     s.enter(
         #[inline(always)]
-        || unpack::<S, TYPE>(s, source, ahead, panel),
+        || unpack::<S, TYPE>(s, stored, ahead, panel),
     );
 }
 
 /// Adds the first `cols` columns of stored panels to the totals of a tile of activations.
 fn tile<S: Simd, const TYPE: usize>(
     s: S,
-    panels: &[Panel<S>; WIDE],
+    panels: &[Panel<S>; TILE_VECTORS],
     cols: usize,
     strips: &[Strip],
     totals: &mut [Totals<S>],
-    ahead: &mut Ahead,
+    ahead: &mut Prefetcher,
 ) {
     with_count!(
         ROWS = strips.len(),
@@ -200,7 +200,7 @@ fn tile<S: Simd, const TYPE: usize>(
             || {
                 let scheme = const { Scheme::of(TYPES[TYPE]) };
                 let (strips, totals) = (&strips[..ROWS], &mut totals[..ROWS]);
-                let (mut sums, mut fetch) = ([[s.splat(0.0); WIDE]; ROWS], *ahead);
+                let (mut sums, mut fetch) = ([[s.splat(0.0); TILE_VECTORS]; ROWS], *ahead);
                 for group in 0..cols.min(PANEL) / scheme.group {
                     fetch.step::<S>();
                     // The activations of a wide matrix outgrow the second-level cache.
@@ -213,7 +213,7 @@ fn tile<S: Simd, const TYPE: usize>(
                 }
                 *ahead = fetch;
                 for row in 0..ROWS {
-                    for i in 0..WIDE {
+                    for i in 0..TILE_VECTORS {
                         totals[row][i] =
                             scheme.add_panel(s, totals[row][i], sums[row][i], &strips[row]);
                     }
@@ -227,26 +227,26 @@ fn tile<S: Simd, const TYPE: usize>(
 fn add_group<S: Simd, const ROWS: usize>(
     s: S,
     scheme: Scheme,
-    panels: &[Panel<S>; WIDE],
+    panels: &[Panel<S>; TILE_VECTORS],
     strips: &[Strip],
     group: usize,
     sums: &mut [Totals<S>; ROWS],
 ) {
-    let mut runs = [[s.splat_word(0); WIDE]; ROWS];
+    let mut runs = [[s.splat_word(0); TILE_VECTORS]; ROWS];
     for row in 0..ROWS {
-        runs[row] = [s.splat_word(strips[row].starts[group]); WIDE];
+        runs[row] = [s.splat_word(strips[row].starts[group]); TILE_VECTORS];
     }
     for step in 0..scheme.group / 4 {
         let word = group * (scheme.group / 4) + step;
         for row in 0..ROWS {
             let x = s.splat_word(strips[row].word(word));
-            for i in 0..WIDE {
+            for i in 0..TILE_VECTORS {
                 runs[row][i] = s.dot(runs[row][i], panels[i].codes[word], x, scheme.codes);
             }
         }
     }
     for row in 0..ROWS {
-        for i in 0..WIDE {
+        for i in 0..TILE_VECTORS {
             let factors = &panels[i].factors[group];
             sums[row][i] =
                 scheme.add_group(s, sums[row][i], runs[row][i], factors, &strips[row], group);

@@ -7,9 +7,9 @@
 use std::ops::Range;
 
 use super::factors::Table;
-use super::panel::{Kernels, Panel, Unpackers, WIDE, few_rows, tile_rows};
+use super::panel::{Kernels, Panel, TILE_VECTORS, Unpackers, few_rows, tile_rows};
 use super::scheme::{PANEL, Scheme};
-use super::unpack::{Ahead, Source};
+use super::unpack::{Prefetcher, StoredPanel};
 use super::{Product, Split, affine, decoder};
 use crate::cpu::pool::Pool;
 use crate::cpu::simd::{MAX_LANES, Simd};
@@ -25,7 +25,7 @@ const PANEL_BYTES: usize = WeightType::Q8_0.row_bytes(PANEL);
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Unpacking<S: Simd> {
-    panels: [Panel<S>; WIDE],
+    panels: [Panel<S>; TILE_VECTORS],
     scratch: decoder::Scratch<S>,
 }
 
@@ -37,7 +37,7 @@ struct Blocks<'a, S: Simd> {
     product: &'a Product<'a>,
     kernels: Kernels<S>,
     panel_bytes: usize,
-    /// The steps of [`Ahead`] in unpacking one vector of rows, and in multiplying one tile.
+    /// The steps of [`Prefetcher`] in unpacking one vector of rows, and in multiplying one tile.
     unpack_steps: usize,
     tile_steps: usize,
 }
@@ -53,7 +53,7 @@ pub(super) fn run<S: Simd>(s: S, pool: &Pool, product: &Product) {
         kernels,
         panel_bytes: ty.row_bytes(PANEL),
         unpack_steps: match unpackers {
-            Some(_) => Ahead::steps_in(ty, x.cols),
+            Some(_) => Prefetcher::steps_in(ty, x.cols),
             None => decoder::steps_in(ty, x.cols),
         },
         tile_steps: x.cols / scheme.group,
@@ -63,7 +63,7 @@ pub(super) fn run<S: Simd>(s: S, pool: &Pool, product: &Product) {
             blocks.few(unpackers, rows, weights, scratch);
         });
     } else {
-        product.each_block(pool, BLOCK_ROWS, WIDE * S::LANES, |rows, weights, scratch| {
+        product.each_block(pool, BLOCK_ROWS, TILE_VECTORS * S::LANES, |rows, weights, scratch| {
             blocks.many(rows, weights, scratch);
         });
     }
@@ -83,8 +83,8 @@ impl<S: Simd> Blocks<'_, S> {
         let ahead = &mut self.ahead(&weights, self.unpack_steps);
         let table = &mut Table::new(s);
         for index in 0..x.cols.div_ceil(PANEL) {
-            self.with_source(weights.start, index, table, |source| {
-                (unpackers.few)(s, source, x.strips(index, rows.clone()), totals, ahead);
+            self.with_stored(weights.start, index, table, |stored| {
+                (unpackers.few)(s, stored, x.strips(index, rows.clone()), totals, ahead);
             });
         }
         self.write(rows, weights, totals);
@@ -93,18 +93,18 @@ impl<S: Simd> Blocks<'_, S> {
     fn many(&self, rows: Range<usize>, weights: Range<usize>, scratch: &mut Storage) {
         let (s, x) = (self.s, self.product.x);
         let (Unpacking { panels, scratch }, totals) = scratch.split::<Unpacking<S>, _>(rows.len());
-        totals.fill([s.splat(0.0); WIDE]);
+        totals.fill([s.splat(0.0); TILE_VECTORS]);
         let tiles = Split::new(0..rows.len(), tile_rows::<S>());
-        let steps = WIDE * self.unpack_steps + tiles.parts * self.tile_steps;
+        let steps = TILE_VECTORS * self.unpack_steps + tiles.parts * self.tile_steps;
         let ahead = &mut self.ahead(&weights, steps);
-        let mut tables = [Table::new(s); WIDE];
+        let mut tables = [Table::new(s); TILE_VECTORS];
         for index in 0..x.cols.div_ceil(PANEL) {
             let vectors = panels.iter_mut().zip(&mut tables);
             for ((panel, table), first) in vectors.zip(weights.clone().step_by(S::LANES)) {
                 match self.kernels.unpackers {
                     Some(Unpackers { store, .. }) => {
-                        self.with_source(first, index, table, |source| {
-                            store(s, source, panel, ahead)
+                        self.with_stored(first, index, table, |stored| {
+                            store(s, stored, panel, ahead)
                         });
                     }
                     None => decoder::store(s, self.product, first, index, panel, scratch, ahead),
@@ -125,20 +125,24 @@ impl<S: Simd> Blocks<'_, S> {
         self.write(rows, weights, totals);
     }
 
-    /// Has the next block's weights arrive at an even pace through this block's `steps`.
-    fn ahead(&self, block: &Range<usize>, steps: usize) -> Ahead {
+    /// Has the next block's weights arrive evenly through this block's `steps`.
+    fn ahead(&self, block: &Range<usize>, steps: usize) -> Prefetcher {
         let Product { weights, row_bytes, .. } = *self.product;
-        Ahead::new::<S>(weights[block.end * row_bytes..].as_ptr(), block.len() * row_bytes, steps)
+        Prefetcher::new::<S>(
+            weights[block.end * row_bytes..].as_ptr(),
+            block.len() * row_bytes,
+            steps,
+        )
     }
 
     /// Hands `read` a panel of the rows from `first` on, with zeros in lanes beyond the band's end.
     #[inline(always)]
-    fn with_source(
+    fn with_stored(
         &self,
         first: usize,
         index: usize,
         table: &mut Table<S>,
-        read: impl FnOnce(Source<S>),
+        read: impl FnOnce(StoredPanel<S>),
     ) {
         let Product { x, ty, weights, row_bytes, weight_rows, .. } = *self.product;
         let cols = PANEL.min(x.cols - index * PANEL);
@@ -147,7 +151,7 @@ impl<S: Simd> Blocks<'_, S> {
         // Kernels read pairs of 4-bit groups, which may be one more than the last row has.
         let is_whole = first + S::LANES + usize::from(!cols.is_multiple_of(64)) <= weight_rows;
         if is_whole && !affine::is_odd(ty) {
-            return read(Source { rows, stride: row_bytes, cols, factors });
+            return read(StoredPanel { rows, stride: row_bytes, cols, factors });
         }
         let (mut padded, bytes) = ([[0; PANEL_BYTES]; MAX_LANES], ty.row_bytes(cols));
         for (padded, row) in padded.iter_mut().zip(rows.chunks(row_bytes)) {
@@ -156,7 +160,7 @@ impl<S: Simd> Blocks<'_, S> {
                 false => padded[..bytes].copy_from_slice(&row[..bytes]),
             }
         }
-        read(Source { rows: padded.as_flattened(), stride: PANEL_BYTES, cols, factors });
+        read(StoredPanel { rows: padded.as_flattened(), stride: PANEL_BYTES, cols, factors });
     }
 
     fn write<const VECTORS: usize>(

@@ -24,17 +24,17 @@ pub trait Sink<S: Simd> {
 
 /// Prefetches a stretch of memory in small steps, at several places at once.
 #[derive(Clone, Copy)]
-pub struct Ahead {
+pub struct Prefetcher {
     next: *const u8,
     apart: usize,
-    pace: usize,
+    advance: usize,
 }
 
-impl Ahead {
+impl Prefetcher {
     /// Covers `bytes` from `start` in so many steps.
     pub fn new<S: Simd>(start: *const u8, bytes: usize, steps: usize) -> Self {
         let apart = bytes / (S::LANES / 4);
-        Self { next: start, apart, pace: apart.div_ceil(steps) }
+        Self { next: start, apart, advance: apart.div_ceil(steps) }
     }
 
     /// How many steps [`unpack`] takes in `cols` columns: one for each 16 bytes that it reads.
@@ -51,16 +51,16 @@ impl Ahead {
 
     #[inline(always)]
     pub fn step<S: Simd>(&mut self) {
-        for place in 0..S::LANES / 4 {
-            prefetch(self.next.wrapping_add(place * self.apart));
+        for stream in 0..S::LANES / 4 {
+            prefetch(self.next.wrapping_add(stream * self.apart));
         }
-        self.next = self.next.wrapping_add(self.pace);
+        self.next = self.next.wrapping_add(self.advance);
     }
 }
 
 /// The first `cols` columns, at most a panel, of `S::LANES` rows that begin every `stride` bytes.
 #[derive(Clone, Copy)]
-pub struct Source<'a, S: Simd> {
+pub struct StoredPanel<'a, S: Simd> {
     pub rows: &'a [u8],
     pub stride: usize,
     pub cols: usize,
@@ -71,8 +71,8 @@ pub struct Source<'a, S: Simd> {
 #[inline(always)]
 pub fn unpack<S: Simd, const TYPE: usize>(
     s: S,
-    Source { rows, stride, cols, factors }: Source<S>,
-    ahead: &mut Ahead,
+    StoredPanel { rows, stride, cols, factors }: StoredPanel<S>,
+    ahead: &mut Prefetcher,
     sink: &mut impl Sink<S>,
 ) {
     use WeightType::*;
@@ -160,7 +160,7 @@ struct Block<'a, S, K> {
     first: *const u8,
     bytes: usize,
     stride: usize,
-    ahead: Ahead,
+    ahead: Prefetcher,
     sink: &'a mut K,
 }
 
