@@ -7,12 +7,18 @@ from pathlib import Path
 import harness
 import peer_setup
 
+TRIES = 5
+
 
 def compare(binary: Path, kind: str, path: Path, context: int) -> None:
     model = peer_setup.gguf(binary, harness.TARGET, kind)
     sizes = ("--chunks", 1, "-c", context, "-b", context, "--no-escape")
-    log = harness.watch(peer_setup.llama("perplexity"), "-m", model, "-f", path, *sizes).log
-    theirs = float(re.findall(r"PPL = ([\d.]+)", log)[-1])
+    # llama.cpp can exit before its logging thread has written the last lines.
+    tool = peer_setup.llama("perplexity")
+    logs = (harness.watch(tool, "-m", model, "-f", path, *sizes).log for _ in range(TRIES))
+    found = next(filter(None, (re.findall(r"PPL = ([\d.]+)", log) for log in logs)), None)
+    assert found, f"{tool} gave no perplexity in {TRIES} runs"
+    theirs = float(found[-1])
 
     # llama.cpp scores the second half of a context. The first token has no score.
     text = path.read_text()[: 6 * context]
