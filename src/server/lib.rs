@@ -1,7 +1,7 @@
 //! The server's two front ends to the engine: gRPC, and OpenAI's API over HTTP.
 //!
 //! A call goes from `connections` to `grpc` or `http`. What those share is in `state`. This file has the
-//! server's life: listen, start the engine, serve, drain. Its settings are in `queuellm_config`.
+//! server's lifecycle: listen, start the engine, serve, drain. Its settings are in `queuellm_config`.
 
 mod access;
 mod admission;
