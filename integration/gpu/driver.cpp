@@ -49,6 +49,7 @@ const Kernel KERNELS[] = {
     K(add),         K(add_slices), K(attend_1),   K(attend_4),    K(attend_8),     K(copy_heads),
     K(copy_words),  K(expand_runs), K(gather),    K(head_product), K(head_product_transposed),
     K(move_slots),  K(pad_floats), K(prepare),    K(product_32),  K(product_64),   K(product_128),
+    K(sinkhorn),    K(sum_streams), K(add_to_streams),
     K(rms_norm),    K(rope),       K(scatter_add), K(store),      K(gate),
     K(delta_rule),  K(expand_decoded)};
 

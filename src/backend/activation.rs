@@ -14,6 +14,10 @@ pub enum Activation {
         limit: f32,
         sharpness: f32,
     },
+    /// SiLU, with `x` at most `limit`. The other factor is held within `±limit`.
+    ClampedSilu {
+        limit: f32,
+    },
     /// `cap * tanh(x / cap)`.
     SoftCap(f32),
 }

@@ -15,6 +15,7 @@ mod heads;
 #[cfg(mlx)]
 pub mod mlx;
 mod recurrent;
+mod streams;
 
 use std::ops::DerefMut;
 use std::time::Duration;
@@ -31,6 +32,7 @@ use queuellm_base::memory::{Region, system};
 use queuellm_formats::{RopePairing, WeightType};
 use queuellm_io::DeviceMemory;
 pub use recurrent::{DeltaShape, L2_EPSILON, Recurrence, Step, Walk};
+pub use streams::{MOST_STREAMS, Sinkhorn, StreamUpdate};
 
 #[cfg(not(mlx))]
 pub const NO_MLX: &str =
@@ -174,6 +176,24 @@ pub trait Backend: Sized + Send + 'static {
     fn copy_page(&self, from: &Self::Page, to: &mut Self::Page);
     /// `x = activation(x) * up`. An `up` of one row serves every row, and none stands for ones.
     fn gate(&self, x: &mut Self::Rows, activation: Activation, up: Option<&Self::Rows>);
+    /// Replaces each row of logits with a hyper-connection's weights, given the scales and the biases.
+    fn sinkhorn(&self, x: &mut Self::Rows, shape: Sinkhorn, parameters: [&Self::Rows; 2]);
+    /// The sum of a row's streams, each times one of its first `weights`, or else their mean.
+    fn sum_streams(
+        &self,
+        x: &Self::Rows,
+        streams: usize,
+        weights: Option<&Self::Rows>,
+        out: &mut Self::Rows,
+    );
+    /// Mixes the streams of each row of `x`, and adds a multiple of its row of `y` to each.
+    fn add_to_streams(
+        &self,
+        x: &mut Self::Rows,
+        y: &Self::Rows,
+        weights: &Self::Rows,
+        update: StreamUpdate,
+    );
     /// `x += y`. A `y` of one row is added to every row.
     fn add(&self, x: &mut Self::Rows, y: &Self::Rows);
     /// `x[rows[i]] += weights[i] * y[i]`, with the product rounded first. `rows` strictly ascend.

@@ -4,9 +4,10 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::config::RopeConfig;
+use super::dry_run::RouterInput;
 use super::loader::{Parts, StoredVector};
 use super::mixture::MixtureState;
-use super::pass::{Network, Norm, Weight};
+use super::pass::{Network, Weight};
 use super::predictor::Predictor;
 use super::{Capacity, Model, ModelConfig, ModelSpec, Role, Widths};
 use queuellm_backend::{AttentionShape, Backend, Band, CacheSpec, KvType, blocks};
@@ -34,7 +35,7 @@ pub struct ModelBuilder<B: Backend> {
     kv_type: KvType,
     /// One for each layer.
     caches: Vec<CacheSpec>,
-    predicted_through: Vec<Option<Norm>>,
+    predicted_through: Vec<Option<RouterInput>>,
     /// The memory of the vectors, wherever they are held.
     vector_bytes: u64,
 }
@@ -230,12 +231,12 @@ impl<B: Backend> ModelBuilder<B> {
             self.backend.upload(&values, vector.cols, &mut rows);
             Ok(rows)
         });
-        let mixtures = mixtures.iter().zip(&self.predicted_through).map(|(experts, &norm)| {
+        let mixtures = mixtures.iter().zip(&self.predicted_through).map(|(experts, &input)| {
             Ok(MixtureState {
                 experts: Rc::clone(experts),
                 bias: read_vector(files, experts.bias)?,
                 scales: read_vector(files, experts.scales)?,
-                predicted_through: norm,
+                predicted_through: input,
                 predictor: RefCell::new(Predictor::new(experts.config.used)),
             })
         });

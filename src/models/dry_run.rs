@@ -4,10 +4,12 @@
 
 use super::loader::Parts;
 use super::pass::{
-    BUFFERS, Buffer, EXPERT, HIDDEN, Mixture, Network, Norm, Pass, RESIDUAL, Recurrence, Rope,
-    Vector, Weight,
+    BUFFERS, Buffer, COLLAPSED, EXPERT, HIDDEN, Mixture, Network, Norm, Pass, RESIDUAL, Recurrence,
+    Rope, Vector, Weight,
 };
-use queuellm_backend::{Activation, AttentionShape, CacheSpec, HeadPart, HeadProduct};
+use queuellm_backend::{
+    Activation, AttentionShape, CacheSpec, HeadPart, HeadProduct, Sinkhorn, StreamUpdate,
+};
 use queuellm_base::error::Result;
 
 /// Which of a pass's rows a matrix multiplies, and how.
@@ -31,9 +33,15 @@ pub struct Trace {
     pub widest: [usize; BUFFERS],
     /// The widest input to any product.
     pub operand: usize,
-    /// For each mixture, the norm of the residual that came last before it, if the layer before has
-    /// a mixture too. From there its experts can be predicted.
-    pub predicted_through: Vec<Option<Norm>>,
+    /// For each mixture, where its experts can be predicted from, if the layer before has a mixture too.
+    pub predicted_through: Vec<Option<RouterInput>>,
+}
+
+/// The residual, or the sum of its streams, and the norm of it that came last before a router.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct RouterInput {
+    pub source: Buffer,
+    pub norm: Option<Norm>,
 }
 
 impl Trace {
@@ -48,16 +56,16 @@ pub fn trace(network: &Network, parts: &Parts) -> Result<Trace> {
         trace: Trace::default(),
         role: Role::EveryRow,
         widths: [0; BUFFERS],
-        residual_norm: None,
+        router_input: None,
         mixture_layer: None,
     };
-    let hidden = parts.matrices[network.embedding.0].cols;
-    run.set(RESIDUAL, hidden);
+    let residual = network.streams * parts.matrices[network.embedding.0].cols;
+    run.set(RESIDUAL, residual);
     for (index, layer) in network.layers.iter().enumerate() {
         layer(&mut run)?;
         assert_eq!(run.trace.caches.len(), index + 1, "a layer has one cache");
     }
-    run.set(HIDDEN, hidden);
+    run.set(HIDDEN, residual);
     run.role = Role::Logits;
     (network.head)(&mut run)?;
     // These two change places when rows leave a pass.
@@ -72,7 +80,7 @@ struct DryRun<'a> {
     role: Role,
     /// Of each buffer, as it is now.
     widths: [usize; BUFFERS],
-    residual_norm: Option<Norm>,
+    router_input: Option<RouterInput>,
     /// The latest layer that had a mixture.
     mixture_layer: Option<usize>,
 }
@@ -90,8 +98,8 @@ impl DryRun<'_> {
 
 impl Pass for DryRun<'_> {
     fn norm(&mut self, x: Buffer, norm: Norm, out: Buffer) {
-        if x == RESIDUAL {
-            self.residual_norm = Some(norm);
+        if x == RESIDUAL || x == COLLAPSED {
+            self.router_input = Some(RouterInput { source: x, norm: Some(norm) });
         }
         self.set(out, self.widths[x.0]);
     }
@@ -156,6 +164,19 @@ impl Pass for DryRun<'_> {
         self.add_bias(x, factors);
     }
 
+    fn sinkhorn(&mut self, x: Buffer, shape: Sinkhorn, _parameters: [Vector; 2]) {
+        self.require(x, shape.width());
+    }
+
+    fn sum_streams(&mut self, x: Buffer, streams: usize, _weights: Option<Buffer>, out: Buffer) {
+        self.router_input = Some(RouterInput { source: out, norm: None });
+        self.set(out, self.widths[x.0] / streams);
+    }
+
+    fn add_to_streams(&mut self, x: Buffer, y: Buffer, weights: Buffer, update: StreamUpdate) {
+        update.streams([x, y, weights].map(|buffer| self.widths[buffer.0]));
+    }
+
     fn add(&mut self, x: Buffer, y: Buffer) {
         self.require(x, self.widths[y.0]);
     }
@@ -183,7 +204,7 @@ impl Pass for DryRun<'_> {
         assert_eq!(mixture.0, self.trace.predicted_through.len(), "mixtures run as they load");
         let (experts, layer) = (&self.parts.mixtures[mixture.0], self.trace.caches.len());
         let follows_one = self.mixture_layer.replace(layer).is_some_and(|last| last + 1 == layer);
-        self.trace.predicted_through.push(self.residual_norm.filter(|_| follows_one));
+        self.trace.predicted_through.push(self.router_input.filter(|_| follows_one));
 
         experts.score(self, routed_by)?;
         self.set(out, self.widths[x.0]);

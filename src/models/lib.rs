@@ -62,7 +62,7 @@ impl<B: Backend> Model<B> {
     pub fn begin(&self, batch: &Batch, work: &mut Workspace<B>) -> Result<()> {
         let (table, scale) =
             (self.matrices[self.network.embedding.0], self.network.embedding_scale);
-        let (staging, width) = (&mut work.staging, table.cols);
+        let (staging, width) = (&mut work.staging, self.network.streams * table.cols);
         staging.resize(batch.tokens.len() * width, 0.0);
         // In token order, so that a token that repeats is read once.
         let mut order: Vec<_> = (0..batch.tokens.len()).collect();
@@ -70,8 +70,9 @@ impl<B: Backend> Model<B> {
         for rows in order.chunk_by(|&a, &b| batch.tokens[a] == batch.tokens[b]) {
             table.read_row(&*self.bands, batch.tokens[rows[0]] as usize, |parts| {
                 for row in rows {
-                    let out = &mut staging[row * width..][..width];
+                    let (out, copies) = staging[row * width..][..width].split_at_mut(table.cols);
                     blocks::dequantize_parts(table.ty, parts, table.tensor.factors.multiplier, out);
+                    copies.chunks_mut(table.cols).for_each(|stream| stream.copy_from_slice(out));
                 }
             })?;
         }

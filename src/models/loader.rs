@@ -148,6 +148,11 @@ impl<'a> Loader<'a> {
         self.tensor(name, &[1]).map(|tensor| self.add_vector(Some(tensor), len, 0.0))
     }
 
+    /// A vector of `len` copies of a value.
+    pub fn constant(&mut self, len: usize, value: f32) -> Vector {
+        self.add_vector(None, len, value)
+    }
+
     fn add_vector(&mut self, tensor: Option<Tensor>, cols: usize, offset: f32) -> Vector {
         self.parts.vectors.push(StoredVector { tensor, cols, scale: 1.0, offset });
         Vector(self.parts.vectors.len() - 1)
@@ -167,7 +172,7 @@ impl<'a> Loader<'a> {
 
     /// A norm with the config's epsilon, and no weights.
     pub fn unweighted_norm(&mut self, len: usize) -> Norm {
-        Norm { weight: self.add_vector(None, len, 1.0), eps: self.config.norm_eps }
+        Norm { weight: self.constant(len, 1.0), eps: self.config.norm_eps }
     }
 
     /// For heads of `head_dim` values. Layers with the same settings share a table of angles.

@@ -6,8 +6,9 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
+use super::dry_run::RouterInput;
 use super::layers::{Experts, ROUTER_LOGITS, SHARED_LOGIT, route, sigmoid};
-use super::pass::{BUFFERS, Buffer, EXPERT, Norm, Pass, RESIDUAL};
+use super::pass::{BUFFERS, Buffer, EXPERT, Pass, RESIDUAL};
 use super::predictor::Predictor;
 use super::run::Run;
 use queuellm_backend::Backend;
@@ -30,8 +31,8 @@ pub struct MixtureState {
     pub bias: Vec<f32>,
     /// A factor for each expert's weight, or none.
     pub scales: Vec<f32>,
-    /// The norm before the router, if the layer before can predict this one's choices.
-    pub predicted_through: Option<Norm>,
+    /// What the router reads, if the layer before can predict this one's choices.
+    pub predicted_through: Option<RouterInput>,
     pub predictor: RefCell<Predictor>,
 }
 
@@ -99,14 +100,15 @@ impl<B: Backend> Run<'_, '_, B> {
     /// Routes the residual as it is now, a layer early, so that reading may begin.
     fn predict(&mut self, mixture: usize) -> Result<()> {
         let model = self.model;
-        let Some(MixtureState { experts, bias, predicted_through: Some(norm), predictor, .. }) =
+        let Some(MixtureState { experts, bias, predicted_through: Some(input), predictor, .. }) =
             model.mixtures.get(mixture).filter(|_| model.bands.lacks_experts(mixture))
         else {
             return Ok(());
         };
-        self.norm(RESIDUAL, *norm, EXPERT);
+        input.norm.into_iter().for_each(|norm| self.norm(input.source, norm, EXPERT));
+        let x = if input.norm.is_some() { EXPERT } else { input.source };
         // A router that is not in memory is among weights that keep the disk busy anyway.
-        if self.project_if_resident(EXPERT, experts.router, ROUTER_LOGITS)? {
+        if self.project_if_resident(x, experts.router, ROUTER_LOGITS)? {
             experts.router_bias.into_iter().for_each(|bias| self.add_bias(ROUTER_LOGITS, bias));
             let config = &experts.config;
             let logits = self.download(ROUTER_LOGITS)?.chunks(config.count);

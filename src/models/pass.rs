@@ -3,7 +3,7 @@
 //! The same code runs twice over. A [dry run](super::dry_run) follows only the widths, and so learns
 //! the size of each buffer, the order of reading and each layer's cache. A [run](super::run) computes.
 
-use queuellm_backend::{Activation, AttentionShape, HeadPart, HeadProduct};
+use queuellm_backend::{Activation, AttentionShape, HeadPart, HeadProduct, Sinkhorn, StreamUpdate};
 use queuellm_base::error::Result;
 use queuellm_formats::RopePairing;
 
@@ -23,7 +23,11 @@ pub const VALUES: Buffer = Buffer(5);
 pub(crate) const EXPERT: Buffer = Buffer(6);
 /// Has only the rows that want logits.
 pub const LOGITS: Buffer = Buffer(7);
-pub(crate) const BUFFERS: usize = 8;
+/// Where a residual has several streams: what a block reads of them, and the weights by which it
+/// reads and writes them. Both last until the block's result is added.
+pub const COLLAPSED: Buffer = Buffer(8);
+pub const STREAM_WEIGHTS: Buffer = Buffer(9);
+pub(crate) const BUFFERS: usize = 10;
 
 /// A matrix that a pass multiplies by once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -89,6 +93,12 @@ pub trait Pass {
     fn gate(&mut self, x: Buffer, activation: Activation, up: Option<Buffer>);
     /// Multiplies every row of `x` by the vector, value by value.
     fn multiply(&mut self, x: Buffer, factors: Vector);
+    /// Replaces each row of logits with a hyper-connection's weights, given the scales and the biases.
+    fn sinkhorn(&mut self, x: Buffer, shape: Sinkhorn, parameters: [Vector; 2]);
+    /// The sum of a row's streams, each times one of its first `weights`, or else their mean.
+    fn sum_streams(&mut self, x: Buffer, streams: usize, weights: Option<Buffer>, out: Buffer);
+    /// Mixes the streams of `x`, and adds a multiple of `y` to each.
+    fn add_to_streams(&mut self, x: Buffer, y: Buffer, weights: Buffer, update: StreamUpdate);
     /// `x += y`.
     fn add(&mut self, x: Buffer, y: Buffer);
     /// `x += scale * y`.
@@ -120,6 +130,8 @@ pub struct Network {
     pub embedding: Weight,
     /// What an embedding is multiplied by on its way into [`RESIDUAL`].
     pub embedding_scale: f32,
+    /// How many streams [`RESIDUAL`] has. Each begins as the embedding.
+    pub streams: usize,
     pub layers: Vec<Layer>,
     /// Goes from [`HIDDEN`], which holds the last layer's residual, to [`LOGITS`].
     pub head: Layer,

@@ -4,7 +4,9 @@ use std::cell::{Ref, RefMut};
 
 use super::pass::{Buffer, Mixture, Norm, Pass, Recurrence, Rope, Vector, Weight};
 use super::{Model, Workspace};
-use queuellm_backend::{Activation, AttentionShape, Backend, Band, HeadPart, HeadProduct};
+use queuellm_backend::{
+    Activation, AttentionShape, Backend, Band, HeadPart, HeadProduct, Sinkhorn, StreamUpdate,
+};
 use queuellm_base::error::Result;
 use queuellm_cache::LayerCaches;
 use queuellm_io::Matrix;
@@ -135,6 +137,21 @@ impl<B: Backend> Pass for Run<'_, '_, B> {
     fn multiply(&mut self, x: Buffer, factors: Vector) {
         let factors = Some(&self.model.vectors[factors.0]);
         self.model.backend.gate(&mut self.write(x), Activation::Identity, factors);
+    }
+
+    fn sinkhorn(&mut self, x: Buffer, shape: Sinkhorn, parameters: [Vector; 2]) {
+        let parameters = parameters.map(|vector| &self.model.vectors[vector.0]);
+        self.model.backend.sinkhorn(&mut self.write(x), shape, parameters);
+    }
+
+    fn sum_streams(&mut self, x: Buffer, streams: usize, weights: Option<Buffer>, out: Buffer) {
+        let (x, weights) = (self.read(x), weights.map(|weights| self.read(weights)));
+        self.model.backend.sum_streams(&x, streams, weights.as_deref(), &mut self.write(out));
+    }
+
+    fn add_to_streams(&mut self, x: Buffer, y: Buffer, weights: Buffer, update: StreamUpdate) {
+        let (y, weights) = (self.read(y), self.read(weights));
+        self.model.backend.add_to_streams(&mut self.write(x), &y, &weights, update);
     }
 
     fn add(&mut self, x: Buffer, y: Buffer) {

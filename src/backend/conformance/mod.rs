@@ -8,6 +8,7 @@ pub mod products;
 pub mod recurrent;
 pub mod rowwise;
 mod runner;
+pub mod streams;
 
 pub use runner::{every_check, quick};
 
@@ -31,6 +32,9 @@ macro_rules! with_every_check {
             rowwise::add_and_gather_are_exact,
             rowwise::a_bias_is_added_to_every_row,
             rowwise::scatter_add_is_exact,
+            streams::sinkhorn_matches_f64,
+            streams::stream_sums_and_updates_match_f64,
+            streams::streams_do_not_depend_on_other_rows,
             heads::a_head_is_normalised_as_a_row_would_be,
             heads::copy_heads_is_exact,
             heads::small_head_products_match_f64,

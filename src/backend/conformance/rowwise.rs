@@ -6,13 +6,14 @@ use queuellm_formats::RopePairing;
 
 const WIDTHS: [usize; 4] = [1, 7, 50, 577];
 /// The limits are low enough to matter for values from -1 to 1.
-pub const ACTIVATIONS: [Activation; 6] = [
+pub const ACTIVATIONS: [Activation; 7] = [
     Activation::Identity,
     Activation::Silu,
     Activation::GeluTanh,
     Activation::Sigmoid,
     Activation::ClampedSwiglu { limit: 0.7, sharpness: 1.702 },
     Activation::SoftCap(1.5),
+    Activation::ClampedSilu { limit: 0.7 },
 ];
 
 pub fn rms_norm(backend: &impl Backend, x: &[f32], weight: &[f32]) -> Vec<f32> {
@@ -114,6 +115,10 @@ fn gated_in_f64(activation: Activation, x: f64, up: f64) -> f64 {
         Activation::ClampedSwiglu { limit, sharpness } => {
             let (limit, x) = (f64::from(limit), x.min(limit.into()));
             x * sigmoid(f64::from(sharpness) * x) * (up.clamp(-limit, limit) + 1.0)
+        }
+        Activation::ClampedSilu { limit } => {
+            let (limit, x) = (f64::from(limit), x.min(limit.into()));
+            x * sigmoid(x) * up.clamp(-limit, limit)
         }
         Activation::SoftCap(cap) => f64::from(cap) * (x / f64::from(cap)).tanh() * up,
     }

@@ -12,6 +12,7 @@ mod rowwise;
 mod simd;
 mod slab;
 mod storage;
+mod streams;
 #[cfg(test)]
 mod tests;
 
@@ -26,7 +27,7 @@ use storage::Rows;
 
 use super::{
     Activation, AttentionShape, Backend, Band, CacheSpec, DeltaShape, HeadPart, HeadProduct,
-    KvType, Recurrence, Segment, Span,
+    KvType, Recurrence, Segment, Sinkhorn, Span, StreamUpdate,
 };
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Arena, Region};
@@ -209,6 +210,18 @@ impl Backend for Cpu {
 
     fn gate(&self, x: &mut Rows, activation: Activation, up: Option<&Rows>) {
         with_simd!(s = self.isa, rowwise::gate(s, &self.pool, x, activation, up));
+    }
+
+    fn sinkhorn(&self, x: &mut Rows, shape: Sinkhorn, parameters: [&Rows; 2]) {
+        with_simd!(s = self.isa, streams::sinkhorn(s, &self.pool, x, shape, parameters));
+    }
+
+    fn sum_streams(&self, x: &Rows, streams: usize, weights: Option<&Rows>, out: &mut Rows) {
+        with_simd!(s = self.isa, streams::sum(s, &self.pool, x, streams, weights, out));
+    }
+
+    fn add_to_streams(&self, x: &mut Rows, y: &Rows, weights: &Rows, update: StreamUpdate) {
+        with_simd!(s = self.isa, streams::add(s, &self.pool, x, y, weights, update));
     }
 
     fn add(&self, x: &mut Rows, y: &Rows) {

@@ -8,7 +8,12 @@ use crate::{Activation, HeadPart};
 use queuellm_formats::RopePairing;
 
 /// Calls `work`, an `#[inline(always)]` closure, on every row of `out` and its number.
-fn each_row<S: Simd>(s: S, pool: &Pool, out: &mut Rows, work: impl Fn(usize, &mut [f32]) + Sync) {
+pub fn each_row<S: Simd>(
+    s: S,
+    pool: &Pool,
+    out: &mut Rows,
+    work: impl Fn(usize, &mut [f32]) + Sync,
+) {
     let out = &*out;
     pool.run(out.rows, out.rows * out.cols / 2, &|row, _| {
         // SAFETY: `out` is borrowed exclusively, and each unit has a row of its own.
@@ -117,6 +122,11 @@ fn gated<S: Simd>(s: S, activation: Activation, x: S::Floats, mut up: S::Floats)
             up = s.add(s.max(s.splat(-limit), s.min(s.splat(limit), up)), s.splat(1.0));
             let x = s.min(s.splat(limit), x);
             times_sigmoid(s, x, s.mul(x, s.splat(sharpness)))
+        }
+        Activation::ClampedSilu { limit } => {
+            up = s.max(s.splat(-limit), s.min(s.splat(limit), up));
+            let x = s.min(s.splat(limit), x);
+            times_sigmoid(s, x, x)
         }
         // `tanh(y)` is `2 * sigmoid(2y) - 1`.
         Activation::SoftCap(cap) => {

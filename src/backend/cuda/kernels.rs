@@ -73,6 +73,9 @@ kernels!(
     add(Update),
     gather(Picking),
     scatter_add(Picking),
+    sinkhorn(Balancing),
+    sum_streams(Streams),
+    add_to_streams(Streams),
     copy_words(Words),
     expand_runs(Expansion),
     pad_floats(Expansion),
@@ -135,6 +138,29 @@ pub struct Picking {
     pub picked: Address,
     pub picks: Address,
     pub cols: u32,
+}
+
+#[repr(C)]
+pub struct Balancing {
+    pub x: Address,
+    pub scales: Address,
+    pub biases: Address,
+    pub rows: u32,
+    pub streams: u32,
+    pub iterations: u32,
+    pub eps: f32,
+}
+
+#[repr(C)]
+pub struct Streams {
+    pub x: Address,
+    pub y: Address,
+    pub weights: Address,
+    pub cols: u32,
+    pub streams: u32,
+    pub weight_cols: u32,
+    pub gates: u32,
+    pub matrix: u32,
 }
 
 #[repr(C)]

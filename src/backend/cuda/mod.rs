@@ -12,6 +12,7 @@ mod ring;
 mod rows;
 mod slab;
 mod staging;
+mod streams;
 #[cfg(test)]
 pub mod tests;
 
@@ -31,7 +32,7 @@ use staging::Staging;
 
 use super::{
     Activation, AttentionShape, Backend, Band, CacheSpec, DeltaShape, HeadPart, HeadProduct,
-    KvType, Recurrence, Segment, Span,
+    KvType, Recurrence, Segment, Sinkhorn, Span, StreamUpdate,
 };
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Arena, Bytes, MIB};
@@ -286,6 +287,18 @@ impl Backend for Cuda {
 
     fn gate(&self, x: &mut Rows, activation: Activation, up: Option<&Rows>) {
         self.queue(|| self.activate(x, activation, up));
+    }
+
+    fn sinkhorn(&self, x: &mut Rows, shape: Sinkhorn, parameters: [&Rows; 2]) {
+        self.queue(|| self.balance_streams(x, shape, parameters));
+    }
+
+    fn sum_streams(&self, x: &Rows, streams: usize, weights: Option<&Rows>, out: &mut Rows) {
+        self.queue(|| self.collapse_streams(x, streams, weights, out));
+    }
+
+    fn add_to_streams(&self, x: &mut Rows, y: &Rows, weights: &Rows, update: StreamUpdate) {
+        self.queue(|| self.update_streams(x, y, weights, update));
     }
 
     fn add(&self, x: &mut Rows, y: &Rows) {

@@ -125,6 +125,7 @@ impl Cuda {
             Activation::Sigmoid => (3, 0.0, 0.0),
             Activation::ClampedSwiglu { limit, sharpness } => (4, limit, sharpness),
             Activation::SoftCap(limit) => (5, limit, 0.0),
+            Activation::ClampedSilu { limit } => (6, limit, 0.0),
         };
         let arguments = Gating { rows: x.update(up), activation, limit, sharpness };
         self.kernels.gate.launch(&self.device, Grid::each_value(x.rows, x.cols), arguments)

@@ -11,6 +11,7 @@ mod product;
 mod queue;
 mod recurrent;
 mod rows;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod weights;
@@ -29,7 +30,7 @@ use rows::Rows;
 
 use super::{
     Activation, AttentionShape, Backend, Band, CacheSpec, DeltaShape, HeadPart, HeadProduct,
-    KvType, PageRef, Recurrence, Segment, Span,
+    KvType, PageRef, Recurrence, Segment, Sinkhorn, Span, StreamUpdate,
 };
 use queuellm_base::error::{Error, Result, failed};
 use queuellm_base::memory::{MIB, Region, system};
@@ -316,6 +317,18 @@ impl Backend for Mlx {
 
     fn gate(&self, x: &mut Rows, activation: Activation, up: Option<&Rows>) {
         self.queue(|queue| x.gate(queue, activation, up));
+    }
+
+    fn sinkhorn(&self, x: &mut Rows, shape: Sinkhorn, parameters: [&Rows; 2]) {
+        self.queue(|queue| streams::sinkhorn(queue, x, shape, parameters));
+    }
+
+    fn sum_streams(&self, x: &Rows, streams: usize, weights: Option<&Rows>, out: &mut Rows) {
+        self.queue(|queue| streams::sum(queue, x, streams, weights, out));
+    }
+
+    fn add_to_streams(&self, x: &mut Rows, y: &Rows, weights: &Rows, update: StreamUpdate) {
+        self.queue(|queue| streams::add(queue, x, y, weights, update));
     }
 
     fn add(&self, x: &mut Rows, y: &Rows) {

@@ -138,6 +138,11 @@ impl Rows {
                 let x = minimum(x, number(limit))?;
                 (sigmoid(x.multiply(number(sharpness))?)?.multiply(x)?, 4)
             }
+            Activation::ClampedSilu { limit } => {
+                up = maximum(minimum(up, number(limit))?, number(-limit))?;
+                let x = minimum(x, number(limit))?;
+                (sigmoid(&x)?.multiply(x)?, 4)
+            }
             Activation::SoftCap(cap) => (tanh(x.divide(number(cap))?)?.multiply(number(cap))?, 2),
         };
         queue.reserve(arrays * self.bytes())?;

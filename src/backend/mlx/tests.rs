@@ -167,6 +167,13 @@ fn no_step_allocates_more_than_it_reserves() {
         check(&format!("{activation:?}"), &mut || mlx.gate(&mut x, activation, Some(&y)));
     }
     check("add", &mut || mlx.add(&mut x, &y));
+    let shape = crate::Sinkhorn { streams: 4, iterations: 20, eps: 1e-6 };
+    let (mut weights, parameters) =
+        (rows(128, shape.width()), [rows(1, 3), rows(1, shape.width())]);
+    let result = rows(128, 256);
+    check("sinkhorn", &mut || mlx.sinkhorn(&mut weights, shape, parameters.each_ref()));
+    check("sum_streams", &mut || mlx.sum_streams(&y, 4, Some(&weights), &mut out));
+    check("add_to_streams", &mut || mlx.add_to_streams(&mut x, &result, &weights, shape.update()));
     check("scatter_add", &mut || mlx.scatter_add(&mut x, &y, &all, &[0.5; 128]));
     for pairing in [RopePairing::Halves, RopePairing::Adjacent] {
         check("rope", &mut || mlx.rope(&mut x, &angles, 64, pairing));

@@ -2,7 +2,7 @@
 
 use crate::config::ModelConfig;
 use crate::loader::{Loader, Name};
-use crate::pass::{HIDDEN, INTERMEDIATE, LOGITS, Layer, Network, Norm, Weight};
+use crate::pass::{Buffer, COLLAPSED, HIDDEN, INTERMEDIATE, LOGITS, Layer, Network, Norm, Weight};
 use queuellm_backend::Activation;
 use queuellm_base::error::Result;
 
@@ -34,15 +34,32 @@ impl Ends {
     }
 
     pub fn around(self, layers: Vec<Layer>) -> Network {
-        let Self { embedding, norm, head, soft_cap } = self;
-        let head: Layer = Box::new(move |pass| {
-            pass.norm(HIDDEN, norm, INTERMEDIATE[0]);
+        Network {
+            embedding: self.embedding,
+            embedding_scale: 1.0,
+            streams: 1,
+            layers,
+            head: self.head_from(HIDDEN),
+        }
+    }
+
+    /// For a residual of several streams, which `collapse` takes from [`HIDDEN`] to [`COLLAPSED`].
+    #[allow(dead_code, reason = "for the families with hyper-connections")]
+    pub fn around_streams(self, layers: Vec<Layer>, streams: usize, collapse: Layer) -> Network {
+        let rest = self.head_from(COLLAPSED);
+        let head: Layer = Box::new(move |pass| collapse(pass).and_then(|()| rest(pass)));
+        Network { streams, head, ..self.around(layers) }
+    }
+
+    fn head_from(&self, x: Buffer) -> Layer {
+        let Self { norm, head, soft_cap, .. } = *self;
+        Box::new(move |pass| {
+            pass.norm(x, norm, INTERMEDIATE[0]);
             pass.project(INTERMEDIATE[0], &[(head, LOGITS)])?;
             if let Some(cap) = soft_cap {
                 pass.gate(LOGITS, Activation::SoftCap(cap), None);
             }
             Ok(())
-        });
-        Network { embedding, embedding_scale: 1.0, layers, head }
+        })
     }
 }

@@ -1,7 +1,7 @@
 //! The gated feed-forward: a dense layer's, and each expert's.
 
 use crate::loader::{Loader, Name};
-use crate::pass::{Buffer, INTERMEDIATE, Mixture, Pass, RESIDUAL, Weight};
+use crate::pass::{Buffer, INTERMEDIATE, KEYS, Mixture, Pass, RESIDUAL, Weight};
 use queuellm_backend::Activation;
 use queuellm_base::error::Result;
 
@@ -39,6 +39,15 @@ pub enum Mlp {
 }
 
 impl Mlp {
+    /// Returns the buffer that holds the result. May overwrite `x`.
+    #[allow(dead_code, reason = "for the families with hyper-connections")]
+    pub fn forward(self, pass: &mut dyn Pass, x: Buffer) -> Result<Buffer> {
+        match self {
+            Self::Dense(mlp) => mlp.forward(pass, x).map(|()| x),
+            Self::Routed(experts) => pass.experts(x, x, experts, KEYS).map(|()| KEYS),
+        }
+    }
+
     /// May overwrite `x`.
     pub fn add_to_residual(self, pass: &mut dyn Pass, x: Buffer) -> Result<()> {
         match self {

@@ -6,6 +6,8 @@ mod delta_net;
 mod ends;
 mod experts;
 mod feed_forward;
+#[allow(dead_code, reason = "for the families with hyper-connections")]
+mod hyper_connection;
 mod latent;
 mod routed;
 mod routing;
@@ -17,6 +19,8 @@ pub use delta_net::{
 pub use ends::{EndNames, Ends};
 pub use experts::{Experts, ROUTER_LOGITS, SHARED_LOGIT};
 pub use feed_forward::{FeedForward, Mlp};
+#[allow(unused_imports, reason = "for the families with hyper-connections")]
+pub use hyper_connection::HyperConnection;
 pub use latent::{LatentAttention, LatentConfig, LatentNames};
 pub use routed::{ExpertNames, RoutedExperts};
 pub use routing::{ExpertsConfig, Pick, Scoring, route, sigmoid};

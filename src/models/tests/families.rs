@@ -45,7 +45,7 @@ fn experts_are_predicted_from_the_layer_before_if_it_has_experts_too() {
         let spec = open(&fixture(name));
         // The last vector to be loaded is the last layer's norm before its experts.
         assert_eq!(expected[1], Some(spec.parts.vectors.len() - 1), "{name}");
-        let norms = spec.trace.predicted_through.iter().map(|norm| norm.map(|it| it.weight.0));
+        let norms = spec.trace.predicted_through.iter().map(|&input| Some(input?.norm?.weight.0));
         assert_eq!(Vec::from_iter(norms), expected, "{name}");
     }
 }

@@ -17,6 +17,7 @@ typedef unsigned long long u64;
 
 #include "reduce.cuh"
 #include "rowwise.cuh"
+#include "streams.cuh"
 
 #include "weights.cuh"
 #include "decoder.cuh"

@@ -49,7 +49,7 @@ struct Update {
   u32 cols, y_stride;
 };
 
-enum Activation : u32 { IDENTITY, SILU, GELU_TANH, SIGMOID, CLAMPED_SWIGLU, SOFT_CAP };
+enum Activation : u32 { IDENTITY, SILU, GELU_TANH, SIGMOID, CLAMPED_SWIGLU, SOFT_CAP, CLAMPED_SILU };
 
 struct Gating {
   // A null `y` stands for ones.
@@ -77,6 +77,10 @@ KERNEL gate(Gating g) {
     x = x > g.limit ? g.limit : x;
     x = times_sigmoid(x, g.sharpness * x);
     up = (up > g.limit ? g.limit : up < -g.limit ? -g.limit : up) + 1;
+  } else if (g.activation == CLAMPED_SILU) {
+    x = x > g.limit ? g.limit : x;
+    x = times_sigmoid(x, x);
+    up = up > g.limit ? g.limit : up < -g.limit ? -g.limit : up;
   } else if (g.activation == SOFT_CAP) {
     x = g.limit * tanhf(x / g.limit);
   }
