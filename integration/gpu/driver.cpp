@@ -51,7 +51,8 @@ const Kernel KERNELS[] = {
     K(move_slots),  K(pad_floats), K(prepare),    K(product_32),  K(product_64),   K(product_128),
     K(sinkhorn),    K(sum_streams), K(add_to_streams),
     K(rms_norm),    K(rope),       K(scatter_add), K(store),      K(gate),
-    K(delta_rule),  K(expand_decoded)};
+    K(delta_rule),  K(convolve),   K(weigh_streams),
+    K(expand_decoded)};
 
 using Clock = std::chrono::steady_clock;
 

@@ -8,6 +8,12 @@ pub enum Activation {
     /// GELU's usual approximation, computed as `x * sigmoid(x * (a + b * x²))`.
     GeluTanh,
     Sigmoid,
+    /// SiTU: `x` under a soft cap of `cap`, times `sigmoid(x)`. It also puts the other factor under a
+    /// soft cap of `up_cap`, if there is one.
+    Situ {
+        cap: f32,
+        up_cap: Option<f32>,
+    },
     /// `x * sigmoid(sharpness * x)`, with `x` at most `limit`. It also changes the other factor:
     /// that is held within `±limit`, and then has 1 added.
     ClampedSwiglu {

@@ -9,12 +9,14 @@ mod band;
 pub mod blocks;
 mod cache_spec;
 pub mod conformance;
+mod convolution;
 pub mod cpu;
 pub mod cuda;
 mod heads;
 #[cfg(mlx)]
 pub mod mlx;
 mod recurrent;
+mod stream_weights;
 mod streams;
 
 use std::ops::DerefMut;
@@ -26,12 +28,14 @@ pub use attention::{
 };
 pub use band::Band;
 pub use cache_spec::CacheSpec;
+pub use convolution::ConvolutionShape;
 pub use heads::{HeadPart, HeadProduct};
 use queuellm_base::error::Result;
 use queuellm_base::memory::{Region, system};
 use queuellm_formats::{RopePairing, WeightType};
 use queuellm_io::DeviceMemory;
 pub use recurrent::{DeltaShape, L2_EPSILON, Recurrence, Step, Walk};
+pub use stream_weights::Weighing;
 pub use streams::{MOST_STREAMS, Sinkhorn, StreamUpdate};
 
 #[cfg(not(mlx))]
@@ -168,6 +172,17 @@ pub trait Backend: Sized + Send + 'static {
         sequences: &mut [Recurrence<'_, Self>],
         out: Option<(usize, &mut Self::Rows)>,
     );
+    /// As [`Backend::delta_rule`], for the SiLU of a convolution. `weights` has one row: each tap's, from
+    /// the oldest on. A state is a page of any recurrent layer that has room for it.
+    fn convolve(
+        &self,
+        shape: ConvolutionShape,
+        weights: &Self::Rows,
+        sequences: &mut [Recurrence<'_, Self>],
+        out: Option<(usize, &mut Self::Rows)>,
+    );
+    /// Cuts each row of `x` into so many streams, and gives `out` a weight for each, from its sum.
+    fn weigh_streams(&self, x: &Self::Rows, streams: usize, how: Weighing, out: &mut Self::Rows);
     /// The length of a saved page: a multiple of 64. Its form belongs to the numerics id.
     fn saved_page_bytes(&self, spec: CacheSpec) -> usize;
     /// Fills `out` with a page, once all queued work on it is done.

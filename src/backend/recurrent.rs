@@ -19,7 +19,7 @@ use super::Backend;
 /// Added to the sum of squares under `|q|` and `|k|`.
 pub const L2_EPSILON: f32 = 1e-6;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct DeltaShape {
     /// Divides `value_heads`.
     pub key_heads: usize,
@@ -32,6 +32,9 @@ pub struct DeltaShape {
     pub decay_per_channel: bool,
     /// Value heads take key heads in the order 0 1 0 1, and not 0 0 1 1.
     pub tiled_keys: bool,
+    /// A negative bound on the decay's exponent, which is then
+    /// `decay_floor * sigmoid(-rate * (decay input + bias))`.
+    pub decay_floor: Option<f32>,
 }
 
 impl DeltaShape {

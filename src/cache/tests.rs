@@ -27,6 +27,7 @@ const STATE: DeltaShape = DeltaShape {
     taps: 4,
     decay_per_channel: false,
     tiled_keys: false,
+    decay_floor: None,
 };
 
 fn attention(window: Option<usize>) -> CacheSpec {

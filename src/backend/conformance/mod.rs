@@ -3,11 +3,13 @@
 //! A backend's tests run them with `conformance_tests!`, and the program with [`runner::Check::run`].
 
 pub mod attention;
+pub mod convolution;
 pub mod heads;
 pub mod products;
 pub mod recurrent;
 pub mod rowwise;
 mod runner;
+pub mod stream_weights;
 pub mod streams;
 
 pub use runner::{every_check, quick};
@@ -43,6 +45,9 @@ macro_rules! with_every_check {
             rowwise::rowwise_results_do_not_depend_on_other_rows,
             recurrent::the_delta_rule_matches_f64,
             recurrent::a_state_does_not_depend_on_chunks_branches_or_copies,
+            convolution::a_convolution_matches_f64,
+            convolution::a_convolution_does_not_depend_on_chunks_branches_or_copies,
+            stream_weights::stream_weights_match_f64_whatever_the_other_rows,
             attention::attention_matches_f64,
             attention::usual_heads_match_f64,
             attention::a_sink_joins_the_softmax_once,

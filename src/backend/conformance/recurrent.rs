@@ -3,8 +3,9 @@
 use super::{Random, assert_close, assert_same_bits, download, upload};
 use crate::{Backend, CacheSpec, DeltaShape, Recurrence, Step, Walk};
 
-/// Odd sizes with shared keys, in both orders; a decay for each channel; and the published head.
-fn shapes() -> [DeltaShape; 4] {
+/// Odd sizes with shared keys, in both orders; a decay for each channel, without a floor and with one;
+/// and the published head.
+fn shapes() -> [DeltaShape; 5] {
     let odd = DeltaShape {
         key_heads: 2,
         value_heads: 6,
@@ -13,11 +14,13 @@ fn shapes() -> [DeltaShape; 4] {
         taps: 4,
         decay_per_channel: false,
         tiled_keys: false,
+        decay_floor: None,
     };
     [
         odd,
         DeltaShape { tiled_keys: true, key_dim: 40, value_dim: 5, taps: 2, ..odd },
         DeltaShape { decay_per_channel: true, value_heads: 2, taps: 3, ..odd },
+        DeltaShape { decay_per_channel: true, value_heads: 2, decay_floor: Some(-5.0), ..odd },
         DeltaShape { key_heads: 1, value_heads: 2, key_dim: 128, value_dim: 128, ..odd },
     ]
 }
@@ -115,7 +118,11 @@ impl<'a, B: Backend> Case<'a, B> {
                 for (row, value) in column.iter_mut().enumerate() {
                     let at = if shape.decay_per_channel { head * key_dim + row } else { head };
                     let x = input(token, channels + at) + parameter(taps * channels + decays + at);
-                    *value *= (parameter(taps * channels + at) * x.exp().ln_1p()).exp();
+                    let rate = parameter(taps * channels + at);
+                    *value *= match shape.decay_floor {
+                        Some(floor) => (f64::from(floor) * sigmoid(-rate * x)).exp(),
+                        None => (rate * x.exp().ln_1p()).exp(),
+                    };
                 }
                 let v = convolved(2 * shape.key_heads * key_dim + head * value_dim + col);
                 let delta = (v - dot(column, &k)) * sigmoid(input(token, channels + decays + head));

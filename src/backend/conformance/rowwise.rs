@@ -6,11 +6,13 @@ use queuellm_formats::RopePairing;
 
 const WIDTHS: [usize; 4] = [1, 7, 50, 577];
 /// The limits are low enough to matter for values from -1 to 1.
-pub const ACTIVATIONS: [Activation; 7] = [
+pub const ACTIVATIONS: [Activation; 9] = [
     Activation::Identity,
     Activation::Silu,
     Activation::GeluTanh,
     Activation::Sigmoid,
+    Activation::Situ { cap: 0.8, up_cap: Some(0.6) },
+    Activation::Situ { cap: 1.5, up_cap: None },
     Activation::ClampedSwiglu { limit: 0.7, sharpness: 1.702 },
     Activation::SoftCap(1.5),
     Activation::ClampedSilu { limit: 0.7 },
@@ -112,6 +114,10 @@ fn gated_in_f64(activation: Activation, x: f64, up: f64) -> f64 {
             0.5 * x * (1.0 + inner.tanh()) * up
         }
         Activation::Sigmoid => sigmoid(x) * up,
+        Activation::Situ { cap, up_cap } => {
+            let capped = |x: f64, cap: f32| f64::from(cap) * (x / f64::from(cap)).tanh();
+            capped(x, cap) * sigmoid(x) * up_cap.map_or(up, |cap| capped(up, cap))
+        }
         Activation::ClampedSwiglu { limit, sharpness } => {
             let (limit, x) = (f64::from(limit), x.min(limit.into()));
             x * sigmoid(f64::from(sharpness) * x) * (up.clamp(-limit, limit) + 1.0)

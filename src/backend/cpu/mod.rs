@@ -3,6 +3,7 @@
 #![allow(clippy::needless_range_loop, reason = "tiles index several arrays of registers at once")]
 
 mod attention;
+mod convolution;
 mod heads;
 mod isa;
 mod pool;
@@ -12,6 +13,7 @@ mod rowwise;
 mod simd;
 mod slab;
 mod storage;
+mod stream_weights;
 mod streams;
 #[cfg(test)]
 mod tests;
@@ -26,8 +28,8 @@ use slab::Page;
 use storage::Rows;
 
 use super::{
-    Activation, AttentionShape, Backend, Band, CacheSpec, DeltaShape, HeadPart, HeadProduct,
-    KvType, Recurrence, Segment, Sinkhorn, Span, StreamUpdate,
+    Activation, AttentionShape, Backend, Band, CacheSpec, ConvolutionShape, DeltaShape, HeadPart,
+    HeadProduct, KvType, Recurrence, Segment, Sinkhorn, Span, StreamUpdate, Weighing,
 };
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Arena, Region};
@@ -185,6 +187,23 @@ impl Backend for Cpu {
             s = self.isa,
             recurrent::delta_rule(s, &self.pool, shape, parameters, sequences, out)
         );
+    }
+
+    fn convolve(
+        &self,
+        shape: ConvolutionShape,
+        weights: &Rows,
+        sequences: &mut [Recurrence<'_, Self>],
+        out: Option<(usize, &mut Rows)>,
+    ) {
+        with_simd!(
+            s = self.isa,
+            convolution::convolve(s, &self.pool, shape, weights, sequences, out)
+        );
+    }
+
+    fn weigh_streams(&self, x: &Rows, streams: usize, how: Weighing, out: &mut Rows) {
+        with_simd!(s = self.isa, stream_weights::weigh(s, &self.pool, x, streams, how, out));
     }
 
     fn saved_page_bytes(&self, spec: CacheSpec) -> usize {

@@ -170,7 +170,12 @@ impl<S: Simd> Unit<'_, S> {
         for first in (0..own.len()).step_by(S::LANES) {
             let own = own.start + first..own.end;
             let x = s.add(s.load_some(&inputs[own.clone()]), s.load_some(&biases[own.clone()]));
-            s.store(s.exp(s.mul(s.load_some(&rates[own]), softplus(s, x))), &mut out[first..]);
+            let rate = s.load_some(&rates[own]);
+            let exponent = match shape.decay_floor {
+                Some(floor) => s.div(s.splat(floor), s.add(s.splat(1.0), s.exp(s.mul(rate, x)))),
+                None => s.mul(rate, softplus(s, x)),
+            };
+            s.store(s.exp(exponent), &mut out[first..]);
         }
         if !shape.decay_per_channel {
             let decay = out[0];
@@ -212,7 +217,7 @@ impl<S: Simd> Unit<'_, S> {
 }
 
 #[inline(always)]
-fn sigmoid<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+pub fn sigmoid<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     s.div(s.splat(1.0), s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), x))))
 }
 

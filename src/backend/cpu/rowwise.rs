@@ -118,6 +118,12 @@ fn gated<S: Simd>(s: S, activation: Activation, x: S::Floats, mut up: S::Floats)
             times_sigmoid(s, x, s.mul(x, slope))
         }
         Activation::Sigmoid => times_sigmoid(s, s.splat(1.0), x),
+        Activation::Situ { cap, up_cap } => {
+            if let Some(up_cap) = up_cap {
+                up = soft_cap(s, up, up_cap);
+            }
+            times_sigmoid(s, soft_cap(s, x, cap), x)
+        }
         Activation::ClampedSwiglu { limit, sharpness } => {
             up = s.add(s.max(s.splat(-limit), s.min(s.splat(limit), up)), s.splat(1.0));
             let x = s.min(s.splat(limit), x);
@@ -128,13 +134,16 @@ fn gated<S: Simd>(s: S, activation: Activation, x: S::Floats, mut up: S::Floats)
             let x = s.min(s.splat(limit), x);
             times_sigmoid(s, x, x)
         }
-        // `tanh(y)` is `2 * sigmoid(2y) - 1`.
-        Activation::SoftCap(cap) => {
-            let logit = s.mul(x, s.splat(2.0 / cap));
-            s.sub(times_sigmoid(s, s.splat(2.0 * cap), logit), s.splat(cap))
-        }
+        Activation::SoftCap(cap) => soft_cap(s, x, cap),
     };
     s.mul(activated, up)
+}
+
+/// `tanh(y)` is `2 * sigmoid(2y) - 1`.
+#[inline(always)]
+fn soft_cap<S: Simd>(s: S, x: S::Floats, cap: f32) -> S::Floats {
+    let logit = s.mul(x, s.splat(2.0 / cap));
+    s.sub(times_sigmoid(s, s.splat(2.0 * cap), logit), s.splat(cap))
 }
 
 #[inline(always)]

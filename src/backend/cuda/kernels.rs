@@ -94,6 +94,8 @@ kernels!(
     attend_4(Attention),
     attend_8(Attention),
     delta_rule(DeltaRule),
+    convolve(Convolution),
+    weigh_streams(StreamWeighing),
 );
 
 #[repr(C)]
@@ -363,4 +365,26 @@ pub struct DeltaRule {
     pub head_decays: u32,
     pub tiled_keys: u32,
     pub epsilon: f32,
+    pub decay_floor: f32,
+}
+
+#[repr(C)]
+pub struct Convolution {
+    pub sequences: Address,
+    pub steps: Address,
+    pub weights: Address,
+    pub out: Address,
+    pub channels: u32,
+    pub taps: u32,
+    pub dilation: u32,
+}
+
+#[repr(C)]
+pub struct StreamWeighing {
+    pub x: Address,
+    pub out: Address,
+    pub streams: u32,
+    pub width: u32,
+    pub is_softmax: u32,
+    pub least_sum: f32,
 }

@@ -12,6 +12,7 @@ mod ring;
 mod rows;
 mod slab;
 mod staging;
+mod stream_weights;
 mod streams;
 #[cfg(test)]
 pub mod tests;
@@ -31,8 +32,8 @@ use slab::Page;
 use staging::Staging;
 
 use super::{
-    Activation, AttentionShape, Backend, Band, CacheSpec, DeltaShape, HeadPart, HeadProduct,
-    KvType, Recurrence, Segment, Sinkhorn, Span, StreamUpdate,
+    Activation, AttentionShape, Backend, Band, CacheSpec, ConvolutionShape, DeltaShape, HeadPart,
+    HeadProduct, KvType, Recurrence, Segment, Sinkhorn, Span, StreamUpdate, Weighing,
 };
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Arena, Bytes, MIB};
@@ -259,6 +260,20 @@ impl Backend for Cuda {
         out: Option<(usize, &mut Rows)>,
     ) {
         self.queue(|| self.recur(shape, parameters, sequences, out));
+    }
+
+    fn convolve(
+        &self,
+        shape: ConvolutionShape,
+        weights: &Rows,
+        sequences: &mut [Recurrence<'_, Self>],
+        out: Option<(usize, &mut Rows)>,
+    ) {
+        self.queue(|| self.convolve_walks(shape, weights, sequences, out));
+    }
+
+    fn weigh_streams(&self, x: &Rows, streams: usize, how: Weighing, out: &mut Rows) {
+        self.queue(|| self.weigh(x, streams, how, out));
     }
 
     fn saved_page_bytes(&self, spec: CacheSpec) -> usize {

@@ -126,6 +126,7 @@ impl Cuda {
             Activation::ClampedSwiglu { limit, sharpness } => (4, limit, sharpness),
             Activation::SoftCap(limit) => (5, limit, 0.0),
             Activation::ClampedSilu { limit } => (6, limit, 0.0),
+            Activation::Situ { cap, up_cap } => (7, cap, up_cap.unwrap_or(0.0)),
         };
         let arguments = Gating { rows: x.update(up), activation, limit, sharpness };
         self.kernels.gate.launch(&self.device, Grid::each_value(x.rows, x.cols), arguments)

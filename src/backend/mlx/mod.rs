@@ -2,6 +2,7 @@
 
 mod attention;
 mod buffer;
+mod convolution;
 mod decoder;
 mod device;
 mod error;
@@ -11,6 +12,7 @@ mod product;
 mod queue;
 mod recurrent;
 mod rows;
+mod stream_weights;
 mod streams;
 #[cfg(test)]
 mod tests;
@@ -29,8 +31,8 @@ use queue::{Progress, Queue, WINDOW_STEPS};
 use rows::Rows;
 
 use super::{
-    Activation, AttentionShape, Backend, Band, CacheSpec, DeltaShape, HeadPart, HeadProduct,
-    KvType, PageRef, Recurrence, Segment, Sinkhorn, Span, StreamUpdate,
+    Activation, AttentionShape, Backend, Band, CacheSpec, ConvolutionShape, DeltaShape, HeadPart,
+    HeadProduct, KvType, PageRef, Recurrence, Segment, Sinkhorn, Span, StreamUpdate, Weighing,
 };
 use queuellm_base::error::{Error, Result, failed};
 use queuellm_base::memory::{MIB, Region, system};
@@ -294,6 +296,20 @@ impl Backend for Mlx {
         out: Option<(usize, &mut Rows)>,
     ) {
         self.queue(|queue| recurrent::delta_rule(queue, shape, parameters, sequences, out));
+    }
+
+    fn convolve(
+        &self,
+        shape: ConvolutionShape,
+        weights: &Rows,
+        sequences: &mut [Recurrence<'_, Self>],
+        out: Option<(usize, &mut Rows)>,
+    ) {
+        self.queue(|queue| convolution::convolve(queue, shape, weights, sequences, out));
+    }
+
+    fn weigh_streams(&self, x: &Rows, streams: usize, how: Weighing, out: &mut Rows) {
+        self.queue(|queue| out.weigh_streams(queue, x, streams, how));
     }
 
     fn saved_page_bytes(&self, spec: CacheSpec) -> usize {

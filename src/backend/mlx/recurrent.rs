@@ -79,9 +79,14 @@ impl State {
 
         let rates = part(parameters, taps * channels, decays)?;
         let biases = part(parameters, taps * channels + decays, decays)?;
-        let softplus =
-            logaddexp(part(input, channels, decays)?.add(biases)?, Array::from_f32(0.0))?;
-        let decay = softplus.multiply(rates)?.exp()?.shaped(&[heads, shape.head_decays(), 1])?;
+        let x = part(input, channels, decays)?.add(biases)?;
+        let exponent = match shape.decay_floor {
+            Some(floor) => {
+                sigmoid(x.multiply(rates)?.negative()?)?.multiply(Array::from_f32(floor))?
+            }
+            None => logaddexp(x, Array::from_f32(0.0))?.multiply(rates)?,
+        };
+        let decay = exponent.exp()?.shaped(&[heads, shape.head_decays(), 1])?;
         let beta = sigmoid(part(input, channels + decays, heads)?)?.shaped(&[heads, 1, 1])?;
 
         let decayed = self.matrix.multiply(decay)?;

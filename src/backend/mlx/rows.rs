@@ -133,6 +133,13 @@ impl Rows {
                 (sigmoid(slope.multiply(x)?)?.multiply(x)?, 3)
             }
             Activation::Sigmoid => (sigmoid(x)?, 2),
+            Activation::Situ { cap, up_cap } => {
+                if let Some(cap) = up_cap {
+                    up = tanh(up.divide(number(cap))?)?.multiply(number(cap))?;
+                }
+                let capped = tanh(x.divide(number(cap))?)?.multiply(number(cap))?;
+                (sigmoid(x)?.multiply(capped)?, 4)
+            }
             Activation::ClampedSwiglu { limit, sharpness } => {
                 up = maximum(minimum(up, number(limit))?, number(-limit))?.add(number(1.0))?;
                 let x = minimum(x, number(limit))?;

@@ -27,6 +27,7 @@ static LAYOUTS: LazyLock<[KvLayout; 3]> = LazyLock::new(|| {
         taps: 4,
         decay_per_channel: false,
         tiled_keys: false,
+        decay_floor: None,
     });
     let hybrid =
         [group(attention(None), 400), group(attention(Some(40)), 600), group(state, 3 * BLOCK)];

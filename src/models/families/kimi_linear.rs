@@ -96,6 +96,7 @@ fn kda_shape(heads: usize, dim: usize, taps: usize) -> DeltaShape {
         taps,
         decay_per_channel: true,
         tiled_keys: false,
+        decay_floor: None,
     }
 }
 

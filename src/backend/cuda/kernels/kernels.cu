@@ -27,3 +27,5 @@ typedef unsigned long long u64;
 #include "pages.cuh"
 #include "attention.cuh"
 #include "recurrent.cuh"
+#include "convolution.cuh"
+#include "stream_weights.cuh"

@@ -24,7 +24,8 @@ struct DeltaRule {
   const float* parameters;
   float* out;
   u32 key_heads, key_dim, value_dim, taps, head_decays, tiled_keys;
-  float epsilon;
+  // A floor of zero is none.
+  float epsilon, decay_floor;
 };
 
 DEVICE float logistic(float x) { return 1 / (1 + expf(-x)); }
@@ -69,7 +70,8 @@ KERNEL delta_rule(DeltaRule d) {
     for (u32 row = column; row < d.key_dim; row += blockDim.x) {
       u32 at = head * d.head_decays + row % d.head_decays;
       float x = step.input[channels + at] + biases[at];
-      decay[row] = expf(rates[at] * (fmaxf(x, 0) + log1pf(expf(-fabsf(x)))));
+      decay[row] = expf(d.decay_floor != 0 ? d.decay_floor * logistic(-rates[at] * x)
+                                           : rates[at] * (fmaxf(x, 0) + log1pf(expf(-fabsf(x)))));
     }
     __syncthreads();
     float q_scale = 1 / sqrtf((sum_of_squares(q, d.key_dim) + d.epsilon) * d.key_dim);

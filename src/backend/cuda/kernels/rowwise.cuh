@@ -49,7 +49,7 @@ struct Update {
   u32 cols, y_stride;
 };
 
-enum Activation : u32 { IDENTITY, SILU, GELU_TANH, SIGMOID, CLAMPED_SWIGLU, SOFT_CAP, CLAMPED_SILU };
+enum Activation : u32 { IDENTITY, SILU, GELU_TANH, SIGMOID, CLAMPED_SWIGLU, SOFT_CAP, CLAMPED_SILU, SITU };
 
 struct Gating {
   // A null `y` stands for ones.
@@ -73,6 +73,10 @@ KERNEL gate(Gating g) {
     x = times_sigmoid(x, x * (1.5957691f + 0.071354816f * x * x));
   } else if (g.activation == SIGMOID) {
     x = times_sigmoid(1, x);
+  } else if (g.activation == SITU) {
+    // Here `sharpness` is the cap on `up`, or zero for none.
+    x = times_sigmoid(g.limit * tanhf(x / g.limit), x);
+    if (g.sharpness != 0) up = g.sharpness * tanhf(up / g.sharpness);
   } else if (g.activation == CLAMPED_SWIGLU) {
     x = x > g.limit ? g.limit : x;
     x = times_sigmoid(x, g.sharpness * x);
