@@ -102,8 +102,12 @@ fn peak_memory_is_flat_in_the_context() {
     // A prompt that is to be kept leaves all of its KV to be stored.
     let budget = smallest_budget(model, &["--max-tokens=4", "--keep-prefix", &long]) + 4;
     let options = ["--max-tokens=4", "--keep-prefix", &format!("--memory={budget}MiB")];
-    let peaks =
-        |options: &[&str]| [&short, &long].map(|prompt| run(model, &[options, &[prompt]]).2);
+    let peaks = |options: &[&str]| {
+        [&short, &long].map(|prompt| {
+            let state = temp_dir();
+            run(model, &[options, &["--state-dir", arg(state.path()), prompt]]).2
+        })
+    };
     let [short, long] = peaks(&options);
     assert!(long <= budget * MIB && long <= short + 2 * MIB, "{long} bytes against {short}");
 

@@ -308,10 +308,16 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
 
     fn peek(&self, band: usize, bytes: Range<usize>, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
         let whole = self.plan.bands[band];
-        if let Slot::Ready { buffer, .. } = &self.state.lock().weight_cache.slots[band] {
+        let mut state = self.state.lock();
+        // A table's band is read only to stay, and waiting for it spares a read of each row.
+        while band >= self.plan.cycle && matches!(state.weight_cache.slots[band], Slot::Reading) {
+            self.stall(&mut state)?;
+        }
+        if let Slot::Ready { buffer, .. } = &state.weight_cache.slots[band] {
             visit(&buffer[whole.start()..][bytes]);
             return Ok(());
         }
+        drop(state);
         let part = whole.locate(bytes);
         let started = Instant::now();
         self.files.read_now(part, visit)?;
