@@ -80,6 +80,19 @@ pub struct Segment {
 }
 
 impl Segment {
+    /// Its rows that lie in a tile of the pass, counted from the tile's first.
+    pub fn within(&self, tile: &Range<usize>) -> Self {
+        let rows = self.rows.start.max(tile.start)..self.rows.end.min(tile.end);
+        let first_slot = self.first_slot + rows.start - self.rows.start;
+        let end = first_slot + rows.len();
+        Self {
+            rows: rows.start - tile.start..rows.end - tile.start,
+            first_slot,
+            committed: self.committed.min(end),
+            parents: self.parents[..end.saturating_sub(self.committed)].to_vec(),
+        }
+    }
+
     /// The pages that the rows need, from the latest one at which their first span may begin.
     pub fn pages_seen(&self, window: Option<usize>) -> Range<usize> {
         let earliest_row = self.first_slot.min(self.committed);

@@ -57,6 +57,8 @@ pub trait Backend: Sized + Send + 'static {
     const NAME: &str;
     /// The most bytes of weights in one band.
     const BAND_BYTES: usize;
+    /// A wide pass goes through a layer in tiles of so many rows, at which products are at full speed.
+    const TILE_ROWS: usize;
     /// How far a product may round each weight, relative to its neighbours' size.
     const WEIGHT_ROUNDING: f64 = 0.0;
     /// What a buffer may take beyond [`Region::footprint`].
@@ -213,6 +215,9 @@ pub trait Backend: Sized + Send + 'static {
     fn add(&self, x: &mut Self::Rows, y: &Self::Rows);
     /// `x[rows[i]] += weights[i] * y[i]`, with the product rounded first. `rows` strictly ascend.
     fn scatter_add(&self, x: &mut Self::Rows, y: &Self::Rows, rows: &[usize], weights: &[f32]);
+    /// `out[first + i] = x[i]`. `out` gets so many rows, and the others keep their values if its shape
+    /// stays the same.
+    fn copy_rows(&self, x: &Self::Rows, first: usize, out: (usize, &mut Self::Rows));
     /// `out[i] = x[rows[i]]`.
     fn gather(&self, x: &Self::Rows, rows: &[usize], out: &mut Self::Rows);
 }

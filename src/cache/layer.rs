@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::{KvLayout, KvReadPlan, OpenPages};
+use super::{KvLayout, KvReadPlan, OpenPages, Tile};
 use queuellm_backend::{AttentionShape, Backend, DeltaShape, PageRef, Segment, Span};
 use queuellm_base::error::Result;
 
@@ -14,6 +14,16 @@ pub struct LayerCaches<'a, B: Backend> {
     /// Each sequence's rows in the pass, and its open pages.
     sequences: Vec<(&'a Segment, &'a mut OpenPages<B>)>,
     read_plan: Option<&'a mut KvReadPlan<B>>,
+    later: Option<LaterTiles<'a, B>>,
+}
+
+/// The tiles that have yet to go through the layer.
+struct LaterTiles<'a, B: Backend> {
+    tiles: std::slice::Iter<'a, Tile>,
+    read_plans: std::slice::IterMut<'a, KvReadPlan<B>>,
+    /// Of the sequences that have been in no tile yet, and how many have.
+    pages: std::vec::IntoIter<&'a mut OpenPages<B>>,
+    begun: usize,
 }
 
 impl<'a, B: Backend> LayerCaches<'a, B> {
@@ -24,7 +34,45 @@ impl<'a, B: Backend> LayerCaches<'a, B> {
         layer: usize,
         sequences: impl IntoIterator<Item = (&'a Segment, &'a mut OpenPages<B>)>,
     ) -> Self {
-        Self { backend, layout, layer, sequences: sequences.into_iter().collect(), read_plan: None }
+        let sequences = sequences.into_iter().collect();
+        Self { backend, layout, layer, sequences, read_plan: None, later: None }
+    }
+
+    /// For a pass in tiles, each with its plan unless all pages are open. It is at no tile until
+    /// [`LayerCaches::next_tile`].
+    pub fn in_tiles(
+        backend: &'a B,
+        layout: &'a KvLayout,
+        layer: usize,
+        (tiles, read_plans): (&'a [Tile], &'a mut [KvReadPlan<B>]),
+        pages: impl IntoIterator<Item = &'a mut OpenPages<B>>,
+    ) -> Self {
+        let (tiles, read_plans) = (tiles.iter(), read_plans.iter_mut());
+        let later =
+            LaterTiles { tiles, read_plans, pages: Vec::from_iter(pages).into_iter(), begun: 0 };
+        Self { later: Some(later), ..Self::new(backend, layout, layer, []) }
+    }
+
+    pub fn has_tiles(&self) -> bool {
+        self.later.is_some()
+    }
+
+    /// Moves on to a tile, begins to read its spilled pages, and returns its rows.
+    pub fn next_tile(&mut self) -> Result<Option<Range<usize>>> {
+        if let Some(done) = self.read_plan.take() {
+            done.stop();
+        }
+        let Some(later) = &mut self.later else { return Ok(None) };
+        let Some(tile) = later.tiles.next() else { return Ok(None) };
+        let begun = std::mem::replace(&mut later.begun, tile.sequences.end);
+        let continued = self.sequences.pop().filter(|_| tile.sequences.start < begun);
+        let pages = continued.map(|(_, pages)| pages).into_iter().chain(&mut later.pages);
+        self.sequences = tile.segments.iter().zip(pages).collect();
+        self.read_plan = later.read_plans.next();
+        if let Some(read_plan) = &mut self.read_plan {
+            read_plan.start(self.layer..self.layer + 1)?;
+        }
+        Ok(Some(tile.rows.clone()))
     }
 
     /// With the sealed pages that come before the open ones.

@@ -22,6 +22,7 @@ mod scores;
 mod spill;
 #[cfg(test)]
 mod tests;
+mod tile;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -34,6 +35,7 @@ pub use open::{OpenPages, Slots};
 pub use pool::{EvictionCosts, Pool, Usage};
 pub use read_plan::KvReadPlan;
 pub use scores::Score;
+pub use tile::Tile;
 
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::disk;

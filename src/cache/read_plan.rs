@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -77,6 +78,8 @@ pub struct KvReadPlan<B: Backend> {
     reader: Option<Reader<B>>,
     /// The layer of the next read to submit, and how many of that layer's are submitted.
     submitted: (usize, usize),
+    /// The layer before which it stops reading ahead.
+    end_layer: usize,
     stats: ReadStats,
 }
 
@@ -87,17 +90,38 @@ impl<B: Backend> KvReadPlan<B> {
         caches: impl Iterator<Item = &'a KvCache<B>>,
         layer: usize,
     ) -> Result<Self> {
-        let (mut shared, caches) = (pool.borrow_mut(), Vec::from_iter(caches));
+        let mut read_plan = Self::new(pool, caches);
+        read_plan.start(layer..usize::MAX).map(|()| read_plan)
+    }
+
+    /// One that reads nothing until it is started.
+    pub fn new<'a>(
+        pool: &Rc<RefCell<Pool<B>>>,
+        caches: impl Iterator<Item = &'a KvCache<B>>,
+    ) -> Self {
+        let (shared, caches) = (pool.borrow(), Vec::from_iter(caches));
         let layout = shared.layout.clone();
         let groups =
             (0..layout.groups().len()).map(|group| GroupPlan::new(&shared, group, &caches));
-        let groups = Vec::from_iter(groups);
-        let has_reads = groups.iter().any(|group| !group.reads.is_empty());
-        let reader = has_reads.then(|| shared.lend_reader()).transpose()?;
-        let (pool, submitted, stats) = (Rc::clone(pool), (layer, 0), ReadStats::default());
-        let mut read_plan = Self { pool, layout, groups, reader, submitted, stats };
-        read_plan.submit_more();
-        Ok(read_plan)
+        let (pool, groups, stats) = (Rc::clone(pool), groups.collect(), ReadStats::default());
+        Self { pool, layout, groups, reader: None, submitted: (0, 0), end_layer: 0, stats }
+    }
+
+    /// Takes the pool's reader, if it has use for it, until [`KvReadPlan::stop`].
+    pub(crate) fn start(&mut self, layers: Range<usize>) -> Result<()> {
+        if self.groups.iter().any(|group| !group.reads.is_empty()) {
+            self.reader = Some(self.pool.borrow_mut().lend_reader()?);
+        }
+        (self.submitted, self.end_layer) = ((layers.start, 0), layers.end);
+        self.submit_more();
+        Ok(())
+    }
+
+    pub(crate) fn stop(&mut self) {
+        if let Some(mut reader) = self.reader.take() {
+            reader.drain();
+            self.pool.borrow_mut().return_reader(reader);
+        }
     }
 
     pub fn take_stats(&mut self) -> ReadStats {
@@ -138,7 +162,9 @@ impl<B: Backend> KvReadPlan<B> {
         let (Some(reader), (layer, count)) = (&mut self.reader, &mut self.submitted) else {
             return;
         };
-        while let Some(&(group, in_group)) = self.layout.layers().get(*layer) {
+        while *layer < self.end_layer
+            && let Some(&(group, in_group)) = self.layout.layers().get(*layer)
+        {
             let page_bytes = self.layout.groups()[group].saved_bytes;
             match self.groups[group].reads.get(*count) {
                 None => (*layer, *count) = (*layer + 1, 0),
@@ -151,9 +177,6 @@ impl<B: Backend> KvReadPlan<B> {
 
 impl<B: Backend> Drop for KvReadPlan<B> {
     fn drop(&mut self) {
-        if let Some(mut reader) = self.reader.take() {
-            reader.drain();
-            self.pool.borrow_mut().return_reader(reader);
-        }
+        self.stop();
     }
 }

@@ -42,7 +42,7 @@ pub fn open_cpu(settings: &EngineSettings) -> Result<Cpu> {
         KernelChoice::Neon => Some(Isa::Neon),
         KernelChoice::Portable => Some(Isa::Portable),
     };
-    Cpu::new(settings.threads.unwrap_or_else(compute_cores), isa)
+    Cpu::new(thread_count(settings), isa)
 }
 
 /// A machine with no GPU is ordinary. One whose GPU goes unused gets a warning. MLX's CPU device is
@@ -92,4 +92,8 @@ fn check(backend: &impl Backend, name: &str) -> Result<()> {
     conformance::quick(backend).map_err(|finding| {
         failed!("{name} failed its check against the reference ({finding}); run `queuellm doctor`")
     })
+}
+
+pub fn thread_count(settings: &EngineSettings) -> usize {
+    settings.threads.unwrap_or_else(compute_cores)
 }

@@ -20,7 +20,7 @@ use queuellm_text::{TokenId, Tokenizer};
 /// Stacks, and what the allocator holds back, beyond what is measured at the start.
 const UNTRACKED_BYTES: u64 = 4 * MIB;
 /// Sampling's copies of one row of logits, for each token of the vocabulary.
-const SAMPLING_BYTES: u64 = 48;
+pub const SAMPLING_BYTES: u64 = 48;
 /// What a tokenizer or a grammar may take in a budget that is exceeded already, so that the refusal
 /// can name one that works.
 const GAUGE_BYTES: u64 = 64 * MIB;
@@ -80,7 +80,7 @@ impl<B: Backend> MemoryProfile<B> {
             weight_buffers: Streamer::<B::Buffer>::reserved_bytes(&target.plan),
             kv_buffers: target.kv.buffer_bytes(),
             scratch: match device {
-                Some(_) => target.widths.host_bytes(SMALLEST),
+                Some(_) => target.host_bytes(SMALLEST),
                 None => target.workspace_bytes(SMALLEST),
             },
             draft: draft.as_ref().map_or(0, DraftModel::bytes),

@@ -1,9 +1,8 @@
 //! A running request's prompt: the part that the cache has already, and its scores.
 
 use super::channel::EVENT_TOKENS;
-use super::scoring::score;
-use super::sequence::{Sequence, check_finite};
-use super::{Event, Failure, Phase, Scored};
+use super::sequence::Sequence;
+use super::{Event, Phase, Scored};
 use queuellm_backend::Backend;
 use queuellm_base::error::Result;
 use queuellm_cache::{Score, Scoring};
@@ -34,19 +33,13 @@ impl<B: Backend> Sequence<B> {
         Ok(())
     }
 
-    /// Scores the next tokens of the prompt, one for each row of `logits`.
-    pub fn score_prompt(&mut self, logits: &[f32], vocab: usize) -> Result<(), Failure> {
-        check_finite(logits)?;
-        let rows = logits.chunks(vocab).zip(self.scored..);
-        let scores = rows.map(|(row, position)| {
-            let scored = score(row, self.tokens[position], self.job.top_logprobs());
+    /// Takes the scores of the prompt's next tokens.
+    pub fn accept_scores(&mut self, scores: Vec<Scored>) {
+        for (scored, position) in scores.iter().zip(self.scored..) {
             let entries = [&[(scored.token, scored.logprob)], &scored.top[..]].concat();
             self.kv.note_score(position, &entries);
-            scored
-        });
-        let scores = scores.collect();
+        }
         self.report_scores(scores);
-        Ok(())
     }
 
     pub fn report_scores(&mut self, scores: Vec<Scored>) {

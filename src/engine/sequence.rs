@@ -191,70 +191,14 @@ impl<B: Backend> Sequence<B> {
         self.tree.add_to_batch(batch, self.tokens.len() - 1);
     }
 
-    /// Takes the logits of its rows. `scratch` is as long as one row of them.
-    pub fn advance(
-        &mut self,
-        logits: &[f32],
-        scratch: &mut [f32],
-        tokenizer: &Tokenizer,
-    ) -> Result<Option<FinishReason>, Failure> {
-        let vocab = scratch.len();
-        self.kv.commit(self.rows);
-        let scored = (self.kv.len() + 1).min(self.job.prompt.len()).saturating_sub(self.scored);
-        let (prompt_logits, logits) = logits.split_at(scored * vocab);
-        self.score_prompt(prompt_logits, vocab)?;
-        if self.pending() > 0 {
-            if !self.is_decoding() {
-                self.sender.set_phase(Phase::Prefill { done: self.kv.len() });
-            }
-            return Ok(None);
+    /// What it takes to sample its next token.
+    pub fn next_draw(&mut self) -> Draw<'_> {
+        Draw {
+            index: self.generated(),
+            job: &self.job,
+            seen: &self.seen,
+            constraint: self.constraint.as_mut(),
         }
-        if self.job.max_tokens == 0 {
-            return Ok(Some(FinishReason::Length));
-        }
-
-        // Sample as if there were no draft, and go on for as long as the draft guessed the sample.
-        let root_slot = self.kv.len() - 1;
-        let (mut row, mut path) = (0, Vec::new());
-        let reason = loop {
-            let logits = &logits[row * vocab..][..vocab];
-            let sampled = self.draw(logits, scratch, tokenizer)?;
-            let token = sampled.token;
-            let reason = self.accept(sampled, tokenizer)?;
-            match self.tree.follow(token) {
-                Some(next) if reason.is_none() => row = next,
-                _ => break reason,
-            }
-            path.push(root_slot + row);
-        };
-        self.stats.drafted_tokens += self.tree.scheduled() as u64;
-        self.stats.accepted_tokens += path.len() as u64;
-        self.kv.commit_path(path);
-        if reason.is_none() {
-            self.post_output();
-        }
-        Ok(reason)
-    }
-
-    fn draw(
-        &mut self,
-        logits: &[f32],
-        scratch: &mut [f32],
-        tokenizer: &Tokenizer,
-    ) -> Result<SampledToken, Failure> {
-        check_finite(logits)?;
-        scratch.copy_from_slice(logits);
-        let mut removed = 0.0;
-        if let Some(constraint) = &mut self.constraint {
-            constraint.restrict(constraint.place(), scratch, tokenizer.end_tokens())?;
-            removed = 1.0 - (log_sum_exp(scratch) - log_sum_exp(logits)).min(0.0).exp();
-        }
-        self.job.sampler.penalize(scratch, &self.seen, &[]);
-        let dead_end = || Failure::Grammar("the grammar allows no token that the model has".into());
-        let token = self.job.sampler.draw(scratch, self.generated()).ok_or_else(dead_end)?;
-        let scored =
-            self.job.params.logprobs.then(|| score(logits, token, self.job.top_logprobs()));
-        Ok(SampledToken { token, scored, removed })
     }
 
     pub fn accept(
@@ -336,6 +280,39 @@ impl<B: Backend> Sequence<B> {
             })
         });
         (self.sender, event)
+    }
+}
+
+/// The part of a sequence that sampling needs, which any thread may have.
+pub struct Draw<'a> {
+    job: &'a Job,
+    seen: &'a Occurrences,
+    constraint: Option<&'a mut GrammarConstraint>,
+    /// Of the token in the output.
+    index: usize,
+}
+
+impl Draw<'_> {
+    /// `scratch` is as long as `logits`.
+    pub fn sample(
+        self,
+        logits: &[f32],
+        scratch: &mut [f32],
+        tokenizer: &Tokenizer,
+    ) -> Result<SampledToken, Failure> {
+        let Self { job, seen, constraint, index } = self;
+        check_finite(logits)?;
+        scratch.copy_from_slice(logits);
+        let mut removed = 0.0;
+        if let Some(constraint) = constraint {
+            constraint.restrict(constraint.place(), scratch, tokenizer.end_tokens())?;
+            removed = 1.0 - (log_sum_exp(scratch) - log_sum_exp(logits)).min(0.0).exp();
+        }
+        job.sampler.penalize(scratch, seen, &[]);
+        let dead_end = || Failure::Grammar("the grammar allows no token that the model has".into());
+        let token = job.sampler.draw(scratch, index).ok_or_else(dead_end)?;
+        let scored = job.params.logprobs.then(|| score(logits, token, job.top_logprobs()));
+        Ok(SampledToken { token, scored, removed })
     }
 }
 

@@ -158,7 +158,6 @@ fn build<B: Backend>(
     let scratch = Scratch::new(backend, model.widths, scratch_memory, scratch_on_host);
     let memory = MemoryManager::new(Arc::clone(&shared), pool, scratch, cycle_bytes);
     let cost_model = CostModel::new(target.plan.touched_bytes(1), settings.max_read_rate);
-    let runner =
-        Runner::new(Arc::clone(&shared), model, streamer, cost_model, settings.layer_span_every);
+    let runner = Runner::new(Arc::clone(&shared), model, streamer, cost_model, &settings);
     Ok(Worker::new((shared, settings), memory, runner, speculator, fixed_memory))
 }

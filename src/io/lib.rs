@@ -35,11 +35,24 @@ use queuellm_base::error::Result;
 /// Makes the page-aligned buffers that bands are read into.
 pub type Allocator<Buffer> = Box<dyn Fn(usize) -> Result<Buffer> + Send + Sync>;
 
+/// A buffer, and where a band starts in it.
+pub type HeldBand<Buffer> = (std::sync::Arc<Buffer>, usize);
+
 /// Hands out the bands of a [`ReadPlan`].
 pub trait BandSource<Buffer> {
     /// Calls `visit` with the buffer that holds a band, and the band's start in it.
     fn visit(&self, band: usize, visit: &mut dyn FnMut(&Buffer, usize) -> Result<()>)
     -> Result<()>;
+
+    /// As [`BandSource::visit`], for a band that will be visited again at once. Unless it stays in memory
+    /// anyway, this returns its buffer and start, whose memory is then the caller's to account for.
+    fn visit_and_hold(
+        &self,
+        band: usize,
+        visit: &mut dyn FnMut(&Buffer, usize) -> Result<()>,
+    ) -> Result<Option<HeldBand<Buffer>>> {
+        self.visit(band, visit).map(|()| None)
+    }
 
     /// Calls `visit` with a few bytes of one part of a band, without loading the rest of it. They
     /// count from the band's start.

@@ -4,11 +4,12 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::config::RopeConfig;
-use super::dry_run::RouterInput;
+use super::dry_run::{RouterInput, Trace};
 use super::loader::{Parts, StoredVector};
 use super::mixture::MixtureState;
-use super::pass::{Network, Weight};
+use super::pass::{Buffer, Network, Weight};
 use super::predictor::Predictor;
+use super::tiles::Tiling;
 use super::{Capacity, Model, ModelConfig, ModelSpec, Role, Widths};
 use queuellm_backend::{AttentionShape, Backend, Band, CacheSpec, KvType, blocks};
 use queuellm_base::error::Result;
@@ -36,6 +37,7 @@ pub struct ModelBuilder<B: Backend> {
     /// One for each layer.
     caches: Vec<CacheSpec>,
     predicted_through: Vec<Option<RouterInput>>,
+    carried: Vec<Vec<Buffer>>,
     /// The memory of the vectors, wherever they are held.
     vector_bytes: u64,
 }
@@ -62,7 +64,6 @@ impl<B: Backend> ModelBuilder<B> {
         held_as: fn(Tensor) -> WeightType,
     ) -> Self {
         let ModelSpec { checkpoint, config, network, mut parts, trace, .. } = spec;
-        let widths = Widths::of(&trace, &parts);
         let tensors = std::mem::take(&mut parts.matrices);
 
         // What every pass reads comes first, in the order of use. What a pass may not need follows.
@@ -90,6 +91,7 @@ impl<B: Backend> ModelBuilder<B> {
             plan.mixtures.push(Mixture { experts: bands.collect(), used: experts.config.used });
         }
 
+        let widths = Widths::of(&trace, &parts, tiling::<B>(&trace, &matrices, &plan));
         let caches = Vec::from_iter(trace.caches.iter().map(|&spec| match spec {
             CacheSpec::Attention(shape) => {
                 CacheSpec::Attention(AttentionShape { kv_type, ..shape })
@@ -115,6 +117,7 @@ impl<B: Backend> ModelBuilder<B> {
             kv_type,
             caches,
             predicted_through: trace.predicted_through,
+            carried: trace.carried,
         }
     }
 
@@ -133,6 +136,11 @@ impl<B: Backend> ModelBuilder<B> {
 
     pub fn workspace_bytes(&self, capacity: Capacity) -> u64 {
         self.widths.workspace_bytes(&*self.backend, capacity)
+    }
+
+    /// The host's part of a workspace on a device.
+    pub fn host_bytes(&self, capacity: Capacity) -> u64 {
+        self.widths.host_bytes(&*self.backend, capacity)
     }
 
     /// Every matrix that a pass may multiply by.
@@ -231,12 +239,13 @@ impl<B: Backend> ModelBuilder<B> {
             self.backend.upload(&values, vector.cols, &mut rows);
             Ok(rows)
         });
-        let mixtures = mixtures.iter().zip(&self.predicted_through).map(|(experts, &input)| {
+        let mixtures = mixtures.iter().enumerate().map(|(index, experts)| {
             Ok(MixtureState {
                 experts: Rc::clone(experts),
                 bias: read_vector(files, experts.bias)?,
                 scales: read_vector(files, experts.scales)?,
-                predicted_through: input,
+                predicted_through: self.predicted_through[index],
+                carried: self.carried[index].clone(),
                 predictor: RefCell::new(Predictor::new(experts.config.used)),
             })
         });
@@ -261,6 +270,23 @@ impl<B: Backend> ModelBuilder<B> {
             mixtures: mixtures.collect::<Result<_>>()?,
             recurrences: recurrences.collect::<Result<_>>()?,
         })
+    }
+}
+
+fn tiling<B: Backend>(trace: &Trace, matrices: &[Matrix], plan: &ReadPlan) -> Tiling {
+    let bands_of = |start: usize, end: usize| -> usize {
+        trace.cycle[start..end].iter().map(|(it, _)| matrices[it.0].band_ids().len()).sum()
+    };
+    let starts = [&[0], &trace.layer_ends[..]].concat();
+    let layers = starts.windows(2).map(|ends| bands_of(ends[0], ends[1]));
+    let experts = plan.mixtures.iter().flat_map(|it| &it.experts).map(|bands| bands.len());
+    // A small band may lie in a buffer that any band fits.
+    let buffer_bytes = Region::footprint(plan.buffer_len()) + B::BUFFER_PADDING;
+    Tiling {
+        rows: B::TILE_ROWS,
+        logit_rows: B::TILE_ROWS / 4,
+        layer_bytes: layers.chain(experts).fold(0, usize::max) as u64 * buffer_bytes,
+        head_bytes: bands_of(starts[starts.len() - 1], trace.cycle.len()) as u64 * buffer_bytes,
     }
 }
 

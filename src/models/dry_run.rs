@@ -2,6 +2,8 @@
 //!
 //! A panic here is a mistake in a family's code: the tensors' shapes have been checked already.
 
+use std::cell::RefCell;
+
 use super::loader::Parts;
 use super::pass::{
     BUFFERS, Buffer, COLLAPSED, EXPERT, HIDDEN, Mixture, Network, Norm, Pass, RESIDUAL, Recurrence,
@@ -35,6 +37,12 @@ pub struct Trace {
     pub operand: usize,
     /// For each mixture, where its experts can be predicted from, if the layer before has a mixture too.
     pub predicted_through: Vec<Option<RouterInput>>,
+    /// For each mixture, the buffers that its layer fills before it and reads after it.
+    pub carried: Vec<Vec<Buffer>>,
+    /// The most values in a row of each buffer that a pass in tiles holds for all its rows.
+    pub widest_of_all_rows: [usize; BUFFERS],
+    /// Where each layer's matrices end in `cycle`. Those of the head follow.
+    pub layer_ends: Vec<usize>,
 }
 
 /// The residual, or the sum of its streams, and the norm of it that came last before a router.
@@ -55,7 +63,7 @@ pub fn trace(network: &Network, parts: &Parts) -> Result<Trace> {
         parts,
         trace: Trace::default(),
         role: Role::EveryRow,
-        widths: [0; BUFFERS],
+        widths: CurrentWidths::default(),
         router_input: None,
         mixture_layer: None,
     };
@@ -63,6 +71,7 @@ pub fn trace(network: &Network, parts: &Parts) -> Result<Trace> {
     run.set(RESIDUAL, residual);
     for (index, layer) in network.layers.iter().enumerate() {
         layer(&mut run)?;
+        run.end_layer();
         assert_eq!(run.trace.caches.len(), index + 1, "a layer has one cache");
     }
     run.set(HIDDEN, residual);
@@ -78,16 +87,53 @@ struct DryRun<'a> {
     trace: Trace,
     /// That of the products now being made.
     role: Role,
-    /// Of each buffer, as it is now.
-    widths: [usize; BUFFERS],
+    widths: CurrentWidths,
     router_input: Option<RouterInput>,
     /// The latest layer that had a mixture.
     mixture_layer: Option<usize>,
 }
 
+/// The width of each buffer as it is now. To look at one is to read the buffer.
+#[derive(Default)]
+struct CurrentWidths {
+    widths: [usize; BUFFERS],
+    /// Which have not been written since the layer's mixture, and which of those have been read.
+    is_from_before_mixture: [bool; BUFFERS],
+    carried: RefCell<[usize; BUFFERS]>,
+}
+
+impl std::ops::Index<usize> for CurrentWidths {
+    type Output = usize;
+
+    fn index(&self, buffer: usize) -> &usize {
+        if self.is_from_before_mixture[buffer] {
+            self.carried.borrow_mut()[buffer] = self.widths[buffer];
+        }
+        &self.widths[buffer]
+    }
+}
+
 impl DryRun<'_> {
+    fn hold_for_all_rows(&mut self, buffer: Buffer, width: usize) {
+        let widest = &mut self.trace.widest_of_all_rows[buffer.0];
+        *widest = width.max(*widest);
+    }
+
+    fn end_layer(&mut self) {
+        self.trace.layer_ends.push(self.trace.cycle.len());
+        self.hold_for_all_rows(RESIDUAL, self.widths[RESIDUAL.0]);
+        self.widths.is_from_before_mixture.fill(false);
+        for (buffer, width) in self.widths.carried.take().into_iter().enumerate() {
+            if let Some(carried) = self.trace.carried.last_mut().filter(|_| width > 0) {
+                carried.push(Buffer(buffer));
+                self.hold_for_all_rows(Buffer(buffer), width);
+            }
+        }
+    }
+
     fn set(&mut self, buffer: Buffer, width: usize) {
-        self.widths[buffer.0] = width;
+        self.widths.widths[buffer.0] = width;
+        self.widths.is_from_before_mixture[buffer.0] = false;
         self.trace.widest[buffer.0] = self.trace.widest[buffer.0].max(width);
     }
 
@@ -168,7 +214,8 @@ impl Pass for DryRun<'_> {
         self.require(x, shape.width());
     }
 
-    fn sum_streams(&mut self, x: Buffer, streams: usize, _weights: Option<Buffer>, out: Buffer) {
+    fn sum_streams(&mut self, x: Buffer, streams: usize, weights: Option<Buffer>, out: Buffer) {
+        assert!(weights.is_none_or(|weights| self.widths[weights.0] >= streams));
         self.router_input = Some(RouterInput { source: out, norm: None });
         self.set(out, self.widths[x.0] / streams);
     }
@@ -216,6 +263,11 @@ impl Pass for DryRun<'_> {
         let role = std::mem::replace(&mut self.role, Role::Routed);
         experts.routed.forward(self, 0, EXPERT)?;
         self.role = role;
+
+        assert!(!self.widths.is_from_before_mixture.contains(&true), "a layer has one mixture");
+        [x, out].into_iter().for_each(|it| self.hold_for_all_rows(it, self.widths[it.0]));
+        self.widths.is_from_before_mixture.fill(true);
+        self.trace.carried.push(Vec::new());
         Ok(())
     }
 }

@@ -18,8 +18,10 @@ mod run;
 mod spec;
 #[cfg(test)]
 mod tests;
+mod tiles;
 mod workspace;
 
+use std::ops::Range;
 use std::rc::Rc;
 
 pub use batch::Batch;
@@ -34,7 +36,7 @@ use self::pass::{HIDDEN, LOGITS, Network, RESIDUAL};
 use self::run::Run;
 use queuellm_backend::{Backend, DeltaShape, KvType, blocks};
 use queuellm_base::error::Result;
-use queuellm_cache::{KvLayout, LayerCaches};
+use queuellm_cache::{KvLayout, LayerCaches, Tile};
 use queuellm_io::{BandSource, Matrix};
 
 pub struct Model<B: Backend> {
@@ -60,15 +62,23 @@ impl<B: Backend> Model<B> {
 
     /// Starts a pass: looks up the tokens, and works out the rotation of each row's position.
     pub fn begin(&self, batch: &Batch, work: &mut Workspace<B>) -> Result<()> {
+        for tile in Tile::runs(batch.tokens.len(), work.tile_capacity.rows) {
+            self.embed(&batch.tokens[tile.clone()], work)?;
+            self.begin_tile(batch, tile, work);
+        }
+        Ok(())
+    }
+
+    fn embed(&self, tokens: &[u32], work: &mut Workspace<B>) -> Result<()> {
         let (table, scale) =
             (self.matrices[self.network.embedding.0], self.network.embedding_scale);
         let (staging, width) = (&mut work.staging, self.network.streams * table.cols);
-        staging.resize(batch.tokens.len() * width, 0.0);
+        staging.resize(tokens.len() * width, 0.0);
         // In token order, so that a token that repeats is read once.
-        let mut order: Vec<_> = (0..batch.tokens.len()).collect();
-        order.sort_unstable_by_key(|&row| batch.tokens[row]);
-        for rows in order.chunk_by(|&a, &b| batch.tokens[a] == batch.tokens[b]) {
-            table.read_row(&*self.bands, batch.tokens[rows[0]] as usize, |parts| {
+        let mut order: Vec<_> = (0..tokens.len()).collect();
+        order.sort_unstable_by_key(|&row| tokens[row]);
+        for rows in order.chunk_by(|&a, &b| tokens[a] == tokens[b]) {
+            table.read_row(&*self.bands, tokens[rows[0]] as usize, |parts| {
                 for row in rows {
                     let (out, copies) = staging[row * width..][..width].split_at_mut(table.cols);
                     blocks::dequantize_parts(table.ty, parts, table.tensor.factors.multiplier, out);
@@ -80,43 +90,83 @@ impl<B: Backend> Model<B> {
             staging.iter_mut().for_each(|value| *value *= scale);
         }
         self.backend.upload(staging, width, work.buffers[RESIDUAL.0].get_mut());
-        self.set_positions(&batch.positions, work);
         Ok(())
     }
 
+    /// If the workspace has [tiles](Workspace::tile_rows), the caches must be in those.
     pub fn layer(
         &self,
         layer: usize,
         caches: &mut LayerCaches<'_, B>,
         work: &mut Workspace<B>,
     ) -> Result<()> {
-        self.network.layers[layer](&mut Run { model: self, caches: Some(caches), work })
+        let tile_rows = work.tile_rows();
+        assert_eq!(caches.has_tiles(), tile_rows.is_some());
+        let mut run = Run { model: self, caches: Some(caches), work };
+        let Some(tile_rows) = tile_rows else { return self.network.layers[layer](&mut run) };
+        (run.work.layer, run.work.routes) = (layer, Vec::new());
+        run.work.held.restart(run.work.pass_rows.div_ceil(tile_rows));
+        let outcome = run.run_later_tiles();
+        work.held.restart(1);
+        outcome
     }
 
-    /// Goes on with only these rows of the pass, which `batch` now describes.
+    /// Goes on with only these rows of the pass, which ascend, and which `batch` now describes.
     pub fn keep_rows(&self, rows: &[usize], batch: &Batch, work: &mut Workspace<B>) {
-        Run { model: self, caches: None, work }.gather(RESIDUAL, rows, HIDDEN);
-        work.buffers.swap(RESIDUAL.0, HIDDEN.0);
-        self.set_positions(&batch.positions, work);
+        for tile in Tile::runs(rows.len(), work.tile_capacity.rows) {
+            let residual = work.residual();
+            Run { model: self, caches: None, work }.gather(residual, &rows[tile.clone()], HIDDEN);
+            work.buffers.swap(RESIDUAL.0, HIDDEN.0);
+            self.begin_tile(batch, tile, work);
+        }
     }
 
-    /// Ends a pass: the logits of the rows that want them, one row after another.
+    /// Ends a pass whose logits the workspace [holds at once](Workspace::logit_rows): those of the rows
+    /// that want them, one row after another.
     pub fn logits<'w>(&self, batch: &Batch, work: &'w mut Workspace<B>) -> Result<&'w [f32]> {
         if batch.logit_rows.is_empty() {
             return Ok(&[]);
         }
+        self.logits_of(&batch.logit_rows, work)
+    }
+
+    /// Ends any pass. Gives `take` the logits a tile at a time, with their places in [`Batch::logit_rows`].
+    pub fn each_logits(
+        &self,
+        batch: &Batch,
+        work: &mut Workspace<B>,
+        mut take: impl FnMut(Range<usize>, &[f32]) -> Result<()>,
+    ) -> Result<()> {
+        let (rows, most_rows) = (&batch.logit_rows, work.logit_rows().max(1));
+        work.held.restart(rows.len().div_ceil(most_rows));
+        let outcome = Tile::runs(rows.len(), most_rows)
+            .try_for_each(|tile| take(tile.clone(), self.logits_of(&rows[tile], work)?));
+        work.held.restart(1);
+        outcome
+    }
+
+    fn logits_of<'w>(&self, rows: &[usize], work: &'w mut Workspace<B>) -> Result<&'w [f32]> {
+        let residual = work.residual();
         let mut run = Run { model: self, caches: None, work };
-        run.gather(RESIDUAL, &batch.logit_rows, HIDDEN);
+        run.gather(residual, rows, HIDDEN);
         (self.network.head)(&mut run)?;
         self.backend.download(work.buffers[LOGITS.0].get_mut())
     }
 
-    fn set_positions(&self, positions: &[usize], work: &mut Workspace<B>) {
-        work.rows = positions.len();
+    /// Gives the rows whose residual is in its named buffer their place in the pass, and their angles.
+    fn begin_tile(&self, batch: &Batch, tile: Range<usize>, work: &mut Workspace<B>) {
+        (work.pass_rows, work.rows, work.tile) = (batch.tokens.len(), tile.len(), tile.clone());
         for (table, angles) in self.ropes.iter().zip(&mut work.angles) {
             work.staging.clear();
-            positions.iter().for_each(|&position| table.push_angles(position, &mut work.staging));
+            let positions = batch.positions[tile.clone()].iter();
+            positions.for_each(|&position| table.push_angles(position, &mut work.staging));
             self.backend.upload(&work.staging, 2 * table.frequencies.len(), angles);
+        }
+        if work.tile_rows().is_some() {
+            for (angles, all) in work.angles.iter().zip(&mut work.angles_of_all_rows) {
+                self.backend.copy_rows(angles, tile.start, (work.capacity.rows, all));
+            }
+            Run { model: self, caches: None, work }.save_tile(&[]);
         }
     }
 }

@@ -4,6 +4,7 @@
 //! are in the pass and whichever expert is read first, so its sum always has the same bits.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
 use super::dry_run::RouterInput;
@@ -11,8 +12,10 @@ use super::layers::{Experts, ROUTER_LOGITS, SHARED_LOGIT, route, sigmoid};
 use super::pass::{BUFFERS, Buffer, EXPERT, Pass, RESIDUAL};
 use super::predictor::Predictor;
 use super::run::Run;
+use super::tiles::all_rows;
 use queuellm_backend::Backend;
 use queuellm_base::error::Result;
+use queuellm_cache::Tile;
 use queuellm_io::Demand;
 
 /// How many results may wait for their turn, and the most rows in one. An expert with more rows
@@ -34,11 +37,13 @@ pub struct MixtureState {
     /// What the router reads, if the layer before can predict this one's choices.
     pub predicted_through: Option<RouterInput>,
     pub predictor: RefCell<Predictor>,
+    /// The buffers that the layer fills before the mixture and reads after it.
+    pub carried: Vec<Buffer>,
 }
 
 /// The rows that one expert receives, ascending, and the weight of its result in each.
 #[derive(Clone, Default)]
-struct ExpertRows {
+pub struct ExpertRows {
     rows: Vec<usize>,
     weights: Vec<f32>,
 }
@@ -47,38 +52,59 @@ impl<B: Backend> Run<'_, '_, B> {
     /// [`Pass::experts`]. Mixtures are numbered as in the read plan.
     pub fn run_mixture(&mut self, [routed_by, x, out]: [Buffer; 3], mixture: usize) -> Result<()> {
         let model = self.model;
-        let MixtureState { experts, bias, scales, predictor, .. } = &model.mixtures[mixture];
-        let (config, rows) = (&experts.config, self.work.rows);
+        let MixtureState { experts, bias, scales, predictor, carried, .. } =
+            &model.mixtures[mixture];
+        let (config, tile) = (&experts.config, self.work.tile.clone());
 
         experts.score(self, routed_by)?;
-        let mut by_expert = vec![ExpertRows::default(); config.count];
-        for (row, logits) in self.download(ROUTER_LOGITS)?.chunks(config.count).enumerate() {
+        let mut by_expert = std::mem::take(&mut self.work.routes);
+        by_expert.resize(config.count, ExpertRows::default());
+        for (row, logits) in tile.clone().zip(self.download(ROUTER_LOGITS)?.chunks(config.count)) {
             for pick in route(config, logits, bias) {
                 by_expert[pick.expert].rows.push(row);
                 let scale = scales.get(pick.expert).unwrap_or(&1.0);
                 by_expert[pick.expert].weights.push(pick.weight * scale);
             }
         }
+        let saved = [&[x, out], &carried[..]].concat();
+        if tile.end < self.work.pass_rows {
+            self.work.routes = by_expert;
+            self.begin_sum(experts, x, out)?;
+            self.save_tile(&saved);
+            self.run_later_tiles()?;
+            self.enter_tile(tile, carried);
+            return Ok(());
+        }
         let demand = |(expert, own): (usize, &ExpertRows)| Demand { expert, rows: own.rows.len() };
         let demands = by_expert.iter().enumerate().map(demand).filter(|demand| demand.rows > 0);
         let demands: Vec<_> = demands.collect();
-        model.bands.request_experts(mixture, rows, &demands);
+        model.bands.request_experts(mixture, self.work.pass_rows, &demands);
 
         // From here on, the disk is at work.
-        let chose = |row, expert: usize| by_expert[expert].rows.binary_search(&row).is_ok();
+        let chose =
+            |row, expert: usize| by_expert[expert].rows.binary_search(&(tile.start + row)).is_ok();
         predictor.borrow_mut().learn(chose);
-        if out != RESIDUAL {
-            let (hidden, staging) = (model.config.hidden, &mut self.work.staging);
-            staging.clear();
-            staging.resize(rows * hidden, 0.0);
-            model.backend.upload(staging, hidden, self.work.buffers[out.0].get_mut());
+        self.begin_sum(experts, x, out)?;
+        if self.work.tile_rows().is_none() {
+            self.predict(mixture + 1)?;
+            return self.add_routed([x, out], mixture, &demands, &by_expert);
         }
-        self.add_shared(experts, x, out)?;
+        self.save_tile(&saved);
         self.predict(mixture + 1)?;
-        self.add_routed([x, out], mixture, &demands, &by_expert)
+        self.add_routed([x, out].map(all_rows), mixture, &demands, &by_expert)?;
+        self.work.held.restart(self.work.pass_rows.div_ceil(self.work.tile_capacity.rows));
+        self.enter_tile(tile, carried);
+        Ok(())
     }
 
-    fn add_shared(&mut self, experts: &Experts, x: Buffer, out: Buffer) -> Result<()> {
+    /// Gives `out` all that comes before the routed experts' results: zeros, and the shared expert's.
+    fn begin_sum(&mut self, experts: &Experts, x: Buffer, out: Buffer) -> Result<()> {
+        if out != RESIDUAL {
+            let (hidden, staging) = (self.model.config.hidden, &mut self.work.staging);
+            staging.clear();
+            staging.resize(self.work.rows * hidden, 0.0);
+            self.model.backend.upload(staging, hidden, self.work.buffers[out.0].get_mut());
+        }
         let Some(shared) = experts.shared else { return Ok(()) };
         let rows = Vec::from_iter(0..self.work.rows);
         let weights = match experts.shared_gate {
@@ -129,33 +155,41 @@ impl<B: Backend> Run<'_, '_, B> {
         by_expert: &[ExpertRows],
     ) -> Result<()> {
         let model = self.model;
-        let compute = |run: &mut Self, expert: usize, out: Buffer| {
-            run.gather(x, &by_expert[expert].rows, out);
+        let compute = |run: &mut Self, expert: usize, part: Range<usize>, out: Buffer| {
+            run.gather(x, &by_expert[expert].rows[part], out);
             model.mixtures[mixture].experts.routed.forward(run, expert, out)
         };
+        let add = |run: &mut Self, expert: usize, part: Range<usize>, result: Buffer| {
+            let ExpertRows { rows, weights } = &by_expert[expert];
+            let (rows, weights) = (&rows[part.clone()], &weights[part]);
+            model.backend.scatter_add(&mut run.write(sum), &run.read(result), rows, weights);
+        };
         let is_resident = |expert| model.bands.has_expert(mixture, expert);
+        let tile_rows = self.work.tile_capacity.rows;
         // Whose result each early buffer holds.
         let mut owners = [None; EARLY_EXPERTS];
-        for (turn, &Demand { expert, .. }) in demands.iter().enumerate() {
-            let result = if let Some(slot) = owners.iter().position(|&owner| owner == Some(expert))
-            {
+        for (turn, &Demand { expert, rows }) in demands.iter().enumerate() {
+            if let Some(slot) = owners.iter().position(|&owner| owner == Some(expert)) {
                 owners[slot] = None;
-                early_buffer(slot)
-            } else {
-                let can_wait = demands[turn + 1..].iter().filter(|later| later.rows <= EARLY_ROWS);
-                for later in can_wait.map(|later| later.expert) {
-                    let slot = owners.iter().position(Option::is_none);
-                    let Some(slot) = slot.filter(|_| !is_resident(expert)) else { break };
-                    if !owners.contains(&Some(later)) && is_resident(later) {
-                        compute(self, later, early_buffer(slot))?;
-                        owners[slot] = Some(later);
-                    }
+                add(self, expert, 0..rows, early_buffer(slot));
+                continue;
+            }
+            self.work.held.restart(1);
+            for later in
+                demands[turn + 1..].iter().filter(|it| it.rows <= EARLY_ROWS.min(tile_rows))
+            {
+                let slot = owners.iter().position(Option::is_none);
+                let Some(slot) = slot.filter(|_| !is_resident(expert)) else { break };
+                if !owners.contains(&Some(later.expert)) && is_resident(later.expert) {
+                    compute(self, later.expert, 0..later.rows, early_buffer(slot))?;
+                    owners[slot] = Some(later.expert);
                 }
-                compute(self, expert, EXPERT)?;
-                EXPERT
-            };
-            let ExpertRows { rows, weights } = &by_expert[expert];
-            model.backend.scatter_add(&mut self.write(sum), &self.read(result), rows, weights);
+            }
+            self.work.held.restart(rows.div_ceil(tile_rows));
+            for part in Tile::runs(rows, tile_rows) {
+                compute(self, expert, part.clone(), EXPERT)?;
+                add(self, expert, part, EXPERT);
+            }
         }
         Ok(())
     }

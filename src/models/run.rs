@@ -54,7 +54,7 @@ impl<B: Backend> Run<'_, '_, B> {
 
     fn each_band(&self, matrix: Matrix, mut work: impl FnMut(Band<'_, B::Buffer>)) -> Result<()> {
         matrix.bands().try_for_each(|(band, rows)| {
-            self.model.bands.visit(band, &mut |buffer, start| {
+            self.work.held.visit(&*self.model.bands, band, &mut |buffer, start| {
                 work(Band::of(matrix, rows.clone(), buffer, start));
                 self.model.backend.fence(buffer)
             })

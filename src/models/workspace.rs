@@ -1,13 +1,15 @@
 //! The activations of a pass, and what they cost.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
 use super::dry_run::Trace;
 use super::layers::Experts;
 use super::loader::Parts;
-use super::mixture::{EARLY_EXPERTS, EARLY_ROWS};
-use super::pass::{BUFFERS, EXPERT, LOGITS, RESIDUAL};
+use super::mixture::{EARLY_EXPERTS, EARLY_ROWS, ExpertRows};
+use super::pass::{BUFFERS, Buffer, EXPERT, LOGITS, RESIDUAL};
+use super::tiles::{HeldBands, Tiling, all_rows};
 use queuellm_backend::{Backend, SOFTMAX_STATE};
 use queuellm_base::error::Result;
 use queuellm_base::memory::Region;
@@ -37,6 +39,9 @@ impl Capacity {
 #[derive(Debug, Clone, Copy)]
 pub struct Widths {
     buffers: [usize; BUFFERS],
+    /// Of the buffers that a pass in tiles holds for all its rows.
+    of_all_rows: [usize; BUFFERS],
+    pub(crate) tiling: Tiling,
     /// The widest input to any product.
     operand: usize,
     softmax: usize,
@@ -49,7 +54,7 @@ pub struct Widths {
 }
 
 impl Widths {
-    pub(crate) fn of(trace: &Trace, parts: &Parts) -> Self {
+    pub(crate) fn of(trace: &Trace, parts: &Parts, tiling: Tiling) -> Self {
         /// An expert's id and weight, in lists that grow by doubling.
         const ROUTE_VALUES: usize = 8;
         let routes = |experts: &Rc<Experts>| {
@@ -58,6 +63,8 @@ impl Widths {
         let routers = || parts.mixtures.iter().map(|experts| experts.config);
         Self {
             buffers: trace.widest,
+            of_all_rows: trace.widest_of_all_rows,
+            tiling,
             operand: trace.operand,
             softmax: trace.attention().map(|shape| shape.heads * SOFTMAX_STATE).fold(0, usize::max),
             angles: parts.ropes.iter().map(|rope| rope.dims).fold(0, usize::max),
@@ -69,32 +76,59 @@ impl Widths {
 
     /// The memory of a [`Workspace`], with the batch that describes its rows.
     pub fn workspace_bytes(self, backend: &impl Backend, capacity: Capacity) -> u64 {
-        let rows = capacity.rows;
-        let others = [self.softmax, self.routes, self.staging()].into_iter();
-        let others = others.chain(std::iter::repeat_n(self.angles, self.rope_tables));
-        let values = self.buffer_values(capacity).chain(others.map(|width| width * rows));
-        values.map(|values| backend.rows_bytes(values)).sum::<u64>()
-            + backend.operand_bytes(rows, self.operand)
-            + (rows * BATCH_ROW_BYTES) as u64
+        self.bytes_in(backend, capacity, self.tile(backend, capacity))
+    }
+
+    /// How many of a pass's rows go through a layer together, and through the head. Tiles save
+    /// activations, but the weights that they share must be held, so a narrow pass is left whole.
+    fn tile(self, backend: &impl Backend, capacity: Capacity) -> Capacity {
+        let Tiling { rows, logit_rows, .. } = self.tiling;
+        if capacity.rows <= rows && capacity.logit_rows <= logit_rows {
+            return capacity;
+        }
+        let tiles = [capacity.rows, rows.min(capacity.rows)].into_iter().flat_map(|rows| {
+            let choices = [capacity.logit_rows, logit_rows.min(capacity.logit_rows)];
+            choices.map(|logit_rows| Capacity { rows, logit_rows: logit_rows.min(rows) })
+        });
+        tiles.min_by_key(|&tile| self.bytes_in(backend, capacity, tile)).unwrap_or(capacity)
+    }
+
+    fn bytes_in(self, backend: &impl Backend, capacity: Capacity, tile: Capacity) -> u64 {
+        let others =
+            [self.softmax * tile.rows, self.routes * capacity.rows, self.staging() * tile.rows];
+        let angles = self.angle_values(capacity, tile).flatten();
+        let values = self.buffer_values(capacity, tile).chain(others).chain(angles);
+        values.filter(|&values| values > 0).map(|values| backend.rows_bytes(values)).sum::<u64>()
+            + backend.operand_bytes(tile.rows, self.operand)
+            + (capacity.rows * BATCH_ROW_BYTES) as u64
+            + self.tiling.held_bytes(capacity, tile)
     }
 
     /// What the host needs beside a workspace on a device: embeddings on their way there, and logits
     /// and routers' scores on their way back, in buffers that grow by doubling.
-    pub fn host_bytes(self, Capacity { rows, logit_rows }: Capacity) -> u64 {
-        let Self { routes, scores, .. } = self;
-        let values = [self.staging(), routes, 2 * scores, 2 * scores].map(|width| width * rows);
-        let buffers = values.into_iter().chain([self.buffers[LOGITS.0] * logit_rows]);
-        buffers.map(|values| Region::footprint(4 * values)).sum::<u64>()
-            + (rows * BATCH_ROW_BYTES) as u64
+    pub fn host_bytes(self, backend: &impl Backend, capacity: Capacity) -> u64 {
+        let (Self { routes, scores, .. }, tile) = (self, self.tile(backend, capacity));
+        let values = [self.staging(), 2 * scores, 2 * scores].map(|width| width * tile.rows);
+        let others = [routes * capacity.rows, self.buffers[LOGITS.0] * tile.logit_rows];
+        values.into_iter().chain(others).map(|values| Region::footprint(4 * values)).sum::<u64>()
+            + (capacity.rows * BATCH_ROW_BYTES) as u64
+            + self.tiling.held_bytes(capacity, tile)
     }
 
     /// The size of each of [`Workspace::buffers`].
-    fn buffer_values(self, Capacity { rows, logit_rows }: Capacity) -> impl Iterator<Item = usize> {
-        let mut named = self.buffers.map(|width| width * rows);
-        named[LOGITS.0] = self.buffers[LOGITS.0] * logit_rows;
-        let expert = self.buffers[EXPERT.0];
-        let early = if expert > 0 { EARLY_EXPERTS } else { 0 };
-        named.into_iter().chain(std::iter::repeat_n(expert * rows.min(EARLY_ROWS), early))
+    fn buffer_values(self, capacity: Capacity, tile: Capacity) -> impl Iterator<Item = usize> {
+        let mut named = self.buffers.map(|width| width * tile.rows);
+        named[LOGITS.0] = self.buffers[LOGITS.0] * tile.logit_rows;
+        let early = self.buffers[EXPERT.0] * tile.rows.min(EARLY_ROWS);
+        let of_all_rows = self.of_all_rows.map(|width| width * capacity.rows);
+        let of_all_rows = of_all_rows.into_iter().filter(move |_| tile.rows < capacity.rows);
+        named.into_iter().chain([early; EARLY_EXPERTS]).chain(of_all_rows)
+    }
+
+    /// For each table of rotary angles, the size of a tile's and, if that is not all, of every row's.
+    fn angle_values(self, capacity: Capacity, tile: Capacity) -> impl Iterator<Item = [usize; 2]> {
+        let rows = [tile.rows, if tile.rows < capacity.rows { capacity.rows } else { 0 }];
+        std::iter::repeat_n(rows.map(|rows| rows * self.angles), self.rope_tables)
     }
 
     fn staging(self) -> usize {
@@ -103,14 +137,26 @@ impl Widths {
 }
 
 pub struct Workspace<B: Backend> {
-    /// The named buffers, and then those for the results of experts computed before their turn.
+    /// The named buffers; then those for the results of experts computed before their turn; and then,
+    /// if layers go in tiles, [`all_rows`] of the named ones.
     pub(crate) buffers: Vec<RefCell<B::Rows>>,
-    /// How many rows the pass has.
+    pub(crate) capacity: Capacity,
+    /// The most rows that go through a layer together, and through the head.
+    pub(crate) tile_capacity: Capacity,
+    /// How many rows the pass has, and the named buffers.
+    pub(crate) pass_rows: usize,
     pub(crate) rows: usize,
+    /// Which of the pass's rows those are.
+    pub(crate) tile: Range<usize>,
+    /// The layer that is running, and what its router has made of the tiles so far.
+    pub(crate) layer: usize,
+    pub(crate) routes: Vec<ExpertRows>,
+    pub(crate) held: HeldBands<B>,
     /// Attention's state between the spans of a context.
     pub(crate) softmax: B::Rows,
     /// For each table of rotary angles, those of each row's position.
     pub(crate) angles: Vec<B::Rows>,
+    pub(crate) angles_of_all_rows: Vec<B::Rows>,
     pub(crate) operand: B::Operand,
     /// Host values on their way to the device.
     pub(crate) staging: Vec<f32>,
@@ -118,15 +164,42 @@ pub struct Workspace<B: Backend> {
 
 impl<B: Backend> Workspace<B> {
     pub fn new(backend: &B, widths: Widths, capacity: Capacity) -> Result<Self> {
-        let rows = |width: usize| backend.new_rows(width * capacity.rows);
-        let buffers = widths.buffer_values(capacity).map(|values| backend.new_rows(values));
+        let tile = widths.tile(backend, capacity);
+        let buffers = widths.buffer_values(capacity, tile).map(|values| backend.new_rows(values));
+        let angles = |which: usize| -> Result<_> {
+            let sizes = widths.angle_values(capacity, tile).map(|values| values[which]);
+            sizes.map(|values| backend.new_rows(values)).collect()
+        };
         Ok(Self {
             buffers: buffers.map(|rows| rows.map(RefCell::new)).collect::<Result<_>>()?,
+            capacity,
+            tile_capacity: tile,
+            pass_rows: 0,
             rows: 0,
-            softmax: rows(widths.softmax)?,
-            angles: (0..widths.rope_tables).map(|_| rows(widths.angles)).collect::<Result<_>>()?,
-            operand: backend.new_operand(capacity.rows, widths.operand)?,
-            staging: Vec::with_capacity(widths.staging() * capacity.rows),
+            tile: 0..0,
+            layer: 0,
+            routes: Vec::new(),
+            held: HeldBands::default(),
+            softmax: backend.new_rows(widths.softmax * tile.rows)?,
+            angles: angles(0)?,
+            angles_of_all_rows: angles(1)?,
+            operand: backend.new_operand(tile.rows, widths.operand)?,
+            staging: Vec::with_capacity(widths.staging() * tile.rows),
         })
+    }
+
+    /// The most rows in a tile, if layers go in tiles.
+    pub fn tile_rows(&self) -> Option<usize> {
+        (self.tile_capacity.rows < self.capacity.rows).then_some(self.tile_capacity.rows)
+    }
+
+    /// The most rows whose logits it holds at once.
+    pub fn logit_rows(&self) -> usize {
+        self.tile_capacity.logit_rows
+    }
+
+    /// Where the residual of every row is between layers.
+    pub(crate) fn residual(&self) -> Buffer {
+        if self.tile_rows().is_some() { all_rows(RESIDUAL) } else { RESIDUAL }
     }
 }

@@ -33,6 +33,7 @@ macro_rules! with_every_check {
             rowwise::every_activation_matches_f64,
             rowwise::add_and_gather_are_exact,
             rowwise::a_bias_is_added_to_every_row,
+            rowwise::rows_are_copied_beside_each_other,
             rowwise::scatter_add_is_exact,
             streams::sinkhorn_matches_f64,
             streams::stream_sums_and_updates_match_f64,

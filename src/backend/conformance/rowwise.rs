@@ -173,6 +173,19 @@ pub fn a_bias_is_added_to_every_row(backend: &impl Backend) {
     }
 }
 
+pub fn rows_are_copied_beside_each_other(backend: &impl Backend) {
+    let mut random = Random::new(8);
+    for cols in WIDTHS {
+        let values = random.floats(9 * cols);
+        let mut all = backend.new_rows(values.len()).unwrap();
+        for rows in [5..9, 0..1, 1..5] {
+            let part = upload(backend, &values[rows.start * cols..rows.end * cols], cols);
+            backend.copy_rows(&part, rows.start, (9, &mut all));
+        }
+        assert_same_bits(&download(backend, all), &values, "copy_rows");
+    }
+}
+
 pub fn scatter_add_is_exact(backend: &impl Backend) {
     let (mut random, rows) = (Random::new(7), [1, 2, 8]);
     for cols in WIDTHS {

@@ -38,6 +38,7 @@ pub fn quick<B: Backend>(backend: &B) -> Result<()> {
         rowwise::rope_matches_f64,
         rowwise::every_activation_matches_f64,
         rowwise::add_and_gather_are_exact,
+        rowwise::rows_are_copied_beside_each_other,
         rowwise::scatter_add_is_exact,
         heads::copy_heads_is_exact,
         heads::small_head_products_match_f64,

@@ -61,6 +61,7 @@ impl Backend for Cpu {
 
     const NAME: &str = "cpu";
     const BAND_BYTES: usize = 4 << 20;
+    const TILE_ROWS: usize = 384;
 
     fn numerics_id(&self, kv_type: KvType) -> String {
         format!("cpu-{}-kv{}-v{KERNEL_VERSION}", self.isa.name(), kv_type.name())
@@ -249,6 +250,11 @@ impl Backend for Cpu {
 
     fn scatter_add(&self, x: &mut Rows, y: &Rows, rows: &[usize], weights: &[f32]) {
         with_simd!(s = self.isa, rowwise::scatter_add(s, &self.pool, x, y, rows, weights));
+    }
+
+    fn copy_rows(&self, x: &Rows, first: usize, (rows, out): (usize, &mut Rows)) {
+        let values = x.values();
+        out.reshape(rows, x.cols)[first * x.cols..][..values.len()].copy_from_slice(values);
     }
 
     fn gather(&self, x: &Rows, rows: &[usize], out: &mut Rows) {

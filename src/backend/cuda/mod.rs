@@ -130,6 +130,7 @@ impl Backend for Cuda {
 
     const NAME: &str = "cuda";
     const BAND_BYTES: usize = BAND_BYTES;
+    const TILE_ROWS: usize = 4096;
     const WEIGHT_ROUNDING: f64 = 1.0 / 1024.0;
 
     fn numerics_id(&self, kv_type: KvType) -> String {
@@ -324,6 +325,14 @@ impl Backend for Cuda {
         assert!(rows.is_sorted_by(|a, b| a < b));
         let picks = rows.iter().copied().zip(weights.iter().copied());
         self.queue(|| self.pick(&self.kernels.scatter_add, [x, y], picks));
+    }
+
+    fn copy_rows(&self, x: &Rows, first: usize, (rows, out): (usize, &mut Rows)) {
+        assert!(first + x.rows <= rows);
+        let (to, count) =
+            (out.reshape(rows, x.cols) + (4 * first * x.cols) as u64, x.rows * x.cols);
+        let words = Words { from: x.address(), to, count: count as u32 };
+        self.queue(|| self.kernels.copy_words.launch(&self.device, Grid::each_item(count), words));
     }
 
     fn gather(&self, x: &Rows, rows: &[usize], out: &mut Rows) {

@@ -157,6 +157,7 @@ impl Backend for Mlx {
 
     const NAME: &str = "mlx";
     const BAND_BYTES: usize = if cfg!(target_os = "macos") { 32 << 20 } else { 4 << 20 };
+    const TILE_ROWS: usize = 1024;
     const BUFFER_PADDING: u64 = Buffer::PADDING;
     const BANDS_DECIDE_BITS: bool = true;
 
@@ -353,6 +354,10 @@ impl Backend for Mlx {
 
     fn scatter_add(&self, x: &mut Rows, y: &Rows, rows: &[usize], weights: &[f32]) {
         self.queue(|queue| x.scatter_add(queue, y, rows, weights));
+    }
+
+    fn copy_rows(&self, x: &Rows, first: usize, (rows, out): (usize, &mut Rows)) {
+        self.queue(|queue| out.copy_rows(queue, x, first, rows));
     }
 
     fn gather(&self, x: &Rows, rows: &[usize], out: &mut Rows) {

@@ -175,6 +175,18 @@ impl Rows {
         self.set(queue, self.values.put(rows, &sums)?)
     }
 
+    pub(super) fn copy_rows(
+        &mut self,
+        queue: &mut Queue,
+        x: &Self,
+        first: usize,
+        rows: usize,
+    ) -> Result<()> {
+        assert!(first + x.rows <= rows);
+        self.begin(queue, [rows, x.cols], 2)?;
+        self.set(queue, self.values.paste(&[first, 0], &x.values)?)
+    }
+
     pub(super) fn gather(&mut self, queue: &mut Queue, x: &Self, rows: &[usize]) -> Result<()> {
         assert!(rows.iter().all(|&row| row < x.rows));
         self.begin(queue, [rows.len(), x.cols], 1)?;

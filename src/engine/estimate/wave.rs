@@ -254,7 +254,7 @@ impl<B: Backend> Simulator<'_, B> {
         let kv = all_kv.min(for_kv.max(count * costs.kv.least_open_bytes()));
         let left = self.free_bytes(load.sequences).saturating_sub(activations + kv);
         let (on_host, host_kv, device_room) = match device {
-            Some(_) => (target.widths.host_bytes(load.capacity().union(SMALLEST)), 0, left),
+            Some(_) => (target.host_bytes(load.capacity().union(SMALLEST)), 0, left),
             None => (activations, kv, 0),
         };
         let spare = self.host_bytes(load.sequences).saturating_sub(on_host + host_kv);

@@ -4,10 +4,12 @@
 //! runs the pass.
 
 mod admission;
+mod logits;
 mod memory;
 mod planner;
 mod requests;
 mod runner;
+mod sampling_threads;
 mod workspace;
 
 use std::sync::Arc;

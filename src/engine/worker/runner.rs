@@ -1,11 +1,12 @@
 //! Runs one pass over the weights, with the rows of every running sequence.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use queuellm_backend::Backend;
+use queuellm_backend::{Backend, Segment};
 use queuellm_base::error::{Result, failed};
-use queuellm_cache::{KvReadPlan, LayerCaches};
+use queuellm_cache::{KvReadPlan, LayerCaches, Tile};
 use queuellm_io::{LoadStats, Streamer};
 use queuellm_models::{Batch, Model};
 use queuellm_telemetry::{self as telemetry, TRACE_TARGET};
@@ -13,7 +14,11 @@ use tracing::Span;
 use tracing::field::Empty;
 
 use super::MemoryManager;
+use super::logits::{LogitsReducer, Progress};
 use super::requests::Requests;
+use super::sampling_threads::SamplingThreads;
+use crate::EngineSettings;
+use crate::choice::thread_count;
 use crate::cost_model::{CostModel, Timing};
 use crate::sequence::{Ending, Sequence};
 use crate::shared::{Mode, Shared};
@@ -27,6 +32,7 @@ pub struct Runner<B: Backend> {
     pub cost_model: CostModel,
     /// One row of logits, for sampling to work on.
     sampling_row: Vec<f32>,
+    threads: usize,
     /// One pass in this many gets spans for its layers. Zero means none.
     layer_span_every: u64,
 }
@@ -51,10 +57,11 @@ impl<B: Backend> Runner<B> {
         model: Model<B>,
         streamer: Arc<Streamer<B::Buffer>>,
         cost_model: CostModel,
-        layer_span_every: u64,
+        settings: &EngineSettings,
     ) -> Self {
+        let (threads, layer_span_every) = (thread_count(settings), settings.layer_span_every);
         let sampling_row = vec![0.0; model.config.vocab];
-        Self { shared, model, streamer, cost_model, sampling_row, layer_span_every }
+        Self { shared, model, streamer, cost_model, sampling_row, threads, layer_span_every }
     }
 
     /// What a pass would read with no spare host memory.
@@ -123,7 +130,7 @@ impl<B: Backend> Runner<B> {
         let every = self.layer_span_every;
         let traced = every > 0 && self.shared.gauges.lock().passes.is_multiple_of(every);
         self.shared.gauges.lock().layer = 0;
-        let mut read_plan = plan_kv_reads(requests, memory, 0)?;
+        let mut kv_reads = KvReads::plan(requests, memory, batch, 0)?;
         self.model.begin(batch, memory.scratch.workspace()?)?;
         for layer in 0..self.model.config.layers {
             let span = traced.then(|| {
@@ -137,14 +144,24 @@ impl<B: Backend> Runner<B> {
             });
             let began = Instant::now();
             let pages = requests.running.iter_mut().map(|sequence| sequence.kv.open_mut());
-            let (backend, pages) = (&**self.model.backend(), batch.segments.iter().zip(pages));
-            let mut caches =
-                LayerCaches::new(backend, &self.model.kv, layer, pages).after(&mut read_plan);
+            let (backend, layout) = (&**self.model.backend(), &self.model.kv);
+            let mut caches = match &mut kv_reads {
+                KvReads { tiles: Some(tiles), plans } => {
+                    LayerCaches::in_tiles(backend, layout, layer, (tiles, plans), pages)
+                }
+                KvReads { tiles: None, plans } => {
+                    let pages = batch.segments.iter().zip(pages);
+                    LayerCaches::new(backend, layout, layer, pages).after(&mut plans[0])
+                }
+            };
             self.model.layer(layer, &mut caches, memory.scratch.workspace()?)?;
 
-            let (mut loads, kv) = (self.streamer.take_stats(), read_plan.take_stats());
-            (loads.read_bytes, loads.stall) = (loads.read_bytes + kv.bytes, loads.stall + kv.stall);
-            tally.kv_bytes += kv.bytes;
+            let mut loads = self.streamer.take_stats();
+            for kv in kv_reads.plans.iter_mut().map(KvReadPlan::take_stats) {
+                (loads.read_bytes, loads.stall) =
+                    (loads.read_bytes + kv.bytes, loads.stall + kv.stall);
+                tally.kv_bytes += kv.bytes;
+            }
             let loads = tally.add(loads);
             if let Some(span) = span {
                 span.record("stall_seconds", loads.stall.as_secs_f64());
@@ -156,8 +173,8 @@ impl<B: Backend> Runner<B> {
             }
             if self.drop_cancelled(requests, memory, batch)? {
                 tally.thinned = true;
-                drop(read_plan);
-                read_plan = plan_kv_reads(requests, memory, layer + 1)?;
+                drop(kv_reads);
+                kv_reads = KvReads::plan(requests, memory, batch, layer + 1)?;
             }
             if requests.running.is_empty() {
                 return Ok(false);
@@ -207,17 +224,26 @@ impl<B: Backend> Runner<B> {
         tally: &mut Tally,
     ) -> Result<Vec<Option<Ending>>> {
         let mut rewound = requests.rewind_losses().unwrap_or_default().into_iter();
-        let logits = self.model.logits(batch, memory.scratch.workspace()?)?;
+        let were_decoding = Vec::from_iter(requests.running.iter().map(Sequence::is_decoding));
+        let begin = |(sequence, segment): (_, &Segment)| match rewound.next().flatten() {
+            // Its rows attended to a damaged page, so nothing that they gave is used.
+            Some(ending) => Progress::void(ending),
+            None => Progress::begin(sequence, batch, segment.rows.start),
+        };
+        let mut progress =
+            Vec::from_iter(requests.running.iter_mut().zip(&batch.segments).map(begin));
+        let sampling = self.reduce_logits(&mut requests.running, &mut progress, memory, batch)?;
         tally.add(self.streamer.take_stats());
         let device_time = self.model.backend().finish()?;
         self.shared.files.check_unchanged()?;
         self.shared.gauges.lock().fault = None;
         if !tally.thinned {
             // A wait for the disk is no stall while a device is at work.
-            let stall = tally.stall.min(tally.began.elapsed().saturating_sub(device_time));
+            let took = tally.began.elapsed().saturating_sub(sampling);
+            let stall = tally.stall.min(took.saturating_sub(device_time));
             self.cost_model.record(&Timing {
                 rows: batch.tokens.len(),
-                seconds: tally.began.elapsed().as_secs_f64(),
+                seconds: took.as_secs_f64(),
                 thread_share: tally.thread_share,
                 stall_seconds: stall.as_secs_f64(),
                 bytes: self.shared.files.bytes_read() - tally.read_before,
@@ -226,33 +252,40 @@ impl<B: Backend> Runner<B> {
             });
         }
 
-        let vocab = self.model.config.vocab;
-        let logits_before = |row| vocab * batch.logit_rows.partition_point(|&wanted| wanted < row);
-        let mut endings = Vec::new();
-        for (sequence, segment) in requests.running.iter_mut().zip(&batch.segments) {
-            tally.charge(sequence);
-            if let Some(ending) = rewound.next().flatten() {
-                // Its rows attended to a damaged page, so nothing that they gave is used.
-                speculator.iter_mut().for_each(|speculator| speculator.learn(sequence.draft()));
-                endings.push(ending);
-                continue;
-            }
-            let own = &logits[logits_before(segment.rows.start)..logits_before(segment.rows.end)];
-            let span = sequence.tree.verify_span();
-            let accepted_before = sequence.stats.accepted_tokens;
-            let outcome =
-                sequence.advance(own, &mut self.sampling_row, &self.shared.processor.tokenizer);
-            span.record(
-                "accepted_tokens",
-                (sequence.stats.accepted_tokens - accepted_before) as i64,
-            );
+        for (sequence, was_decoding) in requests.running.iter_mut().zip(were_decoding) {
+            tally.charge(sequence, was_decoding);
             if let Some(speculator) = &mut speculator {
                 speculator.learn(sequence.draft());
             }
             sequence.kv.seal(&sequence.tokens);
-            endings.push(outcome.transpose());
         }
-        Ok(endings)
+        Ok(progress.into_iter().map(|progress| progress.ending).collect())
+    }
+
+    /// Runs the head, and returns the time that went to sampling and scoring.
+    fn reduce_logits(
+        &mut self,
+        sequences: &mut [Sequence<B>],
+        progress: &mut [Progress],
+        memory: &mut MemoryManager<B>,
+        batch: &Batch,
+    ) -> Result<Duration> {
+        let (Shared { ledger, processor, files, .. }, work) =
+            (&*self.shared, memory.scratch.workspace()?);
+        let rows = batch.logit_rows.len().min(work.logit_rows());
+        let threads = SamplingThreads::new(&mut self.sampling_row, rows, self.threads, ledger);
+        let mut reducer =
+            LogitsReducer { sequences, progress, threads, tokenizer: &processor.tokenizer };
+        let mut sampling = Duration::ZERO;
+        self.model.each_logits(batch, work, |tile, logits| {
+            // Nothing that came of a changed file may reach a caller.
+            files.check_unchanged()?;
+            let began = Instant::now();
+            reducer.take(tile, logits);
+            sampling += began.elapsed();
+            Ok(())
+        })?;
+        Ok(sampling)
     }
 }
 
@@ -274,12 +307,29 @@ pub fn pass_span<B: Backend>(running: &[Sequence<B>]) -> Span {
     span
 }
 
-fn plan_kv_reads<B: Backend>(
-    requests: &Requests<B>,
-    memory: &MemoryManager<B>,
-    layer: usize,
-) -> Result<KvReadPlan<B>> {
-    KvReadPlan::begin(&memory.pool, requests.running.iter().map(|sequence| &sequence.kv), layer)
+/// A plan for each tile of a pass, or one for a pass that is not in tiles.
+struct KvReads<B: Backend> {
+    tiles: Option<Vec<Tile>>,
+    plans: Vec<KvReadPlan<B>>,
+}
+
+impl<B: Backend> KvReads<B> {
+    fn plan(
+        Requests { running, .. }: &Requests<B>,
+        memory: &mut MemoryManager<B>,
+        batch: &Batch,
+        layer: usize,
+    ) -> Result<Self> {
+        let tile_rows = memory.scratch.workspace()?.tile_rows();
+        let tiles = tile_rows.map(|rows| Tile::all(&batch.segments, rows));
+        let caches = |sequences: Range<usize>| running[sequences].iter().map(|it| &it.kv);
+        let of_tile = |tile: &Tile| KvReadPlan::new(&memory.pool, caches(tile.sequences.clone()));
+        let plans = match &tiles {
+            Some(tiles) => tiles.iter().map(of_tile).collect(),
+            None => vec![KvReadPlan::begin(&memory.pool, caches(0..running.len()), layer)?],
+        };
+        Ok(Self { tiles, plans })
+    }
 }
 
 fn batch_of<B: Backend>(running: &[Sequence<B>]) -> Batch {
@@ -296,14 +346,13 @@ impl Tally {
         loads
     }
 
-    fn charge<B: Backend>(&self, sequence: &mut Sequence<B>) {
-        let is_decoding = sequence.is_decoding();
+    fn charge<B: Backend>(&self, sequence: &mut Sequence<B>, was_decoding: bool) {
         let stats = &mut sequence.stats;
         stats.passes += 1;
         stats.bytes_read += self.bytes;
         stats.kv_bytes_read += self.kv_bytes;
         stats.stall_seconds += self.stall.as_secs_f64();
-        if is_decoding {
+        if was_decoding {
             stats.decode_passes += 1;
             stats.decode_bytes_read += self.bytes;
         }

@@ -52,7 +52,12 @@ impl<B: Backend> Scratch<B> {
 
     /// What the host could have back of a workspace on a device.
     pub fn optional_host_bytes(&self) -> Option<u64> {
-        Some(self.host.as_ref()?.bytes().saturating_sub(self.widths.host_bytes(self.floor)))
+        Some(
+            self.host
+                .as_ref()?
+                .bytes()
+                .saturating_sub(self.widths.host_bytes(&*self.backend, self.floor)),
+        )
     }
 
     /// The most that it could hold.
@@ -69,7 +74,7 @@ impl<B: Backend> Scratch<B> {
         let capacity = if is_tolerated { roomy } else { needed };
         if capacity != self.capacity {
             let (bytes, held) = (self.bytes(capacity), self.held_bytes());
-            let host_bytes = self.widths.host_bytes(capacity);
+            let host_bytes = self.widths.host_bytes(&*self.backend, capacity);
             let grow = |memory: &mut Reservation, bytes: u64| {
                 memory.resize(bytes.max(memory.bytes())).is_ok()
             };
@@ -100,8 +105,8 @@ impl<B: Backend> WorkspaceCosts for Scratch<B> {
     }
 
     fn suits_host(&self, capacity: Capacity, others: u64) -> bool {
-        let [bytes, least] =
-            [capacity.union(self.floor), self.floor].map(|it| self.widths.host_bytes(it));
+        let [bytes, least] = [capacity.union(self.floor), self.floor]
+            .map(|it| self.widths.host_bytes(&*self.backend, it));
         self.host.as_ref().is_none_or(|host| bytes == least || bytes + others <= host.ceiling())
     }
 }

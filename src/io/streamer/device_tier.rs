@@ -8,8 +8,8 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::{Streamer, Visit};
-use crate::DeviceMemory;
 use crate::device::DeviceWeights;
+use crate::{DeviceMemory, HeldBand};
 use queuellm_base::error::Result;
 use queuellm_base::memory::SpareUser;
 
@@ -48,16 +48,17 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
 
     pub(super) fn visit_through(
         &self,
-        tier: &DeviceTier<Buffer>,
         band: usize,
         visit: &mut Visit<'_, Buffer>,
+        held: Option<&mut Option<HeldBand<Buffer>>>,
     ) -> Result<()> {
+        let Some(tier) = self.tier.get() else { return self.visit_on_host(band, visit, held) };
         if let Some((buffer, start)) = self.on_device(band) {
             self.state.lock().stats.count(self.plan.bands[band].bytes(), None);
             return visit(&buffer, start);
         }
         let mut copied = None;
-        self.visit_on_host(band, &mut |buffer, start| {
+        let mut copy_or_visit = |buffer: &Buffer, start| {
             let mut resident = tier.resident.lock();
             if resident.offer(&self.plan, band, buffer, start)? {
                 copied = resident.get(band);
@@ -65,7 +66,8 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
             }
             drop(resident);
             visit(buffer, start)
-        })?;
+        };
+        self.visit_on_host(band, &mut copy_or_visit, held)?;
         let Some((buffer, start)) = copied else { return Ok(()) };
         // Before the visit, whose allocations may evict the band again.
         let mut state = self.state.lock();

@@ -17,7 +17,7 @@ use super::queue::{
     BUSY_BYTES, LARGE_READS, Priority, READER_STACK_BYTES, ReadRequest, ReaderThreads, SMALL_READS,
 };
 use super::weight_cache::{BandRead, RESERVED_RING, Slot, WeightCache, ring_limit};
-use super::{Allocator, BandSource, DeviceMemory, LoadStats, ReadPlan, WeightFiles};
+use super::{Allocator, BandSource, DeviceMemory, HeldBand, LoadStats, ReadPlan, WeightFiles};
 use device_tier::DeviceTier;
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::{Ledger, Region, SpareUser};
@@ -217,18 +217,34 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         Ok(())
     }
 
-    fn visit_on_host(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<()> {
+    /// Unless `held` takes it, a buffer is let go before its band is, so that it can be refilled.
+    fn visit_on_host(
+        &self,
+        band: usize,
+        visit: &mut Visit<'_, Buffer>,
+        held: Option<&mut Option<HeldBand<Buffer>>>,
+    ) -> Result<()> {
+        let start = self.plan.bands[band].start();
+        let visit = |buffer: Arc<Buffer>| {
+            visit(&buffer, start)?;
+            if let Some(held) = held {
+                *held = Some((buffer, start));
+            }
+            Ok(())
+        };
         if band >= self.plan.first_expert_band() {
             return self.visit_expert(band, visit);
         }
-        let buffer = self.acquire(band)?;
-        let outcome = visit(&buffer, self.plan.bands[band].start());
-        drop(buffer);
+        let outcome = { visit }(self.acquire(band)?);
         self.release(band);
         outcome
     }
 
-    fn visit_expert(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<()> {
+    fn visit_expert(
+        &self,
+        band: usize,
+        visit: impl FnOnce(Arc<Buffer>) -> Result<()>,
+    ) -> Result<()> {
         let mut state = self.state.lock();
         if state.experts.begin_use(band) {
             self.submit_reads(&mut state);
@@ -248,8 +264,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
                 break Err(stopped);
             }
         };
-        let start = self.plan.bands[band].start();
-        let outcome = MutexGuard::unlocked(&mut state, || visit(&*buffer?, start));
+        let outcome = MutexGuard::unlocked(&mut state, || visit(buffer?));
         state.experts.end_use();
         if state.experts.has_reads() {
             self.submit_reads(&mut state);
@@ -300,10 +315,17 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
     for Arc<Streamer<Buffer>>
 {
     fn visit(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<()> {
-        match self.tier.get() {
-            Some(tier) => self.visit_through(tier, band, visit),
-            None => self.visit_on_host(band, visit),
-        }
+        self.visit_through(band, visit, None)
+    }
+
+    fn visit_and_hold(
+        &self,
+        band: usize,
+        visit: &mut Visit<'_, Buffer>,
+    ) -> Result<Option<HeldBand<Buffer>>> {
+        let mut held = None;
+        self.visit_through(band, visit, Some(&mut held))?;
+        Ok(held.filter(|_| self.on_device(band).is_none()))
     }
 
     fn peek(&self, band: usize, bytes: Range<usize>, visit: &mut dyn FnMut(&[u8])) -> Result<()> {

@@ -11,15 +11,19 @@ use half::f16;
 use serde_json::json;
 
 use super::{copy, open, with_json};
+use crate::tiles::Tiling;
 use crate::{Batch, Capacity, ModelBuilder, Workspace};
 use queuellm_backend::cpu::{Cpu, Isa};
 use queuellm_backend::{Backend, KvType};
 use queuellm_base::memory::Ledger;
-use queuellm_cache::{LayerCaches, OpenPages, Slots};
+use queuellm_cache::{LayerCaches, OpenPages, Slots, Tile};
 use queuellm_io::{IoChoice, Streamer, StreamerSettings, WeightFiles};
 
+/// They hold no memory, so any pass that is wider takes them.
+const SMALL_TILES: Tiling = Tiling { rows: 7, logit_rows: 3, layer_bytes: 0, head_bytes: 0 };
+
 /// The logits after each token, with `chunk` tokens in a pass. One at a time, the weights are
-/// streamed with no memory to spare.
+/// streamed with no memory to spare. So they are in tiles, if those are [`SMALL_TILES`].
 fn logits_of<B: Backend>(
     backend: &B,
     builder: ModelBuilder<B>,
@@ -28,7 +32,7 @@ fn logits_of<B: Backend>(
 ) -> Vec<f32> {
     let files = WeightFiles::open(&builder.checkpoint.files, IoChoice::Auto, None).unwrap();
     let (files, ledger) = (Arc::new(files), Ledger::new(0));
-    let streamer = (chunk == 1).then(|| {
+    let streamer = (chunk == 1 || builder.widths.tiling.rows == SMALL_TILES.rows).then(|| {
         let allocator = backend.buffer_allocator();
         let settings = StreamerSettings { allocator, read_ahead: None, device: None };
         Streamer::start(builder.plan.clone(), files.clone(), ledger, settings).unwrap()
@@ -47,16 +51,35 @@ fn logits_of<B: Backend>(
         batch.begin_sequence(kv.len());
         tokens.iter().for_each(|&token| batch.push_token(token, true));
         model.begin(&batch, &mut work).unwrap();
+        streamer.iter().for_each(|streamer| _ = streamer.take_stats());
+        let tiles = work.tile_rows().map(|rows| Tile::all(&batch.segments, rows));
         for layer in 0..model.config.layers {
-            let pages = [(&batch.segments[0], &mut kv)];
-            let mut caches = LayerCaches::new(&**model.backend(), &model.kv, layer, pages);
+            let mut caches = match &tiles {
+                Some(tiles) => {
+                    LayerCaches::in_tiles(backend, &model.kv, layer, (tiles, &mut []), [&mut kv])
+                }
+                None => {
+                    LayerCaches::new(backend, &model.kv, layer, [(&batch.segments[0], &mut kv)])
+                }
+            };
             model.layer(layer, &mut caches, &mut work).unwrap();
         }
         kv.commit(tokens.len());
-        logits.extend(model.logits(&batch, &mut work).unwrap());
+        let take = |_, tile: &[f32]| {
+            logits.extend(tile);
+            Ok(())
+        };
+        model.each_logits(&batch, &mut work, take).unwrap();
     }
     if let Some(streamer) = streamer {
-        assert!(files.bytes_read() > tokens.len() as u64 * builder.plan.cycle_bytes() / 4);
+        let passes = tokens.len().div_ceil(chunk) as u64;
+        assert!(files.bytes_read() > passes * builder.plan.cycle_bytes() / 4);
+        if chunk > 1 {
+            assert!(work.tile_rows().is_some() && work.logit_rows() < chunk);
+            let stats = streamer.take_stats();
+            let visited = stats.read_bytes + stats.resident_bytes - stats.wasted_bytes;
+            assert!(visited <= builder.plan.total_bytes(), "a band was visited twice");
+        }
         streamer.close();
     }
     logits
@@ -130,6 +153,11 @@ fn check_on<B: Backend>(backend: &Rc<B>, name: &str, form: Option<&str>, toleran
         assert!(error < tolerance, "{what} at position {position}: {error}");
     }
     assert!(actual == run(1), "{what}: one row at a time");
+    let mut builder =
+        ModelBuilder::exact(Rc::clone(backend), open(&fixtures().join(&model)), KvType::F16);
+    builder.widths.tiling = SMALL_TILES;
+    let tokens = &reference.tokens;
+    assert!(actual == logits_of(&**backend, builder, tokens, tokens.len()), "{what}: in tiles");
 }
 
 fn check_every_fixture(backend: impl Backend, tolerance: f32) {

@@ -34,14 +34,10 @@ pub fn attend<S: Simd>(
     out: &mut Rows,
 ) {
     assert_eq!(q.cols, shape.heads * shape.head_dim);
-    for (index, span) in spans.iter().enumerate() {
-        span.check(shape);
-        let rows = &span.segment.rows;
-        let apart = |other: &Span<Cpu>| {
-            other.segment.rows.end <= rows.start || rows.end <= other.segment.rows.start
-        };
-        assert!(spans[..index].iter().all(apart), "two spans share a row");
-    }
+    spans.iter().for_each(|span| span.check(shape));
+    let mut rows = Vec::from_iter(spans.iter().map(|span| span.segment.rows.clone()));
+    rows.sort_unstable_by_key(|rows| (rows.start, rows.end));
+    assert!(rows.is_sorted_by(|a, b| a.end <= b.start), "two spans share a row");
     out.reshape(q.rows, shape.heads * shape.value_dim());
     state.reshape(q.rows, shape.heads * SOFTMAX_STATE);
     let (state, out) = (&*state, &*out);
