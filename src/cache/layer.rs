@@ -11,6 +11,8 @@ pub struct LayerCaches<'a, B: Backend> {
     backend: &'a B,
     layout: &'a KvLayout,
     layer: usize,
+    /// The one that the layer's next operation uses.
+    next_cache: usize,
     /// Each sequence's rows in the pass, and its open pages.
     sequences: Vec<(&'a Segment, &'a mut OpenPages<B>)>,
     read_plan: Option<&'a mut KvReadPlan<B>>,
@@ -35,7 +37,8 @@ impl<'a, B: Backend> LayerCaches<'a, B> {
         sequences: impl IntoIterator<Item = (&'a Segment, &'a mut OpenPages<B>)>,
     ) -> Self {
         let sequences = sequences.into_iter().collect();
-        Self { backend, layout, layer, sequences, read_plan: None, later: None }
+        let next_cache = layout.first_cache(layer);
+        Self { backend, layout, layer, next_cache, sequences, read_plan: None, later: None }
     }
 
     /// For a pass in tiles, each with its plan unless all pages are open. It is at no tile until
@@ -68,6 +71,7 @@ impl<'a, B: Backend> LayerCaches<'a, B> {
         let continued = self.sequences.pop().filter(|_| tile.sequences.start < begun);
         let pages = continued.map(|(_, pages)| pages).into_iter().chain(&mut later.pages);
         self.sequences = tile.segments.iter().zip(pages).collect();
+        self.next_cache = self.layout.first_cache(self.layer);
         self.read_plan = later.read_plans.next();
         if let Some(read_plan) = &mut self.read_plan {
             read_plan.start(self.layer..self.layer + 1)?;
@@ -80,6 +84,12 @@ impl<'a, B: Backend> LayerCaches<'a, B> {
         Self { read_plan: Some(read_plan), ..self }
     }
 
+    /// The group of the layer's next cache, and its place in that.
+    fn take_cache(&mut self) -> (usize, usize) {
+        self.next_cache += 1;
+        self.layout.caches()[self.next_cache - 1]
+    }
+
     /// Takes each sequence's state through its rows of `input`.
     pub fn recur(
         &mut self,
@@ -88,7 +98,7 @@ impl<'a, B: Backend> LayerCaches<'a, B> {
         input: &B::Rows,
         out: &mut B::Rows,
     ) {
-        let (_, layer) = self.layout.layers()[self.layer];
+        let (_, layer) = self.take_cache();
         let rows = self.sequences.iter().map(|(segment, _)| segment.rows.end).fold(0, usize::max);
         let work = self.sequences.iter_mut().map(|(segment, open)| {
             let state = open.state.as_mut().expect("a recurrent layer has a state");
@@ -107,7 +117,7 @@ impl<'a, B: Backend> LayerCaches<'a, B> {
         softmax: &mut B::Rows,
         out: &mut B::Rows,
     ) -> Result<()> {
-        let (backend, (group, layer)) = (self.backend, self.layout.layers()[self.layer]);
+        let (backend, (group, layer)) = (self.backend, self.take_cache());
         let sequences = self.sequences.iter_mut().map(|(segment, open)| {
             let (first_open, pages) = open.pages((group, layer));
             (*segment, first_open, pages)

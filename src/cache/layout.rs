@@ -84,14 +84,16 @@ impl Group {
 pub struct KvLayout {
     /// Full attention first, then windows from the longest, and then recurrent state.
     groups: Arc<[Group]>,
-    /// Each layer's group, and its place in that.
-    layers: Arc<[(usize, usize)]>,
+    /// Each cache's group, and its place in that, in the order in which a pass uses them.
+    caches: Arc<[(usize, usize)]>,
+    /// Each layer's first cache. Empty if every layer has just one.
+    first_caches: Arc<[usize]>,
     /// What the recurrent layers log of one draft token.
     node_bytes: u64,
 }
 
 impl KvLayout {
-    /// There is a spec for every layer. Recurrent layers must all be alike.
+    /// There is a spec for every cache. Recurrent ones must all be alike.
     pub fn new(backend: &impl Backend, specs: &[CacheSpec]) -> Self {
         let mut groups: Vec<Group> = Vec::new();
         for &spec in specs {
@@ -102,26 +104,31 @@ impl KvLayout {
         }
         groups.sort_by_key(|group| (group.is_recurrent(), group.window().map(std::cmp::Reverse)));
         assert!(groups.iter().filter(|it| it.is_recurrent()).count() < 2, "states differ");
-        let layers = specs.iter().map(|&spec| {
+        let caches = specs.iter().map(|&spec| {
             let group = groups.iter().position(|group| group.takes(spec)).expect("it was added");
             groups[group].layers += 1;
             (group, groups[group].layers - 1)
         });
-        let (layers, mut node_bytes) = (layers.collect(), 0);
+        let (caches, mut node_bytes) = (caches.collect(), 0);
         for group in &mut groups {
             group.block_bytes = backend.slab_bytes(group.spec, group.layers);
             if let CacheSpec::Recurrent(shape) = group.spec {
                 node_bytes = group.layers as u64 * backend.rows_bytes(shape.input_width());
             }
         }
-        Self { groups: groups.into(), layers, node_bytes }
+        Self { groups: groups.into(), caches, first_caches: Arc::default(), node_bytes }
+    }
+
+    /// For a model whose layers have any number of caches, given the first of each.
+    pub fn with_first_caches(self, first_caches: &[usize]) -> Self {
+        Self { first_caches: first_caches.into(), ..self }
     }
 
     /// For a simulation, with groups in the order that [`KvLayout::new`] gives.
     pub fn of_groups(groups: &[Group]) -> Self {
         let places = |(index, group): (usize, &Group)| (0..group.layers).map(move |at| (index, at));
-        let layers = groups.iter().enumerate().flat_map(places).collect();
-        Self { groups: groups.into(), layers, node_bytes: 0 }
+        let caches = groups.iter().enumerate().flat_map(places).collect();
+        Self { groups: groups.into(), caches, first_caches: Arc::default(), node_bytes: 0 }
     }
 
     pub fn groups(&self) -> &[Group] {
@@ -137,8 +144,16 @@ impl KvLayout {
         self.groups.iter().position(Group::is_recurrent)
     }
 
-    pub(crate) fn layers(&self) -> &[(usize, usize)] {
-        &self.layers
+    pub(crate) fn caches(&self) -> &[(usize, usize)] {
+        &self.caches
+    }
+
+    /// Past the last layer, this is the number of caches.
+    pub(crate) fn first_cache(&self, layer: usize) -> usize {
+        match self.first_caches.is_empty() {
+            true => layer,
+            false => self.first_caches.get(layer).copied().unwrap_or(self.caches.len()),
+        }
     }
 
     /// The pages of one layer that so many slots fill.
@@ -228,7 +243,7 @@ impl KvLayout {
 
     /// What it takes to know where so many slots are, apart from their prompt scores.
     pub fn bookkeeping_bytes(&self, slots: usize) -> u64 {
-        let checksums = size_of::<u64>() * self.layers.len();
+        let checksums = size_of::<u64>() * self.caches.len();
         (Self::pages(slots) * (NODE_BYTES + ENTRY_BYTES * self.groups.len() + checksums)) as u64
     }
 

@@ -76,10 +76,10 @@ pub struct KvReadPlan<B: Backend> {
     layout: KvLayout,
     groups: Vec<GroupPlan<B>>,
     reader: Option<Reader<B>>,
-    /// The layer of the next read to submit, and how many of that layer's are submitted.
+    /// The cache of the next read to submit, and how many of that cache's are submitted.
     submitted: (usize, usize),
     /// The layer before which it stops reading ahead.
-    end_layer: usize,
+    end_cache: usize,
     stats: ReadStats,
 }
 
@@ -104,7 +104,7 @@ impl<B: Backend> KvReadPlan<B> {
         let groups =
             (0..layout.groups().len()).map(|group| GroupPlan::new(&shared, group, &caches));
         let (pool, groups, stats) = (Rc::clone(pool), groups.collect(), ReadStats::default());
-        Self { pool, layout, groups, reader: None, submitted: (0, 0), end_layer: 0, stats }
+        Self { pool, layout, groups, reader: None, submitted: (0, 0), end_cache: 0, stats }
     }
 
     /// Takes the pool's reader, if it has use for it, until [`KvReadPlan::stop`].
@@ -112,7 +112,8 @@ impl<B: Backend> KvReadPlan<B> {
         if self.groups.iter().any(|group| !group.reads.is_empty()) {
             self.reader = Some(self.pool.borrow_mut().lend_reader()?);
         }
-        (self.submitted, self.end_layer) = ((layers.start, 0), layers.end);
+        self.submitted = (self.layout.first_cache(layers.start), 0);
+        self.end_cache = self.layout.first_cache(layers.end);
         self.submit_more();
         Ok(())
     }
@@ -159,15 +160,15 @@ impl<B: Backend> KvReadPlan<B> {
     }
 
     fn submit_more(&mut self) {
-        let (Some(reader), (layer, count)) = (&mut self.reader, &mut self.submitted) else {
+        let (Some(reader), (cache, count)) = (&mut self.reader, &mut self.submitted) else {
             return;
         };
-        while *layer < self.end_layer
-            && let Some(&(group, in_group)) = self.layout.layers().get(*layer)
+        while *cache < self.end_cache
+            && let Some(&(group, in_group)) = self.layout.caches().get(*cache)
         {
             let page_bytes = self.layout.groups()[group].saved_bytes;
             match self.groups[group].reads.get(*count) {
-                None => (*layer, *count) = (*layer + 1, 0),
+                None => (*cache, *count) = (*cache + 1, 0),
                 Some(read) if reader.order(&read.pages, in_group, page_bytes) => *count += 1,
                 Some(_) => break,
             }

@@ -34,7 +34,6 @@ pub struct ModelBuilder<B: Backend> {
     /// The order of their bands. A table that is only looked up has no role.
     order: Vec<(Weight, Option<Role>)>,
     kv_type: KvType,
-    /// One for each layer.
     caches: Vec<CacheSpec>,
     predicted_through: Vec<Option<RouterInput>>,
     carried: Vec<Vec<Buffer>>,
@@ -106,7 +105,7 @@ impl<B: Backend> ModelBuilder<B> {
             checkpoint,
             config,
             plan,
-            kv: KvLayout::new(&*backend, &caches),
+            kv: KvLayout::new(&*backend, &caches).with_first_caches(&trace.first_caches),
             widths,
             vector_bytes: vectors.map(|len| Region::footprint(4 * len)).sum(),
             backend,

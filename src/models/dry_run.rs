@@ -29,8 +29,9 @@ pub enum Role {
 pub struct Trace {
     /// The matrices that every pass uses, in the order of use.
     pub cycle: Vec<(Weight, Role)>,
-    /// One for each layer.
+    /// In the order of use, and the first of each layer.
     pub caches: Vec<CacheSpec>,
+    pub first_caches: Vec<usize>,
     /// The most values that a row of each buffer holds.
     pub widest: [usize; BUFFERS],
     /// The widest input to any product.
@@ -69,10 +70,10 @@ pub fn trace(network: &Network, parts: &Parts) -> Result<Trace> {
     };
     let residual = network.streams * parts.matrices[network.embedding.0].cols;
     run.set(RESIDUAL, residual);
-    for (index, layer) in network.layers.iter().enumerate() {
+    for layer in &network.layers {
+        run.trace.first_caches.push(run.trace.caches.len());
         layer(&mut run)?;
         run.end_layer();
-        assert_eq!(run.trace.caches.len(), index + 1, "a layer has one cache");
     }
     run.set(HIDDEN, residual);
     run.role = Role::Logits;
@@ -249,7 +250,7 @@ impl Pass for DryRun<'_> {
         out: Buffer,
     ) -> Result<()> {
         assert_eq!(mixture.0, self.trace.predicted_through.len(), "mixtures run as they load");
-        let (experts, layer) = (&self.parts.mixtures[mixture.0], self.trace.caches.len());
+        let (experts, layer) = (&self.parts.mixtures[mixture.0], self.trace.first_caches.len());
         let follows_one = self.mixture_layer.replace(layer).is_some_and(|last| last + 1 == layer);
         self.trace.predicted_through.push(self.router_input.filter(|_| follows_one));
 

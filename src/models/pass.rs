@@ -78,7 +78,7 @@ pub trait Pass {
     fn copy_heads(&mut self, x: Buffer, from: HeadPart, to: HeadPart, out: Buffer);
     /// Rotates every head of `x` by its row's position.
     fn rope(&mut self, x: Buffer, rope: Rope);
-    /// Stores the keys and values in the layer's cache, and attends. A layer does this once, or recurs.
+    /// Stores the keys and values in a cache of their own, and attends.
     /// `sinks` has a score for each head, which joins its softmax and has no value.
     fn attend(
         &mut self,
