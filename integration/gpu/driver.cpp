@@ -46,6 +46,7 @@ Kernel describe(const char* name, void (*)(Arguments)) {
 
 #define K(name) describe<name>(#name, name)
 const Kernel KERNELS[] = {
+    K(center),      K(write_entries), K(copy_entries), K(gather_entries), K(score_entries), K(pool_entries),
     K(add),         K(add_slices), K(attend_1),   K(attend_4),    K(attend_8),     K(copy_heads),
     K(copy_words),  K(expand_runs), K(gather),    K(head_product), K(head_product_transposed),
     K(move_slots),  K(pad_floats), K(prepare),    K(product_32),  K(product_64),   K(product_128),

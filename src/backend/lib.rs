@@ -12,6 +12,7 @@ pub mod conformance;
 mod convolution;
 pub mod cpu;
 pub mod cuda;
+mod entries;
 mod heads;
 #[cfg(mlx)]
 pub mod mlx;
@@ -19,7 +20,7 @@ mod recurrent;
 mod stream_weights;
 mod streams;
 
-use std::ops::DerefMut;
+use std::ops::{DerefMut, Range};
 use std::time::Duration;
 
 pub use activation::Activation;
@@ -29,6 +30,7 @@ pub use attention::{
 pub use band::Band;
 pub use cache_spec::CacheSpec;
 pub use convolution::ConvolutionShape;
+pub use entries::{EntryPurpose, EntryRef, EntryShape, Gather, PoolShape};
 pub use heads::{HeadPart, HeadProduct};
 use queuellm_base::error::Result;
 use queuellm_base::memory::{Region, system};
@@ -117,6 +119,8 @@ pub trait Backend: Sized + Send + 'static {
 
     /// `out[r] = x[r] / rms(x[r]) * weight`, for each head as wide as `weight`, which has one row.
     fn rms_norm(&self, x: &Self::Rows, weight: &Self::Rows, eps: f32, out: &mut Self::Rows);
+    /// Subtracts each row's mean from it.
+    fn center(&self, x: &mut Self::Rows);
     /// Readies `x` for products with weights of type `ty`.
     fn prepare(&self, x: &Self::Rows, ty: WeightType, out: &mut Self::Operand);
     /// Fills columns `band.rows` of `out`, which is `out_cols` wide, with `x` times the band's transpose.
@@ -165,6 +169,44 @@ pub trait Backend: Sized + Send + 'static {
     );
     /// Copies slots as `(from, to)`, in order, to put an accepted path where its positions belong.
     fn move_slots(&self, shape: AttentionShape, pages: &mut [Self::Page], moves: &[(usize, usize)]);
+    /// For each `(row, place)`, makes that row of the parts, side by side, the entry at that place.
+    /// Places ascend.
+    fn write_entries(
+        &self,
+        shape: EntryShape,
+        parts: &[&Self::Rows],
+        writes: &[(usize, usize)],
+        pages: &mut [Self::Page],
+    );
+    /// Copies entries by their places as `(from, to)`, in order: from other pages of 32, or within `pages`.
+    fn copy_entries(
+        &self,
+        shape: EntryShape,
+        from: Option<&[Self::Page]>,
+        moves: &[(usize, usize)],
+        pages: &mut [Self::Page],
+    );
+    /// Fills slots of pages that have the shape [`EntryShape::attention`], and leaves the other slots.
+    fn gather_entries(&self, shape: EntryShape, gathers: &mut [Gather<'_, Self>]);
+    /// `out[i][j]` is the sum over heads `h` of `weights[r][h] * max(0, q[r][h] · keys[j])`, for
+    /// the `i`th row `r` of `rows`. No weights stand for ones. The keys have 16 bits.
+    fn score_entries(
+        &self,
+        shape: EntryShape,
+        queries: (&Self::Rows, Option<&Self::Rows>),
+        rows: Range<usize>,
+        keys: &[EntryRef<'_, Self>],
+        out: &mut Self::Rows,
+    );
+    /// Makes some rows of `out`, ascending, the pools of their inputs. `out` gets so many rows, of which the
+    /// others keep their values. `bias` is added to the gates, and has a row for each token of a pool.
+    fn pool_entries(
+        &self,
+        shape: PoolShape,
+        bias: Option<&Self::Rows>,
+        pools: &[(usize, &[EntryRef<'_, Self>])],
+        out: (usize, &mut Self::Rows),
+    );
     /// Takes each sequence's state through its walks: see [`DeltaShape`]. `out` gets so many rows, of
     /// which those that no step names keep their values.
     fn delta_rule(

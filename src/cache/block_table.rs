@@ -7,8 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::file::DiskLocation;
 use super::index::Key;
+use super::sectors::SectorLayout;
 use super::{Block, Group, KvLayout};
-use queuellm_backend::Backend;
+use queuellm_backend::{Backend, EntryShape};
 use queuellm_base::error::Result;
 use queuellm_io::WeightFiles;
 
@@ -70,25 +71,28 @@ impl<B: Backend> BlockEntry<B> {
     ) -> Result<bool> {
         let Some(block) = &self.block else {
             let read = |location: &DiskLocation| {
-                meter.metered(buffer.len(), true, || location.read(layer, buffer))
+                meter.metered(buffer.len(), true, || location.read(group, layer, buffer))
             };
             return Ok(self.location.as_ref().is_some_and(read));
         };
         let (page, padding) = buffer.split_at_mut(backend.saved_page_bytes(group.spec));
         padding.fill(0);
-        backend.save_page(&block[layer], page).map(|()| true)
+        backend.save_page(&block[layer], page)?;
+        group.spec.entries().into_iter().for_each(|shape| SectorLayout::of(shape).spread(buffer));
+        Ok(true)
     }
 
     /// Busy blocks leave memory in this order: those that need no write; those that no pass reads;
-    /// full attention's before a window's, which will soon be freed anyway; and then the youngest
+    /// those of which a pass reads only a selection; full attention's before a window's, which will soon be freed anyway; and then the youngest
     /// sequence's, from its start, so that reads are long.
     fn spill_turn(&self, id: BlockId, group: &Group) -> SpillTurn {
-        let costs = [self.location.is_none(), self.readers > 0, !group.is_full()];
+        let is_read_whole = !group.spec.entries().is_some_and(EntryShape::is_selected);
+        let costs = [self.location.is_none(), self.readers > 0, is_read_whole, !group.is_full()];
         (costs, Reverse(self.maker), self.page, id)
     }
 }
 
-type SpillTurn = ([bool; 3], Reverse<u64>, usize, BlockId);
+type SpillTurn = ([bool; 4], Reverse<u64>, usize, BlockId);
 
 /// The bytes of the blocks in each state: of memory, unless it says otherwise.
 #[derive(Debug, Clone, Copy, Default)]

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::Group;
 use queuellm_base::disk::{self, DiskFile};
 
 /// The extension of a file that is still being made.
@@ -74,7 +75,7 @@ pub struct DiskLocation {
     /// Of the first layer's page.
     pub offset: u64,
     pub layer_stride: u64,
-    /// One for each layer.
+    /// For each layer, one for every [`Group::checked_bytes`] of its page.
     pub checksums: Arc<[u64]>,
 }
 
@@ -93,10 +94,16 @@ impl DiskLocation {
     }
 
     /// Reads one layer's page. False if that fails, or if it is not what was written.
-    pub fn read(&self, layer: usize, buffer: &mut [u8]) -> bool {
+    pub fn read(&self, group: &Group, layer: usize, buffer: &mut [u8]) -> bool {
+        let count = group.checksums() / group.layers;
         self.file.read(self.offset_of(layer), buffer).is_ok()
-            && checksum(buffer) == self.checksums[layer]
+            && page_checksums(group, buffer)
+                .eq(self.checksums[layer * count..][..count].iter().copied())
     }
+}
+
+pub fn page_checksums(group: &Group, page: &[u8]) -> impl Iterator<Item = u64> {
+    page.chunks(group.checked_bytes()).map(checksum)
 }
 
 pub fn checksum(bytes: &[u8]) -> u64 {

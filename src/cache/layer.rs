@@ -8,14 +8,14 @@ use queuellm_backend::{AttentionShape, Backend, DeltaShape, PageRef, Segment, Sp
 use queuellm_base::error::Result;
 
 pub struct LayerCaches<'a, B: Backend> {
-    backend: &'a B,
-    layout: &'a KvLayout,
+    pub(crate) backend: &'a B,
+    pub(crate) layout: &'a KvLayout,
     layer: usize,
     /// The one that the layer's next operation uses.
-    next_cache: usize,
+    pub(crate) next_cache: usize,
     /// Each sequence's rows in the pass, and its open pages.
-    sequences: Vec<(&'a Segment, &'a mut OpenPages<B>)>,
-    read_plan: Option<&'a mut KvReadPlan<B>>,
+    pub(crate) sequences: Vec<(&'a Segment, &'a mut OpenPages<B>)>,
+    pub(crate) read_plan: Option<&'a mut KvReadPlan<B>>,
     later: Option<LaterTiles<'a, B>>,
 }
 

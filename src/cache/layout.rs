@@ -4,12 +4,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::reader;
-use queuellm_backend::{AttentionShape, Backend, CacheSpec, PAGE_SLOTS, SPAN_PAGES};
+use super::sectors::SectorLayout;
+use queuellm_backend::{
+    AttentionShape, Backend, CacheSpec, EntryPurpose, EntryShape, PAGE_SLOTS, SPAN_PAGES,
+};
 use queuellm_base::disk::ALIGNMENT;
 
 /// The most pages, and about the most bytes, in one read.
 const SHARD_PAGES: usize = 32;
 const SHARD_BYTES: usize = 4 << 20;
+/// Reads of entries are smaller, since their sectors lie apart and many must be under way at once.
+const SECTOR_READ_BYTES: usize = 256 << 10;
 /// A page in the prefix index with its tokens, and a block in the block table and in a pass's lists.
 const NODE_BYTES: usize = 448 + 4 * PAGE_SLOTS;
 const ENTRY_BYTES: usize = 320;
@@ -32,7 +37,11 @@ impl Group {
     }
 
     pub fn window(&self) -> Option<usize> {
-        self.spec.attention()?.window
+        match self.spec {
+            CacheSpec::Attention(shape) => shape.window,
+            CacheSpec::Entries(shape) => shape.window,
+            CacheSpec::Recurrent(_) => None,
+        }
     }
 
     /// It needs every page of a sequence.
@@ -65,6 +74,16 @@ impl Group {
         self.saved_bytes as u64 * self.layers as u64
     }
 
+    /// The bytes of a saved page that one checksum covers: the least that is ever read of it.
+    pub(crate) fn checked_bytes(&self) -> usize {
+        if self.spec.entries().is_some() { ALIGNMENT } else { self.saved_bytes }
+    }
+
+    /// Those of a saved block.
+    pub(crate) fn checksums(&self) -> usize {
+        self.layers * (self.saved_bytes / self.checked_bytes())
+    }
+
     /// A shard is what one read fetches: this many pages of one layer, from a multiple of it.
     pub(crate) fn shard_pages(&self) -> usize {
         (SHARD_BYTES / self.saved_bytes).clamp(1, SHARD_PAGES).next_multiple_of(SPAN_PAGES)
@@ -86,6 +105,9 @@ pub struct KvLayout {
     groups: Arc<[Group]>,
     /// Each cache's group, and its place in that, in the order in which a pass uses them.
     caches: Arc<[(usize, usize)]>,
+    /// For each cache of pooled entries, one that has a slot for every node of a draft tree. Several nodes
+    /// can end the same pool, and their entries wait there until one path is accepted.
+    draft_caches: Arc<[Option<(usize, usize)>]>,
     /// Each layer's first cache. Empty if every layer has just one.
     first_caches: Arc<[usize]>,
     /// What the recurrent layers log of one draft token.
@@ -96,27 +118,43 @@ impl KvLayout {
     /// There is a spec for every cache. Recurrent ones must all be alike.
     pub fn new(backend: &impl Backend, specs: &[CacheSpec]) -> Self {
         let mut groups: Vec<Group> = Vec::new();
-        for &spec in specs {
+        let draft_spec = |spec: &CacheSpec| {
+            let shape = spec.entries().filter(|shape| shape.pool > 1)?;
+            let purpose = EntryPurpose::Staged;
+            Some(CacheSpec::Entries(EntryShape { pool: 1, window: Some(1), purpose, ..shape }))
+        };
+        for spec in specs.iter().copied().chain(specs.iter().filter_map(draft_spec)) {
             if !groups.iter().any(|group| group.takes(spec)) {
-                let saved_bytes = backend.saved_page_bytes(spec).next_multiple_of(ALIGNMENT);
+                let saved_bytes = match spec {
+                    CacheSpec::Entries(shape) => SectorLayout::of(shape).saved_bytes(),
+                    _ => backend.saved_page_bytes(spec).next_multiple_of(ALIGNMENT),
+                };
                 groups.push(Group { spec, layers: 0, block_bytes: 0, saved_bytes });
             }
         }
         groups.sort_by_key(|group| (group.is_recurrent(), group.window().map(std::cmp::Reverse)));
         assert!(groups.iter().filter(|it| it.is_recurrent()).count() < 2, "states differ");
-        let caches = specs.iter().map(|&spec| {
+        let mut place = |spec: CacheSpec| {
             let group = groups.iter().position(|group| group.takes(spec)).expect("it was added");
             groups[group].layers += 1;
             (group, groups[group].layers - 1)
-        });
-        let (caches, mut node_bytes) = (caches.collect(), 0);
+        };
+        let caches = specs.iter().copied().map(&mut place).collect();
+        let draft_caches = specs.iter().map(|spec| draft_spec(spec).map(&mut place)).collect();
+        let mut node_bytes = 0;
         for group in &mut groups {
             group.block_bytes = backend.slab_bytes(group.spec, group.layers);
             if let CacheSpec::Recurrent(shape) = group.spec {
                 node_bytes = group.layers as u64 * backend.rows_bytes(shape.input_width());
             }
         }
-        Self { groups: groups.into(), caches, first_caches: Arc::default(), node_bytes }
+        Self {
+            groups: groups.into(),
+            caches,
+            draft_caches,
+            first_caches: Arc::default(),
+            node_bytes,
+        }
     }
 
     /// For a model whose layers have any number of caches, given the first of each.
@@ -128,7 +166,8 @@ impl KvLayout {
     pub fn of_groups(groups: &[Group]) -> Self {
         let places = |(index, group): (usize, &Group)| (0..group.layers).map(move |at| (index, at));
         let caches = groups.iter().enumerate().flat_map(places).collect();
-        Self { groups: groups.into(), caches, first_caches: Arc::default(), node_bytes: 0 }
+        let (draft_caches, first_caches) = Default::default();
+        Self { groups: groups.into(), caches, draft_caches, first_caches, node_bytes: 0 }
     }
 
     pub fn groups(&self) -> &[Group] {
@@ -146,6 +185,10 @@ impl KvLayout {
 
     pub(crate) fn caches(&self) -> &[(usize, usize)] {
         &self.caches
+    }
+
+    pub(crate) fn draft_cache(&self, cache: usize) -> Option<(usize, usize)> {
+        self.draft_caches[cache]
     }
 
     /// Past the last layer, this is the number of caches.
@@ -243,7 +286,7 @@ impl KvLayout {
 
     /// What it takes to know where so many slots are, apart from their prompt scores.
     pub fn bookkeeping_bytes(&self, slots: usize) -> u64 {
-        let checksums = size_of::<u64>() * self.caches.len();
+        let checksums = size_of::<u64>() * self.groups.iter().map(Group::checksums).sum::<usize>();
         (Self::pages(slots) * (NODE_BYTES + ENTRY_BYTES * self.groups.len() + checksums)) as u64
     }
 
@@ -257,9 +300,26 @@ impl KvLayout {
         self.groups.iter().map(|group| group.saved_bytes).fold(0, usize::max)
     }
 
-    /// The largest read.
+    /// The largest read of whole pages.
     pub(crate) fn shard_bytes(&self) -> usize {
-        let groups = self.attention_groups().iter();
+        let groups = self.groups.iter().filter(|group| group.spec.attention().is_some());
         groups.map(|group| group.shard_pages() * group.saved_bytes).fold(0, usize::max)
+    }
+
+    /// The largest read of entries. It holds a page, or all the inputs of a pool.
+    pub(crate) fn sector_read_bytes(&self) -> usize {
+        let bytes = |group: &Group| {
+            let reach = group.window().filter(|_| {
+                group.spec.entries().is_some_and(|it| it.purpose == EntryPurpose::Staged)
+            });
+            let pages = Self::pages(reach.unwrap_or(0)) + 1;
+            (pages * group.saved_bytes)
+                .max((SHARD_PAGES * group.saved_bytes).min(SECTOR_READ_BYTES))
+        };
+        self.groups
+            .iter()
+            .filter(|group| group.spec.entries().is_some())
+            .map(bytes)
+            .fold(0, usize::max)
     }
 }

@@ -19,6 +19,8 @@ mod reader;
 mod recurrent;
 mod resume_points;
 mod scores;
+mod sectors;
+mod sparse;
 mod spill;
 #[cfg(test)]
 mod tests;
@@ -35,6 +37,7 @@ pub use open::{OpenPages, Slots};
 pub use pool::{EvictionCosts, Pool, Usage};
 pub use read_plan::KvReadPlan;
 pub use scores::Score;
+pub use sparse::{Selector, SparseKeys, SparseScratch, SparseSizes};
 pub use tile::Tile;
 
 use queuellm_backend::{Backend, PAGE_SLOTS};

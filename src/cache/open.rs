@@ -4,8 +4,9 @@
 use std::rc::Rc;
 
 use super::recurrent::RecurrentState;
+use super::sparse::Selection;
 use super::{Block, KvLayout};
-use queuellm_backend::{Backend, PAGE_SLOTS};
+use queuellm_backend::{Backend, CacheSpec, PAGE_SLOTS};
 use queuellm_base::error::Result;
 
 /// What a pass needs of a sequence's cache.
@@ -33,6 +34,8 @@ pub struct OpenPages<B: Backend> {
     /// By attention group, layer and page.
     groups: Vec<Vec<Vec<B::Page>>>,
     pub(crate) state: Option<RecurrentState<B>>,
+    /// What the latest indexer selected for the rows of this pass, by slot from `len` on.
+    pub(crate) selections: Vec<Selection>,
     /// Positions that are stored for good. Slots beyond them hold drafts.
     len: usize,
 }
@@ -42,7 +45,16 @@ impl<B: Backend> OpenPages<B> {
         let layers = |count| (0..count).map(|_| Vec::new()).collect();
         let groups = layout.attention_groups().iter().map(|group| layers(group.layers)).collect();
         let state = layout.state_group().map(|group| RecurrentState::new(&layout.groups()[group]));
-        Self { backend, layout, first_page: 0, count: 0, groups, state, len: 0 }
+        Self {
+            backend,
+            layout,
+            first_page: 0,
+            count: 0,
+            groups,
+            state,
+            selections: Vec::new(),
+            len: 0,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -90,6 +102,7 @@ impl<B: Backend> OpenPages<B> {
 
     /// Frees what neither `slots` nor the stored positions need.
     pub fn shrink(&mut self, slots: Slots) {
+        self.selections = Vec::new();
         self.count = self.count.min(self.pages_for(slots));
         self.groups.iter_mut().flatten().for_each(|pages| pages.truncate(self.count));
         self.state.iter_mut().for_each(|state| state.shrink(slots.nodes));
@@ -98,6 +111,7 @@ impl<B: Backend> OpenPages<B> {
     /// Keeps the next `count` slots, which already lie where their positions belong.
     pub fn commit(&mut self, count: usize) {
         self.len += count;
+        self.selections = Vec::new();
     }
 
     /// Keeps a path through a draft tree, given as ascending slots, as the next positions.
@@ -108,12 +122,35 @@ impl<B: Backend> OpenPages<B> {
         }
         let moves = slots.iter().map(|slot| slot - base).zip(self.len - base..);
         let moves = Vec::from_iter(moves.filter(|(from, to)| from != to));
-        self.len += slots.len();
-        for (group, layers) in self.layout.groups().iter().zip(&mut self.groups) {
-            if let Some(shape) = group.spec.attention().filter(|_| !moves.is_empty()) {
-                layers.iter_mut().for_each(|pages| self.backend.move_slots(shape, pages, &moves));
+        self.commit(slots.len());
+        for (index, &(group, layer)) in
+            self.layout.caches().iter().enumerate().filter(|_| !moves.is_empty())
+        {
+            match self.layout.groups()[group].spec {
+                CacheSpec::Attention(shape) => {
+                    self.backend.move_slots(shape, &mut self.groups[group][layer], &moves)
+                }
+                CacheSpec::Entries(shape) => {
+                    let ends_pool =
+                        |&&(_, to): &&(usize, usize)| (base + to + 1).is_multiple_of(shape.pool);
+                    let moves =
+                        moves.iter().filter(ends_pool).map(|&(from, to)| (from, shape.place(to)));
+                    let mut pages = std::mem::take(&mut self.groups[group][layer]);
+                    let drafts = self
+                        .layout
+                        .draft_cache(index)
+                        .map(|(group, layer)| &self.groups[group][layer][..]);
+                    self.backend.copy_entries(shape, drafts, &Vec::from_iter(moves), &mut pages);
+                    self.groups[group][layer] = pages;
+                }
+                CacheSpec::Recurrent(_) => {}
             }
         }
+    }
+
+    /// As [`OpenPages::pages`], to read.
+    pub(crate) fn held_pages(&self, (group, layer): (usize, usize)) -> (usize, &[B::Page]) {
+        (self.first_page, &self.groups[group][layer])
     }
 
     /// The index of the first page, and one layer's pages.

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use super::block_table::BlockId;
 use super::index::Key;
-use super::reader::{Reader, Shard};
+use super::reader::{Reader, Sector, Shard};
+use super::sectors::SECTOR_BYTES;
 use super::{Block, KvCache, KvLayout, Pool};
 use queuellm_backend::Backend;
 use queuellm_base::error::Result;
@@ -33,6 +34,14 @@ pub struct ReadStats {
 struct SealedPages<B: Backend> {
     first: usize,
     blocks: Vec<Option<Block<B>>>,
+    /// Only for entries, whose reads are not planned.
+    keys: Vec<Key>,
+}
+
+impl<B: Backend> SealedPages<B> {
+    fn is_streamed(&self) -> bool {
+        self.blocks.iter().any(Option::is_none)
+    }
 }
 
 struct GroupPlan<B: Backend> {
@@ -50,6 +59,10 @@ impl<B: Backend> GroupPlan<B> {
             let seen = sizes.sealed_pages(cache.len());
             let keys = &cache.sealed[seen.clone()];
             let blocks = Vec::from_iter(keys.iter().map(|&key| entry(key).block.clone()));
+            if sizes.spec.entries().is_some() {
+                sequences.push(SealedPages { first: seen.start, blocks, keys: keys.to_vec() });
+                continue;
+            }
             let streamed = seen.clone().filter(|page| blocks[page - seen.start].is_none());
             for pages in Vec::from_iter(streamed).chunk_by(|a, b| a / size == b / size) {
                 let keys: Vec<_> = pages.iter().map(|&page| cache.sealed[page]).collect();
@@ -65,7 +78,7 @@ impl<B: Backend> GroupPlan<B> {
                 });
                 read.sequences.push(sequence);
             }
-            sequences.push(SealedPages { first: seen.start, blocks });
+            sequences.push(SealedPages { first: seen.start, blocks, keys: Vec::new() });
         }
         Self { sequences, reads: reads.into_values().collect() }
     }
@@ -78,7 +91,7 @@ pub struct KvReadPlan<B: Backend> {
     reader: Option<Reader<B>>,
     /// The cache of the next read to submit, and how many of that cache's are submitted.
     submitted: (usize, usize),
-    /// The layer before which it stops reading ahead.
+    /// The cache before which it stops reading ahead.
     end_cache: usize,
     stats: ReadStats,
 }
@@ -109,7 +122,7 @@ impl<B: Backend> KvReadPlan<B> {
 
     /// Takes the pool's reader, if it has use for it, until [`KvReadPlan::stop`].
     pub(crate) fn start(&mut self, layers: Range<usize>) -> Result<()> {
-        if self.groups.iter().any(|group| !group.reads.is_empty()) {
+        if self.groups.iter().flat_map(|group| &group.sequences).any(SealedPages::is_streamed) {
             self.reader = Some(self.pool.borrow_mut().lend_reader()?);
         }
         self.submitted = (self.layout.first_cache(layers.start), 0);
@@ -135,14 +148,14 @@ impl<B: Backend> KvReadPlan<B> {
     }
 
     pub(crate) fn resident(&self, group: usize, sequence: usize, page: usize) -> Option<&Block<B>> {
-        let SealedPages { first, blocks } = &self.groups[group].sequences[sequence];
+        let SealedPages { first, blocks, .. } = &self.groups[group].sequences[sequence];
         blocks[page - first].as_ref()
     }
 
     /// Waits for a read's pages. The pass goes on over damaged ones, and their users are rewound.
     pub(crate) fn receive(&mut self, group: usize, index: usize) -> Result<B::Buffer> {
         let began = Instant::now();
-        let fetched = self.reader.as_mut().expect("reads have a reader").receive()?;
+        let fetched = self.reader().shards.receive()?;
         let KvRead { pages, keys, .. } = &self.groups[group].reads[index];
         self.stats.stall += began.elapsed();
         self.stats.bytes += (pages.len() * self.layout.groups()[group].saved_bytes) as u64;
@@ -155,8 +168,64 @@ impl<B: Backend> KvReadPlan<B> {
     }
 
     pub(crate) fn recycle(&mut self, buffer: B::Buffer) {
-        self.reader.as_mut().expect("reads have a reader").recycle(buffer);
+        self.reader().shards.recycle(buffer);
         self.submit_more();
+    }
+
+    /// Whether any of a sequence's pages in the group is not in memory.
+    pub(crate) fn is_streamed(&self, group: usize, sequence: usize) -> bool {
+        self.groups[group].sequences[sequence].is_streamed()
+    }
+
+    /// Starts to read sectors of one cache of a sequence, each given as its page and its index in that.
+    pub(crate) fn order_sectors(
+        &mut self,
+        (group, layer): (usize, usize),
+        sequence: usize,
+        sectors: &[(usize, usize)],
+    ) {
+        let (pool, SealedPages { first, keys, .. }) =
+            (self.pool.borrow(), &self.groups[group].sequences[sequence]);
+        let per_page = self.layout.groups()[group].saved_bytes / SECTOR_BYTES;
+        let located = sectors.iter().map(|&(page, index)| {
+            // A page that this pass has found damaged is not read again. Its rows are void.
+            let location =
+                pool.blocks[BlockId { key: keys[page - first], group }].location.as_ref()?;
+            Some(Sector {
+                file: location.file.clone(),
+                offset: location.offset_of(layer) + (index * SECTOR_BYTES) as u64,
+                checksum: location.checksums[layer * per_page + index],
+            })
+        });
+        let located = Vec::from_iter(located);
+        drop(pool);
+        assert!(self.reader().sectors.order_sectors(located), "every buffer for sectors is in use");
+    }
+
+    /// Waits for the oldest read of sectors, which were these.
+    pub(crate) fn receive_sectors(
+        &mut self,
+        group: usize,
+        sequence: usize,
+        sectors: &[(usize, usize)],
+    ) -> Result<B::Buffer> {
+        let began = Instant::now();
+        let fetched = self.reader().sectors.receive()?;
+        self.stats.stall += began.elapsed();
+        self.stats.bytes += (sectors.len() * SECTOR_BYTES) as u64;
+        let SealedPages { first, keys, .. } = &self.groups[group].sequences[sequence];
+        for &index in &fetched.damaged {
+            self.pool.borrow_mut().condemn(BlockId { key: keys[sectors[index].0 - first], group });
+        }
+        Ok(fetched.buffer)
+    }
+
+    pub(crate) fn recycle_sectors(&mut self, buffer: B::Buffer) {
+        self.reader().sectors.recycle(buffer);
+    }
+
+    fn reader(&mut self) -> &mut Reader<B> {
+        self.reader.as_mut().expect("reads have a reader")
     }
 
     fn submit_more(&mut self) {
@@ -169,7 +238,9 @@ impl<B: Backend> KvReadPlan<B> {
             let page_bytes = self.layout.groups()[group].saved_bytes;
             match self.groups[group].reads.get(*count) {
                 None => (*cache, *count) = (*cache + 1, 0),
-                Some(read) if reader.order(&read.pages, in_group, page_bytes) => *count += 1,
+                Some(read) if reader.shards.order_shard(&read.pages, in_group, page_bytes) => {
+                    *count += 1
+                }
                 Some(_) => break,
             }
         }

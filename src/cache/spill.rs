@@ -8,7 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::file::{DiskLocation, PageFile, checksum, create_unfinished};
+use super::file::{DiskLocation, PageFile, create_unfinished, page_checksums};
 use super::{Group, KvLayout};
 use queuellm_base::disk;
 use queuellm_base::error::{Error, Result, failed};
@@ -101,16 +101,17 @@ impl SpillFile {
         self.extents[extent].written |= 1 << slot;
 
         let (offset, layer_stride) = (self.offset(extent, slot), self.shard_bytes());
-        let write_layer = |layer: usize| {
+        let mut checksums = Vec::with_capacity(self.group.checksums());
+        for layer in 0..self.group.layers {
             save(layer, buffer)?;
             let written = file.write(offset + layer as u64 * layer_stride, buffer);
-            written.map(|()| checksum(buffer)).map_err(|cause| self.explain(&cause))
-        };
-        let checksums = (0..self.group.layers).map(write_layer).collect::<Result<_>>()?;
+            written.map_err(|cause| self.explain(&cause))?;
+            checksums.extend(page_checksums(&self.group, buffer));
+        }
         file.settle().map_err(|cause| self.explain(&cause))?;
         self.extents[extent].live |= 1 << slot;
         self.used += 1;
-        Ok(DiskLocation { file, offset, layer_stride, checksums })
+        Ok(DiskLocation { file, offset, layer_stride, checksums: checksums.into() })
     }
 
     fn free(&mut self, location: &DiskLocation) {

@@ -89,6 +89,7 @@ fn run_layer(
         CacheSpec::Attention(shape) => {
             caches.attend(shape, [&q, &k, &v], None, &mut softmax, &mut out).unwrap()
         }
+        CacheSpec::Entries(_) => unreachable!("sparse layers have tests of their own"),
         CacheSpec::Recurrent(shape) => {
             // A slow decay, so that a wrong state stays wrong.
             let mut values = vec![0.4; shape.parameters_len()];

@@ -11,7 +11,7 @@ use super::pass::{Buffer, Network, Weight};
 use super::predictor::Predictor;
 use super::tiles::Tiling;
 use super::{Capacity, Model, ModelConfig, ModelSpec, Role, Widths};
-use queuellm_backend::{AttentionShape, Backend, Band, CacheSpec, KvType, blocks};
+use queuellm_backend::{AttentionShape, Backend, Band, CacheSpec, EntryShape, KvType, blocks};
 use queuellm_base::error::Result;
 use queuellm_base::memory::Region;
 use queuellm_cache::KvLayout;
@@ -95,7 +95,10 @@ impl<B: Backend> ModelBuilder<B> {
             CacheSpec::Attention(shape) => {
                 CacheSpec::Attention(AttentionShape { kv_type, ..shape })
             }
-            recurrent => recurrent,
+            CacheSpec::Entries(shape) if shape.attention().is_some() => {
+                CacheSpec::Entries(EntryShape { kv_type, ..shape })
+            }
+            other => other,
         }));
         let on_host = parts.mixtures.iter().flat_map(|experts| [experts.bias, experts.scales]);
         let vectors = parts.vectors.iter().map(StoredVector::len);

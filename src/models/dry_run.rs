@@ -6,13 +6,15 @@ use std::cell::RefCell;
 
 use super::loader::Parts;
 use super::pass::{
-    BUFFERS, Buffer, COLLAPSED, EXPERT, HIDDEN, Mixture, Network, Norm, Pass, RESIDUAL, Recurrence,
-    Rope, Vector, Weight,
+    BUFFERS, Buffer, COLLAPSED, EXPERT, HIDDEN, Mixture, Network, Norm, Pass, Pooling, RESIDUAL,
+    Recurrence, Rope, Sparse, Vector, Weight,
 };
 use queuellm_backend::{
-    Activation, AttentionShape, CacheSpec, HeadPart, HeadProduct, Sinkhorn, StreamUpdate,
+    Activation, AttentionShape, CacheSpec, EntryShape, HeadPart, HeadProduct, Sinkhorn,
+    StreamUpdate,
 };
 use queuellm_base::error::Result;
+use queuellm_cache::{Selector, SparseSizes};
 
 /// Which of a pass's rows a matrix multiplies, and how.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -32,6 +34,7 @@ pub struct Trace {
     /// In the order of use, and the first of each layer.
     pub caches: Vec<CacheSpec>,
     pub first_caches: Vec<usize>,
+    pub sparse: SparseSizes,
     /// The most values that a row of each buffer holds.
     pub widest: [usize; BUFFERS],
     /// The widest input to any product.
@@ -55,7 +58,9 @@ pub struct RouterInput {
 
 impl Trace {
     pub fn attention(&self) -> impl Iterator<Item = AttentionShape> {
-        self.caches.iter().filter_map(|spec| spec.attention())
+        self.caches
+            .iter()
+            .filter_map(|spec| spec.attention().or_else(|| spec.entries()?.attention()))
     }
 }
 
@@ -67,6 +72,7 @@ pub fn trace(network: &Network, parts: &Parts) -> Result<Trace> {
         widths: CurrentWidths::default(),
         router_input: None,
         mixture_layer: None,
+        selector: None,
     };
     let residual = network.streams * parts.matrices[network.embedding.0].cols;
     run.set(RESIDUAL, residual);
@@ -92,6 +98,8 @@ struct DryRun<'a> {
     router_input: Option<RouterInput>,
     /// The latest layer that had a mixture.
     mixture_layer: Option<usize>,
+    /// That of the latest selection.
+    selector: Option<Selector>,
 }
 
 /// The width of each buffer as it is now. To look at one is to read the buffer.
@@ -151,6 +159,10 @@ impl Pass for DryRun<'_> {
         self.set(out, self.widths[x.0]);
     }
 
+    fn center(&mut self, x: Buffer) {
+        self.set(x, self.widths[x.0]);
+    }
+
     fn project(&mut self, x: Buffer, products: &[(Weight, Buffer)]) -> Result<()> {
         for &(weight, out) in products {
             let matrix = self.parts.matrices[weight.0];
@@ -193,6 +205,63 @@ impl Pass for DryRun<'_> {
         self.require(k, shape.kv_heads * shape.head_dim);
         self.set(out, shape.heads * shape.value_dim());
         self.trace.caches.push(CacheSpec::Attention(shape));
+        Ok(())
+    }
+
+    fn pool(
+        &mut self,
+        pooling: Pooling,
+        values: Buffer,
+        gates: Option<Buffer>,
+        out: Buffer,
+    ) -> Result<()> {
+        let shape = pooling.shape(self.widths[values.0], gates.is_some());
+        self.require(gates.unwrap_or(values), shape.input_width());
+        self.set(out, shape.width);
+        self.trace.caches.push(CacheSpec::Entries(shape.inputs()));
+        Ok(())
+    }
+
+    fn select(
+        &mut self,
+        selector: Selector,
+        q: Buffer,
+        keys: Buffer,
+        weights: Option<Buffer>,
+    ) -> Result<()> {
+        let width = self.widths[keys.0];
+        self.require(q, selector.heads * width);
+        weights.into_iter().for_each(|weights| self.require(weights, selector.heads));
+        self.trace.caches.push(CacheSpec::Entries(selector.keys(width)));
+        self.trace.sparse.keep = self.trace.sparse.keep.max(selector.keep);
+        self.selector = Some(selector);
+        Ok(())
+    }
+
+    fn attend_sparse(
+        &mut self,
+        shape: AttentionShape,
+        keys: Sparse,
+        [q, k, v]: [Buffer; 3],
+        _sinks: Option<Vector>,
+        out: Buffer,
+    ) -> Result<()> {
+        self.require(q, shape.heads * shape.head_dim);
+        [k, v].into_iter().for_each(|it| self.require(it, shape.kv_heads * shape.head_dim));
+        let (pool, is_selected) = match keys {
+            Sparse::Tokens { pool } => (pool, true),
+            Sparse::Compressed { entries, pool, is_selected } => {
+                self.require(entries, EntryShape::attended(shape, None).width);
+                (pool, is_selected)
+            }
+        };
+        let keep = self.selector.filter(|selector| selector.pool == pool).map(|it| it.keep);
+        assert!(keep.is_some() || !is_selected, "no indexer has selected pools of {pool}");
+        for entries in keys.caches(shape, keep.unwrap_or(0)) {
+            self.trace.sparse.add(CacheSpec::Entries(entries));
+            self.trace.caches.push(CacheSpec::Entries(entries));
+        }
+        self.set(out, shape.heads * shape.value_dim());
         Ok(())
     }
 

@@ -185,6 +185,13 @@ impl<'a> Loader<'a> {
         Rope { table, pairing: config.pairing, head_dim }
     }
 
+    /// The same rotation by the position that is `lag` before a row's own, such as the first of a pool.
+    #[allow(dead_code)]
+    pub fn lagged(&mut self, rope: Rope, lag: usize) -> Rope {
+        let config = RopeConfig { lag, ..self.parts.ropes[rope.table].clone() };
+        Rope { table: self.rope(&config, rope.head_dim).table, ..rope }
+    }
+
     pub fn mixture(&mut self, experts: Experts) -> Mixture {
         self.parts.mixtures.push(Rc::new(experts));
         Mixture(self.parts.mixtures.len() - 1)

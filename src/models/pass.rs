@@ -3,8 +3,11 @@
 //! The same code runs twice over. A [dry run](super::dry_run) follows only the widths, and so learns
 //! the size of each buffer, the order of reading and each layer's cache. A [run](super::run) computes.
 
-use queuellm_backend::{Activation, AttentionShape, HeadPart, HeadProduct, Sinkhorn, StreamUpdate};
+use queuellm_backend::{
+    Activation, AttentionShape, HeadPart, HeadProduct, PoolShape, Sinkhorn, StreamUpdate,
+};
 use queuellm_base::error::Result;
+use queuellm_cache::{Selector, SparseKeys};
 use queuellm_formats::RopePairing;
 
 /// Activations, with a row for each row of the pass. An operation sets the width of its output.
@@ -27,7 +30,10 @@ pub const LOGITS: Buffer = Buffer(7);
 /// reads and writes them. Both last until the block's result is added.
 pub const COLLAPSED: Buffer = Buffer(8);
 pub const STREAM_WEIGHTS: Buffer = Buffer(9);
-pub(crate) const BUFFERS: usize = 10;
+/// An indexer's queries, its keys and the weights of its heads. Attention leaves them alone.
+#[allow(dead_code)]
+pub const INDEX: [Buffer; 3] = [Buffer(10), Buffer(11), Buffer(12)];
+pub(crate) const BUFFERS: usize = 13;
 
 /// A matrix that a pass multiplies by once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -61,9 +67,33 @@ pub struct Mixture(pub(crate) usize);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Recurrence(pub(crate) usize);
 
+/// How each run of tokens becomes one vector: see [`PoolShape`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(dead_code)]
+pub struct Pooling {
+    pub tokens: usize,
+    pub overlaps: bool,
+    /// Added to the gates. It has a row for each token of a pool.
+    pub bias: Option<Vector>,
+}
+
+impl Pooling {
+    #[allow(dead_code)]
+    pub(crate) fn shape(self, input_width: usize, is_gated: bool) -> PoolShape {
+        let Self { tokens, overlaps, .. } = self;
+        PoolShape { width: input_width >> usize::from(overlaps), tokens, overlaps, is_gated }
+    }
+}
+
+/// What a row of sparse attention attends to.
+pub type Sparse = SparseKeys<Buffer>;
+
 /// No operation's output may be one of its inputs, unless it works in place.
 pub trait Pass {
     fn norm(&mut self, x: Buffer, norm: Norm, out: Buffer);
+    /// Subtracts each row's mean. A norm and a bias after that make a layer norm.
+    #[allow(dead_code)]
+    fn center(&mut self, x: Buffer);
     /// Multiplies `x` by each matrix in turn, into the buffer beside it.
     fn project(&mut self, x: Buffer, products: &[(Weight, Buffer)]) -> Result<()>;
     /// Multiplies each head of `x` by its own part of the matrix.
@@ -83,6 +113,35 @@ pub trait Pass {
     fn attend(
         &mut self,
         shape: AttentionShape,
+        qkv: [Buffer; 3],
+        sinks: Option<Vector>,
+        out: Buffer,
+    ) -> Result<()>;
+    /// Gives each row that ends a pool that pool of `values`, weighted by the softmax of any `gates`.
+    /// The other rows of `out` mean nothing.
+    #[allow(dead_code)]
+    fn pool(
+        &mut self,
+        pooling: Pooling,
+        values: Buffer,
+        gates: Option<Buffer>,
+        out: Buffer,
+    ) -> Result<()>;
+    /// Stores the keys of the rows that end a pool. Each row then selects those with the highest
+    /// `Σ weights[h] × relu(q[h] · key)`, for all sparse attention until the next selection.
+    #[allow(dead_code)]
+    fn select(
+        &mut self,
+        selector: Selector,
+        q: Buffer,
+        keys: Buffer,
+        weights: Option<Buffer>,
+    ) -> Result<()>;
+    /// As [`Pass::attend`], but only to `keys`.
+    fn attend_sparse(
+        &mut self,
+        shape: AttentionShape,
+        keys: Sparse,
         qkv: [Buffer; 3],
         sinks: Option<Vector>,
         out: Buffer,
@@ -115,6 +174,21 @@ pub trait Pass {
         mixture: Mixture,
         out: Buffer,
     ) -> Result<()>;
+
+    /// Attends to every key, or only to those that `sparse` names.
+    fn attend_to(
+        &mut self,
+        shape: AttentionShape,
+        sparse: Option<Sparse>,
+        qkv: [Buffer; 3],
+        sinks: Option<Vector>,
+        out: Buffer,
+    ) -> Result<()> {
+        match sparse {
+            Some(keys) => self.attend_sparse(shape, keys, qkv, sinks, out),
+            None => self.attend(shape, qkv, sinks, out),
+        }
+    }
 
     /// Routes each row of `x`, and adds its experts' results to [`RESIDUAL`].
     fn add_experts(&mut self, x: Buffer, mixture: Mixture) -> Result<()> {

@@ -2,13 +2,13 @@
 
 use std::cell::{Ref, RefMut};
 
-use super::pass::{Buffer, Mixture, Norm, Pass, Recurrence, Rope, Vector, Weight};
+use super::pass::{Buffer, Mixture, Norm, Pass, Pooling, Recurrence, Rope, Sparse, Vector, Weight};
 use super::{Model, Workspace};
 use queuellm_backend::{
     Activation, AttentionShape, Backend, Band, HeadPart, HeadProduct, Sinkhorn, StreamUpdate,
 };
 use queuellm_base::error::Result;
-use queuellm_cache::LayerCaches;
+use queuellm_cache::{LayerCaches, Selector};
 use queuellm_io::Matrix;
 
 pub struct Run<'a, 'c, B: Backend> {
@@ -68,6 +68,10 @@ impl<B: Backend> Pass for Run<'_, '_, B> {
         self.model.backend.rms_norm(&self.read(x), weight, eps, &mut self.write(out));
     }
 
+    fn center(&mut self, x: Buffer) {
+        self.model.backend.center(&mut self.write(x));
+    }
+
     fn project(&mut self, x: Buffer, products: &[(Weight, Buffer)]) -> Result<()> {
         let (backend, mut prepared_for) = (&self.model.backend, None);
         for &(weight, out) in products {
@@ -115,6 +119,54 @@ impl<B: Backend> Pass for Run<'_, '_, B> {
         let caches = self.caches.as_mut().expect("only a layer attends");
         let sinks = sinks.map(|sinks| &self.model.vectors[sinks.0]);
         caches.attend(shape, [&q, &k, &v], sinks, softmax, &mut buffers[out.0].borrow_mut())
+    }
+
+    fn pool(
+        &mut self,
+        pooling: Pooling,
+        values: Buffer,
+        gates: Option<Buffer>,
+        out: Buffer,
+    ) -> Result<()> {
+        let buffers = &self.work.buffers;
+        let inputs =
+            Vec::from_iter([Some(values), gates].iter().flatten().map(|it| buffers[it.0].borrow()));
+        let bias = pooling.bias.map(|bias| &self.model.vectors[bias.0]);
+        let caches = self.caches.as_mut().expect("only a layer pools");
+        let inputs = Vec::from_iter(inputs.iter().map(|input| &**input));
+        caches.pool((pooling.tokens, &inputs), bias, &mut buffers[out.0].borrow_mut())
+    }
+
+    fn select(
+        &mut self,
+        selector: Selector,
+        q: Buffer,
+        keys: Buffer,
+        weights: Option<Buffer>,
+    ) -> Result<()> {
+        let Workspace { buffers, sparse, .. } = self.work;
+        let [q, keys] = [q, keys].map(|buffer| buffers[buffer.0].borrow());
+        let weights = weights.map(|buffer| buffers[buffer.0].borrow());
+        let caches = self.caches.as_mut().expect("only a layer selects");
+        caches.select(selector, (&q, weights.as_deref()), &keys, sparse)
+    }
+
+    fn attend_sparse(
+        &mut self,
+        _shape: AttentionShape,
+        keys: Sparse,
+        qkv: [Buffer; 3],
+        sinks: Option<Vector>,
+        out: Buffer,
+    ) -> Result<()> {
+        let Workspace { buffers, softmax, sparse, .. } = self.work;
+        let [q, k, v] = qkv.map(|buffer| buffers[buffer.0].borrow());
+        let keys = keys.map(|entries| buffers[entries.0].borrow());
+        let sinks = sinks.map(|sinks| &self.model.vectors[sinks.0]);
+        let caches = self.caches.as_mut().expect("only a layer attends");
+        let (keys, out) =
+            (keys.as_ref().map(|entries| &**entries), &mut buffers[out.0].borrow_mut());
+        caches.attend_sparse(keys, [&q, &k, &v], sinks, (softmax, sparse), out)
     }
 
     fn recur(&mut self, recurrence: Recurrence, input: Buffer, out: Buffer) {

@@ -13,6 +13,7 @@ use super::tiles::{HeldBands, Tiling, all_rows};
 use queuellm_backend::{Backend, SOFTMAX_STATE};
 use queuellm_base::error::Result;
 use queuellm_base::memory::Region;
+use queuellm_cache::{SparseScratch, SparseSizes};
 
 const BATCH_ROW_BYTES: usize = 128;
 
@@ -45,6 +46,7 @@ pub struct Widths {
     /// The widest input to any product.
     operand: usize,
     softmax: usize,
+    sparse: SparseSizes,
     /// The widest table of rotary angles, and how many tables there are.
     angles: usize,
     rope_tables: usize,
@@ -67,6 +69,7 @@ impl Widths {
             tiling,
             operand: trace.operand,
             softmax: trace.attention().map(|shape| shape.heads * SOFTMAX_STATE).fold(0, usize::max),
+            sparse: trace.sparse,
             angles: parts.ropes.iter().map(|rope| rope.dims).fold(0, usize::max),
             rope_tables: parts.ropes.len(),
             routes: parts.mixtures.iter().map(routes).fold(0, usize::max),
@@ -100,6 +103,8 @@ impl Widths {
         let values = self.buffer_values(capacity, tile).chain(others).chain(angles);
         values.filter(|&values| values > 0).map(|values| backend.rows_bytes(values)).sum::<u64>()
             + backend.operand_bytes(tile.rows, self.operand)
+            + self.sparse.scratch_bytes(backend, tile.rows)
+            + self.sparse.list_bytes(tile.rows, capacity.rows)
             + (capacity.rows * BATCH_ROW_BYTES) as u64
             + self.tiling.held_bytes(capacity, tile)
     }
@@ -111,6 +116,8 @@ impl Widths {
         let values = [self.staging(), 2 * scores, 2 * scores].map(|width| width * tile.rows);
         let others = [routes * capacity.rows, self.buffers[LOGITS.0] * tile.logit_rows];
         values.into_iter().chain(others).map(|values| Region::footprint(4 * values)).sum::<u64>()
+            + self.sparse.list_bytes(tile.rows, capacity.rows)
+            + self.sparse.download_bytes(tile.rows)
             + (capacity.rows * BATCH_ROW_BYTES) as u64
             + self.tiling.held_bytes(capacity, tile)
     }
@@ -154,6 +161,7 @@ pub struct Workspace<B: Backend> {
     pub(crate) held: HeldBands<B>,
     /// Attention's state between the spans of a context.
     pub(crate) softmax: B::Rows,
+    pub(crate) sparse: SparseScratch<B>,
     /// For each table of rotary angles, those of each row's position.
     pub(crate) angles: Vec<B::Rows>,
     pub(crate) angles_of_all_rows: Vec<B::Rows>,
@@ -181,6 +189,7 @@ impl<B: Backend> Workspace<B> {
             routes: Vec::new(),
             held: HeldBands::default(),
             softmax: backend.new_rows(widths.softmax * tile.rows)?,
+            sparse: SparseScratch::new(backend, widths.sparse, tile.rows)?,
             angles: angles(0)?,
             angles_of_all_rows: angles(1)?,
             operand: backend.new_operand(tile.rows, widths.operand)?,

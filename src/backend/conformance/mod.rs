@@ -4,6 +4,7 @@
 
 pub mod attention;
 pub mod convolution;
+pub mod entries;
 pub mod heads;
 pub mod products;
 pub mod recurrent;
@@ -49,6 +50,10 @@ macro_rules! with_every_check {
             convolution::a_convolution_matches_f64,
             convolution::a_convolution_does_not_depend_on_chunks_branches_or_copies,
             stream_weights::stream_weights_match_f64_whatever_the_other_rows,
+            rowwise::centering_matches_f64,
+            entries::gathered_entries_attend_as_stored_slots_do,
+            entries::scores_match_f64_and_do_not_depend_on_their_neighbours,
+            entries::pools_match_f64_and_do_not_depend_on_their_neighbours,
             attention::attention_matches_f64,
             attention::usual_heads_match_f64,
             attention::a_sink_joins_the_softmax_once,

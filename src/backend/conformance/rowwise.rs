@@ -212,3 +212,22 @@ pub fn rowwise_results_do_not_depend_on_other_rows(backend: &impl Backend) {
         assert_same_bits(alone, &together[(rows - 1) * cols..], "the last row");
     }
 }
+
+pub fn centering_matches_f64<B: Backend>(backend: &B) {
+    for cols in [1, 24, 131] {
+        let values =
+            Vec::from_iter(Random::new(3).floats(5 * cols).iter().map(|value| value + 2.0));
+        let center = |values: &[f32]| {
+            let mut x = upload(backend, values, cols);
+            backend.center(&mut x);
+            download(backend, x)
+        };
+        let expected = values.chunks(cols).flat_map(|row| {
+            let mean = row.iter().copied().map(f64::from).sum::<f64>() / cols as f64;
+            row.iter().map(move |&value| f64::from(value) - mean)
+        });
+        let together = center(&values);
+        assert_close(&together, &Vec::from_iter(expected), 1e-5, "centred rows");
+        assert_same_bits(&center(&values[4 * cols..]), &together[4 * cols..], "a row alone");
+    }
+}

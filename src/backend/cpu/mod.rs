@@ -4,6 +4,7 @@
 
 mod attention;
 mod convolution;
+mod entries;
 mod heads;
 mod isa;
 mod pool;
@@ -18,6 +19,7 @@ mod streams;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 pub use isa::Isa;
@@ -28,8 +30,9 @@ use slab::Page;
 use storage::Rows;
 
 use super::{
-    Activation, AttentionShape, Backend, Band, CacheSpec, ConvolutionShape, DeltaShape, HeadPart,
-    HeadProduct, KvType, Recurrence, Segment, Sinkhorn, Span, StreamUpdate, Weighing,
+    Activation, AttentionShape, Backend, Band, CacheSpec, ConvolutionShape, DeltaShape, EntryRef,
+    EntryShape, Gather, HeadPart, HeadProduct, KvType, PoolShape, Recurrence, Segment, Sinkhorn,
+    Span, StreamUpdate, Weighing,
 };
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Arena, Region};
@@ -107,6 +110,10 @@ impl Backend for Cpu {
     fn overhead_bytes(&self, spec: CacheSpec) -> u64 {
         let scratch = match spec {
             CacheSpec::Attention(shape) => attention::scratch_bytes(shape),
+            CacheSpec::Entries(shape) => {
+                shape.attention().map_or(0, attention::scratch_bytes)
+                    + entries::scratch_bytes(shape)
+            }
             CacheSpec::Recurrent(shape) => recurrent::state_bytes(shape) / shape.value_heads,
         };
         self.pool.threads() as u64 * Region::footprint(THREAD_BYTES + scratch)
@@ -127,6 +134,10 @@ impl Backend for Cpu {
 
     fn rms_norm(&self, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
         with_simd!(s = self.isa, rowwise::rms_norm(s, &self.pool, x, weight, eps, out));
+    }
+
+    fn center(&self, x: &mut Rows) {
+        with_simd!(s = self.isa, rowwise::center(s, &self.pool, x));
     }
 
     fn prepare(&self, x: &Rows, ty: WeightType, out: &mut Operand) {
@@ -177,6 +188,51 @@ impl Backend for Cpu {
         attention::move_slots(&self.pool, shape, pages, moves);
     }
 
+    fn write_entries(
+        &self,
+        shape: EntryShape,
+        parts: &[&Rows],
+        writes: &[(usize, usize)],
+        pages: &mut [Page],
+    ) {
+        entries::write(&self.pool, shape, parts, writes, pages);
+    }
+
+    fn copy_entries(
+        &self,
+        shape: EntryShape,
+        from: Option<&[Page]>,
+        moves: &[(usize, usize)],
+        pages: &mut [Page],
+    ) {
+        entries::copy(shape, from, moves, pages);
+    }
+
+    fn gather_entries(&self, shape: EntryShape, gathers: &mut [Gather<'_, Self>]) {
+        with_simd!(s = self.isa, attention::gather(s, &self.pool, shape, gathers));
+    }
+
+    fn score_entries(
+        &self,
+        shape: EntryShape,
+        queries: (&Rows, Option<&Rows>),
+        rows: Range<usize>,
+        keys: &[EntryRef<'_, Self>],
+        out: &mut Rows,
+    ) {
+        with_simd!(s = self.isa, entries::score(s, &self.pool, shape, queries, rows, keys, out));
+    }
+
+    fn pool_entries(
+        &self,
+        shape: PoolShape,
+        bias: Option<&Rows>,
+        pools: &[(usize, &[EntryRef<'_, Self>])],
+        out: (usize, &mut Rows),
+    ) {
+        with_simd!(s = self.isa, entries::pool(s, &self.pool, shape, bias, pools, out));
+    }
+
     fn delta_rule(
         &self,
         shape: DeltaShape,
@@ -210,6 +266,7 @@ impl Backend for Cpu {
     fn saved_page_bytes(&self, spec: CacheSpec) -> usize {
         match spec {
             CacheSpec::Attention(shape) => attention::page_bytes(shape),
+            CacheSpec::Entries(shape) => shape.page_bytes(),
             CacheSpec::Recurrent(shape) => recurrent::state_bytes(shape),
         }
     }

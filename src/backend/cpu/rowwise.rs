@@ -49,6 +49,25 @@ pub fn rms_norm<S: Simd>(s: S, pool: &Pool, x: &Rows, weight: &Rows, eps: f32, o
     );
 }
 
+pub fn center<S: Simd>(s: S, pool: &Pool, x: &mut Rows) {
+    each_row(
+        s,
+        pool,
+        x,
+        #[inline(always)]
+        |_, x| {
+            let mut sums = s.splat(0.0);
+            for values in x.chunks(S::LANES) {
+                sums = s.add(sums, s.load_some(values));
+            }
+            let mean = s.sum(sums) / x.len() as f32;
+            for value in x {
+                *value -= mean;
+            }
+        },
+    );
+}
+
 pub fn rope<S: Simd>(
     s: S,
     pool: &Pool,

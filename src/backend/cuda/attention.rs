@@ -18,7 +18,7 @@ const SHARED_BYTES: usize = 48 << 10;
 const VALUE_STEP: usize = 128;
 
 impl PageLayout {
-    fn of(AttentionShape { head_dim, latent, kv_type, .. }: AttentionShape) -> Self {
+    pub(super) fn of(AttentionShape { head_dim, latent, kv_type, .. }: AttentionShape) -> Self {
         let (number_bytes, scales) = match kv_type {
             KvType::F16 => (2, 0),
             KvType::Q8 => (1, head_dim.div_ceil(Q8_GROUP)),
@@ -33,7 +33,7 @@ impl PageLayout {
         }
     }
 
-    fn dims(self) -> usize {
+    pub(super) fn dims(self) -> usize {
         8 * self.units as usize
     }
 }
@@ -45,7 +45,7 @@ pub fn page_len(shape: AttentionShape) -> usize {
 }
 
 /// A `Slot` in a table.
-fn slot_words(pages: &[Page], slot: usize, row: usize) -> [u32; 4] {
+pub(super) fn slot_words(pages: &[Page], slot: usize, row: usize) -> [u32; 4] {
     let [low, high] = address_words(pages[slot / PAGE_SLOTS].address);
     [low, high, (slot % PAGE_SLOTS) as u32, row as u32]
 }

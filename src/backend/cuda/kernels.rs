@@ -93,6 +93,12 @@ kernels!(
     attend_1(Attention),
     attend_4(Attention),
     attend_8(Attention),
+    center(Update),
+    write_entries(EntryWrites),
+    copy_entries(EntryCopies),
+    gather_entries(EntryGathers),
+    score_entries(EntryScores),
+    pool_entries(EntryPools),
     delta_rule(DeltaRule),
     convolve(Convolution),
     weigh_streams(StreamWeighing),
@@ -350,6 +356,54 @@ pub struct Attention {
     pub value_dim: u32,
     pub state_cols: u32,
     pub scale: f32,
+}
+
+#[repr(C)]
+pub struct EntryWrites {
+    pub parts: [Address; 2],
+    pub slots: Address,
+    pub first_cols: u32,
+    pub width: u32,
+    pub scales_start: u32,
+}
+
+#[repr(C)]
+pub struct EntryCopies {
+    pub entries: Address,
+    pub count: u32,
+    pub words: u32,
+}
+
+#[repr(C)]
+pub struct EntryGathers {
+    pub entries: Address,
+    pub slots: Address,
+    pub layout: PageLayout,
+    pub scales_start: u32,
+}
+
+#[repr(C)]
+pub struct EntryScores {
+    pub q: Address,
+    pub weights: Address,
+    pub keys: Address,
+    pub out: Address,
+    pub heads: u32,
+    pub dim: u32,
+    pub count: u32,
+    pub first_row: u32,
+}
+
+#[repr(C)]
+pub struct EntryPools {
+    pub entries: Address,
+    pub pools: Address,
+    pub bias: Address,
+    pub out: Address,
+    pub width: u32,
+    pub input_width: u32,
+    pub tokens: u32,
+    pub is_gated: u32,
 }
 
 #[repr(C)]

@@ -5,6 +5,7 @@ mod buffer;
 mod decoders;
 mod device;
 mod driver;
+mod entries;
 mod kernels;
 mod product;
 mod recurrent;
@@ -18,6 +19,7 @@ mod streams;
 pub mod tests;
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,8 +34,9 @@ use slab::Page;
 use staging::Staging;
 
 use super::{
-    Activation, AttentionShape, Backend, Band, CacheSpec, ConvolutionShape, DeltaShape, HeadPart,
-    HeadProduct, KvType, Recurrence, Segment, Sinkhorn, Span, StreamUpdate, Weighing,
+    Activation, AttentionShape, Backend, Band, CacheSpec, ConvolutionShape, DeltaShape, EntryRef,
+    EntryShape, Gather, HeadPart, HeadProduct, KvType, PoolShape, Recurrence, Segment, Sinkhorn,
+    Span, StreamUpdate, Weighing,
 };
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Arena, Bytes, MIB};
@@ -208,6 +211,10 @@ impl Backend for Cuda {
         self.queue(|| self.normalize(x, weight, eps, out));
     }
 
+    fn center(&self, x: &mut Rows) {
+        self.queue(|| self.subtract_means(x));
+    }
+
     fn prepare(&self, x: &Rows, _ty: WeightType, out: &mut Operand) {
         self.queue(|| self.prepare_operand(x, out));
     }
@@ -253,6 +260,51 @@ impl Backend for Cuda {
         self.queue(|| self.copy_slots(shape, pages, moves));
     }
 
+    fn write_entries(
+        &self,
+        shape: EntryShape,
+        parts: &[&Rows],
+        writes: &[(usize, usize)],
+        pages: &mut [Page],
+    ) {
+        self.queue(|| self.encode_entries(shape, parts, writes, pages));
+    }
+
+    fn copy_entries(
+        &self,
+        shape: EntryShape,
+        from: Option<&[Page]>,
+        moves: &[(usize, usize)],
+        pages: &mut [Page],
+    ) {
+        self.queue(|| self.move_entries(shape, from, moves, pages));
+    }
+
+    fn gather_entries(&self, shape: EntryShape, gathers: &mut [Gather<'_, Self>]) {
+        self.queue(|| self.fill_slots(shape, gathers));
+    }
+
+    fn score_entries(
+        &self,
+        shape: EntryShape,
+        queries: (&Rows, Option<&Rows>),
+        rows: Range<usize>,
+        keys: &[EntryRef<'_, Self>],
+        out: &mut Rows,
+    ) {
+        self.queue(|| self.score_keys(shape, queries, rows, keys, out));
+    }
+
+    fn pool_entries(
+        &self,
+        shape: PoolShape,
+        bias: Option<&Rows>,
+        pools: &[(usize, &[EntryRef<'_, Self>])],
+        out: (usize, &mut Rows),
+    ) {
+        self.queue(|| self.pool_inputs(shape, bias, pools, out));
+    }
+
     fn delta_rule(
         &self,
         shape: DeltaShape,
@@ -280,6 +332,7 @@ impl Backend for Cuda {
     fn saved_page_bytes(&self, spec: CacheSpec) -> usize {
         match spec {
             CacheSpec::Attention(shape) => attention::page_len(shape),
+            CacheSpec::Entries(shape) => shape.page_bytes(),
             CacheSpec::Recurrent(shape) => recurrent::state_bytes(shape),
         }
     }

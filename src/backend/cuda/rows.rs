@@ -86,6 +86,10 @@ impl Cuda {
         self.kernels.rms_norm.launch(&self.device, grid, arguments)
     }
 
+    pub(super) fn subtract_means(&self, x: &mut Rows) -> Result<()> {
+        self.kernels.center.launch(&self.device, Grid::each_row(x.rows, x.cols), x.update(None))
+    }
+
     pub(super) fn rotate(
         &self,
         x: &mut Rows,

@@ -5,6 +5,7 @@ mod buffer;
 mod convolution;
 mod decoder;
 mod device;
+mod entries;
 mod error;
 mod gguf;
 mod ops;
@@ -19,6 +20,7 @@ mod tests;
 mod weights;
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,8 +33,9 @@ use queue::{Progress, Queue, WINDOW_STEPS};
 use rows::Rows;
 
 use super::{
-    Activation, AttentionShape, Backend, Band, CacheSpec, ConvolutionShape, DeltaShape, HeadPart,
-    HeadProduct, KvType, PageRef, Recurrence, Segment, Sinkhorn, Span, StreamUpdate, Weighing,
+    Activation, AttentionShape, Backend, Band, CacheSpec, ConvolutionShape, DeltaShape, EntryRef,
+    EntryShape, Gather, HeadPart, HeadProduct, KvType, PageRef, PoolShape, Recurrence, Segment,
+    Sinkhorn, Span, StreamUpdate, Weighing,
 };
 use queuellm_base::error::{Error, Result, failed};
 use queuellm_base::memory::{MIB, Region, system};
@@ -188,7 +191,11 @@ impl Backend for Mlx {
 
     /// An array is replaced whenever it is written to, so pages cannot share one.
     fn new_pages(&self, spec: CacheSpec, count: usize) -> Result<Vec<Page>> {
-        (0..count).map(|_| Ok(Page::new(self.saved_page_bytes(spec))?)).collect()
+        let new = |_| match spec {
+            CacheSpec::Entries(shape) => Ok(entries::page_of(&vec![0; shape.page_bytes()])),
+            _ => Ok(Page::new(self.saved_page_bytes(spec))?),
+        };
+        (0..count).map(new).collect()
     }
 
     fn rows_bytes(&self, capacity: usize) -> u64 {
@@ -209,6 +216,9 @@ impl Backend for Mlx {
         let Tiling { step_bytes, cache_bytes, growth_bytes, .. } = self.tiling;
         let step = step_bytes.max(match spec {
             CacheSpec::Attention(shape) => Grid::new(shape, self.tiling).call_bytes(),
+            CacheSpec::Entries(shape) => {
+                shape.attention().map_or(0, |shape| Grid::new(shape, self.tiling).call_bytes())
+            }
             CacheSpec::Recurrent(shape) => recurrent::step_bytes(shape),
         });
         ((WINDOW_STEPS + 1) * step + cache_bytes + cache_bytes.min(step)) as u64 + growth_bytes
@@ -233,6 +243,10 @@ impl Backend for Mlx {
 
     fn rms_norm(&self, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
         self.queue(|queue| out.normalize(queue, [x, weight], eps));
+    }
+
+    fn center(&self, x: &mut Rows) {
+        self.queue(|queue| x.center(queue));
     }
 
     fn prepare(&self, x: &Rows, _ty: WeightType, out: &mut Operand) {
@@ -289,6 +303,51 @@ impl Backend for Mlx {
         self.queue(|queue| page::move_slots(queue, pages, moves));
     }
 
+    fn write_entries(
+        &self,
+        shape: EntryShape,
+        parts: &[&Rows],
+        writes: &[(usize, usize)],
+        pages: &mut [Page],
+    ) {
+        self.queue(|queue| entries::write(queue, shape, parts, writes, pages));
+    }
+
+    fn copy_entries(
+        &self,
+        shape: EntryShape,
+        from: Option<&[Page]>,
+        moves: &[(usize, usize)],
+        pages: &mut [Page],
+    ) {
+        self.queue(|queue| entries::copy(queue, shape, from, moves, pages));
+    }
+
+    fn gather_entries(&self, shape: EntryShape, gathers: &mut [Gather<'_, Self>]) {
+        self.queue(|queue| entries::gather(queue, shape, gathers));
+    }
+
+    fn score_entries(
+        &self,
+        shape: EntryShape,
+        queries: (&Rows, Option<&Rows>),
+        rows: Range<usize>,
+        keys: &[EntryRef<'_, Self>],
+        out: &mut Rows,
+    ) {
+        self.queue(|queue| entries::score(queue, shape, queries, rows, keys, out));
+    }
+
+    fn pool_entries(
+        &self,
+        shape: PoolShape,
+        bias: Option<&Rows>,
+        pools: &[(usize, &[EntryRef<'_, Self>])],
+        out: (usize, &mut Rows),
+    ) {
+        self.queue(|queue| entries::pool(queue, shape, bias, pools, out));
+    }
+
     fn delta_rule(
         &self,
         shape: DeltaShape,
@@ -316,6 +375,7 @@ impl Backend for Mlx {
     fn saved_page_bytes(&self, spec: CacheSpec) -> usize {
         match spec {
             CacheSpec::Attention(shape) => Page::len(shape),
+            CacheSpec::Entries(shape) => shape.page_bytes(),
             CacheSpec::Recurrent(shape) => recurrent::state_bytes(shape),
         }
     }

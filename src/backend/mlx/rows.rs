@@ -78,6 +78,17 @@ impl Rows {
         self.set(queue, mlx_rs::fast::rms_norm(heads, Some(&weight), eps)?)
     }
 
+    pub(super) fn center(&mut self, queue: &mut Queue) -> Result<()> {
+        // MLX picks a reduction's kernel by the whole shape, so each row is summed alone.
+        let mut means = Vec::new();
+        for row in 0..self.rows {
+            queue.reserve(4 * self.cols)?;
+            means.push(queue.compute(self.values.cut(0, row..row + 1)?.mean_axis(1, true)?));
+        }
+        queue.reserve(2 * self.bytes())?;
+        self.set(queue, self.values.subtract(join(&means, 0)?)?)
+    }
+
     pub(super) fn copy_heads(
         &mut self,
         queue: &mut Queue,

@@ -17,6 +17,7 @@ use super::file::{DiskLocation, sweep_unfinished};
 use super::index::{Key, PrefixIndex};
 use super::prefix_store::{self, PrefixStore, format};
 use super::reader::Reader;
+use super::sectors::SectorLayout;
 use super::spill::Spill;
 use super::{KvLayout, KvSettings};
 use eviction::EvictionPolicy;
@@ -255,6 +256,11 @@ impl<B: Backend> Pool<B> {
             if let Some(block) = &entry.block {
                 self.backend.copy_page(&block[layer], page);
             } else if entry.save(&*self.backend, &group, layer, &self.meter, buffer)? {
+                group
+                    .spec
+                    .entries()
+                    .into_iter()
+                    .for_each(|it| SectorLayout::of(it).close_up(buffer));
                 self.backend
                     .load_page(&buffer[..self.backend.saved_page_bytes(group.spec)], page)?;
             } else {

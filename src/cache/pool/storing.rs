@@ -230,7 +230,7 @@ impl<B: Backend> Pool<B> {
             let Node { tokens, scores, .. } = &index[id.key];
             let scores = if group == 0 { scores.clone() } else { Scores::default() };
             header_bytes += format::record_bytes(sizes, tokens, &scores);
-            let (tokens, checksums) = (Rc::clone(tokens), vec![0; sizes.layers].into());
+            let (tokens, checksums) = (Rc::clone(tokens), vec![0; sizes.checksums()].into());
             (header_bytes <= format::MOST_HEADER_BYTES).then_some(PageRecord {
                 tokens,
                 scores,

@@ -29,7 +29,7 @@ pub struct PageRecord {
 }
 
 pub fn record_bytes(group: &Group, tokens: &[TokenId], scores: &Scores) -> usize {
-    3 * 4 + size_of_val(tokens) + scores.bytes() as usize + 8 * group.layers
+    3 * 4 + size_of_val(tokens) + scores.bytes() as usize + 8 * group.checksums()
 }
 
 /// Where the pages begin, after a header of `len` bytes and its checksum.
@@ -117,7 +117,7 @@ impl<'a> Cursor<'a> {
         let pairs = self.items::<4>(2 * scored * width)?.as_chunks().0.iter();
         let entries =
             pairs.map(|&[token, score]| (u32::from_le_bytes(token), f32::from_le_bytes(score)));
-        let checksums = self.items(group.layers)?.iter().copied().map(u64::from_le_bytes);
+        let checksums = self.items(group.checksums())?.iter().copied().map(u64::from_le_bytes);
         let scores = Scores { width, entries: entries.collect() };
         Some(PageRecord { tokens, scores, checksums: checksums.collect() })
     }

@@ -14,7 +14,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::block_table::BlockId;
-use super::file::{DiskLocation, PageFile, checksum, create_unfinished, files_with_extension};
+use super::file::{
+    DiskLocation, PageFile, create_unfinished, files_with_extension, page_checksums,
+};
 use super::index::{Key, common_prefix};
 use super::{Group, KvLayout};
 use format::PageRecord;
@@ -137,7 +139,9 @@ impl PrefixStore {
             let pages = records.len();
             for (layer, page) in (0..layers).flat_map(|l| (0..pages).map(move |page| (l, page))) {
                 save(page, layer, buffer)?;
-                Arc::make_mut(&mut records[page].checksums)[layer] = checksum(buffer);
+                let checksums = Arc::make_mut(&mut records[page].checksums);
+                let own = checksums.iter_mut().skip(layer * sizes.checksums() / layers);
+                own.zip(page_checksums(sizes, buffer)).for_each(|(stored, sum)| *stored = sum);
                 file.write(offset + ((layer * pages + page) * saved_bytes) as u64, buffer)?;
             }
             let header = format::encode(sizes, parent, &records);
@@ -277,10 +281,11 @@ mod tests {
             (&records[1].tokens[..], records[0].scores.at(1)),
             (&[7, 8][..], &[(1, -0.5)][..])
         );
-        assert!(locations[1].read(0, &mut page) && page == [b'c'; 4096]);
+        let group = &store.layout.groups()[0];
+        assert!(locations[1].read(group, 0, &mut page) && page == [b'c'; 4096]);
         fs::remove_file(store.path(first, Purpose::Prefix)).unwrap();
-        let copy = |index: usize, layer, buffer: &mut [u8]| {
-            assert!(locations[index].read(layer, buffer));
+        let copy = |index: usize, layer: usize, buffer: &mut [u8]| {
+            assert!(locations[index].read(group, layer, buffer));
             Ok(())
         };
         store.write((0, root, Purpose::Prefix), records, &mut page, copy).unwrap();

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use crate::cost_model::Curve;
 use queuellm_backend::{
-    AttentionShape, Backend, Band, CacheSpec, DeltaShape, PAGE_SLOTS, PageRef, Recurrence,
-    SOFTMAX_STATE, Segment, Span, Step, Walk,
+    AttentionShape, Backend, Band, CacheSpec, DeltaShape, EntryPurpose, EntryRef, EntryShape,
+    PAGE_SLOTS, PageRef, Recurrence, SOFTMAX_STATE, Segment, Span, Step, Walk,
 };
 use queuellm_base::error::Result;
 use queuellm_base::memory::MIB;
@@ -157,6 +157,7 @@ impl Trial {
                 CacheSpec::Attention(shape) => {
                     (shape.window.unwrap_or(usize::MAX), CONTEXT / PAGE_SLOTS)
                 }
+                CacheSpec::Entries(shape) => (positions_seen(shape), CONTEXT / PAGE_SLOTS),
                 CacheSpec::Recurrent(_) => (1, 1),
             };
             let sequences = cold_bytes / (pages * backend.slab_bytes(group.spec, 1) as usize);
@@ -169,6 +170,7 @@ impl Trial {
                     CacheSpec::Attention(shape) => {
                         attention_seconds(backend, shape, sequences, rows)
                     }
+                    CacheSpec::Entries(shape) => entry_seconds(backend, shape, sequences, rows),
                     CacheSpec::Recurrent(shape) => {
                         recurrence_seconds(backend, shape, sequences, rows)
                     }
@@ -243,6 +245,44 @@ fn attention_seconds<B: Backend>(
     let seconds = QUICK
         .time(backend, &mut out?, |out| backend.attend(shape, &q, None, &spans, &mut state, out))?;
     Ok(seconds / (sequences * CONTEXT) as f64)
+}
+
+/// The context beyond which a row's work on these entries stops growing.
+fn positions_seen(shape: EntryShape) -> usize {
+    match shape.purpose {
+        EntryPurpose::Attended { most: Some(most), .. } => most * shape.pool,
+        _ => shape.window.unwrap_or(usize::MAX),
+    }
+}
+
+/// As [`attention_seconds`]. Gathering and pooling take little beside attention and scoring.
+fn entry_seconds<B: Backend>(
+    backend: &B,
+    shape: EntryShape,
+    sequences: usize,
+    rows: usize,
+) -> Result<f64> {
+    let pool = shape.pool;
+    let seconds = match shape.purpose {
+        EntryPurpose::Attended { shape, .. } => {
+            attention_seconds(backend, shape, sequences.div_ceil(pool), rows)?
+        }
+        EntryPurpose::Staged => 0.0,
+        EntryPurpose::Scored { heads } => {
+            let mut pages = backend.new_pages(CacheSpec::Entries(shape), 1)?;
+            backend.write_entries(
+                shape,
+                &[&activations(backend, 1, shape.width)?],
+                &[(0, 0)],
+                &mut pages,
+            );
+            let keys = [EntryRef::Held { page: &pages[0], start: 0 }; CONTEXT];
+            let q = activations(backend, rows, heads * shape.width)?;
+            let score = |out: &mut _| backend.score_entries(shape, (&q, None), 0..rows, &keys, out);
+            QUICK.time(backend, &mut activations(backend, rows, CONTEXT)?, score)? / CONTEXT as f64
+        }
+    };
+    Ok(seconds / pool as f64)
 }
 
 /// For one layer and one sequence.

@@ -85,6 +85,7 @@ pub fn read(gguf: &mut Gguf, pairing: RopePairing) -> Result<ModelConfig> {
             scaling,
             divisors: tensors.take_positive(ROPE_DIVISORS, dims / 2)?.unwrap_or_default(),
             pairing,
+            lag: 0,
         },
         attention_scale: usual_attention_scale(head_dim),
         may_tie_head: true,

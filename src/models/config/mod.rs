@@ -87,7 +87,7 @@ impl ModelConfig {
                 rope.dims
             )));
         }
-        let RopeTable { frequencies, magnitude } = rope.table();
+        let RopeTable { frequencies, magnitude, .. } = rope.table();
         if !(magnitude.is_normal() && scale.is_normal()) {
             return Err(fields.problem("the settings scale attention by zero or infinity"));
         }

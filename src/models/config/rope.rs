@@ -17,6 +17,8 @@ pub struct RopeConfig {
     /// One for each frequency, or none. This is how a GGUF holds Llama 3's scaling.
     pub divisors: Vec<f32>,
     pub pairing: RopePairing,
+    /// A row turns as the position does that is so many before its own.
+    pub lag: usize,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -25,11 +27,12 @@ pub struct RopeTable {
     pub frequencies: Vec<f32>,
     /// What every cosine and sine is multiplied by.
     pub magnitude: f32,
+    pub lag: usize,
 }
 
 impl RopeConfig {
     pub fn unscaled(dims: usize, theta: f32, pairing: RopePairing) -> Self {
-        Self { dims, theta, scaling: Scaling::None, divisors: Vec::new(), pairing }
+        Self { dims, theta, scaling: Scaling::None, divisors: Vec::new(), pairing, lag: 0 }
     }
 
     pub fn table(&self) -> RopeTable {
@@ -38,13 +41,18 @@ impl RopeConfig {
             self.scaling.frequency(pair, self.dims, self.theta) / divisor
         };
         let magnitude = if let Scaling::Yarn(yarn) = self.scaling { yarn.magnitude } else { 1.0 };
-        RopeTable { frequencies: (0..self.dims / 2).map(frequency).collect(), magnitude }
+        RopeTable {
+            frequencies: (0..self.dims / 2).map(frequency).collect(),
+            magnitude,
+            lag: self.lag,
+        }
     }
 }
 
 impl RopeTable {
     /// Appends a position's cosines, and then its sines.
     pub fn push_angles(&self, position: usize, out: &mut Vec<f32>) {
+        let position = position.saturating_sub(self.lag);
         // The product is rounded to f32, as it was in training.
         let angles =
             self.frequencies.iter().map(|frequency| f64::from(position as f32 * frequency));

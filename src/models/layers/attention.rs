@@ -2,7 +2,7 @@
 
 use crate::config::{ModelConfig, RopeConfig};
 use crate::loader::{Loader, Name};
-use crate::pass::{Buffer, INTERMEDIATE, KEYS, Norm, Pass, Rope, VALUES, Vector, Weight};
+use crate::pass::{Buffer, INTERMEDIATE, KEYS, Norm, Pass, Rope, Sparse, VALUES, Vector, Weight};
 use queuellm_backend::{Activation, AttentionShape, HeadPart};
 use queuellm_base::error::Result;
 
@@ -100,6 +100,11 @@ impl Attention {
 
     /// Replaces `x` with the result.
     pub fn forward(&self, pass: &mut dyn Pass, x: Buffer) -> Result<()> {
+        self.forward_to(pass, x, None)
+    }
+
+    /// The same, attending only to `sparse` keys if there are any.
+    pub fn forward_to(&self, pass: &mut dyn Pass, x: Buffer, sparse: Option<Sparse>) -> Result<()> {
         let (head_dim, value_dim) = (self.shape.head_dim, self.value_dim);
         let [mut q, mut spare] = INTERMEDIATE;
         let [raw_k, free] = if self.head_norms.is_some() { [spare, KEYS] } else { [KEYS, spare] };
@@ -138,7 +143,7 @@ impl Attention {
         }
 
         let mut result = spare;
-        pass.attend(self.shape, [q, KEYS, VALUES], self.sinks, result)?;
+        pass.attend_to(self.shape, sparse, [q, KEYS, VALUES], self.sinks, result)?;
         if self.is_gated {
             pass.gate(x, Activation::Sigmoid, None);
             pass.gate(result, Activation::Identity, Some(x));

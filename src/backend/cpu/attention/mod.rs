@@ -3,6 +3,7 @@
 //! A *query* is one head of one row. Those of a sequence that share a KV head are cut into *units*,
 //! which threads take. A unit goes through the context a *block* at a time, in *tiles* of queries.
 
+mod gather;
 mod kernels;
 mod page;
 mod reader;
@@ -13,7 +14,9 @@ mod view;
 
 use std::ops::Range;
 
+pub use gather::gather;
 pub use page::{MAX_HEAD_DIM, move_slots, page_bytes, store};
+pub use reader::transpose;
 use tile::QUERIES;
 pub use unit::scratch_bytes;
 use unit::{Unit, share};

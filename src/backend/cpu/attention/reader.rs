@@ -176,7 +176,7 @@ fn widen<S: Simd, const N: usize>(s: S, codes: &[u8; N], scales: &[u8], out: &mu
 
 /// Turns a row for each slot into a row for each dimension.
 #[inline(never)]
-fn transpose<S: Simd>(s: S, rows: &[u8], out: &mut [u16]) {
+pub fn transpose<S: Simd>(s: S, rows: &[u8], out: &mut [u16]) {
     const DIMS: usize = 16;
     let stride = rows.len() / PAGE_SLOTS;
     let out = out.as_chunks_mut::<PAGE_SLOTS>().0.as_chunks_mut::<DIMS>().0;

@@ -26,6 +26,7 @@ typedef unsigned long long u64;
 
 #include "pages.cuh"
 #include "attention.cuh"
+#include "entries.cuh"
 #include "recurrent.cuh"
 #include "convolution.cuh"
 #include "stream_weights.cuh"

@@ -130,3 +130,13 @@ KERNEL copy_words(Words w) {
   u32 index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index < w.count) w.to[index] = w.from[index];
 }
+
+// Subtracts the mean. A block takes a whole row, as in `rms_norm`.
+KERNEL center(Update u) {
+  float *x = u.x + (u64)blockIdx.x * u.cols, sum = 0;
+#pragma unroll 1
+  for (u32 col = threadIdx.x; col < u.cols; col += blockDim.x) sum += x[col];
+  float mean = across_block(sum, Sum()) / u.cols;
+#pragma unroll 1
+  for (u32 col = threadIdx.x; col < u.cols; col += blockDim.x) x[col] -= mean;
+}

@@ -57,11 +57,11 @@ impl Page {
     pub fn load(&mut self, queue: &mut Queue, saved: &[u8]) -> Result<()> {
         queue.reserve(saved.len())?;
         let bytes = Array::from_slice(saved, &dims(&[PAGE_SLOTS, saved.len() / PAGE_SLOTS]));
-        self.0 = queue.compute(bytes.view_dtype(Dtype::Uint16)?);
+        self.0 = queue.compute(bytes.view_dtype(self.0.dtype())?);
         Ok(())
     }
 
-    fn write(&mut self, queue: &mut Queue, slots: &[usize], words: &Array) -> Result<()> {
+    pub fn write(&mut self, queue: &mut Queue, slots: &[usize], words: &Array) -> Result<()> {
         queue.reserve(self.0.nbytes() + words.nbytes())?;
         self.0 = queue.compute(self.0.put(slots, words)?);
         Ok(())
