@@ -96,7 +96,7 @@ fn the_text_has_every_part() {
     for part in [
         "already here",
         "smallest budget",
-        "64 at a time",
+        "1 at a time",
         "pinned weights",
         "30000",
         "time     about",

@@ -5,6 +5,7 @@ mod budget;
 mod defaults;
 mod meddling;
 mod resume;
+mod width;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -70,7 +70,7 @@ impl Args {
         let [prompt_tokens, output_tokens] =
             [prompt, output].map(|each| requests * u64::from(each));
         let longest = [prompt as usize, output as usize];
-        Ok(Some(Workload { requests, prompt_tokens, output_tokens, longest }))
+        Ok(Some(Workload { requests, prompt_tokens, output_tokens, shared_tokens: 0, longest }))
     }
 }
 
@@ -93,6 +93,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         |model| resolve_or_outline(model, check_settings, &mut outline),
         |draft| resolve_or_outline(draft, check_settings, &mut draft_outline),
     )?;
+    engine.is_offline = true;
     engine.caller_bytes = telemetry.memory_bytes();
     engine.grammars.extend(grammar.as_ref().map(GrammarFile::setting));
     let [download, draft_download] =
@@ -152,7 +153,9 @@ impl Report<'_> {
             figure(read_rate / 1e9)
         )?;
         self.write_speeds(out)?;
-        if let Some(JobEstimate { workload, seconds, prompt_seconds, passes, read_bytes }) = *job {
+        if let Some(JobEstimate { workload, seconds, prompt_seconds, passes, read_bytes, .. }) =
+            *job
+        {
             let time =
                 |seconds| span(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
             let Workload { requests, prompt_tokens, output_tokens, .. } = workload;

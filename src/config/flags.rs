@@ -108,7 +108,7 @@ pub struct EngineFlags {
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ADVANCED)]
     queue_depth: Option<String>,
 
-    /// Requests that may share a pass [default: 64]
+    /// Requests that may share a pass [default: as many as raise throughput]
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = ADVANCED)]
     max_batch: Option<String>,
 

@@ -80,8 +80,8 @@ pub struct Settings {
 
     #[serde(deserialize_with = "count::<_, _, 1, 1_000_000>")]
     pub queue_depth: Option<usize>,
-    #[serde(deserialize_with = "count::<_, _, 1, 4096>")]
-    max_batch: usize,
+    #[serde(deserialize_with = "count::<_, _, 1, 65_536>")]
+    max_batch: Option<usize>,
     #[serde(deserialize_with = "count::<_, _, 1, 100_000_000>")]
     default_max_tokens: Option<usize>,
     #[serde(deserialize_with = "size")]
@@ -124,7 +124,7 @@ impl Default for Settings {
             prefill_chunk: None,
             draft_nodes: None,
             queue_depth: None,
-            max_batch: limits.max_batch,
+            max_batch: None,
             default_max_tokens: None,
             max_prompt_bytes: limits.max_prompt_bytes as u64,
             log_level: None,
@@ -207,7 +207,8 @@ impl Settings {
     pub fn limits(&self) -> Limits {
         Limits {
             queue_depth: self.queue_depth.unwrap_or(Limits::default().queue_depth),
-            max_batch: self.max_batch,
+            max_batch: self.max_batch.unwrap_or(Limits::default().max_batch),
+            fills_max_batch: self.max_batch.is_some(),
             default_max_tokens: self.default_max_tokens.map(|tokens| tokens as u32),
             max_prompt_bytes: self.max_prompt_bytes as usize,
         }
@@ -258,6 +259,7 @@ impl Settings {
             },
             checkpoint_seconds: self.checkpoint_seconds,
             limits: self.limits(),
+            is_offline: false,
             date: self.date,
             grammars: Vec::new(),
             caller_bytes: 0,

@@ -57,7 +57,10 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
     ];
     let flags = ["--threads", "3", "--drain-seconds", "3", "--preload-grammar", "c=/c"];
     let settings = load(toml, &variables, &flags).unwrap();
-    assert_eq!((settings.threads, settings.max_batch, settings.queue_depth), (Some(3), 2, Some(1)));
+    assert_eq!(
+        (settings.threads, settings.max_batch, settings.queue_depth),
+        (Some(3), Some(2), Some(1))
+    );
     assert!(settings.no_speculation);
     assert_eq!((settings.server.drain_seconds, settings.server.max_grammars), (3, 1));
     assert_eq!(Vec::from_iter(settings.server.grammars.keys()), ["a", "b", "c"]);

@@ -87,13 +87,11 @@ impl<B: Backend> Sequence<B> {
     }
 
     /// What the scheduler needs to know of it.
-    pub fn state(&self) -> SequenceState<'_> {
+    pub fn state(&self) -> SequenceState {
         SequenceState {
-            shareable: &self.tokens,
             length: self.tokens.len(),
             computed: self.kv.len(),
             final_slots: RequestCosts::kv_slots(&self.job),
-            score_width: self.job.score_width(),
             is_decoding: self.is_at_its_tip(),
             is_scoring: self.is_scoring(),
         }
@@ -159,10 +157,6 @@ impl<B: Backend> Sequence<B> {
     /// It is decoding, and has no lost KV to compute again.
     pub fn is_at_its_tip(&self) -> bool {
         self.is_decoding() && self.pending() == 1
-    }
-
-    pub fn is_older_than(&self, other: &Self) -> bool {
-        self.kv.number() < other.kv.number()
     }
 
     /// The KV slots that its rows fill.

@@ -5,10 +5,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::scheduler::Policy;
+use queuellm_backend::Backend;
 pub use queuellm_backend::KvType;
 pub use queuellm_cache::KvSettings;
 use queuellm_grammar::Format;
 pub use queuellm_io::IoChoice;
+use queuellm_io::ReadPlan;
 use queuellm_text::date::Date;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -60,6 +63,8 @@ pub struct EngineSettings {
     /// A durable request's KV is saved once computing it again would take this long.
     pub checkpoint_seconds: u32,
     pub limits: Limits,
+    /// Nobody waits for tokens as they come, so only throughput counts.
+    pub is_offline: bool,
     /// What chat templates take for today, unless a request says. Unset, it is the day in UTC.
     pub date: Option<Date>,
     /// The grammars that the caller will load at once. A budget that cannot hold them is refused.
@@ -70,12 +75,27 @@ pub struct EngineSettings {
     pub layer_span_every: u64,
 }
 
+impl EngineSettings {
+    pub(crate) fn policy<B: Backend>(&self, plan: &ReadPlan) -> Policy {
+        Policy {
+            max_batch: self.limits.max_batch,
+            fills_max_batch: self.limits.fills_max_batch,
+            is_offline: self.is_offline,
+            prefill_chunk: self.prefill_chunk,
+            tile_rows: B::TILE_ROWS,
+            routed_share: plan.routed_share(),
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Limits {
     /// Requests that may wait for a place in a pass.
     pub queue_depth: usize,
-    /// Requests that share a pass.
+    /// The most requests that share a pass.
     pub max_batch: usize,
+    /// The user chose that, so the cost model does not narrow it.
+    pub fills_max_batch: bool,
     /// `max_tokens` for any request that gives none. Unset, only plain completions have a default.
     pub default_max_tokens: Option<u32>,
     /// Text in a prompt, or in all the messages of a conversation.
@@ -86,7 +106,8 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             queue_depth: 256,
-            max_batch: 64,
+            max_batch: 16_384,
+            fills_max_batch: false,
             default_max_tokens: None,
             max_prompt_bytes: 2 << 20,
         }

@@ -126,7 +126,6 @@ fn build<B: Backend>(
     )?;
     pool.borrow_mut().hold_blocks_in(working);
     pool.borrow_mut().expire();
-    let cycle_bytes = target.plan.cycle_bytes();
     let streaming = StreamerSettings {
         allocator: backend.buffer_allocator(),
         read_ahead: settings.read_ahead,
@@ -156,8 +155,9 @@ fn build<B: Backend>(
     let idler = Arc::downgrade(&shared);
     shared.ledger.announce_waiters(move || idler.upgrade().iter().for_each(|it| it.wake_worker()));
     let scratch = Scratch::new(backend, model.widths, scratch_memory, scratch_on_host);
-    let memory = MemoryManager::new(Arc::clone(&shared), pool, scratch, cycle_bytes);
+    let memory = MemoryManager::new(Arc::clone(&shared), pool, scratch, &target.plan);
     let cost_model = CostModel::new(target.plan.touched_bytes(1), settings.max_read_rate);
     let runner = Runner::new(Arc::clone(&shared), model, streamer, cost_model, &settings);
-    Ok(Worker::new((shared, settings), memory, runner, speculator, fixed_memory))
+    let policy = settings.policy::<B>(&target.plan);
+    Ok(Worker::new((shared, settings, policy), memory, runner, speculator, fixed_memory))
 }

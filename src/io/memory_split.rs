@@ -12,7 +12,8 @@ use queuellm_base::memory::Region;
 /// The spare memory that each use could take.
 #[derive(Clone, Copy)]
 pub struct MemorySplit {
-    expert_window: u64,
+    /// For an ordinary pass, and for a wide one.
+    expert_windows: [u64; 2],
     ring: u64,
     resident: u64,
     experts: u64,
@@ -29,7 +30,11 @@ impl MemorySplit {
         let experts = Footprints::of(plan);
         let cycle = plan.bands[..plan.cycle].iter();
         Self {
-            expert_window: experts.spare_for(experts.window(plan, ring_limit)),
+            expert_windows: [
+                experts.window(plan, ring_limit),
+                experts.wide_window(plan, ring_limit),
+            ]
+            .map(|buffers| experts.spare_for(buffers)),
             ring: extra_ring_bytes(plan, ring_limit),
             resident: cycle.map(|band| Region::footprint(band.buffer_len())).sum(),
             experts: experts.total.saturating_sub(experts.reserved),
@@ -42,8 +47,9 @@ impl MemorySplit {
     }
 
     /// What is left when the experts all fit goes to the dense weights, for their lookup tables.
-    pub fn of(self, spare: u64) -> Shares {
-        let window = self.expert_window.min(spare / 2);
+    pub fn of(self, spare: u64, is_wide: bool) -> Shares {
+        let most = if is_wide { spare - self.ring.min(spare / 2) } else { spare / 2 };
+        let window = self.expert_windows[usize::from(is_wide)].min(most);
         let experts = window.max(spare.saturating_sub(self.ring + self.resident)).min(self.experts);
         Shares { dense: spare - experts, experts }
     }
@@ -61,10 +67,10 @@ pub struct Forecast<'a> {
 }
 
 impl<'a> Forecast<'a> {
-    pub fn new(plan: &'a ReadPlan, spare: u64, read_ahead: Option<u64>) -> Self {
+    pub fn new(plan: &'a ReadPlan, spare: u64, read_ahead: Option<u64>, is_wide: bool) -> Self {
         let Footprints { reserved, total, .. } = Footprints::of(plan);
         let split = MemorySplit::new(plan, ring_limit(plan, read_ahead));
-        let Shares { dense, experts } = split.of(spare);
+        let Shares { dense, experts } = split.of(spare, is_wide);
         let read_ahead_bytes = dense.min(split.ring);
         let tables = plan.bytes_of(plan.cycle..plan.first_expert_band());
         let resident_bytes = (dense - read_ahead_bytes).min(split.resident + tables);

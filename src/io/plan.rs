@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{BandSource, Extents};
+use super::{BandSource, ExpertTraffic, Extents};
 use queuellm_base::error::Result;
 use queuellm_formats::{Tensor, WeightType};
 
@@ -141,6 +141,25 @@ impl ReadPlan {
             ((1.0 - spared) * self.bytes_of(mixture.bands()) as f64) as u64
         });
         self.cycle_bytes() + routed.sum::<u64>()
+    }
+
+    /// The share of rows that a routed expert gets, which is one if there are none.
+    pub fn routed_share(&self) -> f64 {
+        self.mixtures.first().map_or(1.0, Mixture::even_share)
+    }
+
+    /// With no expert in memory, and even routing.
+    pub fn expert_traffic(&self) -> ExpertTraffic {
+        let [all, row] = [usize::MAX, 1].map(|rows| self.touched_bytes(rows) - self.cycle_bytes());
+        let routed_share = row as f64 / self.touched_bytes(1).max(1) as f64;
+        ExpertTraffic { absent_bytes: all as f64, row_bytes: row as f64, routed_share }
+    }
+
+    /// Whether a pass of so many rows will use nearly every expert, so that they can be read before
+    /// their router has run.
+    pub fn is_wide(&self, rows: usize) -> bool {
+        const ROWS_FOR_EACH_EXPERT: f64 = 8.0;
+        !self.mixtures.is_empty() && rows as f64 * self.routed_share() >= ROWS_FOR_EACH_EXPERT
     }
 
     pub fn bytes_of(&self, bands: Range<usize>) -> u64 {

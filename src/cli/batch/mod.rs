@@ -88,6 +88,7 @@ fn answer_all(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result
     }
 
     let mut engine_settings = settings.engine()?;
+    engine_settings.is_offline = true;
     engine_settings.caller_bytes = telemetry.memory_bytes() + batch.memory_bytes();
     engine_settings.date = Some(batch.date.unwrap_or_else(today));
     engine_settings.grammars.extend(grammar.as_ref().map(GrammarFile::setting));

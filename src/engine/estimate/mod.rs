@@ -4,8 +4,9 @@
 //! the kernels on the model's own shapes.
 
 mod contention;
+mod job;
+mod simulator;
 mod trial;
-mod wave;
 
 use std::cell::{Cell, OnceCell};
 use std::path::Path;
@@ -23,8 +24,8 @@ use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_grammar::Format;
 use queuellm_io::DiskBenchmark;
+use simulator::Simulator;
 use trial::{Bench, Trial};
-use wave::Simulator;
 
 /// A job's counts. The tokens are its totals.
 #[derive(Debug, Clone, Copy, Serialize)]
@@ -32,6 +33,8 @@ pub struct Workload {
     pub requests: u64,
     pub prompt_tokens: u64,
     pub output_tokens: u64,
+    /// The part of `prompt_tokens`, in whole pages, that repeats the start of another prompt.
+    pub shared_tokens: u64,
     /// The prompt and output of the largest request.
     #[serde(skip)]
     pub longest: [usize; 2],
@@ -157,11 +160,15 @@ impl Division {
 pub struct JobEstimate {
     #[serde(flatten)]
     pub workload: Workload,
+    /// How many requests share a pass.
+    pub width: usize,
     pub seconds: f64,
     /// The part of them that goes to prompts.
     pub prompt_seconds: f64,
     pub passes: u64,
     pub read_bytes: u64,
+    /// Of KV, spilled or saved in checkpoints.
+    pub written_bytes: u64,
 }
 
 /// `download_folder` is where the weights will be, if the model is only an outline. `workload` counts
@@ -195,7 +202,7 @@ fn on<B: Backend>(
     let workload = workload(&counter)?;
     counter.gauge.take();
     let (typical, longest) = match workload {
-        Some(Workload { requests, prompt_tokens, output_tokens, longest }) => {
+        Some(Workload { requests, prompt_tokens, output_tokens, longest, .. }) => {
             let [prompt, output] =
                 [prompt_tokens, output_tokens].map(|all| (all / requests.max(1)) as usize);
             let longest = counter.job_of(longest[0], longest[1])?;
@@ -219,8 +226,19 @@ fn on<B: Backend>(
         Bench::new(&*backend, target, profile.budget.saturating_sub(profile.costs.fixed))?;
     let contention = Contention::measure(&*backend, &settings, &disk, &mut bench)?;
     let trial = Trial::run(bench, target)?;
-    let simulator =
-        Simulator { profile: &profile, settings: &settings, trial, contention, job: typical };
+    let shared = workload.map_or(0, |it| it.shared_tokens / it.requests.saturating_sub(1).max(1));
+    let shared = (shared as usize).min(typical.prompt.len() - 1);
+    let simulator = Simulator {
+        profile: &profile,
+        settings: &settings,
+        trial,
+        contention,
+        job: typical,
+        shared_tokens: shared / PAGE_SLOTS * PAGE_SLOTS,
+        policy: settings.policy::<B>(&target.plan),
+        weight_bytes: target.plan.cycle_bytes(),
+        experts: target.plan.expert_traffic(),
+    };
     let batch_size = simulator.batch_size(workload.map_or(u64::MAX, |workload| workload.requests));
     let file_bytes = |path| std::fs::metadata(path).map_or(0, |file| file.len());
     Ok(Estimate {

@@ -53,9 +53,11 @@ pub struct Load {
 }
 
 impl Load {
-    pub fn capacity(self) -> Capacity {
-        let logit_rows = usize::from(self.wants_logits) * self.sequences;
-        Capacity { rows: self.sequences * self.rows_each, logit_rows }
+    pub fn capacity(loads: &[Self]) -> Capacity {
+        Capacity {
+            rows: loads.iter().map(|it| it.sequences * it.rows_each).sum(),
+            logit_rows: loads.iter().map(|it| it.sequences * usize::from(it.wants_logits)).sum(),
+        }
     }
 }
 
@@ -187,10 +189,14 @@ impl Trial {
     }
 
     /// A pass's compute, and the part of it that is routed experts.
-    pub fn seconds(&self, load: Load) -> (f64, f64) {
-        let Capacity { rows, logit_rows } = load.capacity();
+    pub fn seconds(&self, loads: &[Load]) -> (f64, f64) {
+        let Capacity { rows, logit_rows } = Load::capacity(loads);
         let cache_seconds = |(positions, curve): &(usize, Curve)| {
-            (load.sequences * load.context.min(*positions)) as f64 * curve.seconds(load.rows_each)
+            let seconds = |load: &Load| {
+                (load.sequences * load.context.min(*positions)) as f64
+                    * curve.seconds(load.rows_each)
+            };
+            loads.iter().map(seconds).sum::<f64>()
         };
         let (mut dense, mut routed) = (self.caches.iter().map(cache_seconds).sum::<f64>(), 0.0);
         let chosen = 1.0 - (1.0 - self.routed_share).powf(rows as f64);

@@ -4,13 +4,15 @@
 use queuellm_base::memory::MIB;
 use queuellm_models::Capacity;
 
-use super::Snapshot;
+use super::{KvGrowth, Snapshot};
 
 /// The share of the budget that is left free for requests that arrive in mid-pass.
 const ARRIVALS_SHARE: u64 = 64;
 /// What KV that overflows anyway leaves for reading weights ahead, and at most what share.
 const READ_AHEAD_BYTES: u64 = 32 * MIB;
 const READ_AHEAD_SHARE: u64 = 6;
+/// Experts are read ahead while attention runs, which takes about as long as this share of them.
+const EXPERTS_AHEAD_SHARE: u64 = 128;
 /// What a pass's rows may take by spilling KV: if that overflows anyway, and if it would not.
 const PASS_SHARES: [f64; 2] = [2.0 / 3.0, 0.25];
 
@@ -42,13 +44,15 @@ impl Snapshot<'_> {
 
     /// Whether the tokens that are known already outgrow memory.
     fn overflows(&self) -> bool {
-        let bytes = self.kv_bytes_at(|sequence| sequence.length);
-        self.kv.usage.streamed > 0 || bytes > self.free_bytes
+        let mut growth = KvGrowth::default();
+        self.running.iter().for_each(|it| growth.add(self.kv.layout, it, it.length));
+        self.kv.usage.streamed > 0 || growth.bytes(self.kv.usage) > self.free_bytes
     }
 
     /// What the workspace and KV leave alone if they can.
     pub fn headroom(&self) -> u64 {
-        let read_ahead = READ_AHEAD_BYTES.min(self.free_bytes / READ_AHEAD_SHARE);
+        let experts = self.experts.bytes(self.running.len()) / EXPERTS_AHEAD_SHARE;
+        let read_ahead = READ_AHEAD_BYTES.max(experts).min(self.free_bytes / READ_AHEAD_SHARE);
         self.arrivals_bytes() + self.draft_wanted_bytes + u64::from(self.overflows()) * read_ahead
     }
 
@@ -61,11 +65,13 @@ impl Snapshot<'_> {
     pub fn pass_budget(&self) -> PassBudget {
         let (usage, usable) = (self.kv.usage, self.usable_bytes());
         let beside = |bytes: u64| usable.saturating_sub(bytes);
-        let share = (usable as f64 * PASS_SHARES[usize::from(!self.overflows())]) as u64;
-        let total = beside(usage.resident).max(share.min(beside(usage.resident - usage.spillable)));
         let least = self.workspace.bytes(Capacity::default().plus(self.running.len()));
+        let taken = least + self.running.len() as u64 * self.kv.layout.least_open_bytes();
+        let share = PASS_SHARES[usize::from(!self.overflows())];
+        let share = taken + (beside(taken) as f64 * share) as u64;
+        let total = beside(usage.resident).max(share.min(beside(usage.resident - usage.spillable)));
         PassBudget {
-            total: total.max(least + self.running.len() as u64 * self.kv.layout.least_open_bytes()),
+            total: total.max(taken),
             workspace: usable.saturating_sub(self.kv.floor_bytes).max(least),
             host_headroom: self.host_arrivals_bytes(),
         }

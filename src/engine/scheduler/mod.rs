@@ -5,15 +5,19 @@
 
 mod admission;
 mod memory;
+mod prefixes;
 mod rows;
 #[cfg(test)]
 mod tests;
+mod width;
 
-pub use admission::{Candidate, batch_slots};
+pub use admission::{BatchTotals, Candidate, batch_slots};
+pub use prefixes::{Leader, RunningPrompts, should_await_prefix};
 use queuellm_cache::{KvLayout, Usage};
+use queuellm_io::ExpertTraffic;
 use queuellm_models::Capacity;
-use queuellm_text::TokenId;
 pub use rows::{MOST_ROWS, largest};
+pub use width::{PassTimes, Policy, Width};
 
 /// What the activations of a pass take.
 pub trait WorkspaceCosts {
@@ -25,7 +29,7 @@ pub trait WorkspaceCosts {
 
 pub struct Snapshot<'a> {
     /// Oldest first.
-    pub running: Vec<SequenceState<'a>>,
+    pub running: Vec<SequenceState>,
     pub max_batch: usize,
     /// `--memory`.
     pub budget: u64,
@@ -34,8 +38,9 @@ pub struct Snapshot<'a> {
     pub is_on_device: bool,
     pub workspace: &'a dyn WorkspaceCosts,
     pub kv: KvState<'a>,
-    /// The weights that a pass would read with no spare memory.
+    /// What a pass would read with no spare memory: in any case, and of routed experts.
     pub weight_bytes: u64,
+    pub experts: ExpertTraffic,
     /// What the draft model's caches hold, and what they have yet to take.
     pub draft_held_bytes: u64,
     pub draft_wanted_bytes: u64,
@@ -52,38 +57,41 @@ pub struct KvState<'a> {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct SequenceState<'a> {
-    /// The tokens that others may share. Empty if prefixes are not shared.
-    pub shareable: &'a [TokenId],
+pub struct SequenceState {
     /// Its prompt and its output so far, and how many of those have been through the model.
     pub length: usize,
     pub computed: usize,
     /// The KV slots that its reserved output will fill.
     pub final_slots: usize,
-    /// The entries in each of its prompt's scores.
-    pub score_width: usize,
     /// It has output, and only its last token is still to compute.
     pub is_decoding: bool,
     /// Every row wants logits, not just the last.
     pub is_scoring: bool,
 }
 
-impl SequenceState<'_> {
+impl SequenceState {
     pub fn pending(&self) -> usize {
         self.length - self.computed
     }
 }
 
-impl Snapshot<'_> {
-    /// The most KV in memory, if none spills, until each sequence holds its `slots`.
-    fn kv_bytes_at(&self, slots: impl Fn(&SequenceState<'_>) -> usize) -> u64 {
-        let (layout, mut growing, mut apart) = (self.kv.layout, self.kv.usage.resident, 0);
-        for sequence in &self.running {
-            let slots = slots(sequence).max(sequence.computed);
-            growing += layout.growth_bytes(sequence.computed, slots);
-            apart += layout.bytes(slots);
-        }
-        // The first overcounts windows that move on, and the second pages that are shared.
-        growing.min(apart)
+/// Two bounds on the KV in memory, if none spills, until each of some sequences holds so many slots.
+#[derive(Debug, Clone, Copy, Default)]
+struct KvGrowth {
+    /// What they add to what is resident. It overcounts windows that move on.
+    added: u64,
+    /// What they would hold apart. It overcounts pages that are shared.
+    apart: u64,
+}
+
+impl KvGrowth {
+    fn add(&mut self, layout: &KvLayout, sequence: &SequenceState, slots: usize) {
+        let slots = slots.max(sequence.computed);
+        self.added += layout.growth_bytes(sequence.computed, slots);
+        self.apart += layout.bytes(slots);
+    }
+
+    fn bytes(self, usage: Usage) -> u64 {
+        self.apart.min(usage.resident + self.added)
     }
 }

@@ -4,42 +4,41 @@ use queuellm_models::Capacity;
 
 use super::{SequenceState, Snapshot};
 
-/// Rows beyond which products gain no more efficiency, unless the disk hides them.
-const EFFICIENT_ROWS: usize = 512;
-/// Prompt rows that every pass has, however much they slow those who are decoding.
-const LEAST_PREFILL_ROWS: usize = 16;
-/// How much longer a pass may get for the sake of prompts, while others are decoding.
-const PREFILL_SLOWDOWN: f64 = 2.0;
-pub const MOST_ROWS: usize = 8192;
+/// The most draft tokens in a pass.
+pub const MOST_ROWS: usize = 1 << 16;
 
 impl Snapshot<'_> {
-    /// How many rows each sequence gets: at least one. `seconds` is the time of a pass with so many.
-    pub fn share_rows(
-        &self,
-        prefill_chunk: Option<usize>,
-        seconds: impl Fn(usize) -> f64,
-    ) -> Vec<usize> {
-        let decoding = self.running.iter().filter(|sequence| sequence.is_decoding).count();
-        let most = match prefill_chunk {
-            Some(chunk) => decoding + chunk.min(MOST_ROWS),
-            None => {
-                let (slowdown, least) = match decoding {
-                    0 => (1.5, EFFICIENT_ROWS),
-                    _ => (PREFILL_SLOWDOWN, LEAST_PREFILL_ROWS),
-                };
-                let patience = slowdown * seconds(decoding.max(1));
-                largest(decoding + least, MOST_ROWS, |rows| seconds(rows) <= patience)
+    pub fn decoding(&self) -> usize {
+        self.running.iter().filter(|sequence| sequence.is_decoding).count()
+    }
+
+    /// How many rows each sequence gets: at least one. Prompts get `prompt_rows` if memory allows.
+    ///
+    /// Prompts finish in turn, since one that is half done holds memory and gives nothing. Half of the rows
+    /// go to those with the least left, so that a short one is never stuck behind a long one, and the
+    /// rest to the oldest, so that a long one always moves.
+    pub fn share_rows(&self, prompt_rows: usize) -> Vec<usize> {
+        let running = &self.running;
+        let oldest = Vec::from_iter((0..running.len()).filter(|&at| running[at].pending() > 1));
+        let mut shortest = oldest.clone();
+        shortest.sort_by_key(|&at| running[at].pending());
+        let share = |extra: usize| {
+            let (mut rows, mut left) = (vec![1; running.len()], 0);
+            for (order, part) in [(&shortest, extra / 2), (&oldest, extra.div_ceil(2))] {
+                left += part;
+                for &at in order {
+                    let more = left.min(running[at].pending() - rows[at]);
+                    (rows[at], left) = (rows[at] + more, left - more);
+                }
             }
+            rows
         };
-        // Every prompt gets the same number of rows, or all that it has. So a short one is never stuck
-        // behind a long one, and a long one always moves.
-        let capped =
-            |cap: usize| Vec::from_iter(self.running.iter().map(|it| it.pending().min(cap)));
+        let wanted = oldest.iter().map(|&at| running[at].pending() - 1).sum::<usize>();
+        let most = prompt_rows.saturating_sub(running.len() - self.decoding()).min(wanted);
         let budget = self.pass_budget();
-        capped(largest(1, MOST_ROWS, |cap| {
-            let rows = capped(cap);
-            let needed = self.capacity(&rows);
-            needed.rows <= most && self.fits(budget, needed, self.open_bytes(&rows), 0)
+        share(largest(0, most, |extra| {
+            let rows = share(extra);
+            self.fits(budget, self.capacity(&rows), self.open_bytes(&rows), 0)
         }))
     }
 
@@ -54,7 +53,7 @@ impl Snapshot<'_> {
 
     /// The KV and the recurrent state that these rows write to.
     pub fn open_bytes(&self, rows: &[usize]) -> u64 {
-        let bytes = |(it, rows): (&SequenceState<'_>, &usize)| {
+        let bytes = |(it, rows): (&SequenceState, &usize)| {
             self.kv.layout.open_bytes(it.computed, it.computed + rows)
         };
         self.running.iter().zip(rows).map(bytes).sum()

@@ -7,13 +7,15 @@ use queuellm_backend::Backend;
 use queuellm_base::memory::{Bytes, Reservation};
 use queuellm_cache::{Hold, KvCache, Retention};
 use queuellm_grammar::{Grammar, GrammarError};
-use queuellm_text::TokenId;
 
 use super::Worker;
+use super::memory::Slack;
 use super::requests::Paused;
 use crate::constraint::GrammarConstraint;
 use crate::costs::RequestCosts;
-use crate::scheduler::Candidate;
+use crate::scheduler::{
+    BatchTotals, Candidate, Leader, PassTimes, RunningPrompts, Snapshot, Width, should_await_prefix,
+};
 use crate::sequence::Sequence;
 use crate::shared::{Shared, Waiting};
 use crate::validate::Job;
@@ -24,15 +26,30 @@ use crate::{Failure, Refusal};
 const SHEDDING_PATIENCE: Duration = Duration::from_secs(1);
 const MEMORY_PATIENCE: Duration = Duration::from_secs(10);
 
-/// One that has nothing to reserve.
-fn candidate<'a>(job: &Job, tokens: &'a [TokenId]) -> Candidate<'a> {
-    Candidate {
-        shareable: tokens,
-        length: tokens.len(),
-        final_slots: RequestCosts::kv_slots(job),
-        score_width: job.score_width(),
-        host_bytes: 0,
-        least_kv_bytes: 0,
+/// What is worked out once for all the requests that are admitted before a pass.
+struct Round {
+    width: Width,
+    totals: BatchTotals,
+    /// Unset if prefixes are not shared.
+    prompts: Option<RunningPrompts>,
+    slack: Slack,
+}
+
+impl Round {
+    fn add<B: Backend>(&mut self, sequence: &Sequence<B>, costs: &RequestCosts) {
+        let (state, job) = (sequence.state(), &sequence.job);
+        if let Some(prompts) = &mut self.prompts {
+            prompts.add(self.totals.sequences, &job.prompt, job.score_width(), &state);
+        }
+        self.totals.add(&costs.kv, &state);
+    }
+
+    /// One with so many tokens that has nothing to reserve, and who is computing its prefix.
+    fn candidate(&self, job: &Job, length: usize) -> (Candidate, Option<Leader>) {
+        let found = self.prompts.as_ref().map(|it| it.find(&job.prompt, job.score_width()));
+        let ((shared_pages, leader), final_slots) =
+            (found.unwrap_or_default(), RequestCosts::kv_slots(job));
+        (Candidate { length, final_slots, shared_pages, host_bytes: 0, least_kv_bytes: 0 }, leader)
     }
 }
 
@@ -40,39 +57,78 @@ impl<B: Backend> Worker<B> {
     /// Starts requests in turn for as long as the next one is worth its memory.
     pub(super) fn admit(&mut self) {
         self.memory.set_floor(self.requests.all());
-        if self.resume_paused() {
-            while self.requests.len() < self.settings.limits.max_batch && self.admit_next() {}
+        self.runner.refresh_expert_traffic();
+        let (queued, max_batch) = (self.shared.queue.lock().len(), self.policy.max_batch);
+        if !self.requests.paused.is_empty() || queued > 0 && self.requests.len() < max_batch {
+            self.requests.sort();
+            let round = &mut self.begin_round(self.requests.len() + queued);
+            // Those that wait for a prefix will run beside the others.
+            let most = round.width.at_a_cost.max(round.width.for_free);
+            if self.resume_paused(round) {
+                while self.requests.len() < most
+                    && (self.policy.fills_max_batch || round.totals.has_rows_for_a_prompt())
+                    && self.admit_next(round)
+                {}
+            }
+            self.requests.sort();
         }
         self.requests.publish();
     }
 
+    fn begin_round(&self, requests: usize) -> Round {
+        let (running, cost_model) = (&self.requests.running, &self.runner.cost_model);
+        let read_bytes = self.memory.read_bytes();
+        let times = PassTimes {
+            compute: &|rows| cost_model.compute.seconds(rows),
+            total: &|rows| cost_model.seconds(rows, read_bytes),
+        };
+        let decoding = running.iter().filter(|sequence| sequence.is_at_its_tip()).count();
+        let mut round = Round {
+            width: self.policy.width(requests, &times),
+            totals: BatchTotals::new(self.prompt_rows(decoding)),
+            prompts: self.memory.pool.borrow().shares_prefixes().then(RunningPrompts::default),
+            slack: Slack::of(running),
+        };
+        running.iter().for_each(|sequence| round.add(sequence, &self.shared.costs));
+        round
+    }
+
+    fn memory_in(&self, round: &Round) -> Snapshot<'_> {
+        Snapshot { draft_held_bytes: round.slack.draft_bytes, ..self.memory.snapshot(&[]) }
+    }
+
     /// False if one is left that waits for memory, which the queue must not take first.
-    fn resume_paused(&mut self) -> bool {
-        let mut index = 0;
-        while let Some(Paused { sequence, batch_size }) = self.requests.paused.get(index) {
-            let running = &mut self.requests.running;
-            let (next, snapshot) =
-                (candidate(&sequence.job, &sequence.tokens), self.memory.snapshot(running));
-            if let Some((leader, tokens)) = snapshot.leader_of(&next) {
-                running[leader].kv.expect_follower(tokens);
-                index += 1;
+    fn resume_paused(&mut self, round: &mut Round) -> bool {
+        let mut rest = std::mem::take(&mut self.requests.paused).into_iter();
+        while let Some(paused) = rest.next() {
+            let Paused { sequence, batch_size } = &paused;
+            let (next, leader) = round.candidate(&sequence.job, sequence.tokens.len());
+            if let Some(Leader { place, end, .. }) = leader {
+                self.requests.running[place].kv.expect_follower(end);
+                self.requests.paused.push(paused);
                 continue;
             }
-            let has_its_turn = running.len() < *batch_size
-                && snapshot.is_worth_admitting(&next)
-                && snapshot.has_memory_for(&next);
+            let (memory, Round { totals, width, .. }) = (self.memory_in(round), &*round);
+            // It was within the width when it was admitted.
+            let width = Width { at_a_cost: width.at_a_cost.max(totals.sequences + 1), ..*width };
+            let has_its_turn = totals.sequences < *batch_size
+                && memory.is_worth_admitting(totals, width, &next)
+                && memory.has_memory_for(totals, &next);
             let _prefix = has_its_turn.then(|| Hold::new(&self.memory.pool, &sequence.tokens));
-            if !(running.is_empty() || has_its_turn && self.memory.add_batch_slot(running, &next)) {
+            let (running, slack) = (&mut self.requests.running, &mut round.slack);
+            if !(running.is_empty()
+                || has_its_turn && self.memory.add_batch_slot(running, &next, slack))
+            {
+                self.requests.paused.extend([paused].into_iter().chain(rest));
                 return false;
             }
-            let paused = self.requests.paused.remove(index);
-            self.start(paused.sequence, false);
+            self.start(paused.sequence, false, round);
         }
         true
     }
 
     /// False if the queue is empty, or its first must wait.
-    fn admit_next(&mut self) -> bool {
+    fn admit_next(&mut self, round: &mut Round) -> bool {
         let shared = Arc::clone(&self.shared);
         let queue = shared.queue.lock();
         let Some((id, Waiting { job, .. })) = queue.front() else { return false };
@@ -81,18 +137,18 @@ impl<B: Backend> Worker<B> {
         let source = job.constraint.as_ref().map(|rule| Arc::clone(&rule.grammar));
         let (grammar_bytes, _compiled) = source.as_ref().map_or((0, None), |it| it.need_now());
         let (host_bytes, least_kv_bytes) = (own + output + grammar_bytes, costs.least_kv(job));
-        let next = Candidate { host_bytes, least_kv_bytes, ..candidate(job, &prompt) };
+        let (next, leader) = round.candidate(job, prompt.len());
+        let next = Candidate { host_bytes, least_kv_bytes, ..next };
         // Claiming memory can wait for a read, and callers must not wait for that.
         drop(queue);
 
-        let running = &mut self.requests.running;
-        if !self.memory.snapshot(running).is_worth_admitting(&next) {
+        if !self.memory_in(round).is_worth_admitting(&round.totals, round.width, &next) {
             return false;
         }
         // Making room must not evict the prefix that it is about to use.
         let _prefix = Hold::new(&self.memory.pool, &prompt);
-        let has_memory = self.memory.snapshot(running).has_memory_for(&next)
-            && self.memory.add_batch_slot(running, &next)
+        let has_memory = self.memory_in(round).has_memory_for(&round.totals, &next)
+            && self.memory.add_batch_slot(&mut self.requests.running, &next, &mut round.slack)
             && host_bytes <= shared.ledger.available();
         if !has_memory {
             return false;
@@ -124,14 +180,13 @@ impl<B: Backend> Worker<B> {
         shared.gauges.lock().running = self.requests.len() + 1;
         drop(queue);
         let Some(sequence) = self.open(waiting, grammar, own, output) else { return true };
-        let snapshot = self.memory.snapshot(&self.requests.running);
-        let awaits = snapshot.should_await_prefix(&next, |rows| self.pass_seconds(rows));
-        match snapshot.leader_of(&next).filter(|_| awaits) {
-            Some((leader, tokens)) => {
-                self.requests.running[leader].kv.expect_follower(tokens);
+        let seconds = |rows| self.pass_seconds(rows);
+        match leader.filter(|&leader| should_await_prefix(leader, &round.totals, seconds)) {
+            Some(Leader { place, end, .. }) => {
+                self.requests.running[place].kv.expect_follower(end);
                 self.requests.paused.push(Paused { sequence, batch_size: usize::MAX });
             }
-            None => self.start(sequence, true),
+            None => self.start(sequence, true, round),
         }
         true
     }
@@ -169,9 +224,12 @@ impl<B: Backend> Worker<B> {
     /// Requests that arrive together, such as one line's choices, are no sign that their prefix will
     /// come again. So only one that did not wait `may_keep` it on the disk. Nor is finding one's own
     /// checkpoint.
-    fn start(&mut self, mut sequence: Sequence<B>, may_keep: bool) {
+    fn start(&mut self, mut sequence: Sequence<B>, may_keep: bool, round: &mut Round) {
         match sequence.adopt_prefix(may_keep && !sequence.was_resumed) {
-            Ok(()) => self.requests.add_to_batch(sequence),
+            Ok(()) => {
+                round.add(&sequence, &self.shared.costs);
+                self.requests.running.push(sequence);
+            }
             Err(error) => sequence.sender.fail(Failure::Engine(error.to_string())),
         }
     }

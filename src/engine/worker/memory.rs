@@ -8,11 +8,12 @@ use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::Result;
 use queuellm_base::memory::{GIB, system};
 use queuellm_cache::{EvictionCosts, Pool, Slots};
+use queuellm_io::{ExpertTraffic, ReadPlan};
 use queuellm_models::Capacity;
 
 use super::workspace::Scratch;
 use crate::cost_model::CostModel;
-use crate::scheduler::{Candidate, KvState, SequenceState, Snapshot, WorkspaceCosts, batch_slots};
+use crate::scheduler::{Candidate, KvState, Snapshot, WorkspaceCosts, batch_slots};
 use crate::sequence::Sequence;
 use crate::shared::Shared;
 use crate::validate::RESERVED_TOKENS;
@@ -20,12 +21,29 @@ use crate::validate::RESERVED_TOKENS;
 /// Memory that no weight wants still costs this share of its price, so that idle blocks go in the end.
 const UNWANTED_RATE: f64 = 1.0 / 16.0;
 
+/// What the running sequences can still give up for those that are admitted before the same pass.
+pub struct Slack {
+    /// The first so many hold no page beyond their next token's.
+    shrunk: usize,
+    /// The first so many may have draft caches, which take so many bytes.
+    drafting: usize,
+    pub draft_bytes: u64,
+}
+
+impl Slack {
+    pub fn of<B: Backend>(running: &[Sequence<B>]) -> Self {
+        let draft_bytes = running.iter().map(|it| it.drafting.cache_bytes()).sum();
+        Self { shrunk: 0, drafting: running.len(), draft_bytes }
+    }
+}
+
 pub struct MemoryManager<B: Backend> {
     shared: Arc<Shared>,
     pub pool: Rc<RefCell<Pool<B>>>,
     pub scratch: Scratch<B>,
     /// What a pass would read with no spare host memory.
     pub weight_bytes: u64,
+    experts: ExpertTraffic,
 }
 
 impl<B: Backend> MemoryManager<B> {
@@ -33,23 +51,17 @@ impl<B: Backend> MemoryManager<B> {
         shared: Arc<Shared>,
         pool: Rc<RefCell<Pool<B>>>,
         scratch: Scratch<B>,
-        weight_bytes: u64,
+        plan: &ReadPlan,
     ) -> Self {
-        Self { shared, pool, scratch, weight_bytes }
+        let (weight_bytes, experts) = (plan.cycle_bytes(), plan.expert_traffic());
+        Self { shared, pool, scratch, weight_bytes, experts }
     }
 
     /// The state of things, as if the draft model wanted nothing more.
-    pub fn snapshot<'a>(&'a self, running: &'a [Sequence<B>]) -> Snapshot<'a> {
+    pub fn snapshot(&self, running: &[Sequence<B>]) -> Snapshot<'_> {
         let (shared, pool) = (&self.shared, self.pool.borrow());
-        let state = |sequence: &'a Sequence<B>| {
-            let state = sequence.state();
-            SequenceState {
-                shareable: if pool.shares_prefixes() { state.shareable } else { &[] },
-                ..state
-            }
-        };
         Snapshot {
-            running: running.iter().map(state).collect(),
+            running: running.iter().map(Sequence::state).collect(),
             max_batch: shared.processor.limits.max_batch,
             budget: shared.ledger.limit(),
             free_bytes: shared
@@ -64,6 +76,7 @@ impl<B: Backend> MemoryManager<B> {
                 spilled_bytes: pool.streamed_bytes(),
             },
             weight_bytes: self.weight_bytes,
+            experts: self.experts,
             draft_held_bytes: running.iter().map(|it| it.drafting.cache_bytes()).sum(),
             draft_wanted_bytes: 0,
         }
@@ -90,7 +103,8 @@ impl<B: Backend> MemoryManager<B> {
     pub fn add_batch_slot(
         &mut self,
         running: &mut [Sequence<B>],
-        candidate: &Candidate<'_>,
+        candidate: &Candidate,
+        slack: &mut Slack,
     ) -> bool {
         let (slots, mut bytes) = (batch_slots(running.len() + 1), candidate.host_bytes);
         // On a device, only the host's part of the workspace is in their way.
@@ -104,16 +118,18 @@ impl<B: Backend> MemoryManager<B> {
         let workspace = self.scratch.bytes(slots);
         let is_short = |scratch: &Scratch<B>| workspace + beside_workspace > scratch.ceiling();
         if is_short(&self.scratch) {
-            running.iter_mut().for_each(|sequence| sequence.kv.shrink(sequence.next_slot()));
+            let unshrunk = std::mem::replace(&mut slack.shrunk, running.len())..;
+            running[unshrunk].iter_mut().for_each(|it| it.kv.shrink(it.next_slot()));
             self.scratch.fit(slots, 0);
             let growth = (workspace + bytes).saturating_sub(self.scratch.held_bytes());
             self.pool.borrow_mut().make_room(0, growth);
         }
         // A request goes before the others' speculation.
-        for sequence in running.iter_mut().rev() {
-            if is_short(&self.scratch) {
-                sequence.drafting.drop_cache();
-            }
+        while slack.drafting > 0 && slack.draft_bytes > 0 && is_short(&self.scratch) {
+            slack.drafting -= 1;
+            let drafting = &mut running[slack.drafting].drafting;
+            slack.draft_bytes -= drafting.cache_bytes();
+            drafting.drop_cache();
         }
         let limit = self.scratch.ceiling().saturating_sub(beside_workspace);
         self.scratch.fit(slots, limit) && self.pool.borrow_mut().set_floor(floor)
@@ -123,11 +139,6 @@ impl<B: Backend> MemoryManager<B> {
     pub fn set_floor<'a>(&mut self, admitted: impl Iterator<Item = &'a Sequence<B>>) {
         let floor = admitted.map(|sequence| self.shared.costs.least_kv(&sequence.job)).max();
         self.pool.borrow_mut().set_floor(floor.unwrap_or(0));
-    }
-
-    /// Gives every sequence a KV slot for one more row. False if memory and disk cannot.
-    pub fn grow_by_a_row(&mut self, running: &mut [Sequence<B>]) -> Result<bool> {
-        grow_each(running, Sequence::next_slot)
     }
 
     /// Reserves for an open-ended answer's next tokens. Reserving for the whole context at admission
@@ -186,7 +197,7 @@ impl<B: Backend> MemoryManager<B> {
         let growth = self.scratch.bytes(needed).saturating_sub(self.scratch.held_bytes());
         self.pool.borrow_mut().make_room(more, growth + headroom);
         let slack = self.scratch.held_bytes();
-        Ok(grow_each(running, Sequence::slots)? && self.scratch.fit(needed, limit.min(slack)))
+        Ok(grow_each(running)? && self.scratch.fit(needed, limit.min(slack)))
     }
 
     /// Evicts idle blocks that are no longer worth their memory, and takes spilled ones back into
@@ -246,12 +257,9 @@ fn open_bytes<B: Backend>(running: &[Sequence<B>], slots: impl Fn(&Sequence<B>) 
     running.iter().map(|sequence| sequence.kv.open().bytes_for(slots(sequence))).sum()
 }
 
-fn grow_each<B: Backend>(
-    running: &mut [Sequence<B>],
-    slots: impl Fn(&Sequence<B>) -> Slots,
-) -> Result<bool> {
+fn grow_each<B: Backend>(running: &mut [Sequence<B>]) -> Result<bool> {
     for sequence in running {
-        if !sequence.kv.grow(slots(sequence))? {
+        if !sequence.kv.grow(sequence.slots())? {
             return Ok(false);
         }
     }

@@ -25,6 +25,7 @@ use self::requests::Requests;
 pub use self::runner::Runner;
 pub use self::workspace::{SMALLEST, Scratch};
 use crate::queue::Queue;
+use crate::scheduler::Policy;
 use crate::sequence::{Ending, Sequence};
 use crate::shared::{Mode, Shared};
 use crate::speculation::Speculator;
@@ -33,6 +34,7 @@ use crate::{EngineSettings, Failure};
 pub struct Worker<B: Backend> {
     shared: Arc<Shared>,
     settings: EngineSettings,
+    policy: Policy,
     requests: Requests<B>,
     memory: MemoryManager<B>,
     runner: Runner<B>,
@@ -42,14 +44,23 @@ pub struct Worker<B: Backend> {
 
 impl<B: Backend> Worker<B> {
     pub fn new(
-        (shared, settings): (Arc<Shared>, EngineSettings),
+        (shared, settings, policy): (Arc<Shared>, EngineSettings, Policy),
         memory: MemoryManager<B>,
         runner: Runner<B>,
         speculator: Option<Speculator>,
         fixed_memory: Reservation,
     ) -> Self {
         let requests = Requests::new(Arc::clone(&shared), memory.pool.clone());
-        Self { shared, settings, requests, memory, runner, speculator, _fixed_memory: fixed_memory }
+        Self {
+            shared,
+            settings,
+            policy,
+            requests,
+            memory,
+            runner,
+            speculator,
+            _fixed_memory: fixed_memory,
+        }
     }
 
     pub fn shared(&self) -> &Arc<Shared> {
@@ -149,12 +160,16 @@ impl<B: Backend> Worker<B> {
     /// Saves the KV of durable requests, where it would be slow to compute again. So quick work never
     /// wears the disk.
     fn checkpoint(&mut self) {
-        let worth = f64::from(self.settings.checkpoint_seconds);
+        // After a restart they would all catch up in the same passes.
+        let batch_size = self.requests.running.len();
+        let worth = f64::from(self.settings.checkpoint_seconds) * batch_size as f64;
         for Sequence { kv, tokens, .. } in
             self.requests.running.iter_mut().filter(|it| it.job.durable)
         {
             let unsaved = kv.unsaved_tokens();
-            if unsaved > 0 && self.runner.cost_model.prompt_seconds(unsaved, 0) >= worth {
+            if unsaved > 0
+                && self.runner.cost_model.prompt_seconds(batch_size * unsaved, 0) >= worth
+            {
                 kv.checkpoint(tokens);
             }
         }

@@ -51,6 +51,7 @@ impl<B: Backend> Worker<B> {
             } else {
                 let budget = Bytes(self.shared.ledger.limit());
                 let cause = format!("the answer has outgrown the {budget} memory budget");
+                self.requests.sort();
                 match self.requests.paused.pop() {
                     Some(youngest) => youngest.sequence.sender.fail(Failure::Memory(cause)),
                     None => self.fail_running(&Failure::Memory(cause)),
@@ -62,9 +63,11 @@ impl<B: Backend> Worker<B> {
     /// Gives every sequence a KV slot for one row. Where memory and disk cannot, the youngest are
     /// preempted, and one that is left alone fails.
     pub(super) fn secure_one_row_each(&mut self) -> Result<()> {
-        let mut has_shrunk = false;
-        while !self.memory.grow_by_a_row(&mut self.requests.running)? {
-            if !std::mem::replace(&mut has_shrunk, true) {
+        let (mut secured, mut has_shrunk) = (0, false);
+        while let Some(sequence) = self.requests.running.get_mut(secured) {
+            if sequence.kv.grow(sequence.next_slot())? {
+                secured += 1;
+            } else if !std::mem::replace(&mut has_shrunk, true) {
                 self.shrink();
             } else if self.requests.running.len() > 1 {
                 self.requests.preempt_youngest();
@@ -86,12 +89,17 @@ impl<B: Backend> Worker<B> {
         self.memory.shrink(&mut self.requests.running);
     }
 
+    /// The rows that prompts may have in a pass, beside so many that decode.
+    pub(super) fn prompt_rows(&self, decoding: usize) -> usize {
+        let read_bytes = self.memory.read_bytes();
+        self.policy
+            .prompt_rows(decoding, |rows| self.runner.cost_model.prompt_seconds(rows, read_bytes))
+    }
+
     /// Decides every sequence's rows, drafts included, and allocates for them.
     pub(super) fn plan(&mut self) -> Result<()> {
-        self.runner.refresh_expert_traffic();
-        let (snapshot, read_bytes) = (self.snapshot(), self.memory.read_bytes());
-        let seconds = |rows| self.runner.cost_model.prompt_seconds(rows, read_bytes);
-        let rows = snapshot.share_rows(self.settings.prefill_chunk, seconds);
+        let snapshot = self.snapshot();
+        let rows = snapshot.share_rows(self.prompt_rows(snapshot.decoding()));
         let (base, open_bytes) = (snapshot.capacity(&rows), snapshot.open_bytes(&rows));
         self.requests
             .running

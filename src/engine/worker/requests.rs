@@ -20,7 +20,7 @@ pub struct Paused<B: Backend> {
 pub struct Requests<B: Backend> {
     shared: Arc<Shared>,
     pool: Rc<RefCell<Pool<B>>>,
-    /// Oldest first, as `paused` is.
+    /// Oldest first, except during admission.
     pub running: Vec<Sequence<B>>,
     pub paused: Vec<Paused<B>>,
 }
@@ -44,9 +44,11 @@ impl<B: Backend> Requests<B> {
         self.paused.retain_mut(|paused| paused.sequence.stays());
     }
 
-    pub fn add_to_batch(&mut self, sequence: Sequence<B>) {
-        let place = self.running.partition_point(|other| other.is_older_than(&sequence));
-        self.running.insert(place, sequence);
+    /// Puts the oldest first.
+    pub fn sort(&mut self) {
+        // These keys are cached so that the sequences move once, and no copy of them is made.
+        self.running.sort_by_cached_key(|sequence| sequence.kv.number());
+        self.paused.sort_by_cached_key(|paused| paused.sequence.kv.number());
     }
 
     /// Its blocks go idle, so it computes again only those that others have needed the memory of.
@@ -54,8 +56,7 @@ impl<B: Backend> Requests<B> {
         let Some(mut sequence) = self.running.pop() else { return };
         tracing::debug!("a request is preempted until there is memory for it");
         sequence.kv.close(&sequence.tokens);
-        let place = self.paused.partition_point(|other| other.sequence.is_older_than(&sequence));
-        self.paused.insert(place, Paused { sequence, batch_size: self.running.len() });
+        self.paused.push(Paused { sequence, batch_size: self.running.len() });
     }
 
     /// If blocks were found damaged, says for each sequence whether it went back, and how it ended.

@@ -91,6 +91,7 @@ impl<B: Backend> Runner<B> {
 
         let thread_share = self.cost_model.thread_share(batch.tokens.len(), memory.read_bytes());
         self.model.backend().finish()?;
+        self.streamer.expect_rows(batch.tokens.len());
         let mut tally = Tally {
             began: Instant::now(),
             read_before: self.shared.files.bytes_read(),

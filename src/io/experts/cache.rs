@@ -20,6 +20,8 @@ use queuellm_base::error::{Error, Result};
 /// A band that was just read scores only this much of its popularity. Otherwise noise would let it
 /// displace a cached band that is as popular, and that the same pass may be about to need.
 const NEW_BAND_DISCOUNT: f32 = 0.75;
+/// An expert for which a wide pass has so many rows on average is nearly always chosen.
+const LIKELY_ROWS: f32 = 2.0;
 /// How many of the least popular bands are searched for a buffer that fits.
 const VICTIMS_SEARCHED: usize = 24;
 
@@ -65,6 +67,8 @@ pub struct ExpertCache<Buffer> {
     /// Bands that are being read, or are read and not yet used. Only `window` of them may evict others.
     ahead: usize,
     window: usize,
+    /// The pass has so many rows that popularity says what the next layer will request.
+    is_wide: bool,
     stats: LoadStats,
 }
 
@@ -86,12 +90,17 @@ impl<Buffer> ExpertCache<Buffer> {
             failure: None,
             ahead: 0,
             window,
+            is_wide: false,
             stats: LoadStats::default(),
         }
     }
 
     pub fn held_bytes(&self) -> u64 {
         self.held_bytes
+    }
+
+    pub fn set_window(&mut self, window: usize, is_wide: bool) {
+        (self.window, self.is_wide) = (window, is_wide);
     }
 
     pub fn traffic(&self) -> ExpertTraffic {
@@ -102,8 +111,9 @@ impl<Buffer> ExpertCache<Buffer> {
         std::mem::take(&mut self.stats)
     }
 
+    /// Whether a prediction from the residual would be of any use.
     pub fn lacks_any(&self, mixture: usize) -> bool {
-        self.popularity.absent_bytes(mixture) > 0
+        !self.is_wide && self.popularity.absent_bytes(mixture) > 0
     }
 
     pub fn has(&self, mixture: usize, expert: usize) -> bool {
@@ -144,6 +154,11 @@ impl<Buffer> ExpertCache<Buffer> {
                 }
             }
         }
+        if self.is_wide && mixture + 1 < self.plan.mixtures.len() {
+            let shares = self.popularity.shares(mixture + 1).iter().enumerate();
+            let likely = shares.filter(|&(_, share)| share * rows as f32 >= LIKELY_ROWS);
+            self.expect(mixture + 1, &Vec::from_iter(likely.map(|(expert, _)| expert)));
+        }
     }
 
     /// Names the experts that the next request will probably have, likeliest first.
@@ -152,7 +167,7 @@ impl<Buffer> ExpertCache<Buffer> {
         // The other half of the window is for experts that were not predicted, which may be needed sooner.
         let absent =
             bands.filter(|band| !self.entries.contains_key(band) && !self.on_device.contains(band));
-        let expected = absent.take(self.window / 2).collect();
+        let expected = absent.take(self.window / if self.is_wide { 1 } else { 2 }).collect();
         self.guessed = 0;
         for band in std::mem::replace(&mut self.expected, expected) {
             self.make_evictable(band);
@@ -335,7 +350,12 @@ impl<Buffer> ExpertCache<Buffer> {
             self.guessed += 1;
         }
         let buffers = self.footprints.buffers_in(self.footprints.reserved + spare);
-        if self.guessed >= buffers / 2 || !self.requested.iter().all(|&band| self.is_ready(band)) {
+        let has_requested = match self.is_wide {
+            true => self.unread.is_empty(),
+            false => self.requested.iter().all(|&band| self.is_ready(band)),
+        };
+        let most = if self.is_wide { buffers - buffers / 4 } else { buffers / 2 };
+        if self.guessed >= most || !has_requested {
             return None;
         }
         let read = self.start(self.expected[self.guessed], spare, Evictable::Idle)?;

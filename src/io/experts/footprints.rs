@@ -34,6 +34,14 @@ impl Footprints {
         self.buffers_in(ring_limit as u64 * footprint(plan.buffer_len()))
     }
 
+    /// The same in a [wide](ReadPlan::is_wide) pass, whose reads go on while a layer attends, and while a
+    /// popular expert is computed.
+    pub fn wide_window(self, plan: &ReadPlan, ring_limit: usize) -> usize {
+        const LAYER_SHARE: usize = 4;
+        let bands = plan.mixtures.iter().map(|mixture| mixture.bands().len()).fold(0, usize::max);
+        self.window(plan, ring_limit).max(bands / LAYER_SHARE)
+    }
+
     /// How many buffers are sure to fit.
     pub fn buffers_in(self, bytes: u64) -> usize {
         bytes.checked_div(self.largest).unwrap_or(0) as usize

@@ -34,6 +34,13 @@ impl ExpertTraffic {
         (self.absent_bytes * (1.0 - spared.powf(rows as f64))).round() as u64
     }
 
+    /// The part of [`ExpertTraffic::bytes`] that the rows share: what is left if each is charged for what
+    /// one more would add.
+    pub fn shared_bytes(self, rows: usize) -> u64 {
+        let added = self.row_bytes * (1.0 - self.row_share()).powf(rows as f64);
+        self.bytes(rows).saturating_sub((rows as f64 * added) as u64)
+    }
+
     /// The chance that a row needs a given byte of those experts.
     pub fn row_share(self) -> f64 {
         if self.absent_bytes > 0.0 { (self.row_bytes / self.absent_bytes).min(1.0) } else { 0.0 }

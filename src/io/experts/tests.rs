@@ -187,7 +187,7 @@ fn only_a_failure_that_compute_waits_for_is_reported() {
 #[test]
 fn a_forecast_pins_the_dense_before_it_caches_experts() {
     let (plan, dense) = (plan(1, EXPERTS), DENSE_BANDS as u64 * EXPERT);
-    let forecast = |spare| Forecast::new(&plan, spare, Some(0));
+    let forecast = |spare| Forecast::new(&plan, spare, Some(0), false);
     let absent = 29.0 / 32.0 * (4 * EXPERT) as f64;
     assert_eq!(forecast(0).pass_bytes(1), dense + absent as u64);
     assert_eq!(forecast(0).pass_bytes(500), dense + 29 * EXPERT);

@@ -37,6 +37,8 @@ pub struct StreamerSettings<Buffer> {
 pub struct Streamer<Buffer> {
     plan: Arc<ReadPlan>,
     split: MemorySplit,
+    /// The most bands of experts to read ahead: in an ordinary pass, and in a wide one.
+    windows: [usize; 2],
     files: Arc<WeightFiles>,
     ledger: Arc<Ledger>,
     allocator: Allocator<Buffer>,
@@ -55,6 +57,9 @@ type Visit<'a, Buffer> = dyn FnMut(&Buffer, usize) -> Result<()> + 'a;
 struct State<Buffer> {
     weight_cache: WeightCache<Buffer>,
     experts: ExpertCache<Buffer>,
+    /// Whether the pass is [wide](ReadPlan::is_wide), and whether the one before was. They differ only
+    /// while memory changes hands between the dense weights and the experts.
+    is_wide: [bool; 2],
     stats: LoadStats,
     /// The reads that are queued or under way, and their bytes.
     reads: usize,
@@ -86,11 +91,13 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         settings: StreamerSettings<Buffer>,
     ) -> Result<Arc<Self>> {
         let (ring, plan) = (ring_limit(&plan, settings.read_ahead), Arc::new(plan));
-        let window = Footprints::of(&plan).window(&plan, ring);
+        let footprints = Footprints::of(&plan);
+        let windows = [footprints.window(&plan, ring), footprints.wide_window(&plan, ring)];
         let split = MemorySplit::new(&plan, ring);
         let state = State {
             weight_cache: WeightCache::new(&plan, ring),
-            experts: ExpertCache::new(Arc::clone(&plan), window),
+            experts: ExpertCache::new(Arc::clone(&plan), windows[0]),
+            is_wide: [false; 2],
             stats: LoadStats::default(),
             reads: 0,
             reading_bytes: 0,
@@ -99,6 +106,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         let streamer = Arc::new_cyclic(|this| Self {
             plan,
             split,
+            windows,
             files,
             ledger,
             allocator: settings.allocator,
@@ -118,6 +126,17 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     pub fn close(&self) {
         self.state.lock().threads = None;
         self.progress.notify_all();
+    }
+
+    /// Divides the spare memory for a pass of so many rows.
+    pub fn expect_rows(&self, rows: usize) {
+        let is_wide = self.plan.is_wide(rows);
+        if std::mem::replace(&mut self.state.lock().is_wide[0], is_wide) != is_wide {
+            self.fit_spare();
+            let mut state = self.state.lock();
+            state.is_wide[1] = is_wide;
+            state.experts.set_window(self.windows[usize::from(is_wide)], is_wide);
+        }
     }
 
     /// Points read-ahead at the start of a pass, after one that ended early or skipped the head.
@@ -391,7 +410,10 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
 
 impl<Buffer> Streamer<Buffer> {
     fn shares(&self, state: &State<Buffer>) -> Shares {
-        self.split.without_offloaded(state.weight_cache.offloaded_bytes).of(self.ledger.spare())
+        let (split, spare) =
+            (self.split.without_offloaded(state.weight_cache.offloaded_bytes), self.ledger.spare());
+        let [new, old] = state.is_wide.map(|is_wide| split.of(spare, is_wide));
+        Shares { dense: new.dense.min(old.dense), experts: new.experts.min(old.experts) }
     }
 }
 

@@ -21,7 +21,13 @@ pub fn workload(
     show: impl FnMut(String),
 ) -> Result<Workload> {
     let scanned = ScannedInput::scan(path, defaults, budget, &std::env::temp_dir())?;
-    let mut total = Workload { requests: 0, prompt_tokens: 0, output_tokens: 0, longest: [0; 2] };
+    let mut total = Workload {
+        requests: 0,
+        prompt_tokens: 0,
+        output_tokens: 0,
+        shared_tokens: 0,
+        longest: [0; 2],
+    };
     let mut problems = Problems::default();
     let mut last_grammar = None;
     for entry in scanned.unanswered() {

@@ -1,23 +1,22 @@
-//! Follows a wave of like requests through the engine's scheduler: they are admitted together, share the
-//! rows of their prompts, and then decode side by side. A job is so many waves.
+//! What a pass of like requests takes, by the engine's own scheduler and the trials' timings.
 
 use super::contention::Contention;
 use super::trial::{Load, Trial};
-use super::{DeviceDivision, Division, JobEstimate, Speed, Workload};
+use super::{DeviceDivision, Division, Speed};
 use crate::EngineSettings;
 use crate::cost_model::CostModel;
 use crate::costs::RequestCosts;
 use crate::profile::MemoryProfile;
-use crate::scheduler::{Candidate, KvState, SequenceState, Snapshot, WorkspaceCosts, largest};
+use crate::scheduler::{
+    BatchTotals, Candidate, KvState, PassTimes, Policy, SequenceState, Snapshot, WorkspaceCosts,
+    largest,
+};
 use crate::validate::Job;
 use crate::worker::SMALLEST;
-use queuellm_backend::Backend;
+use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_cache::Usage;
 use queuellm_io::{ExpertTraffic, Forecast};
 use queuellm_models::Capacity;
-
-/// Passes grow dearer with the context, so each phase is added up in this many stretches.
-const STRETCHES: usize = 16;
 
 pub struct Simulator<'a, B: Backend> {
     pub profile: &'a MemoryProfile<B>,
@@ -26,24 +25,34 @@ pub struct Simulator<'a, B: Backend> {
     pub contention: Contention,
     /// What every request is like.
     pub job: Job,
+    /// The whole pages at the start of its prompt that it takes from another request, in tokens.
+    pub shared_tokens: usize,
+    pub policy: Policy,
+    /// As in [`Snapshot`].
+    pub weight_bytes: u64,
+    pub experts: ExpertTraffic,
 }
 
 /// One pass.
 #[derive(Clone, Copy)]
-struct Pass {
-    memory: Division,
-    gpu_memory: Option<DeviceDivision>,
-    spilled_bytes: u64,
+pub struct Pass {
+    pub memory: Division,
+    pub gpu_memory: Option<DeviceDivision>,
+    pub spilled_bytes: u64,
     /// What it reads whatever its rows, and what they add.
     steady_bytes: u64,
     expert_bytes: u64,
-    compute_seconds: f64,
+    pub compute_seconds: f64,
     experts: ExpertTraffic,
     contention: Contention,
 }
 
 impl Pass {
-    fn seconds(&self) -> f64 {
+    pub fn with_reads(self, bytes: u64) -> Self {
+        Self { steady_bytes: self.steady_bytes + bytes, ..self }
+    }
+
+    pub fn seconds(&self) -> f64 {
         let read = self.read_seconds();
         let (compute, slowed) = self.contention.stretch(self.compute_seconds, read);
         let rate = self.contention.read_rate * if read > 0.0 { read / slowed } else { 1.0 };
@@ -58,28 +67,8 @@ impl Pass {
         self.read_bytes() as f64 / self.contention.read_rate
     }
 
-    fn read_bytes(&self) -> u64 {
+    pub fn read_bytes(&self) -> u64 {
         self.steady_bytes + self.expert_bytes
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-struct Tally {
-    seconds: f64,
-    passes: f64,
-    read_bytes: f64,
-}
-
-impl Tally {
-    fn add(&mut self, pass: &Pass, times: usize) {
-        let (seconds, read_bytes) = (pass.seconds(), pass.read_bytes() as f64);
-        self.absorb(Self { seconds, passes: 1.0, read_bytes }, times as f64);
-    }
-
-    fn absorb(&mut self, other: Self, times: f64) {
-        self.seconds += times * other.seconds;
-        self.passes += times * other.passes;
-        self.read_bytes += times * other.read_bytes;
     }
 }
 
@@ -87,38 +76,57 @@ impl<B: Backend> Simulator<'_, B> {
     /// How many of so many requests admission lets share a pass.
     pub fn batch_size(&self, requests: u64) -> usize {
         let (costs, length) = (&self.profile.costs, self.job.prompt.len());
+        let requests = requests.min(u64::from(u32::MAX)) as usize;
+        let alone = self.pass(&[self.decoding(1, length)]);
+        let compute = |rows| self.trial.seconds(&[self.decoding(rows, length)]).0;
+        let cost_model = CostModel::reading_at(self.contention.read_rate, alone.experts);
+        let total =
+            |rows| cost_model.overlap(compute(rows), alone.steady_bytes, alone.experts.bytes(rows));
+        let width = self.policy.width(requests, &PassTimes { compute: &compute, total: &total });
         let next = Candidate {
-            shareable: &[],
             length,
             final_slots: RequestCosts::kv_slots(&self.job),
-            score_width: 0,
+            shared_pages: self.shared_tokens / PAGE_SLOTS,
             host_bytes: self.request_bytes(),
             least_kv_bytes: costs.least_kv(&self.job),
         };
-        let most = requests.min(self.settings.limits.max_batch as u64) as usize;
-        largest(1, most, |size| {
-            let others = self.snapshot(size - 1, length, 0);
+        largest(1, requests.min(self.policy.max_batch), |size| {
+            let (others, mut totals) =
+                (self.snapshot(size - 1, length, self.shared_tokens), BatchTotals::default());
+            others.running.iter().for_each(|sequence| totals.add(&costs.kv, sequence));
             // Those that outgrow the quota are preempted in turn, which gains nothing over fewer of them.
-            let all_kv = size as u64 * costs.kv.bytes(next.final_slots);
+            let all_kv = self.kv_bytes(size, next.final_slots);
             let stay = all_kv <= others.usable_bytes().saturating_add(costs.spill_quota);
-            others.is_worth_admitting(&next) && others.has_memory_for(&next) && stay
+            others.is_worth_admitting(&totals, width, &next)
+                && others.has_memory_for(&totals, &next)
+                && stay
         })
+    }
+
+    /// What so many sequences hold of one copy of their shared prefix, and otherwise would.
+    fn saved_by_sharing(&self, sequences: usize, length: usize) -> u64 {
+        let pages = self.shared_tokens.min(length) / PAGE_SLOTS;
+        (sequences.saturating_sub(1) * pages) as u64 * self.profile.costs.kv.full_page_bytes()
+    }
+
+    fn kv_bytes(&self, sequences: usize, slots: usize) -> u64 {
+        sequences as u64 * self.profile.costs.kv.bytes(slots)
+            - self.saved_by_sharing(sequences, slots)
     }
 
     /// The engine with so many sequences of one length, of which so many tokens are computed.
     fn snapshot(&self, sequences: usize, length: usize, computed: usize) -> Snapshot<'_> {
-        let MemoryProfile { costs, budget, target, device, .. } = self.profile;
+        let MemoryProfile { costs, budget, device, .. } = self.profile;
         let sequence = SequenceState {
-            shareable: &[],
             length,
             computed,
             final_slots: RequestCosts::kv_slots(&self.job),
-            score_width: 0,
-            is_decoding: false,
+            is_decoding: computed >= self.job.prompt.len(),
             is_scoring: false,
         };
         let (free_bytes, layout) = (self.free_bytes(sequences), &costs.kv);
-        let sealed = sequences as u64 * layout.sealed_bytes(computed);
+        let sealed = sequences as u64 * layout.sealed_bytes(computed)
+            - self.saved_by_sharing(sequences, computed);
         let resident =
             sealed.min(free_bytes.saturating_sub(sequences as u64 * layout.state_bytes()));
         let streamed = sealed - resident;
@@ -141,7 +149,8 @@ impl<B: Backend> Simulator<'_, B> {
                 floor_bytes: costs.least_kv(&self.job),
                 spilled_bytes: streamed,
             },
-            weight_bytes: target.plan.cycle_bytes(),
+            weight_bytes: self.weight_bytes,
+            experts: self.experts,
             draft_held_bytes: 0,
             draft_wanted_bytes: 0,
         }
@@ -149,13 +158,13 @@ impl<B: Backend> Simulator<'_, B> {
 
     pub fn speed(&self, requests: usize) -> Speed {
         let (prompt_tokens, output_tokens) = (self.job.prompt.len(), self.job.max_tokens);
-        let pass = self.decoding_pass(requests, prompt_tokens + output_tokens / 2);
+        let pass = self.pass(&[self.decoding(requests, prompt_tokens + output_tokens / 2)]);
         Speed {
             requests,
             prompt_tokens,
             output_tokens,
             prompt_tokens_per_second: (requests * prompt_tokens) as f64
-                / self.prompts(requests).seconds,
+                / self.prefill_seconds(requests),
             output_tokens_per_second: requests as f64 / pass.seconds(),
             read_bytes_per_token: pass.read_bytes() / requests as u64,
             compute_seconds: pass.compute_seconds,
@@ -166,102 +175,56 @@ impl<B: Backend> Simulator<'_, B> {
         }
     }
 
-    pub fn job(&self, workload: Workload, batch_size: usize) -> JobEstimate {
-        let (mut prompts, mut all) = (Tally::default(), Tally::default());
-        let (full, rest) =
-            (workload.requests / batch_size as u64, workload.requests % batch_size as u64);
-        for (size, waves) in
-            [(batch_size, full), (rest as usize, 1)].into_iter().filter(|wave| wave.0 > 0)
-        {
-            prompts.absorb(self.prompts(size), waves as f64);
-            all.absorb(self.outputs(size), waves as f64);
-        }
-        all.absorb(prompts, 1.0);
-        // What stays in memory is read once, by the first pass.
-        let first = self.pass(self.prompt_load(batch_size, 0));
-        let on_device = first.gpu_memory.map_or(0, |memory| memory.weights);
-        let resident = first.memory.pinned_weights + first.memory.cached_experts + on_device;
-        let loading = Pass { steady_bytes: first.steady_bytes + resident, ..first }.seconds()
-            - first.seconds();
-        JobEstimate {
-            workload,
-            seconds: all.seconds + loading,
-            prompt_seconds: prompts.seconds + loading,
-            passes: all.passes as u64,
-            read_bytes: (all.read_bytes as u64).saturating_add(resident),
-        }
+    pub fn decoding(&self, sequences: usize, context: usize) -> Load {
+        Load { sequences, rows_each: 1, context, wants_logits: true }
     }
 
-    fn prompts(&self, sequences: usize) -> Tally {
-        let (length, mut done, mut tally) = (self.job.prompt.len(), 0, Tally::default());
-        while done < length {
-            let load = self.prompt_load(sequences, done);
-            // The last pass is on its own, since it has fewer rows and wants logits.
-            let passes = ((length - done - 1).min(length / STRETCHES) / load.rows_each).max(1);
-            let context = done + passes * load.rows_each / 2;
-            tally.add(&self.pass(Load { context, ..load }), passes);
-            done += passes * load.rows_each;
-        }
-        tally
-    }
-
-    /// The prompt's last pass gives the first token.
-    fn outputs(&self, sequences: usize) -> Tally {
-        let (passes, mut tally) = (self.job.max_tokens.saturating_sub(1), Tally::default());
-        for stretch in 0..STRETCHES {
-            let [from, to] = [stretch, stretch + 1].map(|edge| passes * edge / STRETCHES);
-            let context = self.job.prompt.len() + (from + to).div_ceil(2);
-            tally.add(&self.decoding_pass(sequences, context), to - from);
-        }
-        tally
-    }
-
-    fn decoding_pass(&self, sequences: usize, context: usize) -> Pass {
-        self.pass(Load { sequences, rows_each: 1, context, wants_logits: true })
-    }
-
-    /// What the scheduler gives prompts of which so many tokens are done.
-    fn prompt_load(&self, sequences: usize, done: usize) -> Load {
+    /// The rows that the scheduler gives to so many prompts, of the first of which so many tokens are done.
+    pub fn prompt_rows(&self, decoding: Load, prompts: usize, done: usize) -> usize {
         let length = self.job.prompt.len();
-        let least = self.decoding_pass(sequences, done + 1);
-        let seconds = |rows_each| {
-            let (compute_seconds, _) = self.trial.seconds(Load {
-                sequences: 1,
-                rows_each,
-                context: done,
-                wants_logits: false,
-            });
+        let least = self.pass(&[Load { sequences: decoding.sequences.max(1), ..decoding }]);
+        let rows = self.policy.prompt_rows(decoding.sequences, |rows_each| {
+            let load = Load { sequences: 1, rows_each, context: done, wants_logits: false };
+            let (compute_seconds, _) = self.trial.seconds(&[load]);
             Pass { compute_seconds, expert_bytes: least.experts.absent_bytes as u64, ..least }
                 .seconds()
-        };
-        let snapshot = self.snapshot(sequences, length, done);
-        let rows_each = snapshot.share_rows(self.settings.prefill_chunk, seconds)[0];
-        Load {
-            sequences,
-            rows_each,
-            context: done + rows_each / 2,
-            wants_logits: rows_each == length - done,
+        });
+        let mut snapshot =
+            self.snapshot(decoding.sequences, decoding.context + 1, decoding.context);
+        let own = (length - self.shared_tokens).max(1);
+        let first = self.snapshot(1, length, done);
+        let others = self.snapshot(prompts.min(rows / own + 1) - 1, length, self.shared_tokens);
+        if decoding.sequences == 0 {
+            snapshot.kv = first.kv;
         }
+        snapshot.running.extend(first.running.into_iter().chain(others.running));
+        snapshot.share_rows(rows)[decoding.sequences..].iter().sum()
     }
 
-    fn pass(&self, load: Load) -> Pass {
+    pub fn pass(&self, loads: &[Load]) -> Pass {
         let MemoryProfile { costs, budget, fixed, target, device, .. } = self.profile;
-        let (count, slots) = (load.sequences as u64, load.context + load.rows_each.div_ceil(2));
-        let activations = self.bytes(load.capacity());
-        let all_kv = count * costs.kv.bytes(slots);
-        let for_kv =
-            self.snapshot(load.sequences, slots, 0).usable_bytes().saturating_sub(activations);
-        let kv = all_kv.min(for_kv.max(count * costs.kv.least_open_bytes()));
-        let left = self.free_bytes(load.sequences).saturating_sub(activations + kv);
+        let (sequences, capacity) =
+            (loads.iter().map(|it| it.sequences).sum(), Load::capacity(loads));
+        let slots = |load: &Load| load.context + load.rows_each.div_ceil(2);
+        let longest = loads.iter().map(slots).fold(0, usize::max);
+        let (count, activations) = (sequences as u64, self.bytes(capacity));
+        let all_kv =
+            loads.iter().map(|load| self.kv_bytes(load.sequences, slots(load))).sum::<u64>();
+        let usable =
+            self.snapshot(sequences, longest, self.shared_tokens.min(longest)).usable_bytes();
+        let kv =
+            all_kv.min(usable.saturating_sub(activations).max(count * costs.kv.least_open_bytes()));
+        let left = self.free_bytes(sequences).saturating_sub(activations + kv);
         let (on_host, host_kv, device_room) = match device {
-            Some(_) => (target.host_bytes(load.capacity().union(SMALLEST)), 0, left),
+            Some(_) => (target.host_bytes(capacity.union(SMALLEST)), 0, left),
             None => (activations, kv, 0),
         };
-        let spare = self.host_bytes(load.sequences).saturating_sub(on_host + host_kv);
+        let spare = self.host_bytes(sequences).saturating_sub(on_host + host_kv);
         let forecast = Forecast::new(
             &target.plan,
             spare.saturating_add(device_room),
             self.settings.read_ahead,
+            target.plan.is_wide(capacity.rows),
         );
         // A device takes the dense weights first.
         let device_dense = forecast.resident_bytes.min(device_room);
@@ -288,7 +251,7 @@ impl<B: Backend> Simulator<'_, B> {
 
         let dense_bytes = forecast.pass_bytes(0);
         let expert_bytes = |rows| forecast.pass_bytes(rows) - dense_bytes;
-        let (compute_seconds, routed_seconds) = self.trial.seconds(load);
+        let (compute_seconds, routed_seconds) = self.trial.seconds(loads);
         let experts = ExpertTraffic {
             absent_bytes: expert_bytes(usize::MAX) as f64,
             row_bytes: expert_bytes(1) as f64,
@@ -299,7 +262,7 @@ impl<B: Backend> Simulator<'_, B> {
             gpu_memory,
             spilled_bytes: all_kv - kv,
             steady_bytes: dense_bytes + (all_kv - kv),
-            expert_bytes: expert_bytes(load.capacity().rows),
+            expert_bytes: expert_bytes(capacity.rows),
             compute_seconds,
             experts,
             contention: self.contention,
