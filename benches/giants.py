@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 import harness
+from giant_hybrids import HYBRIDS, LAYOUTS
 from giant_shapes import BYTE_TOKENS, MODELS, Config, Tensor, tensors, wrapped
 
 SHARD_BYTES = 5 << 30
@@ -59,7 +60,7 @@ def write_model(folder: Path, config: Config) -> int:
     """Returns the size of its weights."""
     shards: list[list[Tensor]] = []
     space = 0
-    for tensor in tensors(config):
+    for tensor in LAYOUTS.get(config["model_type"], tensors)(config):
         if tensor.size > space:
             shards.append([])
             space = SHARD_BYTES
@@ -102,14 +103,14 @@ def measure(binary: Path, folder: Path, prompt_tokens: int, options: list[str]) 
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.epilog = "Other options go to `queuellm run`."
-    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("model", choices=MODELS | HYBRIDS)
     parser.add_argument("--memory", default="1GiB")
     parser.add_argument("--prompt-tokens", type=int, default=4)
     parser.add_argument("--layers", type=int, help="keep only so many layers")
     parser.add_argument("--folder", type=Path, default=Path(), help="on a disk that has holes")
     parser.add_argument("--write-only", action="store_true", help="leave the model in FOLDER/MODEL")
     args, options = parser.parse_known_args()
-    config = MODELS[args.model] | ({"num_hidden_layers": args.layers} if args.layers else {})
+    config = (MODELS | HYBRIDS)[args.model] | ({"num_hidden_layers": args.layers} if args.layers else {})
     if args.write_only:
         (args.folder / args.model).mkdir()
         write_model(args.folder / args.model, config)

@@ -172,7 +172,7 @@ fn windowed_and_sparse_families_as_folders_and_as_gguf() {
 
 #[test]
 fn hybrid_families_as_folders_and_as_gguf() {
-    for name in ["qwen3_next", "qwen3_5", "qwen3_5_moe", "kimi_linear"] {
+    for name in ["qwen3_next", "qwen3_5", "qwen3_5_moe", "kimi_linear", "kimi_k3"] {
         for suffix in ["", ".gguf"] {
             matches_in_form(name, suffix, FLOAT_TOLERANCE);
         }

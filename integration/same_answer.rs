@@ -41,6 +41,7 @@ pub const VARIED: &[&str] = &[
     "qwen3_next",
     "qwen3_5.gguf",
     "kimi_linear",
+    "kimi_k3",
 ];
 
 /// The answer without its statistics, and the statistics.

@@ -236,7 +236,9 @@ impl<B: Backend> ModelBuilder<B> {
     ) -> Result<Model<B>> {
         let Parts { vectors, ropes, mixtures, recurrences, .. } = &self.parts;
         let vectors = vectors.iter().map(|vector| {
-            let values = vector.values(read_vector(files, vector.tensor)?);
+            let mut values = vector.values(read_vector(files, vector.tensor)?);
+            let factors = read_vector(files, vector.factors)?;
+            values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
             let mut rows = self.backend.new_rows(values.len())?;
             self.backend.upload(&values, vector.cols, &mut rows);
             Ok(rows)

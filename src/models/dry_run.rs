@@ -11,7 +11,7 @@ use super::pass::{
 };
 use queuellm_backend::{
     Activation, AttentionShape, CacheSpec, EntryShape, HeadPart, HeadProduct, Sinkhorn,
-    StreamUpdate,
+    StreamUpdate, Weighing,
 };
 use queuellm_base::error::Result;
 use queuellm_cache::{Selector, SparseSizes};
@@ -294,6 +294,10 @@ impl Pass for DryRun<'_> {
         update.streams([x, y, weights].map(|buffer| self.widths[buffer.0]));
     }
 
+    fn weigh_streams(&mut self, _x: Buffer, streams: usize, _how: Weighing, out: Buffer) {
+        self.set(out, streams);
+    }
+
     fn add(&mut self, x: Buffer, y: Buffer) {
         self.require(x, self.widths[y.0]);
     }
@@ -325,6 +329,8 @@ impl Pass for DryRun<'_> {
 
         experts.score(self, routed_by)?;
         self.set(out, self.widths[x.0]);
+        // A prediction puts a router's input there.
+        self.set(EXPERT, self.parts.matrices[experts.router.0].cols);
         self.set(EXPERT, self.widths[x.0]);
         if let Some(shared) = experts.shared {
             shared.forward(self, EXPERT)?;

@@ -23,6 +23,8 @@ pub struct StoredVector {
     /// A value is held as `stored * scale + offset`.
     pub scale: f32,
     pub offset: f32,
+    /// A tensor that multiplies it, value by value.
+    pub factors: Option<Tensor>,
 }
 
 impl StoredVector {
@@ -95,6 +97,11 @@ impl<'a> Loader<'a> {
         result
     }
 
+    /// Whether this format has such a tensor at all.
+    pub fn is_named(&self, name: Name) -> bool {
+        !name[usize::from(self.format == Format::Gguf)].is_empty()
+    }
+
     pub fn has(&self, name: Name) -> bool {
         self.tensors.has(&self.full(name))
     }
@@ -154,13 +161,18 @@ impl<'a> Loader<'a> {
     }
 
     fn add_vector(&mut self, tensor: Option<Tensor>, cols: usize, offset: f32) -> Vector {
-        self.parts.vectors.push(StoredVector { tensor, cols, scale: 1.0, offset });
+        self.parts.vectors.push(StoredVector { tensor, cols, scale: 1.0, offset, factors: None });
         Vector(self.parts.vectors.len() - 1)
     }
 
     /// Multiplies a vector's values, once, as they are read.
     pub fn scale(&mut self, vector: Vector, factor: f32) {
         self.parts.vectors[vector.0].scale *= factor;
+    }
+
+    /// Multiplies a vector by a tensor of as many floats, once, as they are read.
+    pub fn multiply_by(&mut self, vector: Vector, factors: Tensor) {
+        self.parts.vectors[vector.0].factors = Some(factors);
     }
 
     /// A norm with the config's epsilon.

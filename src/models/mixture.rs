@@ -100,7 +100,7 @@ impl<B: Backend> Run<'_, '_, B> {
     /// Gives `out` all that comes before the routed experts' results: zeros, and the shared expert's.
     fn begin_sum(&mut self, experts: &Experts, x: Buffer, out: Buffer) -> Result<()> {
         if out != RESIDUAL {
-            let (hidden, staging) = (self.model.config.hidden, &mut self.work.staging);
+            let (hidden, staging) = (experts.routed.input_width(), &mut self.work.staging);
             staging.clear();
             staging.resize(self.work.rows * hidden, 0.0);
             self.model.backend.upload(staging, hidden, self.work.buffers[out.0].get_mut());

@@ -4,7 +4,7 @@
 //! the size of each buffer, the order of reading and each layer's cache. A [run](super::run) computes.
 
 use queuellm_backend::{
-    Activation, AttentionShape, HeadPart, HeadProduct, PoolShape, Sinkhorn, StreamUpdate,
+    Activation, AttentionShape, HeadPart, HeadProduct, PoolShape, Sinkhorn, StreamUpdate, Weighing,
 };
 use queuellm_base::error::Result;
 use queuellm_cache::{Selector, SparseKeys};
@@ -158,6 +158,8 @@ pub trait Pass {
     fn sum_streams(&mut self, x: Buffer, streams: usize, weights: Option<Buffer>, out: Buffer);
     /// Mixes the streams of `x`, and adds a multiple of `y` to each.
     fn add_to_streams(&mut self, x: Buffer, y: Buffer, weights: Buffer, update: StreamUpdate);
+    /// Cuts each row of `x` into so many streams, and gives `out` a weight for each, from its sum.
+    fn weigh_streams(&mut self, x: Buffer, streams: usize, how: Weighing, out: Buffer);
     /// `x += y`.
     fn add(&mut self, x: Buffer, y: Buffer);
     /// `x += scale * y`.

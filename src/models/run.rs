@@ -6,6 +6,7 @@ use super::pass::{Buffer, Mixture, Norm, Pass, Pooling, Recurrence, Rope, Sparse
 use super::{Model, Workspace};
 use queuellm_backend::{
     Activation, AttentionShape, Backend, Band, HeadPart, HeadProduct, Sinkhorn, StreamUpdate,
+    Weighing,
 };
 use queuellm_base::error::Result;
 use queuellm_cache::{LayerCaches, Selector};
@@ -204,6 +205,10 @@ impl<B: Backend> Pass for Run<'_, '_, B> {
     fn add_to_streams(&mut self, x: Buffer, y: Buffer, weights: Buffer, update: StreamUpdate) {
         let (y, weights) = (self.read(y), self.read(weights));
         self.model.backend.add_to_streams(&mut self.write(x), &y, &weights, update);
+    }
+
+    fn weigh_streams(&mut self, x: Buffer, streams: usize, how: Weighing, out: Buffer) {
+        self.model.backend.weigh_streams(&self.read(x), streams, how, &mut self.write(out));
     }
 
     fn add(&mut self, x: Buffer, y: Buffer) {

@@ -139,7 +139,7 @@ impl Widths {
     }
 
     fn staging(self) -> usize {
-        self.buffers[RESIDUAL.0].max(self.angles)
+        self.buffers[RESIDUAL.0].max(self.buffers[EXPERT.0]).max(self.angles)
     }
 }
 

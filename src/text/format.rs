@@ -31,6 +31,7 @@ pub struct ChatFormat {
 pub enum ReasoningSyntax {
     Tags(Tags),
     Channels(Channels),
+    Elements(Elements),
 }
 
 /// Reasoning lies between two tokens, before the answer.
@@ -54,6 +55,17 @@ pub struct Channels {
     /// The model's own role.
     pub role: &'static str,
     /// The names of the channels for reasoning and for the answer.
+    pub reasoning: &'static str,
+    pub answer: &'static str,
+}
+
+/// A turn is a series of elements, each `open NAME separator … close NAME separator`.
+#[derive(Debug, Clone, Copy)]
+pub struct Elements {
+    pub open: &'static str,
+    pub separator: &'static str,
+    pub close: &'static str,
+    /// The names of the elements for reasoning and for the answer.
     pub reasoning: &'static str,
     pub answer: &'static str,
 }
@@ -120,6 +132,7 @@ impl ReasoningSyntax {
             Self::Channels(Channels { start, channel, message, end, .. }) => {
                 vec![start, channel, message, end]
             }
+            Self::Elements(Elements { open, separator, close, .. }) => vec![open, separator, close],
         }
     }
 }

@@ -18,7 +18,9 @@ mod vocabulary;
 mod words;
 
 pub use chat::{ChatEnding, ChatOptions, Message};
-pub use format::{Channels, ChatFormat, ChatFormats, ReasoningSyntax, SamplingAdvice, Tags};
+pub use format::{
+    Channels, ChatFormat, ChatFormats, Elements, ReasoningSyntax, SamplingAdvice, Tags,
+};
 pub use output::{OutputParser, Part, Reasoning, TokenOutput};
 pub use source::check_tokenizer;
 pub use stream::TextStream;

@@ -31,7 +31,8 @@ const TOKENIZER_FILES: [&str; 6] = [
     "chat_template.jinja",
     "chat_template.json",
 ];
-pub const MAX_INDEX_BYTES: u64 = 32 << 20;
+/// Kimi K3's lists half a million tensors, in about 60 MB.
+pub const MAX_INDEX_BYTES: u64 = 96 << 20;
 
 /// transformers keeps the output head outside the model that it belongs to.
 const HEAD: &str = "lm_head.weight";

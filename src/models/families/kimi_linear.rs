@@ -3,7 +3,7 @@
 
 use super::deepseek::{self, Mlps};
 use super::llama::{ATTENTION_NORM, ENDS, MLP, MLP_NORM};
-use super::{Architecture, Definition, Family, ModelType, kimi_k2, mixtral};
+use super::{Architecture, Definition, Family, ModelType, kimi_k2, kimi_k3, mixtral};
 use crate::config::gguf::{self, Gguf};
 use crate::config::transformers::{self, Defaults};
 use crate::config::{MAX_CONTEXT, MAX_EXPERTS, MAX_HEADS, MAX_LAYERS, MAX_WIDTH, ModelConfig};
@@ -30,17 +30,7 @@ pub(super) const FAMILY: Family = Family {
 const DEFAULTS: Defaults = Defaults { context: 1 << 20, norm_eps: 1e-5, ..Defaults::USUAL };
 const LATENT: LatentConfig = LatentConfig { query_rank: None, ..deepseek::LATENT };
 
-/// Kimi K3's language model has the same `model_type`.
-const K3_KEYS: [&str; 6] = [
-    "gate_lower_bound",
-    "use_full_rank_gate",
-    "mla_use_output_gate",
-    "attn_res_block_size",
-    "routed_expert_hidden_size",
-    "dsa_config",
-];
-
-const KDA: DeltaNetNames = DeltaNetNames {
+pub const KDA: DeltaNetNames = DeltaNetNames {
     projections: &[
         Projection::of(["self_attn.q_proj.weight", "attn_q.weight"], &[Queries]),
         Projection::of(["self_attn.k_proj.weight", "attn_k.weight"], &[Keys]),
@@ -66,8 +56,8 @@ const KDA: DeltaNetNames = DeltaNetNames {
     norm: ["self_attn.o_norm.weight", "ssm_norm.weight"],
     output: ["self_attn.o_proj.weight", "attn_output.weight"],
 };
-const ROUTER_BIAS: Name = ["block_sparse_moe.gate.e_score_correction_bias", "exp_probs_b.bias"];
-const SHARED_EXPERT: [Name; 3] = [
+pub const ROUTER_BIAS: Name = ["block_sparse_moe.gate.e_score_correction_bias", "exp_probs_b.bias"];
+pub const SHARED_EXPERT: [Name; 3] = [
     ["block_sparse_moe.shared_experts.gate_proj.weight", "ffn_gate_shexp.weight"],
     ["block_sparse_moe.shared_experts.up_proj.weight", "ffn_up_shexp.weight"],
     ["block_sparse_moe.shared_experts.down_proj.weight", "ffn_down_shexp.weight"],
@@ -78,13 +68,13 @@ const MLX_CONVOLUTIONS: [Name; 3] = [
     ["self_attn.k_conv.conv.weight", ""],
     ["self_attn.v_conv.conv.weight", ""],
 ];
-const MLX_ROUTER_BIAS: Name = ["mlp.e_score_correction_bias", ""];
+pub const MLX_ROUTER_BIAS: Name = ["mlp.e_score_correction_bias", ""];
 
-struct KimiLinear {
-    shape: DeltaShape,
-    is_recurrent: Vec<bool>,
-    latent: LatentConfig,
-    mlps: Mlps,
+pub struct KimiLinear {
+    pub shape: DeltaShape,
+    pub is_recurrent: Vec<bool>,
+    pub latent: LatentConfig,
+    pub mlps: Mlps,
 }
 
 fn kda_shape(heads: usize, dim: usize, taps: usize) -> DeltaShape {
@@ -101,6 +91,16 @@ fn kda_shape(heads: usize, dim: usize, taps: usize) -> DeltaShape {
 }
 
 fn read_transformers(fields: &Fields) -> Result<Definition> {
+    // Kimi K3's language model has the same `model_type`.
+    if kimi_k3::is_described_by(fields)? {
+        return kimi_k3::read_transformers(fields);
+    }
+    let (config, kimi) = from_transformers(fields, 2.446)?;
+    kimi.define(fields, config)
+}
+
+/// `routed_scale` is the default of `routed_scaling_factor`.
+pub fn from_transformers(fields: &Fields, routed_scale: f32) -> Result<(ModelConfig, KimiLinear)> {
     let mut config = transformers::read(fields, &DEFAULTS)?;
     config.context = fields.count("model_max_length", MAX_CONTEXT)?.unwrap_or(config.context);
     if fields.flag("mla_use_nope")? == Some(false) {
@@ -108,11 +108,6 @@ fn read_transformers(fields: &Fields) -> Result<Definition> {
     }
     // The maker nests these, and transformers writes its own keys beside that.
     let nested = fields.nested("linear_attn_config")?;
-    for fields in nested.iter().chain([fields]) {
-        if let Some(key) = fields.enabled().find(|key| K3_KEYS.contains(key)) {
-            return Err(fields.refuse(key, "which belongs to Kimi K3, and is not supported"));
-        }
-    }
     let size = |[own, flat]: [&str; 2], default: usize| -> Result<usize> {
         let own = nested.as_ref().map(|nested| nested.count(own, MAX_HEADS)).transpose()?.flatten();
         Ok(own.or(fields.count(flat, MAX_HEADS)?).unwrap_or(default))
@@ -134,11 +129,11 @@ fn read_transformers(fields: &Fields) -> Result<Definition> {
             (None, None) => return Err(fields.missing("linear_attn_config")),
         };
     let latent = deepseek::transformers_latent(fields, &config, LATENT)?;
-    let mlps = transformers_mlps(fields, config.layers)?;
-    KimiLinear { shape, is_recurrent, latent, mlps }.define(fields, config)
+    let mlps = transformers_mlps(fields, config.layers, routed_scale)?;
+    Ok((config, KimiLinear { shape, is_recurrent, latent, mlps }))
 }
 
-fn transformers_mlps(fields: &Fields, layers: usize) -> Result<Mlps> {
+fn transformers_mlps(fields: &Fields, layers: usize, routed_scale: f32) -> Result<Mlps> {
     fields.choice("moe_router_activation_func", &["sigmoid"])?;
     let either = |keys: [&str; 2], default: usize| -> Result<usize> {
         let [own, usual] = keys.map(|key| fields.whole(key, MAX_EXPERTS));
@@ -158,7 +153,7 @@ fn transformers_mlps(fields: &Fields, layers: usize) -> Result<Mlps> {
                 .flag("moe_renormalize")?
                 .or(fields.flag("norm_topk_prob")?)
                 .unwrap_or(true),
-            scale: fields.positive("routed_scaling_factor")?.unwrap_or(2.446),
+            scale: fields.positive("routed_scaling_factor")?.unwrap_or(routed_scale),
             ..ExpertsConfig::plain(count, used, width)
         },
         has_experts: listed.unwrap_or_else(|| (0..layers).map(|it| it >= dense_layers).collect()),
@@ -167,6 +162,13 @@ fn transformers_mlps(fields: &Fields, layers: usize) -> Result<Mlps> {
 }
 
 fn read_gguf(gguf: &mut Gguf) -> Result<Definition> {
+    let (config, mut kimi) = from_gguf(gguf)?;
+    // The file does not say so, and every published model does.
+    kimi.mlps.experts.normalise = true;
+    kimi.define(&gguf.fields, config)
+}
+
+pub fn from_gguf(gguf: &mut Gguf) -> Result<(ModelConfig, KimiLinear)> {
     let config = gguf::read(gguf, RopePairing::Halves)?;
     let fields = &gguf.fields;
     fields.accept(&["attention.value_length"]);
@@ -176,19 +178,21 @@ fn read_gguf(gguf: &mut Gguf) -> Result<Definition> {
     let kv_heads = gguf::by_layer(fields, gguf::KV_HEADS, config.layers, MAX_HEADS)?;
     let kv_heads = kv_heads.ok_or_else(|| fields.missing(gguf::KV_HEADS))?;
     let is_recurrent = kv_heads.into_iter().map(|heads| heads == 0).collect();
-    let (latent, mut mlps) =
-        (deepseek::gguf_latent(fields)?, Mlps::from_gguf(gguf, config.layers)?);
-    // The file does not say so, and every published model does.
-    mlps.experts.normalise = true;
-    KimiLinear { shape, is_recurrent, latent, mlps }.define(fields, config)
+    let (latent, mlps) = (deepseek::gguf_latent(fields)?, Mlps::from_gguf(gguf, config.layers)?);
+    Ok((config, KimiLinear { shape, is_recurrent, latent, mlps }))
 }
 
 impl KimiLinear {
-    fn define(mut self, fields: &Fields, mut config: ModelConfig) -> Result<Definition> {
+    /// Checks the sizes, and gives a model's config the heads that they imply.
+    pub fn apply(&mut self, fields: &Fields, config: &mut ModelConfig) -> Result<()> {
         check_delta_shape(fields, self.shape)?;
         self.latent.has_rope = false;
-        self.latent.apply(fields, &mut config)?;
-        self.mlps.check(fields)?;
+        self.latent.apply(fields, config)?;
+        self.mlps.check(fields)
+    }
+
+    fn define(mut self, fields: &Fields, mut config: ModelConfig) -> Result<Definition> {
+        self.apply(fields, &mut config)?;
         Ok(Definition::new(config, move |loader| {
             let ends = Ends::load(loader, &ENDS)?;
             Ok(ends.around(loader.layers(|loader, index| self.layer(loader, index))?))

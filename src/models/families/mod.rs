@@ -37,6 +37,7 @@ families! {
     qwen3_next,
     qwen3_5,
     kimi_linear,
+    kimi_k3,
 }
 
 /// What the checkpoints of a family call themselves, and how each is read.

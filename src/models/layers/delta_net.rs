@@ -59,7 +59,7 @@ pub struct DeltaNetNames<'a> {
 /// The tensors of [`DeltaShape::parameters_len`].
 pub struct StoredRecurrence {
     pub shape: DeltaShape,
-    /// The convolutions, each a channel after another; then the rates; and then the biases.
+    /// The convolutions, each a channel after another; then the rates, perhaps padded; and then the biases.
     pub tensors: Vec<Tensor>,
     has_log_rates: bool,
 }
@@ -69,12 +69,14 @@ impl StoredRecurrence {
     pub fn parameters(&self, stored: &[f32]) -> Vec<f32> {
         let (shape, taps) = (self.shape, self.shape.taps);
         let (convolution, rest) = stored.split_at(taps * shape.channels());
-        let (rates, biases) = rest.split_at(shape.value_heads);
+        let (rates, biases) = rest.split_at(rest.len() - shape.decays());
         let by_tap = (0..taps).flat_map(|tap| convolution[tap..].iter().step_by(taps).copied());
         // In f64, whose exponential rounds to the same f32 on any platform.
         let rate = |&it: &f32| if self.has_log_rates { -f64::from(it).exp() as f32 } else { it };
-        let rates =
-            rates.iter().map(rate).flat_map(|it| std::iter::repeat_n(it, shape.head_decays()));
+        let rates = rates[..shape.value_heads]
+            .iter()
+            .map(rate)
+            .flat_map(|it| std::iter::repeat_n(it, shape.head_decays()));
         by_tap.chain(rates).chain(biases.iter().copied()).collect()
     }
 }
@@ -127,8 +129,11 @@ impl DeltaNet {
         };
         let convolutions = names.convolutions.iter().zip(channels);
         let shapes = convolutions.map(|(&name, channels)| (name, [channels, shape.taps]));
-        let others =
-            [(names.rates, [shape.value_heads, 1]), (names.decay_bias, [shape.decays(), 1])];
+        // Kimi K3's folders pad the rates to a head's width.
+        let is_padded =
+            shape.decay_per_channel && loader.shape(names.rates) == [shape.key_dim as u64];
+        let rates = shape.value_heads.max(if is_padded { shape.key_dim } else { 0 });
+        let others = [(names.rates, [rates, 1]), (names.decay_bias, [shape.decays(), 1])];
         let tensors = shapes.chain(others).map(|(name, shape)| loader.squeezed(name, &shape));
         let tensors = tensors.collect::<Result<_>>()?;
         let has_log_rates = loader.format == Format::Transformers;
@@ -196,8 +201,7 @@ fn load_inputs(
         }
         let mut choices = choices.iter().filter(|choice| choice.fields.contains(&field));
         // If the file has none, the first that its format names is reported as missing.
-        let is_named =
-            |it: &&Projection| !it.name[usize::from(loader.format == Format::Gguf)].is_empty();
+        let is_named = |it: &&Projection| loader.is_named(it.name);
         let found = choices.clone().find(|choice| loader.has(choice.name));
         let &projection =
             found.or_else(|| choices.find(is_named)).expect("a family names every field");

@@ -44,7 +44,6 @@ impl Ends {
     }
 
     /// For a residual of several streams, which `collapse` takes from [`HIDDEN`] to [`COLLAPSED`].
-    #[allow(dead_code, reason = "for the families with hyper-connections")]
     pub fn around_streams(self, layers: Vec<Layer>, streams: usize, collapse: Layer) -> Network {
         let rest = self.head_from(COLLAPSED);
         let head: Layer = Box::new(move |pass| collapse(pass).and_then(|()| rest(pass)));

@@ -8,7 +8,7 @@
 use crate::config::{MAX_HEAD_DIM, ModelConfig};
 use crate::loader::{Loader, Name};
 use crate::pass::{Buffer, INTERMEDIATE, KEYS, Norm, Pass, Rope, VALUES, Weight};
-use queuellm_backend::{AttentionShape, HeadPart, HeadProduct};
+use queuellm_backend::{Activation, AttentionShape, HeadPart, HeadProduct};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, Format};
 
@@ -73,6 +73,8 @@ pub struct LatentAttention {
     /// What takes each head's query to the latent, and what takes its result back from there.
     absorb: (Weight, HeadProduct),
     expand: (Weight, HeadProduct),
+    /// A projection of the input, whose sigmoid multiplies the heads' results.
+    pub output_gate: Option<Weight>,
     o_proj: Weight,
 }
 
@@ -114,6 +116,7 @@ impl LatentAttention {
             kv_a_norm,
             absorb,
             expand,
+            output_gate: None,
             o_proj,
         })
     }
@@ -149,6 +152,11 @@ impl LatentAttention {
         pass.attend(self.shape, [absorbed, KEYS, KEYS], None, gathered)?;
         let attended = absorbed;
         pass.project_heads(gathered, self.expand.0, self.expand.1, attended)?;
+        if let Some(gate) = self.output_gate {
+            pass.project(x, &[(gate, gathered)])?;
+            pass.gate(gathered, Activation::Sigmoid, None);
+            pass.gate(attended, Activation::Identity, Some(gathered));
+        }
         pass.project(attended, &[(self.o_proj, x)])
     }
 }

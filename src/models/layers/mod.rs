@@ -9,6 +9,7 @@ mod feed_forward;
 #[allow(dead_code, reason = "for the families with hyper-connections")]
 mod hyper_connection;
 mod latent;
+mod residual_attention;
 mod routed;
 mod routing;
 
@@ -22,5 +23,6 @@ pub use feed_forward::{FeedForward, Mlp};
 #[allow(unused_imports, reason = "for the families with hyper-connections")]
 pub use hyper_connection::HyperConnection;
 pub use latent::{LatentAttention, LatentConfig, LatentNames};
+pub use residual_attention::{ResidualAttention, ResidualBlocks};
 pub use routed::{ExpertNames, RoutedExperts};
 pub use routing::{ExpertsConfig, Pick, Scoring, route, sigmoid};

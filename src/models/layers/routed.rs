@@ -37,8 +37,17 @@ impl RoutedExperts {
 
     /// With SiLU and no biases.
     pub fn load(loader: &mut Loader, names: &ExpertNames, config: ExpertsConfig) -> Result<Self> {
-        let (hidden, width) = (loader.config.hidden, config.width);
-        let tensors = projections(loader, names, config)?;
+        Self::load_latent(loader, names, config, loader.config.hidden)
+    }
+
+    /// The same for experts whose inputs and results have `hidden` values, not the model's number.
+    pub fn load_latent(
+        loader: &mut Loader,
+        names: &ExpertNames,
+        config: ExpertsConfig,
+        hidden: usize,
+    ) -> Result<Self> {
+        let (width, tensors) = (config.width, projections(loader, names, config, hidden)?);
         Ok(Self::new(loader, &tensors, vec![[width, hidden], [width, hidden], [hidden, width]]))
     }
 
@@ -74,6 +83,11 @@ impl RoutedExperts {
             self.biases.push(loader.stacked_vectors(name, [count, *outputs])?);
         }
         Ok(())
+    }
+
+    /// The width of an expert's input, and of its result.
+    pub fn input_width(&self) -> usize {
+        self.shapes[0][1]
     }
 
     /// Each expert's matrices, in the order of use.
@@ -133,8 +147,8 @@ fn projections(
     loader: &mut Loader,
     names: &ExpertNames,
     ExpertsConfig { count, width, .. }: ExpertsConfig,
+    hidden: usize,
 ) -> Result<[Vec<Tensor>; 3]> {
-    let hidden = loader.config.hidden;
     let unstack = |stack, first, rows| unstack(stack, count, first, rows);
     let is_stacked = loader.format == Format::Gguf || loader.has(names.stacked[0]);
     if loader.has(names.fused[0]) || !is_stacked && names.apart.is_none() {

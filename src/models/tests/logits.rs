@@ -376,6 +376,35 @@ fn kimi_linear_with_a_decay_for_each_channel() {
     check_forms("kimi_linear", &["kimi_linear.gguf", "kimi_linear.mlx"], FLOAT);
 }
 
+/// These references are llama.cpp's.
+#[test]
+fn kimi_k3_with_attention_over_residuals_and_latent_experts() {
+    check_forms("kimi_k3", &["kimi_k3.gguf", "kimi_k3.mlx"], FLOAT);
+    check_forms("kimi_k3-mxfp4", &["kimi_k3-mxfp4.gguf"], QUANTIZED);
+}
+
+#[test]
+fn kimi_k3_without_one_of_its_features_is_far_from_its_reference() {
+    let no_floor = json!({"kda_layers": [1, 2, 4], "num_heads": 4, "head_dim": 10});
+    assert_each_change_is_far(&json!([
+        ["kimi_k3", {"attn_res_block_size": 3}],
+        ["kimi_k3", {"activation_situ_beta": 1000}],
+        ["kimi_k3", {"activation_situ_linear_beta": null}],
+        ["kimi_k3", {"linear_attn_config": no_floor}],
+        ["kimi_k3", {"num_experts_per_token": 3}],
+    ]));
+    assert_each_constant_is_far(&[
+        (
+            "kimi_k3",
+            0.0,
+            "self_attention_res_proj.weight mlp_res_proj.weight output_attn_res_proj.weight",
+        ),
+        ("kimi_k3", 0.0, "A_log dt_bias 2.self_attn.g_proj.weight 3.self_attn.g_proj.weight"),
+        ("kimi_k3", 0.0, "e_score_correction_bias shared_experts.down_proj.weight"),
+        ("kimi_k3", 1.0, "res_norm.weight routed_expert_norm.weight"),
+    ]);
+}
+
 #[test]
 fn kimi_beside_a_vision_tower() {
     check_forms("kimi_k25", &["kimi_k25.gguf", "kimi_k25.mlx"], FLOAT);
@@ -524,7 +553,12 @@ fn a_fixture_with_a_norm_or_bias_that_does_nothing_is_far_from_its_reference() {
         ("kimi_linear", 1.0, "o_norm.weight q_conv1d.weight k_conv1d.weight v_conv1d.weight"),
         ("kimi_linear", 0.0, bias),
     ];
-    assert_far(cases.into_iter().flat_map(|(name, value, endings)| {
+    assert_each_constant_is_far(&cases);
+}
+
+/// A case is a fixture, a value, and the endings of the tensors that get the value in turn.
+fn assert_each_constant_is_far(cases: &[(&str, f32, &str)]) {
+    assert_far(cases.iter().flat_map(|&(name, value, endings)| {
         endings.split(' ').map(move |ending| {
             let error = worst_error(name, with_constant(name, ending, value).path());
             (format!("{name} {ending}"), error)

@@ -1,9 +1,11 @@
 //! Divides a model's output into typed parts, by the syntax of its [chat format](crate::ChatFormat).
 
 mod channels;
+mod elements;
 mod tags;
 
 use self::channels::{ChannelState, ChannelTokens};
+use self::elements::{ElementState, ElementTokens};
 use self::tags::{TagState, TagTokens};
 use super::format::ReasoningSyntax;
 use super::{TokenId, Tokenizer};
@@ -31,6 +33,7 @@ pub struct Reasoning(Syntax);
 enum Syntax {
     Tags(TagTokens),
     Channels(ChannelTokens),
+    Elements(ElementTokens),
 }
 
 impl Reasoning {
@@ -41,6 +44,9 @@ impl Reasoning {
             ReasoningSyntax::Channels(channels) => {
                 Syntax::Channels(ChannelTokens::new(channels, tokenizer)?)
             }
+            ReasoningSyntax::Elements(elements) => {
+                Syntax::Elements(ElementTokens::new(elements, tokenizer)?)
+            }
         }))
     }
 
@@ -49,6 +55,7 @@ impl Reasoning {
         match &self.0 {
             Syntax::Tags(tags) => tags.close,
             Syntax::Channels(channels) => channels.end,
+            Syntax::Elements(elements) => elements.close,
         }
     }
 
@@ -57,6 +64,9 @@ impl Reasoning {
         match &self.0 {
             Syntax::Tags(_) => Vec::new(),
             Syntax::Channels(channels) => channels.path(ChannelState::Between, Part::Text),
+            Syntax::Elements(elements) => {
+                elements.path(ElementState::Body(Part::Reasoning), Part::Text).split_off(1)
+            }
         }
     }
 
@@ -67,6 +77,9 @@ impl Reasoning {
             Syntax::Channels(channels) => {
                 channels.state_after(prompt, tokenizer) == ChannelState::Body(Part::Reasoning)
             }
+            Syntax::Elements(elements) => {
+                elements.state_after(prompt, tokenizer) == ElementState::Body(Part::Reasoning)
+            }
         }
     }
 
@@ -76,6 +89,9 @@ impl Reasoning {
             Syntax::Tags(tags) => tags.is_undecided(prompt, tokenizer),
             Syntax::Channels(channels) => {
                 !matches!(channels.state_after(prompt, tokenizer), ChannelState::Body(_))
+            }
+            Syntax::Elements(elements) => {
+                !matches!(elements.state_after(prompt, tokenizer), ElementState::Body(_))
             }
         }
     }
@@ -94,6 +110,9 @@ impl Reasoning {
             Syntax::Channels(channels) => {
                 prompt.extend(channels.path(channels.state_after(prompt, tokenizer), part));
             }
+            Syntax::Elements(elements) => {
+                prompt.extend(elements.path(elements.state_after(prompt, tokenizer), part));
+            }
         }
     }
 }
@@ -111,6 +130,7 @@ enum State {
     Plain,
     Tags(TagState),
     Channels(ChannelState),
+    Elements(ElementState),
 }
 
 impl OutputParser {
@@ -128,6 +148,9 @@ impl OutputParser {
             Some(Reasoning(Syntax::Channels(channels))) => {
                 State::Channels(channels.state_after(prompt, tokenizer))
             }
+            Some(Reasoning(Syntax::Elements(elements))) => {
+                State::Elements(elements.state_after(prompt, tokenizer))
+            }
         };
         Self { state, is_constrained }
     }
@@ -139,6 +162,7 @@ impl OutputParser {
             State::Plain
                 | State::Tags(TagState::Start)
                 | State::Channels(ChannelState::Body(Part::Text))
+                | State::Elements(ElementState::Body(Part::Text))
         )
     }
 
@@ -161,6 +185,14 @@ impl OutputParser {
                         (State::Plain, output)
                     }
                     (next, output) => (State::Channels(next), output),
+                }
+            }
+            (State::Elements(state), Some(Reasoning(Syntax::Elements(elements)))) => {
+                match elements.step(state, token, bytes, self.is_constrained) {
+                    (ElementState::Body(Part::Text), output) if self.is_constrained => {
+                        (State::Plain, output)
+                    }
+                    (next, output) => (State::Elements(next), output),
                 }
             }
             _ => (State::Plain, TokenOutput { part: Part::Text, bytes }),
