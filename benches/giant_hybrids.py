@@ -1,8 +1,19 @@
-"""The configs and tensors of Kimi K3, for giants.py."""
+"""The configs and tensors of Kimi K3 and Qwen3.8-Flash-Next, for giants.py."""
 
 from collections.abc import Iterator
 
-from giant_shapes import BYTE_TOKENS, Config, Tensor, feed_forward, latent_attention, matrix, norm
+from giant_shapes import (
+    BYTE_TOKENS,
+    FP8,
+    Config,
+    Tensor,
+    attention,
+    delta_net,
+    feed_forward,
+    latent_attention,
+    matrix,
+    norm,
+)
 
 K3_ATTENDING = [*range(4, 93, 4), 93]
 KIMI_K3: Config = {
@@ -42,6 +53,37 @@ KIMI_K3: Config = {
         "config_groups": {"all": {"weights": {"type": "float", "num_bits": 4, "group_size": 32}}},
     },
 }
+FLASH_NEXT: Config = FP8 | {
+    "model_type": "qwen4_exp_text",
+    "num_hidden_layers": 48,
+    "full_attention_interval": 4,
+    "hidden_size": 2560,
+    "hc_count": 4,
+    "hc_lowrank": 320,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "indexer_n_heads": 4,
+    "indexer_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "output_gate_type": "sigmoid",
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "ple_layer_ids": [2],
+    "vocab_size": 248320,
+    "eos_token_id": 248044,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+# Flash-Next's n-gram table: its shards, the rows of each, and their width.
+TABLE = [128, 2_500_012, 160]
+BF16: Config = {"quantization_config": {"quant_method": None}}
 
 
 def kda(config: Config, name: str) -> Iterator[Tensor]:
@@ -97,6 +139,58 @@ def kimi_k3(config: Config) -> Iterator[Tensor]:
     yield from matrix(config, "lm_head", vocab, hidden)
 
 
-HYBRIDS = {"kimi-k3": KIMI_K3}
+def gated_connection(config: Config, name: str, writes: bool = True) -> Iterator[Tensor]:
+    streams, rank = config["hc_count"], config["hc_lowrank"]
+    residual = streams * config["hidden_size"]
+    yield norm(f"{name}.hc_norm", residual)
+    yield Tensor(f"{name}.input_mix_weight_down.weight", "BF16", [rank, residual])
+    yield Tensor(f"{name}.input_mix_weight_up.weight", "BF16", [residual, rank])
+    if writes:
+        yield Tensor(f"{name}.block_inject_weight.weight", "BF16", [streams, residual])
+
+
+def ngram_layer(config: Config, name: str) -> Iterator[Tensor]:
+    hidden, table = config["hidden_size"], f"{name}.ple_embedding.ngram_embedding"
+    residual = config["hc_count"] * hidden
+    yield Tensor(f"{name}.key_proj.weight", "BF16", [residual, hidden])
+    yield Tensor(f"{name}.value_proj.weight", "BF16", [hidden, hidden])
+    yield Tensor(f"{name}.conv1d.weight", "BF16", [residual, 1, 4])
+    yield from (norm(f"{name}.norm_{part}", residual) for part in ["key", "query", "conv"])
+    yield Tensor(f"{table}.weight_scale", "BF16", [1], 1)
+    yield from (
+        Tensor(f"{table}.shard_{it}.weight", "F8_E4M3", TABLE[1:]) for it in range(TABLE[0])
+    )
+
+
+def flash_next(config: Config) -> Iterator[Tensor]:
+    """Only the routed experts and the table are in FP8."""
+    hidden, vocab, count = config["hidden_size"], config["vocab_size"], config["num_experts"]
+    plain, index_dim = config | BF16, config["indexer_head_dim"]
+    yield from matrix(plain, "model.embed_tokens", vocab, hidden, random_rows=BYTE_TOKENS)
+    for index in range(config["num_hidden_layers"]):
+        layer, mlp = f"model.layers.{index}", f"model.layers.{index}.mlp"
+        if index + 1 in config["ple_layer_ids"]:
+            yield from ngram_layer(config, f"{layer}.ple")
+        for block in ["attn", "mlp"]:
+            yield from gated_connection(config, f"{layer}.{block}_hyper_connection")
+        if (index + 1) % config["full_attention_interval"]:
+            yield from delta_net(plain, f"{layer}.linear_attn")
+        else:
+            yield from attention(plain, f"{layer}.self_attn")
+            indexer, heads = f"{layer}.self_attn.indexer", config["indexer_n_heads"] + 1
+            yield from matrix(plain, f"{indexer}.index_qk_proj", heads * index_dim, hidden)
+            yield from (norm(f"{indexer}.{part}_layernorm", index_dim) for part in "qk")
+        yield from matrix(plain, f"{mlp}.gate", count, hidden, random_rows=count)
+        yield from matrix(plain, f"{mlp}.shared_expert_gate", 1, hidden)
+        yield from feed_forward(
+            plain, f"{mlp}.shared_expert", config["shared_expert_intermediate_size"]
+        )
+        for it in range(count):
+            yield from feed_forward(config, f"{mlp}.experts.{it}", config["moe_intermediate_size"])
+    yield from gated_connection(config, "model.hyper_connection_mixer", writes=False)
+    yield from matrix(plain, "lm_head", vocab, hidden)
+
+
+HYBRIDS = {"kimi-k3": KIMI_K3, "flash-next": FLASH_NEXT}
 # By `model_type`.
-LAYOUTS = {"kimi_linear": kimi_k3}
+LAYOUTS = {"kimi_linear": kimi_k3, "qwen4_exp_text": flash_next}

@@ -110,7 +110,9 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path(), help="on a disk that has holes")
     parser.add_argument("--write-only", action="store_true", help="leave the model in FOLDER/MODEL")
     args, options = parser.parse_known_args()
-    config = (MODELS | HYBRIDS)[args.model] | ({"num_hidden_layers": args.layers} if args.layers else {})
+    config = (MODELS | HYBRIDS)[args.model] | (
+        {"num_hidden_layers": args.layers} if args.layers else {}
+    )
     if args.write_only:
         (args.folder / args.model).mkdir()
         write_model(args.folder / args.model, config)

@@ -172,10 +172,13 @@ fn windowed_and_sparse_families_as_folders_and_as_gguf() {
 
 #[test]
 fn hybrid_families_as_folders_and_as_gguf() {
-    for name in ["qwen3_next", "qwen3_5", "qwen3_5_moe", "kimi_linear", "kimi_k3"] {
+    for name in ["qwen3_next", "qwen3_5", "qwen3_5_moe", "kimi_linear", "kimi_k3", "qwen4_exp"] {
         for suffix in ["", ".gguf"] {
             matches_in_form(name, suffix, FLOAT_TOLERANCE);
         }
+    }
+    for name in ["qwen4", "qwen4_moe"] {
+        matches_transformers(name, FLOAT_TOLERANCE);
     }
 }
 

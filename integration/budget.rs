@@ -3,10 +3,10 @@
 use serde_json::json;
 
 use crate::support::{
-    arg, copy_model, fixture, json_of, long_model, model, output_and_peak_rss, random_deepseek,
-    random_model, read_json, refusal, run_command, run_json, stderr_of, temp_dir,
+    arg, copy_model, edit_json, fixture, json_of, long_model, model, output_and_peak_rss,
+    random_deepseek, random_model, read_json, refusal, run_command, run_json, stderr_of, temp_dir,
 };
-use crate::weights::random_quantised_models;
+use crate::weights::{Safetensors, random_quantised_models};
 
 const MIB: u64 = 1 << 20;
 
@@ -159,6 +159,40 @@ fn scaled_residuals_and_layers_that_differ_stay_within_the_budget() {
         let args = ["--max-tokens=3", "--draft", &model, "--draft-nodes=24", &prompt];
         run_within(smallest_budget(&model, &args), &model, &args);
     }
+}
+
+#[test]
+fn an_ngram_table_of_128_gb_costs_no_memory_and_a_block_for_each_row() {
+    const HEADS: u64 = 4;
+    const ROWS: u64 = HEADS * 1_000_000_000;
+    const ROW_BYTES: u64 = 32;
+    let (small, folder) = (model("qwen4_exp"), copy_model("qwen4_exp"));
+    edit_json(&folder.path().join("config.json"), |config| {
+        config["text_config"]["ngram_vocab_size_base"] = json!(ROWS / HEADS - 1000);
+    });
+    // A fourth shard, which is a hole at the end of the file.
+    let path = folder.path().join("model.safetensors");
+    let start = std::fs::metadata(&path).unwrap().len();
+    Safetensors::edit(folder.path(), |file| {
+        file.header.retain(|name, _| !name.contains("ngram_heads"));
+        let name = "model.language_model.layers.2.ple.ple_embedding.ngram_embedding.shard_3.weight";
+        let offsets = [start, start + ROWS * ROW_BYTES];
+        let entry =
+            json!({"dtype": "F8_E4M3", "shape": [ROWS, ROW_BYTES], "data_offsets": offsets});
+        file.header.insert(name.into(), entry);
+    });
+    let header = u64::from_le_bytes(*std::fs::read(&path).unwrap().first_chunk().unwrap());
+    let file = std::fs::File::options().write(true).open(&path).unwrap();
+    file.set_len(8 + header + start + ROWS * ROW_BYTES).unwrap();
+
+    let prompt = "the sky is blue. ".repeat(20);
+    let args = ["--max-tokens=20", "--temperature=0", "--ignore-eos", "--no-speculation", &prompt];
+    let (huge, smallest) = (arg(folder.path()), smallest_budget(&small, &args));
+    assert!(smallest_budget(huge, &args) <= smallest + 1);
+    run_within(smallest + 1, huge, &args);
+    // Everything else is resident. A row may straddle two blocks.
+    let read = run_within(smallest + 64, huge, &args);
+    assert!((HEADS * 4096..=2 * HEADS * 4096).contains(&read), "{read}");
 }
 
 #[test]

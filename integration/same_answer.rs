@@ -42,6 +42,8 @@ pub const VARIED: &[&str] = &[
     "qwen3_5.gguf",
     "kimi_linear",
     "kimi_k3",
+    "qwen4_exp",
+    "qwen4_moe",
 ];
 
 /// The answer without its statistics, and the statistics.

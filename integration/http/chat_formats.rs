@@ -70,6 +70,7 @@ fn a_folder_with_no_template_chats_in_its_familys_format() {
         ("qwen3", &[][..], chatml),
         ("qwen3_5", &[], chatml),
         ("qwen3_next", &[], chatml),
+        ("qwen4_exp", &[], chatml),
         ("kimi_linear", &KIMI, kimi),
         ("kimi_k3", &KIMI_K3[..4], &kimi_k3),
         ("gpt_oss", &HARMONY[..5], harmony),

@@ -36,7 +36,7 @@ use queuellm_base::error::Result;
 use queuellm_base::memory::{Region, system};
 use queuellm_formats::{RopePairing, WeightType};
 use queuellm_io::DeviceMemory;
-pub use recurrent::{DeltaShape, L2_EPSILON, Recurrence, Step, Walk};
+pub use recurrent::{DeltaShape, L2_EPSILON, Recurrence, Rule, Step, Walk};
 pub use stream_weights::Weighing;
 pub use streams::{MOST_STREAMS, Sinkhorn, StreamUpdate};
 

@@ -14,7 +14,7 @@
 
 use std::ops::Range;
 
-use super::Backend;
+use super::{Backend, ConvolutionShape};
 
 /// Added to the sum of squares under `|q|` and `|k|`.
 pub const L2_EPSILON: f32 = 1e-6;
@@ -80,6 +80,42 @@ impl DeltaShape {
         let value = 2 * keys + head * self.value_dim;
         [(query, self.key_dim), (keys + query, self.key_dim), (value, self.value_dim)]
             .map(|(start, len)| start..start + len)
+    }
+}
+
+/// What takes a page of recurrent state from one token to the next.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Rule {
+    Delta(DeltaShape),
+    Convolution(ConvolutionShape),
+}
+
+impl From<DeltaShape> for Rule {
+    fn from(shape: DeltaShape) -> Self {
+        Self::Delta(shape)
+    }
+}
+
+impl Rule {
+    /// Those of a row of input, of a row of output, and of the parameters.
+    pub fn widths(self) -> [usize; 3] {
+        match self {
+            Self::Delta(it) => [it.input_width(), it.output_width(), it.parameters_len()],
+            Self::Convolution(it) => [it.channels, it.channels, it.taps * it.channels],
+        }
+    }
+
+    pub fn apply<B: Backend>(
+        self,
+        backend: &B,
+        parameters: &B::Rows,
+        sequences: &mut [Recurrence<'_, B>],
+        out: Option<(usize, &mut B::Rows)>,
+    ) {
+        match self {
+            Self::Delta(shape) => backend.delta_rule(shape, parameters, sequences, out),
+            Self::Convolution(shape) => backend.convolve(shape, parameters, sequences, out),
+        }
     }
 }
 

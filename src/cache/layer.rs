@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::{KvLayout, KvReadPlan, OpenPages, Tile};
-use queuellm_backend::{AttentionShape, Backend, DeltaShape, PageRef, Segment, Span};
+use queuellm_backend::{AttentionShape, Backend, PageRef, Rule, Segment, Span};
 use queuellm_base::error::Result;
 
 pub struct LayerCaches<'a, B: Backend> {
@@ -93,19 +93,19 @@ impl<'a, B: Backend> LayerCaches<'a, B> {
     /// Takes each sequence's state through its rows of `input`.
     pub fn recur(
         &mut self,
-        shape: DeltaShape,
+        rule: impl Into<Rule>,
         parameters: &Rc<B::Rows>,
         input: &B::Rows,
         out: &mut B::Rows,
     ) {
-        let (_, layer) = self.take_cache();
+        let (rule, (_, layer)) = (rule.into(), self.take_cache());
         let rows = self.sequences.iter().map(|(segment, _)| segment.rows.end).fold(0, usize::max);
         let work = self.sequences.iter_mut().map(|(segment, open)| {
             let state = open.state.as_mut().expect("a recurrent layer has a state");
-            state.begin(self.backend, (layer, parameters), (segment, input), (rows, out))
+            state.begin(self.backend, (layer, rule, parameters), (segment, input), (rows, out))
         });
         let mut work = Vec::from_iter(work);
-        self.backend.delta_rule(shape, parameters, &mut work, Some((rows, out)));
+        rule.apply(self.backend, parameters, &mut work, Some((rows, out)));
     }
 
     /// Stores the rows' keys and values, and then attends. Latent attention ignores `v`.

@@ -6,7 +6,7 @@
 use std::rc::Rc;
 
 use super::Group;
-use queuellm_backend::{Backend, CacheSpec, DeltaShape, Recurrence, Segment, Step, Walk};
+use queuellm_backend::{Backend, CacheSpec, DeltaShape, Recurrence, Rule, Segment, Step, Walk};
 use queuellm_base::error::Result;
 
 pub struct RecurrentState<B: Backend> {
@@ -17,8 +17,8 @@ pub struct RecurrentState<B: Backend> {
     pub snapshots: Vec<(usize, Vec<B::Page>)>,
     /// Each draft token's input to each layer, by its place in the tree.
     log: Vec<Vec<B::Rows>>,
-    /// Each layer's, for the replay.
-    parameters: Vec<Option<Rc<B::Rows>>>,
+    /// Each layer's, with its rule, for the replay.
+    parameters: Vec<Option<(Rule, Rc<B::Rows>)>>,
 }
 
 impl<B: Backend> RecurrentState<B> {
@@ -58,7 +58,7 @@ impl<B: Backend> RecurrentState<B> {
     pub fn begin<'a>(
         &'a mut self,
         backend: &B,
-        (layer, parameters): (usize, &Rc<B::Rows>),
+        (layer, rule, parameters): (usize, Rule, &Rc<B::Rows>),
         (segment, input): (&Segment, &'a B::Rows),
         (rows, out): (usize, &mut B::Rows),
     ) -> Recurrence<'a, B> {
@@ -68,12 +68,11 @@ impl<B: Backend> RecurrentState<B> {
         for node in new_nodes.clone() {
             backend.gather(input, &[row_of(committed + node)], &mut self.log[node][layer]);
         }
-        self.parameters[layer] = Some(Rc::clone(parameters));
+        self.parameters[layer] = Some((rule, Rc::clone(parameters)));
 
         let step = |slot| Step { input, row: row_of(slot), output: Some(row_of(slot)) };
         let steps = (first_slot..committed).map(step).collect();
-        let mut run =
-            LayerRun { backend, shape: self.shape, parameters, layer, out: Some((rows, out)) };
+        let mut run = LayerRun { backend, rule, parameters, layer, out: Some((rows, out)) };
         let rest =
             run.up_to_snapshots(&mut self.live[layer], &mut self.snapshots, first_slot, steps);
 
@@ -102,11 +101,12 @@ impl<B: Backend> RecurrentState<B> {
     /// Takes the state of a sequence of length `len` through these slots of its draft tree.
     pub fn commit_path(&mut self, backend: &B, len: usize, slots: &[usize]) {
         for (layer, state) in self.live.iter_mut().enumerate().filter(|_| !slots.is_empty()) {
-            let parameters = self.parameters[layer].as_deref().expect("a pass logged the path");
+            let &(rule, ref parameters) =
+                self.parameters[layer].as_ref().expect("a pass logged the path");
             let step =
                 |slot: &usize| Step { input: &self.log[slot - len][layer], row: 0, output: None };
             let steps = slots.iter().map(step).collect();
-            let mut run = LayerRun { backend, shape: self.shape, parameters, layer, out: None };
+            let mut run = LayerRun { backend, rule, parameters, layer, out: None };
             if let Some(rest) = run.up_to_snapshots(state, &mut self.snapshots, len, steps) {
                 run.walk(state, rest);
             }
@@ -116,7 +116,7 @@ impl<B: Backend> RecurrentState<B> {
 
 struct LayerRun<'a, B: Backend> {
     backend: &'a B,
-    shape: DeltaShape,
+    rule: Rule,
     parameters: &'a B::Rows,
     layer: usize,
     out: Option<(usize, &'a mut B::Rows)>,
@@ -126,7 +126,7 @@ impl<B: Backend> LayerRun<'_, B> {
     fn walk<'s>(&mut self, state: &'s mut B::Page, walk: Walk<'s, B>) {
         let out = self.out.as_mut().map(|(rows, out)| (*rows, &mut **out));
         let sequences = &mut [Recurrence { state, walks: vec![walk] }];
-        self.backend.delta_rule(self.shape, self.parameters, sequences, out);
+        self.rule.apply(self.backend, self.parameters, sequences, out);
     }
 
     /// Takes a state of length `len` through `steps` as far as the last snapshot among them, and

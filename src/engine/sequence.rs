@@ -179,6 +179,7 @@ impl<B: Backend> Sequence<B> {
 
     pub fn add_to_batch(&self, batch: &mut Batch) {
         batch.begin_sequence(self.kv.len());
+        batch.recall(&self.tokens[..self.kv.len()], &[]);
         for position in self.kv.len()..self.kv.len() + self.rows {
             batch.push_token(self.tokens[position], self.wants_logits(position));
         }

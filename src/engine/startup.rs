@@ -113,7 +113,7 @@ fn build<B: Backend>(
         io_mode: files.mode(),
         layers: config.layers,
         context: config.context,
-        weight_bytes: target.plan.total_bytes(),
+        weight_bytes: target.plan.total_bytes() + target.table_bytes(),
     };
     let identity = format!("{} {}", info.fingerprint, info.numerics_id);
     let pool = Pool::new(

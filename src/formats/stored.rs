@@ -15,7 +15,7 @@ use queuellm_base::error::Result;
 /// In all of a model's files. Kimi K2's safetensors hold 280,000 in NVFP4.
 pub const MAX_TENSORS: usize = 1 << 19;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct StoredTensor {
     pub name: String,
     /// Outermost first.

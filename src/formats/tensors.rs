@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::file::{ModelFile, excerpt, problem};
 use super::stored::{Inventory, StoredTensor};
-use super::{Tensor, WeightType};
+use super::{FileOffset, Tensor, WeightType};
 use queuellm_base::error::{Error, Result};
 
 /// The tensors that nobody has taken yet.
@@ -79,6 +79,27 @@ impl Tensors {
         let bytes = ModelFile::open(path)?.read(tensor.bytes)?;
         let values = bytes.as_chunks().0.iter().map(|value| f32::from_le_bytes(*value));
         values.map(|value| if value > 0.0 { Ok(Some(value)) } else { Err(refusal()) }).collect()
+    }
+
+    /// Takes a list of so many 64-bit integers, if it is there, and says where it lies.
+    pub fn take_long_integers(&mut self, name: &str, count: usize) -> Result<Option<FileOffset>> {
+        let Some((file, tensor)) = self.inventory.tensors.remove(name) else { return Ok(None) };
+        let len = tensor.bytes.end - tensor.bytes.start;
+        if tensor.ty != Err("I64".into())
+            || tensor.shape != [count as u64]
+            || len != 8 * count as u64
+        {
+            return Err(problem!(
+                &self.inventory.files[file],
+                "tensor `{name}` must be {count} I64 values"
+            ));
+        }
+        Ok(Some(FileOffset { file, offset: tensor.bytes.start }))
+    }
+
+    /// Refuses tensors that do not go together.
+    pub fn problem(&self, what: impl std::fmt::Display) -> Error {
+        problem!(&self.model, "{what}")
     }
 
     /// The rows of a matrix, which may be at most `max`.

@@ -105,7 +105,11 @@ impl WeightFiles {
     }
 
     pub fn disk_of(&self, band: Extents) -> DiskId {
-        self.files[band.file()].disk
+        self.disk_of_file(band.file())
+    }
+
+    pub fn disk_of_file(&self, file: usize) -> DiskId {
+        self.files[file].disk
     }
 
     /// The measured bytes a second of the slowest disk that holds a file. Zero before any read has ended.

@@ -12,6 +12,7 @@ mod queue;
 mod resident;
 mod stats;
 mod streamer;
+mod table;
 mod throttle;
 mod weight_cache;
 mod weight_file;
@@ -29,6 +30,7 @@ pub use queue::{DiskQueues, Priority, READER_STACK_BYTES, ReadRequest, ReaderThr
 pub use resident::Resident;
 pub use stats::LoadStats;
 pub use streamer::{Streamer, StreamerSettings};
+pub use table::{Table, TableRows};
 
 use queuellm_base::error::Result;
 
@@ -66,6 +68,9 @@ pub trait BandSource<Buffer> {
     ) -> Result<bool> {
         self.visit(band, visit).map(|()| true)
     }
+
+    /// Counts reads of the model's files that were no band's.
+    fn count_reads(&self, _reads: LoadStats) {}
 
     /// Starts reading the experts that `rows` rows have chosen, each of which will be visited once.
     /// They are read in ascending order, so visit one out of order only if it is already in memory.

@@ -13,6 +13,8 @@ pub struct LoadStats {
     /// The part of `read_bytes` that was routed experts, and the part of that which went unused.
     pub expert_bytes: u64,
     pub wasted_bytes: u64,
+    /// The part of `read_bytes` that was rows of a [`Table`](super::Table).
+    pub table_bytes: u64,
     /// Bytes that were in memory from an earlier pass.
     pub resident_bytes: u64,
     /// Time that compute waited.
@@ -33,6 +35,7 @@ impl LoadStats {
         self.read_bytes += other.read_bytes;
         self.expert_bytes += other.expert_bytes;
         self.wasted_bytes += other.wasted_bytes;
+        self.table_bytes += other.table_bytes;
         self.resident_bytes += other.resident_bytes;
         self.stall += other.stall;
         self.cover(other.reading);

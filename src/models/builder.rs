@@ -2,11 +2,13 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::config::RopeConfig;
 use super::dry_run::{RouterInput, Trace};
 use super::loader::{Parts, StoredVector};
 use super::mixture::MixtureState;
+use super::ngram::StoredTable;
 use super::pass::{Buffer, Network, Weight};
 use super::predictor::Predictor;
 use super::tiles::Tiling;
@@ -16,7 +18,9 @@ use queuellm_base::error::Result;
 use queuellm_base::memory::Region;
 use queuellm_cache::KvLayout;
 use queuellm_formats::{Checkpoint, Tensor, WeightType};
-use queuellm_io::{BandSource, Extent, Matrix, Mixture, Placing, ReadPlan, Resident, WeightFiles};
+use queuellm_io::{
+    BandSource, Extent, Matrix, Mixture, Placing, ReadPlan, Resident, Table, WeightFiles,
+};
 
 /// A model's matrices cut into a backend's bands, and what it will take there.
 pub struct ModelBuilder<B: Backend> {
@@ -102,7 +106,7 @@ impl<B: Backend> ModelBuilder<B> {
         }));
         let on_host = parts.mixtures.iter().flat_map(|experts| [experts.bias, experts.scales]);
         let vectors = parts.vectors.iter().map(StoredVector::len);
-        let vectors = vectors.chain(parts.recurrences.iter().map(|it| it.shape.parameters_len()));
+        let vectors = vectors.chain(parts.recurrences.iter().map(|it| it.rule.widths()[2]));
         let vectors = vectors.chain(on_host.flatten().map(|tensor| tensor.cols));
         Self {
             checkpoint,
@@ -127,8 +131,14 @@ impl<B: Backend> ModelBuilder<B> {
     pub fn fixed_bytes(&self) -> u64 {
         let overheads = self.caches.iter().map(|&spec| self.backend.overhead_bytes(spec));
         self.vector_bytes
+            + self.parts.tables.iter().map(|table| Table::fixed_bytes(&table.shards)).sum::<u64>()
             + overheads.fold(0, u64::max)
             + self.plan.bands.len() as u64 * B::BUFFER_PADDING
+    }
+
+    /// The size of the n-gram tables, which are in no band.
+    pub fn table_bytes(&self) -> u64 {
+        self.parts.tables.iter().map(StoredTable::bytes).sum()
     }
 
     /// At least what the norms and biases take of a device, which rounds its allocations up.
@@ -231,7 +241,7 @@ impl<B: Backend> ModelBuilder<B> {
     /// Reads the norms, and joins them to a source of the bands in [`ModelBuilder::plan`].
     pub fn build(
         &self,
-        files: &WeightFiles,
+        files: &Arc<WeightFiles>,
         bands: impl BandSource<B::Buffer> + 'static,
     ) -> Result<Model<B>> {
         let Parts { vectors, ropes, mixtures, recurrences, .. } = &self.parts;
@@ -258,7 +268,7 @@ impl<B: Backend> ModelBuilder<B> {
             let values = stored.parameters(&values.collect::<Result<Vec<_>>>()?.concat());
             let mut rows = self.backend.new_rows(values.len())?;
             self.backend.upload(&values, values.len(), &mut rows);
-            Ok((stored.shape, Rc::new(rows)))
+            Ok((stored.rule, Rc::new(rows)))
         });
         Ok(Model {
             config: self.config.clone(),
@@ -273,6 +283,12 @@ impl<B: Backend> ModelBuilder<B> {
             ropes: ropes.iter().map(RopeConfig::table).collect(),
             mixtures: mixtures.collect::<Result<_>>()?,
             recurrences: recurrences.collect::<Result<_>>()?,
+            tables: self
+                .parts
+                .tables
+                .iter()
+                .map(|table| table.open(files))
+                .collect::<Result<_>>()?,
         })
     }
 }

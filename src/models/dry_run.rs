@@ -6,8 +6,8 @@ use std::cell::RefCell;
 
 use super::loader::Parts;
 use super::pass::{
-    BUFFERS, Buffer, COLLAPSED, EXPERT, HIDDEN, Mixture, Network, Norm, Pass, Pooling, RESIDUAL,
-    Recurrence, Rope, Sparse, Vector, Weight,
+    BUFFERS, Buffer, COLLAPSED, EXPERT, HIDDEN, Mixture, Network, Ngrams, Norm, Pass, Pooling,
+    RESIDUAL, Recurrence, Rope, Sparse, Vector, Weight,
 };
 use queuellm_backend::{
     Activation, AttentionShape, CacheSpec, EntryShape, HeadPart, HeadProduct, Sinkhorn,
@@ -266,10 +266,16 @@ impl Pass for DryRun<'_> {
     }
 
     fn recur(&mut self, recurrence: Recurrence, input: Buffer, out: Buffer) {
-        let shape = self.parts.recurrences[recurrence.0].shape;
-        self.require(input, shape.input_width());
-        self.set(out, shape.output_width());
-        self.trace.caches.push(CacheSpec::Recurrent(shape));
+        let stored = &self.parts.recurrences[recurrence.0];
+        let [input_width, output_width, _] = stored.rule.widths();
+        self.require(input, input_width);
+        self.set(out, output_width);
+        self.trace.caches.push(CacheSpec::Recurrent(stored.shape));
+    }
+
+    fn look_up(&mut self, table: Ngrams, out: Buffer) -> Result<()> {
+        self.set(out, self.parts.tables[table.0].width());
+        Ok(())
     }
 
     fn gate(&mut self, x: Buffer, _activation: Activation, up: Option<Buffer>) {
@@ -294,7 +300,8 @@ impl Pass for DryRun<'_> {
         update.streams([x, y, weights].map(|buffer| self.widths[buffer.0]));
     }
 
-    fn weigh_streams(&mut self, _x: Buffer, streams: usize, _how: Weighing, out: Buffer) {
+    fn weigh_streams(&mut self, x: Buffer, streams: usize, _how: Weighing, out: Buffer) {
+        assert!(self.widths[x.0].is_multiple_of(streams), "{x:?} is not {streams} streams");
         self.set(out, streams);
     }
 

@@ -11,6 +11,7 @@ mod families;
 mod layers;
 mod loader;
 mod mixture;
+mod ngram;
 mod pass;
 mod predictor;
 pub mod random;
@@ -34,7 +35,7 @@ pub use workspace::{Capacity, Widths, Workspace};
 use self::mixture::MixtureState;
 use self::pass::{HIDDEN, LOGITS, Network, RESIDUAL};
 use self::run::Run;
-use queuellm_backend::{Backend, DeltaShape, KvType, blocks};
+use queuellm_backend::{Backend, KvType, Rule, blocks};
 use queuellm_base::error::Result;
 use queuellm_cache::{KvLayout, LayerCaches, Tile};
 use queuellm_io::{BandSource, Matrix};
@@ -52,7 +53,8 @@ pub struct Model<B: Backend> {
     vectors: Vec<B::Rows>,
     ropes: Vec<config::RopeTable>,
     mixtures: Vec<MixtureState>,
-    recurrences: Vec<(DeltaShape, Rc<B::Rows>)>,
+    recurrences: Vec<(Rule, Rc<B::Rows>)>,
+    tables: Vec<ngram::NgramTable>,
 }
 
 impl<B: Backend> Model<B> {
@@ -62,6 +64,9 @@ impl<B: Backend> Model<B> {
 
     /// Starts a pass: looks up the tokens, and works out the rotation of each row's position.
     pub fn begin(&self, batch: &Batch, work: &mut Workspace<B>) -> Result<()> {
+        work.lookups.clear();
+        work.lookups =
+            self.tables.iter().map(|table| table.request(batch)).collect::<Result<_>>()?;
         for tile in Tile::runs(batch.tokens.len(), work.tile_capacity.rows) {
             self.embed(&batch.tokens[tile.clone()], work)?;
             self.begin_tile(batch, tile, work);
@@ -113,6 +118,7 @@ impl<B: Backend> Model<B> {
 
     /// Goes on with only these rows of the pass, which ascend, and which `batch` now describes.
     pub fn keep_rows(&self, rows: &[usize], batch: &Batch, work: &mut Workspace<B>) {
+        work.lookups.iter_mut().for_each(|lookup| lookup.keep_rows(rows));
         for tile in Tile::runs(rows.len(), work.tile_capacity.rows) {
             let residual = work.residual();
             Run { model: self, caches: None, work }.gather(residual, &rows[tile.clone()], HIDDEN);

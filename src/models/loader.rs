@@ -5,9 +5,10 @@ use std::rc::Rc;
 
 use super::config::{ModelConfig, RopeConfig};
 use super::layers::{Experts, StoredRecurrence};
-use super::pass::{Layer, Mixture, Norm, Recurrence, Rope, Vector, Weight};
-use queuellm_base::error::Result;
-use queuellm_formats::{Format, Tensor, Tensors, WeightType};
+use super::ngram::StoredTable;
+use super::pass::{Layer, Mixture, Ngrams, Norm, Recurrence, Rope, Vector, Weight};
+use queuellm_base::error::{Error, Result};
+use queuellm_formats::{FileOffset, Format, Tensor, Tensors, WeightType};
 
 /// A tensor's name in a transformers folder, and in a GGUF. Within a layer, it follows the layer's
 /// prefix: `model.layers.3.` or `blk.3.`. It is empty in a format that has no such tensor.
@@ -52,6 +53,7 @@ pub struct Parts {
     pub ropes: Vec<RopeConfig>,
     pub mixtures: Vec<Rc<Experts>>,
     pub recurrences: Vec<StoredRecurrence>,
+    pub tables: Vec<StoredTable>,
 }
 
 pub struct Loader<'a> {
@@ -77,7 +79,9 @@ impl<'a> Loader<'a> {
             self.in_layer(next, |loader| loader.discard(["", ""]));
             next += 1;
         }
-        self.parts.matrices.iter_mut().try_for_each(|it| self.tensors.finish_matrix(it))?;
+        let shards = self.parts.tables.iter_mut().flat_map(|table| &mut table.shards);
+        let mut matrices = self.parts.matrices.iter_mut().chain(shards);
+        matrices.try_for_each(|it| self.tensors.finish_matrix(it))?;
         self.tensors.finish(self.config.layers).map(|()| self.parts)
     }
 
@@ -92,6 +96,13 @@ impl<'a> Loader<'a> {
 
     pub fn in_layer<T>(&mut self, index: usize, work: impl FnOnce(&mut Self) -> T) -> T {
         let outer = self.layer.replace(index);
+        let result = work(self);
+        self.layer = outer;
+        result
+    }
+
+    pub fn outside_layers<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = self.layer.take();
         let result = work(self);
         self.layer = outer;
         result
@@ -212,6 +223,21 @@ impl<'a> Loader<'a> {
     pub fn recurrence(&mut self, stored: StoredRecurrence) -> Recurrence {
         self.parts.recurrences.push(stored);
         Recurrence(self.parts.recurrences.len() - 1)
+    }
+
+    pub fn ngrams(&mut self, table: StoredTable) -> Ngrams {
+        self.parts.tables.push(table);
+        Ngrams(self.parts.tables.len() - 1)
+    }
+
+    /// Where a list of so many 64-bit integers lies, if the file has it.
+    pub fn long_integers(&mut self, name: Name, count: usize) -> Result<Option<FileOffset>> {
+        self.tensors.take_long_integers(&self.full(name), count)
+    }
+
+    /// Refuses tensors that do not go together.
+    pub fn problem(&self, what: impl std::fmt::Display) -> Error {
+        self.tensors.problem(what)
     }
 
     fn full(&self, [transformers, gguf]: Name) -> String {

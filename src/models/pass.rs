@@ -63,6 +63,10 @@ pub struct Rope {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Mixture(pub(crate) usize);
 
+/// A table with rows for n-grams.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Ngrams(pub(crate) usize);
+
 /// A recurrent layer's shape and parameters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Recurrence(pub(crate) usize);
@@ -148,6 +152,8 @@ pub trait Pass {
     ) -> Result<()>;
     /// Takes the layer's recurrent state through the rows of `input`.
     fn recur(&mut self, recurrence: Recurrence, input: Buffer, out: Buffer);
+    /// Gives each row the table's rows for the n-grams that end in its token.
+    fn look_up(&mut self, table: Ngrams, out: Buffer) -> Result<()>;
     /// `x = activation(x) * up`, or with no `up` just `activation(x)`.
     fn gate(&mut self, x: Buffer, activation: Activation, up: Option<Buffer>);
     /// Multiplies every row of `x` by the vector, value by value.

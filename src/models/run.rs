@@ -2,7 +2,9 @@
 
 use std::cell::{Ref, RefMut};
 
-use super::pass::{Buffer, Mixture, Norm, Pass, Pooling, Recurrence, Rope, Sparse, Vector, Weight};
+use super::pass::{
+    Buffer, Mixture, Ngrams, Norm, Pass, Pooling, Recurrence, Rope, Sparse, Vector, Weight,
+};
 use super::{Model, Workspace};
 use queuellm_backend::{
     Activation, AttentionShape, Backend, Band, HeadPart, HeadProduct, Sinkhorn, StreamUpdate,
@@ -180,6 +182,17 @@ impl<B: Backend> Pass for Run<'_, '_, B> {
             &buffers[input.0].borrow(),
             &mut buffers[out.0].borrow_mut(),
         );
+    }
+
+    fn look_up(&mut self, table: Ngrams, out: Buffer) -> Result<()> {
+        let Workspace { lookups, staging, buffers, tile, .. } = self.work;
+        self.model.bands.count_reads(lookups[table.0].fill(tile.clone(), staging)?);
+        self.model.backend.upload(
+            staging,
+            self.model.tables[table.0].width,
+            buffers[out.0].get_mut(),
+        );
+        Ok(())
     }
 
     fn gate(&mut self, x: Buffer, activation: Activation, up: Option<Buffer>) {

@@ -8,6 +8,7 @@ use super::dry_run::Trace;
 use super::layers::Experts;
 use super::loader::Parts;
 use super::mixture::{EARLY_EXPERTS, EARLY_ROWS, ExpertRows};
+use super::ngram::{Lookup, StoredTable};
 use super::pass::{BUFFERS, Buffer, EXPERT, LOGITS, RESIDUAL};
 use super::tiles::{HeldBands, Tiling, all_rows};
 use queuellm_backend::{Backend, SOFTMAX_STATE};
@@ -53,6 +54,9 @@ pub struct Widths {
     /// On the host: a router's choices, and its scores.
     routes: usize,
     scores: usize,
+    /// On the host too: the widest row of n-gram values, and what all tables' rows take as stored.
+    ngrams: usize,
+    lookups: usize,
 }
 
 impl Widths {
@@ -74,6 +78,8 @@ impl Widths {
             rope_tables: parts.ropes.len(),
             routes: parts.mixtures.iter().map(routes).fold(0, usize::max),
             scores: routers().map(|router| router.count).fold(0, usize::max),
+            ngrams: parts.tables.iter().map(StoredTable::width).fold(0, usize::max),
+            lookups: parts.tables.iter().map(|table| table.lookup_bytes().div_ceil(4)).sum(),
         }
     }
 
@@ -97,8 +103,11 @@ impl Widths {
     }
 
     fn bytes_in(self, backend: &impl Backend, capacity: Capacity, tile: Capacity) -> u64 {
-        let others =
-            [self.softmax * tile.rows, self.routes * capacity.rows, self.staging() * tile.rows];
+        let others = [
+            self.softmax * tile.rows,
+            (self.routes + self.lookups) * capacity.rows,
+            self.staging() * tile.rows,
+        ];
         let angles = self.angle_values(capacity, tile).flatten();
         let values = self.buffer_values(capacity, tile).chain(others).chain(angles);
         values.filter(|&values| values > 0).map(|values| backend.rows_bytes(values)).sum::<u64>()
@@ -114,7 +123,8 @@ impl Widths {
     pub fn host_bytes(self, backend: &impl Backend, capacity: Capacity) -> u64 {
         let (Self { routes, scores, .. }, tile) = (self, self.tile(backend, capacity));
         let values = [self.staging(), 2 * scores, 2 * scores].map(|width| width * tile.rows);
-        let others = [routes * capacity.rows, self.buffers[LOGITS.0] * tile.logit_rows];
+        let others =
+            [(routes + self.lookups) * capacity.rows, self.buffers[LOGITS.0] * tile.logit_rows];
         values.into_iter().chain(others).map(|values| Region::footprint(4 * values)).sum::<u64>()
             + self.sparse.list_bytes(tile.rows, capacity.rows)
             + self.sparse.download_bytes(tile.rows)
@@ -139,7 +149,7 @@ impl Widths {
     }
 
     fn staging(self) -> usize {
-        self.buffers[RESIDUAL.0].max(self.buffers[EXPERT.0]).max(self.angles)
+        self.buffers[RESIDUAL.0].max(self.buffers[EXPERT.0]).max(self.angles).max(self.ngrams)
     }
 }
 
@@ -166,6 +176,8 @@ pub struct Workspace<B: Backend> {
     pub(crate) angles: Vec<B::Rows>,
     pub(crate) angles_of_all_rows: Vec<B::Rows>,
     pub(crate) operand: B::Operand,
+    /// For each n-gram table, the rows that the pass needs.
+    pub(crate) lookups: Vec<Lookup>,
     /// Host values on their way to the device.
     pub(crate) staging: Vec<f32>,
 }
@@ -193,6 +205,7 @@ impl<B: Backend> Workspace<B> {
             angles: angles(0)?,
             angles_of_all_rows: angles(1)?,
             operand: backend.new_operand(tile.rows, widths.operand)?,
+            lookups: Vec::new(),
             staging: Vec::with_capacity(widths.staging() * tile.rows),
         })
     }

@@ -228,6 +228,7 @@ impl<B: Backend> Loaded<B> {
             }
             let mut batch = Batch::default();
             batch.begin_sequence(cache.kv.len());
+            batch.recall(&tokens[cache.skipped..][..cache.kv.len()], &[]);
             let before_root = cache.seen(tokens) - 1 - cache.kv.len();
             for token in cache.unread(tokens).take(before_root.min(STEP.rows)) {
                 batch.push_token(self.known(token), false);
@@ -245,7 +246,15 @@ impl<B: Backend> Loaded<B> {
     ) {
         let Draft { state, tokens, tree, .. } = draft;
         let Some(cache) = state.cache_mut::<DraftCache<B>>() else { return };
+        let mut stored_nodes = vec![0; cache.parents.len()];
+        for node in &tree.nodes {
+            let place = node.draft_slot.and_then(|slot| slot.checked_sub(cache.kv.len()));
+            if let Some(token) = place.and_then(|place| stored_nodes.get_mut(place)) {
+                *token = node.token;
+            }
+        }
         batch.resume_tree(cache.kv.len(), std::mem::take(&mut cache.parents));
+        batch.recall(&tokens[cache.skipped..][..cache.kv.len()], &stored_nodes);
         for node in nodes {
             let slot = if node == ROOT {
                 let root = cache.seen(tokens) - 1;

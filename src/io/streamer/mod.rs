@@ -368,6 +368,11 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
         Ok(())
     }
 
+    fn count_reads(&self, reads: LoadStats) {
+        let stats = &mut self.state.lock().stats;
+        *stats = std::mem::take(stats).join(reads);
+    }
+
     fn visit_if_loaded(&self, band: usize, visit: &mut Visit<'_, Buffer>) -> Result<bool> {
         if let Some((buffer, start)) = self.on_device(band) {
             return visit(&buffer, start).map(|()| true);

@@ -99,7 +99,7 @@ impl Granite {
     fn load(self, loader: &mut Loader) -> Result<Network> {
         let ends = Ends::load(loader, &ENDS)?;
         // The head is linear, so dividing what goes into it divides the logits.
-        loader.scale(ends.norm.weight, self.logits_scaling.recip());
+        ends.norm.iter().for_each(|norm| loader.scale(norm.weight, self.logits_scaling.recip()));
         let layers = loader.layers(|loader, index| self.layer(loader, index))?;
         Ok(Network { embedding_scale: self.embedding_multiplier, ..ends.around(layers) })
     }

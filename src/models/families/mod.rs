@@ -36,6 +36,7 @@ families! {
     kimi_k2,
     qwen3_next,
     qwen3_5,
+    qwen4,
     kimi_linear,
     kimi_k3,
 }

@@ -31,7 +31,7 @@ const DENSE: &[&str] = &["Qwen3_5", "Qwen3_5Text"];
 const SPARSE: &[&str] = &["Qwen3_5Moe", "Qwen3_5MoeText"];
 
 /// Newer GGUFs join them in pairs.
-const PROJECTIONS: [Projection; 6] = [
+pub const PROJECTIONS: [Projection; 6] = [
     Projection::of(["linear_attn.in_proj_qkv.weight", "attn_qkv.weight"], &[Queries, Keys, Values]),
     Projection::of(["linear_attn.in_proj_z.weight", "attn_gate.weight"], &[OutputGate]),
     Projection::of(["linear_attn.in_proj_a.weight", "ssm_alpha.weight"], &[Decays]),

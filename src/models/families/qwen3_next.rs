@@ -73,7 +73,7 @@ const SHARED_GATE: Name = ["mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.
 pub struct Hybrid {
     pub projections: &'static [Projection],
     pub shape: DeltaShape,
-    is_recurrent: Vec<bool>,
+    pub is_recurrent: Vec<bool>,
     has_biases: bool,
     /// For each layer.
     experts: Vec<Option<ExpertsConfig>>,
@@ -97,15 +97,25 @@ fn by_interval(fields: &Fields, layers: usize) -> Result<Vec<bool>> {
 
 impl Hybrid {
     pub fn from_transformers(fields: &Fields, layers: usize, has_experts: bool) -> Result<Self> {
+        fields.choice("output_gate_type", &["swish", "silu"])?;
+        let kinds = ["full_attention", "linear_attention"];
+        let listed = transformers::layer_kinds(fields, "layer_types", kinds, layers)?;
+        Self::with_layers(fields, layers, listed, has_experts)
+    }
+
+    /// `listed` says which layers are recurrent, if the config does.
+    pub fn with_layers(
+        fields: &Fields,
+        layers: usize,
+        listed: Option<Vec<bool>>,
+        has_experts: bool,
+    ) -> Result<Self> {
         if fields.flag("attn_output_gate")? == Some(false) {
             return Err(
                 fields.refuse("attn_output_gate", "but this architecture always has the gate")
             );
         }
-        fields.choice("output_gate_type", &["swish", "silu"])?;
         let size = |key, default| fields.count(key, MAX_HEADS).map(|size| size.unwrap_or(default));
-        let kinds = ["full_attention", "linear_attention"];
-        let listed = transformers::layer_kinds(fields, "layer_types", kinds, layers)?;
         let (experts, shared_width) = match has_experts {
             true => (
                 qwen3::experts_by_layer(fields, layers, true)?,
@@ -167,11 +177,16 @@ impl Hybrid {
         })
     }
 
-    pub fn define(self, fields: &Fields, config: ModelConfig) -> Result<Definition> {
+    /// Returns the first recurrent layer.
+    pub fn check(&self, fields: &Fields) -> Result<usize> {
         check_delta_shape(fields, self.shape)?;
-        let Some(first) = self.is_recurrent.iter().position(|&is_recurrent| is_recurrent) else {
-            return Err(fields.problem("no layer is recurrent, but this architecture needs one"));
-        };
+        let first = self.is_recurrent.iter().position(|&is_recurrent| is_recurrent);
+        first
+            .ok_or_else(|| fields.problem("no layer is recurrent, but this architecture needs one"))
+    }
+
+    pub fn define(self, fields: &Fields, config: ModelConfig) -> Result<Definition> {
+        let first = self.check(fields)?;
         Ok(Definition::new(config, move |loader| {
             // Norms multiply by 1 + w. The converters of llama.cpp and mlx-lm have added the one, and
             // only the convolution's shape tells mlx-lm's folders from others.
@@ -186,30 +201,14 @@ impl Hybrid {
         let config = loader.config;
         let mixer_norm = loader.norm(ATTENTION_NORM, config.hidden)?;
         let mixer: Layer = if self.is_recurrent[index] {
-            let names = DeltaNetNames { projections: self.projections, ..DELTA_NET };
-            let delta_net = DeltaNet::load(loader, &names, self.shape, Activation::Silu)?;
+            let delta_net = self.delta_net(loader, Activation::Silu)?;
             Box::new(move |pass| delta_net.forward(pass, HIDDEN))
         } else {
-            let attention = AttentionConfig {
-                fused: Some(["", "attn_qkv.weight"]),
-                biases: [self.has_biases; 4],
-                head_norms: Some(qwen3::HEAD_NORMS),
-                is_gated: true,
-                ..AttentionConfig::plain(config, index, ATTENTION)
-            };
-            let attention = Attention::load(loader, attention)?;
+            let attention = self.attention(loader, index)?;
             Box::new(move |pass| attention.forward(pass, HIDDEN))
         };
         let mlp_norm = loader.norm(MLP_NORM, config.hidden)?;
-        let mlp = match self.experts[index] {
-            None => Mlp::Dense(FeedForward::load(loader, MLP, config.feed_forward)?),
-            Some(experts) => {
-                let mut experts = Experts::load(loader, &deepseek::EXPERTS, experts)?;
-                experts.shared = Some(FeedForward::load(loader, SHARED_EXPERT, self.shared_width)?);
-                experts.load_shared_gate(loader, SHARED_GATE)?;
-                Mlp::Routed(loader.mixture(experts))
-            }
-        };
+        let mlp = self.mlp(loader, index)?;
         Ok(Box::new(move |pass| {
             pass.norm(RESIDUAL, mixer_norm, HIDDEN);
             mixer(pass)?;
@@ -218,5 +217,32 @@ impl Hybrid {
             pass.norm(RESIDUAL, mlp_norm, HIDDEN);
             mlp.add_to_residual(pass, HIDDEN)
         }))
+    }
+
+    /// `gate` is the activation of its output gate.
+    pub fn delta_net(&self, loader: &mut Loader, gate: Activation) -> Result<DeltaNet> {
+        let names = DeltaNetNames { projections: self.projections, ..DELTA_NET };
+        DeltaNet::load(loader, &names, self.shape, gate)
+    }
+
+    pub fn attention(&self, loader: &mut Loader, index: usize) -> Result<Attention> {
+        let attention = AttentionConfig {
+            fused: Some(["", "attn_qkv.weight"]),
+            biases: [self.has_biases; 4],
+            head_norms: Some(qwen3::HEAD_NORMS),
+            is_gated: true,
+            ..AttentionConfig::plain(loader.config, index, ATTENTION)
+        };
+        Attention::load(loader, attention)
+    }
+
+    pub fn mlp(&self, loader: &mut Loader, index: usize) -> Result<Mlp> {
+        let Some(experts) = self.experts[index] else {
+            return FeedForward::load(loader, MLP, loader.config.feed_forward).map(Mlp::Dense);
+        };
+        let mut experts = Experts::load(loader, &deepseek::EXPERTS, experts)?;
+        experts.shared = Some(FeedForward::load(loader, SHARED_EXPERT, self.shared_width)?);
+        experts.load_shared_gate(loader, SHARED_GATE)?;
+        Ok(Mlp::Routed(loader.mixture(experts)))
     }
 }

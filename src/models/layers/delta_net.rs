@@ -3,7 +3,7 @@
 
 use crate::loader::{Loader, Name};
 use crate::pass::{Buffer, INTERMEDIATE, KEYS, Norm, Pass, Recurrence, VALUES, Weight};
-use queuellm_backend::{Activation, DeltaShape, HeadPart};
+use queuellm_backend::{Activation, ConvolutionShape, DeltaShape, HeadPart, Rule};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, Format, Tensor};
 
@@ -56,8 +56,10 @@ pub struct DeltaNetNames<'a> {
     pub output: Name<'a>,
 }
 
-/// The tensors of [`DeltaShape::parameters_len`].
+/// The tensors of a rule's parameters.
 pub struct StoredRecurrence {
+    pub rule: Rule,
+    /// Decides the size of its page.
     pub shape: DeltaShape,
     /// The convolutions, each a channel after another; then the rates, perhaps padded; and then the biases.
     pub tensors: Vec<Tensor>,
@@ -65,20 +67,36 @@ pub struct StoredRecurrence {
 }
 
 impl StoredRecurrence {
+    pub fn convolution(shape: ConvolutionShape, weights: Tensor, page: DeltaShape) -> Self {
+        Self {
+            rule: Rule::Convolution(shape),
+            shape: page,
+            tensors: vec![weights],
+            has_log_rates: false,
+        }
+    }
+
     /// The parameters, given the tensors' values one after another.
     pub fn parameters(&self, stored: &[f32]) -> Vec<f32> {
-        let (shape, taps) = (self.shape, self.shape.taps);
-        let (convolution, rest) = stored.split_at(taps * shape.channels());
+        let shape = match self.rule {
+            Rule::Delta(shape) => shape,
+            Rule::Convolution(shape) => return by_tap(stored, shape.taps).collect(),
+        };
+        let (convolution, rest) = stored.split_at(shape.taps * shape.channels());
         let (rates, biases) = rest.split_at(rest.len() - shape.decays());
-        let by_tap = (0..taps).flat_map(|tap| convolution[tap..].iter().step_by(taps).copied());
         // In f64, whose exponential rounds to the same f32 on any platform.
         let rate = |&it: &f32| if self.has_log_rates { -f64::from(it).exp() as f32 } else { it };
         let rates = rates[..shape.value_heads]
             .iter()
             .map(rate)
             .flat_map(|it| std::iter::repeat_n(it, shape.head_decays()));
-        by_tap.chain(rates).chain(biases.iter().copied()).collect()
+        by_tap(convolution, shape.taps).chain(rates).chain(biases.iter().copied()).collect()
     }
+}
+
+/// A convolution's weights, from one channel after another to one tap after another.
+fn by_tap(weights: &[f32], taps: usize) -> impl Iterator<Item = f32> {
+    (0..taps).flat_map(move |tap| weights[tap..].iter().step_by(taps).copied())
 }
 
 /// Refuses a shape that the backends do not have. `fields` gave it.
@@ -140,7 +158,12 @@ impl DeltaNet {
         Ok(Self {
             shape,
             inputs,
-            recurrence: loader.recurrence(StoredRecurrence { shape, tensors, has_log_rates }),
+            recurrence: loader.recurrence(StoredRecurrence {
+                rule: shape.into(),
+                shape,
+                tensors,
+                has_log_rates,
+            }),
             // These weights are plain, even where a family's other norms add one to theirs.
             norm: Norm {
                 weight: loader.vector(names.norm, shape.value_dim)?,

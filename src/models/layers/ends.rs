@@ -2,7 +2,9 @@
 
 use crate::config::ModelConfig;
 use crate::loader::{Loader, Name};
-use crate::pass::{Buffer, COLLAPSED, HIDDEN, INTERMEDIATE, LOGITS, Layer, Network, Norm, Weight};
+use crate::pass::{
+    Buffer, COLLAPSED, HIDDEN, INTERMEDIATE, LOGITS, Layer, Network, Norm, Pass, Weight,
+};
 use queuellm_backend::Activation;
 use queuellm_base::error::Result;
 
@@ -14,7 +16,7 @@ pub struct EndNames {
 
 pub struct Ends {
     embedding: Weight,
-    pub norm: Norm,
+    pub norm: Option<Norm>,
     head: Weight,
     /// Logits approach this, and its negative, through a tanh.
     pub soft_cap: Option<f32>,
@@ -22,15 +24,19 @@ pub struct Ends {
 
 impl Ends {
     pub fn load(loader: &mut Loader, names: &EndNames) -> Result<Self> {
+        let ends = Self::load_without_norm(loader, names)?;
+        Ok(Self { norm: Some(loader.norm(names.norm, loader.config.hidden)?), ..ends })
+    }
+
+    pub fn load_without_norm(loader: &mut Loader, names: &EndNames) -> Result<Self> {
         let ModelConfig { vocab, hidden, may_tie_head, .. } = *loader.config;
         // When both are stored, transformers uses both. When one is, it may have either name.
         let has_head = loader.has(names.head);
         let is_tied = may_tie_head && !(has_head && loader.has(names.embedding));
         let name = if is_tied && has_head { names.head } else { names.embedding };
         let embedding = loader.matrix(name, &[vocab, hidden])?;
-        let norm = loader.norm(names.norm, hidden)?;
         let head = if is_tied { embedding } else { loader.matrix(names.head, &[vocab, hidden])? };
-        Ok(Self { embedding, norm, head, soft_cap: None })
+        Ok(Self { embedding, norm: None, head, soft_cap: None })
     }
 
     pub fn around(self, layers: Vec<Layer>) -> Network {
@@ -53,12 +59,19 @@ impl Ends {
     fn head_from(&self, x: Buffer) -> Layer {
         let Self { norm, head, soft_cap, .. } = *self;
         Box::new(move |pass| {
-            pass.norm(x, norm, INTERMEDIATE[0]);
-            pass.project(INTERMEDIATE[0], &[(head, LOGITS)])?;
+            let x = normalised(pass, x, norm);
+            pass.project(x, &[(head, LOGITS)])?;
             if let Some(cap) = soft_cap {
                 pass.gate(LOGITS, Activation::SoftCap(cap), None);
             }
             Ok(())
         })
     }
+}
+
+/// The buffer that holds `x` after the last norm, if there is one.
+fn normalised(pass: &mut dyn Pass, x: Buffer, norm: Option<Norm>) -> Buffer {
+    let Some(norm) = norm else { return x };
+    pass.norm(x, norm, INTERMEDIATE[0]);
+    INTERMEDIATE[0]
 }

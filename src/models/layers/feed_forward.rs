@@ -40,7 +40,6 @@ pub enum Mlp {
 
 impl Mlp {
     /// Returns the buffer that holds the result. May overwrite `x`.
-    #[allow(dead_code, reason = "for the families with hyper-connections")]
     pub fn forward(self, pass: &mut dyn Pass, x: Buffer) -> Result<Buffer> {
         match self {
             Self::Dense(mlp) => mlp.forward(pass, x).map(|()| x),

@@ -46,10 +46,11 @@ fn logits_of<B: Backend>(
     let mut kv = OpenPages::new(Rc::clone(model.backend()), model.kv.clone());
     kv.grow(Slots::plain(tokens.len())).unwrap();
     let mut logits = Vec::new();
-    for tokens in tokens.chunks(chunk) {
+    for new in tokens.chunks(chunk) {
         let mut batch = Batch::default();
         batch.begin_sequence(kv.len());
-        tokens.iter().for_each(|&token| batch.push_token(token, true));
+        batch.recall(&tokens[..kv.len()], &[]);
+        new.iter().for_each(|&token| batch.push_token(token, true));
         model.begin(&batch, &mut work).unwrap();
         streamer.iter().for_each(|streamer| _ = streamer.take_stats());
         let tiles = work.tile_rows().map(|rows| Tile::all(&batch.segments, rows));
@@ -64,7 +65,7 @@ fn logits_of<B: Backend>(
             };
             model.layer(layer, &mut caches, &mut work).unwrap();
         }
-        kv.commit(tokens.len());
+        kv.commit(new.len());
         let take = |_, tile: &[f32]| {
             logits.extend(tile);
             Ok(())
@@ -77,7 +78,8 @@ fn logits_of<B: Backend>(
         if chunk > 1 {
             assert!(work.tile_rows().is_some() && work.logit_rows() < chunk);
             let stats = streamer.take_stats();
-            let visited = stats.read_bytes + stats.resident_bytes - stats.wasted_bytes;
+            let visited =
+                stats.read_bytes + stats.resident_bytes - stats.wasted_bytes - stats.table_bytes;
             assert!(visited <= builder.plan.total_bytes(), "a band was visited twice");
         }
         streamer.close();
@@ -372,6 +374,54 @@ fn qwen_with_gated_delta_net() {
 }
 
 #[test]
+fn flash_next_with_its_table_in_every_format() {
+    check_forms("qwen4_exp", &["qwen4_exp.gguf", "qwen4_exp.mlx", "qwen4_exp.mlx-lm"], FLOAT);
+}
+
+#[test]
+fn qwen4_with_two_tables_and_dense() {
+    check("qwen4_moe", FLOAT);
+    check("qwen4", FLOAT);
+}
+
+#[test]
+fn qwen4_without_one_of_its_features_is_far_from_its_reference() {
+    assert_each_change_is_far(&json!([
+        ["qwen4_exp", {"indexer_budget": 2048}],
+        ["qwen4_exp", {"indexer_budget": 20}],
+        ["qwen4_exp", {"indexer_compress_ratio": 2}],
+        ["qwen4_exp", {"output_gate_type": "silu"}],
+        ["qwen4_exp", {"eos_token_id": 3}],
+        ["qwen4_exp.mlx-lm", {"seed": 1235}],
+        ["qwen4_moe", {"output_gate_type": "sigmoid"}],
+        ["qwen4", {"indexer_budget": 2048}],
+    ]));
+    assert_each_constant_is_far(&[
+        ("qwen4", 0.0, "q_layernorm.weight k_layernorm.weight mixer.hc_norm.weight"),
+        ("qwen4", 0.0, "attn_hyper_connection.hc_norm.weight block_inject_weight.weight"),
+        ("qwen4", 0.0, "connection.input_mix_weight_up.weight mixer.input_mix_weight_down.weight"),
+        ("qwen4_moe", 0.0, "norm_key.weight norm_query.weight norm_conv.weight ple.conv1d.weight"),
+        ("qwen4_moe", 0.0, "0.ple.key_proj.weight 2.ple.value_proj.weight shard_2.weight"),
+    ]);
+}
+
+/// As in transformers.
+#[test]
+fn the_hash_constants_in_a_folder_win_over_those_of_its_config() {
+    let reseeded = with_json("qwen4_exp", "config.json", json!({"seed": 1235}));
+    assert!(worst_error("qwen4_exp", reseeded.path()) < FLOAT);
+
+    let cpu = Rc::new(Cpu::new(1, None).unwrap());
+    for ending in ["ngram_heads_vocab_sizes", "ngram_heads_offsets"] {
+        let folder = with_constant("qwen4_exp", ending, -1.0);
+        let builder = ModelBuilder::exact(Rc::clone(&cpu), open(folder.path()), KvType::F16);
+        let files = Arc::new(WeightFiles::of(&builder.checkpoint, IoChoice::Auto, None).unwrap());
+        let error = builder.build(&files, builder.load_resident(&files).unwrap()).err().unwrap();
+        assert!(error.to_string().contains("n-gram heads do not lie within"), "{error}");
+    }
+}
+
+#[test]
 fn kimi_linear_with_a_decay_for_each_channel() {
     check_forms("kimi_linear", &["kimi_linear.gguf", "kimi_linear.mlx"], FLOAT);
 }
@@ -434,9 +484,10 @@ fn a_fixture_without_one_of_its_features_is_far_from_its_reference() {
 fn assert_each_change_is_far(cases: &serde_json::Value) {
     let distance = |case: &serde_json::Value| {
         let name = case[0].as_str().unwrap();
+        let reference = name.split_once('.').map_or(name, |(reference, _form)| reference);
         (
             case.to_string(),
-            worst_error(name, with_json(name, "config.json", case[1].clone()).path()),
+            worst_error(reference, with_json(name, "config.json", case[1].clone()).path()),
         )
     };
     assert_far(cases.as_array().unwrap().iter().map(distance));

@@ -5,6 +5,7 @@ mod families;
 mod layout;
 mod logits;
 mod mutation;
+mod ngrams;
 mod published;
 mod window;
 

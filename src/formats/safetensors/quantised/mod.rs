@@ -3,6 +3,7 @@
 
 mod method;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 pub use self::method::Method;
@@ -40,7 +41,9 @@ pub fn join(config: &Fields, inventory: &mut Inventory) -> Result<()> {
 
     let coded =
         inventory.tensors.extract_if(.., |name, (_, tensor)| method.holds_codes(name, tensor));
-    for (name, (file, tensor)) in coded.collect::<Vec<_>>() {
+    let coded = Vec::from_iter(coded);
+    share_table_scales(&coded, inventory)?;
+    for (name, (file, tensor)) in coded {
         let mut codes = Codes { file, tensor, inventory };
         let plain_name = match &method {
             Method::Scaled { blocks } => codes.join_scaled(&name, blocks)?,
@@ -54,6 +57,24 @@ pub fn join(config: &Fields, inventory: &mut Inventory) -> Result<()> {
         inventory.insert(plain_name, file, tensor)?;
     }
     inventory.multipliers.read(&inventory.files)
+}
+
+/// The shards of a table, `TABLE.shard_N.weight`, may have one scale between them. Each gets it as its own.
+fn share_table_scales(
+    coded: &[(String, (usize, StoredTensor))],
+    inventory: &mut Inventory,
+) -> Result<()> {
+    let mut shared = BTreeSet::new();
+    for module in coded.iter().filter_map(|(name, _)| name.strip_suffix(".weight")) {
+        let Some((table, _)) = module.rsplit_once(".shard_") else { continue };
+        let [name, own] = [table, module].map(|owner| format!("{owner}.weight_scale"));
+        if let Some((file, scale)) = inventory.tensors.get(&name).cloned() {
+            inventory.insert(own, file, scale)?;
+            shared.insert(name);
+        }
+    }
+    shared.iter().for_each(|name| drop(inventory.tensors.remove(name)));
+    Ok(())
 }
 
 fn last_part(name: &str) -> &str {
