@@ -19,10 +19,10 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-Type = gguf.GGMLQuantizationType
 Config = dict[str, Any]
 Tensors = Iterator[tuple[str, Type, Callable[[], np.ndarray]]]
 # Qwen3 normalises queries and keys. At this size epsilon dominates, and the norm is linear.
@@ -31,8 +31,8 @@ TINY = 2.0**-24
 
 def stored(weight: torch.Tensor, kind: Type) -> np.ndarray:
     if kind == Type.BF16:
-        return weight.bfloat16().contiguous().view(torch.uint8).numpy()
-    return gguf.quantize(weight.float().numpy(), kind)
+        return np.asarray(weight.bfloat16().contiguous().view(torch.uint8))
+    return np.asarray(gguf.quantize(weight.float().numpy(), kind))
 
 
 def fixed(name: str, weight: torch.Tensor) -> tuple[str, Type, Callable[[], np.ndarray]]:

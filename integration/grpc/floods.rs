@@ -130,3 +130,25 @@ async fn large_messages_and_grammars_stay_within_the_budget() {
     load_gbnf(&client, "", &terms).await.unwrap();
     assert_peak_within_budget(&server);
 }
+
+#[tokio::test]
+async fn thousands_of_calls_on_one_connection_all_wait_and_are_answered() {
+    const CALLS: u32 = 3000;
+    let folder = long_model();
+    let args = ["--threads=1", "--max-batch=1", "--memory=1GiB", "--no-speculation"];
+    let server = Server::start(crate::support::arg(folder.path()), &args);
+    let (client, watcher) = (server.client().await, server.client().await);
+    let expected = generate(&client, request("a", 1)).await.unwrap().bits();
+    let mut holder = open(&watcher, endless()).await;
+    first_delta(&mut holder).await;
+    let call = async |client: Client| generate(&client, request("a", 1)).await.unwrap().bits();
+    let mut calls: JoinSet<_> = (0..CALLS).map(|_| call(client.clone())).collect();
+    let all_wait = async || (health(&watcher).await.queue_depth == CALLS).then_some(());
+    tokio::select! {
+        () = eventually("all wait", all_wait) => {}
+        early = calls.join_next() => panic!("one did not wait: {early:?}"),
+    }
+    drop(holder);
+    assert!(calls.join_all().await.iter().all(|answer| *answer == expected));
+    assert!(peak_rss(server.pid()).unwrap() <= 1024 * MIB);
+}

@@ -51,7 +51,7 @@ pub struct ServerSettings {
     pub grammars: BTreeMap<String, PathBuf>,
     #[serde(deserialize_with = "count_u32::<_, 65_536>")]
     pub max_grammars: u32,
-    #[serde(deserialize_with = "count::<_, _, 1, 65_536>")]
+    #[serde(deserialize_with = "count::<_, _, 1, 1_000_000>")]
     pub max_connections: Option<usize>,
     #[serde(deserialize_with = "nonzero::<_, 1024>")]
     pub max_message_mib: NonZeroU32,

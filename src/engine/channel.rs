@@ -150,8 +150,13 @@ impl RequestHandle {
         }
     }
 
+    /// `None` while it is queued. Unlike [`Self::progress`], this touches nothing that requests share.
+    pub fn phase(&self) -> Option<Phase> {
+        self.channel.contents.lock().phase
+    }
+
     pub fn progress(&self) -> Progress {
-        let phase = self.channel.contents.lock().phase;
+        let phase = self.phase();
         let place = || self.shared.queue.lock().place(self.id).unwrap_or(0);
         let phase = phase.unwrap_or_else(|| Phase::Queued { place: place() });
         Progress { phase, layer: self.shared.gauges.lock().layer, layers: self.shared.info.layers }

@@ -209,5 +209,9 @@ pub struct Status {
     pub bytes_read: u64,
     /// Bytes a second while reads were under way, recently. Zero before the first.
     pub read_rate: f64,
+    /// The share of the latest pass, so far, for which compute was not held back by the disk.
+    pub compute_share: Option<f64>,
+    /// The most requests that have shared a pass.
+    pub widest_pass: usize,
     pub since_last_layer: Option<Duration>,
 }

@@ -106,6 +106,8 @@ impl Engine {
             passes: gauges.passes,
             bytes_read: files.bytes_read(),
             read_rate: gauges.read_rate,
+            compute_share: gauges.compute_share,
+            widest_pass: gauges.widest_pass,
             since_last_layer: gauges.last_layer.map(|finished| finished.elapsed()),
         }
     }
@@ -117,7 +119,7 @@ impl Engine {
 
     /// Whether a new request would find a place in the queue without displacing one.
     pub fn has_queue_space(&self) -> bool {
-        !self.shared.queue.lock().is_full()
+        !self.shared.queue_for_arrival().is_full()
     }
 
     /// For a server, whose limits follow from the memory that the engine has left.
@@ -168,6 +170,13 @@ impl Engine {
         self.shared.submit(request)
     }
 
+    /// Keeps an idle engine from starting a pass until the result is dropped, so that all that is
+    /// submitted meanwhile can share the first one.
+    pub fn hold(&self) -> Hold<'_> {
+        self.shared.queue.lock().is_held = true;
+        Hold(&self.shared)
+    }
+
     /// Refuses new requests from now on. Those already accepted go on.
     pub fn drain(&self) {
         self.shared.advance_to(Mode::Draining);
@@ -176,6 +185,16 @@ impl Engine {
     /// Fails every request with [`Failure::Stopped`], and ends the pass within a layer.
     pub fn stop(&self) {
         self.shared.advance_to(Mode::Stopped);
+    }
+}
+
+/// See [`Engine::hold`].
+pub struct Hold<'a>(&'a Shared);
+
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        self.0.queue.lock().is_held = false;
+        self.0.arrived.notify_one();
     }
 }
 

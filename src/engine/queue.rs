@@ -19,10 +19,13 @@ pub struct Claim {
     pub priority: i32,
 }
 
-/// The queue is full once it has reached either limit.
+/// The queue is full once it has reached any limit.
 #[derive(Debug, Clone, Copy)]
 pub struct QueueLimits {
     pub depth: usize,
+    /// Requests that wait and run, together. It never makes the queue shorter than `least_depth`.
+    pub requests: usize,
+    pub least_depth: usize,
     pub bytes: u64,
     /// What a front end holds for each entry, beyond `bytes`.
     pub client_bytes: u64,
@@ -91,6 +94,10 @@ struct Queued<T> {
 
 pub struct Queue<T> {
     pub limits: QueueLimits,
+    /// The requests that have left the queue and not ended.
+    pub running: usize,
+    /// A caller is still queueing a burst, which an idle engine waits for.
+    pub is_held: bool,
     entries: BTreeMap<u64, Queued<T>>,
     bytes: u64,
     lines: BTreeMap<Arc<str>, Line>,
@@ -107,7 +114,15 @@ pub struct Queue<T> {
 impl<T> Queue<T> {
     pub fn new(depth: usize) -> Self {
         Self {
-            limits: QueueLimits { depth, bytes: u64::MAX, client_bytes: 0 },
+            limits: QueueLimits {
+                depth,
+                requests: usize::MAX,
+                least_depth: 0,
+                bytes: u64::MAX,
+                client_bytes: 0,
+            },
+            running: 0,
+            is_held: false,
             entries: BTreeMap::new(),
             bytes: 0,
             lines: BTreeMap::new(),
@@ -129,7 +144,9 @@ impl<T> Queue<T> {
     }
 
     pub fn is_full(&self) -> bool {
-        self.len() >= self.limits.depth || self.bytes >= self.limits.bytes
+        let QueueLimits { depth, requests, least_depth, bytes, .. } = self.limits;
+        let beside_running = requests.saturating_sub(self.running).max(least_depth);
+        self.len() >= depth.min(beside_running) || self.bytes >= bytes
     }
 
     /// The id that the next entry will have.
@@ -301,6 +318,17 @@ mod tests {
         assert_eq!(push(&mut queue, "b1", 0), Ok(Some("a2")));
         queue.remove(0);
         assert_eq!(push(&mut queue, "a4", 0), Ok(None));
+    }
+
+    #[test]
+    fn running_requests_shorten_the_queue_down_to_its_least_depth() {
+        let mut queue = Queue::new(99);
+        (queue.limits.requests, queue.limits.least_depth) = (10, 2);
+        for (running, depth) in [(50, 2), (7, 3), (0, 10)] {
+            queue.running = running;
+            while push(&mut queue, "a", 0).is_ok() {}
+            assert_eq!(queue.len(), depth);
+        }
     }
 
     #[test]

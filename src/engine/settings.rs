@@ -105,7 +105,7 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            queue_depth: 256,
+            queue_depth: usize::MAX,
             max_batch: 16_384,
             fills_max_batch: false,
             default_max_tokens: None,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::channel::{EventSender, RequestHandle};
 use super::costs::{RequestCosts, advice};
@@ -36,6 +36,8 @@ pub struct Gauges {
     pub kv_resident_bytes: u64,
     pub kv_spilled_bytes: u64,
     pub read_rate: f64,
+    pub compute_share: Option<f64>,
+    pub widest_pass: usize,
 }
 
 /// A request in the queue.
@@ -91,7 +93,7 @@ impl Shared {
         let source = job.constraint.as_ref().map(|rule| &rule.grammar);
         let queued = queued + source.map_or(0, |source| source.charge_once());
 
-        let mut queue = self.queue.lock();
+        let mut queue = self.queue_for_arrival();
         self.check_open()?;
         let id = queue.next_id();
         let (sender, handle) = EventSender::open(self, id, &job);
@@ -107,8 +109,17 @@ impl Shared {
                 )));
             }
         }
-        self.arrived.notify_one();
+        if !queue.is_held {
+            self.arrived.notify_one();
+        }
         Ok(handle)
+    }
+
+    /// The queue, which then knows whether it is full.
+    pub fn queue_for_arrival(&self) -> MutexGuard<'_, Queue<Waiting>> {
+        let mut queue = self.queue.lock();
+        queue.running = self.gauges.lock().running;
+        queue
     }
 
     pub fn grammar_source(

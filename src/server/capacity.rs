@@ -29,6 +29,8 @@ const OTHER_FILES_SHARE: usize = 4;
 /// However small the budget, only an actual lack of memory refuses so few.
 const LEAST_CONNECTIONS: usize = 512;
 const LEAST_CALLS: usize = 2048;
+const LEAST_STREAMS: usize = 1024;
+const LEAST_DEPTH: usize = 256;
 const LEAST_QUEUE_BYTES: u64 = 4 * MIB;
 
 #[derive(Debug, Clone, Copy)]
@@ -37,6 +39,8 @@ pub struct Capacity {
     pub sockets: usize,
     pub connections: usize,
     pub calls: usize,
+    /// Calls on one connection.
+    pub streams: usize,
     pub queue: QueueLimits,
 }
 
@@ -49,15 +53,22 @@ impl Capacity {
         let connections =
             settings.server.max_connections.unwrap_or(by_memory.max(LEAST_CONNECTIONS));
 
-        let (clients, limits) = (by_memory.min(by_files), settings.limits());
-        let held = (clients - clients / 16).saturating_sub(limits.max_batch);
-        let depth = settings.queue_depth.unwrap_or(held.max(limits.queue_depth));
+        // How many requests run is the engine's choice, so those that wait get what is left.
+        let clients = by_memory.min(by_files);
+        let (depth, requests) = match settings.queue_depth {
+            Some(depth) => (depth, usize::MAX),
+            None => (LEAST_DEPTH.max(clients - clients / 16), clients - clients / 16),
+        };
+        let calls = LEAST_CALLS.max(depth + depth / 16 + settings.limits().max_batch);
         Self {
             sockets,
             connections: connections.min(by_files),
-            calls: LEAST_CALLS.max(depth + depth / 16 + limits.max_batch),
+            calls,
+            streams: LEAST_STREAMS.max(by_memory.min(calls)),
             queue: QueueLimits {
                 depth,
+                requests,
+                least_depth: LEAST_DEPTH,
                 bytes: LEAST_QUEUE_BYTES.max(free_bytes / QUEUE_SHARE),
                 client_bytes: CALL_BYTES,
             },
@@ -96,6 +107,7 @@ mod tests {
         let mut settings = Settings::default();
         let ample = Capacity::of(&settings, 4 * GIB, 65_536);
         assert!((20_000..ample.connections.min(ample.calls) - 64).contains(&ample.queue.depth));
+        assert!(ample.streams > ample.queue.depth && ample.queue.requests == ample.queue.depth);
         assert!(ample.connections as u64 * CLIENT_BYTES < 3 * GIB);
         let few_files = Capacity::of(&settings, 4 * GIB, 1024);
         assert!(few_files.queue.depth > 500 && few_files.connections < few_files.sockets);

@@ -21,6 +21,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::admission::{Admission, AdmissionQueue};
+use super::grpc::pacing::Pacer;
 use super::grpc::{Middleware, authority};
 use super::http;
 use super::listener::{Accepted, Listener};
@@ -33,7 +34,8 @@ use queuellm_base::api_error::ApiError;
 pub const WINDOW_BYTES: u32 = 65_535;
 const SEND_BUFFER_BYTES: usize = 1024;
 const MAX_HEADER_BYTES: u32 = 8192;
-const MAX_STREAMS: u32 = 1024;
+/// More cancelled calls than one read of the socket can hold.
+const MAX_EARLY_RESETS: usize = 1024;
 const KEEPALIVE: Duration = Duration::from_secs(30);
 /// Keepalive starts after the handshake, so it does not notice a peer that never speaks.
 const FIRST_CALL_WITHIN: Duration = Duration::from_secs(30);
@@ -164,16 +166,23 @@ async fn serve_connection(
     };
     match front_end {
         FrontEnd::Grpc(middleware) => {
+            let pacer = Pacer::default();
             let service = service_fn(|request| {
                 called.store(true, Relaxed);
                 refusal.inspect(|_| refused.notify_one());
-                let answer = Arc::clone(&middleware).answer(request, peer, refusal.cloned());
+                let answer = Arc::clone(&middleware).answer(
+                    request,
+                    peer,
+                    refusal.cloned(),
+                    pacer.add_call(),
+                );
                 async { Ok::<_, Infallible>(answer.await) }
             });
             let socket = socket.into_socket();
             let socket =
                 if peer.address.is_none() { authority::accept_any(socket) } else { socket };
-            let connection = http2_builder().serve_connection(TokioIo::new(socket), service);
+            let connection = http2_builder(middleware.most_streams())
+                .serve_connection(TokioIo::new(pacer.pace(socket)), service);
             drive(connection, |open| open.graceful_shutdown(), &called, must_end).await;
         }
         FrontEnd::Http(front_end) => {
@@ -201,7 +210,7 @@ fn http1_builder() -> http1::Builder {
     builder
 }
 
-fn http2_builder() -> http2::Builder<TokioExecutor> {
+fn http2_builder(streams: u32) -> http2::Builder<TokioExecutor> {
     let mut builder = http2::Builder::new(TokioExecutor::new());
     builder
         .timer(TokioTimer::new())
@@ -209,9 +218,9 @@ fn http2_builder() -> http2::Builder<TokioExecutor> {
         .initial_stream_window_size(WINDOW_BYTES)
         .max_send_buf_size(SEND_BUFFER_BYTES)
         .max_header_list_size(MAX_HEADER_BYTES)
-        .max_concurrent_streams(MAX_STREAMS)
+        .max_concurrent_streams(streams)
         // A client that cancels all its calls at once is not an attack.
-        .max_pending_accept_reset_streams(MAX_STREAMS as usize)
+        .max_pending_accept_reset_streams(MAX_EARLY_RESETS)
         .keep_alive_interval(KEEPALIVE)
         .keep_alive_timeout(KEEPALIVE);
     builder

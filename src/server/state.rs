@@ -85,6 +85,8 @@ pub struct State {
     pub tokenizing: Workers,
     /// One at a time, so that changes reach the disk and the registry in the same order.
     pub compiling: Workers,
+    /// The limits until the engine has started.
+    pub starting: Capacity,
     pub connections: Slots,
     calls: Slots,
     loaded: OnceLock<Arc<Loaded>>,
@@ -101,6 +103,7 @@ impl State {
             server_memory: ServerMemory::new(),
             tokenizing: Workers::new(TOKENIZING_THREADS),
             compiling: Workers::new(1),
+            starting,
             connections: Slots::new(starting.connections),
             calls: Slots::new(starting.calls),
             loaded: OnceLock::new(),
@@ -136,7 +139,7 @@ impl State {
         self.loaded.get().cloned().ok_or_else(starting)
     }
 
-    /// For a gRPC call. A connection can open a thousand at once, so they cannot wait for memory.
+    /// For a gRPC call. A connection can open thousands at once, so they cannot wait for memory.
     pub async fn try_permit(&self, bytes: u64) -> Result<CallPermit, ApiError> {
         let _slot = Some(self.call_slot()?);
         Ok(CallPermit { _slot, _memory: self.server_memory.reserve_now(bytes, "the call").await? })

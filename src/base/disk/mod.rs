@@ -56,17 +56,22 @@ pub fn survive_size_limit() {
 /// Returns the limit that is then in force.
 pub fn allow_many_files() -> usize {
     // 10,240 is the most that every macOS accepts.
-    const WANTED: libc::rlim_t = if cfg!(target_os = "macos") { 10_240 } else { 65_536 };
-    let mut limit = libc::rlimit { rlim_cur: WANTED, rlim_max: WANTED };
+    const WANTED: [libc::rlim_t; 3] = [1 << 20, 65_536, 10_240];
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: the calls only fill and read the limit.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 && limit.rlim_cur < WANTED {
-            limit.rlim_cur = WANTED.min(limit.rlim_max);
-            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-            libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+    let files = unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            for wanted in WANTED.into_iter().filter(|&wanted| wanted > limit.rlim_cur) {
+                let raised = libc::rlimit { rlim_cur: wanted.min(limit.rlim_max), ..limit };
+                if libc::setrlimit(libc::RLIMIT_NOFILE, &raised) == 0 {
+                    break;
+                }
+            }
         }
-    }
-    limit.rlim_cur.try_into().unwrap_or(usize::MAX)
+        // This also counts the cap that macOS puts on a process, whatever its limit is.
+        libc::getdtablesize()
+    };
+    files.try_into().unwrap_or(usize::MAX)
 }
 
 fn fcntl(file: &File, command: libc::c_int, value: libc::c_int) -> io::Result<libc::c_int> {

@@ -11,6 +11,7 @@ mod trial;
 use std::cell::{Cell, OnceCell};
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use serde::Serialize;
 
@@ -22,13 +23,15 @@ use super::{EngineSettings, Prompt, Refusal, Request};
 use contention::Contention;
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::{Result, bad_input};
+use queuellm_cache::common_prefix;
 use queuellm_grammar::Format;
 use queuellm_io::DiskBenchmark;
+use queuellm_text::TokenId;
 use simulator::Simulator;
 use trial::{Bench, Trial};
 
 /// A job's counts. The tokens are its totals.
-#[derive(Debug, Clone, Copy, Serialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize)]
 pub struct Workload {
     pub requests: u64,
     pub prompt_tokens: u64,
@@ -44,6 +47,7 @@ pub struct Workload {
 pub struct Counter<'a> {
     processor: &'a InputProcessor,
     open_gauge: &'a dyn Fn() -> GrammarGauge,
+    shares_prefixes: bool,
     gauge: OnceCell<GrammarGauge>,
     largest_grammar: Cell<Option<Need>>,
 }
@@ -53,10 +57,17 @@ impl Counter<'_> {
         self.processor.context
     }
 
-    /// The length of a request's prompt, and its `max_tokens`. An answer with no limit counts as
-    /// long as admission takes it to be.
-    pub fn tokens(&self, request: Request) -> Result<(usize, usize), Refusal> {
-        self.job(request).map(|job| (job.prompt.len(), job.reserved_tokens))
+    /// A request's prompt, and its `max_tokens`. An answer with no limit counts as long as admission
+    /// takes it to be.
+    pub fn tokens(&self, request: Request) -> Result<(Arc<[TokenId]>, usize), Refusal> {
+        self.job(request).map(|job| (job.prompt, job.reserved_tokens))
+    }
+
+    /// How many of a prompt's tokens a request can take from one with the prompt `earlier`.
+    pub fn shared_tokens(&self, prompt: &[TokenId], earlier: &[TokenId]) -> usize {
+        // Its last token is computed in any case, for the logits.
+        let common = common_prefix(&prompt[..prompt.len().saturating_sub(1)], earlier);
+        if self.shares_prefixes { common / PAGE_SLOTS * PAGE_SLOTS } else { 0 }
     }
 
     pub fn add_grammar(&self, format: Format, text: &str) {
@@ -196,8 +207,13 @@ fn on<B: Backend>(
     let profile = MemoryProfile::new(&backend, &mut settings)?;
     let (target, processor, open_gauge) =
         (&profile.target, &profile.processor, &|| profile.grammar_gauge());
-    let mut counter =
-        Counter { processor, open_gauge, gauge: OnceCell::new(), largest_grammar: Cell::new(None) };
+    let mut counter = Counter {
+        processor,
+        open_gauge,
+        shares_prefixes: !settings.kv.no_prefix_reuse,
+        gauge: OnceCell::new(),
+        largest_grammar: Cell::new(None),
+    };
     settings.grammars.iter().for_each(|(format, text)| counter.add_grammar(*format, text));
     let workload = workload(&counter)?;
     counter.gauge.take();

@@ -144,6 +144,7 @@ impl<B: Backend> Worker<B> {
             let is_idle = |queue: &mut Queue<_>| queue.is_empty() && live() && !owes_memory();
             arrived.wait_while_for(&mut queue, is_idle, expiry_check);
             if !queue.is_empty() || !live() {
+                arrived.wait_while(&mut queue, |queue| queue.is_held && live());
                 let is_short = |queue: &mut Queue<_>| queue.len() < self.settings.limits.max_batch;
                 arrived.wait_while_for(&mut queue, |queue| is_short(queue) && live(), gathering);
                 break;

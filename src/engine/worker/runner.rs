@@ -168,7 +168,7 @@ impl<B: Backend> Runner<B> {
                 span.record("stall_seconds", loads.stall.as_secs_f64());
                 trace_load(layer, &loads, began);
             }
-            self.publish_layer(layer + 1);
+            self.publish_layer(layer + 1, requests.running.len(), tally);
             if self.shared.mode() == Mode::Stopped {
                 return Err(failed!("the engine was stopped"));
             }
@@ -184,11 +184,14 @@ impl<B: Backend> Runner<B> {
         Ok(true)
     }
 
-    fn publish_layer(&self, finished: usize) {
+    fn publish_layer(&self, finished: usize, width: usize, tally: &Tally) {
         let (pinned_bytes, read_rate) = (self.streamer.resident_bytes(), self.streamer.read_rate());
         let mut gauges = self.shared.gauges.lock();
         (gauges.layer, gauges.last_layer) = (finished, Some(Instant::now()));
         (gauges.pinned_bytes, gauges.read_rate) = (pinned_bytes, read_rate);
+        let stalled = tally.stall.div_duration_f64(tally.began.elapsed()).min(1.0);
+        gauges.compute_share = Some((1.0 - stalled) * tally.thread_share);
+        gauges.widest_pass = gauges.widest_pass.max(width);
     }
 
     /// Frees the requests whose callers have gone, and takes their rows out of the pass.

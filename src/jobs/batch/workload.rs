@@ -21,13 +21,7 @@ pub fn workload(
     show: impl FnMut(String),
 ) -> Result<Workload> {
     let scanned = ScannedInput::scan(path, defaults, budget, &std::env::temp_dir())?;
-    let mut total = Workload {
-        requests: 0,
-        prompt_tokens: 0,
-        output_tokens: 0,
-        shared_tokens: 0,
-        longest: [0; 2],
-    };
+    let mut total = Workload::default();
     let mut problems = Problems::default();
     let mut last_grammar = None;
     for entry in scanned.unanswered() {
@@ -61,6 +55,9 @@ fn with_request(
     for first_choice in (0..completion.choices()).step_by(completion.n) {
         let counted = counter.tokens(completion.request_for(first_choice));
         let (prompt, output) = counted.map_err(|refusal| completion.explain(refusal))?;
+        let shared = (completion.n - 1) * counter.shared_tokens(&prompt, &prompt);
+        let prompt = prompt.len();
+        total.shared_tokens += shared as u64;
         total.requests += completion.n as u64;
         total.prompt_tokens += (completion.n * prompt) as u64;
         total.output_tokens += (completion.n * output) as u64;

@@ -16,6 +16,7 @@ use tonic_health::pb::health_server::HealthServer;
 
 use super::health::StandardHealth;
 use super::method::{Method, parse_timeout};
+use super::pacing::UnreservedCall;
 use super::proto::inference_service_server::{InferenceServiceServer, SERVICE_NAME};
 use super::service::Inference;
 use super::{message, proto, status};
@@ -58,12 +59,19 @@ impl Middleware {
         Ok(Self { state: Arc::clone(state), routes: TowerToHyperService::new(routes.prepare()) })
     }
 
+    /// The calls that a new connection may have open.
+    pub fn most_streams(&self) -> u32 {
+        let capacity = self.state.loaded().map_or(&self.state.starting, |it| &it.capacity);
+        capacity.streams.try_into().unwrap_or(u32::MAX)
+    }
+
     /// `refusal` is set on a connection beyond the limits, where only health checks are answered.
     pub async fn answer(
         self: Arc<Self>,
         request: Request<Incoming>,
         peer: Peer,
         refusal: Option<ApiError>,
+        unreserved: UnreservedCall,
     ) -> Response<Reply> {
         let method = Method::of_path(request.uri().path());
         let call = method.map(|method| {
@@ -75,7 +83,8 @@ impl Middleware {
         let work =
             method.filter(|&method| method != Method::Health).map(|_| self.state.work_guard());
         // Boxed, or each future that wraps it would hold a copy.
-        let handling = Box::pin(self.handle(request, method.zip(call.as_ref()), refusal));
+        let handling =
+            Box::pin(self.handle(request, method.zip(call.as_ref()), refusal, unreserved));
         let handled = match &call {
             Some(call) => call.before_deadline(handling).await,
             None => handling.await,
@@ -93,6 +102,7 @@ impl Middleware {
         request: Request<Incoming>,
         call: Option<(Method, &Arc<Call>)>,
         refusal: Option<ApiError>,
+        unreserved: UnreservedCall,
     ) -> Result<(Response<Body>, CallPermit), ApiError> {
         let is_probe = request.uri().path().starts_with(OPEN_PATHS);
         if !is_probe {
@@ -105,6 +115,7 @@ impl Middleware {
             Some(refusal) => Err(refusal),
             None => self.state.try_permit(bytes).await,
         };
+        drop(unreserved);
         let permit = match permit {
             Err(refusal) if is_check => self.state.permit_for_health().ok_or(refusal)?,
             permit => permit?,
