@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::server::{Answer, Client, Server, constrain, generate, proto};
+use crate::support::server::{Answer, Client, Server, constrain, eventually, generate, proto};
 use crate::support::{arg, fixture, model, queuellm, run_json, stderr_of, succeeds, temp_dir};
 
 /// As `record_state.py` has them. The portable kernels give the same bits on every CPU.
@@ -106,15 +106,39 @@ async fn stored_grammars_constrain_new_requests() {
     repeat(&client, words, request).await;
 }
 
-#[test]
-fn an_interrupted_batch_keeps_its_answers_and_goes_on_from_its_journals() {
-    let folder = copy_of("batch");
-    let [input, output, whole] =
-        ["in.jsonl", "out.jsonl", "whole.jsonl"].map(|name| folder.path().join(name));
-    let (before, whole) = (lines_of(&output), lines_of(&whole));
+fn batch_command(folder: &TempDir) -> Command {
     let mut command = queuellm();
     command.args(["batch", "--json", "--model", &model("llama")]).args(OPTIONS);
-    let run = command.args(["--input", arg(&input), "--output", arg(&output)]).output().unwrap();
+    command.arg("--input").arg(folder.path().join("in.jsonl"));
+    command.arg("--output").arg(folder.path().join("out.jsonl"));
+    command
+}
+
+#[test]
+fn an_interrupted_batch_keeps_its_answers_and_goes_on_from_its_journals() {
+    finish_batch(&copy_of("batch"));
+}
+
+#[tokio::test]
+async fn a_batchs_journals_are_whole_once_they_have_moved_into_its_log() {
+    let folder = copy_of("batch");
+    // At this rate the first pass outlasts the test.
+    let mut command = batch_command(&folder);
+    let mut child = command.args(["--quiet", "--max-read-rate=10kB/s"]).spawn().unwrap();
+    let names = || {
+        let entries = fs::read_dir(folder.path().join("out.jsonl.queuellm-journals")).unwrap();
+        Vec::from_iter(entries.map(|entry| entry.unwrap().file_name()))
+    };
+    eventually("only the log is left", async || (names() == ["lines.log"]).then_some(())).await;
+    child.kill().unwrap();
+    child.wait().unwrap();
+    finish_batch(&folder);
+}
+
+fn finish_batch(folder: &TempDir) {
+    let [output, whole] = ["out.jsonl", "whole.jsonl"].map(|name| folder.path().join(name));
+    let (before, whole) = (lines_of(&output), lines_of(&whole));
+    let run = batch_command(folder).output().unwrap();
     assert_eq!(run.status.code(), Some(1), "one line is bad: {}", stderr_of(&run));
 
     let summary: Value = serde_json::from_slice(&run.stdout).unwrap();

@@ -7,6 +7,8 @@ pub mod process;
 pub mod proxy;
 pub mod scripted;
 pub mod server;
+#[cfg(target_os = "linux")]
+pub mod syncs;
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};

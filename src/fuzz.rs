@@ -10,6 +10,7 @@ use queuellm_base::error::{Error, Result};
 use queuellm_base::memory::{GIB, Ledger, MIB};
 use queuellm_grammar::{self as grammar, Format, Grammar, TokenKind, Verdict, Vocabulary};
 use queuellm_jobs::journal::{self, Journal, Problem};
+use queuellm_jobs::log::Log;
 use queuellm_models::{ModelBuilder, ModelSpec};
 use queuellm_text::{ChatOptions, Message, Template, TokenId, Tokenizer};
 
@@ -116,10 +117,8 @@ pub fn gbnf(input: &[u8]) {
     }
 }
 
-/// A journal without its checksums, which no fuzzer could guess. A line that starts with `!` gets none.
-///
-/// It is refused and left as it is, or else it loses at most its tail and gives a request.
-pub fn journal(input: &[u8]) {
+/// Adds the checksums, which no fuzzer could guess. A line that starts with `!` gets none.
+fn with_checksums(input: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
     for line in input.split_inclusive(|&byte| byte == b'\n') {
         if let (false, Some(json)) = (line.starts_with(b"!"), line.strip_suffix(b"\n")) {
@@ -127,6 +126,47 @@ pub fn journal(input: &[u8]) {
         }
         bytes.extend(line.strip_prefix(b"!").unwrap_or(line));
     }
+    bytes
+}
+
+/// A batch's log without its checksums.
+///
+/// It is refused and left as it is, or else it loses at most its tail. Each of its journals is then
+/// refused or gives a request, and is the same after a compaction.
+pub fn log(input: &[u8]) {
+    let (bytes, folder) = (with_checksums(input), tempfile::tempdir().expect("a temporary folder"));
+    let path = folder.path().join("lines.log");
+    std::fs::write(&path, &bytes).expect("room");
+    let opened = Log::open(&path, usize::MAX);
+    let left = std::fs::read(&path).expect("it is still there");
+    let mut log = match opened {
+        Ok(log) => log.expect("it exists"),
+        Err(refusal) => {
+            assert!(matches!(refusal.problem, Problem::Damaged(_) | Problem::Newer(_)));
+            return assert!(left == bytes);
+        }
+    };
+    assert!(bytes.starts_with(&left));
+    let keys = Vec::from_iter(log.keys());
+    let counts = |log: &mut Log| {
+        Vec::from_iter(keys.iter().map(|&key| {
+            let found = log.find(key).ok().flatten()?;
+            log.request(&found).expect("what is found gives a request");
+            Some((found.summary.scores, found.summary.tokens))
+        }))
+    };
+    let before = counts(&mut log);
+    // JSON that was written tersely may be too long for a line once it is written in full.
+    if log.compact(log.date()).is_ok() {
+        assert_eq!((counts(&mut log), log.keys().len()), (before, keys.len()));
+    }
+}
+
+/// A journal without its checksums.
+///
+/// It is refused and left as it is, or else it loses at most its tail and gives a request.
+pub fn journal(input: &[u8]) {
+    let bytes = with_checksums(input);
     let file = tempfile::NamedTempFile::new().expect("a temporary file");
     std::fs::write(&file, &bytes).expect("room");
     let opened = Journal::open(file.path());
@@ -140,7 +180,7 @@ pub fn journal(input: &[u8]) {
     };
     let summary = journal.summary();
     assert!(bytes.starts_with(&left) && left.len() as u64 >= summary.bytes);
-    assert!(journal.request_bytes() >= 4 * u64::from(summary.opening.prompt_tokens));
+    assert!(summary.request_bytes() >= 4 * u64::from(summary.opening.prompt_tokens));
     journal.request().expect("what opens gives a request");
     let (mut reader, mut tokens) = (journal.reader(), 0);
     while reader.is_before(summary.bytes) {
@@ -172,8 +212,9 @@ fn assert_one_line(message: &str) {
 #[test]
 fn the_seeds_and_what_fuzzing_has_found_pass() {
     let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/inputs");
-    let targets: [fn(&[u8]); 5] = [gguf, gbnf, journal, schema, template];
-    for (name, target) in ["gguf", "gbnf", "journal", "schema", "template"].into_iter().zip(targets)
+    let targets: [fn(&[u8]); 6] = [gguf, gbnf, journal, log, schema, template];
+    for (name, target) in
+        ["gguf", "gbnf", "journal", "log", "schema", "template"].into_iter().zip(targets)
     {
         for entry in root.join(name).read_dir().unwrap().map(Result::unwrap) {
             eprintln!("{:?}", entry.path());

@@ -18,7 +18,9 @@ fn a_hundred_thousand_lines_need_no_more_memory_than_ten_thousand() {
         let lines = (0..count).map(|n| template.replace("ID", &format!("request-{n:040}")));
         let batch = Batch { model: model("thinker"), ..Batch::new(String::from_iter(lines)) };
         ["answered", "answered_before"].map(|figure| {
-            let (summary, peak) = peak_of(&batch, &["--memory=256MiB", "--no-speculation"]);
+            // Passes as wide as timing happens to make them would move the peak.
+            let args = ["--memory=256MiB", "--no-speculation", "--max-batch=64"];
+            let (summary, peak) = peak_of(&batch, &args);
             assert_eq!(summary[figure], count);
             peak
         })

@@ -153,9 +153,8 @@ async fn files_that_are_removed_during_a_long_line_come_back_before_it_ends() {
     let mut child = start(&batch, &["-q"]);
     let journals = batch.output.with_added_extension("queuellm-journals");
     let is_all_there = async || {
-        let mut entries = fs::read_dir(&journals).ok()?.flatten();
         let text = fs::read_to_string(&batch.output).ok().filter(|text| text.ends_with('\n'));
-        entries.find(|entry| entry.path().extension() == Some("journal".as_ref())).and(text)
+        text.filter(|_| batch.journalled().into_iter().any(|tokens| tokens > 2))
     };
     let before = eventually("there is an answer and a journal", is_all_there).await;
     fs::rename(&journals, journals.with_extension("gone")).unwrap();

@@ -5,6 +5,7 @@ mod budget;
 mod defaults;
 mod meddling;
 mod resume;
+mod wide;
 mod width;
 
 use std::collections::BTreeMap;
@@ -46,6 +47,28 @@ impl Batch {
         let output = self.command(args).output().unwrap();
         assert_eq!(output.status.code(), Some(status), "{}", stderr_of(&output));
         serde_json::from_slice(&output.stdout).unwrap()
+    }
+
+    fn log(&self) -> PathBuf {
+        self.output.with_added_extension("queuellm-journals").join("lines.log")
+    }
+
+    /// How many tokens each of the log's journals holds, as `docs/batch.md` says to read them.
+    fn journalled(&self) -> Vec<usize> {
+        let (text, mut by_last_entry) = (fs::read(self.log()).unwrap_or_default(), BTreeMap::new());
+        let mut offset = 0;
+        for line in text.split_inclusive(|&byte| byte == b'\n') {
+            let json = line.get(17..).unwrap_or_default();
+            let entry: Value = serde_json::from_slice(json).unwrap_or_default();
+            let previous = entry["add"][0].as_u64().or(entry["remove"].as_u64());
+            let before = previous.and_then(|previous| by_last_entry.remove(&previous));
+            if entry["begin"].is_array() || entry["add"].is_array() {
+                let tokens = entry["add"][1]["tokens"].as_array().map_or(0, Vec::len);
+                by_last_entry.insert(offset, before.unwrap_or(0) + tokens);
+            }
+            offset += line.len() as u64;
+        }
+        by_last_entry.into_values().collect()
     }
 
     fn text(&self) -> String {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::*;
 use crate::support::process::limit_file_size;
 use crate::support::server::PATIENCE;
-use crate::support::{copy_model, long_model, refusal, signal};
+use crate::support::{copy_model, long_model, refusal};
 
 #[test]
 fn a_run_that_is_killed_goes_on_to_the_same_results() {
@@ -49,24 +49,8 @@ fn a_half_finished_line_goes_on_from_its_last_token() {
         assert!(start.elapsed() < PATIENCE);
         std::thread::sleep(Duration::from_millis(1));
     }
-    // A line is journalled once it is two seconds old, however fast this machine would finish it.
     let journals = batch.output.with_added_extension("queuellm-journals");
-    let is_journalled = |entry: fs::DirEntry| {
-        entry.path().extension() == Some("journal".as_ref())
-            && fs::read_to_string(entry.path()).unwrap().contains("{\"tokens\"")
-    };
-    signal(child.id(), libc::SIGSTOP);
-    std::thread::sleep(Duration::from_millis(2100));
-    signal(child.id(), libc::SIGCONT);
-    while fs::read_dir(&journals)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(is_journalled)
-        .filter(|&is| is)
-        .count()
-        < 2
-    {
+    while batch.journalled().into_iter().filter(|&tokens| tokens > 64).count() < 2 {
         assert!(start.elapsed() < PATIENCE);
         std::thread::sleep(Duration::from_millis(1));
     }

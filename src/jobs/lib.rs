@@ -1,12 +1,13 @@
 //! Work that outlives its caller and the process. Nothing here knows a socket or a terminal.
 //!
-//! A [`journal`] holds one request and its output so far. [`durable`] requests and the lines of a
-//! [`batch`] are both resumed from journals.
+//! A [`journal`] holds one request and its output so far. [`durable`] requests have one each. The
+//! lines of a [`batch`] have theirs in one [`log`].
 
 pub mod batch;
 pub mod durable;
 pub mod grammar_store;
 pub mod journal;
+pub mod log;
 mod workers;
 
 pub use workers::Workers;

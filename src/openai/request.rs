@@ -1,6 +1,5 @@
 //! What a request's body asks for.
 
-use std::cmp::Ordering;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -132,26 +131,6 @@ impl CompletionRequest {
             "thinking" => "chat_template_kwargs.enable_thinking",
             "top_logprobs" if self.endpoint == Endpoint::Completion => "logprobs",
             _ => field.trim_start_matches("sampling."),
-        }
-    }
-
-    /// Sorts requests so that those whose prompts begin alike are neighbours.
-    pub fn compare_prompts(&self, other: &Self) -> Ordering {
-        fn turn(message: &Message) -> (&str, &str) {
-            (&message.role, &message.content)
-        }
-        let rank = |prompt: &Prompt| match prompt {
-            Prompt::Raw(_) => 0,
-            Prompt::Chat(_) => 1,
-            Prompt::Tokens(_) => 2,
-        };
-        match (&self.prompts[0], &other.prompts[0]) {
-            (Prompt::Raw(own), Prompt::Raw(other)) => own.cmp(other),
-            (Prompt::Tokens(own), Prompt::Tokens(other)) => own.cmp(other),
-            (Prompt::Chat(own), Prompt::Chat(other)) => {
-                own.iter().map(turn).cmp(other.iter().map(turn))
-            }
-            (own, other) => rank(own).cmp(&rank(other)),
         }
     }
 }

@@ -8,6 +8,9 @@ use queuellm_base::memory::{Bytes, system};
 use queuellm_engine::{Engine, Phase, RESERVED_TOKENS, RequestHandle};
 use queuellm_jobs::batch::{Batch, Runner, Tally};
 
+/// A pass in which compute works for less of the time than this is limited by the disk.
+const BUSY_SHARE: f64 = 0.8;
+
 /// What is known before the model is opened.
 pub fn opening(Batch { scanned, existing, .. }: &Batch) -> Vec<String> {
     let mut lines = scanned.bad_lines.to_show.clone();
@@ -32,10 +35,10 @@ pub fn progress(runner: &Runner<'_>, engine: &Engine) -> String {
     let usual =
         (tally.choices_done > 0).then(|| tally.output_tokens as f64 / tally.choices_done as f64);
     let part = |(handle, output): (&RequestHandle, usize)| {
-        let prompt = match handle.progress().phase {
-            Phase::Queued { .. } => 0.0,
-            Phase::Prefill { done } => done as f64 / handle.prompt_tokens().len() as f64,
-            Phase::Decode => 1.0,
+        let prompt = match handle.phase() {
+            None | Some(Phase::Queued { .. }) => 0.0,
+            Some(Phase::Prefill { done }) => done as f64 / handle.prompt_tokens().len() as f64,
+            Some(Phase::Decode) => 1.0,
         };
         let guess = if handle.resolved().is_open_ended { RESERVED_TOKENS as f64 } else { f64::MAX };
         let expected = usual.unwrap_or(guess).min(handle.max_tokens() as f64);
@@ -58,7 +61,12 @@ pub fn progress(runner: &Runner<'_>, engine: &Engine) -> String {
     };
     let (recorded, lines, running) = (tally.recorded(), tally.lines, status.running);
     let speed = rate(tokens, elapsed);
-    format!("{recorded}/{lines} lines, {running} running{layer}, {speed} tokens/s, {left}")
+    let limit = status.compute_share.map_or("", limit);
+    format!("{recorded}/{lines} lines, {running} running{layer}, {speed} tokens/s{limit}, {left}")
+}
+
+fn limit(compute_share: f64) -> &'static str {
+    if compute_share < BUSY_SHARE { ", disk-bound" } else { ", compute-bound" }
 }
 
 pub fn summary(tally: &Tally, engine: &Engine) -> String {
@@ -67,13 +75,14 @@ pub fn summary(tally: &Tally, engine: &Engine) -> String {
     let mut lines = format!(
         "lines:  {answered} answered now, {answered_before} before, {errors} with errors\n\
              tokens: {prompt_tokens} of prompts ({} cached), {output_tokens} generated in {}, {} a second\n\
-             disk:   {} read in {} passes\n\
+             disk:   {} read in {} passes, of up to {} requests\n\
              memory: {} peak of {}",
         tally.cached_tokens,
         span(elapsed),
         rate(output_tokens, elapsed),
         Bytes(status.bytes_read),
         status.passes,
+        status.widest_pass,
         Bytes(system::peak_resident_bytes()),
         Bytes(status.memory_budget),
     );
@@ -102,6 +111,7 @@ pub fn json(tally: &Tally, engine: &Engine) -> Value {
         "completion_tokens": tally.output_tokens,
         "seconds": tally.started.elapsed().as_secs_f64(),
         "passes": status.passes,
+        "widest_pass": status.widest_pass,
         "bytes_read": status.bytes_read,
         "peak_memory_bytes": system::peak_resident_bytes(),
     })

@@ -13,7 +13,7 @@ const SLOT_BYTES: usize = 64;
 
 /// Names a line: by its custom_id, or by its number where it has none to itself.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Key(Hash);
+pub struct Key(pub Hash);
 
 impl Key {
     pub fn of_id(custom_id: &str) -> Self {

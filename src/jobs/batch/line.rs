@@ -90,7 +90,7 @@ impl Defaults {
     }
 }
 
-/// Reads the lines of one file, in order.
+/// Reads the lines of one file: in order, until it knows their `model`.
 pub struct Reader<'a> {
     defaults: &'a Defaults,
     line_limit: usize,

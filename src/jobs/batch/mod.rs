@@ -2,34 +2,37 @@
 //!
 //! [`Batch::open`] reads the whole input and compares the output with it, so that whatever can be
 //! refused is refused before anything is written. What is known about each line is kept on disk, in
-//! `index`. A [`Runner`] then owns the output and the journals, and its caller steps it.
+//! `index`, and so is the `order` of the lines. A [`Runner`] then owns the output and the journals, and its caller steps it.
 
+mod backlog;
 mod backup;
 mod index;
 mod input;
 mod journals;
 mod line;
+mod order;
 mod output;
 mod record;
 mod resume;
 mod runner;
 mod scan;
+mod sorter;
+mod spool;
 mod storage;
 mod tally;
-mod window;
+mod wakeups;
 mod workload;
 
 use std::path::Path;
 use std::sync::Arc;
 
-use self::journals::Journals;
+use self::journals::{Folder, Journals};
 pub use self::line::Defaults;
 pub use self::output::{Destination, is_stdout};
 use self::resume::ExistingOutput;
 pub use self::runner::{Runner, State};
 use self::scan::ScannedInput;
 pub use self::tally::Tally;
-use self::window::Window;
 pub use self::workload::workload;
 use queuellm_base::error::Result;
 use queuellm_base::memory::MIB;
@@ -45,7 +48,6 @@ pub struct Batch {
     pub existing: ExistingOutput,
     /// What chat templates must take for today, if that was given or an earlier run has fixed it.
     pub date: Option<Date>,
-    budget: u64,
 }
 
 impl Batch {
@@ -60,13 +62,13 @@ impl Batch {
         let destination = Destination::open(output, input)?;
         let scanned = ScannedInput::scan(input, defaults, budget, &destination.folder())?;
         let existing = destination.examine(&scanned)?;
-        let date = existing.date(date)?.or_else(|| Journals::beside(destination.path()?).date());
-        Ok((Self { scanned, existing, date, budget }, destination))
+        let date = existing.date(date)?.or_else(|| Folder::beside(destination.path()?).date());
+        Ok((Self { scanned, existing, date }, destination))
     }
 
     /// What a runner takes beside what it reserves from the engine's ledger.
     pub fn memory_bytes(&self) -> u64 {
-        BUFFER_BYTES + self.scanned.parsing_bytes + Window::limit_bytes(self.budget)
+        BUFFER_BYTES + self.scanned.parsing_bytes
     }
 
     /// Readies the output for more records. `grammar` is for the lines that have none of their own.
@@ -77,10 +79,10 @@ impl Batch {
         limits: Limits,
         grammar: Option<Arc<LoadedGrammar>>,
     ) -> Result<Runner<'a>> {
-        let journals = destination.path().map(Journals::beside);
+        let folder = destination.path().map(Folder::beside);
         let output = destination.begin(&self.scanned, &self.existing)?;
-        let (window, tally) =
-            (Window::new(&self.scanned, self.budget), Tally::new(&self.scanned, &self.existing));
-        Ok(Runner::new(engine, limits, window, grammar, (output, journals), tally))
+        let journals = folder.map(|folder| Journals::open(folder, engine));
+        let (lines, tally) = (self.scanned.unanswered(), Tally::new(&self.scanned, &self.existing));
+        Ok(Runner::new(engine, limits, Box::new(lines.fuse()), grammar, (output, journals), tally))
     }
 }

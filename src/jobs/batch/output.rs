@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use super::backup::{BackedFile, write_record};
 use super::record;
@@ -15,8 +14,6 @@ use queuellm_base::disk::{sync_folder, write_atomically};
 use queuellm_base::error::{Error, Result, bad_input, failed};
 use queuellm_engine::ModelInfo;
 use queuellm_openai::Json;
-
-const SYNC_EVERY: Duration = Duration::from_secs(1);
 
 /// An output that nothing has been written to yet.
 pub struct Destination {
@@ -115,7 +112,7 @@ impl Destination {
             None => Ok(Sink::Stream(file)),
         });
         let sink = sink.map_err(unwritable(&self.name))?;
-        Ok(Output { name: self.name, sink, unsynced_since: None })
+        Ok(Output { name: self.name, sink, is_synced: true })
     }
 }
 
@@ -157,7 +154,7 @@ fn copy_valid_records(
 pub struct Output {
     name: String,
     sink: Sink,
-    unsynced_since: Option<Instant>,
+    is_synced: bool,
 }
 
 enum Sink {
@@ -172,27 +169,23 @@ impl Output {
             Sink::Stream(stream) => write_record(record, stream).map(drop),
             Sink::File(file) => file.append(record),
         };
+        self.is_synced = false;
         match written {
-            Ok(()) => self.unsynced_since.get_or_insert_with(Instant::now),
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(false),
-            Err(error) => return Err(unwritable(&self.name)(error)),
-        };
-        Ok(true)
+            Ok(()) => Ok(true),
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+            Err(error) => Err(unwritable(&self.name)(error)),
+        }
     }
 
-    /// Keeps a power cut from taking more than the last second's records, and restores a file that
-    /// another program has changed.
-    pub fn sync_if_due(&mut self) -> Result<()> {
-        if let Sink::File(file) = &mut self.sink {
-            file.watch().map_err(unwritable(&self.name))?;
-        }
-        let is_due = self.unsynced_since.is_some_and(|since| since.elapsed() >= SYNC_EVERY);
-        if is_due { self.sync() } else { Ok(()) }
+    /// Restores a file that another program has changed.
+    pub fn watch(&mut self) -> Result<()> {
+        let Sink::File(file) = &mut self.sink else { return Ok(()) };
+        file.watch().map_err(unwritable(&self.name))
     }
 
     pub fn sync(&mut self) -> Result<()> {
-        match (self.unsynced_since.take(), &self.sink) {
-            (Some(_), Sink::File(file)) => file.sync().map_err(unwritable(&self.name)),
+        match (std::mem::replace(&mut self.is_synced, true), &self.sink) {
+            (false, Sink::File(file)) => file.sync().map_err(unwritable(&self.name)),
             _ => Ok(()),
         }
     }

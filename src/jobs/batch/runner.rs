@@ -1,32 +1,36 @@
 //! Keeps the engine's queue full, and writes each line's record as it finishes.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use super::backlog::Backlog;
 use super::journals::{Journals, LineJournals};
 use super::line::{LineId, ParsedLine};
 use super::output::Output;
 use super::record;
 use super::tally::Tally;
-use super::window::Window;
+use super::wakeups::Wakeups;
+use crate::log::JOURNAL_BYTES;
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::{KIB, Reservation};
-use queuellm_engine::{Engine, GRAMMAR_DEAD_END, Limits, LoadedGrammar, Request};
+use queuellm_engine::{Engine, GRAMMAR_DEAD_END, Hold, Limits, LoadedGrammar, Request};
 use queuellm_openai::{Answer, CompletionRequest, Json};
 use queuellm_telemetry::observer::Arrival;
 
 /// The engine sends no event when it takes a request from its queue, so the queue is polled this often.
+/// A step also submits for no longer than this.
 const TICK: Duration = Duration::from_millis(50);
-/// A line is journalled at this interval after it begins, so quicker lines cost no writes.
-const JOURNAL_EVERY: Duration = Duration::from_secs(2);
-/// The share of the free memory that waiting lines may hold. With more, the first of them might never fit.
-const WAITING_SHARE: u64 = 16;
-/// An active line's own structures and its span; and about what the engine holds for a waiting request.
-const LINE_BYTES: u64 = 4 * KIB;
+/// A pass ends with an event for each of its requests. They get this long to arrive together.
+const GATHERING: Duration = Duration::from_millis(1);
+/// The most that a power cut takes, of the output and of the journals.
+const SYNC_EVERY: Duration = Duration::from_secs(1);
+/// The first pass waits no longer than this for lines that are slow to tokenize or to check.
+const LONGEST_HOLD: Duration = Duration::from_secs(10);
+/// An active line with its names and its waker; and about what the engine holds for a waiting request.
+const LINE_BYTES: u64 = size_of::<ActiveLine>() as u64 + KIB;
 const REQUEST_BYTES: u64 = 8 * KIB;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,102 +55,117 @@ impl State {
 struct ActiveLine {
     line_id: LineId,
     answer: Answer,
-    /// It did not fit in memory beside other lines, so its choices now run one at a time.
-    is_alone: bool,
+    /// Its choices that were in the engine when they were last counted.
+    under_way: usize,
     was_resumed: bool,
     journals: LineJournals,
-    journalled: Instant,
+    waker: Waker,
     memory: Reservation,
 }
+
+type Lines<'a> = Box<dyn Iterator<Item = Result<ParsedLine>> + 'a>;
 
 pub struct Runner<'a> {
     pub tally: Tally,
     engine: &'a Engine,
-    window: Window<'a>,
+    /// The lines that have not begun, and one of them that found no memory.
+    unread: Lines<'a>,
+    put_back: Option<ParsedLine>,
     file_grammar: Option<Arc<LoadedGrammar>>,
     output: Output,
     /// Unset if the output cannot be resumed.
-    journals: Option<Journals>,
-    /// In the order in which they began.
-    active_lines: Vec<ActiveLine>,
-    /// What each request that may still be in the queue holds, oldest first.
-    waiting: VecDeque<u64>,
-    most_waiting: usize,
-    most_waiting_bytes: u64,
+    journals: Option<Journals<'a>>,
+    synced: Instant,
+    /// By a number that counts the lines as they begin.
+    active_lines: BTreeMap<u64, Box<ActiveLine>>,
+    begun: u64,
+    /// Those that did not fit in memory beside other lines, whose choices now run one at a time.
+    alone: BTreeSet<u64>,
+    under_way: usize,
+    wakeups: Arc<Wakeups>,
+    backlog: Backlog,
+    /// Keeps the first pass waiting until the queue is full.
+    hold: Option<Hold<'a>>,
     /// Memory ran out with this many choices under way. Nothing is submitted until there are fewer.
     busy_at: Option<usize>,
     state: State,
-    waker: Waker,
-}
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
 }
 
 impl<'a> Runner<'a> {
     pub(super) fn new(
         engine: &'a Engine,
         limits: Limits,
-        window: Window<'a>,
+        unread: Lines<'a>,
         file_grammar: Option<Arc<LoadedGrammar>>,
-        (output, journals): (Output, Option<Journals>),
+        (output, journals): (Output, Option<Journals<'a>>),
         tally: Tally,
     ) -> Self {
         Self {
             tally,
             engine,
-            window,
+            unread,
+            put_back: None,
             file_grammar,
             output,
             journals,
-            active_lines: Vec::new(),
-            waiting: VecDeque::new(),
-            // A whole pass may finish at once, and the next be admitted before this thread wakes.
-            most_waiting: limits.queue_depth.min(2 * limits.max_batch),
-            most_waiting_bytes: engine.ledger().available() / WAITING_SHARE,
+            synced: Instant::now(),
+            active_lines: BTreeMap::new(),
+            begun: 0,
+            alone: BTreeSet::new(),
+            under_way: 0,
+            wakeups: Arc::default(),
+            backlog: Backlog::new(limits, engine.ledger().available()),
+            hold: Some(engine.hold()),
             busy_at: None,
             state: State::Reading,
-            waker: Arc::new(Unpark(thread::current())).into(),
         }
     }
 
     /// Does what can be done now, and waits a moment for more.
     pub fn step(&mut self) -> Result<State> {
         self.collect()?;
-        let mut turns = 0;
-        while turns < self.most_waiting && self.can_submit() && self.submit_next()? {
-            turns += 1;
+        let (began, mut has_more) = (Instant::now(), true);
+        while has_more && self.state.goes_on() && began.elapsed() < TICK {
+            has_more = self.can_submit() && self.submit_next()?;
         }
-        self.output.sync_if_due()?;
-        self.journal(JOURNAL_EVERY);
+        self.hold.take_if(|_| !has_more || self.tally.started.elapsed() >= LONGEST_HOLD);
+        self.output.watch()?;
+        if self.synced.elapsed() >= SYNC_EVERY {
+            self.sync()?;
+        }
         if self.state == State::Draining && self.active_lines.is_empty() {
             self.state = State::Complete;
         }
-        if self.state.goes_on() && turns == 0 {
-            thread::park_timeout(TICK);
+        if self.state.goes_on() && !has_more {
+            self.wakeups.wait(TICK);
+            std::thread::sleep(GATHERING);
         }
         Ok(self.state)
     }
 
     /// The lines that are being answered.
     pub fn answers(&self) -> impl Iterator<Item = &Answer> {
-        self.active_lines.iter().map(|active| &active.answer)
+        self.active_lines.values().map(|active| &active.answer)
     }
 
     /// Leaves the lines that are under way to a rerun.
     pub fn end(mut self) -> Result<Tally> {
-        self.journal(Duration::ZERO);
         self.active_lines.clear();
         self.output.finish()?;
-        self.journals
-            .iter()
-            .filter(|_| self.state == State::Complete)
-            .for_each(Journals::remove_all);
+        match self.journals {
+            Some(journals) if self.state == State::Complete => journals.remove_all(),
+            Some(mut journals) => journals.commit(),
+            None => {}
+        }
         Ok(self.tally)
+    }
+
+    /// In this order, so that a line's journals go only once its record is safe.
+    fn sync(&mut self) -> Result<()> {
+        self.output.sync()?;
+        self.journals.iter_mut().for_each(Journals::commit);
+        self.synced = Instant::now();
+        Ok(())
     }
 
     fn write(&mut self, record: Json<'_>) -> Result<()> {
@@ -156,89 +175,94 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    /// Journals each line that has not been journalled for `age`.
-    fn journal(&mut self, age: Duration) {
-        let Some(journals) = &mut self.journals else { return };
-        for active in
-            self.active_lines.iter_mut().filter(|active| active.journalled.elapsed() >= age)
+    /// Takes the events of the lines that have any, into their records or their journals.
+    fn collect(&mut self) -> Result<()> {
+        let outcome = self.wakeups.take().into_iter().try_for_each(|number| self.poll(number));
+        self.journals.iter_mut().for_each(Journals::flush);
+        outcome
+    }
+
+    fn poll(&mut self, number: u64) -> Result<()> {
+        let Some(active) = self.active_lines.get_mut(&number) else { return Ok(()) };
+        let mut context = Context::from_waker(&active.waker);
+        let polled = loop {
+            match active.answer.poll(&mut context) {
+                Poll::Ready(Ok(Some(_))) => {}
+                polled => break polled,
+            }
+        };
+        if let Some(journals) = &mut self.journals
+            && !matches!(polled, Poll::Ready(Ok(_)))
         {
-            let ActiveLine { journals: own, line_id, answer, .. } = active;
-            journals.update(own, line_id, answer, self.engine.info());
-            active.journalled = Instant::now();
+            journals.update(&active.journals, &active.line_id, &active.answer);
+        }
+        self.recount(number);
+        match polled {
+            Poll::Pending => Ok(()),
+            Poll::Ready(Ok(_)) => self.finish(number, Ok(())),
+            Poll::Ready(Err(error)) => self.fail(number, &error),
         }
     }
 
-    fn collect(&mut self) -> Result<()> {
-        let mut index = 0;
-        while let Some(active) = self.active_lines.get_mut(index) {
-            match active.answer.poll(&mut Context::from_waker(&self.waker)) {
-                Poll::Pending => index += 1,
-                Poll::Ready(Ok(Some(_))) => {}
-                Poll::Ready(Ok(None)) => {
-                    let ActiveLine { line_id, mut answer, journals, .. } =
-                        self.active_lines.remove(index);
-                    let record = record::of_answer(&line_id, &answer, self.engine);
-                    self.write(record)?;
-                    if !journals.is_empty() {
-                        self.output.sync()?;
-                        journals.remove();
-                    }
-                    answer.end(Ok(()));
-                    self.tally.add_answer(&answer);
-                }
-                Poll::Ready(Err(error)) => self.fail(index, &error)?,
+    fn recount(&mut self, number: u64) {
+        let Some(active) = self.active_lines.get_mut(&number) else { return };
+        let before = std::mem::replace(&mut active.under_way, active.answer.under_way().count());
+        self.under_way = self.under_way + active.under_way - before;
+    }
+
+    /// Writes a line's record, and lets go of it.
+    fn finish(&mut self, number: u64, outcome: Result<(), &ApiError>) -> Result<()> {
+        let Some(mut active) = self.active_lines.remove(&number) else { return Ok(()) };
+        let ActiveLine { line_id, answer, under_way, journals: own, .. } = &mut *active;
+        self.alone.remove(&number);
+        self.under_way -= *under_way;
+        match outcome {
+            Ok(()) => {
+                self.write(record::of_answer(line_id, answer, self.engine))?;
+                self.tally.add_answer(answer);
             }
+            Err(error) => self.write_error(line_id, &answer.completion, error)?,
         }
+        answer.end(outcome);
+        self.journals.iter_mut().for_each(|journals| journals.finish(own));
         Ok(())
     }
 
-    fn under_way(&self) -> usize {
-        self.active_lines.iter().map(|active| active.answer.under_way().count()).sum()
-    }
-
     fn can_submit(&mut self) -> bool {
-        if self.busy_at.is_some_and(|count| self.under_way() >= count) {
-            return false;
-        }
-        self.busy_at = None;
-        let queued = self.engine.queued();
-        self.waiting.drain(..self.waiting.len().saturating_sub(queued));
-        let bytes: u64 = self.waiting.iter().sum();
-        queued == 0 || queued < self.most_waiting && bytes < self.most_waiting_bytes
+        self.busy_at.take_if(|count| self.under_way < *count);
+        self.busy_at.is_none() && self.backlog.wants_more(self.under_way, self.engine.queued())
     }
 
     /// Submits a choice, or begins a line. False if there is nothing to do for now.
     fn submit_next(&mut self) -> Result<bool> {
-        let last = self.active_lines.len().checked_sub(1);
-        let index = match self.active_lines.iter().position(|active| active.is_alone) {
-            Some(alone)
-                if self.under_way() > 0 || self.active_lines[alone].answer.is_submitted() =>
-            {
-                return Ok(false);
-            }
-            Some(alone) => alone,
-            None => match last.filter(|&last| !self.active_lines[last].answer.is_submitted()) {
-                Some(last) => last,
-                None => return self.begin_line(),
-            },
+        let is_submitted = |number| self.active_lines[number].answer.is_submitted();
+        let number = match (self.alone.first(), self.active_lines.keys().next_back()) {
+            (Some(alone), _) if self.under_way > 0 || is_submitted(alone) => return Ok(false),
+            (Some(&alone), _) => alone,
+            (None, Some(last)) if !is_submitted(last) => *last,
+            (None, _) => return self.begin_line(),
         };
-        match self.submit(index) {
-            Ok(bytes) => self.waiting.push_back(bytes),
+        match self.submit(number) {
+            Ok(()) => {
+                self.recount(number);
+                // A poll leaves the line's waker with the new choice.
+                self.wakeups.add(number);
+            }
             Err(error) if self.can_wait_out(&error) => return Ok(false),
-            Err(error) => self.fail(index, &error)?,
+            Err(error) => self.fail(number, &error)?,
         }
         Ok(true)
     }
 
     /// True if the error is a lack of memory that the choices under way will relieve.
     fn can_wait_out(&mut self, error: &ApiError) -> bool {
-        self.busy_at =
-            Some(self.under_way()).filter(|&count| count > 0 && error.kind == Kind::Busy);
+        self.busy_at = Some(self.under_way).filter(|&count| count > 0 && error.kind == Kind::Busy);
         self.busy_at.is_some()
     }
 
     fn begin_line(&mut self) -> Result<bool> {
-        let Some(ParsedLine { line_id, completion }) = self.window.take()? else {
+        let next = self.put_back.take().map(Ok).or_else(|| self.unread.next()).transpose()?;
+        let Some(ParsedLine { line_id, completion }) = next else {
             if self.state == State::Reading {
                 self.state = State::Draining;
             }
@@ -254,32 +278,28 @@ impl<'a> Runner<'a> {
             }
         };
         completion.request.durable = self.journals.is_some();
-        match self.engine.ledger().reserve_soon(LINE_BYTES + completion.memory_bytes()) {
+        let bytes =
+            LINE_BYTES + completion.memory_bytes() + completion.choices() as u64 * JOURNAL_BYTES;
+        match self.engine.ledger().reserve_soon(bytes) {
             Ok(memory) => {
                 let (id, model) = (record::id_of(&line_id), &self.engine.info().name);
-                let answer = Answer::new(
-                    completion,
-                    &id,
-                    model,
-                    self.engine,
-                    Arrival::of_command("batch.line"),
-                );
-                let (journals, journalled, is_alone) = (Default::default(), Instant::now(), false);
+                let arrival = Arrival::of_command("batch.line");
+                self.begun += 1;
                 let active = ActiveLine {
                     line_id,
-                    answer,
-                    is_alone,
+                    answer: Answer::new(completion, &id, model, self.engine, arrival),
+                    under_way: 0,
                     was_resumed: false,
-                    journals,
-                    journalled,
+                    journals: LineJournals::new(),
+                    waker: self.wakeups.waker(self.begun),
                     memory,
                 };
-                self.active_lines.push(active);
+                self.active_lines.insert(self.begun, Box::new(active));
             }
             Err(shortfall) => {
                 let error = Kind::Busy.error(format!("no memory for the line: {shortfall}"));
                 if self.can_wait_out(&error) {
-                    self.window.put_back(ParsedLine { line_id, completion: Ok(completion) });
+                    self.put_back = Some(ParsedLine { line_id, completion: Ok(completion) });
                     return Ok(false);
                 }
                 self.write_error(&line_id, &completion, &error)?;
@@ -288,55 +308,52 @@ impl<'a> Runner<'a> {
         Ok(true)
     }
 
-    /// Submits a line's next choice, and returns the memory that it holds while it is queued.
-    fn submit(&mut self, index: usize) -> Result<u64, ApiError> {
-        let ActiveLine { line_id, answer, memory, journals: own, was_resumed, .. } =
-            &mut self.active_lines[index];
-        let bytes = REQUEST_BYTES + memory.bytes() / answer.completion.choices() as u64;
+    /// Submits a line's next choice.
+    fn submit(&mut self, number: u64) -> Result<(), ApiError> {
+        let Some(active) = self.active_lines.get_mut(&number) else { return Ok(()) };
+        let ActiveLine { line_id, answer, memory, journals: own, was_resumed, .. } = &mut **active;
+        let mut bytes = REQUEST_BYTES + memory.bytes() / answer.completion.choices() as u64;
         if answer.completion.request.constraint.is_none() {
             let for_all = self.file_grammar.as_ref().map(|loaded| Arc::clone(&loaded.source));
             answer.constrain(answer.completion.own_grammar(self.engine)?.or(for_all));
         }
         let choice = (&*line_id, answer.choices().len(), answer.completion.request.params.date);
-        let resumed = self.journals.as_mut().and_then(|all| all.resume(own, choice, self.engine));
-        let handle = match resumed {
-            Some((replay, _memory)) => {
+        let handle = match self.journals.as_mut().and_then(|all| all.resume(own, choice)) {
+            Some((replay, memory)) => {
                 let Request { constraint, priority, is_private, span, .. } =
                     answer.completion.request.clone();
-                *was_resumed = true;
-                answer.submit_next_as(
-                    Request { constraint, priority, is_private, span, ..replay },
-                    self.engine,
-                )?
+                (*was_resumed, bytes) = (true, bytes + memory.bytes());
+                let request = Request { constraint, priority, is_private, span, ..replay };
+                answer.submit_next_as(request, self.engine)?
             }
             None => answer.submit_next(self.engine)?,
         };
-        Ok(bytes + size_of_val(handle.prompt_tokens()) as u64)
+        self.backlog.add(bytes + size_of_val(handle.prompt_tokens()) as u64);
+        Ok(())
     }
 
-    fn fail(&mut self, index: usize, error: &ApiError) -> Result<()> {
+    fn fail(&mut self, number: u64, error: &ApiError) -> Result<()> {
+        let Some(active) = self.active_lines.get_mut(&number) else { return Ok(()) };
         if matches!(error.kind, Kind::Internal | Kind::Storage | Kind::Unavailable)
             && let Some(fault) = self.engine.status().fault
         {
-            self.active_lines[index].answer.end(Err(error));
+            active.answer.end(Err(error));
             // Every line would fail in the same way, and none is to blame.
             return Err(failed!("{fault}; a rerun goes on from here"));
         }
-        let active = &mut self.active_lines[index];
         // A journal may hold text that an earlier version wrongly let its grammar accept.
         let has_bad_replay =
             error.code == Some(GRAMMAR_DEAD_END) && std::mem::take(&mut active.was_resumed);
-        if has_bad_replay {
-            std::mem::take(&mut active.journals).remove();
+        if let Some(journals) = self.journals.as_mut().filter(|_| has_bad_replay) {
+            journals.discard(&std::mem::take(&mut active.journals));
         }
-        if has_bad_replay || error.kind == Kind::Busy && !active.is_alone {
-            active.is_alone = true;
-            active.answer.restart();
-            return Ok(());
+        if !has_bad_replay && (error.kind != Kind::Busy || self.alone.contains(&number)) {
+            return self.finish(number, Err(error));
         }
-        let ActiveLine { line_id, mut answer, .. } = self.active_lines.remove(index);
-        answer.end(Err(error));
-        self.write_error(&line_id, &answer.completion, error)
+        active.answer.restart();
+        self.alone.insert(number);
+        self.recount(number);
+        Ok(())
     }
 
     fn write_error(

@@ -5,9 +5,10 @@ use std::path::Path;
 use super::index::{Index, Key, Slot};
 use super::input::Input;
 use super::line::{Defaults, LineId, ParsedLine, Reader};
+use super::order::{Ordered, Ordering};
 use super::tally::Problems;
 use queuellm_base::api_error::ApiError;
-use queuellm_base::error::{Result, failed};
+use queuellm_base::error::Result;
 use queuellm_base::memory::MIB;
 use queuellm_openai::CompletionRequest;
 
@@ -19,6 +20,7 @@ pub struct ScannedInput {
     pub input: Input,
     pub defaults: Defaults,
     pub index: Index,
+    ordered: Ordered,
     pub lines: u64,
     pub choices: u64,
     pub bad_lines: Problems,
@@ -41,6 +43,7 @@ impl ScannedInput {
         let index = Index::new(lines, folder)?;
         let (mut choices, mut parsing_bytes, mut bad_lines) = (0, 0, Problems::default());
         let mut reader = Reader::new(&defaults, input.line_limit);
+        let mut ordering = Ordering::new(folder);
         for line in input.lines() {
             let line = line?;
             let length = line.bytes.len() as u64;
@@ -49,6 +52,7 @@ impl ScannedInput {
             parsing_bytes = parsing_bytes.max(2 * length + parsing);
             let mut entry = reader.read(&line);
             let key = identify(&mut entry, &index)?;
+            ordering.add(&line, key, entry.completion.as_ref().ok())?;
             let own = entry.completion.as_ref().map_or(0, CompletionRequest::choices) as u64;
             choices += own;
             if let Err(error) = &entry.completion {
@@ -58,24 +62,29 @@ impl ScannedInput {
             let older_hash = std::array::from_fn(|at| older_hash[at]);
             index.set(key, Slot { line, hash, older_hash, choices: own, record: 0 })?;
         }
-        let model = reader.model;
-        Ok(Self { input, defaults, index, lines, choices, bad_lines, model, parsing_bytes })
+        let (model, ordered) = (reader.model, ordering.finish()?);
+        Ok(Self {
+            input,
+            defaults,
+            index,
+            ordered,
+            lines,
+            choices,
+            bad_lines,
+            model,
+            parsing_bytes,
+        })
     }
 
-    /// The lines that have no record yet.
+    /// The lines that have no record yet, in the order in which they are to be answered.
     pub fn unanswered(&self) -> impl Iterator<Item = Result<ParsedLine>> {
         let mut reader = Reader::new(&self.defaults, self.input.line_limit);
-        let entries = self.input.lines().map(move |line| {
+        reader.model.clone_from(&self.model);
+        let has_no_record = |key| Ok(self.index.get(key)?.is_some_and(|slot| slot.record == 0));
+        self.ordered.lines(has_no_record).map(move |line| {
             let mut entry = reader.read(&line?);
-            let (number, hash) = (entry.line_id.line, entry.line_id.hash);
-            match self.index.get(identify(&mut entry, &self.index)?)? {
-                Some(slot) if (slot.line, slot.hash) == (number, hash) => {
-                    Ok((slot.record == 0).then_some(entry))
-                }
-                _ => Err(failed!("{} changed at line {number} while it was read", self.input.name)),
-            }
-        });
-        entries.filter_map(Result::transpose)
+            identify(&mut entry, &self.index).map(|_| entry)
+        })
     }
 }
 

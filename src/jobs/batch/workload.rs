@@ -2,6 +2,7 @@
 
 use std::cmp::max_by_key;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::line::{Defaults, ParsedLine};
 use super::scan::ScannedInput;
@@ -10,6 +11,7 @@ use queuellm_base::api_error::ApiError;
 use queuellm_base::error::{Result, bad_input};
 use queuellm_engine::estimate::{Counter, Workload};
 use queuellm_openai::{CompletionRequest, GrammarChoice};
+use queuellm_text::TokenId;
 
 /// Each choice is a request that runs to its `max_tokens`, if it has one. Bad lines go to `show`, and
 /// are left out.
@@ -23,7 +25,8 @@ pub fn workload(
     let scanned = ScannedInput::scan(path, defaults, budget, &std::env::temp_dir())?;
     let mut total = Workload::default();
     let mut problems = Problems::default();
-    let mut last_grammar = None;
+    // Lines come with those that begin alike together, so each prompt shares the most with the last.
+    let (mut last_grammar, mut last_prompt) = (None, Arc::default());
     for entry in scanned.unanswered() {
         let ParsedLine { line_id, completion } = entry?;
         if let Ok(CompletionRequest {
@@ -35,7 +38,9 @@ pub fn workload(
             counter.add_grammar(*format, text);
             last_grammar.clone_from(grammar);
         }
-        match completion.and_then(|completion| with_request(total, &completion, counter)) {
+        match completion
+            .and_then(|completion| with_request(total, &completion, counter, &mut last_prompt))
+        {
             Ok(more) => total = more,
             Err(error) => problems.add(&line_id, &error),
         }
@@ -51,12 +56,15 @@ fn with_request(
     mut total: Workload,
     completion: &CompletionRequest,
     counter: &Counter,
+    last_prompt: &mut Arc<[TokenId]>,
 ) -> Result<Workload, ApiError> {
     for first_choice in (0..completion.choices()).step_by(completion.n) {
         let counted = counter.tokens(completion.request_for(first_choice));
         let (prompt, output) = counted.map_err(|refusal| completion.explain(refusal))?;
-        let shared = (completion.n - 1) * counter.shared_tokens(&prompt, &prompt);
-        let prompt = prompt.len();
+        let shared = counter.shared_tokens(&prompt, last_prompt)
+            + (completion.n - 1) * counter.shared_tokens(&prompt, &prompt);
+        *last_prompt = prompt;
+        let prompt = last_prompt.len();
         total.shared_tokens += shared as u64;
         total.requests += completion.n as u64;
         total.prompt_tokens += (completion.n * prompt) as u64;

@@ -27,9 +27,10 @@ pub fn resume(journal: &mut Journal, owner: &DurableRequests) -> Result<RequestH
     }
 
     let engine = &owner.engine;
-    let _memory = (engine.ledger().reserve_soon(journal.request_bytes())).map_err(|shortfall| {
-        Halt::temporary(format_args!("there is no memory for it: {shortfall}"))
-    })?;
+    let _memory =
+        (engine.ledger().reserve_soon(journal.summary().request_bytes())).map_err(|shortfall| {
+            Halt::temporary(format_args!("there is no memory for it: {shortfall}"))
+        })?;
     let mut request = journal.request()?;
     let summary = journal.summary();
     request.span = durable_span(&summary.opening.request_id, None);

@@ -2,14 +2,14 @@
 
 use std::io::{self, BufRead, ErrorKind, Read};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
 use queuellm_engine::{Finished, ResolvedParams, Scored};
 use queuellm_text::TokenId;
 
-const MAGIC: &str = "queuellm-journal ";
-const VERSION: u32 = 1;
+pub const HEADING: Heading = Heading { magic: "queuellm-journal ", version: 1 };
 /// Writers stay far below this, unless an opening has the most stop strings, all escaped.
 const MOST_LINE_BYTES: u64 = 64 << 10;
 const SUM_DIGITS: usize = 16;
@@ -20,7 +20,7 @@ pub enum Problem {
     Io(#[from] io::Error),
     #[error("the file is damaged: {0}")]
     Damaged(&'static str),
-    #[error("the file has version {0}, and this QueueLLM reads version {VERSION}")]
+    #[error("the file has version {0}, which is newer than this QueueLLM reads")]
     Newer(u32),
     #[error("another process is answering it")]
     Taken,
@@ -116,8 +116,17 @@ impl Token {
     }
 }
 
-pub fn heading() -> String {
-    format!("{MAGIC}{VERSION}\n")
+/// A file's first line.
+#[derive(Clone, Copy)]
+pub struct Heading {
+    pub magic: &'static str,
+    pub version: u32,
+}
+
+impl Heading {
+    pub fn line(self) -> Vec<u8> {
+        format!("{}{}\n", self.magic, self.version).into_bytes()
+    }
 }
 
 /// The offset is part of the checksum, so a line holds only where it was written.
@@ -125,7 +134,7 @@ pub fn checksum(json: &[u8], offset: u64) -> String {
     format!("{:0SUM_DIGITS$x} ", XxHash3_64::oneshot_with_seed(offset, json))
 }
 
-pub fn line(record: &Record, offset: u64) -> io::Result<Vec<u8>> {
+pub fn line(record: &impl Serialize, offset: u64) -> io::Result<Vec<u8>> {
     let json = serde_json::to_vec(record)?;
     let line = [checksum(&json, offset).as_bytes(), &json, b"\n"].concat();
     if line.len() as u64 > MOST_LINE_BYTES {
@@ -143,18 +152,16 @@ pub struct Records<R> {
 
 impl<R: BufRead> Records<R> {
     /// `source` is at the start of a file.
-    pub fn new(mut source: R) -> Result<Self, Problem> {
+    pub fn new(mut source: R, heading: Heading) -> Result<Self, Problem> {
         let mut line = Vec::new();
         (&mut source).take(64).read_until(b'\n', &mut line)?;
-        let version = str::from_utf8(&line)
-            .ok()
-            .and_then(|line| line.strip_prefix(MAGIC)?.strip_suffix('\n')?.parse::<u32>().ok());
+        let version = str::from_utf8(&line).ok().and_then(|line| {
+            line.strip_prefix(heading.magic)?.strip_suffix('\n')?.parse::<u32>().ok()
+        });
         match version {
             // "01" would move the first record from where readers look for it.
-            Some(VERSION) if line == heading().as_bytes() => {
-                Ok(Self { source, offset: line.len() as u64 })
-            }
-            Some(version) if version > VERSION => Err(Problem::Newer(version)),
+            Some(_) if line == heading.line() => Ok(Self { source, offset: line.len() as u64 }),
+            Some(version) if version > heading.version => Err(Problem::Newer(version)),
             _ => Err(Problem::Damaged("it does not begin as a journal does")),
         }
     }
@@ -165,7 +172,7 @@ impl<R: BufRead> Records<R> {
     }
 
     /// `None` at the end, and at a line that is not what was written there.
-    pub fn read(&mut self) -> Result<Option<Record>, Problem> {
+    pub fn read<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Problem> {
         let mut line = Vec::new();
         (&mut self.source).take(MOST_LINE_BYTES).read_until(b'\n', &mut line)?;
         let parts = line.strip_suffix(b"\n").and_then(|line| line.split_at_checked(SUM_DIGITS + 1));

@@ -1,5 +1,6 @@
 //! A file that holds one request and its output so far, from which another process can go on.
 
+pub(crate) mod contents;
 pub mod format;
 mod summary;
 #[cfg(test)]
@@ -11,18 +12,16 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use format::Records;
+use contents::{Contents, RECORD_BYTES};
 pub use format::{Ending, GrammarUse, Opening, Problem, Record, Token};
+use format::{HEADING, Records};
 pub use summary::Summary;
 
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::disk::{self, DiskFile};
-use queuellm_engine::{Delta, ModelInfo, Replay, Request, RequestHandle, SampledToken, Scored};
+use queuellm_engine::{Delta, ModelInfo, Request, RequestHandle, Scored};
 
 pub const EXTENSION: &str = "journal";
-/// About the most that a record of tokens takes, in the file or in memory.
-const RECORD_BYTES: usize = 8 << 10;
-const PROMPT_TOKENS_PER_RECORD: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {problem}", path.display())]
@@ -96,14 +95,12 @@ impl Journal {
         at(path, disk::create_folder(folder))?;
         let written = disk::write_atomically(path, &folder.join("incoming.tmp"), |file| {
             lock(file)?;
-            let mut start = format::heading().into_bytes();
+            let mut start = HEADING.line();
             let record = Record::Opening(Box::new(opening.clone()));
             start.extend(format::line(&record, start.len() as u64)?);
             file.write(0, &start)?;
             let mut summary = Summary::new(opening, start.len() as u64);
-            let prompt =
-                prompt.chunks(PROMPT_TOKENS_PER_RECORD).map(|it| Record::Prompt(it.into()));
-            for record in prompt.chain([Record::Started]) {
+            for record in contents::prompt_records(prompt).chain([Record::Started]) {
                 append(file, &mut summary, &record)?;
             }
             Ok::<_, Problem>(summary)
@@ -181,8 +178,8 @@ impl Journal {
 
     /// Adds those that it lacks of the scores from index `offset` of the prompt.
     pub fn add_scores(&mut self, offset: usize, scores: &[Scored]) -> Result<()> {
-        let new = scores.iter().skip((self.summary.scores + 1).saturating_sub(offset));
-        self.add_all(new.map(|scored| Token::new(scored.token, Some(scored))), Record::Scores)
+        let known = (self.summary.scores + 1).saturating_sub(offset).min(scores.len());
+        contents::score_records(&scores[known..]).try_for_each(|record| self.append(&record))
     }
 
     /// Adds the tokens that it lacks of a durable request's delta.
@@ -193,70 +190,29 @@ impl Journal {
             let (own_text, own_reasoning);
             (own_text, text) = text.split_at(step.text_bytes as usize);
             (own_reasoning, reasoning) = reasoning.split_at(step.reasoning_bytes as usize);
-            (index, own_text, own_reasoning, step.removed)
+            (index, own_text, own_reasoning)
         });
-        let tokens = pieces.skip(known).map(|(index, text, reasoning, removed)| Token {
+        let tokens = pieces.skip(known).map(|(index, text, reasoning)| Token {
             text: text.to_owned(),
             reasoning: reasoning.to_owned(),
-            removed: Some(removed).filter(|&share| share != 0.0),
-            ..Token::new(delta.tokens[index], delta.logprobs.get(index))
+            ..contents::output_token(delta, index)
         });
-        self.add_all(tokens, Record::Tokens)
-    }
-
-    fn add_all(
-        &mut self,
-        tokens: impl Iterator<Item = Token>,
-        record: fn(Vec<Token>) -> Record,
-    ) -> Result<()> {
-        let mut tokens = tokens.peekable();
-        while let Some(first) = tokens.next() {
-            let (mut bytes, mut some) = (first.bytes(), vec![first]);
-            while let Some(next) = tokens.next_if(|next| bytes + next.bytes() <= RECORD_BYTES) {
-                bytes += next.bytes();
-                some.push(next);
-            }
-            self.append(&record(some))?;
-        }
-        Ok(())
-    }
-
-    /// The memory that [`Journal::request`] takes.
-    pub fn request_bytes(&self) -> u64 {
-        let Summary { opening, scores, tokens, .. } = &self.summary;
-        let replay =
-            Replay::bytes_for(scores + tokens, opening.resolved.params.top_logprobs as usize);
-        replay.saturating_add(4 * u64::from(opening.prompt_tokens))
+        contents::in_groups(tokens).try_for_each(|group| self.append(&Record::Tokens(group)))
     }
 
     /// The request that goes on from here, but for its grammar.
     pub fn request(&self) -> Result<Request> {
-        let Summary { opening, scores, tokens, bytes, .. } = &self.summary;
-        let mut prompt = Vec::with_capacity(opening.prompt_tokens as usize);
-        let (mut scores, mut output) = (Vec::with_capacity(*scores), Vec::with_capacity(*tokens));
-        let sampled = |mut token: Token| SampledToken {
-            token: token.id,
-            scored: token.take_score(),
-            removed: token.removed.unwrap_or(0.0),
-        };
-        let scanned = Summary::scan(part(&self.file, 0..*bytes), |record| match record {
-            Record::Prompt(tokens) => prompt.extend(tokens),
-            Record::Scores(mut more) => {
-                scores.extend(more.iter_mut().filter_map(Token::take_score))
-            }
-            Record::Tokens(more) => output.extend(more.into_iter().map(sampled)),
-            _ => {}
-        });
-        if at(&self.path, scanned)? != self.summary {
+        let mut contents = Contents::new(&self.summary);
+        let whole = part(&self.file, 0..self.summary.bytes);
+        if at(&self.path, Summary::scan(whole, |record| contents.add(record)))? != self.summary {
             return at(&self.path, Err(Problem::Damaged("it changed while it was open")));
         }
-        let (caller, priority) = (opening.caller.clone(), opening.priority);
-        Ok(Request { caller, priority, ..opening.resolved.resume(prompt, scores, output) })
+        Ok(contents.into_request(&self.summary))
     }
 
     /// A reader from the first record on, which works whatever becomes of the file's name.
     pub fn reader(&self) -> Reader {
-        let offset = format::heading().len() as u64;
+        let offset = HEADING.line().len() as u64;
         Reader { file: Arc::clone(&self.file), path: self.path.clone(), offset }
     }
 
@@ -312,7 +268,7 @@ impl Reader {
 pub fn read_opening(path: &Path) -> Result<Opening> {
     let read = || {
         let file = DiskFile::open(path)?;
-        match Records::new(part(&file, 0..file.size()?))?.read()? {
+        match Records::new(part(&file, 0..file.size()?), HEADING)?.read()? {
             Some(Record::Opening(opening)) => Ok(*opening),
             _ => Err(Problem::Damaged("it has no opening")),
         }
@@ -338,18 +294,18 @@ fn lock(file: &DiskFile) -> std::result::Result<(), Problem> {
     }
 }
 
-fn part(file: &DiskFile, bytes: Range<u64>) -> impl BufRead {
-    struct Part<'a>(&'a DiskFile, Range<u64>);
-
-    impl Read for Part<'_> {
-        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-            let Self(file, left) = self;
-            let count = (left.end - left.start).min(buffer.len() as u64);
-            file.read(left.start, &mut buffer[..count as usize])?;
-            left.start += count;
-            Ok(count as usize)
-        }
-    }
-
+pub(crate) fn part(file: &DiskFile, bytes: Range<u64>) -> impl BufRead {
     BufReader::new(Part(file, bytes))
+}
+
+pub(crate) struct Part<'a>(pub &'a DiskFile, pub Range<u64>);
+
+impl Read for Part<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Self(file, left) = self;
+        let count = left.end.saturating_sub(left.start).min(buffer.len() as u64);
+        file.read(left.start, &mut buffer[..count as usize])?;
+        left.start += count;
+        Ok(count as usize)
+    }
 }

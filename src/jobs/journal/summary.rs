@@ -2,7 +2,8 @@
 
 use std::io::BufRead;
 
-use super::format::{Opening, Problem, Record, Records, Token};
+use super::format::{HEADING, Opening, Problem, Record, Records, Token};
+use queuellm_engine::Replay;
 
 /// Older changes of numerics are left to the file.
 const MOST_CHANGES: usize = 16;
@@ -43,7 +44,7 @@ impl Summary {
     /// Reads a journal up to its first line that is not whole, and shows `visit` each record after
     /// the opening.
     pub fn scan(source: impl BufRead, mut visit: impl FnMut(Record)) -> Result<Self, Problem> {
-        let mut records = Records::new(source)?;
+        let mut records = Records::new(source, HEADING)?;
         let Some(Record::Opening(opening)) = records.read()? else {
             return Err(Problem::Damaged("it has no opening"));
         };
@@ -52,10 +53,21 @@ impl Summary {
             summary.add(&record, records.offset)?;
             visit(record);
         }
-        if summary.prompt != summary.opening.prompt_tokens as usize {
-            return Err(Problem::Damaged("its prompt is incomplete"));
+        match summary.has_whole_prompt() {
+            true => Ok(summary),
+            false => Err(Problem::Damaged("its prompt is incomplete")),
         }
-        Ok(summary)
+    }
+
+    pub fn has_whole_prompt(&self) -> bool {
+        self.prompt == self.opening.prompt_tokens as usize
+    }
+
+    /// The memory that the request takes which goes on from here.
+    pub fn request_bytes(&self) -> u64 {
+        let top = self.opening.resolved.params.top_logprobs as usize;
+        Replay::bytes_for(self.scores + self.tokens, top)
+            .saturating_add(4 * u64::from(self.opening.prompt_tokens))
     }
 
     /// Counts a record that ends at `bytes`.
