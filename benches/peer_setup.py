@@ -98,6 +98,21 @@ def llama(tool: str) -> Path:
     return once(name, make) / f"bin/llama-{tool}"
 
 
+def llama_job() -> Path:
+    """`llama_job.cpp`, linked to the libraries of that build."""
+    source, libraries = Path(__file__).with_name("llama_job.cpp"), llama("bench").parent
+
+    def make(program: Path) -> None:
+        headers = [f"-I{llama_source() / folder}" for folder in ("include", "ggml/include")]
+        linking = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama"]
+        call(
+            "c++", "-O2", "-Wno-deprecated-declarations", *headers, source, *linking, "-o", program
+        )
+
+    version = hashlib.sha256(source.read_bytes() + bytes(libraries)).hexdigest()[:8]
+    return once(f"llama-job-{version}", make)
+
+
 def gguf(binary: Path, model: str, kind: str) -> Path:
     """A hub model as llama.cpp's own tools convert and quantise it."""
 
