@@ -25,7 +25,10 @@ pub fn counted(command: &Command) -> (Command, Syncs) {
 impl Syncs {
     /// Those that have begun so far.
     pub fn count(&self) -> usize {
-        let trace = std::fs::read_to_string(self.0.path()).unwrap();
-        CALLS.iter().map(|call| trace.matches(&format!(" {call}(")).count()).sum()
+        CALLS.iter().map(|call| self.count_of(call)).sum()
+    }
+
+    pub fn count_of(&self, call: &str) -> usize {
+        std::fs::read_to_string(self.0.path()).unwrap().matches(&format!(" {call}(")).count()
     }
 }

@@ -8,8 +8,6 @@ use queuellm_cache::KvLayout;
 
 /// A request's own structures, its span and its stop-string matcher.
 const REQUEST_BYTES: usize = 8 << 10;
-/// What a durable request's holder keeps of its journal.
-const JOURNAL_BYTES: usize = 4 << 10;
 /// A token in the history, and in a table of n-grams or penalties, with their slack.
 const HISTORY_TOKEN_BYTES: usize = 12;
 const TABLE_TOKEN_BYTES: usize = 48;
@@ -29,8 +27,7 @@ pub struct RequestCosts {
 impl RequestCosts {
     pub fn queued(&self, job: &Job) -> u64 {
         let stops: usize = job.params.stop.iter().map(String::len).sum();
-        let journal = usize::from(job.durable) * JOURNAL_BYTES;
-        (REQUEST_BYTES + journal + size_of_val(&job.prompt[..]) + 20 * stops) as u64
+        (REQUEST_BYTES + size_of_val(&job.prompt[..]) + 20 * stops) as u64
     }
 
     /// The same, with saved output that it holds until it is admitted.

@@ -387,3 +387,42 @@ async fn version_1_is_read_and_resumed() {
         (-6.560349, 2)
     );
 }
+
+#[tokio::test]
+#[cfg(target_os = "linux")]
+#[ignore = "needs strace"]
+async fn hundreds_of_requests_share_their_syncs_and_survive_a_kill() {
+    const CALLERS: usize = 200;
+    let (folder, state) = (long_model(), temp_dir());
+    let args = ["--threads=1", "--no-speculation", "--max-batch=256"];
+    let mut command = Server::command(arg(folder.path()), &args);
+    let (command, syncs) =
+        crate::support::syncs::counted(command.arg("--state-dir").arg(state.path()));
+    let step_all = async |server: &Server, callers: Vec<Caller>| {
+        let client = server.client().await;
+        let step = async |mut caller: Caller, client: Client| {
+            eventually("it makes progress", async || caller.step(&client).await).await;
+            caller
+        };
+        let (local, mut steps) = (tokio::task::LocalSet::new(), JoinSet::new());
+        for caller in callers {
+            steps.spawn_local_on(step(caller, client.clone()), &local);
+        }
+        local.run_until(steps.join_all()).await
+    };
+    let server = Server::start_command(command);
+    let request = proto::GenerateRequest { max_tokens: Some(20_000), ..endless() };
+    let callers = (0..CALLERS).map(|id| Caller::new(&id.to_string(), request.clone()));
+    let callers = step_all(&server, callers.collect()).await;
+
+    // Each gets a token that was not in its journal, and so has been synced since.
+    let counts = || [syncs.count_of("fdatasync"), syncs.count_of("syncfs")];
+    let (before, callers, after) = (counts(), step_all(&server, callers).await, counts());
+    assert!(after[0] - before[0] < CALLERS / 2 && after[1] > before[1], "{before:?} {after:?}");
+    drop(server);
+
+    let callers = step_all(&server_in(state.path(), arg(folder.path()), &args), callers).await;
+    let answers = Vec::from_iter(callers.iter().map(|caller| &caller.answer.token_ids));
+    let longest = answers.iter().max_by_key(|answer| answer.len()).unwrap();
+    assert!(answers.iter().all(|answer| answer.len() >= 3 && longest.starts_with(answer)));
+}

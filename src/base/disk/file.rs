@@ -160,6 +160,20 @@ impl DiskFile {
     }
 }
 
+/// As [`DiskFile::sync`] on each, but the drive is flushed only once. On Linux this also waits for
+/// whatever other programs have written to the file system, so it pays only for many files.
+pub fn sync_together(files: &[&DiskFile]) -> io::Result<()> {
+    let is_possible = |first: &&&DiskFile| {
+        files.iter().all(|file| file.disk == first.disk)
+            && super::system::can_sync_together(&first.file)
+    };
+    let Some(first) = files.first().filter(is_possible) else {
+        return files.iter().try_for_each(|file| file.sync());
+    };
+    let handles = Vec::from_iter(files.iter().map(|file| &file.file));
+    call(&first.path, Operation::Sync, 0, 0, |_| super::system::sync_together(&handles))
+}
+
 /// Gives a file its name in one step. [`sync_folder`] makes that last.
 pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
     call(&to.into(), Operation::Write, 0, 0, |_| fs::rename(from, to))

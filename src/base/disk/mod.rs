@@ -14,7 +14,9 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-pub use file::{DiskFile, DiskId, Stamp, create_folder, rename, sync_folder, write_atomically};
+pub use file::{
+    DiskFile, DiskId, Stamp, create_folder, rename, sync_folder, sync_together, write_atomically,
+};
 pub use watch::Watch;
 
 /// Direct I/O needs its offset, length and buffer aligned to this.
@@ -82,11 +84,15 @@ fn fcntl(file: &File, command: libc::c_int, value: libc::c_int) -> io::Result<li
     }
 }
 
+fn check(status: libc::c_int) -> io::Result<()> {
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
 pub use system::{forget, keep_uncached, prefetch, punch_hole, set_direct};
 
 #[cfg(target_os = "linux")]
 mod system {
-    use super::{AsRawFd, File, fcntl, io};
+    use super::{AsRawFd, File, check, fcntl, io};
 
     /// Turns transfers past the page cache on or off.
     pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
@@ -117,6 +123,28 @@ mod system {
         unsafe { libc::fallocate(file.as_raw_fd(), mode, offset as _, len as _) };
     }
 
+    /// FUSE does not pass a sync of the whole file system on.
+    #[allow(clippy::unnecessary_cast, reason = "the field's type differs between C libraries")]
+    pub fn can_sync_together(file: &File) -> bool {
+        // SAFETY: statfs is plain integers, for which zero is valid, and fstatfs only fills it.
+        unsafe {
+            let mut disk: libc::statfs = std::mem::zeroed();
+            libc::fstatfs(file.as_raw_fd(), &mut disk) == 0
+                && disk.f_type as i64 != libc::FUSE_SUPER_MAGIC as i64
+        }
+    }
+
+    pub fn sync_together(files: &[&File]) -> io::Result<()> {
+        // SAFETY: the descriptor is open.
+        check(unsafe { libc::syncfs(files[0].as_raw_fd()) })?;
+        // Before Linux 5.8 that reports no failed write. This does, and has nothing left to wait for.
+        files.iter().try_for_each(|file| {
+            let wait = libc::SYNC_FILE_RANGE_WAIT_BEFORE;
+            // SAFETY: the descriptor is open, and the other arguments are integers.
+            check(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, wait) })
+        })
+    }
+
     fn advise(file: &File, offset: u64, len: usize, advice: libc::c_int) {
         // SAFETY: the descriptor is open, and advice touches none of our memory.
         unsafe { libc::posix_fadvise(file.as_raw_fd(), offset as _, len as _, advice) };
@@ -125,7 +153,7 @@ mod system {
 
 #[cfg(target_os = "macos")]
 mod system {
-    use super::{AsRawFd, File, fcntl, io};
+    use super::{AsRawFd, File, check, fcntl, io};
 
     /// There is nothing to turn off: a transfer that cannot be direct is copied through the cache,
     /// and its pages are then dropped. Reads need only the disk's alignment, not a page's.
@@ -143,6 +171,17 @@ mod system {
         let range = libc::radvisory { ra_offset: offset as _, ra_count: len as _ };
         // SAFETY: the descriptor is open, and the command only reads the range that it is given.
         unsafe { libc::fcntl(file.as_raw_fd(), libc::F_RDADVISE, &range) };
+    }
+
+    pub fn can_sync_together(_: &File) -> bool {
+        true
+    }
+
+    /// `fsync` only hands a file to the drive. The last call has the drive store all that it holds.
+    pub fn sync_together(files: &[&File]) -> io::Result<()> {
+        // SAFETY: the descriptors are open.
+        files.iter().try_for_each(|file| check(unsafe { libc::fsync(file.as_raw_fd()) }))?;
+        files[0].sync_data()
     }
 
     pub fn forget(_: &File, _: u64, _: usize) {}

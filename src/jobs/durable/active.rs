@@ -2,20 +2,22 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::sleep_until;
 
 use super::DurableRequests;
+use super::rounds::{self, Update};
 use super::state::{Halt, State};
 use crate::journal::{Ending, Journal, Record};
 use queuellm_base::api_error::ApiError;
+use queuellm_base::memory::{KIB, Reservation};
 use queuellm_engine::{Event, Failure, Phase, RequestHandle};
 
-/// How often a long prefill's progress is noted.
-const TICK: Duration = Duration::from_secs(1);
+/// What a running request takes here: its task, and the summary of its journal.
+pub const ACTIVE_BYTES: u64 = 4 * KIB;
 
 /// What attached callers watch.
 #[derive(Clone)]
@@ -44,88 +46,63 @@ impl ActiveRequest {
     }
 
     /// Journals the request handle's events on a task of its own, until the request ends or halts.
-    pub fn run(self: &Arc<Self>, handle: RequestHandle, owner: &Arc<DurableRequests>) {
+    pub fn run(
+        self: &Arc<Self>,
+        handle: RequestHandle,
+        memory: Reservation,
+        owner: &Arc<DurableRequests>,
+    ) {
         let handle = Arc::new(handle);
         self.published.send_modify(|now| now.state = State::Running(Arc::downgrade(&handle)));
         owner.table.lock().set_running(&self.id, Arc::clone(self));
-        tokio::spawn(Arc::clone(self).journal_events(handle, Arc::clone(owner)));
+        tokio::spawn(Arc::clone(self).journal_events(handle, memory, Arc::clone(owner)));
     }
 
     async fn journal_events(
         self: Arc<Self>,
         handle: Arc<RequestHandle>,
+        _memory: Reservation,
         owner: Arc<DurableRequests>,
     ) {
         let (mut published, mut prefilled) = (self.published.subscribe(), 0);
         loop {
+            // A prefill's progress is noted each second, by all requests at once so that they share a sync.
+            let tick = owner.opened + Duration::from_secs(owner.opened.elapsed().as_secs() + 1);
             let event = tokio::select! {
                 biased;
                 _ = published.wait_for(|now| now.state.is_final()) => return,
                 event = poll_fn(|context| handle.poll(context)) => Some(event),
-                () = tokio::time::sleep(TICK) => None,
+                () = sleep_until(tick) => None,
             };
-            let done = match handle.progress().phase {
-                Phase::Prefill { done } => done,
-                Phase::Queued { .. } | Phase::Decode => 0,
+            let done = match handle.phase() {
+                Some(Phase::Prefill { done }) => done,
+                None | Some(Phase::Queued { .. } | Phase::Decode) => 0,
             };
             if event.is_none() && std::mem::replace(&mut prefilled, done) == done {
                 continue;
             }
-            let (active, handle, requests) = (self.clone(), handle.clone(), owner.clone());
-            let write = move || active.write(event, done, &handle, &requests);
-            if owner.writing.run(write).await.is_err() {
-                return;
-            }
+            let (active, handle) = (Arc::clone(&self), Arc::clone(&handle));
+            rounds::write(Update { active, handle, event, prefilled: done }, &owner).await;
         }
     }
 
-    /// Writes an event and all that wait behind it, with one sync.
-    fn write(
-        &self,
-        first: Option<Event>,
-        prefilled: usize,
-        handle: &RequestHandle,
-        owner: &DurableRequests,
-    ) {
-        let mut journal = self.journal.lock();
-        if self.published.borrow().state.is_final() {
-            return;
-        }
-        let waiting = || match handle.poll(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(event) => Some(event),
-            Poll::Pending => None,
-        };
-        // An engine that is faster than the disk must not put off the sync for ever.
-        let events = first.into_iter().chain(std::iter::from_fn(waiting).take(16));
-        let outcome = add(&mut journal, prefilled, events);
-        match journal.sync().map_err(Halt::from).and(outcome) {
-            Ok(()) if journal.summary().has_ended => self.close(&mut journal, None, owner),
-            Ok(()) => self.published.send_modify(|now| now.bytes = journal.synced_bytes()),
-            Err(halt) => self.close(&mut journal, Some(halt), owner),
-        }
-    }
-
-    /// Writes a last record, unless the state is already final. True if that was done.
-    pub fn interrupt(
-        &self,
-        record: &Record,
-        halt: Option<Halt>,
-        owner: &DurableRequests,
-    ) -> Result<bool, ApiError> {
+    /// Ends it, unless the state is already final. True if that was done.
+    pub fn cancel(&self, owner: &DurableRequests) -> Result<bool, ApiError> {
         let mut journal = self.journal.lock();
         let state = self.published.borrow().state.clone();
         if state.is_final() {
             return Ok(false);
         }
-        if let Err(error) = journal.append(record).and_then(|()| journal.sync()) {
+        let last = Record::Ended(Ending::Cancelled);
+        if let Err(error) = journal.append(&last).and_then(|()| journal.sync()) {
             let halt = Halt::from(error);
             self.close(&mut journal, Some(halt.clone()), owner);
             return Err(halt.error);
         }
-        if let (State::Running(handle), None) = (state, &halt) {
+        if let State::Running(handle) = state {
             handle.upgrade().inspect(|handle| handle.renounce());
         }
-        self.close(&mut journal, halt, owner);
+        self.close(&mut journal, None, owner);
         Ok(true)
     }
 
@@ -151,7 +128,7 @@ impl ActiveRequest {
     }
 }
 
-fn add(
+pub fn add_events(
     journal: &mut Journal,
     prefilled: usize,
     events: impl Iterator<Item = Event>,

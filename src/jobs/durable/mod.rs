@@ -1,6 +1,6 @@
 //! Requests that outlive their call and the process.
 //!
-//! The engine's events go to a request's journal (`active`), and callers get only what that has synced
+//! The engine's events go to a request's journal (`active`, `rounds`), and callers get only what that has synced
 //! (`follow`). So a first call, a later one and one after a restart all take the same path.
 //! [`DurableRequests`] owns them all, and `state` lists what can become of one.
 
@@ -8,6 +8,7 @@ mod active;
 mod folder;
 mod follow;
 mod resume;
+mod rounds;
 mod state;
 
 use std::path::Path;
@@ -17,12 +18,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use self::active::ActiveRequest;
+use self::active::{ACTIVE_BYTES, ActiveRequest};
 use self::folder::Folder;
 pub use self::follow::Attachment;
+use self::rounds::Rounds;
 use self::state::{Halt, Table};
 use crate::Workers;
-use crate::journal::{self, Ending, GrammarUse, Journal, Opening, Record, Summary};
+use crate::journal::{self, GrammarUse, Journal, Opening, Summary};
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_engine::{Constraint, Engine, GrammarSource, Request, RequestHandle};
 use queuellm_telemetry::observer::durable_span;
@@ -68,7 +70,9 @@ pub struct DurableRequests {
     table: Mutex<Table<Arc<ActiveRequest>>>,
     /// Opens and creates journals one at a time, so that an id never has two.
     opening: Workers,
-    writing: Workers,
+    rounds: Rounds,
+    opened: Instant,
+    sweeping: Workers,
     reading: Workers,
 }
 
@@ -102,7 +106,9 @@ impl DurableRequests {
             retention,
             table: Mutex::new(table),
             opening: Workers::new(1),
-            writing: Workers::new(4),
+            rounds: Rounds::new(),
+            opened: Instant::now(),
+            sweeping: Workers::new(1),
             reading: Workers::new(2),
         })
     }
@@ -164,6 +170,9 @@ impl DurableRequests {
         mut opening: Opening,
         constraint: Option<Constraint>,
     ) -> Result<Option<Arc<ActiveRequest>>> {
+        let memory = self.engine.ledger().reserve_soon(ACTIVE_BYTES).map_err(|shortfall| {
+            Kind::Busy.error(format_args!("there is no memory for the journal: {shortfall}"))
+        })?;
         let folder = &self.folder;
         let _lock = folder.lock()?;
         if folder.has(&opening.request_id) {
@@ -177,7 +186,7 @@ impl DurableRequests {
         }
         let path = folder.unfinished(&opening.request_id);
         let active = ActiveRequest::new(Journal::create(&path, opening, handle.prompt_tokens())?);
-        active.run(handle, self);
+        active.run(handle, memory, self);
         Ok(Some(active))
     }
 
@@ -210,9 +219,9 @@ impl DurableRequests {
         let resumed = resume::resume(&mut journal, self);
         let (tokens, active) = (journal.summary().tokens, ActiveRequest::new(journal));
         match resumed {
-            Ok(handle) => {
+            Ok((handle, memory)) => {
                 tracing::info!(request_id = ?id, tokens, "resumed a durable request");
-                active.run(handle, self);
+                active.run(handle, memory, self);
             }
             Err(halt) => active.close(&mut active.journal.lock(), Some(halt), self),
         }
@@ -267,10 +276,8 @@ impl DurableRequests {
     pub async fn cancel(self: &Arc<Self>, id: String, forget: bool) -> Result<Cancelled> {
         let owner = Arc::clone(self);
         let cancel = move || {
-            let last = Record::Ended(Ending::Cancelled);
-            let end = |active: Arc<ActiveRequest>| {
-                active.interrupt(&last, None, &owner).map(|did_end| (active, did_end))
-            };
+            let end =
+                |active: Arc<ActiveRequest>| active.cancel(&owner).map(|did_end| (active, did_end));
             // One that halts at this moment is found again, by its file.
             let ended = owner.running(&id).map(end).transpose()?.filter(|(_, did_end)| *did_end);
             let (active, was_unfinished) = match ended {
@@ -303,7 +310,7 @@ impl DurableRequests {
             }
             if Instant::now() >= sweep_due {
                 let owner = Arc::clone(self);
-                let _ = self.writing.run(move || owner.remove_expired()).await;
+                let _ = self.sweeping.run(move || owner.remove_expired()).await;
                 sweep_due = Instant::now() + LONGEST_SWEEP.min(self.retention / SWEEPS);
             }
             // Each try writes to the journals, so those that keep failing are tried less and less.
@@ -332,15 +339,8 @@ impl DurableRequests {
 
     /// Notes in the journals that the server is stopping, not crashing, and ends the calls on them.
     pub async fn pause_all(self: &Arc<Self>) {
-        let owner = Arc::clone(self);
-        let pause = move || {
-            let running = owner.table.lock().all_running();
-            for active in running {
-                let halt = Halt::temporary("the server is shutting down");
-                // A failure has been logged, and only counts as one more crash of the request.
-                let _ = active.interrupt(&Record::Paused, Some(halt), &owner);
-            }
-        };
-        let _ = self.opening.run(pause).await;
+        // A request that is being opened is running by the time that this has its turn.
+        let _ = self.opening.run(|| ()).await;
+        rounds::pause_all(self).await;
     }
 }

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use super::DurableRequests;
+use super::active::ACTIVE_BYTES;
 use super::state::Halt;
 use crate::journal::{GrammarUse, Journal, Record};
 use queuellm_base::api_error::Kind;
+use queuellm_base::memory::Reservation;
 use queuellm_engine::{Constraint, GrammarSource, Refusal, RequestHandle};
 use queuellm_telemetry::observer::durable_span;
 
@@ -14,7 +16,11 @@ use queuellm_telemetry::observer::durable_span;
 const SUSPECT_CRASHES: u32 = 2;
 const MOST_CRASHES: u32 = 5;
 
-pub fn resume(journal: &mut Journal, owner: &DurableRequests) -> Result<RequestHandle, Halt> {
+/// Also gives the memory for running it.
+pub fn resume(
+    journal: &mut Journal,
+    owner: &DurableRequests,
+) -> Result<(RequestHandle, Reservation), Halt> {
     let crashes = journal.summary().crashes;
     if crashes >= MOST_CRASHES {
         return Err(Halt::lasting(Kind::Quarantined.error(format!(
@@ -27,10 +33,10 @@ pub fn resume(journal: &mut Journal, owner: &DurableRequests) -> Result<RequestH
     }
 
     let engine = &owner.engine;
-    let _memory =
-        (engine.ledger().reserve_soon(journal.summary().request_bytes())).map_err(|shortfall| {
-            Halt::temporary(format_args!("there is no memory for it: {shortfall}"))
-        })?;
+    let bytes = ACTIVE_BYTES + journal.summary().request_bytes();
+    let mut memory = engine.ledger().reserve_soon(bytes).map_err(|shortfall| {
+        Halt::temporary(format_args!("there is no memory for it: {shortfall}"))
+    })?;
     let mut request = journal.request()?;
     let summary = journal.summary();
     request.span = durable_span(&summary.opening.request_id, None);
@@ -50,11 +56,13 @@ pub fn resume(journal: &mut Journal, owner: &DurableRequests) -> Result<RequestH
     }
     journal.append(&Record::Started)?;
     journal.sync()?;
-    engine.submit(request).or_else(|refusal| {
+    let handle = engine.submit(request).or_else(|refusal| {
         journal.append(&Record::Paused)?;
         journal.sync()?;
         Err(halt(refusal))
-    })
+    })?;
+    memory.shrink(ACTIVE_BYTES);
+    Ok((handle, memory))
 }
 
 fn halt(refusal: Refusal) -> Halt {

@@ -22,6 +22,8 @@ use queuellm_base::disk::{self, DiskFile};
 use queuellm_engine::{Delta, ModelInfo, Request, RequestHandle, Scored};
 
 pub const EXTENSION: &str = "journal";
+/// Fewer journals than this are synced one by one.
+const LEAST_SYNCED_TOGETHER: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {problem}", path.display())]
@@ -162,6 +164,25 @@ impl Journal {
             self.synced_bytes = self.summary.bytes;
         }
         Ok(())
+    }
+
+    /// As [`Journal::sync`] on each, in about the time of one. Gives each one's outcome.
+    pub fn sync_together(journals: &mut [&mut Self]) -> Vec<Result<()>> {
+        let is_due =
+            |journal: &Self| !journal.is_broken && journal.synced_bytes < journal.summary.bytes;
+        let files = Vec::from_iter(journals.iter().filter(|it| is_due(it)).map(|it| &*it.file));
+        let shared = (files.len() >= LEAST_SYNCED_TOGETHER).then(|| disk::sync_together(&files));
+        let settle = |journal: &mut &mut Self| match shared.as_ref().filter(|_| is_due(journal)) {
+            None => journal.sync(),
+            Some(Ok(())) => {
+                journal.synced_bytes = journal.summary.bytes;
+                Ok(())
+            }
+            Some(Err(cause)) => {
+                journal.change(|_| Err(io::Error::new(cause.kind(), cause.to_string()).into()))
+            }
+        };
+        journals.iter_mut().map(settle).collect()
     }
 
     fn change(

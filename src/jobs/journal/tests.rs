@@ -106,3 +106,25 @@ fn under_any_fault_what_was_synced_is_there_and_the_rest_can_follow() {
     });
     assert!(counts.iter().all(|&count| count >= 4), "{counts:?}");
 }
+
+#[test]
+fn many_journals_share_one_sync_and_its_failure() {
+    use queuellm_base::disk::faults::{Fault, FaultyDisk, Operation, Symptom};
+    let folder = tempfile::tempdir().unwrap();
+    let begin = |index: usize| begin(&folder.path().join(index.to_string())).unwrap().0;
+    let mut journals = Vec::from_iter((0..2 * LEAST_SYNCED_TOGETHER).map(begin));
+    let disk = FaultyDisk::under(folder.path());
+    // The second sync would fail, and then the first does. The last journal has nothing to sync.
+    for after in [1, 0] {
+        let (_, written) = journals.split_last_mut().unwrap();
+        written.iter_mut().for_each(|journal| journal.append(&Record::Paused).unwrap());
+        disk.arm(Fault { operation: Operation::Sync, symptom: Symptom::Io, after, lasts: false });
+        let outcomes = Journal::sync_together(&mut Vec::from_iter(&mut journals));
+        assert_eq!(disk.heal(), after == 0);
+        for (index, (journal, outcome)) in journals.iter().zip(outcomes).enumerate() {
+            let is_good = after == 1 || index == journals.len() - 1;
+            let is_synced = journal.synced_bytes() == journal.summary().bytes;
+            assert_eq!([outcome.is_ok(), is_synced, !journal.is_broken], [is_good; 3]);
+        }
+    }
+}
