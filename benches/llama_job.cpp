@@ -1,9 +1,10 @@
 // Answers each line of a file with llama.cpp, all in parallel, greedily and to a fixed length.
 // Its own batched benchmark feeds random tokens, which a router treats unlike text.
 //
-//     llama-job MODEL PROMPTS TOKENS THREADS
+//     llama-job MODEL PROMPTS TOKENS THREADS SECONDS
 //
-// Prints the seconds that follow the loading of the model, and then the first answer.
+// Prints the seconds that each pass took, and then the first answer. It stops early after SECONDS,
+// once it has timed the prompts and three passes of decoding.
 
 #include <algorithm>
 #include <chrono>
@@ -25,7 +26,7 @@ static void require(bool holds, const char *what) {
 }
 
 int main(int count, char **args) {
-    require(count == 5, "run without MODEL PROMPTS TOKENS THREADS");
+    require(count == 6, "run without MODEL PROMPTS TOKENS THREADS SECONDS");
     const int output_tokens = std::stoi(args[3]), threads = std::stoi(args[4]);
     llama_backend_init();
     llama_model *model = llama_model_load_from_file(args[1], llama_model_default_params());
@@ -59,8 +60,9 @@ int main(int count, char **args) {
     llama_batch batch = llama_batch_init(prompt_tokens, 0, 1);
     std::vector<int> lengths(sequences), last_rows(sequences);
     std::string first_answer;
-    const auto start = std::chrono::steady_clock::now();
-    for (int step = 0; step < output_tokens; step++) {
+    double seconds_left = std::stod(args[5]);
+    for (int step = 0; step < output_tokens && (step < 4 || seconds_left > 0); step++) {
+        const auto start = std::chrono::steady_clock::now();
         int row = 0;
         for (int sequence = 0; sequence < sequences; sequence++) {
             for (const llama_token token : pending[sequence]) {
@@ -83,7 +85,9 @@ int main(int count, char **args) {
         char piece[256];
         const int bytes = llama_token_to_piece(vocab, pending[0][0], piece, sizeof piece, 0, false);
         first_answer.append(piece, std::max(bytes, 0));
+        const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+        seconds_left -= taken.count();
+        std::cout << taken.count() << ' ';
     }
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    std::cout << taken.count() << '\n' << first_answer << '\n';
+    std::cout << '\n' << first_answer << '\n';
 }
