@@ -82,17 +82,19 @@ impl<B: Backend> BlockEntry<B> {
         Ok(true)
     }
 
-    /// Busy blocks leave memory in this order: those that need no write; those that no pass reads;
-    /// those of which a pass reads only a selection; full attention's before a window's, which will soon be freed anyway; and then the youngest
-    /// sequence's, from its start, so that reads are long.
+    /// Busy blocks leave memory in this order: those that need no write; those that no pass reads; those
+    /// of which a pass reads only a selection; those that one sequence reads; full attention's before a
+    /// window's, which will soon be freed anyway; and then the youngest sequence's, from its start, so
+    /// that reads are long.
     fn spill_turn(&self, id: BlockId, group: &Group) -> SpillTurn {
         let is_read_whole = !group.spec.entries().is_some_and(EntryShape::is_selected);
-        let costs = [self.location.is_none(), self.readers > 0, is_read_whole, !group.is_full()];
+        let (is_read, is_shared) = (self.readers > 0, self.readers > 1);
+        let costs = [self.location.is_none(), is_read, is_read_whole, is_shared, !group.is_full()];
         (costs, Reverse(self.maker), self.page, id)
     }
 }
 
-type SpillTurn = ([bool; 4], Reverse<u64>, usize, BlockId);
+type SpillTurn = ([bool; 5], Reverse<u64>, usize, BlockId);
 
 /// The bytes of the blocks in each state: of memory, unless it says otherwise.
 #[derive(Debug, Clone, Copy, Default)]

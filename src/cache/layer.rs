@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::{KvLayout, KvReadPlan, OpenPages, Tile};
-use queuellm_backend::{AttentionShape, Backend, PageRef, Rule, Segment, Span};
+use queuellm_backend::{Backend, Rule, Segment};
 use queuellm_base::error::Result;
 
 pub struct LayerCaches<'a, B: Backend> {
@@ -85,7 +85,7 @@ impl<'a, B: Backend> LayerCaches<'a, B> {
     }
 
     /// The group of the layer's next cache, and its place in that.
-    fn take_cache(&mut self) -> (usize, usize) {
+    pub(crate) fn take_cache(&mut self) -> (usize, usize) {
         self.next_cache += 1;
         self.layout.caches()[self.next_cache - 1]
     }
@@ -106,77 +106,5 @@ impl<'a, B: Backend> LayerCaches<'a, B> {
         });
         let mut work = Vec::from_iter(work);
         rule.apply(self.backend, parameters, &mut work, Some((rows, out)));
-    }
-
-    /// Stores the rows' keys and values, and then attends. Latent attention ignores `v`.
-    pub fn attend(
-        &mut self,
-        shape: AttentionShape,
-        [q, k, v]: [&B::Rows; 3],
-        sinks: Option<&B::Rows>,
-        softmax: &mut B::Rows,
-        out: &mut B::Rows,
-    ) -> Result<()> {
-        let (backend, (group, layer)) = (self.backend, self.take_cache());
-        let sequences = self.sequences.iter_mut().map(|(segment, open)| {
-            let (first_open, pages) = open.pages((group, layer));
-            (*segment, first_open, pages)
-        });
-        let mut sequences = Vec::from_iter(sequences);
-        backend.store(shape, [k, v], &mut sequences);
-        let seen = |sequence: usize| sequences[sequence].0.pages_seen(shape.window);
-        let mut unseen = Vec::from_iter((0..sequences.len()).map(seen));
-
-        // Attends over some pages of some sequences. Those that are not in memory are in `buffer`.
-        let sizes = &self.layout.groups()[group];
-        let mut attend_to = |parts: &[(usize, Range<usize>)],
-                             read_plan: Option<&KvReadPlan<B>>,
-                             buffer: Option<&B::Buffer>| {
-            let page = |sequence: usize, index: usize| {
-                let (_, first_open, open) = &sequences[sequence];
-                if let Some(index) = index.checked_sub(*first_open) {
-                    return PageRef::Held(&open[index]);
-                }
-                match read_plan.expect("sealed pages have a plan").resident(group, sequence, index)
-                {
-                    Some(block) => PageRef::Held(&block[layer]),
-                    None => PageRef::Read {
-                        buffer: buffer.expect("a page that is not resident has a read"),
-                        start: index % sizes.shard_pages() * sizes.saved_bytes,
-                    },
-                }
-            };
-            let lists = parts.iter().map(|(sequence, pages)| {
-                pages.clone().map(|index| page(*sequence, index)).collect::<Vec<_>>()
-            });
-            let lists: Vec<_> = lists.collect();
-            let spans = parts.iter().zip(&lists).map(|((sequence, range), pages)| {
-                let (segment, seen) = (sequences[*sequence].0, seen(*sequence));
-                let (opens, closes) = (range.start == seen.start, range.end == seen.end);
-                Span { segment, first_page: range.start, pages, opens, closes }
-            });
-            if !parts.is_empty() {
-                backend.attend(shape, q, sinks, &spans.collect::<Vec<_>>(), softmax, out);
-            }
-        };
-
-        // Each read takes its sequences as far as the end of its shard.
-        if let Some(read_plan) = &mut self.read_plan {
-            for index in 0..read_plan.reads(group).len() {
-                let buffer = read_plan.receive(group, index)?;
-                let read = &read_plan.reads(group)[index];
-                let parts = read.sequences.iter().map(|&sequence| {
-                    let (pages, first_open) = (&mut unseen[sequence], sequences[sequence].1);
-                    let end = if read.end > first_open { pages.end } else { read.end };
-                    (sequence, std::mem::replace(&mut pages.start, end)..end)
-                });
-                attend_to(&parts.collect::<Vec<_>>(), Some(read_plan), Some(&buffer));
-                backend.fence(&buffer)?;
-                read_plan.recycle(buffer);
-            }
-        }
-        let rest = unseen.into_iter().enumerate().filter(|(_, pages)| !pages.is_empty());
-        attend_to(&rest.collect::<Vec<_>>(), self.read_plan.as_deref(), None);
-        Ok(())
     }
 }

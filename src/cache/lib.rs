@@ -5,6 +5,7 @@
 
 #![allow(clippy::len_without_is_empty, reason = "a length here is the next position")]
 
+mod attention;
 mod block_table;
 mod cache;
 mod file;
@@ -19,6 +20,7 @@ mod reader;
 mod recurrent;
 mod resume_points;
 mod scores;
+mod sealed_pages;
 mod sectors;
 mod sparse;
 mod spill;

@@ -1,87 +1,23 @@
-//! A pass's view of the sealed pages: which are in memory, and the reads that bring the rest.
+//! Makes the reads that bring a pass its spilled pages, ahead of the layers that need them.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::block_table::BlockId;
-use super::index::Key;
-use super::reader::{Reader, Sector, Shard};
+use super::reader::{Reader, Sector};
+use super::sealed_pages::{GroupPlan, KvRead, Place, SealedPages};
 use super::sectors::SECTOR_BYTES;
 use super::{Block, KvCache, KvLayout, Pool};
 use queuellm_backend::Backend;
 use queuellm_base::error::Result;
-
-/// One read in every layer of a group, and the sequences that share it.
-pub(crate) struct KvRead {
-    /// The page after its shard.
-    pub end: usize,
-    pub sequences: Vec<usize>,
-    pages: Shard,
-    keys: Vec<Key>,
-}
 
 /// What reading pages has taken.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct ReadStats {
     pub bytes: u64,
     pub stall: Duration,
-}
-
-/// A sequence's sealed pages from `first` on, where they are in memory.
-struct SealedPages<B: Backend> {
-    first: usize,
-    blocks: Vec<Option<Block<B>>>,
-    /// Only for entries, whose reads are not planned.
-    keys: Vec<Key>,
-}
-
-impl<B: Backend> SealedPages<B> {
-    fn is_streamed(&self) -> bool {
-        self.blocks.iter().any(Option::is_none)
-    }
-}
-
-struct GroupPlan<B: Backend> {
-    sequences: Vec<SealedPages<B>>,
-    /// In the order of their pages.
-    reads: Vec<KvRead>,
-}
-
-impl<B: Backend> GroupPlan<B> {
-    fn new(pool: &Pool<B>, group: usize, caches: &[&KvCache<B>]) -> Self {
-        let (sizes, entry) =
-            (&pool.layout.groups()[group], |key| &pool.blocks[BlockId { key, group }]);
-        let (size, mut reads, mut sequences) = (sizes.shard_pages(), BTreeMap::new(), Vec::new());
-        for (sequence, cache) in caches.iter().enumerate() {
-            let seen = sizes.sealed_pages(cache.len());
-            let keys = &cache.sealed[seen.clone()];
-            let blocks = Vec::from_iter(keys.iter().map(|&key| entry(key).block.clone()));
-            if sizes.spec.entries().is_some() {
-                sequences.push(SealedPages { first: seen.start, blocks, keys: keys.to_vec() });
-                continue;
-            }
-            let streamed = seen.clone().filter(|page| blocks[page - seen.start].is_none());
-            for pages in Vec::from_iter(streamed).chunk_by(|a, b| a / size == b / size) {
-                let keys: Vec<_> = pages.iter().map(|&page| cache.sealed[page]).collect();
-                // A key stands for all the pages before it too.
-                let read = reads.entry((pages[0], keys[keys.len() - 1])).or_insert_with(|| {
-                    // A page that this pass has found damaged is not read again. Its rows are void.
-                    let located = pages.iter().zip(keys).filter_map(|(page, key)| {
-                        Some(((page % size, entry(key).location.clone()?), key))
-                    });
-                    let end = (pages[0] / size + 1) * size;
-                    let (pages, keys): (Vec<_>, _) = located.unzip();
-                    KvRead { end, sequences: Vec::new(), pages: pages.into(), keys }
-                });
-                read.sequences.push(sequence);
-            }
-            sequences.push(SealedPages { first: seen.start, blocks, keys: Vec::new() });
-        }
-        Self { sequences, reads: reads.into_values().collect() }
-    }
 }
 
 pub struct KvReadPlan<B: Backend> {
@@ -148,8 +84,14 @@ impl<B: Backend> KvReadPlan<B> {
     }
 
     pub(crate) fn resident(&self, group: usize, sequence: usize, page: usize) -> Option<&Block<B>> {
-        let SealedPages { first, blocks, .. } = &self.groups[group].sequences[sequence];
-        blocks[page - first].as_ref()
+        match self.groups[group].sequences[sequence].place(page) {
+            Place::Resident(block) => Some(block),
+            Place::Read(_) => None,
+        }
+    }
+
+    pub(crate) fn sealed(&self, group: usize) -> &[SealedPages<B>] {
+        &self.groups[group].sequences
     }
 
     /// Waits for a read's pages. The pass goes on over damaged ones, and their users are rewound.
@@ -184,13 +126,12 @@ impl<B: Backend> KvReadPlan<B> {
         sequence: usize,
         sectors: &[(usize, usize)],
     ) {
-        let (pool, SealedPages { first, keys, .. }) =
-            (self.pool.borrow(), &self.groups[group].sequences[sequence]);
+        let (pool, sealed) = (self.pool.borrow(), &self.groups[group].sequences[sequence]);
         let per_page = self.layout.groups()[group].saved_bytes / SECTOR_BYTES;
         let located = sectors.iter().map(|&(page, index)| {
             // A page that this pass has found damaged is not read again. Its rows are void.
             let location =
-                pool.blocks[BlockId { key: keys[page - first], group }].location.as_ref()?;
+                pool.blocks[BlockId { key: sealed.key(page), group }].location.as_ref()?;
             Some(Sector {
                 file: location.file.clone(),
                 offset: location.offset_of(layer) + (index * SECTOR_BYTES) as u64,
@@ -213,9 +154,9 @@ impl<B: Backend> KvReadPlan<B> {
         let fetched = self.reader().sectors.receive()?;
         self.stats.stall += began.elapsed();
         self.stats.bytes += (sectors.len() * SECTOR_BYTES) as u64;
-        let SealedPages { first, keys, .. } = &self.groups[group].sequences[sequence];
+        let sealed = &self.groups[group].sequences[sequence];
         for &index in &fetched.damaged {
-            self.pool.borrow_mut().condemn(BlockId { key: keys[sectors[index].0 - first], group });
+            self.pool.borrow_mut().condemn(BlockId { key: sealed.key(sectors[index].0), group });
         }
         Ok(fetched.buffer)
     }

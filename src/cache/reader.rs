@@ -18,7 +18,7 @@ const SHARD_READS: usize = 4;
 /// The same for reads of sectors: as many as a disk's queue keeps under way.
 pub const SECTOR_READS: usize = 12;
 
-/// Pages of one shard, each with its position in the buffer, ascending.
+/// The pages of one read, each with its position in the buffer, ascending.
 pub type Shard = Arc<[(usize, DiskLocation)]>;
 
 /// Where a sector is, and its checksum.

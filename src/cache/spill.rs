@@ -4,6 +4,7 @@
 //! can open it. It is a row of extents, each with one shard of every layer, so that a sequence's pages
 //! are written one at a time and still come back a shard in one read. Unused slots are holes.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -37,6 +38,8 @@ impl Spill {
             used: 0,
             file: None,
             extents: Vec::new(),
+            empty: BTreeSet::new(),
+            with_dead_slots: BTreeSet::new(),
         });
         Self { files: files.collect(), quota_bytes, fault: None }
     }
@@ -80,6 +83,9 @@ struct SpillFile {
     used: usize,
     file: Option<Arc<PageFile>>,
     extents: Vec<Extent>,
+    /// The extents that hold no page, and those that may have space to give back.
+    empty: BTreeSet<usize>,
+    with_dead_slots: BTreeSet<usize>,
 }
 
 impl SpillFile {
@@ -94,11 +100,16 @@ impl SpillFile {
         let beside = previous.filter(|location| slot > 0 && location.is_spill());
         let extent = (beside.map(|location| self.locate(location).0))
             .filter(|&extent| self.extents[extent].live & 1 << slot == 0)
-            .or_else(|| self.extents.iter().position(|extent| extent.live == 0))
+            .or_else(|| self.empty.first().copied())
             .unwrap_or(self.extents.len());
         let file = self.open().map_err(|cause| self.explain(&cause))?;
-        self.extents.resize(self.extents.len().max(extent + 1), Extent::default());
+        if extent == self.extents.len() {
+            self.extents.push(Extent::default());
+            self.empty.insert(extent);
+        }
+        // The slot is dead until the write has succeeded.
         self.extents[extent].written |= 1 << slot;
+        self.with_dead_slots.insert(extent);
 
         let (offset, layer_stride) = (self.offset(extent, slot), self.shard_bytes());
         let mut checksums = Vec::with_capacity(self.group.checksums());
@@ -110,6 +121,7 @@ impl SpillFile {
         }
         file.settle().map_err(|cause| self.explain(&cause))?;
         self.extents[extent].live |= 1 << slot;
+        self.empty.remove(&extent);
         self.used += 1;
         Ok(DiskLocation { file, offset, layer_stride, checksums: checksums.into() })
     }
@@ -117,16 +129,18 @@ impl SpillFile {
     fn free(&mut self, location: &DiskLocation) {
         let (extent, slot) = self.locate(location);
         self.extents[extent].live &= !(1 << slot);
+        self.with_dead_slots.insert(extent);
+        self.empty.extend((self.extents[extent].live == 0).then_some(extent));
         self.used -= 1;
     }
 
     fn punch_holes(&mut self) {
         let Some(file) = self.file.clone().filter(|_| self.used > 0) else {
-            (self.file, self.extents) = (None, Vec::new());
+            (self.file, self.extents, self.empty, self.with_dead_slots) = Default::default();
             return;
         };
         let (shard_bytes, layers) = (self.shard_bytes(), self.group.layers as u64);
-        for index in 0..self.extents.len() {
+        for index in std::mem::take(&mut self.with_dead_slots) {
             let Extent { live, written } = self.extents[index];
             let mut dead = written & !live;
             if live == 0 && dead != 0 {

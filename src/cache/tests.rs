@@ -1,5 +1,7 @@
 //! Random batches of sequences in too little memory, against attention over pages that never move.
 
+mod wide;
+
 use std::cell::RefCell;
 use std::fs;
 use std::os::unix::fs::FileExt;
