@@ -2,7 +2,10 @@
 
 use super::*;
 use crate::same_answer::VARIED;
-use crate::support::{Shape, json_of, output_and_peak_rss, random_deepseek, random_model_of};
+use crate::support::process::limit_file_size;
+use crate::support::{
+    Shape, json_of, output_and_peak_rss, random_deepseek, random_model_of, refusal,
+};
 
 const MIB: u64 = 1 << 20;
 
@@ -82,7 +85,30 @@ fn a_streamed_mixture_runs_wide_with_no_flag_and_reads_each_weight_once_a_pass()
     assert_as_alone(&batch, 23);
 }
 
-/// 256 KiB of KV in a page, and weights that are worth sharing.
+#[test]
+fn a_wide_batch_spills_and_a_full_disk_narrows_it_but_fails_nothing() {
+    let folder = random_deepseek();
+    // Each ends with two pages, of 108 KiB.
+    let new = || batch_of(arg(folder.path()), (0..100).map(|id| request(id, tokens(id, 26), 12)));
+    let message = refusal(&mut new().command(&["--memory=1MiB"]));
+    let named = message.split("the smallest that works is ").nth(1).expect(&message);
+    let budget = named.split("MiB").next().unwrap().parse::<u64>().unwrap() + 28;
+    let options = ["--max-batch=100", "--no-speculation"];
+
+    let roomy = new();
+    let wide = run_within(budget, &mut roomy.command(&options));
+    assert_as_alone(&roomy, 17);
+
+    let full = new();
+    let mut command = full.command(&options);
+    limit_file_size(command.arg(format!("--memory={budget}MiB")), 8 * MIB);
+    let (output, peak) = output_and_peak_rss(&mut command);
+    assert!(stderr_of(&output).contains("cannot spill the KV cache"), "{}", stderr_of(&output));
+    assert!(peak <= budget * MIB && passes(&json_of(&output)) > passes(&wide), "{peak} {wide}");
+    assert!(full.results() == roomy.results());
+}
+
+/// 256 KiB of KV in a page.
 fn model_with_large_pages() -> TempDir {
     random_model_of(Shape {
         layers: 2,
