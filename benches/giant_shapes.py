@@ -119,6 +119,39 @@ QWEN_397B: Config = {
     "max_position_embeddings": 262144,
     "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25},
 }
+DEEPSEEK_V4_FLASH: Config = {
+    "model_type": "deepseek_v4",
+    "num_hidden_layers": 43,
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+    "num_hash_layers": 3,
+    "hidden_size": 4096,
+    "hc_mult": 4,
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 512,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+    "vocab_size": 129280,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+}
+DEEPSEEK_V4_PRO: Config = DEEPSEEK_V4_FLASH | {
+    "num_hidden_layers": 61,
+    "compress_ratios": [128, 128, *[4, 128] * 29, 4, 0],
+    "hidden_size": 7168,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "o_groups": 16,
+    "index_topk": 1024,
+    "moe_intermediate_size": 3072,
+    "n_routed_experts": 384,
+}
 # The `model_type` of the multimodal model that a language model is published in.
 WRAPPERS = {"qwen3_5_moe_text": "qwen3_5_moe"}
 GROUP, BLOCK = 64, 128
@@ -128,12 +161,15 @@ MODELS = {
     "llama-405b": LLAMA_405B | MLX,
     "deepseek-671b": DEEPSEEK_V3 | MLX,
     "deepseek-671b-fp8": DEEPSEEK_V3 | FP8,
+    "deepseek-v4-flash": DEEPSEEK_V4_FLASH | FP8,
+    "deepseek-v4-pro": DEEPSEEK_V4_PRO | FP8,
     "kimi-k2": KIMI_K2 | MLX,
     "kimi-k2-fp8": KIMI_K2 | FP8,
     "gpt-oss-120b": GPT_OSS_120B,
     "qwen3.5-397b": QWEN_397B | MLX,
 }
 ITEM_BYTES = {"U32": 4, "F32": 4, "BF16": 2, "F8_E4M3": 1, "U8": 1}
+ITEM_BYTES |= {"I64": 8, "I8": 1, "F8_E8M0": 1}
 BYTE_TOKENS = 256
 
 
@@ -144,6 +180,8 @@ class Tensor:
     shape: list[int]
     # How many of its first rows are really written.
     random_rows: int = 0
+    # What it begins with, where random bytes would not do.
+    content: bytes = b""
 
     @property
     def size(self) -> int:
@@ -251,7 +289,84 @@ def latent_attention(config: Config, name: str) -> Iterator[Tensor]:
     yield from matrix(config, f"{name}.o_proj", hidden, heads * value)
 
 
+def v4_matrix(name: str, rows: int, cols: int, is_expert: bool = False) -> Iterator[Tensor]:
+    """FP8 in blocks, or MXFP4, as DeepSeek-V4 is published."""
+    codes = ("I8", [rows, cols // 2]) if is_expert else ("F8_E4M3", [rows, cols])
+    scales = [rows, cols // 32] if is_expert else [rows // BLOCK, cols // BLOCK]
+    yield Tensor(f"{name}.weight", *codes)
+    yield Tensor(f"{name}.scale", "F8_E8M0", scales)
+
+
+def v4_connection(config: Config, name: str, weights: int, scales: int) -> Iterator[Tensor]:
+    yield Tensor(f"{name}_fn", "F32", [weights, config["hc_mult"] * config["hidden_size"]])
+    yield Tensor(f"{name}_base", "F32", [weights])
+    yield Tensor(f"{name}_scale", "F32", [scales])
+
+
+def v4_attention(config: Config, name: str, ratio: int) -> Iterator[Tensor]:
+    hidden, heads, width = config["hidden_size"], config["num_attention_heads"], config["head_dim"]
+    rank, grouped = config["q_lora_rank"], config["o_groups"] * config["o_lora_rank"]
+    yield from v4_matrix(f"{name}.wq_a", rank, hidden)
+    yield from v4_matrix(f"{name}.wq_b", heads * width, rank)
+    yield from v4_matrix(f"{name}.wkv", width, hidden)
+    yield from v4_matrix(f"{name}.wo_a", grouped, heads * width // config["o_groups"])
+    yield from v4_matrix(f"{name}.wo_b", hidden, grouped)
+    yield from [norm(f"{name}.q_norm", rank), norm(f"{name}.kv_norm", width)]
+    yield Tensor(f"{name}.attn_sink", "F32", [heads])
+    compressors = {f"{name}.compressor": width} if ratio else {}
+    if ratio == 4:
+        index_heads, index_width = config["index_n_heads"], config["index_head_dim"]
+        compressors[f"{name}.indexer.compressor"] = index_width
+        yield from v4_matrix(f"{name}.indexer.wq_b", index_heads * index_width, rank)
+        yield Tensor(f"{name}.indexer.weights_proj.weight", "BF16", [index_heads, hidden])
+    for compressor, entry in compressors.items():
+        inputs = entry * (2 if ratio == 4 else 1)
+        for part in ["wkv", "wgate"]:
+            yield Tensor(f"{compressor}.{part}.weight", "BF16", [inputs, hidden])
+        yield Tensor(f"{compressor}.ape", "F32", [ratio, inputs])
+        yield norm(f"{compressor}.norm", entry)
+
+
+def v4_experts(config: Config, name: str, is_hashed: bool) -> Iterator[Tensor]:
+    hidden, width = config["hidden_size"], config["moe_intermediate_size"]
+    count, used = config["n_routed_experts"], config["num_experts_per_tok"]
+    yield Tensor(f"{name}.gate.weight", "BF16", [count, hidden], count)
+    if is_hashed:
+        table = b"".join(
+            (entry % count).to_bytes(8, "little") for entry in range(BYTE_TOKENS * used)
+        )
+        yield Tensor(f"{name}.gate.tid2eid", "I64", [config["vocab_size"], used], content=table)
+    else:
+        yield Tensor(f"{name}.gate.bias", "F32", [count])
+    for expert in ["shared_experts", *(f"experts.{index}" for index in range(count))]:
+        for part, shape in [
+            ("w1", [width, hidden]),
+            ("w2", [hidden, width]),
+            ("w3", [width, hidden]),
+        ]:
+            is_routed = expert != "shared_experts"
+            yield from v4_matrix(f"{name}.{expert}.{part}", shape[0], shape[1], is_routed)
+
+
+def v4_tensors(config: Config) -> Iterator[Tensor]:
+    hidden, vocab, streams = config["hidden_size"], config["vocab_size"], config["hc_mult"]
+    yield Tensor("embed.weight", "BF16", [vocab, hidden], BYTE_TOKENS)
+    for index in range(config["num_hidden_layers"]):
+        layer = f"layers.{index}"
+        for block in ["attn", "ffn"]:
+            yield from v4_connection(config, f"{layer}.hc_{block}", (2 + streams) * streams, 3)
+            yield norm(f"{layer}.{block}_norm", hidden)
+        yield from v4_attention(config, f"{layer}.attn", config["compress_ratios"][index])
+        yield from v4_experts(config, f"{layer}.ffn", index < config["num_hash_layers"])
+    yield from v4_connection(config, "hc_head", streams, 1)
+    yield norm("norm", hidden)
+    yield Tensor("head.weight", "BF16", [vocab, hidden])
+
+
 def tensors(config: Config) -> Iterator[Tensor]:
+    if config["model_type"] == "deepseek_v4":
+        yield from v4_tensors(config)
+        return
     hidden, vocab = config["hidden_size"], config["vocab_size"]
     yield from matrix(config, "model.embed_tokens", vocab, hidden, random_rows=BYTE_TOKENS)
     for index in range(config["num_hidden_layers"]):

@@ -39,7 +39,7 @@ def write_shard(path: Path, shard: list[Tensor], generator: random.Random) -> No
             )
             noise[1::2] = noise[1::2].translate(small)
             file.seek(8 + len(header) + start)
-            file.write(noise)
+            file.write(tensor.content or noise)
         file.truncate(8 + len(header) + starts[-1])
 
 

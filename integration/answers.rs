@@ -183,6 +183,16 @@ fn hybrid_families_as_folders_and_as_gguf() {
 }
 
 #[test]
+fn deepseek_v4_in_each_of_its_forms() {
+    for suffix in ["", ".gguf"] {
+        matches_in_form("deepseek_v4", suffix, FLOAT_TOLERANCE);
+    }
+    for suffix in ["", ".gguf", ".mlx"] {
+        matches_in_form("deepseek_v4-fp8", suffix, QUANTISED_TOLERANCE);
+    }
+}
+
+#[test]
 fn qwen_and_deepseek_as_folders_and_as_gguf() {
     for name in ["qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3"] {
         for suffix in ["", ".gguf"] {

@@ -33,6 +33,8 @@ pub const VARIED: &[&str] = &[
     "gpt_oss-mxfp4",
     "gemma3.gguf",
     "gemma4",
+    "deepseek_v4",
+    "deepseek_v4-fp8.gguf",
     "mimo_v2_flash.gguf",
     "glm4_moe.gguf",
     "glm4_moe_lite",
@@ -290,6 +292,11 @@ async fn in_a_batch_with_scaled_residuals_and_with_windows() {
 #[tokio::test]
 async fn in_a_batch_with_recurrent_state() {
     compare_batched("qwen3_5_moe").await;
+}
+
+#[tokio::test]
+async fn in_a_batch_with_compressed_kv() {
+    compare_batched("deepseek_v4").await;
 }
 
 async fn compare_batched(name: &str) {

@@ -21,6 +21,8 @@ const HARMONY_TEMPLATE: &str = "{% for m in messages %}<|start|>{{ m.role }}\
     {% if add_generation_prompt %}<|start|>assistant{% endif %}";
 const ANALYSIS: &str = "«<|channel|>»analysis«<|message|>»";
 const FINAL: &str = "«<|channel|>»final«<|message|>»";
+const DEEPSEEK: [&str; 6] =
+    ["<think>", "</think>", "<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>", "｜DSML｜"];
 const GEMMA4: [&str; 5] = ["<|channel>", "<channel|>", "<|turn>", "<turn|>", "<|think|>"];
 const GLM: [&str; 7] =
     ["<think>", "</think>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>"];
@@ -81,6 +83,12 @@ fn a_folder_with_no_template_chats_in_its_familys_format() {
             "deepseek_v3",
             &["<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>"],
             "S«<｜User｜>»Q«<｜Assistant｜>»A«<｜end▁of▁sentence｜>»«<｜User｜>»R«<｜Assistant｜>»",
+        ),
+        (
+            "deepseek_v4",
+            &DEEPSEEK,
+            "S«<｜User｜>»Q«<｜Assistant｜>»«</think>»A«<｜end▁of▁sentence｜>»«<｜User｜>»R\
+             «<｜Assistant｜>»«</think>»",
         ),
         (
             "gemma3",

@@ -1,5 +1,6 @@
 //! KV that outgrows memory, and prompts that are paid for once.
 
+mod compressed;
 mod prefixes;
 mod recurrent;
 mod spill;

@@ -11,7 +11,7 @@ use crate::support::{json_of, output_and_peak_rss, peak_rss, refusal, run_comman
 const MIB: u64 = 1 << 20;
 
 /// The answer without its statistics, the statistics, and the peak resident set.
-fn run(model: &str, args: &[&[&str]]) -> (Value, Value, u64) {
+pub(super) fn run(model: &str, args: &[&[&str]]) -> (Value, Value, u64) {
     let (output, peak) = output_and_peak_rss(&mut run_command(model, &args.concat()));
     let mut answer = json_of(&output);
     let stats = answer.as_object_mut().unwrap().remove("stats").unwrap();

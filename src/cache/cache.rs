@@ -7,7 +7,7 @@ use super::block_table::BlockId;
 use super::index::Key;
 use super::pool::{Afterwards, Held, Reach};
 use super::prefix_store::Purpose;
-use super::resume_points::{ResumePoints, prompt_end};
+use super::resume_points::{ResumePoints, pages_at_end, prompt_end};
 use super::scores::{Score, Scores};
 use super::{KvLayout, LEAST_SHARED_TOKENS, OpenPages, Pool, Slots};
 use queuellm_backend::{Backend, PAGE_SLOTS};
@@ -354,7 +354,8 @@ impl<B: Backend> KvCache<B> {
     fn reach(&self, limit: usize, step: usize) -> Reach {
         let keeps = self.retention == Retention::KeepPrompt;
         let snapshot = (keeps && self.open.state.is_some()).then(|| prompt_end(self.prompt_len));
-        Reach { limit: limit.min(snapshot.unwrap_or(limit)), step, has_whole_windows: keeps }
+        let has_whole_windows = keeps && self.open.layout.keeps_whole_windows();
+        Reach { limit: limit.min(snapshot.unwrap_or(limit)), step, has_whole_windows }
     }
 
     /// Makes an empty cache as long as the pool can.
@@ -481,9 +482,14 @@ impl<B: Backend> KvCache<B> {
                 let is_in_prompt = page < KvLayout::pages(self.prompt_len);
                 let point = self.resume_points.needing(group, page);
                 let is_retained = match self.retention {
-                    Retention::Private => point == Some(true),
+                    Retention::KeepPrompt if self.open.layout.keeps_whole_windows() => is_in_prompt,
+                    Retention::KeepPrompt
+                        if pages_at_end(group, self.prompt_len).contains(&page) =>
+                    {
+                        true
+                    }
+                    Retention::Private | Retention::KeepPrompt => point == Some(true),
                     Retention::Shared => false,
-                    Retention::KeepPrompt => is_in_prompt,
                 };
                 pool.stop_reading(id);
                 match point {

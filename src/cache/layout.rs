@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::reader;
+use super::resume_points::PAGES_AFTER_POINT;
 use super::sectors::SectorLayout;
 use queuellm_backend::{
     AttentionShape, Backend, CacheSpec, EntryPurpose, EntryShape, PAGE_SLOTS, SPAN_PAGES,
@@ -251,6 +252,20 @@ impl KvLayout {
         self.sum(|group| usize::from(group.is_recurrent()))
     }
 
+    /// Whether a kept prompt has its windows' pages throughout, and not only at its end. With pools,
+    /// those pages are many times the size of the entries that they lead to.
+    pub(crate) fn keeps_whole_windows(&self) -> bool {
+        self.groups.iter().all(|group| group.spec.entries().is_none_or(|shape| shape.pool == 1))
+    }
+
+    /// The most pages that a window keeps of a prompt so long.
+    pub(crate) fn kept_window_pages(&self, group: &Group, prompt: usize) -> usize {
+        match self.keeps_whole_windows() {
+            true => Self::pages(prompt),
+            false => (group.most_blocks(prompt) + PAGES_AFTER_POINT).min(Self::pages(prompt)),
+        }
+    }
+
     /// What a draft token takes beside its slots.
     pub fn node_bytes(&self) -> u64 {
         self.node_bytes
@@ -278,7 +293,8 @@ impl KvLayout {
     pub fn least_resident_bytes(&self, slots: usize, retained: usize, spill_quota: u64) -> u64 {
         let blocks = |group: &Group| match group.is_recurrent() {
             true => 1,
-            false => (group.most_blocks(slots) + Self::pages(retained)).min(Self::pages(slots)),
+            false => (group.most_blocks(slots) + self.kept_window_pages(group, retained))
+                .min(Self::pages(slots)),
         };
         let bytes = self.sum(blocks).saturating_sub(self.freed_by_spilling(spill_quota));
         bytes.max(self.least_open_bytes())

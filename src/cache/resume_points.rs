@@ -4,6 +4,7 @@
 //! a recurrent one a snapshot of its state, so those are set aside as the sequence passes.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use super::{Group, Slots};
 use queuellm_backend::PAGE_SLOTS;
@@ -11,9 +12,19 @@ use queuellm_backend::PAGE_SLOTS;
 /// A chat's next prompt differs in this one's last tokens, where the template opens the reasoning.
 const GENERATION_PROMPT_TOKENS: usize = 8;
 
+/// The pages just after a point let a prompt be resumed to the token.
+pub const PAGES_AFTER_POINT: usize = 2;
+
 /// The last point in a prompt that a later one is sure to share, if it goes on from this one.
 pub fn prompt_end(prompt_len: usize) -> usize {
     prompt_len.saturating_sub(GENERATION_PROMPT_TOKENS) / PAGE_SLOTS * PAGE_SLOTS
+}
+
+/// The pages of a window that serve to go on from a kept prompt's end. The first is a full one, since
+/// a file is found by its first page's tokens.
+pub fn pages_at_end(group: &Group, prompt_len: usize) -> Range<usize> {
+    let end = prompt_end(prompt_len);
+    group.first_page(end).min((end / PAGE_SLOTS).saturating_sub(1))..prompt_len.div_ceil(PAGE_SLOTS)
 }
 
 #[derive(Default)]
@@ -47,8 +58,8 @@ impl ResumePoints {
 
     /// `None` if no point has this page in its window. Otherwise whether a required one does.
     pub fn needing(&self, group: &Group, page: usize) -> Option<bool> {
-        // The pages just after a point let a prompt be resumed to the token.
-        let sees = |at: usize| (group.first_page(at)..at / PAGE_SLOTS + 2).contains(&page);
+        let sees =
+            |at: usize| (group.first_page(at)..at / PAGE_SLOTS + PAGES_AFTER_POINT).contains(&page);
         self.points.iter().filter(|(at, _)| sees(**at)).map(|(_, &is_required)| is_required).max()
     }
 }

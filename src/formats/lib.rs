@@ -22,7 +22,7 @@ pub use fields::Fields;
 pub use gguf::ROPE_DIVISORS;
 pub use sampling::SamplingDefaults;
 pub use stored::MAX_TENSORS;
-pub use tensor::{Factors, FileOffset, RopePairing, Tensor};
+pub use tensor::{Factors, FileOffset, Integers, RopePairing, Tensor};
 pub use tensors::Tensors;
 pub use weight_type::{E8M0, Float, ScaleGrid, UE4M3, WeightType, decoder};
 

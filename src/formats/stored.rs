@@ -27,6 +27,15 @@ pub struct StoredTensor {
     pub factors: Factors,
 }
 
+/// The bytes in a value of a type of integers. Such a tensor is a table, and no weight.
+pub fn integer_bytes(ty: &Result<WeightType, String>) -> Option<usize> {
+    match ty.as_ref().err()?.as_str() {
+        "I32" => Some(4),
+        "I64" => Some(8),
+        _ => None,
+    }
+}
+
 /// The size of a tensor, if its rows are whole blocks and the size is one that a file can have.
 pub fn byte_size(ty: WeightType, shape: &[u64]) -> Option<u64> {
     let (block_values, block_bytes) = ty.block();

@@ -77,6 +77,16 @@ impl Tensor {
     }
 }
 
+/// A tensor of signed, little-endian integers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Integers {
+    pub file: usize,
+    pub offset: u64,
+    pub count: usize,
+    /// The size of each: 4 or 8.
+    pub bytes: usize,
+}
+
 /// Which two rows of a head of queries or keys rotate together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RopePairing {

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::file::{ModelFile, excerpt, problem};
-use super::stored::{Inventory, StoredTensor};
-use super::{FileOffset, Tensor, WeightType};
+use super::stored::{Inventory, StoredTensor, integer_bytes};
+use super::{FileOffset, Integers, Tensor, WeightType};
 use queuellm_base::error::{Error, Result};
 
 /// The tensors that nobody has taken yet.
@@ -54,6 +54,25 @@ impl Tensors {
         let cols = shape[shape.len() - 1];
         let rows = shape.iter().product::<usize>() / cols;
         Ok(Tensor { file, offset: stored.bytes.start, ty, rows, cols, factors: stored.factors })
+    }
+
+    /// Takes a table of integers, which must have this shape.
+    pub fn take_integers(&mut self, name: &str, shape: &[usize]) -> Result<Integers> {
+        let (file, stored) =
+            self.inventory.tensors.remove(name).ok_or_else(|| self.missing(name))?;
+        let (path, count) = (&self.inventory.files[file], shape.iter().product::<usize>());
+        check_shape(path, &stored, shape)?;
+        let size = stored.bytes.end - stored.bytes.start;
+        match integer_bytes(&stored.ty).filter(|bytes| (bytes * count) as u64 == size) {
+            Some(bytes) => Ok(Integers { file, offset: stored.bytes.start, count, bytes }),
+            None => Err(problem!(path, "tensor `{name}` must be {count} I32 or I64 values")),
+        }
+    }
+
+    /// Gives each tensor the name by which it will be taken. Messages still have the file's own.
+    pub fn rename(&mut self, rename: impl Fn(String) -> String) -> Result<()> {
+        let mut tensors = std::mem::take(&mut self.inventory.tensors).into_iter();
+        tensors.try_for_each(|(name, (file, it))| self.inventory.insert(rename(name), file, it))
     }
 
     /// Gives a tensor, or rows that were cut from one, the multiplier that the file has for them.
@@ -149,14 +168,18 @@ fn check(path: &Path, tensor: &StoredTensor, shape: &[usize]) -> Result<WeightTy
             quantised_types()
         )
     })?;
+    check_shape(path, tensor, shape).map(|()| *ty)
+}
+
+fn check_shape(path: &Path, tensor: &StoredTensor, shape: &[usize]) -> Result<()> {
     if !tensor.shape.iter().copied().eq(shape.iter().map(|&length| length as u64)) {
-        let found = excerpt(&format!("{:?}", tensor.shape));
+        let (name, found) = (excerpt(&tensor.name), excerpt(&format!("{:?}", tensor.shape)));
         return Err(problem!(
             path,
             "tensor `{name}` has shape {found}, but the model's config implies {shape:?}"
         ));
     }
-    Ok(*ty)
+    Ok(())
 }
 
 fn quantised_types() -> String {

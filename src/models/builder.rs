@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::config::RopeConfig;
 use super::dry_run::{RouterInput, Trace};
+use super::hash_routing::ExpertTable;
 use super::loader::{Parts, StoredVector};
 use super::mixture::MixtureState;
 use super::ngram::StoredTable;
@@ -108,13 +109,14 @@ impl<B: Backend> ModelBuilder<B> {
         let vectors = parts.vectors.iter().map(StoredVector::len);
         let vectors = vectors.chain(parts.recurrences.iter().map(|it| it.rule.widths()[2]));
         let vectors = vectors.chain(on_host.flatten().map(|tensor| tensor.cols));
+        let tables = parts.mixtures.iter().filter_map(|it| it.table).map(ExpertTable::bytes);
         Self {
             checkpoint,
             config,
             plan,
             kv: KvLayout::new(&*backend, &caches).with_first_caches(&trace.first_caches),
             widths,
-            vector_bytes: vectors.map(|len| Region::footprint(4 * len)).sum(),
+            vector_bytes: vectors.map(|len| Region::footprint(4 * len)).chain(tables).sum(),
             backend,
             network,
             parts,
@@ -257,6 +259,11 @@ impl<B: Backend> ModelBuilder<B> {
             Ok(MixtureState {
                 experts: Rc::clone(experts),
                 bias: read_vector(files, experts.bias)?,
+                table: (experts.table)
+                    .map(|stored| {
+                        ExpertTable::read(&self.checkpoint, files, stored, experts.config)
+                    })
+                    .transpose()?,
                 scales: read_vector(files, experts.scales)?,
                 predicted_through: self.predicted_through[index],
                 carried: self.carried[index].clone(),

@@ -8,6 +8,7 @@ mod builder;
 mod config;
 mod dry_run;
 mod families;
+mod hash_routing;
 mod layers;
 mod loader;
 mod mixture;
@@ -67,6 +68,7 @@ impl<B: Backend> Model<B> {
         work.lookups.clear();
         work.lookups =
             self.tables.iter().map(|table| table.request(batch)).collect::<Result<_>>()?;
+        self.expect_hashed_experts(0, &batch.tokens);
         for tile in Tile::runs(batch.tokens.len(), work.tile_capacity.rows) {
             self.embed(&batch.tokens[tile.clone()], work)?;
             self.begin_tile(batch, tile, work);
@@ -161,6 +163,8 @@ impl<B: Backend> Model<B> {
 
     /// Gives the rows whose residual is in its named buffer their place in the pass, and their angles.
     fn begin_tile(&self, batch: &Batch, tile: Range<usize>, work: &mut Workspace<B>) {
+        work.tokens.truncate(tile.start);
+        work.tokens.extend(&batch.tokens[tile.clone()]);
         (work.pass_rows, work.rows, work.tile) = (batch.tokens.len(), tile.len(), tile.clone());
         for (table, angles) in self.ropes.iter().zip(&mut work.angles) {
             work.staging.clear();

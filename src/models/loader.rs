@@ -8,7 +8,7 @@ use super::layers::{Experts, StoredRecurrence};
 use super::ngram::StoredTable;
 use super::pass::{Layer, Mixture, Ngrams, Norm, Recurrence, Rope, Vector, Weight};
 use queuellm_base::error::{Error, Result};
-use queuellm_formats::{FileOffset, Format, Tensor, Tensors, WeightType};
+use queuellm_formats::{FileOffset, Format, Integers, Tensor, Tensors, WeightType};
 
 /// A tensor's name in a transformers folder, and in a GGUF. Within a layer, it follows the layer's
 /// prefix: `model.layers.3.` or `blk.3.`. It is empty in a format that has no such tensor.
@@ -142,6 +142,15 @@ impl<'a> Loader<'a> {
         self.tensors.take_squeezed(&self.full(name), shape)
     }
 
+    pub fn integers(&mut self, name: Name, shape: &[usize]) -> Result<Integers> {
+        self.tensors.take_integers(&self.full(name), shape)
+    }
+
+    /// For a family whose folders differ in what they call its tensors.
+    pub fn rename(&mut self, rename: impl Fn(String) -> String) -> Result<()> {
+        self.tensors.rename(rename)
+    }
+
     /// Makes a matrix of a tensor, or of some of its rows.
     pub fn weight(&mut self, tensor: Tensor) -> Weight {
         self.parts.matrices.push(tensor);
@@ -209,7 +218,6 @@ impl<'a> Loader<'a> {
     }
 
     /// The same rotation by the position that is `lag` before a row's own, such as the first of a pool.
-    #[allow(dead_code)]
     pub fn lagged(&mut self, rope: Rope, lag: usize) -> Rope {
         let config = RopeConfig { lag, ..self.parts.ropes[rope.table].clone() };
         Rope { table: self.rope(&config, rope.head_dim).table, ..rope }

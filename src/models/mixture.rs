@@ -8,7 +8,8 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::dry_run::RouterInput;
-use super::layers::{Experts, ROUTER_LOGITS, SHARED_LOGIT, route, sigmoid};
+use super::hash_routing::ExpertTable;
+use super::layers::{Experts, ROUTER_LOGITS, SHARED_LOGIT, route, route_to, sigmoid};
 use super::pass::{BUFFERS, Buffer, EXPERT, Pass, RESIDUAL};
 use super::predictor::Predictor;
 use super::run::Run;
@@ -32,6 +33,8 @@ pub struct MixtureState {
     pub experts: Rc<Experts>,
     /// Joins the scores for choosing. Routing is done on the host, so it stays there.
     pub bias: Vec<f32>,
+    /// Chooses in the router's place.
+    pub table: Option<ExpertTable>,
     /// A factor for each expert's weight, or none.
     pub scales: Vec<f32>,
     /// What the router reads, if the layer before can predict this one's choices.
@@ -52,15 +55,20 @@ impl<B: Backend> Run<'_, '_, B> {
     /// [`Pass::experts`]. Mixtures are numbered as in the read plan.
     pub fn run_mixture(&mut self, [routed_by, x, out]: [Buffer; 3], mixture: usize) -> Result<()> {
         let model = self.model;
-        let MixtureState { experts, bias, scales, predictor, carried, .. } =
+        let MixtureState { experts, bias, table, scales, predictor, carried, .. } =
             &model.mixtures[mixture];
         let (config, tile) = (&experts.config, self.work.tile.clone());
 
         experts.score(self, routed_by)?;
         let mut by_expert = std::mem::take(&mut self.work.routes);
         by_expert.resize(config.count, ExpertRows::default());
-        for (row, logits) in tile.clone().zip(self.download(ROUTER_LOGITS)?.chunks(config.count)) {
-            for pick in route(config, logits, bias) {
+        let logits = model.backend.download(self.work.buffers[ROUTER_LOGITS.0].get_mut())?;
+        for (row, logits) in tile.clone().zip(logits.chunks(config.count)) {
+            let picks = match table {
+                Some(table) => route_to(config, logits, table.of(self.work.tokens[row])),
+                None => route(config, logits, bias),
+            };
+            for pick in picks {
                 by_expert[pick.expert].rows.push(row);
                 let scale = scales.get(pick.expert).unwrap_or(&1.0);
                 by_expert[pick.expert].weights.push(pick.weight * scale);
@@ -126,6 +134,9 @@ impl<B: Backend> Run<'_, '_, B> {
     /// Routes the residual as it is now, a layer early, so that reading may begin.
     fn predict(&mut self, mixture: usize) -> Result<()> {
         let model = self.model;
+        if model.expect_hashed_experts(mixture, &self.work.tokens) {
+            return Ok(());
+        }
         let Some(MixtureState { experts, bias, predicted_through: Some(input), predictor, .. }) =
             model.mixtures.get(mixture).filter(|_| model.bands.lacks_experts(mixture))
         else {

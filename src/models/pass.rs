@@ -31,7 +31,6 @@ pub const LOGITS: Buffer = Buffer(7);
 pub const COLLAPSED: Buffer = Buffer(8);
 pub const STREAM_WEIGHTS: Buffer = Buffer(9);
 /// An indexer's queries, its keys and the weights of its heads. Attention leaves them alone.
-#[allow(dead_code)]
 pub const INDEX: [Buffer; 3] = [Buffer(10), Buffer(11), Buffer(12)];
 pub(crate) const BUFFERS: usize = 13;
 
@@ -73,7 +72,6 @@ pub struct Recurrence(pub(crate) usize);
 
 /// How each run of tokens becomes one vector: see [`PoolShape`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[allow(dead_code)]
 pub struct Pooling {
     pub tokens: usize,
     pub overlaps: bool,
@@ -82,7 +80,6 @@ pub struct Pooling {
 }
 
 impl Pooling {
-    #[allow(dead_code)]
     pub(crate) fn shape(self, input_width: usize, is_gated: bool) -> PoolShape {
         let Self { tokens, overlaps, .. } = self;
         PoolShape { width: input_width >> usize::from(overlaps), tokens, overlaps, is_gated }
@@ -123,7 +120,6 @@ pub trait Pass {
     ) -> Result<()>;
     /// Gives each row that ends a pool that pool of `values`, weighted by the softmax of any `gates`.
     /// The other rows of `out` mean nothing.
-    #[allow(dead_code)]
     fn pool(
         &mut self,
         pooling: Pooling,
@@ -133,7 +129,6 @@ pub trait Pass {
     ) -> Result<()>;
     /// Stores the keys of the rows that end a pool. Each row then selects those with the highest
     /// `Σ weights[h] × relu(q[h] · key)`, for all sparse attention until the next selection.
-    #[allow(dead_code)]
     fn select(
         &mut self,
         selector: Selector,

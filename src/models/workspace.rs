@@ -165,6 +165,8 @@ pub struct Workspace<B: Backend> {
     pub(crate) rows: usize,
     /// Which of the pass's rows those are.
     pub(crate) tile: Range<usize>,
+    /// The token of each of the pass's rows.
+    pub(crate) tokens: Vec<u32>,
     /// The layer that is running, and what its router has made of the tiles so far.
     pub(crate) layer: usize,
     pub(crate) routes: Vec<ExpertRows>,
@@ -197,6 +199,7 @@ impl<B: Backend> Workspace<B> {
             pass_rows: 0,
             rows: 0,
             tile: 0..0,
+            tokens: Vec::new(),
             layer: 0,
             routes: Vec::new(),
             held: HeldBands::default(),

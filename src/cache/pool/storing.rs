@@ -6,13 +6,14 @@ use std::rc::Rc;
 
 use super::sharing::{Match, pages_to_resume};
 use super::{Held, Pool, Reach};
-use crate::KvLayout;
 use crate::block_table::{BlockEntry, BlockId};
 use crate::file::DiskLocation;
 use crate::index::{Key, Node, common_prefix};
 use crate::prefix_store::format::{self, PageRecord};
 use crate::prefix_store::{Purpose, Run, touch};
+use crate::resume_points::pages_at_end;
 use crate::scores::Scores;
+use crate::{Group, KvLayout};
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_text::TokenId;
 
@@ -147,7 +148,13 @@ impl<B: Backend> Pool<B> {
         let (groups, mut total) = (self.layout.groups(), 0);
         let fitting = found.pages.iter().enumerate().take_while(|&(page, &key)| {
             let Node { tokens, scores, is_private, .. } = &self.index[key];
-            for group in groups.iter().filter(|group| page == 0 || !group.is_recurrent()) {
+            let is_stored = |group: &&Group| match group.is_recurrent() {
+                true => page == 0,
+                false => {
+                    group.is_full() || page < self.layout.kept_window_pages(group, found.tokens)
+                }
+            };
+            for group in groups.iter().filter(is_stored) {
                 let header = format::data_offset(format::record_bytes(group, tokens, scores));
                 total += group.saved_block_bytes() + header;
             }
@@ -189,7 +196,8 @@ impl<B: Backend> Pool<B> {
             let wanted = match purpose {
                 _ if sizes.is_recurrent() => end - 1..end,
                 // Whoever keeps a prompt may go on from any part of it.
-                Purpose::Prefix => 0..end,
+                Purpose::Prefix if self.layout.keeps_whole_windows() => 0..end,
+                Purpose::Prefix => pages_at_end(sizes, len),
                 _ => pages_to_resume(sizes, len),
             };
             let id = |page: usize| BlockId { key: pages[page], group };

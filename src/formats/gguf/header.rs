@@ -7,7 +7,7 @@ use super::MAGIC;
 use crate::WeightType;
 use crate::file::{ModelFile, excerpt, problem, truncated, unreadable};
 use crate::metadata::{Metadata, Value};
-use crate::stored::{MAX_TENSORS, StoredTensor, byte_size, check_extents};
+use crate::stored::{MAX_TENSORS, StoredTensor, byte_size, check_extents, integer_bytes};
 use crate::weight_type::unsupported_gguf_type;
 use queuellm_base::error::{Error, Result};
 
@@ -175,7 +175,11 @@ impl<R: Read> Parser<'_, R> {
         let id = self.unsigned(4)?;
         let ty = WeightType::from_gguf(id).ok_or_else(|| unsupported_gguf_type(id));
         let start = self.unsigned(8)?;
-        let size = ty.as_ref().map_or(Some(0), |&ty| byte_size(ty, &shape));
+        let size = match (&ty, integer_bytes(&ty)) {
+            (&Ok(ty), _) => byte_size(ty, &shape),
+            (_, Some(each)) => shape.iter().try_fold(each as u64, |size, &n| size.checked_mul(n)),
+            _ => Some(0),
+        };
         match size.and_then(|size| start.checked_add(size)) {
             Some(end) => {
                 Ok(StoredTensor { name, shape, ty, bytes: start..end, factors: Default::default() })

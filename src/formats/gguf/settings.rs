@@ -22,6 +22,10 @@ pub fn section(metadata: &Metadata, prefix: &str) -> Object {
             items_left -= items.len();
             items.as_slice().into()
         }
+        Value::Floats(items) if items.len() <= items_left => {
+            items_left -= items.len();
+            items.as_slice().into()
+        }
         Value::Ints(_) | Value::Floats(_) | Value::Texts(_) => "an array".into(),
     };
     let member =

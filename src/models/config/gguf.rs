@@ -54,7 +54,11 @@ pub fn read(gguf: &mut Gguf, pairing: RopePairing) -> Result<ModelConfig> {
     let heads = fields.required_count("attention.head_count", MAX_HEADS)?;
     // The last blocks may be there only to predict further tokens.
     let blocks = fields.required_count("block_count", MAX_LAYERS)?;
-    let layers = blocks - fields.whole("nextn_predict_layers", blocks - 1)?.unwrap_or(0);
+    // Some files of DeepSeek-V4 name a prediction layer that they lack, and that is not among their blocks.
+    let last_has = |name: &str| tensors.has(&format!("blk.{}.{name}", blocks - 1));
+    let ends_plainly = last_has("attn_output_a.weight") && !last_has("nextn.enorm.weight");
+    let predicting = fields.whole("nextn_predict_layers", blocks - 1)?.filter(|_| !ends_plainly);
+    let layers = blocks - predicting.unwrap_or(0);
     (layers..blocks).for_each(|block| tensors.discard(&format!("blk.{block}.")));
     let kv_heads = match fields.peek().get(KV_HEADS).is_some_and(Value::is_array) {
         // The key stays unread, and so is refused unless the family reads it by layer.

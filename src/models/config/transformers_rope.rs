@@ -10,6 +10,9 @@ use queuellm_formats::{Fields, RopePairing};
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 const FRACTION: &str = "partial_rotary_factor";
 const PROPORTIONAL: &str = "proportional";
+/// What `rope_parameters` calls the layers that see far, and those that have only a window.
+const FAR_LAYERS: [&str; 2] = [FULL, "compress"];
+const NEAR_LAYERS: [&str; 2] = [SLIDING, "main"];
 const YARN_KEYS: [&str; 8] = [
     "factor",
     "beta_fast",
@@ -43,10 +46,9 @@ impl RopeSettings {
     pub fn read(mut self, fields: &Fields, context: usize, by_layer_type: bool) -> Result<Self> {
         self = self.with_theta_and_fraction(fields, "rope_theta")?;
         for key in ["rope_parameters", "rope_scaling"] {
-            let rope = match fields.nested(key)? {
-                Some(types) if by_layer_type && types.mentions(FULL) => types.nested(FULL)?,
-                rope => rope,
-            };
+            let rope = fields.nested(key)?;
+            let own = if by_layer_type { of_layers(rope.as_ref(), FAR_LAYERS)? } else { None };
+            let rope = own.or(rope);
             self = self.with_parameters(rope, context)?;
         }
         Ok(self)
@@ -54,8 +56,7 @@ impl RopeSettings {
 
     /// The same for the layers that have a window. Older files have their theta under `theta_key`.
     pub fn read_sliding(self, fields: &Fields, context: usize, theta_key: &str) -> Result<Self> {
-        let types = fields.nested("rope_parameters")?;
-        let rope = types.map(|types| types.nested(SLIDING)).transpose()?.flatten();
+        let rope = of_layers(fields.nested("rope_parameters")?.as_ref(), NEAR_LAYERS)?;
         self.with_theta_and_fraction(fields, theta_key)?.with_parameters(rope, context)
     }
 
@@ -94,6 +95,12 @@ impl RopeSettings {
         let scaling = read_scaling(&rope, context, is_proportional)?;
         Ok(Self { scaling, is_proportional, ..self.with_theta_and_fraction(&rope, "rope_theta")? })
     }
+}
+
+/// The object for one type of layer, under either of its names.
+fn of_layers<'a>(types: Option<&Fields<'a>>, names: [&str; 2]) -> Result<Option<Fields<'a>>> {
+    let Some(types) = types else { return Ok(None) };
+    Ok(types.nested(names[0])?.or(types.nested(names[1])?))
 }
 
 fn read_scaling(rope: &Fields, context: usize, is_proportional: bool) -> Result<Scaling> {

@@ -24,6 +24,7 @@ families! {
     qwen2,
     qwen3,
     deepseek,
+    deepseek_v4,
     granite,
     smollm3,
     gpt_oss,

@@ -4,7 +4,7 @@ use super::{ExpertNames, ExpertsConfig, FeedForward, RoutedExperts};
 use crate::loader::{Loader, Name};
 use crate::pass::{Buffer, INTERMEDIATE, Pass, Vector, Weight};
 use queuellm_base::error::Result;
-use queuellm_formats::Tensor;
+use queuellm_formats::{Integers, Tensor};
 
 /// Where [`Experts::score`] leaves the router's logits, and the logit of the shared expert's gate.
 pub const ROUTER_LOGITS: Buffer = INTERMEDIATE[0];
@@ -18,6 +18,8 @@ pub struct Experts {
     pub routed: RoutedExperts,
     /// Joins the scores for choosing, but not for weighing.
     pub bias: Option<Tensor>,
+    /// Each token's experts. With it, the router only weighs them.
+    pub table: Option<Integers>,
     /// A factor for each expert's weight.
     pub scales: Option<Tensor>,
     /// A feed-forward that every row passes through too.
@@ -45,6 +47,7 @@ impl Experts {
             router_bias: None,
             routed: routed(loader)?,
             bias: None,
+            table: None,
             scales: None,
             shared: None,
             shared_gate: None,

@@ -3,9 +3,10 @@
 
 use crate::loader::{Loader, Name};
 use crate::pass::{
-    Buffer, COLLAPSED, HIDDEN, Norm, Pass, RESIDUAL, STREAM_WEIGHTS, Vector, Weight,
+    Buffer, COLLAPSED, HIDDEN, INTERMEDIATE, Layer, Norm, Pass, RESIDUAL, STREAM_WEIGHTS, Vector,
+    Weight,
 };
-use queuellm_backend::Sinkhorn;
+use queuellm_backend::{Activation, Sinkhorn};
 use queuellm_base::error::Result;
 
 #[derive(Clone, Copy)]
@@ -34,6 +35,29 @@ impl HyperConnection {
                 loader.vector(biases, shape.width())?,
             ],
         })
+    }
+
+    /// One that only reads, after the last layer. It takes [`HIDDEN`] to [`COLLAPSED`].
+    pub fn load_last(
+        loader: &mut Loader,
+        [projection, biases, scale]: [Name; 3],
+        Sinkhorn { streams, eps, .. }: Sinkhorn,
+    ) -> Result<Layer> {
+        let residual = streams * loader.config.hidden;
+        let norm = loader.unweighted_norm(residual);
+        let projection = loader.matrix(projection, &[streams, residual])?;
+        let (scale, biases) = (loader.scalar(scale, streams)?, loader.vector(biases, streams)?);
+        let eps = loader.constant(streams, eps);
+        Ok(Box::new(move |pass| {
+            pass.norm(HIDDEN, norm, INTERMEDIATE[0]);
+            pass.project(INTERMEDIATE[0], &[(projection, STREAM_WEIGHTS)])?;
+            pass.multiply(STREAM_WEIGHTS, scale);
+            pass.add_bias(STREAM_WEIGHTS, biases);
+            pass.gate(STREAM_WEIGHTS, Activation::Sigmoid, None);
+            pass.add_bias(STREAM_WEIGHTS, eps);
+            pass.sum_streams(HIDDEN, streams, Some(STREAM_WEIGHTS), COLLAPSED);
+            Ok(())
+        }))
     }
 
     /// Fills [`COLLAPSED`] with the block's input. It overwrites [`HIDDEN`].

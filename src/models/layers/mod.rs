@@ -2,13 +2,13 @@
 //! tells it the names of its tensors.
 
 mod attention;
+mod compressed;
 mod convolution;
 mod delta_net;
 mod ends;
 mod experts;
 mod feed_forward;
 mod gated_connection;
-#[allow(dead_code, reason = "for the families with hyper-connections")]
 mod hyper_connection;
 mod latent;
 mod ngram_memory;
@@ -18,6 +18,9 @@ mod routing;
 mod stream_norm;
 
 pub use attention::{Attention, AttentionConfig, Values};
+pub use compressed::{
+    CompressedAttention, CompressedConfig, CompressedNames, Compression, CompressorNames,
+};
 pub use convolution::Convolution;
 pub use delta_net::{
     DeltaNet, DeltaNetNames, Field, Projection, StoredRecurrence, check_delta_shape,
@@ -26,11 +29,10 @@ pub use ends::{EndNames, Ends};
 pub use experts::{Experts, ROUTER_LOGITS, SHARED_LOGIT};
 pub use feed_forward::{FeedForward, Mlp};
 pub use gated_connection::{GatedConnection, GatedNames, GatedShape, WEIGHTED_ADDITION};
-#[allow(unused_imports, reason = "for the families with hyper-connections")]
 pub use hyper_connection::HyperConnection;
 pub use latent::{LatentAttention, LatentConfig, LatentNames};
 pub use ngram_memory::{NgramMemory, NgramNames};
 pub use residual_attention::{ResidualAttention, ResidualBlocks};
 pub use routed::{ExpertNames, RoutedExperts};
-pub use routing::{ExpertsConfig, Pick, Scoring, route, sigmoid};
+pub use routing::{ExpertsConfig, Pick, Scoring, route, route_to, sigmoid};
 pub use stream_norm::StreamNorm;

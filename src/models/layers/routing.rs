@@ -11,6 +11,8 @@ pub enum Scoring {
     Softmax,
     /// A group counts for the sum of its best two.
     Sigmoid,
+    /// The square root of `ln(1 + exp(logit))`.
+    SqrtSoftplus,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -87,8 +89,25 @@ pub fn route(config: &ExpertsConfig, logits: &[f32], bias: &[f32]) -> Vec<Pick> 
     let group_ranks: Vec<_> = ranks.chunks(size).map(group_rank).collect();
     let groups = best(&group_ranks, 0..config.groups, config.groups_used);
     let candidates = groups.into_iter().flat_map(|group| group * size..(group + 1) * size);
-    let chosen = best(&ranks, candidates, config.used);
+    weigh(config, &scores, best(&ranks, candidates, config.used))
+}
 
+/// The same for experts that a table has chosen. One that it names twice gets both weights.
+pub fn route_to(config: &ExpertsConfig, logits: &[f32], chosen: &[u16]) -> Vec<Pick> {
+    let chosen = chosen.iter().map(|&expert| usize::from(expert)).collect();
+    let mut picks = weigh(config, &scores(config.scoring, logits), chosen);
+    picks.sort_by_key(|pick| pick.expert);
+    picks.dedup_by(|later, first| {
+        let is_repeated = later.expert == first.expert;
+        if is_repeated {
+            first.weight += later.weight;
+        }
+        is_repeated
+    });
+    picks
+}
+
+fn weigh(config: &ExpertsConfig, scores: &[f32], chosen: Vec<usize>) -> Vec<Pick> {
     let total = match config.normalise {
         true => chosen.iter().map(|&expert| scores[expert]).sum::<f32>() + 1e-20,
         false => 1.0,
@@ -106,9 +125,15 @@ pub fn sigmoid(logit: &f32) -> f32 {
     1.0 / (1.0 + exp(-logit))
 }
 
+fn sqrt_softplus(logit: &f32) -> f32 {
+    let logit = f64::from(*logit);
+    (logit.max(0.0) + (-logit.abs()).exp().ln_1p()).sqrt() as f32
+}
+
 fn scores(scoring: Scoring, logits: &[f32]) -> Vec<f32> {
     match scoring {
         Scoring::Sigmoid => logits.iter().map(sigmoid).collect(),
+        Scoring::SqrtSoftplus => logits.iter().map(sqrt_softplus).collect(),
         Scoring::Softmax => {
             let greatest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             let mut scores: Vec<_> = logits.iter().map(|&logit| exp(logit - greatest)).collect();
@@ -166,8 +191,16 @@ mod tests {
     }
 
     #[test]
+    fn a_table_chooses_and_the_scores_weigh() {
+        let config = ExpertsConfig { used: 3, ..config(Scoring::SqrtSoftplus) };
+        // The scores of these two are 10 and 40, since softplus is all but the identity there.
+        let picks = route_to(&config, &[9e9, 100.0, 0.0, 0.0, 1600.0, 0.0], &[1, 4, 1]);
+        assert_eq!(picks, [Pick { expert: 1, weight: 1.0 }, Pick { expert: 4, weight: 2.0 }]);
+    }
+
+    #[test]
     fn ties_and_broken_logits_still_route() {
-        for scoring in [Scoring::Softmax, Scoring::Sigmoid] {
+        for scoring in [Scoring::Softmax, Scoring::Sigmoid, Scoring::SqrtSoftplus] {
             for logit in [0.0, f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
                 assert_eq!(experts(scoring, [logit; 6]), [0, 1]);
             }

@@ -3,6 +3,8 @@
 #[path = "../../../integration/gpu/mod.rs"]
 mod gpu;
 
+mod compressed;
+
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;

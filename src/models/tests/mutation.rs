@@ -120,6 +120,18 @@ fn mutated_settings_of_layers_that_differ_never_panic() {
 }
 
 #[test]
+fn mutated_settings_of_compressed_attention_never_panic() {
+    for name in ["deepseek_v4", "deepseek_v4.saved"] {
+        let folder = copy(name);
+        let config = folder.path().join("config.json");
+        survives_mutation(folder.path(), &config, fs::read(&config).unwrap().len());
+    }
+    let gguf = NamedTempFile::new().unwrap();
+    fs::copy(fixture("deepseek_v4.gguf"), &gguf).unwrap();
+    survives_mutation(gguf.path(), gguf.path(), 2200);
+}
+
+#[test]
 fn a_mutated_header_of_codes_and_factors_never_panics() {
     for (name, file) in [("llama-mlx", "model"), ("llama-fp8", "model-00002-of-00002")] {
         let folder = copy(name);

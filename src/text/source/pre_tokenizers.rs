@@ -80,7 +80,7 @@ const KNOWN: &[NamedPreTokenizer] = &[
     NamedPreTokenizer { whole_words: true, merges_by_id: true, ..rules(&["kimi-k2"], &[KIMI]) },
     rules(&["stablelm2"], &[QWEN2]),
     rules(
-        &["deepseek-v3"],
+        &["deepseek-v3", "joyai-llm"],
         &[r"\p{N}{1,3}", r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+", DEEPSEEK_V3],
     ),
     rules(
