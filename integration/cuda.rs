@@ -214,6 +214,15 @@ fn drafts_chunks_and_spilled_kv_change_no_bit() {
     assert!(message.contains("--gpu-memory"), "{message}");
 }
 
+#[test]
+#[ignore = "needs g++ or a GPU"]
+fn a_draft_head_changes_no_bit() {
+    let job = Job { model: &model("reciter"), request: &["--max-tokens=12", "A quick"] };
+    let ((expected, _), (answer, stats)) =
+        (job.run(&["--no-speculation"]), job.run(&["--draft-nodes=3"]));
+    assert!(answer == expected && count(&stats, "accepted_tokens") > 3, "{answer}, {stats}");
+}
+
 #[tokio::test]
 #[ignore = "needs g++ or a GPU"]
 async fn a_batch_gets_its_own_answers_and_a_crash_makes_the_server_unhealthy() {

@@ -12,6 +12,7 @@ mod completions;
 mod config;
 mod cuda;
 mod doctor;
+mod draft_head;
 mod families;
 mod formats;
 #[cfg(target_os = "linux")]

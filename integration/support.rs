@@ -193,6 +193,11 @@ pub fn random_model_of(shape: Shape) -> TempDir {
 
 /// A random BF16 DeepSeek-V3 of about 60 MiB, with the real one's latent and heads, but fewer of them.
 pub fn random_deepseek() -> TempDir {
+    random_deepseek_with(false)
+}
+
+/// A draft head adds 27 MiB.
+pub fn random_deepseek_with(draft_head: bool) -> TempDir {
     let folder = copy_model("deepseek_v3");
     let changes = json!({
         "hidden_size": 256, "intermediate_size": 512, "moe_intermediate_size": 1024,
@@ -207,8 +212,12 @@ pub fn random_deepseek() -> TempDir {
     add("model.embed_tokens.weight".into(), &[448, 256]);
     add("model.norm.weight".into(), &[256]);
     add("lm_head.weight".into(), &[448, 256]);
-    for layer in 0..3 {
+    for layer in 0..3 + usize::from(draft_head) {
         let name = |part: &str| format!("model.layers.{layer}.{part}.weight");
+        if layer == 3 {
+            ["enorm", "hnorm", "shared_head.norm"].iter().for_each(|it| add(name(it), &[256]));
+            add(name("eh_proj"), &[256, 512]);
+        }
         add(name("input_layernorm"), &[256]);
         add(name("self_attn.q_a_proj"), &[96, 256]);
         add(name("self_attn.q_a_layernorm"), &[96]);

@@ -55,6 +55,20 @@ impl Safetensors {
         &mut self.data[start + index * len..][..len]
     }
 
+    /// Replaces a matrix of 16-bit floats by a larger one, which is zero wherever it has grown.
+    pub fn pad(&mut self, name: &str, [rows, cols]: [usize; 2]) {
+        let old_rows = self.header[name]["shape"][0].as_u64().unwrap() as usize;
+        let mut padded = vec![0; 2 * rows * cols];
+        for (index, row) in padded.chunks_mut(2 * cols).take(old_rows).enumerate() {
+            let old = self.row(name, index);
+            row[..old.len()].copy_from_slice(old);
+        }
+        let range = [self.data.len(), self.data.len() + padded.len()];
+        self.data.extend(padded);
+        self.header[name]["shape"] = json!([rows, cols]);
+        self.header[name]["data_offsets"] = json!(range);
+    }
+
     /// Replaces tensors of one type by a tensor of their values, one after another.
     pub fn join(&mut self, parts: impl Iterator<Item = String>, name: &str, shape: &[usize]) {
         let (start, mut dtype) = (self.data.len(), Value::Null);

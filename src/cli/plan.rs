@@ -15,7 +15,7 @@ use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::Bytes;
 use queuellm_config::{EngineFlags, Settings};
 use queuellm_engine::estimate::{
-    Counter, DeviceDivision, Estimate, JobEstimate, Speed, Workload, estimate,
+    Counter, DeviceDivision, Estimate, HeadEstimate, JobEstimate, Speed, Workload, estimate,
 };
 use queuellm_hub::Download;
 use queuellm_hub::resolve_or_outline;
@@ -129,6 +129,18 @@ impl Report<'_> {
         }
         if let Some(download) = self.draft_download {
             writeln!(out, "draft    {}", describe(download))?;
+        }
+        match &self.estimate.draft_head {
+            Some(HeadEstimate::Used { weight_bytes, memory_bytes }) => writeln!(
+                out,
+                "head     a draft head of {}, which takes at least {} of memory while it is used",
+                Bytes(*weight_bytes),
+                Bytes(*memory_bytes)
+            )?,
+            Some(HeadEstimate::Unused { reason }) => {
+                writeln!(out, "head     the draft head is not used: {}", printable(reason))?;
+            }
+            None => {}
         }
         let Estimate { budget_bytes, smallest_budget_bytes, kv_bytes_per_token, .. } =
             self.estimate;

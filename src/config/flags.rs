@@ -19,7 +19,7 @@ pub struct EngineFlags {
     #[arg(short, long, value_hint = AnyPath, help_heading = ENGINE)]
     model: Option<String>,
 
-    /// A small model with the same tokenizer, whose guesses speed decoding and never change it
+    /// A small model with the same tokenizer, or a draft head (mtp-*.gguf): faster, with the same answer
     #[arg(long, value_name = "MODEL", value_hint = AnyPath, help_heading = ENGINE)]
     draft: Option<String>,
 

@@ -1,6 +1,5 @@
 //! What a request takes from the memory budget at each stage of its life.
 
-use super::speculation::INDEXED_TOKENS;
 use super::validate::Job;
 use super::{Scored, Step};
 use queuellm_base::memory::{Bytes, MIB};
@@ -8,7 +7,7 @@ use queuellm_cache::KvLayout;
 
 /// A request's own structures, its span and its stop-string matcher.
 const REQUEST_BYTES: usize = 8 << 10;
-/// A token in the history, and in a table of n-grams or penalties, with their slack.
+/// A token in the history, and in the table of penalties, with their slack.
 const HISTORY_TOKEN_BYTES: usize = 12;
 const TABLE_TOKEN_BYTES: usize = 48;
 
@@ -65,7 +64,7 @@ impl RequestCosts {
     /// What a running request holds beside its KV and its grammar.
     pub fn running(&self, job: &Job) -> u64 {
         let tokens = job.prompt.len() + job.reserved_tokens;
-        let tabled = tokens.min(INDEXED_TOKENS) + usize::from(job.sampler.penalizes()) * tokens;
+        let tabled = usize::from(job.sampler.penalizes()) * tokens;
         (HISTORY_TOKEN_BYTES * tokens + TABLE_TOKEN_BYTES * tabled) as u64
             + self.kv.bookkeeping_bytes(tokens)
     }

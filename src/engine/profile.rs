@@ -7,14 +7,14 @@ use super::EngineSettings;
 use super::costs::{Mebibytes, RequestCosts, advice};
 use super::device::DevicePlan;
 use super::grammars::{GrammarGauge, Need};
-use super::speculation::DraftModel;
+use super::speculation::{DraftModel, HeadBudget};
 use super::validate::{InputProcessor, Job};
 use super::worker::SMALLEST;
 use queuellm_backend::{Backend, KvType};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Bytes, MIB, system};
 use queuellm_io::Streamer;
-use queuellm_models::{ModelBuilder, ModelSpec};
+use queuellm_models::{DraftHeadBuilder, HeadFile, ModelBuilder, ModelSpec};
 use queuellm_text::{TokenId, Tokenizer};
 
 /// Stacks, and what the allocator holds back, beyond what is measured at the start.
@@ -30,6 +30,8 @@ pub const TOKENS_TO_START: usize = 128;
 pub struct MemoryProfile<B: Backend> {
     pub target: ModelBuilder<B>,
     pub draft: Option<ModelBuilder<B>>,
+    /// None if the checkpoint has no draft head, and otherwise the head or why it is not used.
+    pub head: Option<Result<(DraftHeadBuilder<B>, HeadBudget), String>>,
     pub processor: InputProcessor,
     pub device: Option<DevicePlan>,
     pub costs: RequestCosts,
@@ -48,11 +50,25 @@ pub struct FixedBytes {
     pub draft: u64,
 }
 
+impl FixedBytes {
+    fn total(self) -> u64 {
+        self.process + self.weight_buffers + self.kv_buffers + self.scratch + self.draft
+    }
+}
+
 impl<B: Backend> MemoryProfile<B> {
     pub fn new(backend: &Rc<B>, settings: &mut EngineSettings) -> Result<Self> {
         // The free space is looked at once, so that admission and the spill file agree.
         let spill_quota = *settings.kv.spill_quota.insert(settings.kv.spill_quota());
-        let (spec, text) = ModelSpec::open(&settings.model)?;
+        let draft_path = settings.draft.as_deref().filter(|_| !settings.no_speculation);
+        let (head_file, head_text) = draft_path.and_then(HeadFile::open).unzip();
+        let draft_path = draft_path.filter(|_| head_file.is_none());
+        let (mut spec, text) = ModelSpec::open_with(&settings.model, head_file)?;
+        let head = spec.take_draft_head().map(|head| match head {
+            _ if settings.no_speculation => Err("speculation is off".to_owned()),
+            _ if draft_path.is_some() => Err("the draft model takes its place".to_owned()),
+            head => head.map_err(|error| error.to_string()),
+        });
         let chat_formats = spec.chat_formats();
         let target = ModelBuilder::exact(Rc::clone(backend), spec, settings.kv_type);
         let budget = settings.memory.unwrap_or_else(|| backend.default_budget());
@@ -66,12 +82,21 @@ impl<B: Backend> MemoryProfile<B> {
             context: config.context,
             vocab: config.vocab,
         };
-        let draft = open_draft(backend, settings, &processor.tokenizer, budget)?;
+        let check = |text| processor.tokenizer.check_draft(text, free_bytes(budget));
+        let has_head_file = head_text.map(check).transpose()?.is_some();
+        let open_draft = |path| {
+            let (spec, text) = ModelSpec::open(path)?;
+            check(text)
+                .map(|()| ModelBuilder::approximate(Rc::clone(backend), spec, settings.kv_type))
+        };
+        let draft = draft_path.map(open_draft).transpose()?;
+        let build_head = |spec: Box<_>| DraftHeadBuilder::new(&target, *spec, settings.kv_type);
+        let head = head.map(|head| head.map(build_head));
         let least_kv =
             target.kv.least_resident_bytes(TOKENS_TO_START.min(config.context), 0, spill_quota);
         let device = DevicePlan::new(&**backend, &target, draft.as_ref(), least_kv)?;
 
-        let fixed = FixedBytes {
+        let measure = || FixedBytes {
             process: system::baseline_bytes()
                 + UNTRACKED_BYTES
                 + settings.caller_bytes
@@ -85,13 +110,20 @@ impl<B: Backend> MemoryProfile<B> {
             },
             draft: draft.as_ref().map_or(0, DraftModel::bytes),
         };
+        let mut fixed = measure();
+        let free = budget.saturating_sub(fixed.total());
+        let head = head.map(|head| head.and_then(|head| fit_head(head, free, device.is_some())));
+        if let Some(Err(why)) = &head {
+            // The tables of a head that was dropped were in the measured heap.
+            fixed = measure();
+            match has_head_file {
+                true => tracing::warn!("the draft head is not used: {why}"),
+                false => tracing::debug!("the draft head is not used: {why}"),
+            }
+        }
         let token_len = |token| processor.tokenizer.token_bytes(token as TokenId).len();
         let costs = RequestCosts {
-            fixed: fixed.process
-                + fixed.weight_buffers
-                + fixed.kv_buffers
-                + fixed.scratch
-                + fixed.draft,
+            fixed: fixed.total(),
             kv: target.kv.clone(),
             spill_quota,
             stores_prefixes: settings.kv.stores_prefixes(),
@@ -100,7 +132,7 @@ impl<B: Backend> MemoryProfile<B> {
             longest_token_bytes: 2
                 + (0..processor.tokenizer.vocab_size()).map(token_len).max().unwrap_or(1),
         };
-        Ok(Self { target, draft, processor, device, costs, budget, fixed })
+        Ok(Self { target, draft, head, processor, device, costs, budget, fixed })
     }
 
     /// Names the arithmetic, with whatever the model runs by in place of what its files say. So work
@@ -156,23 +188,22 @@ impl<B: Backend> MemoryProfile<B> {
     }
 }
 
+/// `free` is the budget less the fixed costs.
+fn fit_head<B: Backend>(
+    head: DraftHeadBuilder<B>,
+    free: u64,
+    is_on_device: bool,
+) -> Result<(DraftHeadBuilder<B>, HeadBudget), String> {
+    let budget = HeadBudget::new(&head, free, is_on_device);
+    match budget.least_free_bytes().saturating_sub(free) {
+        0 => Ok((head, budget)),
+        lacking => Err(format!("it needs {} more of --memory", Mebibytes::holding(lacking))),
+    }
+}
+
 fn free_bytes(budget: u64) -> u64 {
     match system::peak_resident_bytes() > budget {
         true => GAUGE_BYTES,
         false => budget.saturating_sub(system::resident_bytes()),
     }
-}
-
-fn open_draft<B: Backend>(
-    backend: &Rc<B>,
-    settings: &EngineSettings,
-    tokenizer: &Tokenizer,
-    budget: u64,
-) -> Result<Option<ModelBuilder<B>>> {
-    let Some(path) = settings.draft.as_ref().filter(|_| !settings.no_speculation) else {
-        return Ok(None);
-    };
-    let (spec, text) = ModelSpec::open(path)?;
-    tokenizer.check_draft(text, free_bytes(budget))?;
-    Ok(Some(ModelBuilder::approximate(Rc::clone(backend), spec, settings.kv_type)))
 }

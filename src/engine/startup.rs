@@ -15,7 +15,7 @@ use super::monitor::Monitor;
 use super::profile::MemoryProfile;
 use super::queue::Queue;
 use super::shared::{Mode, Shared};
-use super::speculation::{DraftModel, ModelProposer, Speculator};
+use super::speculation::{DraftModel, HeadProposer, ModelProposer, Speculator};
 use super::worker::{MemoryManager, Runner, SMALLEST, Scratch, Worker};
 use super::{EngineSettings, Failure, ModelInfo, Request};
 use queuellm_backend::Backend;
@@ -87,7 +87,7 @@ fn build<B: Backend>(
     drop(grammars);
     profile.check_budget(job.as_ref(), tokenizing, grammar_need)?;
     let numerics_id = profile.numerics_id(&backend, settings.kv_type);
-    let MemoryProfile { target, draft, processor, device, costs, budget, fixed } = profile;
+    let MemoryProfile { target, draft, head, processor, device, costs, budget, fixed } = profile;
     let config = &target.config;
     let files = WeightFiles::of(&target.checkpoint, settings.io, settings.max_read_rate)?;
     let (files, ledger) = (Arc::new(files), Ledger::new(budget));
@@ -104,7 +104,11 @@ fn build<B: Backend>(
     let draft =
         draft.map(|draft| DraftModel::new(draft, &settings, working, is_on_device, draft_memory));
     let draft = draft.transpose()?;
-    let monitor = Monitor::start(&files, draft.as_ref().map(|draft| &draft.files))?;
+    let head = head.and_then(Result::ok);
+    let head_files = head.as_ref().map(|(it, _)| files.for_head(&it.model.checkpoint, settings.io));
+    let head_files = head_files.transpose()?.map(Arc::new);
+    let draft_files = draft.as_ref().map(|draft| &draft.files).or(head_files.as_ref());
+    let monitor = Monitor::start(&files, draft_files)?;
     let info = ModelInfo {
         name: settings.model_name.clone(),
         fingerprint: target.checkpoint.fingerprint.clone(),
@@ -133,7 +137,10 @@ fn build<B: Backend>(
     };
     let streamer = Streamer::start(target.plan.clone(), files.clone(), ledger.clone(), streaming)?;
     let model = target.build(&files, Arc::clone(&streamer)).inspect_err(|_| streamer.close())?;
-    let draft = draft.map(|draft| Box::new(draft) as Box<dyn ModelProposer>);
+    let head = head.zip(head_files).map(|(head, files)| {
+        Box::new(HeadProposer::new(head, files, &streamer, [&ledger, working])) as _
+    });
+    let draft = draft.map(|draft| Box::new(draft) as Box<dyn ModelProposer>).or(head);
     let speculator =
         (!settings.no_speculation).then(|| Speculator::new(draft, settings.draft_nodes, &ledger));
     let readers = Arc::clone(&streamer);

@@ -67,6 +67,7 @@ pub struct Contents {
     pub text: TextSource,
 }
 
+#[derive(Clone)]
 pub struct Checkpoint {
     pub files: Vec<PathBuf>,
     /// Of each file, from before its header was read.

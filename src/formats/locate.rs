@@ -49,7 +49,9 @@ fn in_folder(folder: &Path) -> Result<Location> {
     let any = |test: fn(&str) -> bool| names.iter().any(|name| test(name));
     let has_safetensors = any(|name| name.ends_with(".safetensors") || name == safetensors::INDEX);
     let is_model = |name: &&String| gguf_model_stem(name).is_some();
-    let ggufs = distinct_models(folder, names.iter().filter(is_model));
+    let has_other = names.iter().filter(is_model).any(|name| !is_draft_head(name));
+    let models = names.iter().filter(is_model).filter(|name| !(has_other && is_draft_head(name)));
+    let ggufs = distinct_models(folder, models);
 
     if has_safetensors && (ggufs.is_empty() || any(|name| name == safetensors::CONFIG)) {
         Ok(Location::Safetensors { folder: folder.to_owned(), chosen: None })
@@ -67,6 +69,11 @@ pub fn gguf_model_stem(path: &str) -> Option<&str> {
     let is_companion =
         path.contains("mmproj") || path.contains("imatrix") && type_in(path).is_none();
     path.strip_suffix(".gguf").filter(|_| !is_companion)
+}
+
+/// Whether a GGUF is named as llama.cpp's converter names a draft head.
+pub fn is_draft_head(path: &str) -> bool {
+    path.rsplit('/').next().is_some_and(|name| name.starts_with("mtp-"))
 }
 
 /// The last part of a name that reads as a weight type, such as `Q4_K_M` or `bf16`.

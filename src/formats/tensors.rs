@@ -23,6 +23,12 @@ impl Tensors {
         self.inventory.tensors.contains_key(name)
     }
 
+    /// Whether the name of any tensor begins so.
+    pub fn has_any(&self, prefix: &str) -> bool {
+        let next = self.inventory.tensors.range(prefix.to_owned()..).next();
+        next.is_some_and(|(name, _)| name.starts_with(prefix))
+    }
+
     /// The type and the number of dimensions, where files differ in how they store a tensor.
     pub fn peek(&self, name: &str) -> Option<(WeightType, usize)> {
         let (_, tensor) = self.inventory.tensors.get(name)?;

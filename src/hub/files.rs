@@ -5,7 +5,7 @@ use std::path::Path;
 
 use queuellm_base::error::Result;
 use queuellm_formats::fields::read_json;
-use queuellm_formats::locate::{gguf_model_stem, type_in};
+use queuellm_formats::locate::{gguf_model_stem, is_draft_head, type_in};
 use queuellm_formats::safetensors::{CONFIG, INDEX, Index, MAX_INDEX_BYTES, SINGLE};
 
 /// Any one will do. The first is preferred.
@@ -81,7 +81,11 @@ pub fn distinct<'q, 'a>(quants: &'q [Quant<'a>]) -> impl Iterator<Item = &'q Qua
 /// The one that `wanted` names, by type or by file name. With no name, the only one.
 pub fn choose<'q, 'a>(quants: &'q [Quant<'a>], wanted: Option<&str>) -> Option<&'q Quant<'a>> {
     let only = |accept: &dyn Fn(&Quant) -> bool| {
-        let accepted = || quants.iter().filter(|quant| accept(quant));
+        // A draft head is meant only if no model answers to the name.
+        let has_model = quants.iter().any(|quant| accept(quant) && !is_draft_head(quant.stem));
+        let accepted = || {
+            quants.iter().filter(|quant| accept(quant) && is_draft_head(quant.stem) != has_model)
+        };
         let has_original = accepted().any(|quant| !quant.is_copy);
         let mut best = accepted().filter(|quant| quant.is_copy != has_original);
         best.next().filter(|_| best.next().is_none())
@@ -154,4 +158,12 @@ fn a_model_that_is_both_whole_and_split_is_one_choice() {
     assert_eq!(first("Q8_0"), Some("m-q8_0.gguf"));
     assert_eq!(first("m-q4_k_m-00001-of-00002.gguf"), Some("m-q4_k_m-00001-of-00002.gguf"));
     assert_eq!(first("Q2_K"), None);
+}
+
+#[test]
+fn a_draft_head_is_chosen_only_by_its_own_name() {
+    let quants = quants(&["m-Q8_0.gguf", "MTP/mtp-m-Q8_0.gguf"]);
+    let first = |wanted| choose(&quants, wanted).map(|quant| quant.shards[0]);
+    assert_eq!([first(None), first(Some("Q8_0"))], [Some("m-Q8_0.gguf"); 2]);
+    assert_eq!(first(Some("mtp-m-Q8_0")), Some("MTP/mtp-m-Q8_0.gguf"));
 }

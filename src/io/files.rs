@@ -58,13 +58,13 @@ struct Fault {
 }
 
 pub struct WeightFiles {
-    files: Vec<WeightFile>,
+    files: Arc<[WeightFile]>,
     queues: Arc<DiskQueues>,
-    throttle: Option<Throttle>,
-    bytes_read: AtomicU64,
+    throttle: Option<Arc<Throttle>>,
+    bytes_read: Arc<AtomicU64>,
     fault: Mutex<Option<Fault>>,
     /// Reads hold this shared.
-    is_open: RwLock<bool>,
+    is_open: Arc<RwLock<bool>>,
 }
 
 impl WeightFiles {
@@ -72,10 +72,10 @@ impl WeightFiles {
         Ok(Self {
             files: paths.iter().map(|path| WeightFile::open(path, io)).collect::<Result<_>>()?,
             queues: Arc::default(),
-            throttle: max_rate.map(Throttle::new),
-            bytes_read: AtomicU64::new(0),
+            throttle: max_rate.map(Throttle::new).map(Arc::new),
+            bytes_read: Arc::default(),
             fault: Mutex::new(None),
-            is_open: RwLock::new(true),
+            is_open: Arc::new(RwLock::new(true)),
         })
     }
 
@@ -89,6 +89,21 @@ impl WeightFiles {
             }
             None => Ok(opened),
         }
+    }
+
+    /// The files of a draft head, which may be these. They share the queues and the cap on reads,
+    /// but a fault of theirs is none of the model's.
+    pub fn for_head(&self, checkpoint: &Checkpoint, io: IoChoice) -> Result<Self> {
+        let is_same = self.files.iter().map(|file| &file.path).eq(&checkpoint.files);
+        let files = if is_same { &self.files } else { &Self::of(checkpoint, io, None)?.files };
+        Ok(Self {
+            files: Arc::clone(files),
+            queues: Arc::clone(&self.queues),
+            throttle: self.throttle.clone(),
+            bytes_read: Arc::clone(&self.bytes_read),
+            fault: Mutex::new(None),
+            is_open: Arc::clone(&self.is_open),
+        })
     }
 
     pub fn mode(&self) -> &'static str {

@@ -29,7 +29,7 @@ pub use plan::{Matrix, Mixture, ReadPlan};
 pub use queue::{DiskQueues, Priority, READER_STACK_BYTES, ReadRequest, ReaderThreads};
 pub use resident::Resident;
 pub use stats::LoadStats;
-pub use streamer::{Streamer, StreamerSettings};
+pub use streamer::{HeadBands, HeadPlan, Streamer, StreamerSettings};
 pub use table::{Table, TableRows};
 
 use queuellm_base::error::Result;

@@ -46,6 +46,16 @@ impl MemorySplit {
         Self { resident: self.resident.saturating_sub(bytes), ..self }
     }
 
+    /// The spare memory that goes to a draft head. Its dense weights may be used several times for
+    /// each pass, so they come first. Its experts count as the model's do. Neither this nor what it
+    /// leaves shrinks as the spare memory grows.
+    pub fn lent_to(self, head: Self, spare: u64) -> u64 {
+        let dense = (head.expert_windows[0] + head.ring + head.resident).min(spare / 2);
+        let for_experts = (spare - dense).saturating_sub(self.ring + self.resident);
+        let share = head.experts as f64 / (head.experts + self.experts).max(1) as f64;
+        dense + head.experts.min((share * for_experts as f64) as u64)
+    }
+
     /// What is left when the experts all fit goes to the dense weights, for their lookup tables.
     pub fn of(self, spare: u64, is_wide: bool) -> Shares {
         let most = if is_wide { spare - self.ring.min(spare / 2) } else { spare / 2 };

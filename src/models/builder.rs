@@ -30,7 +30,7 @@ pub struct ModelBuilder<B: Backend> {
     pub plan: ReadPlan,
     pub kv: KvLayout,
     pub widths: Widths,
-    backend: Rc<B>,
+    pub(crate) backend: Rc<B>,
     network: Rc<Network>,
     /// Without its matrices, which have become `matrices`.
     parts: Parts,
@@ -160,6 +160,13 @@ impl<B: Backend> ModelBuilder<B> {
     /// Every matrix that a pass may multiply by.
     pub fn products(&self) -> impl Iterator<Item = (Matrix, Role)> {
         self.order.iter().filter_map(|&(weight, role)| Some((self.stored(weight), role?)))
+    }
+
+    /// The embedding and the output matrix.
+    pub(crate) fn ends(&self) -> [Matrix; 2] {
+        let output = self.order.iter().rfind(|(_, role)| *role == Some(Role::Logits));
+        let (output, _) = output.expect("a pass ends with the output matrix");
+        [self.network.embedding, *output].map(|weight| self.matrices[weight.0])
     }
 
     /// A matrix as the file has it.

@@ -37,6 +37,8 @@ pub struct Trace {
     pub sparse: SparseSizes,
     /// The most values that a row of each buffer holds.
     pub widest: [usize; BUFFERS],
+    /// The values in a row of [`Network::state`].
+    pub state_width: usize,
     /// The widest input to any product.
     pub operand: usize,
     /// For each mixture, where its experts can be predicted from, if the layer before has a mixture too.
@@ -64,7 +66,8 @@ impl Trace {
     }
 }
 
-pub fn trace(network: &Network, parts: &Parts) -> Result<Trace> {
+/// A draft head begins with a state so wide in [`HIDDEN`]. A model begins with none.
+pub fn trace(network: &Network, parts: &Parts, state_width: usize) -> Result<Trace> {
     let mut run = DryRun {
         parts,
         trace: Trace::default(),
@@ -76,12 +79,16 @@ pub fn trace(network: &Network, parts: &Parts) -> Result<Trace> {
     };
     let residual = network.streams * parts.matrices[network.embedding.0].cols;
     run.set(RESIDUAL, residual);
+    run.set(HIDDEN, state_width);
     for layer in &network.layers {
         run.trace.first_caches.push(run.trace.caches.len());
         layer(&mut run)?;
         run.end_layer();
     }
     run.set(HIDDEN, residual);
+    let (cycle, state) = (run.trace.cycle.len(), (network.state)(&mut run)?);
+    assert_eq!(run.trace.cycle.len(), cycle, "a draft head's input takes no product");
+    run.trace.state_width = run.widths[state.0];
     run.role = Role::Logits;
     (network.head)(&mut run)?;
     // These two change places when rows leave a pass.

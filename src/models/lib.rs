@@ -6,9 +6,11 @@
 mod batch;
 mod builder;
 mod config;
+mod draft_head;
 mod dry_run;
 mod families;
 mod hash_routing;
+mod head_file;
 mod layers;
 mod loader;
 mod mixture;
@@ -29,7 +31,9 @@ use std::rc::Rc;
 pub use batch::Batch;
 pub use builder::ModelBuilder;
 pub use config::ModelConfig;
+pub use draft_head::{DraftHead, DraftHeadBuilder, STATE_ROWS};
 pub use dry_run::Role;
+pub use head_file::HeadFile;
 pub use spec::{ModelSpec, check_settings};
 pub use workspace::{Capacity, Widths, Workspace};
 

@@ -6,8 +6,9 @@ use std::rc::Rc;
 use super::config::{ModelConfig, RopeConfig};
 use super::layers::{Experts, StoredRecurrence};
 use super::ngram::StoredTable;
-use super::pass::{Layer, Mixture, Ngrams, Norm, Recurrence, Rope, Vector, Weight};
+use super::pass::{Layer, Mixture, Network, Ngrams, Norm, Recurrence, Rope, Vector, Weight};
 use queuellm_base::error::{Error, Result};
+use queuellm_formats::safetensors::DRAFT_HEAD_PREFIX;
 use queuellm_formats::{FileOffset, Format, Integers, Tensor, Tensors, WeightType};
 
 /// A tensor's name in a transformers folder, and in a GGUF. Within a layer, it follows the layer's
@@ -15,7 +16,7 @@ use queuellm_formats::{FileOffset, Format, Integers, Tensor, Tensors, WeightType
 pub type Name<'a> = [&'a str; 2];
 
 /// Only a multi-token prediction layer has this.
-const PREDICTION_NORM: Name = ["enorm.weight", "nextn.enorm.weight"];
+pub const PREDICTION_NORM: Name = ["enorm.weight", "nextn.enorm.weight"];
 
 pub struct StoredVector {
     /// None stands for zeros, and a single value for `cols` of itself.
@@ -64,20 +65,39 @@ pub struct Loader<'a> {
     tensors: Tensors,
     /// The layer that names are within.
     layer: Option<usize>,
+    /// What takes the place of that layer's prefix in a folder.
+    folder_prefix: Option<&'static str>,
     parts: Parts,
+    /// The tensors of a draft head that has a file of its own.
+    pub(crate) head_tensors: Option<Tensors>,
+    /// The checkpoint's draft head, or why it cannot be used.
+    pub(crate) head: Option<Result<(Network, Parts)>>,
 }
 
 impl<'a> Loader<'a> {
     pub(crate) fn new(config: &'a ModelConfig, format: Format, tensors: Tensors) -> Self {
-        Self { config, format, norm_offset: 0.0, tensors, layer: None, parts: Parts::default() }
+        Self {
+            config,
+            format,
+            norm_offset: 0.0,
+            tensors,
+            layer: None,
+            folder_prefix: None,
+            parts: Parts::default(),
+            head_tensors: None,
+            head: None,
+        }
     }
 
     pub(crate) fn finish(mut self) -> Result<Parts> {
-        // Multi-token prediction layers may follow the last. Generation does not need them.
-        let mut next = self.config.layers;
-        while self.in_layer(next, |loader| loader.has(PREDICTION_NORM)) {
-            self.in_layer(next, |loader| loader.discard(["", ""]));
-            next += 1;
+        // Answers need nothing of a draft head, or of the prediction layers that may follow it.
+        self.tensors.discard(DRAFT_HEAD_PREFIX);
+        for next in self.config.layers.. {
+            if self.in_layer(next, |loader| loader.has(PREDICTION_NORM)) {
+                self.in_layer(next, |loader| loader.discard(["", ""]));
+            } else if next > self.config.layers {
+                break;
+            }
         }
         let shards = self.parts.tables.iter_mut().flat_map(|table| &mut table.shards);
         let mut matrices = self.parts.matrices.iter_mut().chain(shards);
@@ -92,6 +112,54 @@ impl<'a> Loader<'a> {
     ) -> Result<Vec<Layer>> {
         let layers = 0..self.config.layers;
         layers.map(|index| self.in_layer(index, |loader| load(loader, index))).collect()
+    }
+
+    /// Loads the checkpoint's draft head, if it has `marker`, as a network with handles of its own.
+    /// `load` is given the head's handles for the `shared` embedding and output matrix. Its one layer
+    /// finds the embedding in `RESIDUAL`, and in `HIDDEN` the [state](Network::state) of the token
+    /// before. A head that fails to load is left out.
+    ///
+    /// Names are within the layer after the last, or in a folder within `folder_prefix`.
+    pub fn draft_head(
+        &mut self,
+        (folder_prefix, marker): (Option<&'static str>, Name),
+        shared: [Weight; 2],
+        load: impl FnOnce(&mut Self, [Weight; 2]) -> Result<Network>,
+    ) {
+        let mut tensors = shared.map(|weight| self.parts.matrices[weight.0]);
+        let finished = tensors.iter_mut().try_for_each(|it| self.tensors.finish_matrix(it));
+        let model_parts = std::mem::take(&mut self.parts);
+        let model_tensors =
+            self.head_tensors.take().map(|own| std::mem::replace(&mut self.tensors, own));
+        self.head = self.in_layer(self.config.layers, |loader| {
+            loader.within(folder_prefix, |loader| {
+                loader.has(marker).then(|| {
+                    let is_tied = shared[0] == shared[1];
+                    let embedding = loader.weight(tensors[0]);
+                    let output = if is_tied { embedding } else { loader.weight(tensors[1]) };
+                    let network = finished.and_then(|()| load(loader, [embedding, output]));
+                    loader.discard(["", ""]);
+                    let mut parts = std::mem::take(&mut loader.parts);
+                    let mut own = parts.matrices[output.0 + 1..].iter_mut();
+                    own.try_for_each(|matrix| loader.tensors.finish_matrix(matrix))?;
+                    Ok((network?, parts))
+                })
+            })
+        });
+        self.parts = model_parts;
+        model_tensors.into_iter().for_each(|tensors| self.tensors = tensors);
+    }
+
+    /// In a folder, has names follow `folder_prefix` in place of their layer's prefix.
+    pub fn within<T>(
+        &mut self,
+        folder_prefix: Option<&'static str>,
+        work: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let outer = std::mem::replace(&mut self.folder_prefix, folder_prefix);
+        let result = work(self);
+        self.folder_prefix = outer;
+        result
     }
 
     pub fn in_layer<T>(&mut self, index: usize, work: impl FnOnce(&mut Self) -> T) -> T {
@@ -251,7 +319,10 @@ impl<'a> Loader<'a> {
     fn full(&self, [transformers, gguf]: Name) -> String {
         match (self.format, self.layer) {
             (Format::Transformers, None) => transformers.to_owned(),
-            (Format::Transformers, Some(layer)) => format!("model.layers.{layer}.{transformers}"),
+            (Format::Transformers, Some(layer)) => match self.folder_prefix {
+                Some(prefix) => format!("{prefix}{transformers}"),
+                None => format!("model.layers.{layer}.{transformers}"),
+            },
             (Format::Gguf, None) => gguf.to_owned(),
             (Format::Gguf, Some(layer)) => format!("blk.{layer}.{gguf}"),
         }

@@ -202,6 +202,9 @@ pub trait Pass {
 /// One step of the forward pass, with the weights that it needs.
 pub type Layer = Box<dyn Fn(&mut dyn Pass) -> Result<()>>;
 
+/// See [`Network::state`].
+pub type StateOf = Box<dyn Fn(&mut dyn Pass) -> Result<Buffer>>;
+
 /// A model's forward pass.
 pub struct Network {
     pub embedding: Weight,
@@ -212,4 +215,6 @@ pub struct Network {
     pub layers: Vec<Layer>,
     /// Goes from [`HIDDEN`], which holds the last layer's residual, to [`LOGITS`].
     pub head: Layer,
+    /// Goes from the same [`HIDDEN`] to what a draft head takes in, and says which buffer holds that.
+    pub state: StateOf,
 }

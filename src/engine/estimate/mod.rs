@@ -100,6 +100,8 @@ pub struct Estimate {
     pub long_kv_bytes_per_token: u64,
     /// A request's recurrent state.
     pub state_bytes: u64,
+    /// None if the checkpoint has no draft head.
+    pub draft_head: Option<HeadEstimate>,
     pub numerics_id: String,
     pub io_mode: &'static str,
     /// Bytes a second.
@@ -109,6 +111,19 @@ pub struct Estimate {
     /// As many of them as share a pass.
     pub together: Speed,
     pub job: Option<JobEstimate>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HeadEstimate {
+    Used {
+        /// Its own weights, and the memory that it takes beside them while it is in use.
+        weight_bytes: u64,
+        memory_bytes: u64,
+    },
+    Unused {
+        reason: String,
+    },
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -266,6 +281,13 @@ fn on<B: Backend>(
         kv_bytes_per_token: target.kv.bytes_per_slot(),
         long_kv_bytes_per_token: target.kv.full_page_bytes() / PAGE_SLOTS as u64,
         state_bytes: target.kv.state_bytes(),
+        draft_head: profile.head.as_ref().map(|head| match head {
+            Ok((head, budget)) => HeadEstimate::Used {
+                weight_bytes: head.plan.own.total_bytes(),
+                memory_bytes: budget.least_bytes,
+            },
+            Err(reason) => HeadEstimate::Unused { reason: reason.clone() },
+        }),
         numerics_id: profile.numerics_id(&backend, settings.kv_type),
         io_mode: disk.mode,
         read_rate: simulator.contention.read_rate,

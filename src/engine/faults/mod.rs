@@ -1,5 +1,6 @@
 //! A whole engine on a disk that fails. `integration/grpc/faults.rs` has what needs no such disk.
 
+mod draft_head;
 mod health;
 mod sweep;
 

@@ -21,6 +21,9 @@ const CONFIDENCE_BINS: usize = CONFIDENCE_EDGES.len() + 2;
 const PRIOR_WEIGHT: f32 = 2.0;
 /// Old evidence fades, with a memory of about this many expected hits.
 const MEMORY: f32 = 48.0;
+/// The verdicts of more requests than this in one pass weigh as much as so many. Otherwise the last
+/// few requests of a wide pass would decide for all of the next.
+const FULLY_WEIGHED_REQUESTS: f32 = 16.0;
 
 /// A proposal's kind, and its chance before any learning.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -64,10 +67,10 @@ impl HitRate {
         (self.hits + PRIOR_WEIGHT * prior) / (self.expected + PRIOR_WEIGHT)
     }
 
-    fn add(&mut self, expected: f32, hit: bool) {
-        let fade = 1.0 - expected / MEMORY;
-        self.expected = self.expected * fade + expected;
-        self.hits = self.hits * fade + f32::from(hit);
+    fn add(&mut self, expected: f32, hit: bool, weight: f32) {
+        let fade = 1.0 - weight * expected / MEMORY;
+        self.expected = self.expected * fade + weight * expected;
+        self.hits = self.hits * fade + weight * f32::from(hit);
     }
 }
 
@@ -107,20 +110,22 @@ impl Calibration {
         self.trust() * self.draft_model.ratio(1.0).min(1.0)
     }
 
-    /// Learns from the guesses at one token, and whether each was right.
-    pub fn observe(&mut self, verdicts: impl Iterator<Item = (Guess, bool)>) {
+    /// Learns from the guesses at one token, and whether each was right. `requests` had such
+    /// guesses in the same pass.
+    pub fn observe(&mut self, verdicts: impl Iterator<Item = (Guess, bool)>, requests: usize) {
+        let weight = (FULLY_WEIGHED_REQUESTS / requests as f32).min(1.0);
         let (mut asked, mut proposed) = (false, false);
         for (guess, hit) in verdicts {
-            self.kinds[guess.hint][guess.confidence].add(guess.prior, hit);
+            self.kinds[guess.hint][guess.confidence].add(guess.prior, hit, weight);
             if guess.confidence > 0 && guess.hint == 0 {
-                self.draft_model.add(guess.prior, hit);
+                self.draft_model.add(guess.prior, hit, weight);
             }
             asked |= guess.confidence > 0;
             proposed |= hit && guess.from_model;
         }
         if asked {
-            self.following =
-                (self.following * if proposed { 30.0 } else { 0.08 }).clamp(2e-3, 500.0);
+            let factor: f32 = if proposed { 30.0 } else { 0.08 };
+            self.following = (self.following * factor.powf(weight)).clamp(2e-3, 500.0);
         }
     }
 }
@@ -135,13 +140,22 @@ mod tests {
         let sure = Guess::new(Some(0.99), None);
         let repeat = Guess::new(None, Some(Hint::Repeats { length: 2, rank: 0 }));
         for trial in 0..400 {
-            calibration.observe([(sure, false), (repeat, trial % 4 > 0)].into_iter());
+            calibration.observe([(sure, false), (repeat, trial % 4 > 0)].into_iter(), 1);
             assert!(trial < 2 || calibration.chance(sure) < 0.02, "three misses are enough");
         }
         assert!(calibration.chance(sure) < 0.01);
         assert!(calibration.chance(Guess::new(Some(0.3), None)) < 0.02);
         assert!((calibration.chance(repeat) - 0.75).abs() < 0.05);
-        (0..200).for_each(|_| calibration.observe([(sure, true)].into_iter()));
+        (0..200).for_each(|_| calibration.observe([(sure, true)].into_iter(), 1));
         assert!(calibration.chance(sure) > 0.9);
+    }
+
+    #[test]
+    fn the_last_requests_of_a_wide_pass_count_no_more_than_the_others() {
+        let (mut calibration, sure) = (Calibration::default(), Guess::new(Some(0.9), None));
+        for request in 0..4000 {
+            calibration.observe([(sure, request < 3900)].into_iter(), 4000);
+        }
+        assert!(calibration.chance(sure) > 0.85);
     }
 }

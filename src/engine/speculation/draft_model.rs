@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::draft_cache::DraftCache;
-use super::proposer::{Context, DEEPEST, Draft, Expansion, ModelProposer, Proposer, StepCost};
+use super::proposer::{
+    Context, DEEPEST, Draft, Expansion, ModelProposer, Proposer, StepCost, caches_of,
+};
 use super::tree::{NodeId, ROOT};
 use crate::EngineSettings;
 use crate::cost_model::{Curve, memory_scan_seconds};
@@ -141,9 +143,7 @@ impl<B: Backend> Proposer for DraftModel<B> {
             return Ok(());
         }
         let began = Instant::now();
-        let scheduled = drafts.iter_mut().enumerate().filter(|(index, _)| batched.contains(index));
-        let mut caches: Vec<_> =
-            scheduled.filter_map(|(_, draft)| draft.state.cache_mut()).collect();
+        let mut caches = caches_of(drafts, &batched);
         let vocab = loaded.model.config.vocab;
         let logits = loaded.forward(&batch, &mut caches)?;
         for (expansion, logits) in expansions.iter_mut().zip(logits.chunks(vocab)) {
@@ -167,9 +167,17 @@ impl<B: Backend> ModelProposer for DraftModel<B> {
         }
     }
 
-    fn step_cost(&self) -> StepCost<'_> {
+    fn step_cost(&self) -> StepCost {
         let load_seconds = if self.loaded.is_some() { 0.0 } else { self.load_seconds };
-        StepCost { compute: &self.cost, load_seconds, most_nodes: STEP.logit_rows }
+        StepCost { load_seconds, most_nodes: STEP.logit_rows }
+    }
+
+    fn step_seconds(&self, nodes: usize) -> f64 {
+        self.cost.seconds(nodes)
+    }
+
+    fn catch_up_seconds(&self, tokens: usize) -> f64 {
+        self.cost.seconds(tokens + 1) - self.cost.seconds(1)
     }
 
     fn backlog(&self, draft: &Draft<'_>) -> usize {

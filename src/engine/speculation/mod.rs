@@ -8,14 +8,17 @@ mod calibration;
 mod draft_cache;
 mod draft_model;
 mod forced;
+mod head;
 mod ngram;
 mod proposer;
 mod selection;
 mod tree;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
+use queuellm_backend::Segment;
 use queuellm_base::error::Result;
 use queuellm_base::memory::{Ledger, Reservation};
 use queuellm_telemetry::TRACE_TARGET;
@@ -23,10 +26,10 @@ use queuellm_telemetry::TRACE_TARGET;
 use self::calibration::Calibration;
 pub use self::draft_model::{DraftModel, STEP};
 use self::forced::GrammarProposer;
-pub use self::ngram::INDEXED_TOKENS;
+pub use self::head::{HeadBudget, HeadProposer};
 use self::ngram::NgramProposer;
 pub use self::proposer::{Context, Draft, DraftState, ModelProposer};
-use self::proposer::{Expansion, MOST_NEW_NODES, Proposer};
+use self::proposer::{Expansion, MOST_NEW_NODES, Proposer, ReadStates};
 use self::selection::{Candidate, Selection, TokenRate};
 pub use self::selection::{DraftBudget, schedule};
 pub use self::tree::Tree;
@@ -40,6 +43,8 @@ const NODE_BYTES: u64 = 3 * size_of::<Node>() as u64;
 const EXPECTED_TOKENS: usize = 32;
 /// At most this many nodes are expanded for each that can be scheduled.
 const EXPANSIONS_PER_NODE: usize = 2;
+/// Between two rankings, one node may be expanded unranked for every so many that there are.
+const NODES_PER_UNRANKED: usize = 8;
 /// The share of the time that goes to retrying a model that has not been paying.
 const RETRY_SHARE: f64 = 0.01;
 
@@ -63,8 +68,10 @@ struct Round<'a, 'b> {
     /// Tokens a second. Zero when the number of nodes is fixed.
     token_rate: f64,
     began: Instant,
-    /// The requests that the model has declined in this round.
-    declined: Vec<usize>,
+    /// For each request, whether the model has declined it in this round.
+    declined: Vec<bool>,
+    /// In all of the trees.
+    nodes: usize,
 }
 
 impl Speculator {
@@ -84,9 +91,21 @@ impl Speculator {
         }
     }
 
-    /// Frees the memory for trees.
+    /// Frees the memory for trees and steps, once no request is left.
     pub fn rest(&mut self) {
         self.tree_memory.shrink(0);
+        self.model.iter_mut().for_each(|model| model.rest());
+    }
+
+    /// Frees all that it can, because a request needs the memory.
+    pub fn release(&mut self) {
+        self.rest();
+        self.model.iter_mut().for_each(|model| model.release());
+    }
+
+    /// What [`Speculator::release`] would free after [`Speculator::rest`].
+    pub fn optional_bytes(&self) -> u64 {
+        self.model.as_ref().map_or(0, |model| model.optional_bytes())
     }
 
     /// What a scheduled node takes here: its unscheduled siblings, and its slot in the model's cache.
@@ -124,8 +143,9 @@ impl Speculator {
             draft.tree = Tree::new(draft.tokens[draft.tokens.len() - 1], place);
         }
         let budget = DraftBudget { most_nodes, ..*budget };
-        let mut round =
-            Round { drafts, context, budget, token_rate: 0.0, began, declined: Vec::new() };
+        let (declined, nodes) = (vec![false; drafts.len()], drafts.len());
+        let mut round = Round { drafts, context, budget, token_rate: 0.0, began, declined, nodes };
+        self.model.iter_mut().for_each(|model| model.begin_round());
         self.raise_token_rate(self.token_rate, &mut round);
 
         let steps = self.grow_with_model(&mut round)?;
@@ -139,6 +159,8 @@ impl Speculator {
         let selected = self.grow_with_hints(&mut round)?;
         schedule(round.drafts.iter_mut().map(|draft| &mut draft.tree), selected.nodes);
 
+        // A batch that has narrowed gives back what its trees took, but not for every small change.
+        self.tree_memory.shrink(4 * round.tree_bytes(1));
         self.token_rate = self.token_rate_with(selected, &round);
         let depth = round.drafts.iter().map(|draft| draft.tree.depth()).max().unwrap_or(0);
         span.record("nodes", selected.nodes as i64)
@@ -147,15 +169,27 @@ impl Speculator {
         Ok(began.elapsed().as_secs_f64())
     }
 
-    /// After a pass: learns from the path that the target took through a request's tree.
-    pub fn learn(&mut self, mut draft: Draft<'_>) {
-        draft.tree.verdicts().for_each(|verdicts| self.calibration.observe(verdicts));
-        if let Some(model) = &mut self.model {
-            model.observe(&mut draft);
+    /// After a pass: learns from the paths that the target took through the trees. Each request has
+    /// a segment of the pass.
+    pub fn learn(
+        &mut self,
+        drafts: &mut [Draft<'_>],
+        segments: &[Segment],
+        read_states: &mut ReadStates<'_>,
+    ) -> Result<()> {
+        let was_modelled = |draft: &Draft<'_>| {
+            draft.tree.nodes.first().is_some_and(|root| root.draft_slot.is_some())
+        };
+        let with_trees = drafts.iter().filter(|draft| draft.tree.nodes.len() > 1);
+        let modelled = with_trees.clone().filter(|draft| was_modelled(draft)).count();
+        let hinted = with_trees.count() - modelled;
+        for draft in drafts.iter_mut() {
+            let alike = if was_modelled(draft) { modelled } else { hinted };
+            draft.tree.verdicts().for_each(|verdicts| self.calibration.observe(verdicts, alike));
+            self.model.iter_mut().for_each(|model| model.observe(draft));
+            draft.constraint.iter_mut().for_each(|constraint| constraint.discard_tentative());
         }
-        if let Some(constraint) = draft.constraint {
-            constraint.discard_tentative();
-        }
+        self.model.iter_mut().try_for_each(|model| model.keep_states(drafts, segments, read_states))
     }
 
     /// What the token rate becomes if the pass goes ahead with these nodes.
@@ -175,44 +209,56 @@ impl Speculator {
 
     /// Runs the model on the most promising nodes, step by step, and returns how many steps.
     fn grow_with_model(&mut self, round: &mut Round<'_, '_>) -> Result<i64> {
+        let Some(step_nodes) = self.model.as_ref().map(|it| it.step_cost().most_nodes) else {
+            return Ok(0);
+        };
         let (mut steps, mut expansions_left) = (0, round.most_expansions());
-        while expansions_left > 0 && round.context.shared.mode() != Mode::Stopped {
-            let mut nodes = self.next_step(round);
+        loop {
+            let mut nodes = self.next_steps(round);
             nodes.truncate(expansions_left);
-            expansions_left -= nodes.len();
-            if !self.step(nodes, round)? {
-                break;
+            if nodes.is_empty() {
+                return Ok(steps);
             }
-            steps += 1;
+            expansions_left -= nodes.len();
+            nodes.sort_unstable();
+            for nodes in nodes.chunks(step_nodes) {
+                if round.context.shared.mode() == Mode::Stopped || !self.step(nodes, round)? {
+                    return Ok(steps);
+                }
+                steps += 1;
+            }
         }
-        Ok(steps)
     }
 
-    /// The nodes for the model to read next: none, if they promise less than the step costs.
-    fn next_step(&self, round: &mut Round<'_, '_>) -> Vec<(usize, NodeId)> {
+    /// The nodes for the model to read next: none, if they promise less than that costs. Ranking
+    /// takes time in proportion to the batch, so one ranking serves as many steps as the roots fill.
+    fn next_steps(&self, round: &mut Round<'_, '_>) -> Vec<(usize, NodeId)> {
         let Some(model) = &self.model else { return Vec::new() };
         let (mut open, selected) = round.open_nodes();
         self.raise_token_rate(self.token_rate_with(selected, round), round);
         let (drafts, cost) = (&*round.drafts, model.step_cost());
         open.retain(|it| {
-            !round.declined.contains(&it.request) && model.reaches(&drafts[it.request], it.node)
+            !round.declined[it.request] && model.reaches(&drafts[it.request], it.node)
         });
-        open.truncate(cost.most_nodes);
+        open.truncate(drafts.len().next_multiple_of(cost.most_nodes));
 
         // Loading the model, and catching up on a request, serve later passes too.
-        let mut investment = cost.load_seconds / EXPECTED_TOKENS as f64;
+        let (mut investment, mut backlog) = (cost.load_seconds / EXPECTED_TOKENS as f64, 0);
         let coverage = f64::from(self.calibration.draft_coverage());
-        let options = (1..).zip(&open).map(|(count, candidate)| {
+        let full_step = model.step_seconds(cost.most_nodes);
+        let options = open.iter().enumerate().map(|(index, candidate)| {
             if candidate.node == ROOT {
                 let draft = &drafts[candidate.request];
                 let generated = draft.generated();
                 let to_come =
                     (draft.job.max_tokens - generated).min(generated.max(EXPECTED_TOKENS));
-                let catching_up =
-                    cost.compute.seconds(model.backlog(draft)) - cost.compute.seconds(1);
-                investment += catching_up * 2.0 / to_come as f64;
+                let before = model.catch_up_seconds(backlog);
+                backlog += model.backlog(draft).saturating_sub(1);
+                investment += (model.catch_up_seconds(backlog) - before) * 2.0 / to_come as f64;
             }
-            (f64::from(candidate.chance) * coverage, cost.compute.seconds(count) + investment)
+            let steps = (index / cost.most_nodes) as f64 * full_step
+                + model.step_seconds(index % cost.most_nodes + 1);
+            (f64::from(candidate.chance) * coverage, steps + investment)
         });
         let count = selection::worth_expanding(options, selected.threshold, round.token_rate);
         open[..count].iter().map(|candidate| (candidate.request, candidate.node)).collect()
@@ -222,33 +268,32 @@ impl Speculator {
     /// whenever the saved time covers that.
     fn retry(&mut self, round: &mut Round<'_, '_>) -> Result<()> {
         let Some(model) = &self.model else { return Ok(()) };
-        let cost = model.step_cost();
+        let least = model.step_cost().load_seconds + model.step_seconds(1);
         let is_affordable = |draft: &Draft<'_>| {
             draft.can_grow_below(0)
                 && model.reaches(draft, ROOT)
-                && cost.load_seconds + cost.compute.seconds(model.backlog(draft))
+                && least + model.catch_up_seconds(model.backlog(draft).saturating_sub(1))
                     <= self.retry_credit
         };
         if let Some(request) = round.drafts.iter().position(is_affordable) {
             self.retry_credit = 0.0;
-            self.step(vec![(request, ROOT)], round)?;
+            self.step(&[(request, ROOT)], round)?;
         }
         Ok(())
     }
 
-    /// Has the model expand some nodes. False if there are none, or no memory, or it cannot run.
-    fn step(&mut self, mut nodes: Vec<(usize, NodeId)>, round: &mut Round<'_, '_>) -> Result<bool> {
-        let can_step = !nodes.is_empty() && self.reserve(round, nodes.len());
+    /// Has the model expand some nodes, which ascend. False if there is no memory, or it cannot run.
+    fn step(&mut self, nodes: &[(usize, NodeId)], round: &mut Round<'_, '_>) -> Result<bool> {
+        let can_step = self.reserve(round, nodes.len());
         let Some(model) = self.model.as_mut().filter(|_| can_step) else { return Ok(false) };
         if !model.prepare()? {
             return Ok(false);
         }
-        nodes.sort_unstable();
         let begin = |&(request, node): &_| Expansion::begin(round.drafts, request, node);
         let mut expansions: Vec<_> = nodes.iter().map(begin).collect();
         model.propose(round.drafts, &mut expansions, &mut round.context)?;
-        let is_declined = |request: &usize| expansions.iter().all(|it| it.request != *request);
-        round.declined.extend(nodes.iter().map(|&(request, _)| request).filter(is_declined));
+        nodes.iter().for_each(|&(request, _)| round.declined[request] = true);
+        expansions.iter().for_each(|served| round.declined[served.request] = false);
         self.finish(expansions, round).map(|()| true)
     }
 
@@ -256,15 +301,31 @@ impl Speculator {
     fn grow_with_hints(&mut self, round: &mut Round<'_, '_>) -> Result<Selection> {
         let mut expansions_left = round.most_expansions();
         loop {
-            let (mut open, selected) = round.open_nodes();
-            open.truncate(expansions_left);
-            if open.is_empty() || !self.reserve(round, open.len()) {
+            let (open, selected) = round.open_nodes();
+            if open.is_empty() || expansions_left == 0 || !self.reserve(round, 1) {
                 return Ok(selected);
             }
             self.raise_token_rate(self.token_rate_with(selected, round), round);
-            expansions_left -= open.len();
-            for Candidate { request, node, .. } in open {
+            // Ranking takes time in proportion to all the trees. So in a wide batch, children that
+            // beat the threshold are expanded too before the next one.
+            let mut followed_left = (round.nodes / NODES_PER_UNRANKED).saturating_sub(open.len());
+            let mut open = VecDeque::from_iter(open.iter().map(|it| (it.request, it.node)));
+            while let Some((request, node)) = open.pop_front() {
+                if expansions_left == 0 || !self.reserve(round, 1) {
+                    break;
+                }
+                expansions_left -= 1;
                 self.finish(vec![Expansion::begin(round.drafts, request, node)], round)?;
+                let draft = &round.drafts[request];
+                let is_promising = |&child: &NodeId| {
+                    let Node { chance, depth, .. } = draft.tree.nodes[child];
+                    f64::from(chance) >= selected.threshold && draft.can_grow_below(depth)
+                };
+                let children = draft.tree.nodes[node].children.clone().unwrap_or_default();
+                for child in children.filter(is_promising).take(followed_left) {
+                    open.push_back((request, child));
+                    followed_left -= 1;
+                }
             }
         }
     }
@@ -276,20 +337,28 @@ impl Speculator {
         }
         for expansion in expansions {
             let draft = &mut round.drafts[expansion.request];
+            let before = draft.tree.nodes.len();
             expansion.finish(draft, &self.calibration, &round.context.shared.processor);
+            round.nodes += draft.tree.nodes.len() - before;
         }
         Ok(())
     }
 
     /// Reserves the memory to expand so many more nodes. False if the budget has none.
     fn reserve(&mut self, round: &Round<'_, '_>, expansions: usize) -> bool {
-        let nodes: usize = round.drafts.iter().map(|draft| draft.tree.nodes.len()).sum();
-        let bytes = NODE_BYTES * (nodes + MOST_NEW_NODES * expansions) as u64;
-        bytes <= self.tree_memory.bytes() || self.tree_memory.resize(bytes).is_ok()
+        let bytes = round.tree_bytes(expansions);
+        let memory = &mut self.tree_memory;
+        bytes <= memory.bytes()
+            || [bytes + bytes / 4, bytes].iter().any(|&to| memory.resize(to).is_ok())
     }
 }
 
 impl Round<'_, '_> {
+    /// What the trees may take after so many more expansions.
+    fn tree_bytes(&self, expansions: usize) -> u64 {
+        NODE_BYTES * (self.nodes + MOST_NEW_NODES * expansions) as u64
+    }
+
     fn most_expansions(&self) -> usize {
         EXPANSIONS_PER_NODE * self.budget.most_nodes + self.drafts.len()
     }

@@ -2,15 +2,14 @@
 
 use std::any::Any;
 
+use queuellm_backend::Segment;
 use queuellm_base::error::Result;
 use queuellm_text::TokenId;
 
 use super::calibration::{Calibration, Guess, Hint};
-use super::ngram::NgramIndex;
 use super::tree::{NodeId, ROOT, Tree};
 use crate::channel::EventSender;
 use crate::constraint::{GrammarConstraint, GrammarPosition};
-use crate::cost_model::Curve;
 use crate::sampling::Occurrences;
 use crate::shared::Shared;
 use crate::validate::{InputProcessor, Job};
@@ -42,9 +41,18 @@ pub trait ModelProposer: Proposer {
     /// Called before each step. False if it cannot run now: answers are the same without it.
     fn prepare(&mut self) -> Result<bool>;
 
-    fn step_cost(&self) -> StepCost<'_>;
+    /// Called before the first step of each pass.
+    fn begin_round(&mut self) {}
 
-    /// The tokens of a request that a step must read to reach its root.
+    fn step_cost(&self) -> StepCost;
+
+    /// The time of one step that expands so many nodes.
+    fn step_seconds(&self, nodes: usize) -> f64;
+
+    /// What it adds to steps to read so many tokens on the way to their roots.
+    fn catch_up_seconds(&self, tokens: usize) -> f64;
+
+    /// The tokens of a request that a step must read to reach its root, the root included.
     fn backlog(&self, draft: &Draft<'_>) -> usize;
 
     /// Whether it can propose after this node.
@@ -58,6 +66,28 @@ pub trait ModelProposer: Proposer {
     /// tree says which nodes the target confirmed.
     fn observe(&mut self, draft: &mut Draft<'_>);
 
+    /// Called after [`ModelProposer::observe`], while the target still has its last layer's output.
+    /// There is a segment of the pass for each request.
+    fn keep_states(
+        &mut self,
+        _drafts: &mut [Draft<'_>],
+        _segments: &[Segment],
+        _read: &mut ReadStates<'_>,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// Frees what it holds for the requests of the moment, since none is left.
+    fn rest(&mut self) {}
+
+    /// The memory that [`ModelProposer::release`] would free.
+    fn optional_bytes(&self) -> u64 {
+        0
+    }
+
+    /// Frees all that it can, because a request needs the memory.
+    fn release(&mut self) {}
+
     /// What a node takes in a request's cache.
     fn node_bytes(&self) -> u64;
 
@@ -65,12 +95,13 @@ pub trait ModelProposer: Proposer {
     fn cache_bytes(&self, lengths: &mut dyn Iterator<Item = usize>) -> u64;
 }
 
-/// The time of a model's step.
-pub struct StepCost<'a> {
-    /// Seconds against rows.
-    pub compute: &'a Curve,
+/// Visits the target's state in each of some ascending rows of the pass.
+pub type ReadStates<'a> = dyn FnMut(&[usize], &mut dyn FnMut(&[f32])) -> Result<()> + 'a;
+
+pub struct StepCost {
     /// The time to load the model first, if it is not loaded.
     pub load_seconds: f64,
+    /// In one step.
     pub most_nodes: usize,
 }
 
@@ -82,7 +113,6 @@ pub trait ModelCache: Any {
 /// What proposers remember of one request from pass to pass.
 #[derive(Default)]
 pub struct DraftState {
-    pub(super) ngrams: NgramIndex,
     pub(super) cache: Option<Box<dyn ModelCache>>,
 }
 
@@ -130,6 +160,19 @@ impl Draft<'_> {
         let tokens_left = self.job.reserved_tokens - self.generated();
         self.is_decoding && depth + 1 < tokens_left.min(DEEPEST)
     }
+}
+
+/// The model's caches of some requests, whose indices ascend.
+pub fn caches_of<'a, C: ModelCache>(
+    drafts: &'a mut [Draft<'_>],
+    requests: &[usize],
+) -> Vec<&'a mut C> {
+    let (mut drafts, mut next) = (drafts.iter_mut(), 0);
+    let cache = |&request: &usize| {
+        let skipped = request - std::mem::replace(&mut next, request + 1);
+        drafts.nth(skipped).and_then(|it| it.state.cache_mut()).expect("it has a cache")
+    };
+    requests.iter().map(cache).collect()
 }
 
 pub struct Context<'a> {

@@ -127,6 +127,8 @@ mod tests {
     use super::super::calibration::Guess;
     use super::super::tree::ROOT;
     use super::*;
+    use crate::cost_model::CostModel;
+    use queuellm_io::ExpertTraffic;
 
     #[test]
     fn the_likeliest_nodes_are_scheduled_whichever_request_has_them() {
@@ -178,5 +180,30 @@ mod tests {
         assert_eq!(scheduled(25, &|nodes| nodes.max(40) as f64), 25);
         assert_eq!(scheduled(999, &|nodes| 1.0 + 0.25 * nodes as f64), 3);
         assert_eq!(scheduled(999, &|nodes| 1.0 + nodes as f64), 0);
+    }
+
+    /// A pass reads for as long as 2,000 rows take to compute.
+    #[test]
+    fn drafts_fill_a_pass_as_its_requests_end() {
+        let cost_model = CostModel::reading_at(1.0, ExpertTraffic::default());
+        let nodes = |requests: usize| {
+            let seconds = |nodes| cost_model.overlap((requests + nodes) as f64, 2000, 0);
+            let budget = DraftBudget { most_nodes: 1 << 16, seconds: &seconds, byte_seconds: 0.0 };
+            // Each request has a chain of guesses, of which each is right four times in five.
+            let candidate = |at| {
+                let node = 1 + at / requests;
+                Candidate { request: at % requests, node, chance: 0.8f32.powi(node as i32) }
+            };
+            let candidates = Vec::from_iter((0..4 * requests).map(candidate));
+            let pass =
+                |rate: TokenRate| select(&candidates, &budget, rate.per_second(requests, &budget));
+            let after = |rate: TokenRate, _| rate.after(pass(rate), requests, &budget, 0.0);
+            pass((0..8).fold(TokenRate::default(), after)).nodes
+        };
+        assert_eq!([nodes(16_384), nodes(4000), nodes(100)], [0, 0, 400]);
+        for requests in [1500, 1000, 500] {
+            let rows = requests + nodes(requests);
+            assert!((1900..3000).contains(&rows), "{rows} rows for {requests} requests");
+        }
     }
 }

@@ -118,6 +118,11 @@ impl Tree {
         self.confirmed.iter().map(|&id| &self.nodes[id])
     }
 
+    /// The rows of the confirmed nodes that were in the pass, counted from the root's.
+    pub fn confirmed_rows(&self) -> impl Iterator<Item = usize> {
+        self.confirmed().map_while(|node| node.row)
+    }
+
     /// For each token that the target has chosen, the guesses at it, and whether each was right.
     pub fn verdicts(&self) -> impl Iterator<Item = impl Iterator<Item = (Guess, bool)>> {
         let judged = self.confirmed.len() + usize::from(self.diverged);

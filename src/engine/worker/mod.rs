@@ -73,6 +73,9 @@ impl<B: Backend> Worker<B> {
             self.requests.drop_cancelled();
             self.admit();
             if self.requests.running.is_empty() {
+                if !self.shared.queue.lock().is_empty() {
+                    self.speculator.iter_mut().for_each(Speculator::release);
+                }
                 self.starve(&mut starved_since);
                 continue;
             }
@@ -128,14 +131,17 @@ impl<B: Backend> Worker<B> {
     /// engine is stopped.
     fn await_work(&mut self, awake: &mut Option<Awake>) -> bool {
         while self.requests.len() == 0 {
-            self.speculator.iter_mut().for_each(Speculator::rest);
+            let is_awaited = self.shared.ledger.has_waiters();
+            let free = if is_awaited { Speculator::release } else { Speculator::rest };
+            self.speculator.iter_mut().for_each(free);
             self.memory.release();
             self.requests.publish();
             // A request that just misses a pass waits for all of it, so a burst gets a moment to arrive.
             let gathering = Duration::from_secs_f64((self.pass_seconds(1) / 50.0).min(1.0));
             let Shared { queue, arrived, ledger, .. } = &*self.shared;
             let live = || self.shared.mode() != Mode::Stopped;
-            let owes_memory = || self.memory.idle_kv_bytes() > 0 && ledger.has_waiters();
+            let drafting = self.speculator.as_ref().map_or(0, Speculator::optional_bytes);
+            let owes_memory = || self.memory.idle_kv_bytes() + drafting > 0 && ledger.has_waiters();
             if queue.lock().is_empty() {
                 *awake = None;
             }

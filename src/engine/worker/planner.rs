@@ -85,7 +85,7 @@ impl<B: Backend> Worker<B> {
     }
 
     fn shrink(&mut self) {
-        self.speculator.iter_mut().for_each(Speculator::rest);
+        self.speculator.iter_mut().for_each(Speculator::release);
         self.memory.shrink(&mut self.requests.running);
     }
 

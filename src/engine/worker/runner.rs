@@ -223,7 +223,7 @@ impl<B: Backend> Runner<B> {
         &mut self,
         requests: &mut Requests<B>,
         memory: &mut MemoryManager<B>,
-        mut speculator: Option<&mut Speculator>,
+        speculator: Option<&mut Speculator>,
         batch: &Batch,
         tally: &mut Tally,
     ) -> Result<Vec<Option<Ending>>> {
@@ -258,10 +258,14 @@ impl<B: Backend> Runner<B> {
 
         for (sequence, was_decoding) in requests.running.iter_mut().zip(were_decoding) {
             tally.charge(sequence, was_decoding);
-            if let Some(speculator) = &mut speculator {
-                speculator.learn(sequence.draft());
-            }
             sequence.kv.seal(&sequence.tokens);
+        }
+        if let Some(speculator) = speculator {
+            let mut drafts = Vec::from_iter(requests.running.iter_mut().map(Sequence::draft));
+            let work = memory.scratch.workspace()?;
+            speculator.learn(&mut drafts, &batch.segments, &mut |rows, visit| {
+                self.model.read_states(rows, work, visit)
+            })?;
         }
         Ok(progress.into_iter().map(|progress| progress.ending).collect())
     }

@@ -15,8 +15,8 @@ use super::file::{ModelFile, excerpt, problem};
 use super::fingerprint::Fingerprint;
 use super::locate::{distinct_models, only_model, visible_names};
 use super::shards::{ShardName, require_all};
-use super::stored::Inventory;
-use super::{Checkpoint, Contents, SettingsCheck, Tensors, TextSource};
+use super::stored::{Inventory, StoredTensor};
+use super::{Checkpoint, Contents, Settings, SettingsCheck, Tensors, TextSource};
 use queuellm_base::error::Result;
 
 pub const CONFIG: &str = "config.json";
@@ -36,8 +36,8 @@ pub const MAX_INDEX_BYTES: u64 = 96 << 20;
 
 /// transformers keeps the output head outside the model that it belongs to.
 const HEAD: &str = "lm_head.weight";
-/// The parts of a multimodal model that text never passes through, and a draft head.
-const UNUSED_MODULES: [&str; 11] = [
+/// The parts of a multimodal model that text never passes through.
+const UNUSED_MODULES: [&str; 10] = [
     "vision_tower",
     "vision_model",
     "vision_embedder",
@@ -48,8 +48,9 @@ const UNUSED_MODULES: [&str; 11] = [
     "multi_modal_projector",
     "mm_projector",
     "connector",
-    "mtp",
 ];
+/// What the tensors of a draft head that lies outside the model are renamed to begin with.
+pub const DRAFT_HEAD_PREFIX: &str = "mtp.";
 
 pub fn open(
     folder: &Path,
@@ -88,8 +89,11 @@ pub fn open(
         !name.ends_with("rotary_emb.inv_freq")
             && !name.split('.').take(3).any(|part| UNUSED_MODULES.contains(&part))
     });
+    let draft_head = inventory.tensors.extract_if(.., |name, _| in_draft_head(name).is_some());
+    let draft_head = draft_head.collect();
     quantised::join(&settings.fields(), &mut inventory)?;
     rename_language_model(&mut inventory)?;
+    add_draft_head(&settings, draft_head, &mut inventory);
 
     for name in [CONFIG, GENERATION_CONFIG].into_iter().chain(TOKENIZER_FILES) {
         fingerprint.add_text(folder, name)?;
@@ -154,6 +158,29 @@ impl Index {
             None => Ok(()),
         }
     }
+}
+
+/// A tensor's name within the draft head, whatever wraps that.
+fn in_draft_head(name: &str) -> Option<&str> {
+    let starts = [0].into_iter().chain(name.match_indices('.').map(|(dot, _)| dot + 1));
+    starts.take(3).find_map(|start| name[start..].strip_prefix(DRAFT_HEAD_PREFIX))
+}
+
+/// A head whose quantisation cannot be read is left out, since the model runs without it.
+fn add_draft_head(
+    settings: &Settings,
+    tensors: BTreeMap<String, (usize, StoredTensor)>,
+    inventory: &mut Inventory,
+) {
+    let others = std::mem::replace(&mut inventory.tensors, tensors);
+    let joined = quantised::join(&settings.fields(), inventory);
+    let head = std::mem::replace(&mut inventory.tensors, others);
+    if let Err(error) = joined {
+        return tracing::info!("the draft head is not used: {error}");
+    }
+    inventory.tensors.extend(head.into_iter().filter_map(|(name, tensor)| {
+        Some((format!("{DRAFT_HEAD_PREFIX}{}", in_draft_head(&name)?), tensor))
+    }));
 }
 
 /// Renames the language model's tensors to those of a plain causal model, whatever wraps it.

@@ -4,6 +4,7 @@
 //! has chosen, or else the next dense band, or else an expert that is only predicted.
 
 mod device_tier;
+mod head;
 
 use std::ops::{DerefMut, Range};
 use std::sync::{Arc, OnceLock, Weak};
@@ -19,6 +20,8 @@ use super::queue::{
 use super::weight_cache::{BandRead, RESERVED_RING, Slot, WeightCache, ring_limit};
 use super::{Allocator, BandSource, DeviceMemory, HeldBand, LoadStats, ReadPlan, WeightFiles};
 use device_tier::DeviceTier;
+use head::Sharing;
+pub use head::{HeadBands, HeadPlan};
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::{Ledger, Region, SpareUser};
 
@@ -66,6 +69,7 @@ struct State<Buffer> {
     reading_bytes: usize,
     /// `None` once the streamer is closed.
     threads: Option<ReaderThreads>,
+    sharing: Sharing<Buffer>,
 }
 
 impl<Buffer> State<Buffer> {
@@ -90,7 +94,24 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         ledger: Arc<Ledger>,
         settings: StreamerSettings<Buffer>,
     ) -> Result<Arc<Self>> {
-        let (ring, plan) = (ring_limit(&plan, settings.read_ahead), Arc::new(plan));
+        let StreamerSettings { allocator, read_ahead, device } = settings;
+        let streamer = Self::new(Arc::new(plan), files, ledger, allocator, read_ahead)?;
+        streamer.ledger.lend_spare_to(Arc::downgrade(&streamer) as _);
+        if let Some(device) = device {
+            streamer.add_tier(device);
+        }
+        streamer.submit_reads(&mut streamer.state.lock());
+        Ok(streamer)
+    }
+
+    fn new(
+        plan: Arc<ReadPlan>,
+        files: Arc<WeightFiles>,
+        ledger: Arc<Ledger>,
+        allocator: Allocator<Buffer>,
+        read_ahead: Option<u64>,
+    ) -> Result<Arc<Self>> {
+        let ring = ring_limit(&plan, read_ahead);
         let footprints = Footprints::of(&plan);
         let windows = [footprints.window(&plan, ring), footprints.wide_window(&plan, ring)];
         let split = MemorySplit::new(&plan, ring);
@@ -102,28 +123,24 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
             reads: 0,
             reading_bytes: 0,
             threads: Some(files.queues().add_threads(most_reads(&plan))?),
+            sharing: Sharing::Alone,
         };
-        let streamer = Arc::new_cyclic(|this| Self {
+        Ok(Arc::new_cyclic(|this| Self {
             plan,
             split,
             windows,
             files,
             ledger,
-            allocator: settings.allocator,
+            allocator,
             state: Mutex::new(state),
             tier: OnceLock::new(),
             this: this.clone(),
             progress: Condvar::new(),
-        });
-        streamer.ledger.lend_spare_to(Arc::downgrade(&streamer) as _);
-        if let Some(device) = settings.device {
-            streamer.add_tier(device);
-        }
-        streamer.submit_reads(&mut streamer.state.lock());
-        Ok(streamer)
+        }))
     }
 
     pub fn close(&self) {
+        self.head().iter().for_each(|head| head.close());
         self.state.lock().threads = None;
         self.progress.notify_all();
     }
@@ -155,9 +172,9 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
 
     /// Resident weights, and the experts that are in memory.
     pub fn resident_bytes(&self) -> u64 {
-        let on_device = self.device_bytes();
+        let elsewhere = self.device_bytes() + self.head().map_or(0, |head| head.resident_bytes());
         let state = self.state.lock();
-        state.weight_cache.resident_bytes() + state.experts.held_bytes() + on_device
+        state.weight_cache.resident_bytes() + state.experts.held_bytes() + elsewhere
     }
 
     /// See [`WeightFiles::read_rate`].
@@ -415,8 +432,8 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
 
 impl<Buffer> Streamer<Buffer> {
     fn shares(&self, state: &State<Buffer>) -> Shares {
-        let (split, spare) =
-            (self.split.without_offloaded(state.weight_cache.offloaded_bytes), self.ledger.spare());
+        let split = self.split.without_offloaded(state.weight_cache.offloaded_bytes);
+        let spare = state.sharing.own_part(self.split, self.ledger.spare());
         let [new, old] = state.is_wide.map(|is_wide| split.of(spare, is_wide));
         Shares { dense: new.dense.min(old.dense), experts: new.experts.min(old.experts) }
     }
@@ -424,6 +441,7 @@ impl<Buffer> Streamer<Buffer> {
 
 impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> SpareUser for Streamer<Buffer> {
     fn fit_spare(&self) {
+        self.head().iter().for_each(|head| head.fit_spare());
         let mut state = self.state.lock();
         loop {
             let shares = self.shares(&state);

@@ -7,7 +7,7 @@ use super::{
     MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_VOCAB, MAX_WIDTH, ModelConfig,
     RopeConfig, layer_flags, usual_attention_scale,
 };
-use crate::loader::Name;
+use crate::loader::{Name, PREDICTION_NORM};
 use queuellm_backend::AttentionShape;
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, ROPE_DIVISORS, RopePairing, Tensors};
@@ -28,6 +28,7 @@ const HARMLESS: [&str; 11] = [
     "vocab_size",
 ];
 
+pub const PREDICTION_LAYERS: &str = "nextn_predict_layers";
 pub const KV_HEADS: &str = "attention.head_count_kv";
 
 /// What a family may look at to make its config.
@@ -52,14 +53,16 @@ pub fn read(gguf: &mut Gguf, pairing: RopePairing) -> Result<ModelConfig> {
     let scaling = rope_scaling(fields, context)?;
     let hidden = fields.required_count("embedding_length", MAX_WIDTH)?;
     let heads = fields.required_count("attention.head_count", MAX_HEADS)?;
-    // The last blocks may be there only to predict further tokens.
+    // The last blocks may be there only to predict further tokens. The first of them is a draft head.
     let blocks = fields.required_count("block_count", MAX_LAYERS)?;
     // Some files of DeepSeek-V4 name a prediction layer that they lack, and that is not among their blocks.
     let last_has = |name: &str| tensors.has(&format!("blk.{}.{name}", blocks - 1));
     let ends_plainly = last_has("attn_output_a.weight") && !last_has("nextn.enorm.weight");
-    let predicting = fields.whole("nextn_predict_layers", blocks - 1)?.filter(|_| !ends_plainly);
+    let predicting = fields.whole(PREDICTION_LAYERS, blocks - 1)?.filter(|_| !ends_plainly);
     let layers = blocks - predicting.unwrap_or(0);
-    (layers..blocks).for_each(|block| tensors.discard(&format!("blk.{block}.")));
+    let has_head = tensors.has(&format!("blk.{layers}.{}", PREDICTION_NORM[1]));
+    (layers + usize::from(has_head)..blocks)
+        .for_each(|block| tensors.discard(&format!("blk.{block}.")));
     let kv_heads = match fields.peek().get(KV_HEADS).is_some_and(Value::is_array) {
         // The key stays unread, and so is refused unless the family reads it by layer.
         true => by_layer(&fields.peek(), KV_HEADS, layers, MAX_HEADS)?.into_iter().flatten().max(),

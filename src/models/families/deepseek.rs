@@ -7,10 +7,10 @@ use crate::config::gguf::{self, Gguf};
 use crate::config::transformers::{self, Defaults};
 use crate::config::{MAX_EXPERTS, MAX_HEAD_DIM, MAX_LAYERS, MAX_WIDTH, ModelConfig, Scaling};
 use crate::layers::{
-    Ends, ExpertNames, Experts, ExpertsConfig, FeedForward, LatentAttention, LatentConfig,
-    LatentNames, Mlp, Scoring,
+    DraftHeadNames, Ends, ExpertNames, Experts, ExpertsConfig, FeedForward, LatentAttention,
+    LatentConfig, LatentNames, Mlp, Scoring,
 };
-use crate::loader::{Loader, Name};
+use crate::loader::{Loader, Name, PREDICTION_NORM};
 use crate::pass::{HIDDEN, Layer, Mixture, RESIDUAL};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
@@ -74,6 +74,13 @@ pub const SHARED_EXPERT: [Name; 3] = [
     ["mlp.shared_experts.up_proj.weight", "ffn_up_shexp.weight"],
     ["mlp.shared_experts.down_proj.weight", "ffn_down_shexp.weight"],
 ];
+pub const DRAFT_HEAD: DraftHeadNames = DraftHeadNames {
+    folder_prefixes: None,
+    embedding_norm: PREDICTION_NORM,
+    state_norm: ["hnorm.weight", "nextn.hnorm.weight"],
+    projection: ["eh_proj.weight", "nextn.eh_proj.weight"],
+    last_norm: ["shared_head.norm.weight", "nextn.shared_head_norm.weight"],
+};
 
 /// The sizes that a config may leave out. The two norms inside attention never follow the config.
 pub const LATENT: LatentConfig = LatentConfig {
@@ -339,6 +346,8 @@ fn define(
     mlps.check(fields)?;
     Ok(Definition::new(config, move |loader| {
         let ends = Ends::load(loader, &ENDS)?;
+        let last = loader.config.layers - 1;
+        ends.load_draft_head(loader, &DRAFT_HEAD, |loader| layer(loader, last, latent, &mlps));
         Ok(ends.around(loader.layers(|loader, index| layer(loader, index, latent, &mlps))?))
     }))
 }

@@ -1,7 +1,7 @@
 //! GLM-4.5 to 4.7, and Air: DeepSeek-V3's experts after ordinary attention, in which half of each
 //! head rotates. The larger models normalise their queries and keys.
 
-use super::deepseek::{MlpDefaults, Mlps};
+use super::deepseek::{DRAFT_HEAD, MlpDefaults, Mlps};
 use super::llama::{ATTENTION, ATTENTION_NORM, ENDS};
 use super::qwen3::HEAD_NORMS;
 use super::{Architecture, Definition, Family, ModelType};
@@ -78,6 +78,8 @@ impl Glm4Moe {
         self.mlps.check(fields)?;
         Ok(Definition::new(config, move |loader| {
             let ends = Ends::load(loader, &ENDS)?;
+            let last = loader.config.layers - 1;
+            ends.load_draft_head(loader, &DRAFT_HEAD, |loader| self.layer(loader, last));
             Ok(ends.around(loader.layers(|loader, index| self.layer(loader, index))?))
         }))
     }

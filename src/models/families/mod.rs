@@ -60,7 +60,7 @@ struct ModelType {
 
 /// A `general.architecture` of GGUF.
 pub struct Architecture {
-    name: &'static str,
+    pub(crate) name: &'static str,
     /// Where families share a name, a key that only this one sets.
     marker: Option<&'static str>,
     read: fn(&mut Gguf) -> Result<Definition>,

@@ -8,8 +8,8 @@ use crate::config::transformers::{self, Defaults};
 use crate::config::{MAX_HEADS, MAX_LAYERS, MAX_WIDTH, ModelConfig, layer_flags};
 use crate::layers::Field::{Betas, Decays, Keys, OutputGate, Queries, Values};
 use crate::layers::{
-    Attention, AttentionConfig, DeltaNet, DeltaNetNames, Ends, Experts, ExpertsConfig, FeedForward,
-    Mlp, Projection, check_delta_shape,
+    Attention, AttentionConfig, DeltaNet, DeltaNetNames, DraftHeadNames, Ends, Experts,
+    ExpertsConfig, FeedForward, Mlp, Projection, check_delta_shape,
 };
 use crate::loader::{Loader, Name};
 use crate::pass::{HIDDEN, Layer, RESIDUAL};
@@ -69,6 +69,13 @@ const SHARED_EXPERT: [Name; 3] = [
     ["mlp.shared_expert.down_proj.weight", "ffn_down_shexp.weight"],
 ];
 const SHARED_GATE: Name = ["mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"];
+const DRAFT_HEAD: DraftHeadNames = DraftHeadNames {
+    folder_prefixes: Some(["mtp.", "mtp.layers.0."]),
+    embedding_norm: ["pre_fc_norm_embedding.weight", "nextn.enorm.weight"],
+    state_norm: ["pre_fc_norm_hidden.weight", "nextn.hnorm.weight"],
+    projection: ["fc.weight", "nextn.eh_proj.weight"],
+    last_norm: ["norm.weight", "nextn.shared_head_norm.weight"],
+};
 
 pub struct Hybrid {
     pub projections: &'static [Projection],
@@ -193,6 +200,9 @@ impl Hybrid {
             let is_from_mlx = loader.in_layer(first, |it| it.shape(CONVOLUTION)).ends_with(&[1]);
             loader.norm_offset = f32::from(loader.format == Format::Transformers && !is_from_mlx);
             let ends = Ends::load(loader, &ENDS)?;
+            if let Some(like) = self.is_recurrent.iter().rposition(|&is_recurrent| !is_recurrent) {
+                ends.load_draft_head(loader, &DRAFT_HEAD, |loader| self.layer(loader, like));
+            }
             Ok(ends.around(loader.layers(|loader, index| self.layer(loader, index))?))
         }))
     }

@@ -39,21 +39,34 @@ impl Ends {
         Ok(Self { embedding, norm: None, head, soft_cap: None })
     }
 
+    /// The embedding and the output matrix, which a draft head shares.
+    pub fn shared(&self) -> [Weight; 2] {
+        [self.embedding, self.head]
+    }
+
+    /// The ends of a draft head, from its handles for those.
+    pub fn of_draft_head([embedding, head]: [Weight; 2], norm: impl Into<Option<Norm>>) -> Self {
+        Self { embedding, norm: norm.into(), head, soft_cap: None }
+    }
+
     pub fn around(self, layers: Vec<Layer>) -> Network {
+        let norm = self.norm;
         Network {
             embedding: self.embedding,
             embedding_scale: 1.0,
             streams: 1,
             layers,
             head: self.head_from(HIDDEN),
+            state: Box::new(move |pass| Ok(normalised(pass, HIDDEN, norm))),
         }
     }
 
     /// For a residual of several streams, which `collapse` takes from [`HIDDEN`] to [`COLLAPSED`].
+    /// A draft head takes in the streams as they are.
     pub fn around_streams(self, layers: Vec<Layer>, streams: usize, collapse: Layer) -> Network {
         let rest = self.head_from(COLLAPSED);
         let head: Layer = Box::new(move |pass| collapse(pass).and_then(|()| rest(pass)));
-        Network { streams, head, ..self.around(layers) }
+        Network { streams, head, state: Box::new(|_| Ok(HIDDEN)), ..self.around(layers) }
     }
 
     fn head_from(&self, x: Buffer) -> Layer {

@@ -5,6 +5,7 @@ mod attention;
 mod compressed;
 mod convolution;
 mod delta_net;
+mod draft_head;
 mod ends;
 mod experts;
 mod feed_forward;
@@ -25,6 +26,7 @@ pub use convolution::Convolution;
 pub use delta_net::{
     DeltaNet, DeltaNetNames, Field, Projection, StoredRecurrence, check_delta_shape,
 };
+pub use draft_head::DraftHeadNames;
 pub use ends::{EndNames, Ends};
 pub use experts::{Experts, ROUTER_LOGITS, SHARED_LOGIT};
 pub use feed_forward::{FeedForward, Mlp};

@@ -171,6 +171,7 @@ fn check_every_fixture(backend: impl Backend, tolerance: f32) {
     let names: Vec<_> =
         files.filter_map(|file| Some(file.strip_suffix(".logits")?.to_owned())).collect();
     assert!(names.len() > 10);
+    super::draft_head::check_every_head(backend, tolerance);
     for name in &names {
         // That reference was made before its weights were quantised.
         check_on(

@@ -1,6 +1,7 @@
 //! Opens the fixtures, whole and altered. `integration/bad_input.rs` covers damaged files.
 
 mod config;
+mod draft_head;
 mod families;
 mod layout;
 mod logits;
