@@ -152,8 +152,43 @@ DEEPSEEK_V4_PRO: Config = DEEPSEEK_V4_FLASH | {
     "moe_intermediate_size": 3072,
     "n_routed_experts": 384,
 }
+GLM: Config = {
+    "first_k_dense_replace": 3,
+    "intermediate_size": 12288,
+    "moe_intermediate_size": 2048,
+    "num_attention_heads": 64,
+    "kv_lora_rank": 512,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "num_experts_per_tok": 8,
+    "vocab_size": 154880,
+}
+GLM_5: Config = GLM | {
+    "model_type": "glm_moe_dsa",
+    "num_hidden_layers": 78,
+    "hidden_size": 6144,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "n_routed_experts": 256,
+    "rope_parameters": {"rope_theta": 1e6},
+}
+GLM_FLASH: Config = GLM | {
+    "model_type": "glm5_next_text",
+    "num_hidden_layers": 45,
+    "hidden_size": 4096,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 256,
+    "qk_rope_head_dim": 0,
+    "n_routed_experts": 288,
+    "index_kpool": 4,
+    "hc_mult": 4,
+    "linear_attn_config": {"num_heads": 64, "head_dim": 128, "short_conv_kernel_size": 4},
+}
 # The `model_type` of the multimodal model that a language model is published in.
-WRAPPERS = {"qwen3_5_moe_text": "qwen3_5_moe"}
+WRAPPERS = {"qwen3_5_moe_text": "qwen3_5_moe", "glm5_next_text": "glm5_next"}
 GROUP, BLOCK = 64, 128
 MLX: Config = {"quantization": {"group_size": GROUP, "bits": 4}}
 FP8: Config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}}
@@ -167,6 +202,8 @@ MODELS = {
     "kimi-k2-fp8": KIMI_K2 | FP8,
     "gpt-oss-120b": GPT_OSS_120B,
     "qwen3.5-397b": QWEN_397B | MLX,
+    "glm-5": GLM_5 | MLX,
+    "glm-5.3-flash": GLM_FLASH | MLX,
 }
 ITEM_BYTES = {"U32": 4, "F32": 4, "BF16": 2, "F8_E4M3": 1, "U8": 1}
 ITEM_BYTES |= {"I64": 8, "I8": 1, "F8_E8M0": 1}
@@ -287,6 +324,45 @@ def latent_attention(config: Config, name: str) -> Iterator[Tensor]:
     yield norm(f"{name}.kv_a_layernorm", kv_rank)
     yield from matrix(config, f"{name}.kv_b_proj", heads * (plain + value), kv_rank)
     yield from matrix(config, f"{name}.o_proj", hidden, heads * value)
+    if "index_topk" in config:
+        yield from indexer(config, f"{name}.indexer")
+
+
+def indexer(config: Config, name: str) -> Iterator[Tensor]:
+    hidden, heads, width = config["hidden_size"], config["index_n_heads"], config["index_head_dim"]
+    yield from matrix(config, f"{name}.wq_b", heads * width, config["q_lora_rank"])
+    yield from matrix(config, f"{name}.wk", width, hidden)
+    yield from matrix(config, f"{name}.weights_proj", heads, hidden)
+    yield norm(f"{name}.k_norm", width)
+    yield Tensor(f"{name}.k_norm.bias", "BF16", [width])
+    if pool := config.get("index_kpool"):
+        yield Tensor(f"{name}.index_kpool_compress_gate", "BF16", [width, hidden])
+        yield Tensor(f"{name}.index_kpool_compress_ape", "BF16", [pool, width])
+
+
+def kda(config: Config, name: str) -> Iterator[Tensor]:
+    hidden, own = config["hidden_size"], config["linear_attn_config"]
+    heads, head_dim, taps = own["num_heads"], own["head_dim"], own["short_conv_kernel_size"]
+    for part in "qkv":
+        yield from matrix(config, f"{name}.{part}_proj", heads * head_dim, hidden)
+        yield Tensor(f"{name}.{part}_conv1d.weight", "BF16", [heads * head_dim, 1, taps])
+    for gate in "fg":
+        yield from matrix(config, f"{name}.{gate}_a_proj", head_dim, hidden)
+        yield from matrix(config, f"{name}.{gate}_b_proj", heads * head_dim, head_dim)
+    yield from matrix(config, f"{name}.b_proj", heads, hidden)
+    yield Tensor(f"{name}.A_log", "F32", [heads])
+    yield Tensor(f"{name}.dt_bias", "F32", [heads * head_dim])
+    yield norm(f"{name}.o_norm", head_dim)
+    yield from matrix(config, f"{name}.o_proj", hidden, heads * head_dim)
+
+
+def hyper_connections(config: Config, layer: str) -> Iterator[Tensor]:
+    streams = config["hc_mult"]
+    weights = streams * (2 + streams)
+    for block in ["attn", "ffn"]:
+        yield Tensor(f"{layer}.hc_{block}_fn", "BF16", [weights, streams * config["hidden_size"]])
+        yield Tensor(f"{layer}.hc_{block}_base", "F32", [weights])
+        yield Tensor(f"{layer}.hc_{block}_scale", "F32", [3])
 
 
 def v4_matrix(name: str, rows: int, cols: int, is_expert: bool = False) -> Iterator[Tensor]:
@@ -372,7 +448,11 @@ def tensors(config: Config) -> Iterator[Tensor]:
     for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
         yield norm(f"{layer}.input_layernorm", hidden)
-        if (index + 1) % config.get("full_attention_interval", 1):
+        if "hc_mult" in config:
+            yield from hyper_connections(config, layer)
+        if "linear_attn_config" in config and index % 4 != 3:
+            yield from kda(config, f"{layer}.self_attn")
+        elif (index + 1) % config.get("full_attention_interval", 1):
             yield from delta_net(config, f"{layer}.linear_attn")
         elif "kv_lora_rank" in config:
             yield from latent_attention(config, f"{layer}.self_attn")

@@ -193,6 +193,15 @@ fn deepseek_v4_in_each_of_its_forms() {
 }
 
 #[test]
+fn families_with_an_indexer_as_folders_and_as_gguf() {
+    for name in ["deepseek_v32", "glm_moe_dsa", "glm5_next"] {
+        for suffix in ["", ".gguf"] {
+            matches_in_form(name, suffix, FLOAT_TOLERANCE);
+        }
+    }
+}
+
+#[test]
 fn qwen_and_deepseek_as_folders_and_as_gguf() {
     for name in ["qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3"] {
         for suffix in ["", ".gguf"] {

@@ -50,6 +50,25 @@ fn experts_stacked_as_mlx_or_as_transformers_holds_them() {
 }
 
 #[test]
+fn glm_5_flash_under_the_names_that_mlx_conversions_have() {
+    let folder = edited("glm5_next", |file| {
+        for layer in [0, 3] {
+            let name =
+                |part| format!("model.language_model.layers.{layer}.self_attn.{part}conv1d.weight");
+            file.join(["q_", "k_", "v_"].into_iter().map(name), &name(""), &[108, 4, 1]);
+        }
+        file.rename(|name| {
+            let name = name.replace("hc_attn_", "attn_hc.").replace("hc_ffn_", "ffn_hc.");
+            let in_gate = ["f_a_proj", "f_b_proj", "A_log", "dt_bias"];
+            in_gate
+                .iter()
+                .fold(name, |name, part| name.replace(part, &format!("forget_gate.{part}")))
+        });
+    });
+    assert_eq!(answer(arg(folder.path())), answer(&model("glm5_next")));
+}
+
+#[test]
 fn any_missing_or_misshapen_tensor_is_named_at_start() {
     for (name, tensor) in [
         ("qwen2", "model.layers.1.self_attn.v_proj.bias"),

@@ -46,6 +46,9 @@ pub const VARIED: &[&str] = &[
     "kimi_k3",
     "qwen4_exp",
     "qwen4_moe",
+    "deepseek_v32",
+    "glm_moe_dsa.gguf",
+    "glm5_next",
 ];
 
 /// The answer without its statistics, and the statistics.
@@ -297,6 +300,12 @@ async fn in_a_batch_with_recurrent_state() {
 #[tokio::test]
 async fn in_a_batch_with_compressed_kv() {
     compare_batched("deepseek_v4").await;
+}
+
+#[tokio::test]
+async fn in_a_batch_with_indexers() {
+    compare_batched("glm_moe_dsa").await;
+    compare_batched("glm5_next").await;
 }
 
 async fn compare_batched(name: &str) {

@@ -66,6 +66,8 @@ fn a_folder_with_no_template_chats_in_its_familys_format() {
     ]
     .map(|rest| format!("«<|open|>»message role=\"{rest}"))
     .join("«<|close|>»message«<|sep|>»«<|end_of_msg|>»");
+    let glm = "«[gMASK]»«<sop>»«<|system|>»S«<|user|>»Q«<|assistant|>»«</think>»A«<|user|>»R\
+        «<|assistant|>»«<think>»";
     let turns = [("system", "S"), ("user", "Q"), ("assistant", "A"), ("user", "R")];
     let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
     for (name, tokens, expected) in [
@@ -115,11 +117,21 @@ fn a_folder_with_no_template_chats_in_its_familys_format() {
             "«[gMASK]»«<sop>»«<|system|>»\nS«<|user|>»\nQ«<|assistant|>»\n«<think>»«</think>»\nA\
              «<|user|>»\nR«<|assistant|>»",
         ),
+        ("glm4_moe_lite", &GLM, glm),
+        ("glm_moe_dsa", &GLM, glm),
+        ("glm5_next", &GLM, glm),
         (
-            "glm4_moe_lite",
-            &GLM,
-            "«[gMASK]»«<sop>»«<|system|>»S«<|user|>»Q«<|assistant|>»«</think>»A«<|user|>»R\
-             «<|assistant|>»«<think>»",
+            "deepseek_v32",
+            &[
+                "<｜User｜>",
+                "<｜Assistant｜>",
+                "<｜end▁of▁sentence｜>",
+                "｜DSML｜",
+                "<think>",
+                "</think>",
+            ],
+            "S«<｜User｜>»Q«<｜Assistant｜>»«</think>»A«<｜end▁of▁sentence｜>»«<｜User｜>»R\
+             «<｜Assistant｜>»«</think>»",
         ),
         (
             "minimax_m2",

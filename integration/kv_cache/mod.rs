@@ -3,6 +3,7 @@
 mod compressed;
 mod prefixes;
 mod recurrent;
+mod selected;
 mod spill;
 
 use std::fs;

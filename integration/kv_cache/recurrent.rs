@@ -4,7 +4,7 @@ use super::spill::tight_server;
 use super::*;
 use crate::support::{copy_model, model, peak_rss, write_random_weights};
 
-const HYBRIDS: [&str; 3] = ["qwen3_5_moe", "kimi_linear.gguf", "qwen4_exp.gguf"];
+const HYBRIDS: [&str; 4] = ["qwen3_5_moe", "kimi_linear.gguf", "qwen4_exp.gguf", "glm5_next.gguf"];
 
 /// Qwen3-Next with few weights, and 2 MiB of state.
 fn state_heavy_model() -> TempDir {
@@ -108,7 +108,7 @@ async fn requests_that_arrive_together_share_a_state_or_a_window() {
     let cases = [
         (HYBRIDS[0], None),
         (HYBRIDS[1], Some(false)),
-        (HYBRIDS[2], None),
+        (HYBRIDS[3], None),
         ("gpt_oss", None),
         ("gpt_oss", Some(false)),
     ];
@@ -129,9 +129,8 @@ async fn requests_that_arrive_together_share_a_state_or_a_window() {
 
 #[tokio::test]
 async fn a_kept_prefix_outlives_the_server() {
-    for (name, cached) in
-        [(HYBRIDS[0], 288), (HYBRIDS[1], 288), (HYBRIDS[2], 288), ("gpt_oss", 300), ("gemma3", 300)]
-    {
+    let attending = ["gpt_oss", "gemma3", "deepseek_v32"].map(|name| (name, 300));
+    for (name, cached) in HYBRIDS.map(|name| (name, 288)).into_iter().chain(attending) {
         let (model, state) = (model(name), temp_dir());
         let kept = proto::GenerateRequest { keep_prefix: true, ..after(0..300) };
         let requests = [kept, after((0..300).chain([7; 20]))];

@@ -8,7 +8,7 @@ use crate::support::process::limit_file_size;
 use crate::support::server::{eventually, next_event};
 use crate::support::{json_of, output_and_peak_rss, peak_rss, refusal, run_command, stderr_of};
 
-const MIB: u64 = 1 << 20;
+pub(super) const MIB: u64 = 1 << 20;
 
 /// The answer without its statistics, the statistics, and the peak resident set.
 pub(super) fn run(model: &str, args: &[&[&str]]) -> (Value, Value, u64) {

@@ -93,7 +93,6 @@ pub type Sparse = SparseKeys<Buffer>;
 pub trait Pass {
     fn norm(&mut self, x: Buffer, norm: Norm, out: Buffer);
     /// Subtracts each row's mean. A norm and a bias after that make a layer norm.
-    #[allow(dead_code)]
     fn center(&mut self, x: Buffer);
     /// Multiplies `x` by each matrix in turn, into the buffer beside it.
     fn project(&mut self, x: Buffer, products: &[(Weight, Buffer)]) -> Result<()>;

@@ -70,7 +70,7 @@ pub fn read(gguf: &mut Gguf, pairing: RopePairing) -> Result<ModelConfig> {
     };
     let head_dim = fields.count("attention.key_length", MAX_HEAD_DIM)?.unwrap_or(hidden / heads);
     let window = fields.whole("attention.sliding_window", u32::MAX as usize)?;
-    let dims = fields.peek().count("rope.dimension_count", MAX_HEAD_DIM)?.unwrap_or(head_dim);
+    let dims = fields.peek().whole("rope.dimension_count", MAX_HEAD_DIM)?.unwrap_or(head_dim);
     // A file whose layers all have experts may lack the width of a dense one.
     let expert_width = fields.peek().count("expert_feed_forward_length", MAX_WIDTH)?;
     let feed_forward = fields.count("feed_forward_length", MAX_WIDTH)?.or(expert_width);

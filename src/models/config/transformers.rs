@@ -43,6 +43,8 @@ pub struct Defaults {
     pub kv_heads: Option<usize>,
     /// Unset for `hidden / heads`.
     pub head_dim: Option<usize>,
+    /// The family finds the size of a head from other keys, and `head_dim` may be anything.
+    pub ignores_head_dim: bool,
     pub norm_eps: f32,
     pub rope_theta: f32,
     /// The share of a head that rotates. Unset if the family rotates whole heads only.
@@ -61,6 +63,7 @@ impl Defaults {
         vocab: None,
         kv_heads: None,
         head_dim: None,
+        ignores_head_dim: false,
         norm_eps: 1e-6,
         rope_theta: DEFAULT_THETA,
         rotary_fraction: None,
@@ -78,7 +81,8 @@ pub fn read(fields: &Fields, defaults: &Defaults) -> Result<ModelConfig> {
     };
     let heads = count_or("num_attention_heads", MAX_HEADS, defaults.heads)?;
     let layers = fields.required_count("num_hidden_layers", MAX_LAYERS)?;
-    let head_dim = fields.count("head_dim", MAX_HEAD_DIM)?.or(defaults.head_dim);
+    let stated = (!defaults.ignores_head_dim).then(|| fields.count("head_dim", MAX_HEAD_DIM));
+    let head_dim = stated.transpose()?.flatten().or(defaults.head_dim);
     let head_dim = head_dim.unwrap_or(hidden / heads);
     let context = fields.count("max_position_embeddings", MAX_CONTEXT)?.unwrap_or(defaults.context);
     let rope = RopeSettings::new(defaults.rope_theta, defaults.rotary_fraction);

@@ -12,6 +12,7 @@ use crate::layers::{
 };
 use crate::loader::{Loader, Name, PREDICTION_NORM};
 use crate::pass::{HIDDEN, Layer, Mixture, RESIDUAL};
+use queuellm_backend::Activation;
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
 use queuellm_text::ChatFormat;
@@ -24,7 +25,7 @@ pub(super) const FAMILY: Family = Family {
     architectures: &[Architecture { name: "deepseek2", marker: None, read: read_gguf }],
     chat: &[CHAT],
 };
-const CHAT: ChatFormat = ChatFormat {
+pub const CHAT: ChatFormat = ChatFormat {
     signature: &["<｜User｜>", "<｜Assistant｜>"],
     end_tokens: &["<｜end▁of▁sentence｜>"],
     fallback_template: Some(
@@ -175,13 +176,21 @@ pub fn transformers_latent(
         query_rank: if fields.mentions("q_lora_rank") { query_rank } else { defaults.query_rank },
         rank: size("kv_lora_rank", defaults.rank)?,
         plain: size("qk_nope_head_dim", defaults.plain)?,
-        rotary: size("qk_rope_head_dim", defaults.rotary)?,
+        rotary: match defaults.rotary {
+            0 => fields.whole("qk_rope_head_dim", MAX_HEAD_DIM)?.unwrap_or(0),
+            usual => size("qk_rope_head_dim", usual)?,
+        },
         value: size("v_head_dim", defaults.value)?,
         ..defaults
     })
 }
 
 fn read_gguf(gguf: &mut Gguf) -> Result<Definition> {
+    let (config, latent, mlps) = gguf_parts(gguf)?;
+    define(&gguf.fields, config, latent, mlps)
+}
+
+pub fn gguf_parts(gguf: &mut Gguf) -> Result<(ModelConfig, LatentConfig, Mlps)> {
     let mut config = gguf::read(gguf, RopePairing::Adjacent)?;
     let fields = &gguf.fields;
     // The RoPE scaling has read the first. The others are read only where they apply.
@@ -197,7 +206,7 @@ fn read_gguf(gguf: &mut Gguf) -> Result<Definition> {
     {
         yarn.fast = 1.0;
     }
-    define(fields, config, latent, mlps)
+    Ok((config, latent, mlps))
 }
 
 pub fn gguf_latent(fields: &Fields) -> Result<LatentConfig> {
@@ -207,7 +216,8 @@ pub fn gguf_latent(fields: &Fields) -> Result<LatentConfig> {
         Some(_) => ["attention.key_length_mla", "attention.value_length_mla"],
     };
     let head = fields.required_count(head_key, MAX_HEAD_DIM)?;
-    let rotary = fields.required_count("rope.dimension_count", MAX_HEAD_DIM)?;
+    let rotary = fields.whole("rope.dimension_count", MAX_HEAD_DIM)?;
+    let rotary = rotary.ok_or_else(|| fields.missing("rope.dimension_count"))?;
     if head <= rotary {
         return Err(fields.refuse(head_key, &format!("but must exceed the {rotary} rotary values")));
     }
@@ -311,21 +321,33 @@ impl Mlps {
     }
 
     pub fn load(&self, loader: &mut Loader, layer: usize) -> Result<Mlp> {
-        match self.has_experts[layer] {
-            true => self.mixture(loader).map(Mlp::Routed),
-            false => FeedForward::load(loader, MLP, loader.config.feed_forward).map(Mlp::Dense),
-        }
+        self.load_with(loader, layer, Activation::Silu)
     }
 
-    fn mixture(&self, loader: &mut Loader) -> Result<Mixture> {
+    pub fn load_with(
+        &self,
+        loader: &mut Loader,
+        layer: usize,
+        activation: Activation,
+    ) -> Result<Mlp> {
+        if self.has_experts[layer] {
+            return self.mixture(loader, activation).map(Mlp::Routed);
+        }
+        let dense = FeedForward::load(loader, MLP, loader.config.feed_forward)?;
+        Ok(Mlp::Dense(FeedForward { activation, ..dense }))
+    }
+
+    fn mixture(&self, loader: &mut Loader, activation: Activation) -> Result<Mixture> {
         let ExpertsConfig { count, width, scoring, .. } = self.experts;
         let mut experts = Experts::load(loader, &EXPERTS, self.experts)?;
+        experts.routed.activation = activation;
         if scoring == Scoring::Sigmoid {
             experts.bias = Some(loader.tensor(ROUTER_BIAS, &[count])?);
         }
         if self.shared_experts > 0 {
             let width = self.shared_experts * width;
-            experts.shared = Some(FeedForward::load(loader, SHARED_EXPERT, width)?);
+            let shared = FeedForward::load(loader, SHARED_EXPERT, width)?;
+            experts.shared = Some(FeedForward { activation, ..shared });
         }
         Ok(loader.mixture(experts))
     }

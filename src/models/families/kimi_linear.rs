@@ -77,7 +77,7 @@ pub struct KimiLinear {
     pub mlps: Mlps,
 }
 
-fn kda_shape(heads: usize, dim: usize, taps: usize) -> DeltaShape {
+pub fn kda_shape(heads: usize, dim: usize, taps: usize) -> DeltaShape {
     DeltaShape {
         key_heads: heads,
         value_heads: heads,

@@ -40,6 +40,9 @@ families! {
     qwen4,
     kimi_linear,
     kimi_k3,
+    deepseek_v32,
+    glm_moe_dsa,
+    glm5_next,
 }
 
 /// What the checkpoints of a family call themselves, and how each is read.

@@ -83,7 +83,7 @@ impl Ends {
 }
 
 /// The buffer that holds `x` after the last norm, if there is one.
-fn normalised(pass: &mut dyn Pass, x: Buffer, norm: Option<Norm>) -> Buffer {
+pub fn normalised(pass: &mut dyn Pass, x: Buffer, norm: Option<Norm>) -> Buffer {
     let Some(norm) = norm else { return x };
     pass.norm(x, norm, INTERMEDIATE[0]);
     INTERMEDIATE[0]

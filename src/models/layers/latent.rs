@@ -5,9 +5,10 @@
 //! themselves, and `V` is applied once to what they gather. The rotated part of the key, which all
 //! heads share too, follows the latent in the cache.
 
+use super::Indexer;
 use crate::config::{MAX_HEAD_DIM, ModelConfig};
 use crate::loader::{Loader, Name};
-use crate::pass::{Buffer, INTERMEDIATE, KEYS, Norm, Pass, Rope, VALUES, Weight};
+use crate::pass::{Buffer, INTERMEDIATE, KEYS, Norm, Pass, Rope, Sparse, VALUES, Weight};
 use queuellm_backend::{Activation, AttentionShape, HeadPart, HeadProduct};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, Format};
@@ -76,6 +77,10 @@ pub struct LatentAttention {
     /// A projection of the input, whose sigmoid multiplies the heads' results.
     pub output_gate: Option<Weight>,
     o_proj: Weight,
+    /// What it attends to, unless that is every token, and the indexer that selects it, unless an earlier
+    /// layer's has. An indexer needs a bottleneck of queries.
+    pub sparse: Option<Sparse>,
+    pub indexer: Option<Indexer>,
 }
 
 impl LatentAttention {
@@ -118,6 +123,8 @@ impl LatentAttention {
             expand,
             output_gate: None,
             o_proj,
+            sparse: None,
+            indexer: None,
         })
     }
 
@@ -134,22 +141,29 @@ impl LatentAttention {
         pass.copy_heads(KEYS, k_latent, latent, part);
         pass.norm(part, self.kv_a_norm, spare);
         pass.copy_heads(spare, latent, k_latent, KEYS);
-        pass.copy_heads(KEYS, k_rotary, rotated, part);
-        self.rope.into_iter().for_each(|rope| pass.rope(part, rope));
-        pass.copy_heads(part, rotated, k_rotary, KEYS);
+        if let Some(rope) = self.rope {
+            pass.copy_heads(KEYS, k_rotary, rotated, part);
+            pass.rope(part, rope);
+            pass.copy_heads(part, rotated, k_rotary, KEYS);
+        }
 
         if let Some((q_a_norm, q_b_proj)) = self.q_second {
             pass.norm(q, q_a_norm, spare);
+            if let Some(indexer) = &self.indexer {
+                indexer.select(pass, [x, spare], part)?;
+            }
             pass.project(spare, &[(q_b_proj, q)])?;
         }
         let absorbed = spare;
-        pass.copy_heads(q, q_rotary, rotated, part);
-        self.rope.into_iter().for_each(|rope| pass.rope(part, rope));
-        pass.copy_heads(part, rotated, k_rotary, absorbed);
+        if rotary > 0 {
+            pass.copy_heads(q, q_rotary, rotated, part);
+            self.rope.into_iter().for_each(|rope| pass.rope(part, rope));
+            pass.copy_heads(part, rotated, k_rotary, absorbed);
+        }
         pass.project_heads(q, self.absorb.0, self.absorb.1, absorbed)?;
 
         let gathered = q;
-        pass.attend(self.shape, [absorbed, KEYS, KEYS], None, gathered)?;
+        pass.attend_to(self.shape, self.sparse, [absorbed, KEYS, KEYS], None, gathered)?;
         let attended = absorbed;
         pass.project_heads(gathered, self.expand.0, self.expand.1, attended)?;
         if let Some(gate) = self.output_gate {

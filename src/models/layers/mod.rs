@@ -11,6 +11,7 @@ mod experts;
 mod feed_forward;
 mod gated_connection;
 mod hyper_connection;
+mod indexer;
 mod latent;
 mod ngram_memory;
 mod residual_attention;
@@ -27,11 +28,12 @@ pub use delta_net::{
     DeltaNet, DeltaNetNames, Field, Projection, StoredRecurrence, check_delta_shape,
 };
 pub use draft_head::DraftHeadNames;
-pub use ends::{EndNames, Ends};
+pub use ends::{EndNames, Ends, normalised};
 pub use experts::{Experts, ROUTER_LOGITS, SHARED_LOGIT};
 pub use feed_forward::{FeedForward, Mlp};
 pub use gated_connection::{GatedConnection, GatedNames, GatedShape, WEIGHTED_ADDITION};
 pub use hyper_connection::HyperConnection;
+pub use indexer::{Indexer, IndexerConfig, IndexerNames};
 pub use latent::{LatentAttention, LatentConfig, LatentNames};
 pub use ngram_memory::{NgramMemory, NgramNames};
 pub use residual_attention::{ResidualAttention, ResidualBlocks};

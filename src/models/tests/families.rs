@@ -231,6 +231,32 @@ fn a_refused_setting_of_a_hybrid_family_is_named() {
     ]));
 }
 
+#[test]
+fn a_refused_setting_of_a_family_with_an_indexer_is_named() {
+    assert_refused(&json!([
+        ["deepseek_v32", {"q_lora_rank": null}, "which the indexer needs"],
+        ["deepseek_v32", {"index_head_dim": 8}, "8 values, but 10 of them rotate"],
+        ["deepseek_v32", {"index_topk": 0}, "`index_topk`"],
+        ["deepseek_v32", {"layer_types": ["full_attention", "linear_attention", "full_attention"]}, "`layer_types`"],
+        ["glm_moe_dsa", {"indexer_types": ["shared", "full", "full", "full"]}, "layer 0 shares"],
+        ["glm_moe_dsa", {"indexer_types": null, "index_topk_pattern": "FSF"}, "each of 4 layers"],
+        ["glm5_next", {"indexer_types": ["full", "shared", "full", "full"]}, "layer 1 shares"],
+        ["glm5_next", {"index_topk": 25}, "not whole pools of 3"],
+        ["glm5_next", {"index_kpool_always_select_tail": false}, "index_kpool_always_select_tail`"],
+        ["glm5_next", {"qk_rope_head_dim": 4}, "no RoPE"],
+        ["glm5_next", {"hc_mult": 17}, "hc_mult`"],
+    ]));
+}
+
+#[test]
+fn a_gguf_of_glm_5_that_lists_no_indexers_shows_them_by_its_tensors() {
+    let caches = |path: &std::path::Path| open(path).trace.caches.clone();
+    let unlisted = without_key("glm_moe_dsa.gguf", "glm-dsa.attention.indexer.types");
+    assert_eq!(caches(unlisted.path()), caches(&fixture("glm_moe_dsa.gguf")));
+    // Four layers attend, and two of them have an indexer.
+    assert_eq!(caches(unlisted.path()).len(), 6);
+}
+
 /// A copy of a GGUF in which this key has another architecture's name, and so is absent.
 fn without_key(name: &str, key: &str) -> NamedTempFile {
     let mut bytes = fs::read(fixture(name)).unwrap();

@@ -459,6 +459,17 @@ fn kimi_k3_without_one_of_its_features_is_far_from_its_reference() {
 }
 
 #[test]
+fn deepseek_v32_and_glm_5_with_indexers_that_drop_tokens() {
+    check_forms("deepseek_v32", &["deepseek_v32.gguf", "deepseek_v32.mlx"], FLOAT);
+    check_forms("glm_moe_dsa", &["glm_moe_dsa.gguf", "glm_moe_dsa.mlx"], FLOAT);
+}
+
+#[test]
+fn glm_5_flash_with_pooled_keys_and_hyper_connections() {
+    check_forms("glm5_next", &["glm5_next.gguf"], FLOAT);
+}
+
+#[test]
 fn kimi_beside_a_vision_tower() {
     check_forms("kimi_k25", &["kimi_k25.gguf", "kimi_k25.mlx"], FLOAT);
 }
@@ -551,6 +562,35 @@ fn a_windowed_or_sparse_fixture_without_one_of_its_settings_is_far_from_its_refe
         ["kimi_linear", {"routed_scaling_factor": 1}],
         ["kimi_linear", {"moe_renormalize": false}],
     ]));
+}
+
+#[test]
+fn a_fixture_with_an_indexer_is_far_from_its_reference_without_one_of_its_features() {
+    let unbounded =
+        json!({"num_heads": 4, "head_dim": 9, "gate_lower_bound": null, "safe_gate": false});
+    assert_each_change_is_far(&json!([
+        ["deepseek_v32", {"index_topk": 25}],
+        ["deepseek_v32", {"indexer_rope_interleave": true}],
+        ["deepseek_v32", {"rope_scaling": null}],
+        ["deepseek_v32", {"topk_group": 4}],
+        ["glm_moe_dsa", {"index_topk": 23}],
+        ["glm_moe_dsa", {"indexer_rope_interleave": false}],
+        ["glm_moe_dsa", {"indexer_types": ["full", "shared", "shared", "shared"]}],
+        ["glm_moe_dsa", {"routed_scaling_factor": 1}],
+        ["glm5_next", {"index_topk": 27}],
+        ["glm5_next", {"swiglu_limit": 1000}],
+        ["glm5_next", {"hc_sinkhorn_iters": 1}],
+        ["glm5_next", {"hc_eps": 0.1}],
+        ["glm5_next", {"linear_attn_config": unbounded}],
+    ]));
+    let cases = [
+        ("deepseek_v32", 0.0, "indexer.k_norm.bias e_score_correction_bias"),
+        ("deepseek_v32", 1.0, "indexer.k_norm.weight weights_proj.weight"),
+        ("glm_moe_dsa", 0.0, "indexer.k_norm.bias e_score_correction_bias"),
+        ("glm5_next", 0.0, "compress_ape compress_gate indexer.k_norm.bias A_log dt_bias"),
+        ("glm5_next", 0.0, "hc_attn_base hc_attn_scale hc_ffn_base hc_ffn_scale"),
+    ];
+    assert_each_constant_is_far(&cases);
 }
 
 /// A copy of an F16 fixture in which the tensors whose names end so hold only `value`.

@@ -102,13 +102,22 @@ fn mutated_factors_windows_and_lists_of_layers_never_panic() {
 #[test]
 fn mutated_settings_of_layers_that_differ_never_panic() {
     let attending = ["gpt_oss", "gemma3", "gemma4", "glm4_moe", "minimax_m2", "mimo_v2_flash"];
-    for name in attending.into_iter().chain([
+    survive_mutated_settings(attending.into_iter().chain([
         "qwen3_next",
         "qwen3_5_moe",
         "kimi_linear",
         "kimi_k3",
         "qwen4_exp",
-    ]) {
+    ]));
+}
+
+#[test]
+fn mutated_settings_of_indexers_never_panic() {
+    survive_mutated_settings(["deepseek_v32", "glm_moe_dsa", "glm5_next"]);
+}
+
+fn survive_mutated_settings(names: impl IntoIterator<Item = &'static str>) {
+    for name in names {
         let folder = copy(name);
         let config = folder.path().join("config.json");
         survives_mutation(folder.path(), &config, fs::read(&config).unwrap().len());
