@@ -79,14 +79,31 @@ fn a_head_makes_several_tokens_a_pass_with_the_same_bits() {
     assert!(tokens_per_pass(&headless) < 1.2, "n-grams alone: {}", headless.1);
 }
 
-/// Zeros make its first feed-forward 24 MiB, and leave it knowing its text.
+/// Layers of zeros, and zeros in its first feed-forward, make it 24 MiB and leave it knowing its text.
 pub fn large_reciter() -> TempDir {
-    const WIDTH: usize = 1 << 17;
+    const ADDED: usize = 15;
+    const WIDTH: usize = 8192;
     let folder = copy_model("reciter");
-    edit_json(&folder.path().join("config.json"), |it| it["intermediate_size"] = json!(WIDTH));
+    edit_json(&folder.path().join("config.json"), |config| {
+        config["intermediate_size"] = json!(WIDTH);
+        config["first_k_dense_replace"] = json!(ADDED + 1);
+        config["num_hidden_layers"] = json!(ADDED + 2);
+    });
     Safetensors::edit(folder.path(), |file| {
         for (part, shape) in [("gate", [WIDTH, 32]), ("up", [WIDTH, 32]), ("down", [32, WIDTH])] {
             file.pad(&format!("model.layers.0.mlp.{part}_proj.weight"), shape);
+        }
+        for (name, entry) in std::mem::take(&mut file.header) {
+            let within = name.strip_prefix("model.layers.").and_then(|it| it.split_once('.'));
+            let Some((layer, rest)) = within else {
+                file.header.insert(name, entry);
+                continue;
+            };
+            let in_layer = |layer: usize| format!("model.layers.{layer}.{rest}");
+            if layer == "0" {
+                (0..ADDED).for_each(|added| file.add_zeros_like(&in_layer(added), &entry));
+            }
+            file.header.insert(in_layer(ADDED + layer.parse::<usize>().unwrap()), entry);
         }
     });
     folder

@@ -40,6 +40,15 @@ impl Safetensors {
         self.header.insert(name.to_owned(), entry);
     }
 
+    /// Appends zeros with the type and the shape of an entry of the header.
+    pub fn add_zeros_like(&mut self, name: &str, like: &Value) {
+        let [start, end] = [0, 1].map(|at| like["data_offsets"][at].as_u64().unwrap() as usize);
+        let (range, mut entry) = ([self.data.len(), self.data.len() + end - start], like.clone());
+        self.data.resize(range[1], 0);
+        entry["data_offsets"] = json!(range);
+        self.header.insert(name.to_owned(), entry);
+    }
+
     /// Adds an F32 vector.
     pub fn add_values(&mut self, name: &str, values: &[f32]) {
         let start = self.data.len();

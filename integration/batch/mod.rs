@@ -3,6 +3,7 @@
 mod answers;
 mod budget;
 mod defaults;
+mod drafts;
 mod meddling;
 mod resume;
 mod wide;

@@ -41,13 +41,13 @@ fn assert_as_alone(batch: &Batch, step: usize) {
 
 /// The summary of a run that must keep to so many MiB.
 #[track_caller]
-fn run_within(mebibytes: u64, command: &mut Command) -> Value {
+pub fn run_within(mebibytes: u64, command: &mut Command) -> Value {
     let (output, peak) = output_and_peak_rss(command.arg(format!("--memory={mebibytes}MiB")));
     assert!(peak <= mebibytes * MIB, "{peak} bytes in {mebibytes} MiB");
     json_of(&output)
 }
 
-fn passes(summary: &Value) -> u64 {
+pub fn passes(summary: &Value) -> u64 {
     summary["passes"].as_u64().unwrap()
 }
 
