@@ -198,6 +198,7 @@ impl Rig {
             }
         }
         cache.close(tokens);
+        self.pool.borrow_mut().finish_writes();
         cached
     }
 }
@@ -333,6 +334,7 @@ fn windows_and_states_come_back_from_kept_prefixes_and_checkpoints() {
             first.advance(&mut cache, &tokens[..end]).unwrap();
             cache.checkpoint(&tokens);
         }
+        first.pool.borrow_mut().finish_writes();
         let kv = folder.path().join("kv");
         let files = || files_with_extension(&kv, "checkpoint");
         let of_second_group =

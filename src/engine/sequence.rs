@@ -241,6 +241,11 @@ impl<B: Backend> Sequence<B> {
         }
     }
 
+    /// Whether its prompt may go to the disk, because it asked for that or was not the first to send it.
+    pub fn may_store_prompt(&self) -> bool {
+        self.job.keep_prefix || self.cached_tokens > 0
+    }
+
     /// Frees the request, and returns its last event. That is posted once the ledger is up to date,
     /// so that a caller who has seen it also sees its memory back.
     pub fn end(mut self, ending: Ending) -> (EventSender, Event) {

@@ -122,6 +122,12 @@ impl<B: Backend> Pool<B> {
 
     /// Brings the ledger up to date with the sequences that have ended.
     pub fn tidy(&mut self) {
+        // A block that is in a stored file frees its space in the spill file.
+        if self.spill.used_bytes() > 0 {
+            self.finish_writes()
+        } else {
+            self.collect_written()
+        };
         let is_full = self.layout.groups().iter().all(Group::is_full);
         let most = if is_full { MOST_IDLE_PAGES } else { MOST_IDLE_PAGES_OF_WHOLE_SEQUENCES };
         loop {
@@ -210,7 +216,8 @@ impl<B: Backend> Pool<B> {
     }
 
     fn evict_any(&mut self) -> bool {
-        if self.evict_idle() {
+        // A file that is written frees its memory, and its blocks need not be spilled.
+        if self.evict_idle() || self.finish_writes() {
             return true;
         }
         let Some(id) = self.blocks.next_to_spill(self.free_spill_bytes()) else { return false };

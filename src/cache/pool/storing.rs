@@ -118,12 +118,13 @@ impl<B: Backend> Pool<B> {
     }
 
     /// Writes what it takes to go on from as much of `tokens` as it can, unless that adds fewer than
-    /// `least` tokens to the files for this purpose. True if those now reach the end of `tokens`.
+    /// `least` tokens to the files for this purpose. True if those will reach the end of `tokens`.
     pub(crate) fn store(&mut self, tokens: &[TokenId], purpose: Purpose, least: usize) -> bool {
         let would_expire_at_once = purpose == Purpose::Reused && self.store.expiry.is_zero();
         if tokens.len() < least || self.store.quota == 0 || would_expire_at_once {
             return false;
         }
+        self.collect_written();
         let on_disk = self.find_stored(tokens, purpose);
         let found = self.find(tokens, 0);
         let (pages, limit) = (&found.pages[..], self.storable_len(&found));
@@ -179,11 +180,44 @@ impl<B: Backend> Pool<B> {
     /// A later state makes an earlier one useless.
     pub(crate) fn discard_state_checkpoint(&mut self, key: Key) {
         if let Some(group) = self.layout.state_group() {
-            self.store.remove_checkpoint(BlockId { key, group });
+            self.store.remove_superseded(BlockId { key, group });
         }
     }
 
-    /// False if a file could not be written.
+    /// Calls `then`, perhaps on another thread, once every file that has been begun is whole or has failed.
+    pub fn after_writes(&mut self, then: impl FnOnce() + Send + 'static) {
+        self.store.writer.follow_with(then);
+    }
+
+    /// Waits for the files that have been begun. True if that changed anything.
+    pub(crate) fn finish_writes(&mut self) -> bool {
+        self.store.writer.wait();
+        self.collect_written()
+    }
+
+    /// Tells blocks of the files that now hold them. True if there were any files.
+    pub(super) fn collect_written(&mut self) -> bool {
+        let mut has_any = false;
+        while let Some(written) = self.store.take_written() {
+            has_any = true;
+            let pages = written.inspect_err(|cause| self.warn_of_storing(cause));
+            for (id, location) in pages.unwrap_or_default() {
+                if self.blocks.has(id) {
+                    self.set_location(id, Some(location));
+                }
+            }
+        }
+        has_any
+    }
+
+    fn warn_of_storing(&mut self, cause: &str) {
+        if !std::mem::replace(&mut self.has_warned_of_storing, true) {
+            let folder = self.store.folder.display();
+            tracing::warn!("cannot keep a prompt's state in {folder}: {cause}");
+        }
+    }
+
+    /// False if a file could not be begun.
     fn write_missing(
         &mut self,
         pages: &[Key],
@@ -192,6 +226,7 @@ impl<B: Backend> Pool<B> {
         purpose: Purpose,
     ) -> bool {
         let (mut held, mut outcome, end) = (Held::default(), Ok(()), KvLayout::pages(len));
+        let mut used = on_disk.renewed.clone();
         for (group, sizes) in self.layout.clone().groups().iter().enumerate() {
             let wanted = match purpose {
                 _ if sizes.is_recurrent() => end - 1..end,
@@ -213,24 +248,27 @@ impl<B: Backend> Pool<B> {
                 let ids = Vec::from_iter(run.iter().copied().map(id));
                 let mut rest = &ids[..];
                 while !rest.is_empty() && outcome.is_ok() {
-                    outcome = self.write_run(rest, purpose).map(|count| rest = &rest[count..]);
+                    outcome = self.write_run(rest, purpose).map(|(count, first)| {
+                        rest = &rest[count..];
+                        used.push(first);
+                    });
                 }
             }
         }
-        if let Err(cause) = &outcome
-            && !std::mem::replace(&mut self.has_warned_of_storing, true)
-        {
-            let folder = self.store.folder.display();
-            tracing::warn!("cannot keep a prompt's state in {folder}: {cause}");
+        if let Err(cause) = &outcome {
+            self.warn_of_storing(&cause.to_string());
         }
-        let written = held.blocks.iter().filter_map(|&id| self.blocks[id].location.as_ref());
-        touch(on_disk.renewed.iter().chain(written.filter(|location| !location.is_spill())));
+        self.after_writes(move || touch(used.iter()));
         self.release_all(&held);
         outcome.is_ok()
     }
 
-    /// Writes one file that begins with the first of these blocks, and returns how many it took.
-    fn write_run(&mut self, ids: &[BlockId], purpose: Purpose) -> io::Result<usize> {
+    /// Begins one file with the first of these blocks. Returns how many it took, and where the first will lie.
+    fn write_run(
+        &mut self,
+        ids: &[BlockId],
+        purpose: Purpose,
+    ) -> io::Result<(usize, DiskLocation)> {
         let Self { backend, layout, index, blocks, store, meter, staging, .. } = self;
         let (group, mut header_bytes) = (ids[0].group, format::PREAMBLE_BYTES);
         let sizes = &layout.groups()[group];
@@ -254,14 +292,10 @@ impl<B: Backend> Pool<B> {
                 false => Err(io::Error::other("one of its pages is damaged")),
             }
         };
-        let run = (group, index[ids[0].key].parent, purpose);
-        let written = store.write(run, records.collect(), &mut staging[..sizes.saved_bytes], save);
+        let records = Vec::from_iter(records);
+        let (count, run) = (records.len(), (ids, index[ids[0].key].parent, purpose));
+        let first = store.write(run, records, &mut staging[..sizes.saved_bytes], save);
         damaged.into_iter().for_each(|id| self.condemn(id));
-        let written = written?;
-        let count = written.len();
-        for (&id, (_, location)) in ids.iter().zip(written) {
-            self.set_location(id, Some(location));
-        }
-        Ok(count)
+        Ok((count, first?))
     }
 }

@@ -5,7 +5,11 @@
 //! folder with no lock.
 
 pub mod format;
+mod quota;
+mod writer;
+mod writing;
 
+use std::collections::VecDeque;
 use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -13,17 +17,20 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
+
+use super::KvLayout;
 use super::block_table::BlockId;
-use super::file::{
-    DiskLocation, PageFile, create_unfinished, files_with_extension, page_checksums,
-};
+use super::file::{DiskLocation, PageFile, files_with_extension};
 use super::index::{Key, common_prefix};
-use super::{Group, KvLayout};
 use format::PageRecord;
 use queuellm_backend::PAGE_SLOTS;
-use queuellm_base::disk::{self, DiskFile};
-use queuellm_base::memory::GIB;
+use queuellm_base::disk::DiskFile;
+use queuellm_base::memory::Ledger;
 use queuellm_text::TokenId;
+use quota::Quota;
+use writer::Writer;
+use writing::Pending;
 
 /// Why a file is kept, which its extension tells. Later ones outlast earlier ones.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,18 +55,21 @@ impl Purpose {
     }
 }
 
-/// A copy is a luxury, so it never takes the last of a disk.
-const FREE_BYTES_LEFT: u64 = GIB;
 /// For the checkpoints of a request that is never resumed.
 const CHECKPOINT_EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub struct PrefixStore {
     pub folder: PathBuf,
-    pub direct: bool,
-    pub layout: KvLayout,
+    direct: bool,
+    layout: KvLayout,
     pub quota: u64,
     /// How long a [`Purpose::Reused`] file lasts after its last use.
     pub expiry: Duration,
+    ledger: Arc<Ledger>,
+    usage: Arc<Mutex<Quota>>,
+    pub writer: Writer,
+    /// The files that have been begun, until [`Self::take_written`] gives them out.
+    pending: VecDeque<Pending>,
 }
 
 /// The pages of one file.
@@ -70,19 +80,41 @@ pub struct Run {
 }
 
 impl PrefixStore {
+    pub fn new(
+        (folder, direct): (PathBuf, bool),
+        layout: KvLayout,
+        (quota, expiry): (u64, Duration),
+        ledger: &Arc<Ledger>,
+    ) -> Self {
+        Self {
+            usage: Arc::new(Mutex::new(Quota::new(folder.clone(), quota))),
+            folder,
+            direct,
+            layout,
+            quota,
+            expiry,
+            ledger: Arc::clone(ledger),
+            writer: Writer::default(),
+            pending: VecDeque::new(),
+        }
+    }
+
     /// The run of pages after `parent` that has the most of `tokens`, among the files that last as
     /// long as those for `least`.
     pub fn open(
-        &self,
+        &mut self,
         group: usize,
         parent: Key,
         tokens: &[TokenId],
         least: Purpose,
     ) -> Option<Run> {
         let first = BlockId { key: parent.then(&tokens[..tokens.len().min(PAGE_SLOTS)]), group };
-        let purposes = Purpose::ALL.into_iter().filter(|&it| it >= least && self.quota > 0);
+        let is_on = self.quota > 0;
+        let purposes = Purpose::ALL.into_iter().filter(|&it| it >= least && is_on);
         let runs = purposes.filter_map(|purpose| {
-            let pages = self.open_file(self.path(first, purpose), parent, first)?;
+            let path = self.path(first, purpose);
+            self.wait_for(&path);
+            let pages = self.open_file(path, parent, first)?;
             let held = Vec::from_iter(pages.iter().flat_map(|(it, _)| it.tokens.iter().copied()));
             let scores: u64 = pages.iter().map(|(record, _)| record.scores.bytes()).sum();
             let shared = common_prefix(&held, tokens);
@@ -113,89 +145,41 @@ impl PrefixStore {
         Some(self.location(first.group, records, &file, offset))
     }
 
-    /// Writes a run of pages, whose checksums it fills in. `save` fills `buffer` with a page's layer.
-    pub fn write(
-        &self,
-        (group, parent, purpose): (usize, Key, Purpose),
-        mut records: Vec<PageRecord>,
-        buffer: &mut [u8],
-        mut save: impl FnMut(usize, usize, &mut [u8]) -> io::Result<()>,
-    ) -> io::Result<Vec<(PageRecord, DiskLocation)>> {
-        let sizes @ &Group { layers, saved_bytes, .. } = &self.layout.groups()[group];
-        let offset = format::data_offset(format::encode(sizes, parent, &records).len() - 8);
-        let size = offset + records.len() as u64 * sizes.saved_block_bytes();
-        let path = self.path(BlockId { key: parent.then(&records[0].tokens), group }, purpose);
-        if is_newer(&path) {
-            return Err(io::Error::other(format!("{} has a newer version", path.display())));
-        }
-        let (file, unfinished) = create_unfinished(&self.folder)?;
-        let file = Arc::new(PageFile::new(file, Some(path.clone()), self.direct));
-
-        let mut fill = || {
-            self.trim(self.quota.saturating_sub(size));
-            if disk::free_bytes(&self.folder).is_some_and(|free| free < size + FREE_BYTES_LEFT) {
-                return Err(io::Error::other("the disk is nearly full"));
-            }
-            let pages = records.len();
-            for (layer, page) in (0..layers).flat_map(|l| (0..pages).map(move |page| (l, page))) {
-                save(page, layer, buffer)?;
-                let checksums = Arc::make_mut(&mut records[page].checksums);
-                let own = checksums.iter_mut().skip(layer * sizes.checksums() / layers);
-                own.zip(page_checksums(sizes, buffer)).for_each(|(stored, sum)| *stored = sum);
-                file.write(offset + ((layer * pages + page) * saved_bytes) as u64, buffer)?;
-            }
-            let header = format::encode(sizes, parent, &records);
-            for (at, part) in (0..).step_by(saved_bytes).zip(header.chunks(saved_bytes)) {
-                let padded = &mut buffer[..part.len().next_multiple_of(disk::ALIGNMENT)];
-                padded.fill(0);
-                padded[..part.len()].copy_from_slice(part);
-                file.write(at, padded)?;
-            }
-            file.file.settle()?;
-            disk::rename(&unfinished, &path)
-        };
-        fill().inspect_err(|_| drop(fs::remove_file(&unfinished)))?;
-        // Another process may have written one meanwhile.
-        self.trim(self.quota);
-        Ok(self.location(group, records, &file, offset))
-    }
-
-    /// Removes the files that were used longest ago, until the rest take at most `bytes`. Those of a
-    /// newer version are passed over.
-    pub fn trim(&self, bytes: u64) {
-        let describe = |path: PathBuf| {
-            let metadata = path.metadata().ok()?;
-            Some((metadata.modified().ok()?, metadata.len(), path))
-        };
-        let of_one = |purpose: Purpose| files_with_extension(&self.folder, purpose.extension());
-        let files = Purpose::ALL.into_iter().flat_map(of_one);
-        let mut files: Vec<_> = files.filter_map(describe).collect();
-        files.sort_unstable();
-        let mut total: u64 = files.iter().map(|(_, len, _)| len).sum();
-        for (_, len, path) in files {
-            if total > bytes && (is_newer(&path) || fs::remove_file(path).is_ok()) {
-                total -= len;
-            }
+    fn wait_for(&mut self, path: &Path) {
+        if self.pending.iter().any(|pending| pending.path.as_os_str() == path.as_os_str()) {
+            self.writer.wait();
         }
     }
 
     /// Removes the files that nobody asked to keep, once they have gone unused for long enough.
-    pub fn remove_expired(&self) {
+    pub fn remove_expired(&mut self) {
+        let mut removed = 0;
         for (purpose, expiry) in
             [(Purpose::Reused, self.expiry), (Purpose::Checkpoint, CHECKPOINT_EXPIRY)]
         {
             for path in files_with_extension(&self.folder, purpose.extension()) {
                 let age = path.metadata().and_then(|it| it.modified()).map(|used| used.elapsed());
                 if matches!(age, Ok(Ok(age)) if age >= expiry) && !is_newer(&path) {
-                    let _ = fs::remove_file(path);
+                    removed += remove(&path);
                 }
             }
         }
+        self.count_removed(removed);
     }
 
     /// Removes the checkpoint that begins with this page, if there is one.
-    pub fn remove_checkpoint(&self, first: BlockId) {
-        let _ = fs::remove_file(self.path(first, Purpose::Checkpoint));
+    pub fn remove_checkpoint(&mut self, first: BlockId) {
+        let path = self.path(first, Purpose::Checkpoint);
+        self.wait_for(&path);
+        self.count_removed(remove(&path));
+    }
+
+    /// The writer may hold the quota's lock for a whole listing, so this does not wait for it.
+    fn count_removed(&mut self, bytes: u64) {
+        if bytes > 0 {
+            let usage = Arc::clone(&self.usage);
+            self.writer.follow_with(move || usage.lock().subtract(bytes));
+        }
     }
 
     fn path(&self, first: BlockId, purpose: Purpose) -> PathBuf {
@@ -220,6 +204,11 @@ impl PrefixStore {
         });
         located.collect()
     }
+}
+
+/// Returns the bytes that this freed.
+fn remove(path: &Path) -> u64 {
+    path.metadata().and_then(|file| fs::remove_file(path).map(|()| file.len())).unwrap_or(0)
 }
 
 /// A file that cannot be read might be, too.
@@ -249,24 +238,25 @@ pub fn discard(file: &PageFile) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Group;
     use queuellm_backend::{AttentionShape, CacheSpec};
+    use queuellm_base::memory::GIB;
 
     /// Written by another program, from the documented layout.
     const VERSION_1: &[u8] = include_bytes!("../../../integration/fixtures/stored/v1.prefix");
 
     #[test]
-    fn version_1_is_read_and_written() {
+    fn version_1_is_read_and_written_with_and_without_memory_for_a_copy() {
+        [0, GIB].into_iter().for_each(read_and_write_version_1);
+    }
+
+    fn read_and_write_version_1(free_bytes: u64) {
         let folder = tempfile::tempdir().unwrap();
         let spec = CacheSpec::Attention(AttentionShape::new(1, 1, 16));
         let layout =
             KvLayout::of_groups(&[Group { spec, layers: 2, block_bytes: 8192, saved_bytes: 4096 }]);
-        let store = PrefixStore {
-            folder: folder.path().into(),
-            direct: false,
-            layout,
-            quota: GIB,
-            expiry: Duration::ZERO,
-        };
+        let (place, ledger) = ((folder.path().into(), false), Ledger::new(free_bytes));
+        let mut store = PrefixStore::new(place, layout, (GIB, Duration::ZERO), &ledger);
         let (root, mut page) = (Key::root("model"), [0; 4096]);
         let first = BlockId { key: root.then(&Vec::from_iter(0..32)), group: 0 };
         fs::write(store.path(first, Purpose::Prefix), VERSION_1).unwrap();
@@ -281,14 +271,17 @@ mod tests {
             (&records[1].tokens[..], records[0].scores.at(1)),
             (&[7, 8][..], &[(1, -0.5)][..])
         );
-        let group = &store.layout.groups()[0];
+        let group = &{ store.layout.groups()[0] };
         assert!(locations[1].read(group, 0, &mut page) && page == [b'c'; 4096]);
         fs::remove_file(store.path(first, Purpose::Prefix)).unwrap();
         let copy = |index: usize, layer: usize, buffer: &mut [u8]| {
             assert!(locations[index].read(group, layer, buffer));
             Ok(())
         };
-        store.write((0, root, Purpose::Prefix), records, &mut page, copy).unwrap();
+        let ids = [first, BlockId { key: first.key.then(&[7, 8]), group: 0 }];
+        store.write((&ids, root, Purpose::Prefix), records, &mut page, copy).unwrap();
+        store.writer.wait();
+        assert_eq!((store.take_written().unwrap().unwrap().len(), ledger.promised()), (2, 0));
         assert!(fs::read(store.path(first, Purpose::Prefix)).unwrap() == VERSION_1);
     }
 }

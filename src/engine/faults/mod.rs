@@ -2,6 +2,7 @@
 
 mod draft_head;
 mod health;
+mod stored;
 mod sweep;
 
 use std::fs;

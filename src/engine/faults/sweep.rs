@@ -144,6 +144,18 @@ fn spill() {
 
 #[test]
 fn kept_prefixes() {
+    // With so little memory, a file is written a page at a time.
+    let faulted = sweep_kept_prefixes(128 * KIB);
+    assert!(faulted[0] >= 4 * 6 && faulted[1] >= 4 * 5 && faulted[2] >= 2, "{faulted:?}");
+}
+
+#[test]
+fn kept_prefixes_that_are_written_from_a_copy() {
+    let faulted = sweep_kept_prefixes(GIB);
+    assert!(faulted[0] >= 4 * 6 && faulted[1] == 4 * 2 && faulted[2] >= 2, "{faulted:?}");
+}
+
+fn sweep_kept_prefixes(free_bytes: u64) -> [usize; 3] {
     let (model, state) = (copy_model("qwen3_moe"), TempDir::new().unwrap());
     let keeping = |tokens| Request { keep_prefix: true, ..request(tokens, 2) };
     let mut trial = Trial::new(model.path(), state.path(), keeping(104));
@@ -160,13 +172,15 @@ fn kept_prefixes() {
         files().for_each(|path| fs::remove_file(path).unwrap());
         fs::write(&shorter, &bytes).unwrap();
         let engine = start();
+        let ballast = leave(&engine, free_bytes);
         let struck = trial.run(&engine, fault);
+        drop(ballast);
         stop_and_audit(engine);
         assert!(files().all(|path| path.extension().unwrap() == "prefix"), "after {fault:?}");
         let cached = trial.assert_works(&start(), fault).cached_tokens;
         assert!(cached > 70, "{cached} after {fault:?}");
         struck
     });
-    assert!(faulted[0] >= 4 * 6 && faulted[1] >= 4 * 5 && faulted[2] >= 2, "{faulted:?}");
     assert_eq!(trial.failures, 0, "a kept prefix is only ever a shortcut");
+    faulted
 }

@@ -189,7 +189,9 @@ impl<B: Backend> Worker<B> {
             std::mem::take(&mut self.requests.running).into_iter().zip(endings)
         {
             match ending {
-                Some(ending) => last_events.push(sequence.end(ending)),
+                Some(ending) => {
+                    last_events.push((sequence.may_store_prompt(), sequence.end(ending)))
+                }
                 None => self.requests.running.push(sequence),
             }
         }
@@ -198,7 +200,13 @@ impl<B: Backend> Worker<B> {
             self.memory.set_floor(self.requests.all());
         }
         self.requests.publish();
-        last_events.into_iter().for_each(|(sender, event)| sender.post(event));
+        for (may_store, (sender, event)) in last_events {
+            // Its caller may count on the file as soon as the request has ended.
+            match may_store {
+                true => self.memory.pool.borrow_mut().after_writes(move || sender.post(event)),
+                false => sender.post(event),
+            }
+        }
     }
 
     fn fail_running(&mut self, failure: &Failure) {
