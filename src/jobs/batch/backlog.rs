@@ -5,10 +5,14 @@
 
 use std::collections::VecDeque;
 
+use queuellm_base::memory::MIB;
 use queuellm_engine::Limits;
 
 /// The share of the free memory that waiting lines may hold. With more, the first of them might never fit.
 const MEMORY_SHARE: u64 = 16;
+/// They may also hold this share of what is free beyond so much, so that they can fill the widest pass.
+const AMPLE_SHARE: u64 = 8;
+const AMPLE_BYTES: u64 = 512 * MIB;
 /// Enough for a narrow batch to widen quickly, and for lines that share a prefix to meet.
 const LEAST_REQUESTS: usize = 1024;
 
@@ -24,7 +28,8 @@ pub struct Backlog {
 
 impl Backlog {
     pub fn new(limits: Limits, free_bytes: u64) -> Self {
-        let most_bytes = free_bytes / MEMORY_SHARE;
+        let most_bytes =
+            free_bytes / MEMORY_SHARE + free_bytes.saturating_sub(AMPLE_BYTES) / AMPLE_SHARE;
         Self { limits, most_bytes, waiting: VecDeque::new(), bytes: 0, widest: None }
     }
 
