@@ -3,8 +3,8 @@
 use std::process::Stdio;
 
 use super::*;
-use crate::support::json_of;
 use crate::support::server::eventually;
+use crate::support::{fixture, json_of};
 
 /// The first pass reads the model, so on a disk this slow it is worth filling.
 const WIDE: [&str; 3] = ["--max-batch=4096", "--no-speculation", "--max-read-rate=1MB/s"];
@@ -109,5 +109,63 @@ fn lines_with_one_prefix_run_together_however_far_apart_they_stand() {
         let mut plan = queuellm();
         plan.args(["plan", "--json", "--model", &batch.model, "--input", arg(&batch.input)]);
         assert_eq!(json_of(&plan.args(args).output().unwrap())["job"]["shared_tokens"], shared);
+    }
+}
+
+#[test]
+fn a_prefix_is_computed_once_wherever_its_lines_stand() {
+    const LINES: u64 = 200;
+    // Five documents of 64 tokens in turn, each with a question of two.
+    let body = |n: u64| {
+        let prompt = [vec![5 + n % 5; 64], vec![20 + n, 7]].concat();
+        json!({"prompt": prompt, "max_tokens": 1, "n": 1 + n % 2})
+    };
+    let batch = Batch::new(String::from_iter((0..LINES).map(|n| line(&n.to_string(), body(n)))));
+    let summary = batch.run(&["--prefix-quota=0"], 0);
+    let [all, cached] = ["prompt_tokens", "cached_tokens"].map(|it| summary[it].as_u64().unwrap());
+    assert_eq!(all, LINES * 66);
+    assert!((5 * 64..=5 * 64 + 2 * LINES).contains(&(all - cached)), "{summary}");
+}
+
+#[test]
+fn plan_says_how_wide_a_job_runs_and_how_much_it_writes() {
+    let prompt = Vec::from_iter(100..130);
+    let chat = json!([{"role": "user", "content": "Why is the sky blue?"}]);
+    for mut body in [
+        json!({"prompt": prompt}),
+        json!({"prompt": prompt, "n": 2, "return_token_ids": true}),
+        json!({"prompt": prompt, "echo": true, "logprobs": 3}),
+        json!({"messages": chat, "logprobs": true, "top_logprobs": 2}),
+    ] {
+        (body["max_tokens"], body["ignore_eos"]) = (12.into(), true.into());
+        let batch =
+            Batch::new(String::from_iter((0..24).map(|n| line(&n.to_string(), body.clone()))));
+        // A second name keeps the log once the batch has removed it.
+        let kept_log = batch.folder.path().join("log");
+        fs::write(&kept_log, fs::read(fixture("stored/v1.log")).unwrap()).unwrap();
+        fs::create_dir(batch.log().parent().unwrap()).unwrap();
+        fs::hard_link(&kept_log, batch.log()).unwrap();
+        let args = ["--max-batch=20", "--no-speculation", "--date=2026-01-31"];
+        let summary = batch.run(&args, 0);
+
+        let mut plan = queuellm();
+        plan.args(["plan", "--model", &batch.model, "--input", arg(&batch.input)]).args(args);
+        if body["n"] == 2 {
+            let text = String::from_utf8(plan.output().unwrap().stdout).unwrap();
+            assert!(
+                text.contains("width    up to 20 ") && text.contains(" of journals, "),
+                "{text}"
+            );
+        }
+        let plan = json_of(&plan.arg("--json").output().unwrap());
+        assert_eq!([&plan["job"]["width"], &summary["widest_pass"]], [20, 20]);
+        let files = &plan["batch_files"];
+        let [output, log] = ["output_bytes", "log_bytes"].map(|it| files[it].as_f64().unwrap());
+        let size = |path| fs::metadata(path).unwrap().len() as f64;
+        assert!((0.85..1.15).contains(&(output / size(&batch.output))), "{files} for {body}");
+        // Passes that are quicker than the runner share an entry, so the log may be smaller.
+        assert!((0.85 * size(&kept_log)..3.0 * output).contains(&log), "{files} for {body}");
+        let sizes = files.as_object().unwrap().values().map(|bytes| bytes.as_u64().unwrap());
+        assert_eq!(plan["job"]["written_bytes"], sizes.sum::<u64>());
     }
 }

@@ -19,6 +19,7 @@ use queuellm_engine::estimate::{
 };
 use queuellm_hub::Download;
 use queuellm_hub::resolve_or_outline;
+use queuellm_jobs::batch::FileWrites;
 use queuellm_models::check_settings;
 use queuellm_telemetry::{LogLevel, Telemetry};
 
@@ -53,10 +54,8 @@ pub struct Args {
 }
 
 impl Args {
-    fn workload(&self, settings: &Settings, counter: &Counter) -> Result<Option<Workload>> {
-        if let Some(path) = &self.input {
-            return batch::workload(path, settings, counter).map(Some);
-        }
+    /// The job that the counts describe, if they were given.
+    fn workload(&self, counter: &Counter) -> Result<Option<Workload>> {
         let Some((prompt, output)) = self.prompt_tokens.zip(self.output_tokens) else {
             return Ok(None);
         };
@@ -81,6 +80,7 @@ struct Report<'a> {
     draft_download: Option<&'a Download>,
     #[serde(flatten)]
     estimate: Estimate,
+    batch_files: Option<FileWrites>,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
@@ -99,8 +99,18 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let [download, draft_download] =
         [&outline, &draft_outline].map(|it| it.as_ref().map(|it| &it.download));
     let folder = download.map(|download| download.folder.as_path());
-    let estimate = estimate(&engine, folder, |counter| args.workload(&settings, counter))?;
-    let report = Report { model: settings.model()?, download, draft_download, estimate };
+    let mut batch_files = None;
+    let mut estimate = estimate(&engine, folder, |counter| {
+        let Some(path) = &args.input else { return args.workload(counter) };
+        let (workload, writes) = batch::workload(path, &settings, counter)?;
+        batch_files = Some(writes);
+        Ok(Some(workload))
+    })?;
+    if let Some((job, files)) = estimate.job.as_mut().zip(batch_files) {
+        job.written_bytes += files.total();
+    }
+    let model = settings.model()?;
+    let report = Report { model, download, draft_download, estimate, batch_files };
     output::write_results(|out| {
         if args.json {
             serde_json::to_writer(&mut *out, &report)?;
@@ -165,25 +175,39 @@ impl Report<'_> {
             figure(read_rate / 1e9)
         )?;
         self.write_speeds(out)?;
-        if let Some(JobEstimate { workload, seconds, prompt_seconds, passes, read_bytes, .. }) =
-            *job
-        {
-            let time =
-                |seconds| span(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
-            let Workload { requests, prompt_tokens, output_tokens, .. } = workload;
-            writeln!(
-                out,
-                "\njob      requests: {requests}; prompt tokens: {prompt_tokens}; output tokens: {output_tokens}"
-            )?;
-            writeln!(
-                out,
-                "time     about {} ({} for prompts): {passes} passes, which read {} GB",
-                time(seconds),
-                time(prompt_seconds),
-                figure(read_bytes as f64 / 1e9)
-            )?;
+        if let Some(job) = job {
+            self.write_job(job, out)?;
         }
-        writeln!(out, "\nSpeculation and shared prefixes are not counted. They usually save time.")
+        writeln!(out, "\nSpeculation is not counted. It usually saves time.")
+    }
+
+    fn write_job(&self, job: &JobEstimate, out: &mut dyn Write) -> io::Result<()> {
+        let time = |seconds| span(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+        let Workload { requests, prompt_tokens, output_tokens, shared_tokens, .. } = job.workload;
+        write!(out, "\njob      requests: {requests}; prompt tokens: {prompt_tokens}")?;
+        if shared_tokens > 0 {
+            write!(out, " ({shared_tokens} shared)")?;
+        }
+        writeln!(out, "; output tokens: {output_tokens}")?;
+        writeln!(out, "width    up to {} of them in a pass", job.width)?;
+        writeln!(
+            out,
+            "time     about {} ({} for prompts): {} passes, which read {} GB",
+            time(job.seconds),
+            time(job.prompt_seconds),
+            job.passes,
+            figure(job.read_bytes as f64 / 1e9)
+        )?;
+        let kv = Bytes(job.written_bytes - self.batch_files.map_or(0, FileWrites::total));
+        let Some(FileWrites { output_bytes, log_bytes, temporary_bytes }) = self.batch_files else {
+            return writeln!(out, "writes   about {kv} of KV");
+        };
+        let [all, output, log, temporary] =
+            [job.written_bytes, output_bytes, log_bytes, temporary_bytes].map(Bytes);
+        writeln!(
+            out,
+            "writes   about {all}: {kv} of KV, {output} of output, {log} of journals, {temporary} of temporary files"
+        )
     }
 
     fn write_speeds(&self, out: &mut dyn Write) -> io::Result<()> {

@@ -14,7 +14,7 @@ use queuellm_base::error::{Result, bad_input};
 use queuellm_config::{EngineFlags, Settings};
 use queuellm_engine::Engine;
 use queuellm_engine::estimate::{Counter, Workload};
-use queuellm_jobs::batch::{self, Batch, Defaults, Runner};
+use queuellm_jobs::batch::{self, Batch, Defaults, FileWrites, Runner};
 use queuellm_telemetry::{LogLevel, Telemetry};
 use queuellm_text::date::today;
 
@@ -126,8 +126,12 @@ fn follow(runner: &mut Runner<'_>, engine: &Engine, quiet: bool) -> Result<()> {
     Ok(())
 }
 
-/// An input's size in tokens, for `plan --input`. Bad lines are shown, and left out.
-pub fn workload(path: &Path, settings: &Settings, counter: &Counter) -> Result<Workload> {
+/// An input's size in tokens and in bytes written, for `plan --input`. Bad lines are shown, and left out.
+pub fn workload(
+    path: &Path,
+    settings: &Settings,
+    counter: &Counter,
+) -> Result<(Workload, FileWrites)> {
     batch::workload(file_of(path), defaults(settings)?, settings.memory_budget(), counter, note)
 }
 

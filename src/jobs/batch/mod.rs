@@ -2,7 +2,8 @@
 //!
 //! [`Batch::open`] reads the whole input and compares the output with it, so that whatever can be
 //! refused is refused before anything is written. What is known about each line is kept on disk, in
-//! `index`, and so is the `order` of the lines. A [`Runner`] then owns the output and the journals, and its caller steps it.
+//! `index`, and so is the `order` of the lines. A [`Runner`] then owns the output and the journals,
+//! and its caller steps it.
 
 mod backlog;
 mod backup;
@@ -22,6 +23,7 @@ mod storage;
 mod tally;
 mod wakeups;
 mod workload;
+mod writes;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -34,6 +36,7 @@ pub use self::runner::{Runner, State};
 use self::scan::ScannedInput;
 pub use self::tally::Tally;
 pub use self::workload::workload;
+pub use self::writes::FileWrites;
 use queuellm_base::error::Result;
 use queuellm_base::memory::MIB;
 use queuellm_engine::{Engine, Limits, LoadedGrammar};

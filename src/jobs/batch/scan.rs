@@ -23,6 +23,7 @@ pub struct ScannedInput {
     ordered: Ordered,
     pub lines: u64,
     pub choices: u64,
+    pub text_bytes: u64,
     pub bad_lines: Problems,
     /// What the lines call their model.
     pub model: Option<String>,
@@ -43,10 +44,11 @@ impl ScannedInput {
         let index = Index::new(lines, folder)?;
         let (mut choices, mut parsing_bytes, mut bad_lines) = (0, 0, Problems::default());
         let mut reader = Reader::new(&defaults, input.line_limit);
-        let mut ordering = Ordering::new(folder);
+        let (mut ordering, mut text_bytes) = (Ordering::new(folder), 0);
         for line in input.lines() {
             let line = line?;
             let length = line.bytes.len() as u64;
+            text_bytes += length;
             let parsing =
                 if line.is_cut { length } else { CompletionRequest::parsing_bytes(length) };
             parsing_bytes = parsing_bytes.max(2 * length + parsing);
@@ -70,6 +72,7 @@ impl ScannedInput {
             ordered,
             lines,
             choices,
+            text_bytes,
             bad_lines,
             model,
             parsing_bytes,

@@ -1,4 +1,4 @@
-//! An input's size in tokens, for `plan --input`.
+//! An input's size in tokens and in bytes written, for `plan --input`.
 
 use std::cmp::max_by_key;
 use std::path::Path;
@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::line::{Defaults, ParsedLine};
 use super::scan::ScannedInput;
 use super::tally::Problems;
+use super::writes::FileWrites;
 use queuellm_base::api_error::ApiError;
 use queuellm_base::error::{Result, bad_input};
 use queuellm_engine::estimate::{Counter, Workload};
@@ -21,9 +22,9 @@ pub fn workload(
     budget: u64,
     counter: &Counter,
     show: impl FnMut(String),
-) -> Result<Workload> {
+) -> Result<(Workload, FileWrites)> {
     let scanned = ScannedInput::scan(path, defaults, budget, &std::env::temp_dir())?;
-    let mut total = Workload::default();
+    let mut total = (Workload::default(), FileWrites::of_input(&scanned));
     let mut problems = Problems::default();
     // Lines come with those that begin alike together, so each prompt shares the most with the last.
     let (mut last_grammar, mut last_prompt) = (None, Arc::default());
@@ -46,18 +47,18 @@ pub fn workload(
         }
     }
     problems.take().into_iter().for_each(show);
-    if total.requests == 0 {
+    if total.0.requests == 0 {
         return Err(bad_input!("{} has no line that could be answered", scanned.input.name));
     }
     Ok(total)
 }
 
 fn with_request(
-    mut total: Workload,
+    (mut total, mut writes): (Workload, FileWrites),
     completion: &CompletionRequest,
     counter: &Counter,
     last_prompt: &mut Arc<[TokenId]>,
-) -> Result<Workload, ApiError> {
+) -> Result<(Workload, FileWrites), ApiError> {
     for first_choice in (0..completion.choices()).step_by(completion.n) {
         let counted = counter.tokens(completion.request_for(first_choice));
         let (prompt, output) = counted.map_err(|refusal| completion.explain(refusal))?;
@@ -65,6 +66,7 @@ fn with_request(
             + (completion.n - 1) * counter.shared_tokens(&prompt, &prompt);
         *last_prompt = prompt;
         let prompt = last_prompt.len();
+        writes.add(completion, [prompt, output].map(|tokens| tokens as u64));
         total.shared_tokens += shared as u64;
         total.requests += completion.n as u64;
         total.prompt_tokens += (completion.n * prompt) as u64;
@@ -73,5 +75,5 @@ fn with_request(
             (prompt + output, output)
         });
     }
-    Ok(total)
+    Ok((total, writes))
 }
