@@ -421,7 +421,7 @@ async fn hundreds_of_requests_share_their_syncs_and_survive_a_kill() {
     assert!(after[0] - before[0] < CALLERS / 2 && after[1] > before[1], "{before:?} {after:?}");
     drop(server);
 
-    let callers = step_all(&server_in(state.path(), arg(folder.path()), &args), callers).await;
+    let callers = step_all(&server_in(state.path(), arg(folder.path()), &args[1..]), callers).await;
     let answers = Vec::from_iter(callers.iter().map(|caller| &caller.answer.token_ids));
     let longest = answers.iter().max_by_key(|answer| answer.len()).unwrap();
     assert!(answers.iter().all(|answer| answer.len() >= 3 && longest.starts_with(answer)));

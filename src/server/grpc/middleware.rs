@@ -115,7 +115,6 @@ impl Middleware {
             Some(refusal) => Err(refusal),
             None => self.state.try_permit(bytes).await,
         };
-        drop(unreserved);
         let permit = match permit {
             Err(refusal) if is_check => self.state.permit_for_health().ok_or(refusal)?,
             permit => permit?,
@@ -123,12 +122,16 @@ impl Middleware {
         let (mut head, body) = request.into_parts();
         let body = match call {
             Some((method, call)) => {
-                let (body, memory) = message::receive(body, method, &self.state).await?;
+                let receiving = message::receive(body, method, &self.state);
+                let (body, memory) = unreserved.receive(receiving).await?;
                 head.extensions.insert(Arc::clone(call));
                 head.extensions.insert(memory);
                 body
             }
-            None => Body::new(body),
+            None => {
+                drop(unreserved);
+                Body::new(body)
+            }
         };
         let Ok(response) = self.routes.call(Request::from_parts(head, body)).await;
         Ok((response, permit))

@@ -4,10 +4,11 @@
 //! Otherwise they would take memory that nothing has reserved, and h2 closes a connection on which about
 //! 130 short messages lie unread.
 
+use std::future::poll_fn;
 use std::io::{self, IoSlice};
-use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Wake, Waker, ready};
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -18,7 +19,7 @@ const MOST_UNRESERVED: usize = 32;
 /// A few dozen short messages. The calls get a turn after each read.
 const READ_BYTES: usize = 1024;
 
-/// Counts one connection's calls that have neither memory nor a refusal.
+/// Counts one connection's calls that have neither memory nor a refusal, or have bytes to take.
 #[derive(Clone, Default)]
 pub struct Pacer(Arc<Mutex<Backlog>>);
 
@@ -26,6 +27,9 @@ pub struct Pacer(Arc<Mutex<Backlog>>);
 struct Backlog {
     calls: usize,
     reader: Option<Waker>,
+    /// hyper hands over one call each time that a read is pending. So after a read or a call, the next
+    /// read must be pending, or calls would be read faster than they are counted.
+    must_yield: bool,
 }
 
 /// One of those calls, until it is dropped.
@@ -33,12 +37,44 @@ pub struct UnreservedCall(Pacer);
 
 impl Pacer {
     pub fn add_call(&self) -> UnreservedCall {
-        self.0.lock().calls += 1;
+        let mut backlog = self.0.lock();
+        (backlog.calls, backlog.must_yield) = (backlog.calls + 1, true);
         UnreservedCall(self.clone())
     }
 
     pub fn pace(&self, socket: Box<dyn Socket>) -> PacedSocket {
-        PacedSocket { socket, pacer: self.clone(), must_yield: false }
+        PacedSocket { socket, pacer: self.clone() }
+    }
+}
+
+impl UnreservedCall {
+    /// Runs `receiving`, and counts the call from each time that this is woken until it has run. A call
+    /// that waits for its message must not count, or the socket would never be read.
+    pub async fn receive<T>(self, receiving: impl Future<Output = T>) -> T {
+        let (pacer, mut receiving) = (self.0.clone(), pin!(receiving));
+        let counted = Arc::new(Mutex::new(Some(self)));
+        poll_fn(|context| {
+            let _until_polled = counted.lock().take();
+            let (pacer, task) = (pacer.clone(), context.waker().clone());
+            let waker = Arc::new(CountingWaker { pacer, counted: Arc::downgrade(&counted), task });
+            receiving.as_mut().poll(&mut Context::from_waker(&waker.into()))
+        })
+        .await
+    }
+}
+
+struct CountingWaker {
+    pacer: Pacer,
+    counted: Weak<Mutex<Option<UnreservedCall>>>,
+    task: Waker,
+}
+
+impl Wake for CountingWaker {
+    fn wake(self: Arc<Self>) {
+        if let Some(counted) = self.counted.upgrade() {
+            counted.lock().get_or_insert_with(|| self.pacer.add_call());
+        }
+        self.task.wake_by_ref();
     }
 }
 
@@ -55,8 +91,6 @@ impl Drop for UnreservedCall {
 pub struct PacedSocket {
     socket: Box<dyn Socket>,
     pacer: Pacer,
-    /// hyper hands over the calls that it has read only once a read is pending.
-    must_yield: bool,
 }
 
 impl AsyncRead for PacedSocket {
@@ -65,12 +99,12 @@ impl AsyncRead for PacedSocket {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if std::mem::take(&mut self.must_yield) {
-            context.waker().wake_by_ref();
-            return Poll::Pending;
-        }
         {
             let mut backlog = self.pacer.0.lock();
+            if std::mem::take(&mut backlog.must_yield) {
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
             if backlog.calls >= MOST_UNRESERVED {
                 backlog.reader = Some(context.waker().clone());
                 return Poll::Pending;
@@ -81,7 +115,7 @@ impl AsyncRead for PacedSocket {
         ready!(Pin::new(&mut self.socket).poll_read(context, &mut part))?;
         let count = part.filled().len();
         buffer.advance(count);
-        self.must_yield = true;
+        self.pacer.0.lock().must_yield = true;
         Poll::Ready(Ok(()))
     }
 }
@@ -137,5 +171,15 @@ mod tests {
         }
         calls.pop();
         assert_eq!(reading.await.unwrap(), b'b');
+    }
+
+    #[test]
+    fn a_call_counts_from_the_arrival_of_its_message_until_it_has_taken_that() {
+        let (pacer, (sender, message)) = (Pacer::default(), tokio::sync::oneshot::channel());
+        let (mut call, count) = (pin!(pacer.add_call().receive(message)), || pacer.0.lock().calls);
+        let mut poll = || call.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready();
+        assert_eq!((count(), poll(), count()), (1, false, 0));
+        sender.send(()).unwrap();
+        assert_eq!((count(), poll(), count()), (1, true, 0));
     }
 }
