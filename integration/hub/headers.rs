@@ -115,3 +115,20 @@ fn a_download_does_not_depend_on_a_temporary_folder() {
     assert_has_weights(&output);
     assert!(stderr_of(&output).contains("the headers go unchecked"));
 }
+
+#[test]
+fn a_draft_head_is_downloaded_as_a_draft_and_not_as_a_model() {
+    let (hub, head) = (MockHub::start(), format!("{ID}:mtp-tiny-F16"));
+    hub.put("tiny-F16.gguf", read_model("reciter.gguf"));
+    hub.put("mtp-tiny-F16.gguf", read_model("mtp-reciter.gguf"));
+    assert!(pulled(&Home::new().pull(&hub, &head)).ends_with("mtp-tiny-F16.gguf"));
+
+    let output = |args: &[&[&str]]| Home::new().command(&hub).args(args.concat()).output().unwrap();
+    let both = ["--json", "--model", ID, "--draft", &head];
+    let plan = support::json_of(&output(&[&["plan"], &both]));
+    assert!(plan["draft_head"]["used"].is_object(), "{plan}");
+    let request = ["--raw", "--temperature=0", "-n9", "--draft-nodes=1", "A quick"];
+    let answer = support::json_of(&output(&[&["run"], &both, &request]));
+    assert_eq!(answer["stats"]["accepted_tokens"], 4, "{answer}");
+    assert_refused(&output(&[&["run", "--model", &head, "hi"]]), 2, "holds only a draft head");
+}

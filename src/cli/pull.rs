@@ -6,7 +6,7 @@ use super::output;
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::Bytes;
 use queuellm_base::show::quoted;
-use queuellm_config::TARGET_CHECKS;
+use queuellm_config::PULL_CHECKS;
 use queuellm_hub::{Cached, Hub, ModelId};
 
 #[derive(clap::Args)]
@@ -34,7 +34,7 @@ pub fn run(Args { model, update }: Args) -> Result<ExitCode> {
             ));
             path
         }
-        None => hub.download(&id, update, TARGET_CHECKS)?,
+        None => hub.download(&id, update, PULL_CHECKS)?,
     };
     output::print_line(path.display())?;
     Ok(ExitCode::SUCCESS)

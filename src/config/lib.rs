@@ -16,7 +16,7 @@ use figment::Figment;
 use figment::value::Value;
 use serde::Deserialize;
 
-pub use checks::TARGET_CHECKS;
+pub use checks::PULL_CHECKS;
 pub use flags::EngineFlags;
 pub use server::Token;
 pub use server::{Address, FreeText, ServerFlags, ServerSettings};
@@ -218,7 +218,7 @@ impl Settings {
     /// and `grammars`.
     pub fn engine(&self) -> Result<EngineSettings> {
         self.engine_with(
-            |model| queuellm_hub::resolve_checked(model, TARGET_CHECKS),
+            |model| queuellm_hub::resolve_checked(model, checks::TARGET_CHECKS),
             |draft| queuellm_hub::resolve_checked(draft, checks::DRAFT_CHECKS),
         )
     }
