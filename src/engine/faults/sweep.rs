@@ -144,8 +144,8 @@ fn spill() {
 
 #[test]
 fn kept_prefixes() {
-    // With so little memory, a file is written a page at a time.
-    let faulted = sweep_kept_prefixes(128 * KIB);
+    // With so little memory a file is written a page at a time. With much less, KV would spill.
+    let faulted = sweep_kept_prefixes(256 * KIB);
     assert!(faulted[0] >= 4 * 6 && faulted[1] >= 4 * 5 && faulted[2] >= 2, "{faulted:?}");
 }
 
