@@ -187,6 +187,30 @@ GLM_FLASH: Config = GLM | {
     "hc_mult": 4,
     "linear_attn_config": {"num_heads": 64, "head_dim": 128, "short_conv_kernel_size": 4},
 }
+DEEPSEEK_V41: Config = DEEPSEEK_V4_FLASH | {
+    "model_type": "deepseek_v41",
+    "num_hidden_layers": 40,
+    "compress_ratios": [0, 0, *[2] * 18, *[1] * 20],
+    "kv_source_layer_ids": [2, 8, 14, 20],
+    "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+    "candidate_source_layer_id": 20,
+    "candidate_topk_blocks": 2048,
+    "candidate_block_size": 8,
+    "num_hash_layers": 0,
+    "hidden_size": 5120,
+    "q_lora_rank": 1280,
+    "index_n_heads": 32,
+    "moe_intermediate_size": 2304,
+    "n_routed_experts": 384,
+    "engram_layer_ids": [1, 14],
+    "engram_num_embeddings": [384006168, 384016682],
+    "engram_max_ngram_size": 4,
+    "engram_vocab_size": 16000000,
+    "engram_n_heads": 8,
+    "engram_head_dim": 256,
+    "engram_pad_token_id": 2,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]},
+}
 # The `model_type` of the multimodal model that a language model is published in.
 WRAPPERS = {"qwen3_5_moe_text": "qwen3_5_moe", "glm5_next_text": "glm5_next"}
 GROUP, BLOCK = 64, 128
@@ -198,6 +222,7 @@ MODELS = {
     "deepseek-671b-fp8": DEEPSEEK_V3 | FP8,
     "deepseek-v4-flash": DEEPSEEK_V4_FLASH | FP8,
     "deepseek-v4-pro": DEEPSEEK_V4_PRO | FP8,
+    "deepseek-v4.1": DEEPSEEK_V41,
     "kimi-k2": KIMI_K2 | MLX,
     "kimi-k2-fp8": KIMI_K2 | FP8,
     "gpt-oss-120b": GPT_OSS_120B,
@@ -365,10 +390,13 @@ def hyper_connections(config: Config, layer: str) -> Iterator[Tensor]:
         yield Tensor(f"{layer}.hc_{block}_scale", "F32", [3])
 
 
-def v4_matrix(name: str, rows: int, cols: int, is_expert: bool = False) -> Iterator[Tensor]:
+def v4_matrix(
+    config: Config, name: str, rows: int, cols: int, is_expert: bool = False
+) -> Iterator[Tensor]:
     """FP8 in blocks, or MXFP4, as DeepSeek-V4 is published."""
     codes = ("I8", [rows, cols // 2]) if is_expert else ("F8_E4M3", [rows, cols])
-    scales = [rows, cols // 32] if is_expert else [rows // BLOCK, cols // BLOCK]
+    block = config["quantization_config"]["weight_block_size"][0]
+    scales = [rows, cols // 32] if is_expert else [rows // block, cols // block]
     yield Tensor(f"{name}.weight", *codes)
     yield Tensor(f"{name}.scale", "F8_E8M0", scales)
 
@@ -379,22 +407,50 @@ def v4_connection(config: Config, name: str, weights: int, scales: int) -> Itera
     yield Tensor(f"{name}_scale", "F32", [scales])
 
 
-def v4_attention(config: Config, name: str, ratio: int) -> Iterator[Tensor]:
+def v4_attention(config: Config, name: str) -> Iterator[Tensor]:
     hidden, heads, width = config["hidden_size"], config["num_attention_heads"], config["head_dim"]
     rank, grouped = config["q_lora_rank"], config["o_groups"] * config["o_lora_rank"]
-    yield from v4_matrix(f"{name}.wq_a", rank, hidden)
-    yield from v4_matrix(f"{name}.wq_b", heads * width, rank)
-    yield from v4_matrix(f"{name}.wkv", width, hidden)
-    yield from v4_matrix(f"{name}.wo_a", grouped, heads * width // config["o_groups"])
-    yield from v4_matrix(f"{name}.wo_b", hidden, grouped)
+    yield from v4_matrix(config, f"{name}.wq_a", rank, hidden)
+    yield from v4_matrix(config, f"{name}.wq_b", heads * width, rank)
+    yield from v4_matrix(config, f"{name}.wkv", width, hidden)
+    yield from v4_matrix(config, f"{name}.wo_a", grouped, heads * width // config["o_groups"])
+    yield from v4_matrix(config, f"{name}.wo_b", hidden, grouped)
     yield from [norm(f"{name}.q_norm", rank), norm(f"{name}.kv_norm", width)]
     yield Tensor(f"{name}.attn_sink", "F32", [heads])
-    compressors = {f"{name}.compressor": width} if ratio else {}
+
+
+def v4_index_queries(config: Config, name: str) -> Iterator[Tensor]:
+    heads, rank = config["index_n_heads"], config["q_lora_rank"]
+    yield from v4_matrix(config, f"{name}.indexer.wq_b", heads * config["index_head_dim"], rank)
+    yield Tensor(f"{name}.indexer.weights_proj.weight", "BF16", [heads, config["hidden_size"]])
+
+
+def v41_entries_and_table(config: Config, layer: str, index: int) -> Iterator[Tensor]:
+    hidden, width, key = config["hidden_size"], config["head_dim"], config["index_head_dim"]
+    if index in config["index_source_layer_ids"]:
+        yield from v4_index_queries(config, f"{layer}.attn")
+    if index in config["kv_source_layer_ids"]:
+        for part in ["wkv", "wgate"][: config["compress_ratios"][index]]:
+            yield Tensor(f"{layer}.attn.compressor.{part}.weight", "BF16", [width, hidden])
+        yield Tensor(f"{layer}.attn.indexer.wk.weight", "BF16", [key, width])
+        yield norm(f"{layer}.attn.compressor.norm", width)
+        yield norm(f"{layer}.attn.indexer.k_norm", key)
+    if index in config["engram_layer_ids"]:
+        rows = config["engram_num_embeddings"][config["engram_layer_ids"].index(index)]
+        cols, streams = config["engram_head_dim"], config["hc_mult"]
+        heads = (config["engram_max_ngram_size"] - 1) * config["engram_n_heads"]
+        yield Tensor(f"{layer}.engram.embed.weight", "F8_E4M3", [rows, cols])
+        yield Tensor(f"{layer}.engram.embed.scale", "F8_E8M0", [rows, cols // 32])
+        yield from v4_matrix(config, f"{layer}.engram.wkv", (streams + 1) * hidden, heads * cols)
+        yield from (Tensor(f"{layer}.engram.{it}_weight", "BF16", [streams, hidden]) for it in "qk")
+
+
+def v4_entries(config: Config, name: str, ratio: int) -> Iterator[Tensor]:
+    hidden = config["hidden_size"]
+    compressors = {f"{name}.compressor": config["head_dim"]} if ratio else {}
     if ratio == 4:
-        index_heads, index_width = config["index_n_heads"], config["index_head_dim"]
-        compressors[f"{name}.indexer.compressor"] = index_width
-        yield from v4_matrix(f"{name}.indexer.wq_b", index_heads * index_width, rank)
-        yield Tensor(f"{name}.indexer.weights_proj.weight", "BF16", [index_heads, hidden])
+        compressors[f"{name}.indexer.compressor"] = config["index_head_dim"]
+        yield from v4_index_queries(config, name)
     for compressor, entry in compressors.items():
         inputs = entry * (2 if ratio == 4 else 1)
         for part in ["wkv", "wgate"]:
@@ -421,26 +477,32 @@ def v4_experts(config: Config, name: str, is_hashed: bool) -> Iterator[Tensor]:
             ("w3", [width, hidden]),
         ]:
             is_routed = expert != "shared_experts"
-            yield from v4_matrix(f"{name}.{expert}.{part}", shape[0], shape[1], is_routed)
+            yield from v4_matrix(config, f"{name}.{expert}.{part}", shape[0], shape[1], is_routed)
 
 
 def v4_tensors(config: Config) -> Iterator[Tensor]:
     hidden, vocab, streams = config["hidden_size"], config["vocab_size"], config["hc_mult"]
+    is_v4 = config["model_type"] == "deepseek_v4"
     yield Tensor("embed.weight", "BF16", [vocab, hidden], BYTE_TOKENS)
     for index in range(config["num_hidden_layers"]):
         layer = f"layers.{index}"
         for block in ["attn", "ffn"]:
             yield from v4_connection(config, f"{layer}.hc_{block}", (2 + streams) * streams, 3)
             yield norm(f"{layer}.{block}_norm", hidden)
-        yield from v4_attention(config, f"{layer}.attn", config["compress_ratios"][index])
+        yield from v4_attention(config, f"{layer}.attn")
+        if is_v4:
+            yield from v4_entries(config, f"{layer}.attn", config["compress_ratios"][index])
+        else:
+            yield from v41_entries_and_table(config, layer, index)
         yield from v4_experts(config, f"{layer}.ffn", index < config["num_hash_layers"])
-    yield from v4_connection(config, "hc_head", streams, 1)
+    if is_v4:
+        yield from v4_connection(config, "hc_head", streams, 1)
     yield norm("norm", hidden)
     yield Tensor("head.weight", "BF16", [vocab, hidden])
 
 
 def tensors(config: Config) -> Iterator[Tensor]:
-    if config["model_type"] == "deepseek_v4":
+    if config["model_type"] in ("deepseek_v4", "deepseek_v41"):
         yield from v4_tensors(config)
         return
     hidden, vocab = config["hidden_size"], config["vocab_size"]

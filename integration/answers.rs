@@ -183,8 +183,10 @@ fn hybrid_families_as_folders_and_as_gguf() {
 }
 
 #[test]
-fn deepseek_v4_in_each_of_its_forms() {
+fn deepseek_v4_and_v41_in_each_of_their_forms() {
     for suffix in ["", ".gguf"] {
+        matches_in_form("deepseek_v41", suffix, FLOAT_TOLERANCE);
+        matches_in_form("deepseek_v41-fp8", suffix, QUANTISED_TOLERANCE);
         matches_in_form("deepseek_v4", suffix, FLOAT_TOLERANCE);
     }
     for suffix in ["", ".gguf", ".mlx"] {

@@ -35,6 +35,7 @@ pub const VARIED: &[&str] = &[
     "gemma4",
     "deepseek_v4",
     "deepseek_v4-fp8.gguf",
+    "deepseek_v41",
     "mimo_v2_flash.gguf",
     "glm4_moe.gguf",
     "glm4_moe_lite",
@@ -300,6 +301,7 @@ async fn in_a_batch_with_recurrent_state() {
 #[tokio::test]
 async fn in_a_batch_with_compressed_kv() {
     compare_batched("deepseek_v4").await;
+    compare_batched("deepseek_v41.gguf").await;
 }
 
 #[tokio::test]

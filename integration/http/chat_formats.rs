@@ -21,8 +21,15 @@ const HARMONY_TEMPLATE: &str = "{% for m in messages %}<|start|>{{ m.role }}\
     {% if add_generation_prompt %}<|start|>assistant{% endif %}";
 const ANALYSIS: &str = "«<|channel|>»analysis«<|message|>»";
 const FINAL: &str = "«<|channel|>»final«<|message|>»";
-const DEEPSEEK: [&str; 6] =
-    ["<think>", "</think>", "<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>", "｜DSML｜"];
+const DEEPSEEK: [&str; 7] = [
+    "<｜System｜>",
+    "<think>",
+    "</think>",
+    "<｜User｜>",
+    "<｜Assistant｜>",
+    "<｜end▁of▁sentence｜>",
+    "｜DSML｜",
+];
 const GEMMA4: [&str; 5] = ["<|channel>", "<channel|>", "<|turn>", "<turn|>", "<|think|>"];
 const GLM: [&str; 7] =
     ["<think>", "</think>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>"];
@@ -88,8 +95,14 @@ fn a_folder_with_no_template_chats_in_its_familys_format() {
         ),
         (
             "deepseek_v4",
-            &DEEPSEEK,
+            &DEEPSEEK[1..],
             "S«<｜User｜>»Q«<｜Assistant｜>»«</think>»A«<｜end▁of▁sentence｜>»«<｜User｜>»R\
+             «<｜Assistant｜>»«</think>»",
+        ),
+        (
+            "deepseek_v41",
+            &DEEPSEEK,
+            "«<｜System｜>»S«<｜User｜>»Q«<｜Assistant｜>»«</think>»A«<｜end▁of▁sentence｜>»«<｜User｜>»R\
              «<｜Assistant｜>»«</think>»",
         ),
         (
@@ -142,6 +155,12 @@ fn a_folder_with_no_template_chats_in_its_familys_format() {
     ] {
         let folder = copy_model(name);
         add_tokens(folder.path(), tokens);
+        if name == "deepseek_v41" {
+            // It would notice that its tokenizer has changed.
+            edit_json(&folder.path().join("config.json"), |config| {
+                config["text_config"]["engram_compressed_vocab_size"] = Value::Null;
+            });
+        }
         let config = folder.path().join("tokenizer_config.json");
         edit_json(&config, |config| config["chat_template"] = Value::Null);
         let (_server, address) = http_server(arg(folder.path()), &["--date=2024-02-29"]);

@@ -6,7 +6,7 @@ use crate::budget::smallest_budget;
 use crate::support::{copy_model, model, peak_rss, write_random_weights};
 
 const MIB: u64 = 1 << 20;
-const MODELS: [&str; 1] = ["deepseek_v4"];
+const MODELS: [&str; 2] = ["deepseek_v4", "deepseek_v41.gguf"];
 const HEAD: usize = 512;
 /// Of the model below, for each token: entries and index keys, and what its windows hold.
 const LASTING_BYTES: u64 = 2 * (HEAD as u64 + 14) * 2 / 4;
@@ -169,6 +169,8 @@ async fn a_kept_prefix_resumes_its_pools_in_another_process() {
             let answer = generate(&server.client().await, request.clone()).await.unwrap();
             assert_same(&answer, &expected);
             assert_eq!(answer.finished.cached_tokens, cached, "{model}");
+            // The entries are read where they lie, by every layer that selects or attends to them.
+            assert_eq!(answer.finished.stats.unwrap().kv_bytes_read > 0, cached > 0, "{model}");
         }
     }
 }

@@ -39,7 +39,7 @@ pub use open::{OpenPages, Slots};
 pub use pool::{EvictionCosts, Pool, Usage};
 pub use read_plan::KvReadPlan;
 pub use scores::Score;
-pub use sparse::{Selector, SparseKeys, SparseScratch, SparseSizes};
+pub use sparse::{Candidates, Selector, SparseKeys, SparseScratch, SparseSizes};
 pub use tile::Tile;
 
 use queuellm_backend::{Backend, PAGE_SLOTS};

@@ -36,6 +36,8 @@ pub struct OpenPages<B: Backend> {
     pub(crate) state: Option<RecurrentState<B>>,
     /// What the latest indexer selected for the rows of this pass, by slot from `len` on.
     pub(crate) selections: Vec<Selection>,
+    /// Likewise, the blocks of keys that later indexers select within.
+    pub(crate) candidate_blocks: Vec<Selection>,
     /// Positions that are stored for good. Slots beyond them hold drafts.
     len: usize,
 }
@@ -53,6 +55,7 @@ impl<B: Backend> OpenPages<B> {
             groups,
             state,
             selections: Vec::new(),
+            candidate_blocks: Vec::new(),
             len: 0,
         }
     }
@@ -102,7 +105,7 @@ impl<B: Backend> OpenPages<B> {
 
     /// Frees what neither `slots` nor the stored positions need.
     pub fn shrink(&mut self, slots: Slots) {
-        self.selections = Vec::new();
+        (self.selections, self.candidate_blocks) = Default::default();
         self.count = self.count.min(self.pages_for(slots));
         self.groups.iter_mut().flatten().for_each(|pages| pages.truncate(self.count));
         self.state.iter_mut().for_each(|state| state.shrink(slots.nodes));
@@ -111,7 +114,7 @@ impl<B: Backend> OpenPages<B> {
     /// Keeps the next `count` slots, which already lie where their positions belong.
     pub fn commit(&mut self, count: usize) {
         self.len += count;
-        self.selections = Vec::new();
+        (self.selections, self.candidate_blocks) = Default::default();
     }
 
     /// Keeps a path through a draft tree, given as ascending slots, as the next positions.

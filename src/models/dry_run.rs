@@ -7,14 +7,14 @@ use std::cell::RefCell;
 use super::loader::Parts;
 use super::pass::{
     BUFFERS, Buffer, COLLAPSED, EXPERT, HIDDEN, Mixture, Network, Ngrams, Norm, Pass, Pooling,
-    RESIDUAL, Recurrence, Rope, Sparse, Vector, Weight,
+    RESIDUAL, Recurrence, Rope, STREAM_WEIGHTS, Sparse, Vector, Weight,
 };
 use queuellm_backend::{
     Activation, AttentionShape, CacheSpec, EntryShape, HeadPart, HeadProduct, Sinkhorn,
     StreamUpdate, Weighing,
 };
 use queuellm_base::error::Result;
-use queuellm_cache::{Selector, SparseSizes};
+use queuellm_cache::{Candidates, Selector, SparseSizes};
 
 /// Which of a pass's rows a matrix multiplies, and how.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -80,6 +80,8 @@ pub fn trace(network: &Network, parts: &Parts, state_width: usize) -> Result<Tra
     let residual = network.streams * parts.matrices[network.embedding.0].cols;
     run.set(RESIDUAL, residual);
     run.set(HIDDEN, state_width);
+    run.set(STREAM_WEIGHTS, network.stream_weights.len());
+    run.hold_for_all_rows(STREAM_WEIGHTS, network.stream_weights.len());
     for layer in &network.layers {
         run.trace.first_caches.push(run.trace.caches.len());
         layer(&mut run)?;
@@ -229,17 +231,24 @@ impl Pass for DryRun<'_> {
         Ok(())
     }
 
-    fn select(
+    fn select_among(
         &mut self,
-        selector: Selector,
+        (selector, candidates): (Selector, Candidates),
         q: Buffer,
-        keys: Buffer,
+        keys: Option<Buffer>,
         weights: Option<Buffer>,
     ) -> Result<()> {
-        let width = self.widths[keys.0];
-        self.require(q, selector.heads * width);
         weights.into_iter().for_each(|weights| self.require(weights, selector.heads));
-        self.trace.caches.push(CacheSpec::Entries(selector.keys(width)));
+        match keys.map(|keys| self.widths[keys.0]) {
+            Some(width) => {
+                self.require(q, selector.heads * width);
+                self.trace.caches.push(CacheSpec::Entries(selector.keys(width)));
+            }
+            None => assert_eq!(self.selector, Some(selector), "no such keys have been stored"),
+        }
+        if let Candidates::Choose { blocks, .. } = candidates {
+            self.trace.sparse.blocks = self.trace.sparse.blocks.max(blocks);
+        }
         self.trace.sparse.keep = self.trace.sparse.keep.max(selector.keep);
         self.selector = Some(selector);
         Ok(())
@@ -256,7 +265,7 @@ impl Pass for DryRun<'_> {
         self.require(q, shape.heads * shape.head_dim);
         [k, v].into_iter().for_each(|it| self.require(it, shape.kv_heads * shape.head_dim));
         let (pool, is_selected) = match keys {
-            Sparse::Tokens { pool } => (pool, true),
+            Sparse::Tokens { pool } | Sparse::Shared { pool } => (pool, true),
             Sparse::Compressed { entries, pool, is_selected } => {
                 self.require(entries, EntryShape::attended(shape, None).width);
                 (pool, is_selected)

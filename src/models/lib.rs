@@ -38,7 +38,7 @@ pub use spec::{ModelSpec, check_settings};
 pub use workspace::{Capacity, Widths, Workspace};
 
 use self::mixture::MixtureState;
-use self::pass::{HIDDEN, LOGITS, Network, RESIDUAL};
+use self::pass::{HIDDEN, LOGITS, Network, RESIDUAL, STREAM_WEIGHTS};
 use self::run::Run;
 use queuellm_backend::{Backend, KvType, Rule, blocks};
 use queuellm_base::error::Result;
@@ -101,6 +101,10 @@ impl<B: Backend> Model<B> {
             staging.iter_mut().for_each(|value| *value *= scale);
         }
         self.backend.upload(staging, width, work.buffers[RESIDUAL.0].get_mut());
+        if let weights @ [_, ..] = &self.network.stream_weights[..] {
+            let rows = weights.repeat(tokens.len());
+            self.backend.upload(&rows, weights.len(), work.buffers[STREAM_WEIGHTS.0].get_mut());
+        }
         Ok(())
     }
 
@@ -126,8 +130,13 @@ impl<B: Backend> Model<B> {
     pub fn keep_rows(&self, rows: &[usize], batch: &Batch, work: &mut Workspace<B>) {
         work.lookups.iter_mut().for_each(|lookup| lookup.keep_rows(rows));
         for tile in Tile::runs(rows.len(), work.tile_capacity.rows) {
-            let residual = work.residual();
-            Run { model: self, caches: None, work }.gather(residual, &rows[tile.clone()], HIDDEN);
+            let (residual, weights) = (work.residual(), work.between_layers(STREAM_WEIGHTS));
+            let mut run = Run { model: self, caches: None, work };
+            if !self.network.stream_weights.is_empty() {
+                run.gather(weights, &rows[tile.clone()], HIDDEN);
+                run.gather(HIDDEN, &Vec::from_iter(0..tile.len()), STREAM_WEIGHTS);
+            }
+            run.gather(residual, &rows[tile.clone()], HIDDEN);
             work.buffers.swap(RESIDUAL.0, HIDDEN.0);
             self.begin_tile(batch, tile, work);
         }

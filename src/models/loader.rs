@@ -9,7 +9,7 @@ use super::ngram::StoredTable;
 use super::pass::{Layer, Mixture, Network, Ngrams, Norm, Recurrence, Rope, Vector, Weight};
 use queuellm_base::error::{Error, Result};
 use queuellm_formats::safetensors::DRAFT_HEAD_PREFIX;
-use queuellm_formats::{FileOffset, Format, Integers, Tensor, Tensors, WeightType};
+use queuellm_formats::{FileOffset, Format, Integers, Tensor, Tensors, TextSource, WeightType};
 
 /// A tensor's name in a transformers folder, and in a GGUF. Within a layer, it follows the layer's
 /// prefix: `model.layers.3.` or `blk.3.`. It is empty in a format that has no such tensor.
@@ -60,6 +60,8 @@ pub struct Parts {
 pub struct Loader<'a> {
     pub config: &'a ModelConfig,
     pub format: Format,
+    /// For a family whose arithmetic depends on its vocabulary.
+    pub text: &'a TextSource,
     /// What [`Loader::norm`] adds to the stored weights: 1 where a norm multiplies by `1 + w`.
     pub norm_offset: f32,
     tensors: Tensors,
@@ -75,10 +77,16 @@ pub struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
-    pub(crate) fn new(config: &'a ModelConfig, format: Format, tensors: Tensors) -> Self {
+    pub(crate) fn new(
+        config: &'a ModelConfig,
+        format: Format,
+        tensors: Tensors,
+        text: &'a TextSource,
+    ) -> Self {
         Self {
             config,
             format,
+            text,
             norm_offset: 0.0,
             tensors,
             layer: None,
@@ -236,6 +244,18 @@ impl<'a> Loader<'a> {
     /// A vector for each of `rows` experts.
     pub fn stacked_vectors(&mut self, name: Name, [rows, len]: [usize; 2]) -> Result<Vector> {
         self.tensor(name, &[rows, len]).map(|tensor| self.add_vector(Some(tensor), len, 0.0))
+    }
+
+    /// Such a stack as one long vector.
+    pub fn joined_vectors(&mut self, name: Name, [rows, len]: [usize; 2]) -> Result<Vector> {
+        let (tensor, cols) = (self.tensor(name, &[rows, len])?, rows * len);
+        if tensor.parts()[1].1 > 0 {
+            let (name, ty) = (self.full(name), tensor.ty);
+            return Err(
+                self.problem(format_args!("tensor `{name}` is {ty}, but must not be quantised"))
+            );
+        }
+        Ok(self.add_vector(Some(Tensor { rows: 1, cols, ..tensor }), cols, 0.0))
     }
 
     /// A tensor of one value, as a vector of `len` copies.

@@ -7,14 +7,14 @@ use queuellm_backend::{
     Activation, AttentionShape, HeadPart, HeadProduct, PoolShape, Sinkhorn, StreamUpdate, Weighing,
 };
 use queuellm_base::error::Result;
-use queuellm_cache::{Selector, SparseKeys};
+use queuellm_cache::{Candidates, Selector, SparseKeys};
 use queuellm_formats::RopePairing;
 
 /// Activations, with a row for each row of the pass. An operation sets the width of its output.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Buffer(pub(crate) usize);
 
-/// The residual stream: the only buffer that lasts from one layer to the next.
+/// The residual stream: in most models, the only buffer that lasts from one layer to the next.
 pub const RESIDUAL: Buffer = Buffer(0);
 /// What goes into attention or a feed-forward, and what comes out of it.
 pub const HIDDEN: Buffer = Buffer(1);
@@ -134,6 +134,16 @@ pub trait Pass {
         q: Buffer,
         keys: Buffer,
         weights: Option<Buffer>,
+    ) -> Result<()> {
+        self.select_among((selector, Candidates::All), q, Some(keys), weights)
+    }
+    /// As [`Pass::select`], among some candidates. Without `keys`, it scores the latest that were stored.
+    fn select_among(
+        &mut self,
+        choice: (Selector, Candidates),
+        q: Buffer,
+        keys: Option<Buffer>,
+        weights: Option<Buffer>,
     ) -> Result<()>;
     /// As [`Pass::attend`], but only to `keys`.
     fn attend_sparse(
@@ -211,9 +221,18 @@ pub struct Network {
     pub embedding_scale: f32,
     /// How many streams [`RESIDUAL`] has. Each begins as the embedding.
     pub streams: usize,
+    /// Unless it is empty, [`STREAM_WEIGHTS`] lasts from layer to layer too, and begins as this row.
+    pub stream_weights: Vec<f32>,
     pub layers: Vec<Layer>,
     /// Goes from [`HIDDEN`], which holds the last layer's residual, to [`LOGITS`].
     pub head: Layer,
     /// Goes from the same [`HIDDEN`] to what a draft head takes in, and says which buffer holds that.
     pub state: StateOf,
+}
+
+impl Network {
+    /// The buffers that go from one layer to the next.
+    pub(crate) fn lasting(&self) -> &'static [Buffer] {
+        if self.stream_weights.is_empty() { &[RESIDUAL] } else { &[RESIDUAL, STREAM_WEIGHTS] }
+    }
 }

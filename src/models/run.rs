@@ -11,7 +11,7 @@ use queuellm_backend::{
     Weighing,
 };
 use queuellm_base::error::Result;
-use queuellm_cache::{LayerCaches, Selector};
+use queuellm_cache::{Candidates, LayerCaches, Selector};
 use queuellm_io::Matrix;
 
 pub struct Run<'a, 'c, B: Backend> {
@@ -140,18 +140,17 @@ impl<B: Backend> Pass for Run<'_, '_, B> {
         caches.pool((pooling.tokens, &inputs), bias, &mut buffers[out.0].borrow_mut())
     }
 
-    fn select(
+    fn select_among(
         &mut self,
-        selector: Selector,
+        choice: (Selector, Candidates),
         q: Buffer,
-        keys: Buffer,
+        keys: Option<Buffer>,
         weights: Option<Buffer>,
     ) -> Result<()> {
         let Workspace { buffers, sparse, .. } = self.work;
-        let [q, keys] = [q, keys].map(|buffer| buffers[buffer.0].borrow());
-        let weights = weights.map(|buffer| buffers[buffer.0].borrow());
+        let [keys, weights] = [keys, weights].map(|it| it.map(|buffer| buffers[buffer.0].borrow()));
         let caches = self.caches.as_mut().expect("only a layer selects");
-        caches.select(selector, (&q, weights.as_deref()), &keys, sparse)
+        caches.select(choice, (&buffers[q.0].borrow(), weights.as_deref()), keys.as_deref(), sparse)
     }
 
     fn attend_sparse(

@@ -48,7 +48,7 @@ impl ModelSpec {
             Format::Transformers => families::from_transformers(&settings.fields())?,
             Format::Gguf => families::from_gguf(&settings.fields(), &mut tensors)?,
         };
-        let mut loader = Loader::new(&config, settings.format, tensors);
+        let mut loader = Loader::new(&config, settings.format, tensors, &text);
         let (head_checkpoint, head_tensors) =
             head_file.map(|file| file.for_model(&settings, &config)).transpose()?.unzip();
         loader.head_tensors = head_tensors;

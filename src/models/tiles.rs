@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use super::Capacity;
 use super::mixture::EARLY_EXPERTS;
-use super::pass::{BUFFERS, Buffer, RESIDUAL};
+use super::pass::{BUFFERS, Buffer};
 use super::run::Run;
 use queuellm_backend::Backend;
 use queuellm_base::error::Result;
@@ -81,11 +81,17 @@ impl<B: Backend> Run<'_, '_, B> {
         Ok(())
     }
 
+    /// These buffers, and those that last from layer to layer.
+    fn lasting_and<'o>(&self, others: &'o [Buffer]) -> impl Iterator<Item = Buffer> + use<'o, B> {
+        let lasting = self.model.network.lasting();
+        others.iter().filter(|it| !lasting.contains(it)).chain(lasting).copied()
+    }
+
     /// Fills the residual, these other buffers and the rotary angles with a tile's rows.
     pub fn enter_tile(&mut self, tile: Range<usize>, others: &[Buffer]) {
         let rows = Vec::from_iter(tile.clone());
         (self.work.rows, self.work.tile) = (rows.len(), tile);
-        for &buffer in others.iter().filter(|&&it| it != RESIDUAL).chain([&RESIDUAL]) {
+        for buffer in self.lasting_and(others) {
             self.gather(all_rows(buffer), &rows, buffer);
         }
         for (all, angles) in self.work.angles_of_all_rows.iter().zip(&mut self.work.angles) {
@@ -96,7 +102,7 @@ impl<B: Backend> Run<'_, '_, B> {
     /// Copies the tile's residual, and these other buffers, to those of all rows.
     pub fn save_tile(&mut self, others: &[Buffer]) {
         let (first, rows) = (self.work.tile.start, self.work.capacity.rows);
-        for &buffer in others.iter().filter(|&&it| it != RESIDUAL).chain([&RESIDUAL]) {
+        for buffer in self.lasting_and(others) {
             let all = &mut *self.write(all_rows(buffer));
             self.model.backend.copy_rows(&self.read(buffer), first, (rows, all));
         }

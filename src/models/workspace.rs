@@ -225,6 +225,11 @@ impl<B: Backend> Workspace<B> {
 
     /// Where the residual of every row is between layers.
     pub(crate) fn residual(&self) -> Buffer {
-        if self.tile_rows().is_some() { all_rows(RESIDUAL) } else { RESIDUAL }
+        self.between_layers(RESIDUAL)
+    }
+
+    /// The same for any buffer that lasts from layer to layer.
+    pub(crate) fn between_layers(&self, buffer: Buffer) -> Buffer {
+        if self.tile_rows().is_some() { all_rows(buffer) } else { buffer }
     }
 }

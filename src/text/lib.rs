@@ -4,6 +4,7 @@
 mod added;
 mod bpe;
 mod chat;
+mod classes;
 pub mod date;
 mod format;
 mod output;
@@ -18,6 +19,7 @@ mod vocabulary;
 mod words;
 
 pub use chat::{ChatEnding, ChatOptions, Message};
+pub use classes::token_classes;
 pub use format::{
     Channels, ChatFormat, ChatFormats, Elements, ReasoningSyntax, SamplingAdvice, Tags,
 };

@@ -235,6 +235,11 @@ fn byte_of_letter(letter: char) -> Option<u8> {
     }
 }
 
+pub fn letter_of_byte(byte: u8) -> char {
+    let mut letters = [char::from(byte)].into_iter().chain('\u{100}'..='\u{143}');
+    letters.find(|&letter| byte_of_letter(letter) == Some(byte)).expect("every byte has a letter")
+}
+
 fn fallback_byte(spelling: &str) -> Option<u8> {
     let digits = spelling.strip_prefix("<0x")?.strip_suffix('>')?;
     u8::from_str_radix(digits, 16).ok().filter(|_| digits.len() == 2)

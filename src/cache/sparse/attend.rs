@@ -9,7 +9,7 @@ use std::iter::Peekable;
 use super::scratch::{SparseScratch, VISITED_ENTRIES};
 use super::view::View;
 use super::visit::SequencePages;
-use super::{EntryCache, Selection};
+use super::{Entries, EntryCache, Selection};
 use crate::LayerCaches;
 use queuellm_backend::{
     AttentionShape, Backend, EntryRef, EntryShape, Gather, PAGE_SLOTS, PageRef, SPAN_PAGES,
@@ -29,12 +29,15 @@ pub enum SparseKeys<Rows> {
     /// The entries that `entries` has in the rows that end a pool, all or those that it has selected,
     /// and then the tokens of its window.
     Compressed { entries: Rows, pool: usize, is_selected: bool },
+    /// Those that it has selected of the entries that an earlier layer stored, and then its own window.
+    Shared { pool: usize },
 }
 
 impl<Rows> SparseKeys<Rows> {
     pub fn map<Other>(self, change: impl FnOnce(Rows) -> Other) -> SparseKeys<Other> {
         match self {
             Self::Tokens { pool } => SparseKeys::Tokens { pool },
+            Self::Shared { pool } => SparseKeys::Shared { pool },
             Self::Compressed { entries, pool, is_selected } => {
                 SparseKeys::Compressed { entries: change(entries), pool, is_selected }
             }
@@ -44,6 +47,7 @@ impl<Rows> SparseKeys<Rows> {
     pub fn as_ref(&self) -> SparseKeys<&Rows> {
         match *self {
             Self::Tokens { pool } => SparseKeys::Tokens { pool },
+            Self::Shared { pool } => SparseKeys::Shared { pool },
             Self::Compressed { ref entries, pool, is_selected } => {
                 SparseKeys::Compressed { entries, pool, is_selected }
             }
@@ -57,6 +61,7 @@ impl<Rows> SparseKeys<Rows> {
                 assert!(shape.window.is_none(), "selected tokens have no window");
                 vec![EntryShape::attended(shape, Some((keep + 1) * pool - 1))]
             }
+            Self::Shared { .. } => vec![EntryShape::attended(shape, None)],
             Self::Compressed { pool, is_selected, .. } => {
                 assert!(shape.window.is_some(), "compressed entries go with a window");
                 let entries = EntryShape::attended(shape, is_selected.then_some(keep));
@@ -146,16 +151,20 @@ impl<B: Backend> LayerCaches<'_, B> {
         let shape =
             stored.and_then(EntryShape::attention).expect("the dry run declared attention here");
         let tokens = self.store_entries(&[k, v][..if shape.latent.is_some() { 1 } else { 2 }]).own;
+        let before_window = |Entries { own, drafts }, is_selected| {
+            let part = |in_place| Part::Compressed { pool: own.shape.pool, is_selected, in_place };
+            // Entries that wait for their path to be accepted are gathered as the others are.
+            let shape = EntryShape { purpose: own.shape.purpose, ..drafts.shape };
+            let window = Part::Window(tokens.shape.window.unwrap_or(usize::MAX));
+            vec![(own, part(true)), (EntryCache { shape, ..drafts }, part(false)), (tokens, window)]
+        };
         let parts = match keys {
             SparseKeys::Tokens { pool } => vec![(tokens, Part::Tokens { pool })],
-            SparseKeys::Compressed { entries, pool, is_selected } => {
-                let (cache, window) =
-                    (self.store_entries(&[entries]), tokens.shape.window.unwrap_or(usize::MAX));
-                let part = |in_place| Part::Compressed { pool, is_selected, in_place };
-                // Entries that wait for their path to be accepted are gathered as the others are.
-                let shape = EntryShape { purpose: cache.own.shape.purpose, ..cache.drafts.shape };
-                let drafts = EntryCache { shape, ..cache.drafts };
-                vec![(cache.own, part(true)), (drafts, part(false)), (tokens, Part::Window(window))]
+            SparseKeys::Compressed { entries, is_selected, .. } => {
+                before_window(self.store_entries(&[entries]), is_selected)
+            }
+            SparseKeys::Shared { .. } => {
+                before_window(self.latest_entries(EntryShape::is_selected), true)
             }
         };
         let mut operands = Operands { backend: self.backend, shape, q, sinks, softmax, out };

@@ -13,7 +13,7 @@ mod visit;
 
 pub use attend::SparseKeys;
 pub use scratch::{SparseScratch, SparseSizes};
-pub use select::Selector;
+pub use select::{Candidates, Selector};
 
 use super::LayerCaches;
 use queuellm_backend::{Backend, EntryShape};
@@ -37,14 +37,24 @@ struct Entries {
 }
 
 impl<B: Backend> LayerCaches<'_, B> {
+    fn entries_at(&self, index: usize) -> Option<Entries> {
+        let cache = |at: (usize, usize)| {
+            Some(EntryCache { shape: self.layout.groups()[at.0].spec.entries()?, at })
+        };
+        let own = cache(self.layout.caches()[index])?;
+        Some(Entries { own, drafts: self.layout.draft_cache(index).and_then(cache).unwrap_or(own) })
+    }
+
+    /// The latest cache of a kind that the pass has stored in, in any layer.
+    fn latest_entries(&self, is_wanted: impl Fn(EntryShape) -> bool) -> Entries {
+        let earlier = (0..self.next_cache).filter_map(|index| self.entries_at(index));
+        earlier.rev().find(|it| is_wanted(it.own.shape)).expect("the dry run found such a cache")
+    }
+
     /// Takes the layer's next cache, and stores in it the rows that end a pool.
     fn store_entries(&mut self, parts: &[&B::Rows]) -> Entries {
-        let cache = |at: (usize, usize)| {
-            let shape = self.layout.groups()[at.0].spec.entries();
-            EntryCache { shape: shape.expect("the dry run declared entries here"), at }
-        };
-        let own = cache(self.layout.caches()[self.next_cache]);
-        let drafts = self.layout.draft_cache(self.next_cache).map_or(own, cache);
+        let Entries { own, drafts } =
+            self.entries_at(self.next_cache).expect("the dry run declared entries here");
         self.next_cache += 1;
         for (segment, open) in &mut self.sequences {
             let mut writes = [Vec::new(), Vec::new()];

@@ -22,6 +22,8 @@ const ROWS_PER_BLOCK: usize = 4;
 pub struct SparseSizes {
     /// The most keys that a row selects.
     pub keep: usize,
+    /// The most blocks of keys that it chooses for later selections.
+    pub blocks: usize,
     /// Of the pages that entries are gathered into.
     attention: Option<AttentionShape>,
 }
@@ -57,10 +59,11 @@ impl SparseSizes {
         if self.attention.is_none() || rows == 0 {
             return 0;
         }
-        let best = if self.keep > 0 { (self.keep + SCORED_KEYS) * size_of::<u64>() } else { 0 };
+        let lists = [self.keep, self.blocks].into_iter().filter(|&len| len > 0);
+        let best: usize = lists.map(|len| (len + SCORED_KEYS) * size_of::<u64>()).sum();
         let visited = VISITED_ENTRIES * (2 * size_of::<usize>() * SECTOR_READS + ENTRY_REF_BYTES);
         let gathered = Self::pages(rows) * PAGE_SLOTS * ENTRY_REF_BYTES;
-        let selection = size_of::<Selection>() + self.keep * size_of::<u32>();
+        let selection = 2 * size_of::<Selection>() + (self.keep + self.blocks) * size_of::<u32>();
         (rows * best + visited + 2 * gathered + pass_rows * selection) as u64
     }
 

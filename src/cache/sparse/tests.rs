@@ -106,7 +106,8 @@ impl Layer {
                 let raw = std::mem::replace(&mut index_k, new(INDEX_DIM));
                 caches.pool((self.pool, &[&raw]), None, &mut index_k).unwrap();
             }
-            caches.select(selector, (&index_q, Some(&weights)), &index_k, scratch).unwrap();
+            let queries = (&index_q, Some(&weights));
+            caches.select((selector, Candidates::All), queries, Some(&index_k), scratch).unwrap();
         }
         let [mut softmax, mut out] =
             [SOFTMAX_STATE, self.shape.value_dim()].map(|width| new(self.shape.heads * width));

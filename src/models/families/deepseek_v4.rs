@@ -10,7 +10,7 @@ use crate::config::{
 };
 use crate::layers::{
     CompressedAttention, CompressedConfig, CompressedNames, Compression, CompressorNames, Ends,
-    ExpertNames, Experts, ExpertsConfig, FeedForward, HyperConnection, Mlp, Scoring,
+    ExpertNames, Experts, ExpertsConfig, FeedForward, HyperConnection, Mlp, OwnEntries, Scoring,
 };
 use crate::loader::{Loader, Name};
 use crate::pass::{COLLAPSED, HIDDEN, Layer, Mixture, Network};
@@ -152,7 +152,7 @@ const HEAVILY_COMPRESSED: &str = "heavily_compressed_attention";
 /// The tokens in a pool of those two kinds. A list of ratios tells the kinds by them.
 const POOLS: [usize; 2] = [4, 128];
 const MOST_ITERATIONS: usize = 1 << 10;
-const MOST_KEPT: usize = 1 << 16;
+pub const MOST_KEPT: usize = 1 << 16;
 /// `expert_gating_func` in a GGUF.
 const SQRT_SOFTPLUS: usize = 4;
 
@@ -162,7 +162,7 @@ pub struct Sizes {
     pub attention: CompressedConfig,
 }
 
-const FLASH: Sizes = Sizes {
+pub const FLASH: Sizes = Sizes {
     defaults: Defaults {
         context: 1 << 20,
         heads: Some(64),
@@ -189,7 +189,7 @@ pub struct Common {
     pub attention: CompressedConfig,
     pub connections: Sinkhorn,
     window_rope: RopeConfig,
-    experts: ExpertsConfig,
+    pub experts: ExpertsConfig,
     /// The limits of each layer's routed experts and of its shared one. Zero is none.
     limits: Vec<[f32; 2]>,
 }
@@ -498,11 +498,16 @@ impl DeepseekV4 {
     fn layer(&self, loader: &mut Loader, index: usize) -> Result<Layer> {
         let (Self { common, .. }, config) = (self, loader.config);
         let compression = self.compression[index];
-        let sizes = common.attention_of(config, compression.is_some());
+        let (sizes, shape, rope) = common.attention_of(config, compression.is_some());
         let around_attention =
             HyperConnection::load(loader, ATTENTION_CONNECTION, common.connections)?;
         let attention_norm = loader.norm(ATTENTION_NORM, config.hidden)?;
-        let attention = CompressedAttention::load(loader, &ATTENTION, sizes, compression)?;
+        let mut attention = CompressedAttention::load(loader, &ATTENTION, (sizes, shape, rope))?;
+        attention.q_norm = Some(loader.unweighted_norm(config.head_dim));
+        if let Some(compression) = compression {
+            let entries = OwnEntries::load(loader, &ATTENTION, (sizes, rope), compression)?;
+            attention.entries = Some(Box::new(entries));
+        }
         let around_mlp = HyperConnection::load(loader, MLP_CONNECTION, common.connections)?;
         let mlp_norm = loader.norm(MLP_NORM, config.hidden)?;
         let mlp = Mlp::Routed(common.mixture(loader, index, self.is_hashed[index])?);

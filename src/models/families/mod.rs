@@ -25,6 +25,7 @@ families! {
     qwen3,
     deepseek,
     deepseek_v4,
+    deepseek_v41,
     granite,
     smollm3,
     gpt_oss,

@@ -11,10 +11,10 @@ use crate::pass::{
 };
 use queuellm_backend::{AttentionShape, HeadPart};
 use queuellm_base::error::Result;
-use queuellm_cache::Selector;
+use queuellm_cache::{Candidates, Selector};
 
-const ENTRIES: Buffer = INDEX[0];
-const INDEX_KEYS: Buffer = INDEX[1];
+pub(super) const ENTRIES: Buffer = INDEX[0];
+pub(super) const INDEX_KEYS: Buffer = INDEX[1];
 const HEAD_WEIGHTS: Buffer = INDEX[2];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -62,24 +62,24 @@ pub struct CompressedNames {
 
 /// Rotates the last values of each head.
 #[derive(Clone, Copy)]
-struct TrailingRope {
+pub(super) struct TrailingRope {
     rope: Rope,
     part: HeadPart,
 }
 
 impl TrailingRope {
-    fn load(loader: &mut Loader, config: &RopeConfig, head_dim: usize) -> Self {
+    pub fn load(loader: &mut Loader, config: &RopeConfig, head_dim: usize) -> Self {
         let [_, part] = HeadPart::split(head_dim - config.dims, config.dims);
         Self { rope: loader.rope(config, config.dims), part }
     }
 
     /// For entries, which have the position of their pool's first token.
-    fn of_pools(self, loader: &mut Loader, pool: usize) -> Self {
+    pub fn of_pools(self, loader: &mut Loader, pool: usize) -> Self {
         Self { rope: loader.lagged(self.rope, pool - 1), ..self }
     }
 
     /// It overwrites [`VALUES`].
-    fn apply(self, pass: &mut dyn Pass, x: Buffer) {
+    pub fn apply(self, pass: &mut dyn Pass, x: Buffer) {
         let whole = HeadPart::whole(self.part.len);
         pass.copy_heads(x, self.part, whole, VALUES);
         pass.rope(VALUES, self.rope);
@@ -123,43 +123,83 @@ impl Compressor {
     }
 }
 
-struct Indexer {
+/// An indexer without its keys.
+pub(super) struct IndexQueries {
     selector: Selector,
-    keys: Compressor,
     queries: Weight,
     head_weights: Weight,
     rope: TrailingRope,
 }
 
-impl Indexer {
-    fn load(
+impl IndexQueries {
+    pub fn load(
         loader: &mut Loader,
         names: &CompressedNames,
         (config, rope): (CompressedConfig, &RopeConfig),
-        compression: Compression,
+        pool: usize,
     ) -> Result<Self> {
         let CompressedConfig { query_rank, index_heads: heads, index_dim, keep, .. } = config;
         Ok(Self {
-            selector: Selector { heads, pool: compression.pool, keep },
-            keys: Compressor::load(
-                loader,
-                &names.index_compressor,
-                (index_dim, rope),
-                compression,
-            )?,
+            selector: Selector { heads, pool, keep },
             queries: loader.matrix(names.index_queries, &[heads * index_dim, query_rank])?,
             head_weights: loader.matrix(names.index_weights, &[heads, loader.config.hidden])?,
             rope: TrailingRope::load(loader, rope, index_dim),
         })
     }
 
-    /// `latent` is what the layer's queries are made from.
-    fn select(&self, pass: &mut dyn Pass, x: Buffer, latent: Buffer) -> Result<()> {
-        self.keys.forward(pass, x, INDEX_KEYS)?;
+    pub fn select(
+        &self,
+        pass: &mut dyn Pass,
+        [x, latent]: [Buffer; 2],
+        keys: Option<Buffer>,
+        candidates: Candidates,
+    ) -> Result<()> {
         pass.project(x, &[(self.head_weights, HEAD_WEIGHTS)])?;
         pass.project(latent, &[(self.queries, INTERMEDIATE[0])])?;
         self.rope.apply(pass, INTERMEDIATE[0]);
-        pass.select(self.selector, INTERMEDIATE[0], INDEX_KEYS, Some(HEAD_WEIGHTS))
+        pass.select_among((self.selector, candidates), INTERMEDIATE[0], keys, Some(HEAD_WEIGHTS))
+    }
+}
+
+/// Makes and selects the entries that a layer attends to beside its window.
+pub trait EntrySource {
+    /// `latent` is what the layer's queries are made from. It and `x` must be left as they are.
+    fn forward(&self, pass: &mut dyn Pass, x: Buffer, latent: Buffer) -> Result<Sparse>;
+}
+
+/// Entries that a layer makes for itself alone.
+pub struct OwnEntries {
+    compressor: Compressor,
+    /// What makes an indexer's keys, and the rest of it.
+    indexer: Option<(Compressor, IndexQueries)>,
+}
+
+impl OwnEntries {
+    pub fn load(
+        loader: &mut Loader,
+        names: &CompressedNames,
+        (config, rope): (CompressedConfig, &RopeConfig),
+        compression: Compression,
+    ) -> Result<Self> {
+        let (width, key_width) = ((loader.config.head_dim, rope), (config.index_dim, rope));
+        let compressor = Compressor::load(loader, &names.compressor, width, compression)?;
+        let indexer = compression.is_indexed.then(|| -> Result<_> {
+            let keys = Compressor::load(loader, &names.index_compressor, key_width, compression)?;
+            Ok((keys, IndexQueries::load(loader, names, (config, rope), compression.pool)?))
+        });
+        Ok(Self { compressor, indexer: indexer.transpose()? })
+    }
+}
+
+impl EntrySource for OwnEntries {
+    fn forward(&self, pass: &mut dyn Pass, x: Buffer, latent: Buffer) -> Result<Sparse> {
+        self.compressor.forward(pass, x, ENTRIES)?;
+        if let Some((keys, queries)) = &self.indexer {
+            keys.forward(pass, x, INDEX_KEYS)?;
+            queries.select(pass, [x, latent], Some(INDEX_KEYS), Candidates::All)?;
+        }
+        let (pool, is_selected) = (self.compressor.pooling.tokens, self.indexer.is_some());
+        Ok(Sparse::Compressed { entries: ENTRIES, pool, is_selected })
     }
 }
 
@@ -168,14 +208,15 @@ pub struct CompressedAttention {
     q_a_proj: Weight,
     q_a_norm: Norm,
     q_b_proj: Weight,
-    q_norm: Norm,
+    /// Of each head of the queries.
+    pub q_norm: Option<Norm>,
     kv_proj: Weight,
     kv_norm: Norm,
     sinks: Vector,
     rope: TrailingRope,
     reverse_rope: TrailingRope,
-    compressor: Option<Compressor>,
-    indexer: Option<Indexer>,
+    /// Without any, a row sees only its window.
+    pub entries: Option<Box<dyn EntrySource>>,
     /// A matrix for each group. A product by heads would do, but has no kernels for quantised types.
     o_a_proj: Vec<Weight>,
     output_rank: usize,
@@ -183,20 +224,14 @@ pub struct CompressedAttention {
 }
 
 impl CompressedAttention {
-    /// A layer with no `compression` sees only its window.
     pub fn load(
         loader: &mut Loader,
         names: &CompressedNames,
         (config, shape, rope): (CompressedConfig, AttentionShape, &RopeConfig),
-        compression: Option<Compression>,
     ) -> Result<Self> {
         let CompressedConfig { query_rank, output_groups: groups, output_rank, .. } = config;
         let (AttentionShape { heads, head_dim, .. }, hidden) = (shape, loader.config.hidden);
         let reversed = RopeConfig { divisors: vec![-1.0; rope.dims / 2], ..rope.clone() };
-        let compressor = |loader: &mut Loader, compression| {
-            Compressor::load(loader, &names.compressor, (head_dim, rope), compression)
-        };
-        let indexed = compression.filter(|compression| compression.is_indexed);
 
         // MLX gives the groups a dimension of their own.
         let group = heads / groups * head_dim;
@@ -210,16 +245,13 @@ impl CompressedAttention {
             q_a_proj: loader.matrix(names.q_a_proj, &[query_rank, hidden])?,
             q_a_norm: loader.norm(names.q_a_norm, query_rank)?,
             q_b_proj: loader.matrix(names.q_b_proj, &[heads * head_dim, query_rank])?,
-            q_norm: loader.unweighted_norm(head_dim),
+            q_norm: None,
             kv_proj: loader.matrix(names.kv_proj, &[head_dim, hidden])?,
             kv_norm: loader.norm(names.kv_norm, head_dim)?,
             sinks: loader.vector(names.sinks, heads)?,
             rope: TrailingRope::load(loader, rope, head_dim),
             reverse_rope: TrailingRope::load(loader, &reversed, head_dim),
-            compressor: compression.map(|it| compressor(loader, it)).transpose()?,
-            indexer: indexed
-                .map(|it| Indexer::load(loader, names, (config, rope), it))
-                .transpose()?,
+            entries: None,
             o_a_proj: starts.map(|at| loader.weight(stack.slice(at..at + output_rank))).collect(),
             output_rank,
             o_b_proj: loader.matrix(names.o_b_proj, &[hidden, groups * output_rank])?,
@@ -228,27 +260,20 @@ impl CompressedAttention {
 
     /// Replaces `x` with the result.
     pub fn forward(&self, pass: &mut dyn Pass, x: Buffer) -> Result<()> {
-        let [spare, q] = INTERMEDIATE;
+        let [mut spare, mut q] = INTERMEDIATE;
         pass.project(x, &[(self.q_a_proj, spare)])?;
         pass.norm(spare, self.q_a_norm, q);
-        if let Some(compressor) = &self.compressor {
-            compressor.forward(pass, x, ENTRIES)?;
-        }
-        if let Some(indexer) = &self.indexer {
-            indexer.select(pass, x, q)?;
-        }
+        let entries = self.entries.as_ref().map(|it| it.forward(pass, x, q)).transpose()?;
         pass.project(q, &[(self.q_b_proj, spare)])?;
-        pass.norm(spare, self.q_norm, q);
+        match self.q_norm {
+            Some(norm) => pass.norm(spare, norm, q),
+            None => (spare, q) = (q, spare),
+        }
         self.rope.apply(pass, q);
 
         pass.project(x, &[(self.kv_proj, VALUES)])?;
         pass.norm(VALUES, self.kv_norm, KEYS);
         self.rope.apply(pass, KEYS);
-        let entries = self.compressor.as_ref().map(|compressor| Sparse::Compressed {
-            entries: ENTRIES,
-            pool: compressor.pooling.tokens,
-            is_selected: self.indexer.is_some(),
-        });
         pass.attend_to(self.shape, entries, [q, KEYS, KEYS], Some(self.sinks), spare)?;
         self.reverse_rope.apply(pass, spare);
         self.project_groups(pass, spare, q)?;

@@ -55,6 +55,7 @@ impl Ends {
             embedding: self.embedding,
             embedding_scale: 1.0,
             streams: 1,
+            stream_weights: Vec::new(),
             layers,
             head: self.head_from(HIDDEN),
             state: Box::new(move |pass| Ok(normalised(pass, HIDDEN, norm))),

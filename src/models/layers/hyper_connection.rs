@@ -62,11 +62,24 @@ impl HyperConnection {
 
     /// Fills [`COLLAPSED`] with the block's input. It overwrites [`HIDDEN`].
     pub fn read(self, pass: &mut dyn Pass) -> Result<()> {
+        self.weigh(pass).map(|()| self.collapse(pass))
+    }
+
+    /// The same by the weights of the block before. Its own weights for reading are left for the next.
+    pub fn read_by_earlier_weights(self, pass: &mut dyn Pass) -> Result<()> {
+        self.collapse(pass);
+        self.weigh(pass)
+    }
+
+    fn weigh(self, pass: &mut dyn Pass) -> Result<()> {
         pass.norm(RESIDUAL, self.norm, HIDDEN);
         pass.project(HIDDEN, &[(self.projection, STREAM_WEIGHTS)])?;
         pass.sinkhorn(STREAM_WEIGHTS, self.shape, self.parameters);
-        pass.sum_streams(RESIDUAL, self.shape.streams, Some(STREAM_WEIGHTS), COLLAPSED);
         Ok(())
+    }
+
+    fn collapse(self, pass: &mut dyn Pass) {
+        pass.sum_streams(RESIDUAL, self.shape.streams, Some(STREAM_WEIGHTS), COLLAPSED);
     }
 
     /// Mixes the streams, and adds the block's result to them.

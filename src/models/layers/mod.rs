@@ -17,11 +17,13 @@ mod ngram_memory;
 mod residual_attention;
 mod routed;
 mod routing;
+mod shared_entries;
 mod stream_norm;
 
 pub use attention::{Attention, AttentionConfig, Values};
 pub use compressed::{
     CompressedAttention, CompressedConfig, CompressedNames, Compression, CompressorNames,
+    OwnEntries,
 };
 pub use convolution::Convolution;
 pub use delta_net::{
@@ -39,4 +41,5 @@ pub use ngram_memory::{NgramMemory, NgramNames};
 pub use residual_attention::{ResidualAttention, ResidualBlocks};
 pub use routed::{ExpertNames, RoutedExperts};
 pub use routing::{ExpertsConfig, Pick, Scoring, route, route_to, sigmoid};
+pub use shared_entries::{SharedEntries, Sharing};
 pub use stream_norm::StreamNorm;

@@ -14,6 +14,7 @@ use queuellm_formats::{FileOffset, Tensor};
 use queuellm_io::{Extent, LoadStats, Table, TableRows, WeightFiles};
 
 /// A table as a checkpoint holds it.
+#[derive(Clone)]
 pub struct StoredTable {
     /// They are equally wide, and every head's range lies within their rows.
     pub shards: Vec<Tensor>,
@@ -55,7 +56,7 @@ impl StoredTable {
             bad_input!("the model's n-gram heads do not lie within the {rows} rows of their table")
         })?;
         Ok(NgramTable {
-            hash: NgramHash { multipliers, heads, ..self.hash },
+            hash: NgramHash { multipliers, heads, ..self.hash.clone() },
             width: self.width(),
             table: Table::open(&self.shards, files)?,
         })

@@ -130,14 +130,16 @@ fn survive_mutated_settings(names: impl IntoIterator<Item = &'static str>) {
 
 #[test]
 fn mutated_settings_of_compressed_attention_never_panic() {
-    for name in ["deepseek_v4", "deepseek_v4.saved"] {
+    for name in ["deepseek_v4", "deepseek_v4.saved", "deepseek_v41"] {
         let folder = copy(name);
         let config = folder.path().join("config.json");
         survives_mutation(folder.path(), &config, fs::read(&config).unwrap().len());
     }
-    let gguf = NamedTempFile::new().unwrap();
-    fs::copy(fixture("deepseek_v4.gguf"), &gguf).unwrap();
-    survives_mutation(gguf.path(), gguf.path(), 2200);
+    for (name, bytes) in [("deepseek_v4.gguf", 2200), ("deepseek_v41.gguf", 3400)] {
+        let gguf = NamedTempFile::new().unwrap();
+        fs::copy(fixture(name), &gguf).unwrap();
+        survives_mutation(gguf.path(), gguf.path(), bytes);
+    }
 }
 
 #[test]

@@ -13,9 +13,7 @@ use queuellm_backend::{ConvolutionShape, DeltaShape};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, Format, Tensor};
 
-const MAX_TABLES: usize = 16;
-const MAX_HEAD_ROWS: usize = 1 << 30;
-const MAX_TABLE_ROWS: usize = 1 << 40;
+const MAX_TABLES: usize = NgramHash::MOST_TABLES;
 
 const NAMES: NgramNames = NgramNames {
     keys: ["ple.key_proj.weight", "ple_key.weight"],
@@ -109,7 +107,7 @@ impl NgramLayers {
                 seed: seed.ok_or_else(|| fields.refuse("seed", "but must be a whole number"))?
                     as u64,
                 least_rows: fields
-                    .count("ngram_vocab_size_base", MAX_HEAD_ROWS)?
+                    .count("ngram_vocab_size_base", NgramHash::MOST_HEAD_ROWS)?
                     .unwrap_or(20_000_000),
             },
         }))
@@ -124,18 +122,7 @@ impl NgramLayers {
         }
         fields.accept(&["ple.image_token_id"]);
         let [tokens, heads] = heads(fields, ["ple.ngram_size", "ple.heads_per_ngram"], [None; 2])?;
-        let list = |key, len: usize| {
-            let wanted = format!("a list of {len} whole numbers");
-            let list = fields.list::<i64>(key, &wanted)?.ok_or_else(|| fields.missing(key))?;
-            (list.len() == len)
-                .then_some(list)
-                .ok_or_else(|| fields.refuse(key, &format!("but must be {wanted}")))
-        };
-        let (starts, sizes) =
-            (list("ple.head_offsets", heads)?, list("ple.head_vocab_sizes", heads)?);
-        let ranges = NgramHash::ranges(&starts, &sizes, MAX_TABLE_ROWS);
-        let ranges =
-            ranges.ok_or_else(|| fields.problem("an n-gram head has no rows, or too many"))?;
+        let (multipliers, ranges) = NgramHash::listed(fields, tokens, heads)?;
         Ok(Some(Self {
             layers,
             tokens,
@@ -144,7 +131,7 @@ impl NgramLayers {
                 .required_count("embedding_length_per_layer_input", MAX_WIDTH / heads)?,
             taps: fields.required_count("ple.conv_kernel", MAX_WIDTH)?,
             filler: end_token(fields, "ple.eos_token_id")?,
-            constants: Constants::Listed(list("ple.layer_multipliers", tokens)?, ranges),
+            constants: Constants::Listed(multipliers, ranges),
         }))
     }
 
@@ -201,8 +188,10 @@ impl NgramLayers {
 
     fn shards(&self, loader: &mut Loader) -> Result<Vec<Tensor>> {
         let take = |loader: &mut Loader, name: Name| {
-            let rows =
-                loader.shape(name).first().map_or(1, |&rows| rows.clamp(1, MAX_TABLE_ROWS as u64));
+            let rows = loader
+                .shape(name)
+                .first()
+                .map_or(1, |&rows| rows.clamp(1, NgramHash::MOST_ROWS as u64));
             loader.tensor(name, &[rows as usize, self.head_dim])
         };
         if loader.format == Format::Gguf {
@@ -228,21 +217,20 @@ impl NgramLayers {
         let (multipliers, heads) = match self.constants {
             Constants::Listed(ref multipliers, ref heads) => (multipliers.clone(), heads.clone()),
             Constants::Derived { seed, least_rows } => {
-                let sizes = (least_rows..).filter(|&it| is_prime(it)).skip(table * self.heads);
-                let heads = sizes.take(self.heads).scan(0, |end, size| {
-                    *end += size;
-                    Some(*end - size..*end)
-                });
+                let heads =
+                    NgramHash::prime_ranges(least_rows, table * self.heads).take(self.heads);
                 let seed = seed.wrapping_add(10_007 * table as u64);
                 (odd_multipliers(seed, vocab).take(self.tokens).collect(), heads.collect())
             }
         };
-        NgramHash { multipliers, heads, filler: self.filler, filler_hides_earlier: true }
+        NgramHash {
+            multipliers,
+            heads,
+            filler: self.filler,
+            filler_hides_earlier: true,
+            classes: None,
+        }
     }
-}
-
-fn is_prime(number: usize) -> bool {
-    number > 1 && (2..=number.isqrt()).all(|divisor| !number.is_multiple_of(divisor))
 }
 
 /// From SplitMix64, and small enough that no product with a token overflows.
