@@ -1,6 +1,8 @@
 //! DeepSeek-V4 Flash and Pro: attention over compressed KV, a residual of several streams, and experts
 //! in every layer, which in the first few a table chooses by token.
 
+mod draft_head;
+
 use super::llama::ENDS;
 use super::{Architecture, Definition, Family, ModelType};
 use crate::config::gguf::{self, Gguf};
@@ -492,12 +494,15 @@ impl DeepseekV4 {
         let (ends, shape) = (Ends::load(loader, &ENDS)?, self.common.connections);
         let collapse = HyperConnection::load_last(loader, LAST_CONNECTION, shape)?;
         let layers = loader.layers(|loader, index| self.layer(loader, index))?;
+        let after_last = loader.config.layers;
+        draft_head::load(loader, &ends, shape, |loader| self.layer(loader, after_last));
         Ok(ends.around_streams(layers, shape.streams, collapse))
     }
 
+    /// The layer after the last is the draft head's, which has no entries and no table.
     fn layer(&self, loader: &mut Loader, index: usize) -> Result<Layer> {
         let (Self { common, .. }, config) = (self, loader.config);
-        let compression = self.compression[index];
+        let compression = self.compression.get(index).copied().flatten();
         let (sizes, shape, rope) = common.attention_of(config, compression.is_some());
         let around_attention =
             HyperConnection::load(loader, ATTENTION_CONNECTION, common.connections)?;
@@ -510,7 +515,8 @@ impl DeepseekV4 {
         }
         let around_mlp = HyperConnection::load(loader, MLP_CONNECTION, common.connections)?;
         let mlp_norm = loader.norm(MLP_NORM, config.hidden)?;
-        let mlp = Mlp::Routed(common.mixture(loader, index, self.is_hashed[index])?);
+        let is_hashed = self.is_hashed.get(index) == Some(&true);
+        let mlp = Mlp::Routed(common.mixture(loader, index.min(config.layers - 1), is_hashed)?);
         Ok(Box::new(move |pass| {
             around_attention.read(pass)?;
             pass.norm(COLLAPSED, attention_norm, HIDDEN);

@@ -1,4 +1,4 @@
-//! Each draft head's logits against transformers, and heads that cannot be used.
+//! Each draft head's logits against transformers or llama.cpp, and heads that cannot be used.
 
 use std::fs;
 use std::rc::Rc;
@@ -7,7 +7,9 @@ use std::sync::Arc;
 use half::f16;
 
 use super::{fixture, open};
-use crate::{Batch, Capacity, DraftHeadBuilder, Model, ModelBuilder, Workspace};
+use crate::{
+    Batch, Capacity, DraftHeadBuilder, HeadFile, Model, ModelBuilder, ModelSpec, Workspace,
+};
 use queuellm_backend::cpu::Cpu;
 use queuellm_backend::{Backend, KvType};
 use queuellm_base::memory::Ledger;
@@ -43,7 +45,8 @@ fn forward<B: Backend>(
 
 /// A row of logits for each row of the reference. Everything is streamed with no memory to spare.
 fn guesses<B: Backend>(backend: &Rc<B>, name: &str, tokens: &[u32]) -> Vec<Vec<f32>> {
-    let mut spec = open(&fixture(name));
+    let own_file = HeadFile::open(&fixture(&format!("mtp-{name}"))).map(|(file, _)| file);
+    let (mut spec, _) = ModelSpec::open_with(&fixture(name), own_file).unwrap();
     let head = spec.take_draft_head().expect("it has a head").unwrap();
     let target = ModelBuilder::exact(Rc::clone(backend), spec, KvType::F16);
     let builder = DraftHeadBuilder::new(&target, *head, KvType::F16);
@@ -53,7 +56,8 @@ fn guesses<B: Backend>(backend: &Rc<B>, name: &str, tokens: &[u32]) -> Vec<Vec<f
     let streamer = Streamer::start(target.plan.clone(), files.clone(), Ledger::new(0), settings);
     let streamer = streamer.unwrap();
     let model = target.build(&files, streamer.clone()).unwrap();
-    let head = builder.build(&files, &streamer).unwrap();
+    let head_files = WeightFiles::of(&builder.model.checkpoint, IoChoice::Auto, None).unwrap();
+    let head = builder.build(&Arc::new(head_files), &streamer).unwrap();
 
     let [states, _] = forward(&model, tokens, |batch, work| model.begin(batch, work).unwrap());
     let step = |states: &[f32], tokens: &[u32]| {
