@@ -364,6 +364,7 @@ fn a_prompt_is_kept_whole_whatever_it_adopted_and_though_it_is_preempted() {
             first.advance(&mut cache, &tokens[..end]).unwrap();
         }
         cache.close(&tokens);
+        first.pool.borrow_mut().finish_writes();
         assert_eq!(rig().run(&tokens[..asked], false), cached);
     }
 }

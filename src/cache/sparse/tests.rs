@@ -307,6 +307,7 @@ fn a_kept_prefix_is_read_where_it_lies_and_damage_to_it_is_found() {
             (first.whole(&tokens), first.adopt(&tokens[..171], Retention::KeepPrompt));
         first.advance(&mut cache, &tokens[..171]);
         cache.close(&tokens);
+        first.pool.borrow_mut().finish_writes();
 
         let second = Rig::new(folder.path(), layer);
         let mut cache = second.adopt(&tokens, Retention::Private);
