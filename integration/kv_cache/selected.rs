@@ -3,44 +3,41 @@
 use super::spill::{MIB, run, tight_server};
 use super::*;
 use crate::budget::smallest_budget;
-use crate::support::{copy_model, model, write_random_weights};
+use crate::support::{copy_model, model, peak_rss, write_random_weights};
 use crate::weights::Safetensors;
 
 const SELECTED: usize = 64;
 
 /// `glm_moe_dsa` or `glm5_next` with one head, and caches as wide as the published model's.
 fn with_wide_caches(name: &str) -> TempDir {
-    resized(name, 512, 40)
+    resized(name, [512, if name == "glm5_next" { 0 } else { 64 }, 128], SELECTED)
 }
 
-fn resized(name: &str, latent: usize, feed_forward: usize) -> TempDir {
+/// The widths are those of the latent, the rotated key and the indexer's key.
+fn resized(name: &str, [latent, rotary, key]: [usize; 3], selected: usize) -> TempDir {
     let (folder, mut tensors) = (copy_model(name), Vec::new());
-    let rotary = if name == "glm5_next" { 0 } else { 64 };
     edit_json(&folder.path().join("config.json"), |config| {
         let config = if name == "glm5_next" { &mut config["text_config"] } else { config };
         let changes = json!({
             "num_attention_heads": 1, "num_key_value_heads": 1, "kv_lora_rank": latent,
-            "intermediate_size": feed_forward,
-            "qk_rope_head_dim": rotary, "index_head_dim": 128, "index_topk": SELECTED,
+            "qk_rope_head_dim": rotary, "index_head_dim": key, "index_topk": selected,
+            "max_position_embeddings": 16_384,
         });
         config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
         // As in GLM-5.2, one layer in four has an indexer.
         config["indexer_types"][2] = json!("shared");
         config.get_mut("index_kpool").into_iter().for_each(|pool| *pool = json!(4));
     });
-    let shapes: [(&str, &[usize]); 12] = [
-        ("mlp.gate_proj", &[feed_forward, 32]),
-        ("mlp.up_proj", &[feed_forward, 32]),
-        ("mlp.down_proj", &[32, feed_forward]),
+    let shapes: [(&str, &[usize]); 9] = [
         ("q_b_proj", &[6 + rotary, 20]),
         ("kv_a_proj", &[latent + rotary, 32]),
         ("kv_a_layernorm", &[latent]),
         ("kv_b_proj", &[20, latent]),
-        ("indexer.wq_b", &[3 * 128, 20]),
-        ("indexer.wk", &[128, 32]),
-        ("indexer.k_norm", &[128]),
-        ("compress_gate", &[128, 32]),
-        ("compress_ape", &[4, 128]),
+        ("indexer.wq_b", &[3 * key, 20]),
+        ("indexer.wk", &[key, 32]),
+        ("indexer.k_norm", &[key]),
+        ("compress_gate", &[key, 32]),
+        ("compress_ape", &[4, key]),
     ];
     Safetensors::edit(folder.path(), |file| {
         for (name, entry) in file.header.iter().filter(|(name, _)| *name != "__metadata__") {
@@ -134,6 +131,36 @@ fn spilled_and_kept_selections_give_the_same_bits_within_the_budget() {
             assert_eq!(stats["cached_tokens"].as_u64().unwrap() > 1000, is_kept, "{name}: {stats}");
         }
     }
+}
+
+#[tokio::test]
+async fn preempted_requests_go_on_with_their_shared_selections() {
+    compare_preempted(resized("glm_moe_dsa", [1014, 10, 10], 4), 1).await;
+}
+
+#[tokio::test]
+async fn preempted_requests_go_on_with_their_pooled_keys() {
+    compare_preempted(resized("glm5_next", [1024, 0, 10], 4), 2).await;
+}
+
+/// So many `tokens` take 8 KiB of KV. A long request spills so much that four short ones may join it.
+/// In the end they would take 58 MiB, of 54.
+async fn compare_preempted(folder: TempDir, tokens: u32) {
+    let model = arg(folder.path());
+    let request = |(index, prompt): (u32, u32)| proto::GenerateRequest {
+        max_tokens: Some(420 * tokens),
+        ..after((index..index + prompt * tokens).map(|index| index * index % 1009))
+    };
+    let requests = Vec::from_iter((0..).zip([5200, 20, 21, 22, 23]).map(request));
+    let args = ["--spill-quota=43MiB", "--no-speculation", "--log-level=debug"];
+    let (command, budget) = tight_server(model, 11, &args);
+    let server = Server::start_command(command);
+    let (answers, expected) = tokio::join!(together(&server, &requests), alone(model, &requests));
+    assert!(server.log().contains("is preempted"));
+    for (answer, expected) in answers.iter().zip(expected) {
+        assert_same(answer.as_ref().unwrap(), &expected);
+    }
+    assert!(peak_rss(server.pid()).unwrap() <= budget);
 }
 
 #[tokio::test]
