@@ -480,7 +480,10 @@ impl<B: Backend> KvCache<B> {
             for page in std::mem::replace(&mut self.first_read[index], first)..first {
                 let id = BlockId { key: self.sealed[page], group: index };
                 let is_in_prompt = page < KvLayout::pages(self.prompt_len);
-                let point = self.resume_points.needing(group, page);
+                // A checkpoint of the snapshot needs the window as it was there.
+                let sees = |pages: usize| group.sealed_pages(pages * PAGE_SLOTS).contains(&page);
+                let at_snapshot = self.fresh_snapshot.is_some_and(sees).then_some(false);
+                let point = self.resume_points.needing(group, page).or(at_snapshot);
                 let is_retained = match self.retention {
                     Retention::KeepPrompt if self.open.layout.keeps_whole_windows() => is_in_prompt,
                     Retention::KeepPrompt
