@@ -1,6 +1,7 @@
 //! Qwen3.8-Flash-Next and Qwen4: Qwen3.5 with gated hyper-connections in place of its norms, an indexer
 //! that selects pools of keys for attention, and, beside experts, layers that consult an n-gram table.
 
+mod head_input;
 mod ngram_layers;
 
 use self::ngram_layers::NgramLayers;
@@ -43,6 +44,7 @@ const LAYER_KINDS: [&str; 4] =
 const MIXER_CONNECTION: Name = ["attn_hyper_connection", "hc_attn"];
 const MLP_CONNECTION: Name = ["mlp_hyper_connection", "hc_ffn"];
 const HEAD_CONNECTION: Name = ["model.hyper_connection_mixer", "output_hc"];
+const DRAFT_CONNECTION: Name = ["hyper_connection_mixer", "nextn.hc_head"];
 /// A folder has the indexer's queries and then its key in one tensor.
 const INDEX_PROJECTIONS: [Name; 2] = [
     ["self_attn.indexer.index_qk_proj.weight", "indexer.q_proj.weight"],
@@ -165,6 +167,10 @@ fn read_gguf(gguf: &mut Gguf) -> Result<Definition> {
     qwen4.define(fields, config)
 }
 
+fn chain(first: Layer, second: Layer) -> Layer {
+    Box::new(move |pass| first(pass).and_then(|()| second(pass)))
+}
+
 impl Qwen4 {
     fn define(self, fields: &Fields, config: ModelConfig) -> Result<Definition> {
         self.hybrid.check(fields)?;
@@ -195,8 +201,28 @@ impl Qwen4 {
         loader.norm_offset = f32::from(is_as_published);
 
         let ends = Ends::load_without_norm(loader, &ENDS)?;
+        if let Some(like) = self.hybrid.is_recurrent.iter().rposition(|&it| !it) {
+            let marker = (Some("mtp."), head_input::EMBEDDING_NORM);
+            loader.draft_head(marker, ends.shared(), |loader, shared| {
+                let input = head_input::load(loader, self.connections.streams)?;
+                let blocks = loader.within(Some("mtp.layers.0."), |it| self.blocks(it, like))?;
+                let ends = Ends::of_draft_head(shared, None);
+                self.network(loader, ends, vec![chain(input, blocks)], DRAFT_CONNECTION)
+            });
+        }
         let layers = loader.layers(|loader, index| self.layer(loader, index))?;
-        let last = self.connection(loader, HEAD_CONNECTION, false)?;
+        self.network(loader, ends, layers, HEAD_CONNECTION)
+    }
+
+    /// The output matrix reads the residual through the connection that is named `last`.
+    fn network(
+        &self,
+        loader: &mut Loader,
+        ends: Ends,
+        layers: Vec<Layer>,
+        last: Name,
+    ) -> Result<Network> {
+        let last = self.connection(loader, last, false)?;
         let collapse: Layer = Box::new(move |pass| last.read(pass, HIDDEN));
         Ok(ends.around_streams(layers, self.connections.streams, collapse))
     }
@@ -223,7 +249,14 @@ impl Qwen4 {
     fn layer(&self, loader: &mut Loader, index: usize) -> Result<Layer> {
         let (streams, page) = (self.connections.streams, self.hybrid.shape);
         let ngrams = self.ngrams.as_ref().map(|it| it.load(loader, index, streams, page));
-        let ngrams = ngrams.transpose()?.flatten();
+        Ok(match (ngrams.transpose()?.flatten(), self.blocks(loader, index)?) {
+            (Some(ngrams), blocks) => chain(ngrams, blocks),
+            (None, blocks) => blocks,
+        })
+    }
+
+    /// A layer's mixer and its feed-forward.
+    fn blocks(&self, loader: &mut Loader, index: usize) -> Result<Layer> {
         let around_mixer = self.connection(loader, MIXER_CONNECTION, true)?;
         let mixer: Layer = if self.hybrid.is_recurrent[index] {
             let delta_net = self.hybrid.delta_net(loader, self.gate)?;
@@ -234,9 +267,6 @@ impl Qwen4 {
         let around_mlp = self.connection(loader, MLP_CONNECTION, true)?;
         let mlp = self.hybrid.mlp(loader, index)?;
         Ok(Box::new(move |pass| {
-            if let Some(ngrams) = &ngrams {
-                ngrams(pass)?;
-            }
             around_mixer.read(pass, RESIDUAL)?;
             mixer(pass)?;
             around_mixer.write(pass, COLLAPSED);
