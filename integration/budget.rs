@@ -164,26 +164,28 @@ fn scaled_residuals_and_layers_that_differ_stay_within_the_budget() {
 #[test]
 fn an_ngram_table_of_128_gb_costs_no_memory_and_a_block_for_each_row() {
     const HEADS: u64 = 4;
-    const ROWS: u64 = HEADS * 1_000_000_000;
-    const ROW_BYTES: u64 = 32;
+    const HEAD_ROWS: u64 = 1_000_000_000;
+    const HEAD_BYTES: u64 = 32 * HEAD_ROWS;
     let (small, folder) = (model("qwen4_exp"), copy_model("qwen4_exp"));
     edit_json(&folder.path().join("config.json"), |config| {
-        config["text_config"]["ngram_vocab_size_base"] = json!(ROWS / HEADS - 1000);
+        config["text_config"]["ngram_vocab_size_base"] = json!(HEAD_ROWS - 1000);
     });
-    // A fourth shard, which is a hole at the end of the file.
+    // More shards follow its three, in a hole at the end of the file.
     let path = folder.path().join("model.safetensors");
     let start = std::fs::metadata(&path).unwrap().len();
     Safetensors::edit(folder.path(), |file| {
         file.header.retain(|name, _| !name.contains("ngram_heads"));
-        let name = "model.language_model.layers.2.ple.ple_embedding.ngram_embedding.shard_3.weight";
-        let offsets = [start, start + ROWS * ROW_BYTES];
-        let entry =
-            json!({"dtype": "F8_E4M3", "shape": [ROWS, ROW_BYTES], "data_offsets": offsets});
-        file.header.insert(name.into(), entry);
+        let table = "model.language_model.layers.2.ple.ple_embedding.ngram_embedding";
+        for head in 0..HEADS {
+            let offsets = [head, head + 1].map(|heads| start + heads * HEAD_BYTES);
+            let entry =
+                json!({"dtype": "F8_E4M3", "shape": [HEAD_ROWS, 32], "data_offsets": offsets});
+            file.header.insert(format!("{table}.shard_{}.weight", 3 + head), entry);
+        }
     });
     let header = u64::from_le_bytes(*std::fs::read(&path).unwrap().first_chunk().unwrap());
     let file = std::fs::File::options().write(true).open(&path).unwrap();
-    file.set_len(8 + header + start + ROWS * ROW_BYTES).unwrap();
+    file.set_len(8 + header + start + HEADS * HEAD_BYTES).unwrap();
 
     let prompt = "the sky is blue. ".repeat(20);
     let args = ["--max-tokens=20", "--temperature=0", "--ignore-eos", "--no-speculation", &prompt];

@@ -310,6 +310,12 @@ async fn in_a_batch_with_indexers() {
     compare_batched("glm5_next").await;
 }
 
+#[tokio::test]
+async fn in_a_batch_with_ngrams_and_with_attention_over_residuals() {
+    compare_batched("qwen4_exp").await;
+    compare_batched("kimi_k3").await;
+}
+
 async fn compare_batched(name: &str) {
     let request = |index: u64| {
         let temperature = Some(if index.is_multiple_of(2) { 0.0 } else { 0.9 });

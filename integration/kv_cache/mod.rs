@@ -5,6 +5,7 @@ mod prefixes;
 mod recurrent;
 mod selected;
 mod spill;
+mod streams;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -181,7 +181,7 @@ async fn resuming_computes_only_the_tail_of_a_prompt_or_an_answer() {
 
 #[tokio::test]
 async fn recurrent_state_and_windows_are_restored_from_a_checkpoint() {
-    for name in ["qwen3_5", "gemma3", "glm5_next"] {
+    for name in ["qwen3_5", "gemma3", "glm5_next", "qwen4_exp", "kimi_k3"] {
         let (model, state) = (crate::support::model(name), temp_dir());
         let args = ["--checkpoint-seconds=0", "--draft", &model, "--draft-nodes=6"];
         let server = server_in(state.path(), &model, &args);
