@@ -169,7 +169,8 @@ class Bench:
     def baseline(self) -> Figures:
         harness.drop_cache(self.args.model)
         prompts = self.prompts[: self.args.baseline_requests]
-        job = self.batch(prompts, self.args.tokens, *self.budgeted, binary=self.args.baseline)
+        tokens = self.args.baseline_tokens or self.args.tokens
+        job = self.batch(prompts, tokens, *self.budgeted, binary=self.args.baseline)
         report("baseline", job)
         return {"rate": job.rate, "answers": [choice["token_ids"] for choice in job.choices]}
 
@@ -261,7 +262,7 @@ class Bench:
 PARTS: dict[Callable[[Bench], Figures], list[str]] = {
     Bench.streamed: ["model", "memory", "requests", "tokens"],
     Bench.twin: ["twin", "requests", "twin_requests", "tokens"],
-    Bench.baseline: ["model", "memory", "baseline_requests", "tokens"],
+    Bench.baseline: ["model", "memory", "baseline_requests", "baseline_tokens", "tokens"],
     Bench.plan: ["model", "memory", "requests", "tokens"],
     Bench.llama: ["model", "tokens", "parallel", "llama_seconds"],
     Bench.wide: ["width"],
@@ -289,7 +290,7 @@ def speedup(ours: Figures, other: Figures) -> float:
 
 
 def differences(ours: Figures, other: Figures) -> float:
-    return sum(a != b for a, b in zip(ours["answers"], other["answers"], strict=False))
+    return sum(a[: len(b)] != b for a, b in zip(ours["answers"], other["answers"], strict=False))
 
 
 def time_ratio(job: Figures, plan: Figures) -> float:
@@ -339,6 +340,7 @@ def parse_arguments() -> argparse.Namespace:
     option("--twin-requests", type=int, help="give the twin only the start of the job")
     option("--baseline", type=Path, help="an earlier binary")
     option("--baseline-requests", type=int, default=64, help="its default batch holds 64")
+    option("--baseline-tokens", type=int, help="give it only the start of each answer")
     option("--parallel", type=int, nargs="+", default=[16, 64, 256], help="llama.cpp's sequences")
     option("--llama-seconds", type=int, default=3600, help="for each; the rest is extrapolated")
     option("--width", type=int, default=16_384, help="for wide")

@@ -89,7 +89,7 @@ fn a_streamed_mixture_runs_wide_with_no_flag_and_reads_each_weight_once_a_pass()
 fn a_wide_batch_spills_and_a_full_disk_narrows_it_but_fails_nothing() {
     let folder = random_deepseek();
     // Each ends with two pages, of 108 KiB.
-    let new = || batch_of(arg(folder.path()), (0..100).map(|id| request(id, tokens(id, 26), 12)));
+    let new = || batch_of(arg(folder.path()), (0..100).map(|id| request(id, tokens(id, 3), 40)));
     let message = refusal(&mut new().command(&["--memory=1MiB"]));
     let named = message.split("the smallest that works is ").nth(1).expect(&message);
     let budget = named.split("MiB").next().unwrap().parse::<u64>().unwrap() + 28;
@@ -106,6 +106,19 @@ fn a_wide_batch_spills_and_a_full_disk_narrows_it_but_fails_nothing() {
     assert!(stderr_of(&output).contains("cannot spill the KV cache"), "{}", stderr_of(&output));
     assert!(peak <= budget * MIB && passes(&json_of(&output)) > passes(&wide), "{peak} {wide}");
     assert!(full.results() == roomy.results());
+}
+
+/// As an evaluation's few-shot prompts do.
+#[test]
+fn scored_prompts_wait_for_their_shared_prefix_only_once() {
+    for name in ["llama", "gpt_oss", "qwen3_next"] {
+        let prompt = |id| [tokens(1, 290), tokens(id, 4)].concat();
+        let batch = batch_of(&model(name), (0..60).map(|id| request(7 * id, prompt(id), 1)));
+        let summary = batch.run(&["--prefill-chunk=4000"], 0);
+        assert!(passes(&summary) <= 3, "{name}: {summary}");
+        assert!(summary["cached_tokens"].as_u64().unwrap() >= 59 * 256, "{name}: {summary}");
+        assert_as_alone(&batch, 19);
+    }
 }
 
 /// 256 KiB of KV in a page.

@@ -14,7 +14,7 @@ use super::requests::Paused;
 use crate::constraint::GrammarConstraint;
 use crate::costs::RequestCosts;
 use crate::scheduler::{
-    BatchTotals, Candidate, Leader, PassTimes, RunningPrompts, Snapshot, Width, should_await_prefix,
+    BatchTotals, Candidate, Leader, PassTimes, RunningPrompts, SequenceState, Snapshot, Width, should_await_prefix,
 };
 use crate::sequence::Sequence;
 use crate::shared::{Shared, Waiting};
@@ -39,7 +39,10 @@ impl Round {
     fn add<B: Backend>(&mut self, sequence: &Sequence<B>, costs: &RequestCosts) {
         let (state, job) = (sequence.state(), &sequence.job);
         if let Some(prompts) = &mut self.prompts {
-            prompts.add(self.totals.sequences, &job.prompt, job.score_width(), &state);
+            // Pages whose scores it adopted are there for others too, though it repeats their last rows.
+            let scored = if job.score_width() > 0 { sequence.scored } else { 0 };
+            let known = SequenceState { computed: state.computed.max(scored), ..state };
+            prompts.add(self.totals.sequences, &job.prompt, job.score_width(), &known);
         }
         self.totals.add(&costs.kv, &state);
     }
@@ -103,8 +106,8 @@ impl<B: Backend> Worker<B> {
         while let Some(paused) = rest.next() {
             let Paused { sequence, batch_size } = &paused;
             let (next, leader) = round.candidate(&sequence.job, sequence.tokens.len());
-            if let Some(Leader { place, end, .. }) = leader {
-                self.requests.running[place].kv.expect_follower(end);
+            if let Some(leader) = leader {
+                self.follow(leader, &sequence.job);
                 self.requests.paused.push(paused);
                 continue;
             }
@@ -182,13 +185,18 @@ impl<B: Backend> Worker<B> {
         let Some(sequence) = self.open(waiting, grammar, own, output) else { return true };
         let seconds = |rows| self.pass_seconds(rows);
         match leader.filter(|&leader| should_await_prefix(leader, &round.totals, seconds)) {
-            Some(Leader { place, end, .. }) => {
-                self.requests.running[place].kv.expect_follower(end);
+            Some(leader) => {
+                self.follow(leader, &sequence.job);
                 self.requests.paused.push(Paused { sequence, batch_size: usize::MAX });
             }
             None => self.start(sequence, true, round),
         }
         true
+    }
+
+    /// A scored prompt goes on from the row before its first own token, which gives that token's score.
+    fn follow(&mut self, Leader { place, end, .. }: Leader, job: &Job) {
+        self.requests.running[place].kv.expect_follower(end - usize::from(job.score_width() > 0));
     }
 
     /// `None` if replaying its saved tokens has ended it.
