@@ -88,24 +88,26 @@ fn a_streamed_mixture_runs_wide_with_no_flag_and_reads_each_weight_once_a_pass()
 #[test]
 fn a_wide_batch_spills_and_a_full_disk_narrows_it_but_fails_nothing() {
     let folder = random_deepseek();
-    // Each ends with two pages, of 108 KiB.
-    let new = || batch_of(arg(folder.path()), (0..100).map(|id| request(id, tokens(id, 3), 40)));
+    // Each ends with three pages, of 108 KiB.
+    let new = || batch_of(arg(folder.path()), (0..56).map(|id| request(id, tokens(id, 3), 66)));
     let message = refusal(&mut new().command(&["--memory=1MiB"]));
     let named = message.split("the smallest that works is ").nth(1).expect(&message);
-    let budget = named.split("MiB").next().unwrap().parse::<u64>().unwrap() + 28;
-    let options = ["--max-batch=100", "--no-speculation"];
+    let budget = named.split("MiB").next().unwrap().parse::<u64>().unwrap() + 19;
+    let options = ["--no-speculation", "--log-level=debug"];
 
-    let roomy = new();
-    let wide = run_within(budget, &mut roomy.command(&options));
-    assert_as_alone(&roomy, 17);
-
-    let full = new();
-    let mut command = full.command(&options);
-    limit_file_size(command.arg(format!("--memory={budget}MiB")), 8 * MIB);
-    let (output, peak) = output_and_peak_rss(&mut command);
-    assert!(stderr_of(&output).contains("cannot spill the KV cache"), "{}", stderr_of(&output));
-    assert!(peak <= budget * MIB && passes(&json_of(&output)) > passes(&wide), "{peak} {wide}");
+    let run = |most_bytes: u64| {
+        let batch = new();
+        let mut command = batch.command(&options);
+        limit_file_size(command.arg(format!("--memory={budget}MiB")), most_bytes);
+        let (output, peak) = output_and_peak_rss(&mut command);
+        assert!(peak <= budget * MIB && json_of(&output)["errors"] == 0, "{peak}");
+        let log = stderr_of(&output);
+        (batch, ["cannot spill the KV cache", "is preempted"].map(|it| log.contains(it)))
+    };
+    let ((roomy, with_room), (full, without)) = (run(1 << 40), run(4 * MIB));
+    assert_eq!([with_room, without], [[false; 2], [true; 2]]);
     assert!(full.results() == roomy.results());
+    assert_as_alone(&roomy, 17);
 }
 
 /// As an evaluation's few-shot prompts do.

@@ -13,13 +13,13 @@ const HEAD: usize = 512;
 const LASTING_BYTES: u64 = 2 * (HEAD as u64 + 14) * 2 / 4;
 const PASSING_BYTES: u64 = 2 * (3 + 2 * 4 + 2) * HEAD as u64;
 
-/// DeepSeek-V4 with one head of the true width, and few weights but for experts of `expert_width`.
-fn kv_heavy_model(expert_width: usize) -> TempDir {
+/// DeepSeek-V4 with one head of the true width, and few weights.
+fn kv_heavy_model() -> TempDir {
     let (folder, ratios) = (copy_model("deepseek_v4"), [4, 128, 4]);
     let changes = json!({
         "num_hidden_layers": 3, "compress_ratios": ratios, "num_hash_layers": 0, "head_dim": HEAD,
         "num_attention_heads": 1, "o_groups": 1, "sliding_window": 128, "n_routed_experts": 3,
-        "moe_intermediate_size": expert_width,
+        "moe_intermediate_size": 10,
     });
     edit_json(&folder.path().join("config.json"), |config| {
         config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
@@ -57,7 +57,7 @@ fn kv_heavy_model(expert_width: usize) -> TempDir {
             add(format!("{name}.ape"), &[ratio, inputs]);
             add(format!("{name}.norm.weight"), &[width]);
         }
-        let (up, down) = ([expert_width, 32], [32, expert_width]);
+        let (up, down) = ([10, 32], [32, 10]);
         for expert in ["shared_experts", "experts.0", "experts.1", "experts.2"] {
             for (part, shape) in [("w1", up), ("w2", down), ("w3", up)] {
                 add(format!("layers.{layer}.ffn.{expert}.{part}.weight"), &shape);
@@ -109,7 +109,7 @@ fn kv_heavy_v41() -> TempDir {
 
 #[test]
 fn spilled_entries_and_pools_give_the_same_bits_within_the_budget() {
-    compare_spilled(&kv_heavy_model(10));
+    compare_spilled(&kv_heavy_model());
 }
 
 #[test]
@@ -136,7 +136,7 @@ fn compare_spilled(folder: &TempDir) {
 #[tokio::test]
 async fn a_long_prompt_leaves_little_but_its_entries_in_memory_and_on_the_disk() {
     const TOKENS: u32 = 2000;
-    let (folder, state) = (kv_heavy_model(10), temp_dir());
+    let (folder, state) = (kv_heavy_model(), temp_dir());
     let options = ["--state-dir", arg(state.path()), "--spill-quota=0", "--prefill-chunk=64"];
     // The windows of all its tokens would not fit.
     const { assert!(TOKENS as u64 * PASSING_BYTES > 24 * MIB) };
@@ -211,24 +211,4 @@ async fn a_kept_prefix_resumes_its_pools_in_another_process() {
             assert_eq!(answer.finished.cached_tokens, cached, "{model}");
         }
     }
-}
-
-#[tokio::test]
-async fn preempted_requests_go_on_with_their_pools() {
-    // So many weights that sharing a pass is worth the risk.
-    let folder = kv_heavy_model(4096);
-    let model = arg(folder.path());
-    let request = |index: u32| proto::GenerateRequest {
-        max_tokens: Some(110),
-        ..after(index * 50..index * 50 + 20 + index)
-    };
-    let requests = Vec::from_iter((0..4).map(request));
-    let (command, budget) = tight_server(model, 3, &["--spill-quota=1MiB", "--log-level=debug"]);
-    let server = Server::start_command(command);
-    let answers = together(&server, &requests).await;
-    for (answer, expected) in answers.iter().zip(alone(model, &requests).await) {
-        assert_same(answer.as_ref().unwrap(), &expected);
-    }
-    assert!(server.log().contains("is preempted"));
-    assert!(peak_rss(server.pid()).unwrap() <= budget);
 }

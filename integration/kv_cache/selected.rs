@@ -145,7 +145,7 @@ async fn preempted_requests_go_on_with_their_pooled_keys() {
 
 /// So many `tokens` take 8 KiB of KV. A long request spills so much that four short ones may join it.
 /// In the end they would take 58 MiB, of 54.
-async fn compare_preempted(folder: TempDir, tokens: u32) {
+pub async fn compare_preempted(folder: TempDir, tokens: u32) {
     let model = arg(folder.path());
     let request = |(index, prompt): (u32, u32)| proto::GenerateRequest {
         max_tokens: Some(420 * tokens),

@@ -11,6 +11,7 @@ fn resized(name: &str, settings: &Value, layers: &[usize], shapes: &[(&str, &[us
     edit_json(&folder.path().join("config.json"), |config| {
         let config = config["text_config"].as_object_mut().unwrap();
         config.extend(settings.as_object().unwrap().clone());
+        config.insert("max_position_embeddings".into(), json!(16_384));
     });
     Safetensors::edit(folder.path(), |file| {
         for (name, entry) in file.header.iter().filter(|(_, entry)| entry["dtype"] == "F16") {
@@ -65,4 +66,10 @@ async fn spilled_kv_gives_the_same_bits_within_the_budget() {
         assert_ne!(answer.finished.stats.unwrap().kv_bytes_read, 0);
         assert!(peak_rss(server.pid()).unwrap() <= budget);
     }
+}
+
+#[tokio::test]
+async fn preempted_requests_go_on_with_their_states_and_ngrams() {
+    let [qwen4, _] = wide_models();
+    super::selected::compare_preempted(qwen4, 2).await;
 }

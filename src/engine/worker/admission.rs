@@ -14,7 +14,8 @@ use super::requests::Paused;
 use crate::constraint::GrammarConstraint;
 use crate::costs::RequestCosts;
 use crate::scheduler::{
-    BatchTotals, Candidate, Leader, PassTimes, RunningPrompts, SequenceState, Snapshot, Width, should_await_prefix,
+    BatchTotals, Candidate, Leader, PassTimes, RunningPrompts, SequenceState, Snapshot, Width,
+    should_await_prefix,
 };
 use crate::sequence::Sequence;
 use crate::shared::{Shared, Waiting};
