@@ -188,6 +188,11 @@ async fn recurrent_state_and_windows_are_restored_from_a_checkpoint() {
         let request = proto::GenerateRequest { max_tokens: Some(1200), ..endless() };
         let mut caller = Caller::new("job", sampled(Some(5), request));
         caller.call(&server.client().await, 150).await.unwrap();
+        // Files are written in order, so a fourth of the first group means three whole checkpoints.
+        let is_of_first_group = |path: &&PathBuf| path.file_stem().unwrap().len() == 32;
+        let saved =
+            || files(state.path(), "kv", "checkpoint").iter().filter(is_of_first_group).count();
+        eventually("they are written", async || (saved() >= 4).then_some(())).await;
         drop(server);
 
         let server = server_in(state.path(), &model, &args[..1]);
