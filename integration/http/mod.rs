@@ -8,6 +8,7 @@ mod defaults;
 mod grammar_load;
 mod leaks;
 mod limits;
+mod steering;
 mod tools;
 mod waits;
 

@@ -26,7 +26,9 @@ pub struct RequestCosts {
 impl RequestCosts {
     pub fn queued(&self, job: &Job) -> u64 {
         let stops: usize = job.params.stop.iter().map(String::len).sum();
-        (REQUEST_BYTES + size_of_val(&job.prompt[..]) + 20 * stops) as u64
+        // The job, its handle and a journal each have a copy.
+        let lists = 3 * job.params.steering_bytes();
+        (REQUEST_BYTES + size_of_val(&job.prompt[..]) + 20 * stops + lists) as u64
     }
 
     /// The same, with saved output that it holds until it is admitted.

@@ -111,6 +111,9 @@ pub struct Finished {
     pub cached_tokens: usize,
     pub output_tokens: usize,
     pub reasoning_tokens: usize,
+    /// The index of the stop string that ended it, if one did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop_string: Option<usize>,
     pub grammar: Option<GrammarOutcome>,
     pub stats: Stats,
 }

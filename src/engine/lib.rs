@@ -33,6 +33,7 @@ mod settings;
 mod shared;
 mod speculation;
 mod startup;
+mod steering;
 mod validate;
 mod worker;
 
@@ -48,6 +49,7 @@ pub use queue::QueueLimits;
 pub use replay::{OutputRules, Replay, ResolvedParams, SampledToken};
 pub use request::*;
 pub use settings::*;
+pub use steering::{MAX_BIASES, MAX_STOP_TOKENS};
 pub use validate::{DEFAULT_MAX_TOKENS, MAX_MESSAGES, MAX_STOPS, RESERVED_TOKENS};
 
 use queuellm_base::error::Result;

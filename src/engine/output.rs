@@ -42,15 +42,26 @@ impl Output {
     }
 
     /// Adds a token. True if it completes a stop string.
-    pub fn push(
-        &mut self,
-        SampledToken { token, scored, removed }: SampledToken,
-        tokenizer: &Tokenizer,
-    ) -> bool {
+    pub fn push(&mut self, sampled: SampledToken, tokenizer: &Tokenizer) -> bool {
+        let token = sampled.token;
+        self.push_unspelled(sampled);
+        self.in_last_step(|output| output.spell(token, tokenizer))
+    }
+
+    /// Adds a token that is no part of any text.
+    pub fn push_unspelled(&mut self, SampledToken { token, scored, removed }: SampledToken) {
         self.delta.tokens.push(token);
         self.delta.logprobs.extend(scored);
         self.delta.steps.extend(self.has_steps.then_some(Step { removed, ..Step::default() }));
-        self.in_last_step(|output| output.spell(token, tokenizer))
+    }
+
+    pub fn heed_stop_strings(&mut self, heeds: bool) {
+        self.answer.heeds_stops = heeds;
+    }
+
+    /// The index of the stop string that has appeared.
+    pub fn stop_string(&self) -> Option<usize> {
+        self.answer.stop_found()
     }
 
     /// Counts what `write` adds to the texts as the last token's.

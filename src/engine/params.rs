@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use queuellm_text::TokenId;
 use queuellm_text::date::Date;
 
 /// All that decides an answer, beside the prompt and the grammar. Journals and stored hashes hold the
@@ -22,6 +23,15 @@ pub struct Params {
     pub sampling: SamplingOptions,
     pub stop: Vec<String>,
     pub ignore_eos: bool,
+    /// Tokens that end the answer, and are left out of its text.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stop_token_ids: Vec<TokenId>,
+    /// No end token, stop token or stop string counts among this many first tokens.
+    #[serde(skip_serializing_if = "is_default")]
+    pub min_tokens: u32,
+    /// What is added to the logits of some tokens, in the order of their ids.
+    #[serde(skip_serializing_if = "is_default")]
+    pub logit_bias: Vec<(TokenId, f32)>,
     /// Report each output token's log-probability.
     pub logprobs: bool,
     /// Report this many likeliest tokens beside each scored one. Implies `logprobs`.
@@ -105,10 +115,10 @@ mod tests {
     #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
     #[serde(default)]
     struct Later {
-        min_tokens: u32,
+        beams: u32,
         #[serde(flatten)]
         today: Params,
-        logit_bias: BTreeMap<String, f32>,
+        weights: BTreeMap<String, f32>,
         effort: Option<String>,
     }
 
@@ -120,8 +130,8 @@ mod tests {
         let mut later: Later = serde_json::from_str(&journalled).unwrap();
         assert_eq!(later, Later { today: today.clone(), ..Later::default() });
         assert_eq!(changed_members(&later), changed_members(&today));
-        later.min_tokens = 1;
-        assert_eq!(changed_members(&later)["min_tokens"], 1);
+        later.beams = 1;
+        assert_eq!(changed_members(&later)["beams"], 1);
     }
 
     /// Otherwise one would hide the other from a hash.

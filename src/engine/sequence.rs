@@ -211,12 +211,18 @@ impl<B: Backend> Sequence<B> {
             *self.seen.entry(token).or_default() += 1;
         }
         let ends = tokenizer.end_tokens().contains(&token);
+        let is_stop_token = self.job.params.stop_token_ids.contains(&token);
         if let Some(constraint) = &mut self.constraint {
             constraint.note_removed(sampled.removed);
-            if !ends {
+            if !ends && !is_stop_token {
                 constraint.commit(token)?;
             }
         }
+        if is_stop_token {
+            self.output.push_unspelled(sampled);
+            return Ok(Some(FinishReason::Stop));
+        }
+        self.output.heed_stop_strings(self.generated() > self.job.params.min_tokens as usize);
         self.cut_by_stop_string = self.output.push(sampled, tokenizer);
         // Under a grammar an end token is final: nothing may follow it.
         let stops = self.cut_by_stop_string
@@ -275,6 +281,7 @@ impl<B: Backend> Sequence<B> {
                 cached_tokens: self.cached_tokens,
                 output_tokens: self.generated(),
                 reasoning_tokens: self.output.reasoning_tokens,
+                stop_string: self.output.stop_string().filter(|_| self.cut_by_stop_string),
                 grammar,
                 stats: self.stats,
             })
@@ -308,6 +315,7 @@ impl Draw<'_> {
             constraint.restrict(constraint.place(), scratch, tokenizer.end_tokens())?;
             removed = 1.0 - (log_sum_exp(scratch) - log_sum_exp(logits)).min(0.0).exp();
         }
+        job.steer(scratch, index, tokenizer.end_tokens());
         job.sampler.penalize(scratch, seen, &[]);
         let dead_end = || Failure::Grammar("the grammar allows no token that the model has".into());
         let token = job.sampler.draw(scratch, index).ok_or_else(dead_end)?;

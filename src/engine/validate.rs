@@ -78,6 +78,7 @@ pub struct InputProcessor {
 impl InputProcessor {
     pub fn check(&self, request: Request) -> Result<Checked, Refusal> {
         request.check_options()?;
+        request.params.check_named_tokens(self.vocab)?;
         let (field, bytes) = (request.prompt.field(), request.text_bytes());
         let limit = self.limits.max_prompt_bytes;
         if bytes > limit {
@@ -151,7 +152,8 @@ impl InputProcessor {
             return Err(invalid(field, problem));
         }
         let default = self.limits.default_max_tokens.or((!is_chat).then_some(DEFAULT_MAX_TOKENS));
-        let limit = request.params.max_tokens.or(default);
+        let limit =
+            request.params.max_tokens.or(default.map(|it| it.max(request.params.min_tokens)));
         let left = self.context_left(field, prompt.len(), request.params.max_tokens)?;
         let max_tokens = limit.map_or(left, |limit| left.min(limit as usize));
         let switch = conversation::thinking_switch(tokenizer, &request.params.chat, constraint);
@@ -169,6 +171,7 @@ impl InputProcessor {
         let advice = tokenizer.reasoning_format().map(|format| format.sampling(switch));
         let params = Params {
             max_tokens: Some(max_tokens as u32),
+            min_tokens: asked.min_tokens.min(max_tokens as u32),
             sampling: defaults::sampling(&asked.sampling, &self.defaults, advice),
             logprobs: asked.logprobs || asked.top_logprobs > 0,
             top_logprobs: asked.top_logprobs.min(self.vocab as u32),
@@ -257,6 +260,7 @@ impl Request {
         if self.keep_prefix && self.is_private {
             return Err(invalid("keep_prefix", "cannot be true while store is false".into()));
         }
+        self.params.check_steering()?;
         let sampling = &self.params.sampling;
         within("sampling.temperature", sampling.temperature, SamplingDefaults::TEMPERATURES)?;
         within("sampling.top_p", sampling.top_p, 0.0..=1.0)?;

@@ -37,7 +37,7 @@ impl<'a> Object<'a> {
         let mut object = Self::default();
         let outcome = if text.trim_start().starts_with('{') {
             let mut reader = serde_json::Deserializer::from_str(text);
-            let read = reader.deserialize_map(Members(&mut object.members));
+            let read = reader.deserialize_map(Members(&mut object.members, MAX_MEMBERS));
             read.and_then(|()| reader.end()).map_err(|error| {
                 let cause = error.to_string().replace(" at line 1 column ", " at byte ");
                 let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
@@ -187,6 +187,27 @@ impl<'a> Field<'a> {
         entries.into_iter().enumerate().map(|entry| read(&field(entry))).collect()
     }
 
+    /// Reads each member of an object that has at most `limit`, whose keys are the caller's own.
+    pub fn map<T>(
+        &self,
+        limit: usize,
+        mut read: impl FnMut(&str, &Field<'a>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let mut members = Vec::new();
+        serde_json::Deserializer::from_str(self.text)
+            .deserialize_map(Members(&mut members, limit))
+            .map_err(|_| {
+                self.must_be(format_args!("an object of at most {limit} distinct keys"))
+            })?;
+        let member = |(key, value): (String, &'a RawValue)| {
+            read(
+                &key,
+                &Field { path: format!("{}.{}", self.path, excerpt(&key)), text: value.get() },
+            )
+        };
+        members.into_iter().map(member).collect()
+    }
+
     /// The value without the white space between its tokens.
     pub fn compact(&self) -> String {
         let (mut in_string, mut escaped) = (false, false);
@@ -200,7 +221,7 @@ impl<'a> Field<'a> {
     }
 }
 
-struct Members<'o, 'a>(&'o mut Vec<(String, &'a RawValue)>);
+struct Members<'o, 'a>(&'o mut Vec<(String, &'a RawValue)>, usize);
 
 impl<'a> Visitor<'a> for Members<'_, 'a> {
     type Value = ();
@@ -214,8 +235,8 @@ impl<'a> Visitor<'a> for Members<'_, 'a> {
             if self.0.iter().any(|(earlier, _)| *earlier == key) {
                 return Err(de::Error::custom(format_args!("{:?} is repeated", excerpt(&key))));
             }
-            if self.0.len() == MAX_MEMBERS {
-                return Err(de::Error::custom(format_args!("more than {MAX_MEMBERS} members")));
+            if self.0.len() == self.1 {
+                return Err(de::Error::custom(format_args!("more than {} members", self.1)));
             }
             self.0.push((key, value));
         }

@@ -3,7 +3,10 @@
 use super::fields::{Field, Object};
 use super::request::{CompletionRequest, MAX_CHOICES};
 use super::{ApiError, Endpoint, GrammarChoice, prompts};
-use queuellm_engine::{MAX_STOPS, Params, Prompt, Request, SamplingOptions};
+use queuellm_engine::{
+    MAX_BIASES, MAX_STOP_TOKENS, MAX_STOPS, Params, Prompt, Request, SamplingOptions,
+};
+use queuellm_text::TokenId;
 use queuellm_text::date::{self, A_DATE, Date};
 
 type Result<T> = std::result::Result<T, ApiError>;
@@ -47,7 +50,6 @@ impl CompletionRequest {
             stream: body.flag("stream")?,
             stream_usage: body.get("stream_options", wants_usage)?.unwrap_or(false),
         };
-        body.only("logit_bias", &["{}"])?;
         for name in INERT {
             body.take(name);
         }
@@ -138,6 +140,11 @@ fn shared_request(endpoint: Endpoint, body: &mut Object<'_>) -> Result<Request> 
         },
         stop: body.get("stop", stop)?.unwrap_or_default(),
         ignore_eos: body.flag("ignore_eos")?,
+        stop_token_ids: (body
+            .get("stop_token_ids", |ids| ids.list(MAX_STOP_TOKENS, Field::count))?)
+        .unwrap_or_default(),
+        min_tokens: body.get("min_tokens", Field::count)?.unwrap_or(0),
+        logit_bias: body.get("logit_bias", biases)?.unwrap_or_default(),
         ..Params::default()
     };
     Ok(Request {
@@ -151,6 +158,16 @@ fn shared_request(endpoint: Endpoint, body: &mut Object<'_>) -> Result<Request> 
             Endpoint::Completion => Prompt::Tokens(Vec::new()),
         })
     })
+}
+
+fn biases(field: &Field<'_>) -> Result<Vec<(TokenId, f32)>> {
+    let mut biases = field.map(MAX_BIASES, |key, bias| {
+        // With one spelling for each id, no token has two biases.
+        let token = key.parse().ok().filter(|token: &TokenId| token.to_string() == key);
+        Ok((token.ok_or_else(|| field.must_be("keyed by token ids"))?, bias.number()?))
+    })?;
+    biases.sort_unstable_by_key(|&(token, _)| token);
+    Ok(biases)
 }
 
 fn day(field: &Field<'_>) -> Result<Date> {

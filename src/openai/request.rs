@@ -110,7 +110,10 @@ impl CompletionRequest {
             .chain(&self.request.params.chat.format_description);
         let parts = self.prompts.iter().map(prompt).chain(grammar).chain(names.map(String::len));
         let unwritten: usize = parts.map(|bytes| bytes + ALLOCATION_BYTES).sum();
-        (size_of::<Self>() + unwritten + self.choices() * size_of::<Choice>()) as u64
+        (size_of::<Self>()
+            + unwritten
+            + self.request.params.steering_bytes()
+            + self.choices() * size_of::<Choice>()) as u64
     }
 
     /// An error of the engine's, with the parameter named as this endpoint names it.

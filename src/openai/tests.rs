@@ -22,7 +22,10 @@ fn what_is_not_honoured_is_refused_by_name() {
     for (endpoint, more, param, words) in [
         (Chat, json!({"temprature": 1}), "temprature", "did you mean temperature?"),
         (Chat, json!({"tools": [{}]}), "tools", "supported only as []"),
-        (Chat, json!({"logit_bias": {"5": 1}}), "logit_bias", "supported only as {}"),
+        (Chat, json!({"logit_bias": {"05": 1}}), "logit_bias", "keyed by token ids"),
+        (Chat, json!({"logit_bias": {"5": -101}}), "logit_bias", "from -100 to 100"),
+        (Chat, json!({"logit_bias": {"5": "a"}}), "logit_bias.5", "a number"),
+        (Chat, json!({"stop_token_ids": vec![1; 65]}), "stop_token_ids", "at most 64"),
         (Chat, json!({"echo": true}), "echo", "not a supported parameter"),
         (Chat, json!({"top_p": 7}), "top_p", "from 0 to 1, but is 7"),
         (Chat, json!({"top_p": "1"}), "top_p", "a number"),
@@ -115,13 +118,14 @@ fn the_hash_follows_the_meaning_and_not_the_spelling() {
         "temperature": 1.0, "max_completion_tokens": 16.0, "n": 1, "stop": null, "tools": [],
         "model": "any", "user": "me", "keep_prefix": true, "messages": parts, "seed": -1,
         "metadata": {"run": "7"}, "store": true, "prompt_cache_key": "k", "service_tier": "flex",
-        "safety_identifier": "s", "prompt_cache_retention": "24h",
+        "safety_identifier": "s", "logit_bias": {}, "prompt_cache_retention": "24h",
     });
     assert_eq!(hash(respelled), plain);
 
     let changes = json!({
         "n": 2, "max_tokens": 2, "temperature": 1, "top_k": 1, "top_p": 1, "min_p": 1, "seed": 1,
         "repetition_penalty": 1, "presence_penalty": 1, "frequency_penalty": 1, "stop": "a",
+        "logit_bias": {"5": 1}, "min_tokens": 1, "stop_token_ids": [5],
         "ignore_eos": true, "logprobs": true, "return_token_ids": true, "thinking_budget": 1,
         "messages": [{"role": "system", "content": "hi"}], "reasoning_effort": "none",
         "chat_template_kwargs": {"enable_thinking": true}, "date": "2026-01-31",

@@ -16,6 +16,8 @@ pub struct TextStream {
     /// The parts of `held` that only stop strings see, in order.
     hidden: VecDeque<Range<usize>>,
     stopped: bool,
+    /// While this is false, a stop string is text like any other.
+    pub heeds_stops: bool,
 }
 
 impl TextStream {
@@ -31,6 +33,7 @@ impl TextStream {
             sent: 0,
             hidden: VecDeque::new(),
             stopped: false,
+            heeds_stops: true,
         }
     }
 
@@ -72,6 +75,12 @@ impl TextStream {
         self.stops.iter_mut().for_each(|stop| stop.matched = 0);
     }
 
+    /// The index of the stop string that has appeared, among those that are not empty.
+    pub fn stop_found(&self) -> Option<usize> {
+        let whole = |(_, stop): &(usize, &Stop)| self.stopped && stop.matched == stop.bytes.len();
+        self.stops.iter().enumerate().filter(whole).max_by_key(|(_, it)| it.matched).map(|it| it.0)
+    }
+
     /// Holds `decoded`, up to the stop string that ends first. Of several, the longest counts.
     fn scan(&mut self, decoded: &str) {
         if self.stopped {
@@ -80,7 +89,8 @@ impl TextStream {
         let before = self.held.len();
         self.held.push_str(decoded);
         for (at, byte) in decoded.bytes().enumerate() {
-            if let Some(length) = self.stops.iter_mut().filter_map(|stop| stop.step(byte)).max() {
+            let found = self.stops.iter_mut().filter_map(|stop| stop.step(byte)).max();
+            if let Some(length) = found.filter(|_| self.heeds_stops) {
                 self.held.truncate(before + at + 1 - length);
                 self.stopped = true;
                 return;

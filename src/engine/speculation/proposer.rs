@@ -226,9 +226,10 @@ impl Expansion {
                 return;
             }
         }
-        let sampler = draft.job.sampler;
+        let (sampler, index) = (draft.job.sampler, draft.generated() + self.path.len());
+        draft.job.steer(scores, index, context.shared.processor.tokenizer.end_tokens());
         sampler.penalize(scores, draft.seen, &self.path);
-        let contenders = sampler.contenders(scores, draft.generated() + self.path.len(), MARGIN);
+        let contenders = sampler.contenders(scores, index, MARGIN);
         let weight = |score: f64| ((score - contenders[0].score) / DRAFT_ERROR).exp();
         let total: f64 = contenders.iter().map(|contender| weight(contender.score)).sum();
         let likeliest = contenders.iter().take(MOST_PREDICTIONS);

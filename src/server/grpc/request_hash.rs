@@ -71,11 +71,13 @@ mod tests {
         let plain = of(&mut GenerateRequest::default(), None);
         let mut ignored = Vec::new();
         for number in 1..100 {
-            let payloads: [(_, &[u8]); 3] = [
+            let payloads: [(_, &[u8]); 4] = [
                 (WireType::Varint, &[1]),
                 (WireType::ThirtyTwoBit, &[0, 0, 0, 1]),
                 // As a text, a list of numbers, or a message whose third field is 1 or first is empty.
                 (WireType::LengthDelimited, if number == 5 { &[2, 24, 1] } else { &[2, 10, 0] }),
+                // As an entry of a map from numbers.
+                (WireType::LengthDelimited, &[2, 8, 1]),
             ];
             let decoded = payloads.into_iter().filter_map(|(kind, payload)| {
                 let mut bytes = Vec::new();

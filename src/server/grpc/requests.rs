@@ -54,6 +54,9 @@ pub fn convert(wire: proto::GenerateRequest, prefix: &str) -> Result<(String, Re
         },
         stop: wire.stop,
         ignore_eos: wire.ignore_eos,
+        stop_token_ids: wire.stop_token_ids,
+        min_tokens: wire.min_tokens,
+        logit_bias: wire.logit_bias.into_iter().collect(),
         logprobs: wire.logprobs,
         top_logprobs: wire.top_logprobs,
         prompt_logprobs: wire.prompt_logprobs,
@@ -101,12 +104,17 @@ pub fn generate_list_bytes(message: &[u8]) -> u64 {
     const MESSAGES: u32 = 2;
     const TOKEN_IDS: u32 = 3;
     const STOP: u32 = 6;
+    const LOGIT_BIAS: u32 = 40;
+    const STOP_TOKEN_IDS: u32 = 42;
     // A vector that doubles holds its old and new buffers at once, and malloc rounds strings up.
     const ENTRY_BYTES: usize = 3 * size_of::<proto::ChatMessage>() + 64;
     const TOKEN_BYTES: usize = 3 * size_of::<u32>();
     let cost = |(tag, payload): (u32, &[u8])| match tag {
         MESSAGES | STOP => ENTRY_BYTES as u64,
         TOKEN_IDS => (TOKEN_BYTES * payload.len().max(1)) as u64,
+        // A durable request's hash copies these two.
+        LOGIT_BIAS => 64,
+        STOP_TOKEN_IDS => (2 * TOKEN_BYTES * payload.len().max(1)) as u64,
         _ => 0,
     };
     fields(message).map(cost).sum()
@@ -145,12 +153,14 @@ mod tests {
             proto::GenerateRequest { messages: vec![Default::default(); 1025], ..empty.clone() },
             proto::GenerateRequest { stop: vec![String::new(); 1025], ..empty.clone() },
             proto::GenerateRequest { token_ids: vec![1; 1025], ..empty.clone() },
+            proto::GenerateRequest { stop_token_ids: vec![1; 1025], ..empty.clone() },
         ] {
             let encoded = request.encode_to_vec();
             let decoded = proto::GenerateRequest::decode(&encoded[..]).unwrap();
             let allocated = decoded.messages.capacity() * size_of::<proto::ChatMessage>()
                 + decoded.stop.capacity() * size_of::<String>()
-                + decoded.token_ids.capacity() * size_of::<u32>();
+                + (decoded.token_ids.capacity() + decoded.stop_token_ids.capacity())
+                    * size_of::<u32>();
             let bound = generate_list_bytes(&encoded);
             assert!(bound >= allocated as u64, "{bound} < {allocated}");
 
