@@ -118,7 +118,7 @@ fn each_bad_line_gets_its_own_record_and_the_rest_go_on() {
         ("{\"custom_id\": 7}\n".into(), None, "invalid_value"),
         ("{\"url\": \"/v1/completions\"}\n".into(), None, "missing_required_parameter"),
         (short("url").replace("/completions", "/embeddings"), Some("url"), "unsupported_parameter"),
-        (with("bias", "logit_bias", json!({"1": 1})), Some("bias"), "unsupported_parameter"),
+        (with("beams", "beam_width", json!(2)), Some("beams"), "unsupported_parameter"),
         (with("stream", "stream", json!(true)), Some("stream"), "unsupported_parameter"),
         (with("model", "model", json!("other")), Some("model"), "model_not_found"),
         (with("long", "max_tokens", json!(9999)), Some("long"), "context_length_exceeded"),

@@ -1,14 +1,18 @@
 //! `queuellm serve --http`, as its callers see it.
 
 mod answers;
+mod batches;
 mod chat_formats;
 mod conversations;
 mod crowds;
 mod defaults;
+mod files;
 mod grammar_load;
+mod idempotency;
 mod leaks;
 mod limits;
 mod steering;
+mod structured;
 mod tools;
 mod waits;
 

@@ -55,6 +55,11 @@ pub struct ServerSettings {
     pub max_connections: Option<usize>,
     #[serde(deserialize_with = "nonzero::<_, 1024>")]
     pub max_message_mib: NonZeroU32,
+    /// The largest upload to `/v1/files`, and the most that all files there may take.
+    #[serde(deserialize_with = "nonzero::<_, 1_048_576>")]
+    pub max_file_mib: NonZeroU32,
+    #[serde(deserialize_with = "count_u32::<_, 1_073_741_824>")]
+    pub file_quota_mib: u32,
 }
 
 /// The parameters that return text which a request's grammar does not hold.
@@ -87,6 +92,8 @@ impl Default for ServerSettings {
             max_grammars: 64,
             max_connections: None,
             max_message_mib: const { NonZeroU32::new(16).unwrap() },
+            max_file_mib: const { NonZeroU32::new(200).unwrap() },
+            file_quota_mib: 10_240,
         }
     }
 }

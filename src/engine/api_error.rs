@@ -31,6 +31,7 @@ impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Refused(refusal) => refusal.into(),
+            Failure::Mirrored(error) => error,
             Failure::Grammar(_) => Kind::Precondition.error(failure).coded(GRAMMAR_DEAD_END),
             Failure::Displaced | Failure::Memory(_) => Kind::Busy.error(failure),
             Failure::Stopped => Kind::Unavailable.error(failure),

@@ -10,7 +10,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::shared::Shared;
 use super::validate::Job;
-use super::{Event, Failure, Phase, Progress, ResolvedParams};
+use super::{Engine, Event, Failure, Phase, Progress, ResolvedParams};
 use queuellm_base::memory::Reservation;
 use queuellm_text::TokenId;
 
@@ -97,6 +97,26 @@ impl EventSender {
         drop(contents);
         self.0.posted.notify_all();
         waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Engine {
+    /// A handle with no request of its own. The caller posts another's events to it, and pays for them.
+    pub fn mirror(
+        &self,
+        prompt: &[TokenId],
+        resolved: ResolvedParams,
+    ) -> (EventSender, RequestHandle) {
+        let channel = Arc::new(EventChannel::default());
+        let handle = RequestHandle {
+            shared: Arc::clone(&self.shared),
+            // No entry of the queue has it.
+            id: u64::MAX,
+            prompt: prompt.into(),
+            resolved: Box::new(resolved),
+            channel: Arc::clone(&channel),
+        };
+        (EventSender(channel), handle)
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Refusal;
+use queuellm_base::api_error::ApiError;
 use queuellm_text::TokenId;
 
 /// A token with the model's own log-probability, before temperature, penalties and grammar.
@@ -143,6 +144,9 @@ pub enum Failure {
     Crashed,
     #[error("{0}")]
     Engine(String),
+    /// The request that a [mirror](super::Engine::mirror) follows has failed.
+    #[error(transparent)]
+    Mirrored(ApiError),
 }
 
 #[derive(Debug, Clone, PartialEq)]

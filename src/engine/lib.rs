@@ -41,7 +41,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 pub use api_error::{GRAMMAR_DEAD_END, INVALID_GRAMMAR};
-pub use channel::RequestHandle;
+pub use channel::{EventSender, RequestHandle};
 pub use event::*;
 pub use grammars::{GrammarSource, LoadedGrammar};
 pub use params::{ChatRequest, Params, SamplingOptions, changed_members};
@@ -154,6 +154,11 @@ impl Engine {
         text: &str,
     ) -> Result<Arc<GrammarSource>, Refusal> {
         self.shared.grammar_source(format, text)
+    }
+
+    /// The same, for the strings that a regular expression matches.
+    pub fn regex_source(&self, pattern: &str) -> Result<Arc<GrammarSource>, Refusal> {
+        self.shared.regex_source(pattern)
     }
 
     /// Compiles a grammar on the calling thread. It stays compiled for as long as the result is held.

@@ -14,7 +14,7 @@ use super::queue::{Claim, Queue};
 use super::validate::{InputProcessor, Job};
 use super::{Failure, ModelInfo, Refusal, Request};
 use queuellm_base::memory::{Bytes, Ledger, Reservation, Shortfall};
-use queuellm_grammar::{self as grammar, Format};
+use queuellm_grammar::{self as grammar, Format, GrammarError};
 use queuellm_io::WeightFiles;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -131,6 +131,24 @@ impl Shared {
             self.check_fits(shortfall.wanted, || "reading this grammar".into())?;
             Err(busy(shortfall))
         })
+    }
+
+    pub fn regex_source(&self, pattern: &str) -> Result<Arc<GrammarSource>, Refusal> {
+        // Translating never waits for memory, and asks for it in steps.
+        const MOST_WAITS: usize = 32;
+        let mut waits = 0;
+        loop {
+            match grammar::regex_as_gbnf(pattern, &self.ledger) {
+                Ok((text, _memory)) => return self.grammar_source(Format::Gbnf, &text),
+                Err(GrammarError::Memory(lack)) if waits == MOST_WAITS => return Err(busy(lack)),
+                Err(GrammarError::Memory(Shortfall { wanted, .. })) => {
+                    self.check_fits(wanted, || "compiling this pattern".into())?;
+                    drop(self.ledger.reserve_soon(wanted).map_err(busy)?);
+                    waits += 1;
+                }
+                Err(error) => return Err(Refusal::Grammar(Format::Gbnf, error.to_string())),
+            }
+        }
     }
 
     fn prepare_grammar(&self, job: &mut Job) -> Result<(), Refusal> {

@@ -27,7 +27,7 @@ pub use self::check::{Verdict, check, check_early};
 pub use self::descriptions::{DESCRIBING_BYTES, descriptions};
 use self::gbnf::{Gbnf, GbnfWalker, Limits, Translation};
 pub use self::mask::TokenMask;
-pub use self::schema::with_flexible_whitespace;
+pub use self::schema::{regex_as_gbnf, with_flexible_whitespace};
 pub use self::tree::State;
 pub use self::vocabulary::TokenKind;
 pub use self::vocabulary::Vocabulary;

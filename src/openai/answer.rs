@@ -82,6 +82,13 @@ impl Answer {
         request: Request,
         engine: &Engine,
     ) -> Result<&RequestHandle, ApiError> {
+        self.check()?;
+        let handle = engine.submit(request).map_err(|refusal| self.completion.explain(refusal))?;
+        Ok(self.add_choice(handle))
+    }
+
+    /// Refuses what is wrong only once it is known whether there is a grammar.
+    pub fn check(&self) -> Result<(), ApiError> {
         if self.completion.request.constraint.is_none() && self.completion.thinking_budget > Some(0)
         {
             return Err(ApiError::invalid(
@@ -89,9 +96,12 @@ impl Answer {
                 "needs a grammar or a response_format",
             ));
         }
+        Ok(())
+    }
+
+    /// Takes the next choice, which the caller has submitted.
+    pub fn add_choice(&mut self, handle: RequestHandle) -> &RequestHandle {
         let index = self.choices.len();
-        let submitted = engine.submit(request);
-        let handle = submitted.map_err(|refusal| self.completion.explain(refusal))?;
         if index == 0 {
             self.completion.request.params.sampling.seed = Some(handle.seed());
         }
@@ -104,7 +114,7 @@ impl Answer {
             self.observer.accepted(&handle.resolved().accepted(prompt_tokens, grammar_id));
         }
         self.choices.push(Choice::new(handle));
-        Ok(&self.choices[index].handle)
+        &self.choices[index].handle
     }
 
     /// Cancels every choice, so that they can be submitted again.

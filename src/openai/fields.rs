@@ -62,6 +62,10 @@ impl<'a> Object<'a> {
         (text != "null").then(|| Field { path: format!("{}{name}", self.prefix), text })
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.members.iter().any(|(key, value)| key == name && value.get() != "null")
+    }
+
     /// Reads a member, if it is there.
     pub fn get<T>(
         &mut self,

@@ -1,20 +1,31 @@
 //! The grammar that a request asks for.
 
 use super::fields::{Field, Object};
-use super::{ApiError, Kind};
-use queuellm_grammar::Format;
+use super::{ApiError, Kind, structured};
+use queuellm_grammar::{Format, content_id};
 
-const ANY_OBJECT: &str = r#"{"type":"object"}"#;
+pub const ANY_OBJECT: &str = r#"{"type":"object"}"#;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum GrammarChoice {
     /// It comes with the request.
     Source(Format, String),
+    /// A regular expression, which becomes GBNF once there is memory to translate it.
+    Regex(String),
     /// A server has it loaded. An `id` that is not empty insists on its content.
     Loaded { name: String, id: String },
 }
 
 impl GrammarChoice {
+    /// Tells it from every other choice, without compiling it.
+    pub fn key(&self) -> String {
+        match self {
+            Self::Source(format, source) => content_id(*format, source),
+            Self::Regex(pattern) => format!("regex {}", content_id(Format::Gbnf, pattern)),
+            Self::Loaded { name, id } => format!("loaded {name:?} {id:?}"),
+        }
+    }
+
     /// `description` gets that of a `response_format`.
     pub(crate) fn read(
         body: &mut Object<'_>,
@@ -28,13 +39,18 @@ impl GrammarChoice {
         if id.is_some() && name.is_none() {
             return Err(ApiError::invalid("grammar_id", "needs grammar_name"));
         }
-        match (schema, gbnf, name) {
-            (None, None, None) => Ok(None),
-            (Some(schema), None, None) => Ok(Some(Self::Source(Format::JsonSchema, schema))),
-            (None, Some(gbnf), None) => Ok(Some(Self::Source(Format::Gbnf, gbnf))),
-            (None, None, Some(name)) => Ok(Some(Self::Loaded { name, id: id.unwrap_or_default() })),
-            _ => Err(Kind::Invalid
-                .error("at most one of response_format, grammar and grammar_name may be given")),
+        let given = [
+            schema.map(|schema| Self::Source(Format::JsonSchema, schema)),
+            body.get("structured_outputs", structured::grammar)?,
+            gbnf.map(|gbnf| Self::Source(Format::Gbnf, gbnf)),
+            name.map(|name| Self::Loaded { name, id: id.unwrap_or_default() }),
+        ];
+        let mut given = given.into_iter().flatten();
+        match (given.next(), given.next()) {
+            (only, None) => Ok(only),
+            _ => Err(Kind::Invalid.error(
+                "at most one of response_format, structured_outputs, grammar and grammar_name may be given",
+            )),
         }
     }
 }

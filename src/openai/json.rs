@@ -23,6 +23,15 @@ impl<'a> Json<'a> {
         Self(Box::new(once(serialize(&value).into())))
     }
 
+    /// Text that is JSON already.
+    pub fn raw(mut text: &'a str) -> Self {
+        Self(Box::new(from_fn(move || {
+            let step;
+            (step, text) = text.split_at(text.floor_char_boundary(TEXT_STEP));
+            (!step.is_empty()).then(|| step.to_owned().into())
+        })))
+    }
+
     pub fn object(members: Vec<(&'static str, Self)>) -> Self {
         Self::map(members.into_iter())
     }

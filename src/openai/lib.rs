@@ -4,6 +4,7 @@
 //! gathers their events, and writes them whole or as chunks.
 
 mod answer;
+mod batches;
 mod choice;
 mod error;
 mod fields;
@@ -14,10 +15,12 @@ mod logprobs;
 mod parameters;
 mod prompts;
 mod request;
+mod structured;
 #[cfg(test)]
 mod tests;
 
 pub use answer::{Answer, unix_time};
+pub use batches::BatchRequest;
 pub use error::{error_object, http_status};
 pub use fields::Object;
 pub use grammars::GrammarChoice;

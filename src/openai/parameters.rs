@@ -42,6 +42,7 @@ impl CompletionRequest {
             n,
             wants_random_seed,
             model: body.get("model", Field::string)?.filter(|name| !name.is_empty()),
+            grammar_parameter: Some("structured_outputs").filter(|name| body.has(name)),
             grammar: GrammarChoice::read(&mut body, &mut request.params.chat.format_description)?,
             request,
             thinking_budget: body.get("thinking_budget", Field::count)?,

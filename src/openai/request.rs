@@ -52,6 +52,9 @@ pub struct CompletionRequest {
     pub model: Option<String>,
     #[serde(skip)]
     pub grammar: Option<GrammarChoice>,
+    /// Where the body has its grammar, if not in `grammar` or `response_format`.
+    #[serde(skip)]
+    pub grammar_parameter: Option<&'static str>,
     pub thinking_budget: Option<u32>,
     /// The body says `"seed": -1`, which asks for a random seed.
     #[serde(skip)]
@@ -82,8 +85,12 @@ impl CompletionRequest {
 
     /// The grammar that comes with the request, if one does.
     pub fn own_grammar(&self, engine: &Engine) -> Result<Option<Arc<GrammarSource>>, ApiError> {
-        let Some(GrammarChoice::Source(format, text)) = &self.grammar else { return Ok(None) };
-        engine.grammar_source(*format, text).map(Some).map_err(|refusal| self.explain(refusal))
+        let source = match &self.grammar {
+            Some(GrammarChoice::Source(format, text)) => engine.grammar_source(*format, text),
+            Some(GrammarChoice::Regex(pattern)) => engine.regex_source(pattern),
+            Some(GrammarChoice::Loaded { .. }) | None => return Ok(None),
+        };
+        source.map(Some).map_err(|refusal| self.explain(refusal))
     }
 
     /// What this and its answer hold, beside what the engine reserves.
@@ -97,7 +104,7 @@ impl CompletionRequest {
             }
         };
         let grammar = self.grammar.iter().map(|grammar| match grammar {
-            GrammarChoice::Source(_, source) => source.capacity(),
+            GrammarChoice::Source(_, source) | GrammarChoice::Regex(source) => source.capacity(),
             GrammarChoice::Loaded { name, id } => name.len() + id.len(),
         });
         let names = self
@@ -128,8 +135,8 @@ impl CompletionRequest {
     /// What this endpoint calls one of the engine's fields.
     pub fn parameter<'a>(&self, field: &'a str) -> &'a str {
         match field {
-            "gbnf" => "grammar",
-            "json_schema" => "response_format",
+            "gbnf" => self.grammar_parameter.unwrap_or("grammar"),
+            "json_schema" => self.grammar_parameter.unwrap_or("response_format"),
             "token_ids" => "prompt",
             "thinking" => "chat_template_kwargs.enable_thinking",
             "top_logprobs" if self.endpoint == Endpoint::Completion => "logprobs",

@@ -35,9 +35,11 @@ use self::listener::Listener;
 use self::registry::Registry;
 use self::state::{Loaded, State};
 use queuellm_base::error::{Result, bad_input, failed};
+use queuellm_base::memory::MIB;
 use queuellm_config::{Address, Settings};
-use queuellm_engine::Engine;
+use queuellm_engine::{Engine, Limits};
 use queuellm_jobs::durable::DurableRequests;
+use queuellm_jobs::hosted::{Hosted, HostedSettings};
 use queuellm_telemetry::metrics::{self, EngineReading};
 
 /// They only move bytes. Tokenizing, compiling and the model have other threads.
@@ -119,7 +121,14 @@ fn load(
     let registry = Arc::clone(&grammars);
     let find_grammar = Box::new(move |id: &str| registry.source_with_id(id));
     let durables = DurableRequests::open(Arc::clone(&engine), find_grammar, state_dir, retention);
-    let loaded = Arc::new(Loaded { engine, grammars, durables, capacity });
+    let hosting = HostedSettings {
+        max_file_bytes: u64::from(settings.server.max_file_mib.get()) * MIB,
+        quota_bytes: u64::from(settings.server.file_quota_mib) * MIB,
+        retention,
+        limits: Limits { queue_depth: capacity.queue.depth / 2, ..settings.limits() },
+    };
+    let hosted = Hosted::new(Arc::clone(&engine), state_dir, hosting);
+    let loaded = Arc::new(Loaded { engine, grammars, durables, hosted, capacity });
     let observed = Arc::downgrade(&loaded);
     metrics::observe_engine(move || Some(reading(&observed.upgrade()?.engine)));
     Ok(loaded)
@@ -158,11 +167,14 @@ async fn run_until_drained(
     tracing::info!("up to {} requests may wait, on up to {connections} connections", queue.depth);
     tracing::info!(model = ?info.name, backend = info.backend, io = info.io_mode, "ready");
 
+    let admit = http::admission(state.settings.clone(), Arc::clone(&loaded));
     tokio::select! {
         _ = signalled => {}
         _ = loaded.durables.maintain() => {}
+        _ = loaded.hosted.maintain(admit) => {}
     }
     state.begin_drain();
+    let _ = timeout(LAST_WAIT, loaded.hosted.pause_all()).await;
     engine.drain();
     let seconds = state.settings.drain_seconds;
     tracing::info!("draining for up to {seconds} s; a second signal stops at once");

@@ -17,6 +17,7 @@ use queuellm_config::ServerSettings;
 use queuellm_engine::{Engine, GrammarSource};
 use queuellm_jobs::Workers;
 use queuellm_jobs::durable::DurableRequests;
+use queuellm_jobs::hosted::Hosted;
 
 /// More than one, so that a long prompt does not hold up short ones.
 const TOKENIZING_THREADS: usize = 4;
@@ -49,6 +50,7 @@ pub struct Loaded {
     pub engine: Arc<Engine>,
     pub grammars: Arc<Registry>,
     pub durables: Arc<DurableRequests>,
+    pub hosted: Arc<Hosted>,
     pub capacity: Capacity,
 }
 

@@ -25,7 +25,7 @@ use super::fault::{Fault, Warnings};
 use super::gbnf::Translation;
 use super::gbnf::automaton::Automaton;
 use super::{GrammarError, Summary};
-use queuellm_base::memory::{Ledger, MIB};
+use queuellm_base::memory::{Ledger, MIB, Reservation};
 
 pub const MAX_SOURCE_BYTES: u64 = MIB;
 
@@ -39,13 +39,35 @@ pub fn translate(
     ledger: &Arc<Ledger>,
 ) -> Result<Translation, GrammarError> {
     let meter = Meter::new(ledger.empty());
-    let (automaton, summary) = build(source, any_spacing, &meter).map_err(|stop| match stop {
-        Stop::Fault(at, cause) => Fault::new(at as usize, cause).into_error(source),
-        Stop::Memory(shortfall) => GrammarError::Memory(shortfall),
-    })?;
+    let (automaton, summary) =
+        build(source, any_spacing, &meter).map_err(|stop| explain(stop, source))?;
     let mut reservation = ledger.empty();
     meter.hand_over(&mut reservation);
     Ok(Translation { automaton, literals: Default::default(), summary, reservation })
+}
+
+/// GBNF for the strings that a regular expression matches from end to end, and the memory that it holds.
+pub fn regex_as_gbnf(
+    pattern: &str,
+    ledger: &Arc<Ledger>,
+) -> Result<(String, Reservation), GrammarError> {
+    let (size, limit) = (pattern.len(), reader::MAX_PATTERN_BYTES);
+    if size > limit {
+        let cause = format!("the pattern has {size} bytes, beyond the limit of {limit}");
+        return Err(GrammarError::Invalid(cause));
+    }
+    let (meter, mut memory) = (Meter::new(ledger.empty()), ledger.empty());
+    let text = regular::gbnf::of_pattern(pattern, &meter).map_err(|stop| explain(stop, pattern))?;
+    meter.hand_over(&mut memory);
+    memory.shrink(text.len() as u64);
+    Ok((String::from_utf8(text).expect("it is written in ASCII"), memory))
+}
+
+fn explain(stop: Stop, source: &str) -> GrammarError {
+    match stop {
+        Stop::Fault(at, cause) => Fault::new(at as usize, cause).into_error(source),
+        Stop::Memory(shortfall) => GrammarError::Memory(shortfall),
+    }
 }
 
 fn build(source: &str, any_spacing: bool, meter: &Meter) -> meter::Result<(Automaton, Summary)> {

@@ -12,7 +12,7 @@ use queuellm_base::show::one_line;
 
 const MAX_COUNT: u32 = 1_000_000;
 /// Of all different patterns together.
-const MAX_PATTERN_BYTES: usize = 16_384;
+pub const MAX_PATTERN_BYTES: usize = 16_384;
 const MAX_STEP_DIGITS: usize = 5;
 
 /// They decide what is valid. Any other keyword that is not read is an annotation.

@@ -7,7 +7,6 @@ use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::memory::Bytes;
 use queuellm_base::show::excerpt;
 use queuellm_engine::DEFAULT_MAX_TOKENS;
-use queuellm_grammar::content_id;
 use queuellm_openai::{CompletionRequest, Endpoint, GrammarChoice, Object, names_model};
 
 const MAX_ID_BYTES: usize = 512;
@@ -28,6 +27,8 @@ pub struct Defaults {
     pub grammar_id: Option<String>,
     pub thinking_budget: Option<u32>,
     pub seed: u64,
+    /// The batch runs in a server, so a line may have `grammar_name`.
+    pub has_loaded_grammars: bool,
 }
 
 /// What a record says about its line.
@@ -53,11 +54,11 @@ impl Defaults {
         custom_id: &str,
     ) -> Result<[Hash; 2], ApiError> {
         let grammar_id = match &completion.grammar {
-            Some(GrammarChoice::Source(format, source)) => Some(content_id(*format, source)),
-            Some(GrammarChoice::Loaded { .. }) => {
+            Some(GrammarChoice::Loaded { .. }) if !self.has_loaded_grammars => {
                 let problem = "needs a server: give grammar, response_format or --grammar";
                 return Err(ApiError::invalid("grammar_name", problem));
             }
+            Some(own) => Some(own.key()),
             None => {
                 completion.thinking_budget = completion.thinking_budget.or(self.thinking_budget);
                 self.grammar_id.clone()

@@ -7,6 +7,7 @@
 
 mod backlog;
 mod backup;
+mod host;
 mod index;
 mod input;
 mod journals;
@@ -18,6 +19,7 @@ mod resume;
 mod runner;
 mod scan;
 mod sorter;
+mod split;
 mod spool;
 mod storage;
 mod tally;
@@ -28,12 +30,14 @@ mod writes;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use self::host::{Admit, Host};
 use self::journals::{Folder, Journals};
 pub use self::line::Defaults;
 pub use self::output::{Destination, is_stdout};
 use self::resume::ExistingOutput;
 pub use self::runner::{Runner, State};
 use self::scan::ScannedInput;
+pub use self::split::{Totals, split};
 pub use self::tally::Tally;
 pub use self::workload::workload;
 pub use self::writes::FileWrites;
@@ -67,6 +71,11 @@ impl Batch {
         let existing = destination.examine(&scanned)?;
         let date = existing.date(date)?.or_else(|| Folder::beside(destination.path()?).date());
         Ok((Self { scanned, existing, date }, destination))
+    }
+
+    /// The longest line that is read under this budget.
+    pub fn line_limit(budget: u64) -> u64 {
+        scan::MAX_LINE_BYTES.min(budget / scan::LINE_SHARE)
     }
 
     /// What a runner takes beside what it reserves from the engine's ledger.

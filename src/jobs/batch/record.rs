@@ -34,41 +34,39 @@ pub struct Provenance {
     pub date: Option<Date>,
 }
 
+/// The engine that answers a batch, and the batch's date.
+pub type Run<'a> = (&'a Engine, Option<Date>);
+
 /// The same on every run of the same request.
 pub fn id_of(line_id: &LineId) -> String {
     let custom_id = line_id.custom_id.as_deref().unwrap_or_default();
     hex(&hash(&[&line_id.hash, &line_id.line.to_le_bytes(), custom_id.as_bytes()]))
 }
 
-pub fn of_answer<'a>(line_id: &LineId, answer: &'a Answer, engine: &'a Engine) -> Json<'a> {
+pub fn of_answer<'a>(line_id: &LineId, answer: &'a Answer, run @ (engine, _): Run<'a>) -> Json<'a> {
     let response = Json::object(vec![
         ("status_code", Json::of(200)),
         ("request_id", Json::of(answer.id())),
         ("body", answer.whole(engine)),
     ]);
-    record(
-        line_id,
-        answer.completion.request.params.sampling.seed,
-        engine,
-        [response, Json::of(())],
-    )
+    record(line_id, answer.completion.request.params.sampling.seed, run, [response, Json::of(())])
 }
 
 pub fn of_error<'a>(
     line_id: &LineId,
     seed: Option<u64>,
     error: &ApiError,
-    engine: &Engine,
+    run: Run<'_>,
 ) -> Json<'a> {
     let mut error = error_object(error);
     error["line"] = line_id.line.into();
-    record(line_id, seed, engine, [Json::of(()), Json::of(error)])
+    record(line_id, seed, run, [Json::of(()), Json::of(error)])
 }
 
 fn record<'a>(
     line_id: &LineId,
     seed: Option<u64>,
-    engine: &Engine,
+    (engine, date): Run<'_>,
     [response, error]: [Json<'a>; 2],
 ) -> Json<'a> {
     let model = engine.info();
@@ -79,7 +77,7 @@ fn record<'a>(
         fingerprint: model.fingerprint.clone(),
         numerics_id: model.numerics_id.clone(),
         seed,
-        date: engine.date(),
+        date,
     };
     let members = vec![
         ("id", Json::of(format!("batch_req_{}", id_of(line_id)))),

@@ -6,6 +6,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::backlog::Backlog;
+use super::host::Host;
 use super::journals::{Journals, LineJournals};
 use super::line::{LineId, ParsedLine};
 use super::output::Output;
@@ -58,6 +59,8 @@ struct ActiveLine {
     /// Its choices that were in the engine when they were last counted.
     under_way: usize,
     was_resumed: bool,
+    /// How often it has run out of memory beside other callers.
+    shortages: u32,
     journals: LineJournals,
     waker: Waker,
     memory: Reservation,
@@ -88,6 +91,7 @@ pub struct Runner<'a> {
     hold: Option<Hold<'a>>,
     /// Memory ran out with this many choices under way. Nothing is submitted until there are fewer.
     busy_at: Option<usize>,
+    host: Option<Host>,
     state: State,
 }
 
@@ -117,13 +121,27 @@ impl<'a> Runner<'a> {
             backlog: Backlog::new(limits, engine.ledger().available()),
             hold: Some(engine.hold()),
             busy_at: None,
+            host: None,
             state: State::Reading,
         }
+    }
+
+    /// For a batch in a server, whose other callers must not wait for it to fill the queue.
+    pub fn share_engine(&mut self, host: Host) {
+        (self.host, self.hold) = (Some(host), None);
+    }
+
+    fn run(&self) -> record::Run<'a> {
+        (self.engine, self.host.as_ref().map(|host| host.date).or(self.engine.date()))
     }
 
     /// Does what can be done now, and waits a moment for more.
     pub fn step(&mut self) -> Result<State> {
         self.collect()?;
+        if let Some(host) = &mut self.host {
+            let under_way = self.active_lines.values().flat_map(|active| active.answer.under_way());
+            host.queued = under_way.filter(|(handle, _)| handle.phase().is_none()).count();
+        }
         let (began, mut has_more) = (Instant::now(), true);
         while has_more && self.state.goes_on() && began.elapsed() < TICK {
             has_more = self.can_submit() && self.submit_next()?;
@@ -218,7 +236,7 @@ impl<'a> Runner<'a> {
         self.under_way -= *under_way;
         match outcome {
             Ok(()) => {
-                self.write(record::of_answer(line_id, answer, self.engine))?;
+                self.write(record::of_answer(line_id, answer, self.run()))?;
                 self.tally.add_answer(answer);
             }
             Err(error) => self.write_error(line_id, &answer.completion, error)?,
@@ -230,13 +248,20 @@ impl<'a> Runner<'a> {
 
     fn can_submit(&mut self) -> bool {
         self.busy_at.take_if(|count| self.under_way < *count);
-        self.busy_at.is_none() && self.backlog.wants_more(self.under_way, self.engine.queued())
+        let queued = self.host.as_ref().map_or_else(|| self.engine.queued(), |host| host.queued);
+        self.busy_at.is_none()
+            && self.backlog.wants_more(self.under_way, queued)
+            && self.host.as_ref().is_none_or(Host::has_room)
     }
 
     /// Submits a choice, or begins a line. False if there is nothing to do for now.
     fn submit_next(&mut self) -> Result<bool> {
+        let waits =
+            |line: &u64| self.active_lines.get(line).is_some_and(|it| !it.answer.is_submitted());
+        let requeued = self.host.as_mut().and_then(|host| host.next_requeued(waits));
         let is_submitted = |number| self.active_lines[number].answer.is_submitted();
-        let number = match (self.alone.first(), self.active_lines.keys().next_back()) {
+        let last = requeued.as_ref().or(self.active_lines.keys().next_back());
+        let number = match (self.alone.first(), last) {
             (Some(alone), _) if self.under_way > 0 || is_submitted(alone) => return Ok(false),
             (Some(&alone), _) => alone,
             (None, Some(last)) if !is_submitted(last) => *last,
@@ -244,6 +269,9 @@ impl<'a> Runner<'a> {
         };
         match self.submit(number) {
             Ok(()) => {
+                if let Some(host) = &mut self.host {
+                    (host.short_since, host.queued) = (None, host.queued + 1);
+                }
                 self.recount(number);
                 // A poll leaves the line's waker with the new choice.
                 self.wakeups.add(number);
@@ -258,6 +286,7 @@ impl<'a> Runner<'a> {
     fn can_wait_out(&mut self, error: &ApiError) -> bool {
         self.busy_at = Some(self.under_way).filter(|&count| count > 0 && error.kind == Kind::Busy);
         self.busy_at.is_some()
+            || self.host.as_mut().is_some_and(|host| host.can_wait_out(error, self.engine))
     }
 
     fn begin_line(&mut self) -> Result<bool> {
@@ -272,11 +301,12 @@ impl<'a> Runner<'a> {
             Ok(completion) => completion,
             Err(error) => {
                 self.tally.errors += 1;
-                let record = record::of_error(&line_id, None, &error, self.engine);
+                let record = record::of_error(&line_id, None, &error, self.run());
                 self.write(record)?;
                 return Ok(true);
             }
         };
+        self.host.iter().for_each(|host| host.prepare(&mut completion));
         completion.request.durable = self.journals.is_some();
         let bytes =
             LINE_BYTES + completion.memory_bytes() + completion.choices() as u64 * JOURNAL_BYTES;
@@ -290,6 +320,7 @@ impl<'a> Runner<'a> {
                     answer: Answer::new(completion, &id, model, self.engine, arrival),
                     under_way: 0,
                     was_resumed: false,
+                    shortages: 0,
                     journals: LineJournals::new(),
                     waker: self.wakeups.waker(self.begun),
                     memory,
@@ -315,15 +346,17 @@ impl<'a> Runner<'a> {
         let mut bytes = REQUEST_BYTES + memory.bytes() / answer.completion.choices() as u64;
         if answer.completion.request.constraint.is_none() {
             let for_all = self.file_grammar.as_ref().map(|loaded| Arc::clone(&loaded.source));
-            answer.constrain(answer.completion.own_grammar(self.engine)?.or(for_all));
+            let loaded =
+                self.host.as_ref().map_or(Ok(None), |it| (it.admit)(&answer.completion))?;
+            answer.constrain(answer.completion.own_grammar(self.engine)?.or(loaded).or(for_all));
         }
         let choice = (&*line_id, answer.choices().len(), answer.completion.request.params.date);
         let handle = match self.journals.as_mut().and_then(|all| all.resume(own, choice)) {
             Some((replay, memory)) => {
-                let Request { constraint, priority, is_private, span, .. } =
+                let Request { constraint, priority, caller, is_private, span, .. } =
                     answer.completion.request.clone();
                 (*was_resumed, bytes) = (true, bytes + memory.bytes());
-                let request = Request { constraint, priority, is_private, span, ..replay };
+                let request = Request { constraint, priority, caller, is_private, span, ..replay };
                 answer.submit_next_as(request, self.engine)?
             }
             None => answer.submit_next(self.engine)?,
@@ -340,6 +373,19 @@ impl<'a> Runner<'a> {
             active.answer.end(Err(error));
             // Every line would fail in the same way, and none is to blame.
             return Err(failed!("{fault}; a rerun goes on from here"));
+        }
+        if error.kind == Kind::Unavailable {
+            active.answer.end(Err(error));
+            return Err(failed!("{error}"));
+        }
+        if self
+            .host
+            .as_mut()
+            .is_some_and(|host| host.requeues(number, error, &mut active.shortages))
+        {
+            active.answer.restart();
+            self.recount(number);
+            return Ok(());
         }
         // A journal may hold text that an earlier version wrongly let its grammar accept.
         let has_bad_replay =
@@ -364,7 +410,7 @@ impl<'a> Runner<'a> {
     ) -> Result<()> {
         self.tally.add_failure(line_id, completion, error);
         let record =
-            record::of_error(line_id, completion.request.params.sampling.seed, error, self.engine);
+            record::of_error(line_id, completion.request.params.sampling.seed, error, self.run());
         self.write(record)
     }
 }

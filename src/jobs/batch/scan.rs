@@ -12,9 +12,9 @@ use queuellm_base::error::Result;
 use queuellm_base::memory::MIB;
 use queuellm_openai::CompletionRequest;
 
-const MAX_LINE_BYTES: u64 = 16 * MIB;
+pub const MAX_LINE_BYTES: u64 = 16 * MIB;
 /// Tokenizing a longer line than this share of the budget would take nearly all of it.
-const LINE_SHARE: u64 = 64;
+pub const LINE_SHARE: u64 = 64;
 
 pub struct ScannedInput {
     pub input: Input,
@@ -39,7 +39,7 @@ impl ScannedInput {
         budget: u64,
         folder: &Path,
     ) -> Result<Self> {
-        let input = Input::open(path, MAX_LINE_BYTES.min(budget / LINE_SHARE) as usize, folder)?;
+        let input = Input::open(path, super::Batch::line_limit(budget) as usize, folder)?;
         let lines = input.lines().try_fold(0, |count, line| line.map(|_| count + 1))?;
         let index = Index::new(lines, folder)?;
         let (mut choices, mut parsing_bytes, mut bad_lines) = (0, 0, Problems::default());

@@ -12,6 +12,7 @@ use super::state::State;
 use crate::journal::{Ending, Reader, Record, Summary, Token};
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_engine::{Delta, Event, GRAMMAR_DEAD_END, Progress};
+use queuellm_text::TokenId;
 
 /// The most tokens in a delta, given the number of likeliest tokens in each score, if there are scores.
 pub type DeltaSize = fn(Option<usize>) -> usize;
@@ -28,7 +29,7 @@ pub struct Attachment {
     published: watch::Receiver<Published>,
     /// It holds the sending end of `published`.
     _active: Arc<ActiveRequest>,
-    owner: Arc<DurableRequests>,
+    pub(super) owner: Arc<DurableRequests>,
 }
 
 /// How far a caller has read.
@@ -54,6 +55,24 @@ impl Attachment {
         let cursor = Cursor { reader, from: from as usize, scores: 0, tokens: 0 };
         let (events, published) = (VecDeque::new(), active.published.subscribe());
         Self { summary, is_repeat, cursor, events, published, _active: active, owner }
+    }
+
+    /// Reads the prompt's tokens. No event may have been taken yet.
+    pub(super) async fn prompt(&mut self) -> Result<Vec<TokenId>, ApiError> {
+        let (mut reader, end) = (self.cursor.reader.clone(), self.published.borrow().bytes);
+        let length = self.summary.opening.prompt_tokens as usize;
+        let read = move || {
+            let mut prompt = Vec::with_capacity(length);
+            while prompt.len() < length && reader.is_before(end) {
+                for record in reader.read(end, |_| true)? {
+                    if let Record::Prompt(tokens) = record {
+                        prompt.extend(tokens);
+                    }
+                }
+            }
+            Ok(prompt)
+        };
+        self.owner.reading.run(read).await?
     }
 
     /// `None` unless the engine has the request.

@@ -7,6 +7,7 @@
 mod active;
 mod folder;
 mod follow;
+mod mirror;
 mod resume;
 mod rounds;
 mod state;
@@ -74,6 +75,7 @@ pub struct DurableRequests {
     opened: Instant,
     sweeping: Workers,
     reading: Workers,
+    reserving: Workers,
 }
 
 impl DurableRequests {
@@ -110,6 +112,7 @@ impl DurableRequests {
             opened: Instant::now(),
             sweeping: Workers::new(1),
             reading: Workers::new(2),
+            reserving: Workers::new(2),
         })
     }
 

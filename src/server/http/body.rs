@@ -3,14 +3,17 @@
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
+use http_body_util::BodyDataStream;
 use hyper::HeaderMap;
 use hyper::header::{CONNECTION, CONTENT_ENCODING, EXPECT, HeaderValue};
+use tokio_stream::{Stream, StreamExt};
 
 use super::reply::Response;
 use crate::state::State;
 use crate::upload::{in_time, next_data, upload_time};
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::memory::{Bytes, Reservation};
+use queuellm_openai::CompletionRequest;
 
 /// How long the rest of a refused body may take to arrive.
 const LINGER: Duration = Duration::from_secs(2);
@@ -33,10 +36,49 @@ impl Upload {
         }
     }
 
-    pub async fn receive(&mut self, state: &State) -> Result<(Vec<u8>, Reservation), ApiError> {
+    /// The body's length, if the client has said it.
+    pub fn announced(&self) -> Result<Option<u64>, ApiError> {
         if self.is_compressed {
             return Err(Kind::Invalid.error("the body must not be compressed"));
         }
+        Ok(self.body.size_hint().exact())
+    }
+
+    /// For a caller that keeps its own limits.
+    pub fn chunks(&mut self) -> impl Stream<Item = Result<hyper::body::Bytes, ApiError>> + Send {
+        self.waits_to_send = false;
+        BodyDataStream::new(&mut self.body).map(|it| it.map_err(|lost| Kind::Cancelled.error(lost)))
+    }
+
+    /// Reads a body of JSON on another thread. The memory covers what `parse` makes of it.
+    pub async fn parse<T: Send + 'static>(
+        &mut self,
+        state: &State,
+        parse: impl FnOnce(&str) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<(T, Reservation), ApiError> {
+        let (body, body_memory) = self.receive(state).await?;
+        let parsing = CompletionRequest::parsing_bytes(body.len() as u64);
+        let needed = parsing + body_memory.bytes();
+        if state.engine().is_some_and(|engine| needed > engine.ledger().limit()) {
+            let message =
+                format!("reading the body takes {}, beyond the memory budget", Bytes(needed));
+            return Err(Kind::TooLarge.error(message));
+        }
+        let parsing = state.server_memory.reserve(parsing, "reading the body").await?;
+        let parse = move || {
+            let text = str::from_utf8(&body).map_err(|error| {
+                let message = format!("the body is not UTF-8 at byte {}", error.valid_up_to() + 1);
+                Kind::Invalid.error(message).coded("invalid_encoding")
+            })?;
+            let parsed = parse(text.trim_start_matches('\u{feff}'))?;
+            drop((body, body_memory));
+            Ok((parsed, parsing))
+        };
+        state.tokenizing.run(parse).await?
+    }
+
+    async fn receive(&mut self, state: &State) -> Result<(Vec<u8>, Reservation), ApiError> {
+        let announced = self.announced()?;
         let limit = state.settings.max_message_bytes();
         let too_large = || {
             let limit = Bytes(limit);
@@ -44,7 +86,6 @@ impl Upload {
                 format!("the body is beyond the limit of {limit} (server.max_message_mib)");
             Kind::TooLarge.error(message)
         };
-        let announced = self.body.size_hint().exact();
         let length = announced.unwrap_or(0);
         if length > limit {
             return Err(too_large());

@@ -5,9 +5,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::HeaderMap;
+use hyper::header::HeaderValue;
 use tokio::time::{sleep, timeout};
 
 use super::body::Upload;
+use super::idempotency::Key;
 use super::reply::{self, BodySender, CallGuard, Response};
 use super::wait::Wait;
 use super::{FrontEnd, check_model};
@@ -15,8 +18,9 @@ use crate::call::{Call, PROGRESS_EVERY};
 use crate::names::{check_name, grammar_name, random_id};
 use crate::policy;
 use crate::state::{Loaded, State};
-use queuellm_base::api_error::{ApiError, Kind};
-use queuellm_base::memory::{Bytes, Reservation};
+use queuellm_base::api_error::ApiError;
+use queuellm_base::memory::Reservation;
+use queuellm_config::ServerSettings;
 use queuellm_engine::{GrammarSource, Phase, Progress};
 use queuellm_openai::{Answer, CompletionRequest, Endpoint, GrammarChoice, Json};
 
@@ -26,13 +30,15 @@ const ERROR_FLUSH_TIME: Duration = Duration::from_millis(100);
 pub async fn answer(
     front_end: &Arc<FrontEnd>,
     endpoint: Endpoint,
-    upload: &mut Upload,
+    (headers, upload): (&HeaderMap, &mut Upload),
     loaded: Arc<Loaded>,
     model: String,
     guard: CallGuard,
     wait: &Wait,
 ) -> Result<Response, ApiError> {
+    let key = Key::of(headers)?;
     let (mut completion, memory) = receive(&front_end.state, endpoint, upload).await?;
+    key.iter().try_for_each(|key| key.check(&completion))?;
     completion.model.as_deref().map_or(Ok(()), |asked| check_model(asked, &model))?;
     check_name("user", &completion.request.caller)?;
     let (choices, depth) = (completion.choices(), loaded.capacity.queue.depth);
@@ -45,10 +51,15 @@ pub async fn answer(
     call.name_caller(&mut completion.request);
     let (completion, grammar, memory) =
         find_grammar(front_end, completion, memory, &loaded).await?;
-    let mut answer =
-        Answer::new(completion, &random_id(), &model, &loaded.engine, call.arrival.clone());
+    let id = key.as_ref().map_or_else(random_id, Key::response_id);
+    let mut answer = Answer::new(completion, &id, &model, &loaded.engine, call.arrival.clone());
     answer.constrain(grammar);
     let mut relay = Relay { answer, _memory: memory, call, loaded };
+    let mut is_repeat = false;
+    if let Some(key) = key {
+        let attached = key.attach(&mut relay.answer, &front_end.state, &relay.loaded).await;
+        is_repeat = attached.inspect_err(|error| relay.end(Err(error)))?;
+    }
     // A turn for each choice, so that many long prompts do not hold up other callers.
     while !relay.answer.is_submitted() {
         relay = front_end.state.tokenizing.run(move || relay.submit_next()).await??;
@@ -62,7 +73,10 @@ pub async fn answer(
     };
     wait.begin_body();
     let content_type = if is_stream { reply::EVENTS } else { reply::JSON };
-    let (sender, response) = reply::streamed(content_type, relay.answer.id(), guard);
+    let (sender, mut response) = reply::streamed(content_type, relay.answer.id(), guard);
+    if is_repeat {
+        response.headers_mut().insert("idempotent-replayed", HeaderValue::from_static("true"));
+    }
     tokio::spawn(async move {
         tokio::select! {
             _ = relay.send(&sender, updated) => {}
@@ -77,24 +91,8 @@ async fn receive(
     endpoint: Endpoint,
     upload: &mut Upload,
 ) -> Result<(CompletionRequest, Reservation), ApiError> {
-    let (body, body_memory) = upload.receive(state).await?;
-    let parsing = CompletionRequest::parsing_bytes(body.len() as u64);
-    let needed = parsing + body_memory.bytes();
-    if state.engine().is_some_and(|engine| needed > engine.ledger().limit()) {
-        let message = format!("reading the body takes {}, beyond the memory budget", Bytes(needed));
-        return Err(Kind::TooLarge.error(message));
-    }
-    let parsing = state.server_memory.reserve(parsing, "reading the body").await?;
-    let parse = move || {
-        let text = str::from_utf8(&body).map_err(|error| {
-            let message = format!("the body is not UTF-8 at byte {}", error.valid_up_to() + 1);
-            Kind::Invalid.error(message).coded("invalid_encoding")
-        })?;
-        let completion = CompletionRequest::parse(endpoint, text.trim_start_matches('\u{feff}'))?;
-        drop((body, body_memory));
-        Ok::<_, ApiError>((completion, parsing))
-    };
-    let (completion, mut parsing) = state.tokenizing.run(parse).await??;
+    let parse = move |text: &str| CompletionRequest::parse(endpoint, text);
+    let (completion, mut parsing) = upload.parse(state, parse).await?;
     // Each choice takes a copy of its prompt to the tokenizer.
     parsing.shrink(2 * completion.memory_bytes());
     if parsing.bytes() < 2 * completion.memory_bytes() {
@@ -110,22 +108,9 @@ async fn find_grammar(
     memory: Reservation,
     loaded: &Arc<Loaded>,
 ) -> Result<(CompletionRequest, Option<Arc<GrammarSource>>, Reservation), ApiError> {
-    let settings = &front_end.state.settings;
-    if let Some(GrammarChoice::Loaded { name, id }) = &completion.grammar {
-        let extras = (completion.echo, completion.thinking_budget.unwrap_or(0));
-        policy::check_extras(settings, &completion.request, extras).map_err(|error| {
-            let param = error.param.clone().unwrap_or_default();
-            error.coded("grammar_required").about(completion.parameter(&param))
-        })?;
-        let name = grammar_name("grammar_name", name.clone())?;
-        let grammar = loaded.grammar(&name, id);
-        let grammar = grammar.map_err(|e| e.coded("grammar_not_found").about("grammar_name"))?;
-        return Ok((completion, Some(grammar), memory));
-    }
-    policy::check_unconstrained(settings, "give grammar_name")
-        .map_err(|error| error.coded("grammar_required").about("grammar_name"))?;
-    if completion.grammar.is_none() {
-        return Ok((completion, None, memory));
+    let named = loaded_grammar(&front_end.state.settings, loaded, &completion)?;
+    if named.is_some() || completion.grammar.is_none() {
+        return Ok((completion, named, memory));
     }
     let loaded = Arc::clone(loaded);
     let read =
@@ -133,7 +118,28 @@ async fn find_grammar(
     front_end.state.tokenizing.run(read).await?
 }
 
-/// Dropping it cancels the request.
+/// The grammar that a request names, if it names one and the server's policy allows the request.
+pub fn loaded_grammar(
+    settings: &ServerSettings,
+    loaded: &Loaded,
+    completion: &CompletionRequest,
+) -> Result<Option<Arc<GrammarSource>>, ApiError> {
+    let Some(GrammarChoice::Loaded { name, id }) = &completion.grammar else {
+        let checked = policy::check_unconstrained(settings, "give grammar_name");
+        return checked
+            .map(|()| None)
+            .map_err(|e| e.coded("grammar_required").about("grammar_name"));
+    };
+    let extras = (completion.echo, completion.thinking_budget.unwrap_or(0));
+    policy::check_extras(settings, &completion.request, extras).map_err(|error| {
+        let param = error.param.clone().unwrap_or_default();
+        error.coded("grammar_required").about(completion.parameter(&param))
+    })?;
+    let grammar = loaded.grammar(&grammar_name("grammar_name", name.clone())?, id);
+    grammar.map(Some).map_err(|error| error.coded("grammar_not_found").about("grammar_name"))
+}
+
+/// Dropping it cancels the request, unless that is durable.
 struct Relay {
     answer: Answer,
     _memory: Reservation,

@@ -2,6 +2,9 @@
 
 mod body;
 mod completion;
+mod form;
+mod hosted;
+mod idempotency;
 mod reply;
 mod wait;
 
@@ -10,7 +13,7 @@ use std::sync::Arc;
 
 use axum::extract::Request;
 use axum::routing::future::RouteFuture;
-use axum::routing::{get, post};
+use axum::routing::{delete, get, post};
 use axum::{Extension, Router};
 use hyper::HeaderMap;
 use hyper::body::Incoming;
@@ -20,6 +23,8 @@ use serde_json::{Value, json};
 use tonic::codegen::Service;
 
 use self::body::Upload;
+use self::hosted::Operation;
+pub use self::hosted::admission;
 use self::reply::{CallGuard, Response};
 use self::wait::Wait;
 use super::call::{Call, Route};
@@ -39,15 +44,31 @@ enum Resource {
     Models,
     Model,
     Completions(Endpoint),
+    Hosted(Operation),
 }
 
 impl Resource {
+    fn all() -> impl Iterator<Item = Self> {
+        let completions = [Endpoint::Chat, Endpoint::Completion].map(Self::Completions);
+        [Self::Health, Self::Models, Self::Model]
+            .into_iter()
+            .chain(completions)
+            .chain(Operation::ALL.map(Self::Hosted))
+    }
+
+    /// Those of all the resources at its path.
+    fn methods(self) -> Vec<&'static str> {
+        let routes = Self::all().map(Self::route).filter(|(_, path)| *path == self.route().1);
+        routes.map(|(method, _)| method).collect()
+    }
+
     fn route(self) -> (&'static str, &'static str) {
         match self {
             Self::Health => ("GET", "/health"),
             Self::Models => ("GET", MODELS),
             Self::Model => ("GET", "/v1/models/{model}"),
             Self::Completions(endpoint) => ("POST", endpoint.path()),
+            Self::Hosted(operation) => operation.route(),
         }
     }
 }
@@ -61,21 +82,26 @@ enum Routed {
 }
 
 fn router() -> Router {
-    use Resource::{Completions, Health, Model, Models};
     let handler = |routed| {
         move |Extension((front_end, client)): Extension<(Arc<FrontEnd>, Client)>, request| {
             front_end.answer(routed, request, client)
         }
     };
-    let completions = [Endpoint::Chat, Endpoint::Completion].map(Completions);
     let mut router = Router::new().fallback(handler(Routed::Nowhere));
-    for resource in [Health, Models, Model].into_iter().chain(completions) {
+    for resource in Resource::all() {
         let ((method, path), answer) = (resource.route(), handler(Routed::To(resource)));
-        let methods = if method == "GET" { get(answer) } else { post(answer) };
-        let methods = methods.fallback(handler(Routed::WrongMethod(resource)));
+        let mut methods = match method {
+            "GET" => get(answer),
+            "DELETE" => delete(answer),
+            _ => post(answer),
+        };
+        // A path may have only one fallback.
+        if resource.methods()[0] == method {
+            methods = methods.fallback(handler(Routed::WrongMethod(resource)));
+        }
         router = match resource {
             // A model's name may have slashes.
-            Model => router.route("/v1/models/{*model}", methods),
+            Resource::Model => router.route("/v1/models/{*model}", methods),
             _ => router.route(path, methods.clone()).route(&format!("{path}/"), methods),
         };
     }
@@ -120,11 +146,13 @@ impl FrontEnd {
         let path = head.uri.path();
         let mut response = match routed {
             Routed::Nowhere => {
-                let known = "/v1/chat/completions, /v1/completions, /v1/models and /health";
+                let known = "/v1/chat/completions, /v1/completions, /v1/files, /v1/batches, /v1/models and /health";
                 let message = format!("there is no {:?} here, only {known}", excerpt(path));
                 reply::error(&Kind::NotFound.error(message).coded("unknown_url"))
             }
-            Routed::WrongMethod(resource) => reply::wrong_method(resource.route()),
+            Routed::WrongMethod(resource) => {
+                reply::wrong_method(&resource.methods(), resource.route().1)
+            }
             Routed::To(Resource::Health) => self.health(),
             Routed::To(resource) => {
                 let (method, path) = resource.route();
@@ -169,11 +197,18 @@ impl FrontEnd {
             "owned_by": "queuellm",
             "max_model_len": loaded.engine.info().context,
         });
+        let guard = CallGuard { _permit: permit, _work: work, call: Arc::clone(call) };
         let found: Value = match resource {
             Resource::Completions(endpoint) => {
-                let guard = CallGuard { _permit: permit, _work: work, call: Arc::clone(call) };
-                let name = name.clone();
-                return completion::answer(self, endpoint, upload, loaded, name, guard, wait).await;
+                let (name, request) = (name.clone(), (&head.headers, upload));
+                return completion::answer(self, endpoint, request, loaded, name, guard, wait)
+                    .await;
+            }
+            Resource::Hosted(operation) => {
+                let (state, hosted) = (&*self.state, &loaded.hosted);
+                // Boxed, so that a request for completions does not hold room for it.
+                return Box::pin(hosted::answer(operation, (head, upload), state, hosted, guard))
+                    .await;
             }
             Resource::Model => {
                 // axum's `Path` would answer bytes that are not UTF-8 with an error of its own.

@@ -14,9 +14,10 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::call::Call;
+use crate::names::random_id;
 use crate::state::CallPermit;
 use queuellm_base::api_error::{ApiError, Kind};
-use queuellm_openai::{error_object, http_status};
+use queuellm_openai::{Json, error_object, http_status};
 
 pub const JSON: &str = "application/json";
 pub const EVENTS: &str = "text/event-stream";
@@ -45,6 +46,10 @@ pub fn error(error: &ApiError) -> Response {
     if error.kind == Kind::Unauthenticated {
         set(&mut response, WWW_AUTHENTICATE, "Bearer");
     }
+    // The official clients would retry a 409, and none of ours passes.
+    if error.kind == Kind::Conflict {
+        set(&mut response, "x-should-retry", "false");
+    }
     response
 }
 
@@ -52,17 +57,22 @@ pub fn error_body(error: &ApiError) -> Value {
     json!({"error": error_object(error)})
 }
 
-pub fn wrong_method((method, path): (&'static str, &str)) -> Response {
-    let mut response = error(&Kind::WrongMethod.error(format!("{path} takes {method}")));
-    set(&mut response, ALLOW, method);
+pub fn wrong_method(methods: &[&str], path: &str) -> Response {
+    let mut response =
+        error(&Kind::WrongMethod.error(format!("{path} takes {}", methods.join(" or "))));
+    response.headers_mut().extend(methods.join(", ").parse().ok().map(|it| (ALLOW, it)));
     response
 }
 
 /// A response whose body is whatever goes into the outlet.
-pub fn streamed(content_type: &'static str, id: &str, guard: CallGuard) -> (BodySender, Response) {
+pub fn streamed<T: Into<Bytes> + Send + 'static>(
+    content_type: &'static str,
+    id: &str,
+    guard: CallGuard,
+) -> (mpsc::Sender<io::Result<T>>, Response) {
     guard.call.note_http_status(200);
     let (sender, blocks) = mpsc::channel(1);
-    let frames = ReceiverStream::new(blocks).map(move |block: io::Result<String>| {
+    let frames = ReceiverStream::new(blocks).map(move |block: io::Result<T>| {
         let _held = &guard;
         block.map(|text| Frame::data(text.into()))
     });
@@ -75,6 +85,24 @@ pub fn streamed(content_type: &'static str, id: &str, guard: CallGuard) -> (Body
         response.headers_mut().insert("x-request-id", id);
     }
     (sender, response)
+}
+
+/// JSON of any size. What it is made of is `held`, with its memory, until the client has it or has gone.
+pub fn held_json<T: Send + Sync + 'static>(
+    guard: CallGuard,
+    held: T,
+    render: for<'a> fn(&'a T) -> Json<'a>,
+) -> Response {
+    guard.call.end_with(Ok(()));
+    let (sender, response) = streamed(JSON, &random_id(), guard);
+    tokio::spawn(async move {
+        for block in render(&held).between("", "\n").blocks() {
+            if sender.send(Ok(block)).await.is_err() {
+                break;
+            }
+        }
+    });
+    response
 }
 
 fn set(response: &mut Response, name: impl hyper::header::IntoHeaderName, value: &'static str) {

@@ -3,6 +3,7 @@
 mod dfa;
 mod ecma;
 pub mod formats;
+pub mod gbnf;
 mod nfa;
 pub mod numbers;
 mod subsets;
