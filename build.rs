@@ -1,4 +1,4 @@
-//! Generates a gRPC client for the tests and benchmarks, as any other caller would have its own.
+//! Generates a gRPC client for `status`, `requests`, the tests and the benchmarks.
 
 #[path = "src/backend/build.rs"]
 mod mlx_cfg;
@@ -9,5 +9,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     mlx_cfg::main()?;
     println!("cargo::rerun-if-changed=proto");
     let service = protox::compile(["queuellm/v1/inference.proto"], ["proto"])?;
-    Ok(tonic_prost_build::configure().build_server(false).compile_fds(service)?)
+    let client = tonic_prost_build::configure().build_server(false);
+    // For `--json`.
+    Ok(client.type_attribute(".", "#[derive(serde::Serialize)]").compile_fds(service)?)
 }

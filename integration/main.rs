@@ -24,6 +24,7 @@ mod kv_cache;
 mod layouts;
 mod machine;
 mod mlx;
+mod operators;
 mod plan;
 mod released;
 mod run;

@@ -5,6 +5,7 @@ pub mod disk;
 pub mod error;
 pub mod machine;
 pub mod memory;
+pub mod model_name;
 pub mod show;
 
 /// A path in the checkout, for the tests of any crate.

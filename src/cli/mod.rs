@@ -1,6 +1,7 @@
 //! The command line: one file for each command.
 
 mod batch;
+mod client;
 mod completions;
 mod doctor;
 mod grammar;
@@ -9,9 +10,11 @@ mod interrupt;
 mod output;
 mod plan;
 mod pull;
+mod requests;
 mod run;
 mod screen;
 mod serve;
+mod status;
 
 use std::process::ExitCode;
 
@@ -32,6 +35,10 @@ enum Command {
     Grammar(grammar::Command),
     /// Serve the gRPC API, and OpenAI's over HTTP
     Serve(Box<serve::Args>),
+    /// Show a running server's queue, speed and memory, and what limits it
+    Status(status::Args),
+    /// List a running server's requests, or fetch or cancel one
+    Requests(requests::Args),
     /// Say what a model needs and how fast it will go here, without running it
     Plan(Box<plan::Args>),
     /// Download a model from Hugging Face
@@ -54,6 +61,8 @@ pub fn main() -> ExitCode {
         Command::Batch(args) => batch::run(&args),
         Command::Grammar(command) => grammar::run(command),
         Command::Serve(args) => serve::run(&args),
+        Command::Status(args) => status::run(&args),
+        Command::Requests(args) => requests::run(args),
         Command::Plan(args) => plan::run(&args),
         Command::Pull(args) => pull::run(args),
         Command::Doctor(args) => doctor::run(&args),

@@ -4,7 +4,10 @@ use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 
+use unicode_width::UnicodeWidthStr;
+
 use queuellm_base::error::{Result, failed};
+use queuellm_base::show::one_line;
 
 /// Writes results to stdout. False if its reader has gone, as `head` does, which is no failure.
 pub fn write_results(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<bool> {
@@ -46,6 +49,27 @@ pub fn printable(text: &str) -> Cow<'_, str> {
         }
     }
     safe.into()
+}
+
+/// Two significant digits, or all of the whole ones.
+pub fn figure(value: f64) -> String {
+    let digits = if value == 0.0 { 0.0 } else { 1.0 - value.log10().floor() };
+    format!("{value:.*}", digits.clamp(0.0, 9.0) as usize)
+}
+
+/// Writes rows of cells in columns. The first row is the heading.
+pub fn write_table<const N: usize>(out: &mut dyn Write, rows: &[[String; N]]) -> io::Result<()> {
+    let cell = |row: &[String; N], column: usize| one_line(&row[column], usize::MAX);
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| cell(row, column).width()).max().unwrap_or(0)
+    });
+    rows.iter().try_for_each(|row| {
+        let padded = (0..N).map(|column| {
+            let text = cell(row, column);
+            format!("{text}{:1$}", "", widths[column] + 2 - text.width())
+        });
+        writeln!(out, "{}", padded.collect::<String>().trim_end())
+    })
 }
 
 #[cfg(test)]

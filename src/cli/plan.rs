@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::batch::{self, span};
 use super::grammar::GrammarFile;
-use super::output::{self, printable};
+use super::output::{self, figure, printable};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::Bytes;
 use queuellm_config::{EngineFlags, Settings};
@@ -262,9 +262,4 @@ fn describe(download: &Download) -> String {
         None => String::new(),
     };
     format!("{}, with {} to download to {folder:?}{free}", Bytes(bytes), Bytes(lacking_bytes))
-}
-
-/// Two significant digits, or all of the whole ones.
-fn figure(value: f64) -> String {
-    format!("{value:.*}", (1.0 - value.log10().floor()).clamp(0.0, 9.0) as usize)
 }

@@ -17,8 +17,9 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let settings = Settings::load_for_server(&args.engine, &args.server)?;
+    let level = settings.log_level.unwrap_or(LogLevel::Info);
     let telemetry =
-        Telemetry::start(settings.log_level.unwrap_or(LogLevel::Info), settings.log_format)?;
+        Telemetry::start_with_scraping(level, settings.log_format, settings.server.http.is_some())?;
     server::serve(settings, telemetry.memory_bytes())?;
     Ok(ExitCode::SUCCESS)
 }

@@ -120,3 +120,10 @@ pub struct EngineFlags {
     #[arg(long, value_name = "FORMAT", ignore_case = true, help_heading = LOGS)]
     log_format: Option<LogFormat>,
 }
+
+impl EngineFlags {
+    /// For a command that starts no engine, and only has to find a server or its state.
+    pub fn locating(config: Option<PathBuf>, state_dir: Option<String>) -> Self {
+        Self { config, state_dir, ..Self::default() }
+    }
+}

@@ -235,6 +235,7 @@ impl Settings {
         let draft = draft.map(find_draft).transpose()?;
         Ok(EngineSettings {
             model_name: model.to_owned(),
+            served_name: None,
             model: find_model(model)?,
             draft,
             no_speculation: self.no_speculation,

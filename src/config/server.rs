@@ -10,9 +10,14 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::values::{choices, count, count_u32, nonzero, parsed, switch, text};
+use queuellm_base::bad_input;
+use queuellm_base::disk::text::read_text;
+use queuellm_base::error::Result;
 use queuellm_base::memory::MIB;
 
 const DEFAULT_PORT: u16 = 50051;
+/// It has to fit in a call's headers.
+const MAX_TOKEN_BYTES: usize = 4096;
 const AN_ADDRESS: &str = "an address such as 127.0.0.1:50051, [::1]:50051 or unix:PATH";
 
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
@@ -104,6 +109,33 @@ impl ServerSettings {
         [&self.listen].into_iter().chain(&self.http)
     }
 
+    /// The bearer token, from whichever setting gives it.
+    pub fn read_token(&self) -> Result<Option<Token>> {
+        let (key, token) = match (&self.token, &self.token_file) {
+            (Some(_), Some(_)) => {
+                return Err(bad_input!("server.token and server.token_file are both set"));
+            }
+            (Some(token), None) => ("server.token", token.0.clone()),
+            (None, Some(path)) => {
+                let text = read_text(path, 4 * MAX_TOKEN_BYTES);
+                (
+                    "server.token_file",
+                    text.map_err(|error| bad_input!("server.token_file: {error}"))?,
+                )
+            }
+            (None, None) => return Ok(None),
+        };
+        let token = token.trim();
+        if !(1..=MAX_TOKEN_BYTES).contains(&token.len())
+            || !token.bytes().all(|byte| byte.is_ascii_graphic())
+        {
+            return Err(bad_input!(
+                "{key} must hold 1 to {MAX_TOKEN_BYTES} ASCII characters, with no spaces"
+            ));
+        }
+        Ok(Some(Token(token.to_owned())))
+    }
+
     pub fn max_message_bytes(&self) -> u64 {
         u64::from(self.max_message_mib.get()) * MIB
     }
@@ -123,7 +155,7 @@ pub struct ServerFlags {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub http: Option<Address>,
 
-    /// What OpenAI's API calls the model [default: as --model]
+    /// What OpenAI's API calls the model [default: the hub id, or the name of the file or folder]
     #[arg(long, value_name = "NAME")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model_name: Option<String>,

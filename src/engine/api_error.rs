@@ -34,6 +34,7 @@ impl From<Failure> for ApiError {
             Failure::Mirrored(error) => error,
             Failure::Grammar(_) => Kind::Precondition.error(failure).coded(GRAMMAR_DEAD_END),
             Failure::Displaced | Failure::Memory(_) => Kind::Busy.error(failure),
+            Failure::Cancelled => Kind::Cancelled.error(failure).coded("cancelled"),
             Failure::Stopped => Kind::Unavailable.error(failure),
             Failure::Storage(_) => Kind::Storage.error(failure),
             Failure::Crashed | Failure::Engine(_) => Kind::Internal.error(failure),

@@ -4,13 +4,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::{Condvar, Mutex};
 
 use super::shared::Shared;
 use super::validate::Job;
-use super::{Engine, Event, Failure, Phase, Progress, ResolvedParams};
+use super::{Engine, Event, Failure, FinishReason, Phase, Progress, ResolvedParams, Tracked};
+use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::memory::Reservation;
 use queuellm_text::TokenId;
 
@@ -18,7 +19,7 @@ use queuellm_text::TokenId;
 pub const EVENT_TOKENS: usize = 512;
 
 #[derive(Default)]
-struct EventChannel {
+pub struct EventChannel {
     contents: Mutex<Contents>,
     posted: Condvar,
 }
@@ -27,13 +28,77 @@ struct EventChannel {
 struct Contents {
     events: VecDeque<Event>,
     waker: Option<Waker>,
-    /// Unset while the request is queued.
-    phase: Option<Phase>,
-    ended: bool,
+    view: SequenceView,
+    /// All of the output, until the last event.
+    output: Vec<TokenId>,
     abandoned: bool,
     /// It was abandoned, and will never be resumed.
     renounced: bool,
     memory: Option<Reservation>,
+}
+
+/// How far a request has come.
+#[derive(Clone, Copy, Default)]
+pub struct SequenceView {
+    /// Unset while the request is queued.
+    pub phase: Option<Phase>,
+    pub output_tokens: usize,
+    /// How and when it ended.
+    pub ending: Option<(Result<FinishReason, Kind>, SystemTime)>,
+}
+
+impl EventChannel {
+    pub fn view(&self) -> SequenceView {
+        self.contents.lock().view
+    }
+
+    pub fn output(&self, most: usize) -> Vec<TokenId> {
+        let output = &self.contents.lock().output;
+        output[..most.min(output.len())].to_vec()
+    }
+
+    /// Tells the caller, and has the worker drop the request. False if it had ended.
+    pub fn cancel(&self) -> bool {
+        let was_open = self.post(Event::Failed(Failure::Cancelled));
+        let mut contents = self.contents.lock();
+        contents.abandoned |= was_open;
+        contents.renounced |= was_open;
+        was_open
+    }
+
+    /// False if the last event has been posted already.
+    fn post(&self, event: Event) -> bool {
+        let mut contents = self.contents.lock();
+        if contents.view.ending.is_some() {
+            return false;
+        }
+        let outcome = match &event {
+            Event::Finished(finished) => Some(Ok(finished.reason)),
+            Event::Failed(failure) => Some(Err(ApiError::from(failure.clone()).kind)),
+            _ => None,
+        };
+        if let Event::Delta(delta) = &event {
+            contents.output.extend(&delta.tokens);
+            contents.view.output_tokens += delta.tokens.len();
+        }
+        if let Some(outcome) = outcome {
+            contents.view.ending = Some((outcome, SystemTime::now()));
+            contents.output = Vec::new();
+        }
+        match (contents.events.back_mut(), event) {
+            (Some(Event::Delta(unread)), Event::Delta(new))
+                if unread.tokens.len() + new.tokens.len() <= EVENT_TOKENS =>
+            {
+                unread.extend(new);
+            }
+            (_, event) => contents.events.push_back(event),
+        }
+        let waker = contents.waker.take();
+        drop(contents);
+        self.posted.notify_all();
+        waker.into_iter().for_each(Waker::wake);
+        true
+    }
 }
 
 /// The worker's end.
@@ -48,6 +113,7 @@ impl EventSender {
             prompt: Arc::clone(&job.prompt),
             resolved: Box::new(ResolvedParams::of(job)),
             channel: Arc::clone(&channel),
+            tracked: None,
         };
         (Self(channel), handle)
     }
@@ -72,7 +138,7 @@ impl EventSender {
     }
 
     pub fn set_phase(&self, phase: Phase) {
-        self.0.contents.lock().phase = Some(phase);
+        self.0.contents.lock().view.phase = Some(phase);
     }
 
     pub fn fail(&self, failure: Failure) {
@@ -80,23 +146,7 @@ impl EventSender {
     }
 
     pub fn post(&self, event: Event) {
-        let mut contents = self.0.contents.lock();
-        if contents.ended {
-            return;
-        }
-        contents.ended = matches!(event, Event::Finished(_) | Event::Failed(_));
-        match (contents.events.back_mut(), event) {
-            (Some(Event::Delta(unread)), Event::Delta(new))
-                if unread.tokens.len() + new.tokens.len() <= EVENT_TOKENS =>
-            {
-                unread.extend(new);
-            }
-            (_, event) => contents.events.push_back(event),
-        }
-        let waker = contents.waker.take();
-        drop(contents);
-        self.0.posted.notify_all();
-        waker.into_iter().for_each(Waker::wake);
+        self.0.post(event);
     }
 }
 
@@ -115,6 +165,7 @@ impl Engine {
             prompt: prompt.into(),
             resolved: Box::new(resolved),
             channel: Arc::clone(&channel),
+            tracked: None,
         };
         (EventSender(channel), handle)
     }
@@ -134,9 +185,16 @@ pub struct RequestHandle {
     prompt: Arc<[TokenId]>,
     resolved: Box<ResolvedParams>,
     channel: Arc<EventChannel>,
+    tracked: Option<Arc<Tracked>>,
 }
 
 impl RequestHandle {
+    pub(crate) fn tracked_as(mut self, tracked: Option<Arc<Tracked>>) -> Self {
+        let tokens = [self.prompt.len(), self.max_tokens()];
+        self.tracked = tracked.inspect(|tracked| tracked.add(self.id, &self.channel, tokens));
+        self
+    }
+
     pub fn prompt_tokens(&self) -> &[TokenId] {
         &self.prompt
     }
@@ -172,7 +230,7 @@ impl RequestHandle {
 
     /// `None` while it is queued. Unlike [`Self::progress`], this touches nothing that requests share.
     pub fn phase(&self) -> Option<Phase> {
-        self.channel.contents.lock().phase
+        self.channel.view().phase
     }
 
     pub fn progress(&self) -> Progress {
@@ -204,6 +262,7 @@ impl RequestHandle {
 
 impl Drop for RequestHandle {
     fn drop(&mut self) {
+        self.tracked.iter().for_each(|tracked| tracked.release(self.id));
         self.channel.contents.lock().abandoned = true;
         let removed = self.shared.queue.lock().remove(self.id);
         drop(removed);

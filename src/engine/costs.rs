@@ -79,7 +79,8 @@ impl RequestCosts {
     /// The same, once so many tokens have turned out to spell `text_bytes`. Buffers grow by doubling.
     pub fn output_after(&self, job: &Job, tokens: usize, text_bytes: usize) -> u64 {
         let score = size_of::<Scored>() + 16 + 8 * job.top_logprobs();
-        let token = 4
+        // Its id is in an event, and in the copy that an operator can fetch.
+        let token = 2 * 4
             + usize::from(job.params.logprobs) * score
             + usize::from(job.durable) * size_of::<Step>();
         let text = text_bytes + (job.reserved_tokens - tokens) * self.longest_token_bytes;

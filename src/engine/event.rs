@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Refusal;
+use super::{Activity, QueueCause, Refusal};
 use queuellm_base::api_error::ApiError;
 use queuellm_text::TokenId;
 
@@ -138,6 +138,8 @@ pub enum Failure {
     /// A disk failed it, or the model's files changed. The same request may work later.
     #[error("{0}")]
     Storage(String),
+    #[error("the request was ended by Cancel")]
+    Cancelled,
     #[error("the engine was stopped")]
     Stopped,
     #[error("the engine's thread has died")]
@@ -187,7 +189,10 @@ pub struct Progress {
 /// What does not change while an engine runs.
 #[derive(Debug, Clone)]
 pub struct ModelInfo {
+    /// What replies call it. That is never a whole path, unless the user chose it.
     pub name: String,
+    /// As it was named to the engine: a path, or an id on the hub.
+    pub source: String,
     pub fingerprint: String,
     pub numerics_id: String,
     pub backend: &'static str,
@@ -220,5 +225,10 @@ pub struct Status {
     pub compute_share: Option<f64>,
     /// The most requests that have shared a pass.
     pub widest_pass: usize,
+    /// Layers finished in the current pass.
+    pub layer: usize,
+    pub activity: Activity,
+    /// Unset if the queue is empty, or waits only for the pass to end.
+    pub queue_cause: Option<QueueCause>,
     pub since_last_layer: Option<Duration>,
 }

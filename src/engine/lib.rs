@@ -2,6 +2,7 @@
 //!
 //! Callers' threads validate and queue. One worker thread owns the backend, and runs passes.
 
+mod activity;
 mod api_error;
 mod channel;
 mod choice;
@@ -34,12 +35,14 @@ mod shared;
 mod speculation;
 mod startup;
 mod steering;
+mod tracker;
 mod validate;
 mod worker;
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+pub use activity::{Activity, QueueCause, is_disk_bound};
 pub use api_error::{GRAMMAR_DEAD_END, INVALID_GRAMMAR};
 pub use channel::{EventSender, RequestHandle};
 pub use event::*;
@@ -50,6 +53,7 @@ pub use replay::{OutputRules, Replay, ResolvedParams, SampledToken};
 pub use request::*;
 pub use settings::*;
 pub use steering::{MAX_BIASES, MAX_STOP_TOKENS};
+pub use tracker::{RequestLabel, RequestState, Stage, Tracked};
 pub use validate::{DEFAULT_MAX_TOKENS, MAX_MESSAGES, MAX_STOPS, RESERVED_TOKENS};
 
 use queuellm_base::error::Result;
@@ -65,6 +69,7 @@ pub struct Engine {
     shared: Arc<Shared>,
     worker: Option<JoinHandle<()>>,
     metrics: RequestMetrics,
+    tracker: Arc<tracker::Tracker>,
 }
 
 impl Engine {
@@ -83,7 +88,7 @@ impl Engine {
     fn launch(settings: EngineSettings, request: Option<Request>) -> Result<Self> {
         let (shared, worker) = startup::spawn(settings, request)?;
         let metrics = RequestMetrics::new(&shared.info.name);
-        Ok(Self { shared, worker: Some(worker), metrics })
+        Ok(Self { shared, worker: Some(worker), metrics, tracker: Arc::default() })
     }
 
     pub fn info(&self) -> &ModelInfo {
@@ -110,6 +115,9 @@ impl Engine {
             read_rate: gauges.read_rate,
             compute_share: gauges.compute_share,
             widest_pass: gauges.widest_pass,
+            layer: gauges.layer,
+            activity: gauges.activity,
+            queue_cause: gauges.queue_cause.filter(|_| queued > 0),
             since_last_layer: gauges.last_layer.map(|finished| finished.elapsed()),
         }
     }
@@ -173,8 +181,9 @@ impl Engine {
     }
 
     /// Validates, tokenizes and queues, on the calling thread.
-    pub fn submit(&self, request: Request) -> Result<RequestHandle, Refusal> {
-        self.shared.submit(request)
+    pub fn submit(&self, mut request: Request) -> Result<RequestHandle, Refusal> {
+        let tracked = request.tracked.take();
+        self.shared.submit(request).map(|handle| handle.tracked_as(tracked))
     }
 
     /// Keeps an idle engine from starting a pass until the result is dropped, so that all that is

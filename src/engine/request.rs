@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{GrammarSource, Params, Replay};
+use super::{GrammarSource, Params, Replay, Tracked};
 use queuellm_grammar::Format;
 use queuellm_text::{Message, TokenId};
 
@@ -40,6 +40,8 @@ pub struct Request {
     pub caller: String,
     /// The span that passes link to.
     pub span: tracing::Span,
+    /// What it is listed as. Set by [`super::Engine::observe`].
+    pub tracked: Option<Arc<Tracked>>,
 }
 
 impl Request {
@@ -55,6 +57,7 @@ impl Request {
             priority: 0,
             caller: String::new(),
             span: tracing::Span::none(),
+            tracked: None,
         }
     }
 }

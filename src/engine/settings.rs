@@ -1,6 +1,6 @@
 //! What an engine is started with.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::scheduler::Policy;
 use queuellm_backend::Backend;
 pub use queuellm_backend::KvType;
+use queuellm_base::model_name::name_of_path;
 pub use queuellm_cache::KvSettings;
 use queuellm_grammar::Format;
 pub use queuellm_io::IoChoice;
@@ -39,8 +40,10 @@ pub enum KernelChoice {
 
 #[derive(Debug, Clone, Default)]
 pub struct EngineSettings {
-    /// What to call the model in reports.
+    /// The model as the user named it.
     pub model_name: String,
+    /// What replies call it, if the user has chosen that.
+    pub served_name: Option<String>,
     pub model: PathBuf,
     pub draft: Option<PathBuf>,
     pub no_speculation: bool,
@@ -76,6 +79,16 @@ pub struct EngineSettings {
 }
 
 impl EngineSettings {
+    /// What replies call the model: an id as it is, but only the end of a path.
+    pub(crate) fn name_in_replies(&self) -> String {
+        match &self.served_name {
+            Some(name) => name.clone(),
+            None if self.model != Path::new(&self.model_name) => self.model_name.clone(),
+            None if self.model.file_name().is_some() => name_of_path(&self.model),
+            None => name_of_path(self.model.canonicalize().as_ref().unwrap_or(&self.model)),
+        }
+    }
+
     pub(crate) fn policy<B: Backend>(&self, plan: &ReadPlan) -> Policy {
         Policy {
             max_batch: self.limits.max_batch,

@@ -1,7 +1,7 @@
 //! What callers' threads and the worker have in common.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -12,7 +12,7 @@ use super::grammars::{GrammarSource, Grammars, Need};
 use super::monitor::Monitor;
 use super::queue::{Claim, Queue};
 use super::validate::{InputProcessor, Job};
-use super::{Failure, ModelInfo, Refusal, Request};
+use super::{Activity, Failure, ModelInfo, QueueCause, Refusal, Request};
 use queuellm_base::memory::{Bytes, Ledger, Reservation, Shortfall};
 use queuellm_grammar::{self as grammar, Format, GrammarError};
 use queuellm_io::WeightFiles;
@@ -38,6 +38,14 @@ pub struct Gauges {
     pub read_rate: f64,
     pub compute_share: Option<f64>,
     pub widest_pass: usize,
+    pub activity: Activity,
+    pub queue_cause: Option<QueueCause>,
+}
+
+impl Gauges {
+    pub fn end_pass(&mut self, took: Duration) {
+        self.activity.end_pass(took, self.compute_share.unwrap_or(1.0));
+    }
 }
 
 /// A request in the queue.

@@ -110,7 +110,8 @@ fn build<B: Backend>(
     let draft_files = draft.as_ref().map(|draft| &draft.files).or(head_files.as_ref());
     let monitor = Monitor::start(&files, draft_files)?;
     let info = ModelInfo {
-        name: settings.model_name.clone(),
+        name: settings.name_in_replies(),
+        source: settings.model_name.clone(),
         fingerprint: target.checkpoint.fingerprint.clone(),
         numerics_id,
         backend: B::NAME,

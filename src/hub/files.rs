@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use queuellm_base::error::Result;
+use queuellm_base::model_name::without_shard;
 use queuellm_formats::fields::read_json;
 use queuellm_formats::locate::{gguf_model_stem, is_draft_head, type_in};
 use queuellm_formats::safetensors::{CONFIG, INDEX, Index, MAX_INDEX_BYTES, SINGLE};
@@ -102,13 +103,6 @@ pub fn choose<'q, 'a>(quants: &'q [Quant<'a>], wanted: Option<&str>) -> Option<&
             .any(|name| name.eq_ignore_ascii_case(wanted))
     })
     .or_else(|| only(&ends_with_it))
-}
-
-/// `name-00002-of-00003` is one of three shards of `name`.
-fn without_shard(stem: &str) -> Option<(&str, usize)> {
-    let (rest, count) = stem.rsplit_once("-of-")?;
-    let (name, number) = rest.rsplit_once('-')?;
-    number.parse::<usize>().ok().and(Some((name, count.parse().ok()?)))
 }
 
 #[test]

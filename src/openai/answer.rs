@@ -9,7 +9,8 @@ use serde_json::json;
 use super::choice::{Choice, ChoiceContext};
 use super::{ApiError, CompletionRequest, Endpoint, Json};
 use queuellm_engine::{Constraint, Engine, Finished, GrammarSource, Request, RequestHandle};
-use queuellm_telemetry::observer::{Arrival, RequestObserver};
+use queuellm_grammar::Format;
+use queuellm_telemetry::observer::{Arrival, Completed, RequestObserver};
 
 pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
@@ -39,7 +40,8 @@ impl Answer {
     ) -> Self {
         let prefix = if completion.endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
         let (id, choices) = (format!("{prefix}-{id}"), Vec::with_capacity(completion.choices()));
-        let observer = engine.observe(&id, &mut completion.request, arrival);
+        let mut observer = engine.observe(&id, &mut completion.request, arrival);
+        observer.asks_for(completion.n, completion.stream);
         Self {
             completion,
             id,
@@ -58,6 +60,9 @@ impl Answer {
     /// Gives the choices that are still to be submitted their grammar, or none.
     pub fn constrain(&mut self, grammar: Option<Arc<GrammarSource>>) {
         let thinking_budget = self.completion.thinking_budget.unwrap_or(0);
+        if grammar.as_ref().is_some_and(|grammar| grammar.format() == Format::JsonSchema) {
+            self.observer.asks_for_json();
+        }
         self.completion.request.constraint =
             grammar.map(|grammar| Constraint { grammar, thinking_budget });
     }
@@ -127,7 +132,11 @@ impl Answer {
     /// Tells the observer how it ended. An answer that is dropped without this was cancelled.
     pub fn end(&mut self, outcome: Result<(), &ApiError>) {
         match outcome {
-            Ok(()) => self.total().iter().for_each(|total| self.observer.completed(total)),
+            Ok(()) => {
+                let Some(total) = self.total() else { return };
+                let finish_reasons = self.finished().map(|end| end.reason.name()).collect();
+                self.observer.completed(Completed { finish_reasons, ..(&total).into() });
+            }
             Err(error) => self.observer.failed(error),
         }
     }

@@ -28,10 +28,14 @@ pub use json::Json;
 pub use request::{CompletionRequest, Endpoint};
 
 use queuellm_base::api_error::{ApiError, Kind};
+use queuellm_base::model_name::name_of_path;
 
-/// Whether a request's `model` means the model called `name`: all of that, or its last part.
+/// Whether a request's `model` means the model called `name`: all of that, its last part, or what
+/// replies call it.
 pub fn names_model(given: &str, name: &str) -> bool {
     let last = name.trim_end_matches('/').rsplit('/').next().unwrap_or(name);
-    let spellings = [name, name.trim_end_matches('/'), last, last.trim_end_matches(".gguf")];
+    let short = name_of_path(name.as_ref());
+    let spellings =
+        [name, name.trim_end_matches('/'), last, last.trim_end_matches(".gguf"), &short];
     spellings.iter().any(|spelling| spelling.eq_ignore_ascii_case(given))
 }

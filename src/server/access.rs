@@ -5,12 +5,8 @@ use hyper::header::AUTHORIZATION;
 use sha2::{Digest, Sha256};
 
 use queuellm_base::api_error::{ApiError, Kind};
-use queuellm_base::disk::text::read_text;
 use queuellm_base::error::{Result, bad_input};
 use queuellm_config::ServerSettings;
-
-/// It has to fit in a call's headers.
-const MAX_TOKEN_BYTES: usize = 4096;
 
 pub struct Access {
     /// Digests are compared, so that timing shows neither the token's bytes nor its length.
@@ -19,37 +15,16 @@ pub struct Access {
 
 impl Access {
     pub fn new(settings: &ServerSettings) -> Result<Self> {
-        let (key, token) = match (&settings.token, &settings.token_file) {
-            (Some(_), Some(_)) => {
-                return Err(bad_input!("server.token and server.token_file are both set"));
+        let token = settings.read_token()?;
+        match settings.addresses().find(|address| address.is_remote()) {
+            Some(remote) if token.is_none() && !settings.allow_unauthenticated_remote => {
+                Err(bad_input!(
+                    "{remote} is beyond loopback, and no token is set: give --token-file, or \
+                     --allow-unauthenticated-remote to let anyone in"
+                ))
             }
-            (Some(token), None) => ("server.token", token.0.clone()),
-            (None, Some(path)) => {
-                let text = read_text(path, 4 * MAX_TOKEN_BYTES);
-                (
-                    "server.token_file",
-                    text.map_err(|error| bad_input!("server.token_file: {error}"))?,
-                )
-            }
-            (None, None) => {
-                return match settings.addresses().find(|address| address.is_remote()) {
-                    Some(remote) if !settings.allow_unauthenticated_remote => Err(bad_input!(
-                        "{remote} is beyond loopback, and no token is set: give --token-file, or \
-                         --allow-unauthenticated-remote to let anyone in"
-                    )),
-                    _ => Ok(Self { token_digest: None }),
-                };
-            }
-        };
-        let token = token.trim();
-        if !(1..=MAX_TOKEN_BYTES).contains(&token.len())
-            || !token.bytes().all(|byte| byte.is_ascii_graphic())
-        {
-            return Err(bad_input!(
-                "{key} must hold 1 to {MAX_TOKEN_BYTES} ASCII characters, with no spaces"
-            ));
+            _ => Ok(Self { token_digest: token.map(|token| Sha256::digest(token.0).into()) }),
         }
-        Ok(Self { token_digest: Some(Sha256::digest(token).into()) })
     }
 
     pub fn is_open(&self) -> bool {

@@ -4,6 +4,7 @@
 //! connection that never speaks, or report a missed deadline as anything but CANCELLED.
 
 use std::convert::Infallible;
+use std::error::Error;
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
@@ -13,6 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Poll;
 use std::time::Duration;
 
+use hyper::HeaderMap;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -21,13 +23,15 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::admission::{Admission, AdmissionQueue};
+use super::call::Client;
 use super::grpc::pacing::Pacer;
 use super::grpc::{Middleware, authority};
 use super::http;
 use super::listener::{Accepted, Listener};
+use super::refusals;
 use super::socket::ServerSocket;
 use super::state::State;
-use queuellm_base::api_error::ApiError;
+use queuellm_base::api_error::{ApiError, Kind};
 
 /// HTTP/2's initial window, never raised: what a connection may send before any of it is read. A
 /// call that may leave data unread reserves this much.
@@ -183,7 +187,13 @@ async fn serve_connection(
                 if peer.address.is_none() { authority::accept_any(socket) } else { socket };
             let connection = http2_builder(middleware.most_streams())
                 .serve_connection(TokioIo::new(pacer.pace(socket)), service);
-            drive(connection, |open| open.graceful_shutdown(), &called, must_end).await;
+            let error = drive(connection, |open| open.graceful_shutdown(), &called, must_end).await;
+            // A probe that connects and leaves is an error of the socket, and not of the protocol.
+            let is_foreign =
+                |error: hyper::Error| error.source().is_some_and(|it| !it.is::<io::Error>());
+            if !called.load(Relaxed) && error.is_some_and(is_foreign) {
+                log_protocol_error(peer, "this address takes gRPC over HTTP/2, without TLS");
+            }
         }
         FrontEnd::Http(front_end) => {
             let control = socket.control();
@@ -195,9 +205,23 @@ async fn serve_connection(
             let connection = builder
                 .keep_alive(refusal.is_none())
                 .serve_connection(TokioIo::new(socket), service);
-            drive(connection, |open| open.graceful_shutdown(), &called, must_end).await;
+            match drive(connection, |open| open.graceful_shutdown(), &called, must_end).await {
+                Some(error) if error.is_parse_too_large() => {
+                    log_protocol_error(peer, "the request's headers are too large");
+                }
+                Some(error) if error.is_parse() => {
+                    log_protocol_error(peer, "this address takes HTTP/1.1, without TLS");
+                }
+                _ => {}
+            }
         }
     }
+}
+
+/// For what hyper refuses before there is a call.
+fn log_protocol_error(peer: Peer, reason: &str) {
+    let error = Kind::Invalid.error(reason).coded("invalid_protocol");
+    refusals::log("", &Client::of(&HeaderMap::new(), peer), &error);
 }
 
 fn http1_builder() -> http1::Builder {
@@ -227,12 +251,12 @@ fn http2_builder(streams: u32) -> http2::Builder<TokioExecutor> {
 }
 
 /// Drives a connection until it ends, and asks it to after `must_end` or if it makes no call.
-async fn drive<C: Future>(
+async fn drive<C: Future<Output = hyper::Result<()>>>(
     connection: C,
     shut_down: impl FnOnce(Pin<&mut C>),
     called: &AtomicBool,
     must_end: impl Future<Output = ()>,
-) {
+) -> Option<hyper::Error> {
     let mut connection = pin!(connection);
     let unused_for = async |time| {
         sleep(time).await;
@@ -241,7 +265,7 @@ async fn drive<C: Future>(
         }
     };
     tokio::select! {
-        _ = &mut connection => return,
+        ended = &mut connection => return ended.err(),
         () = must_end => {}
         () = unused_for(FIRST_CALL_WITHIN) => {}
     }
@@ -250,4 +274,5 @@ async fn drive<C: Future>(
         _ = connection => {}
         () = unused_for(CLOSE_TIME) => {}
     }
+    None
 }

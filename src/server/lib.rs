@@ -14,6 +14,7 @@ mod listener;
 mod memory;
 mod names;
 mod policy;
+mod refusals;
 mod registry;
 mod signals;
 mod socket;
@@ -33,7 +34,7 @@ use self::connections::FrontEnd;
 use self::grpc::Middleware;
 use self::listener::Listener;
 use self::registry::Registry;
-use self::state::{Loaded, State};
+use self::state::{Lifecycle, Loaded, State};
 use queuellm_base::error::{Result, bad_input, failed};
 use queuellm_base::memory::MIB;
 use queuellm_config::{Address, Settings};
@@ -61,6 +62,9 @@ pub fn serve(settings: Settings, caller_bytes: u64) -> Result<()> {
     let starting = Capacity::of(&settings, 0, files);
     let state = Arc::new(State::new(settings.server.clone(), access, starting));
 
+    let observed = Arc::downgrade(&state);
+    metrics::observe_engine(move || reading(&*observed.upgrade()?));
+
     let cannot_start = |error| failed!("cannot start the server's threads: {error}");
     let signalled = signals::watch().map_err(cannot_start)?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -78,6 +82,7 @@ pub fn serve(settings: Settings, caller_bytes: u64) -> Result<()> {
             front_ends.push((listen(address, "listening for HTTP").await?, front_end));
         }
 
+        tokio::spawn(refusals::summarise_periodically());
         // A plain thread, which a signal during a long download need not wait for.
         let (done, loading) = oneshot::channel();
         std::thread::Builder::new()
@@ -93,6 +98,7 @@ pub fn serve(settings: Settings, caller_bytes: u64) -> Result<()> {
         .await
     });
     runtime.shutdown_timeout(LAST_WAIT);
+    refusals::summarise();
     outcome
 }
 
@@ -110,6 +116,7 @@ fn load(
     files: usize,
 ) -> Result<Arc<Loaded>> {
     let mut engine_settings = settings.engine()?;
+    engine_settings.served_name = settings.server.model_name.clone();
     engine_settings.caller_bytes = caller_bytes + memory::FIXED_BYTES;
     engine_settings.grammars =
         registry::preloaded_sources(&settings.server, settings.memory_budget());
@@ -128,15 +135,20 @@ fn load(
         limits: Limits { queue_depth: capacity.queue.depth / 2, ..settings.limits() },
     };
     let hosted = Hosted::new(Arc::clone(&engine), state_dir, hosting);
-    let loaded = Arc::new(Loaded { engine, grammars, durables, hosted, capacity });
-    let observed = Arc::downgrade(&loaded);
-    metrics::observe_engine(move || Some(reading(&observed.upgrade()?.engine)));
-    Ok(loaded)
+    Ok(Arc::new(Loaded { engine, grammars, durables, hosted, capacity }))
 }
 
-fn reading(engine: &Engine) -> EngineReading {
+fn reading(state: &State) -> Option<EngineReading> {
+    let Loaded { engine, durables, .. } = state.loaded()?;
     let status = engine.status();
-    EngineReading {
+    let [prompt_tokens, output_tokens] = status.activity.tokens;
+    Some(EngineReading {
+        is_ready: state.health() == Lifecycle::Ready,
+        durable: durables.count() as u64,
+        queue_wait: engine.queue_wait().unwrap_or_default(),
+        compute_share: status.activity.compute_share().unwrap_or_default(),
+        prompt_tokens,
+        output_tokens,
         queued: status.queued as u64,
         running: status.running as u64,
         memory_budget: status.memory_budget,
@@ -148,7 +160,7 @@ fn reading(engine: &Engine) -> EngineReading {
         read_rate: status.read_rate as u64,
         passes: status.passes,
         bytes_read: status.bytes_read,
-    }
+    })
 }
 
 /// Takes the server from starting to drained. It listens throughout, so that Health can say so.
@@ -165,7 +177,7 @@ async fn run_until_drained(
     let (engine, info) = (&loaded.engine, loaded.engine.info());
     let Capacity { queue, connections, .. } = loaded.capacity;
     tracing::info!("up to {} requests may wait, on up to {connections} connections", queue.depth);
-    tracing::info!(model = ?info.name, backend = info.backend, io = info.io_mode, "ready");
+    tracing::info!(model = ?info.source, backend = info.backend, io = info.io_mode, "ready");
 
     let admit = http::admission(state.settings.clone(), Arc::clone(&loaded));
     tokio::select! {

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use queuellm_base::api_error::ApiError;
 
 const DEFAULT_GRAMMAR: &str = "terms";
-const MAX_NAME_BYTES: usize = 128;
+pub const MAX_NAME_BYTES: usize = 128;
 
 /// Checks a name or an id, which will appear in logs, traces and stored files.
 pub fn check_name(field: &str, name: &str) -> Result<(), ApiError> {

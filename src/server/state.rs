@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
@@ -87,6 +87,9 @@ pub struct State {
     pub tokenizing: Workers,
     /// One at a time, so that changes reach the disk and the registry in the same order.
     pub compiling: Workers,
+    /// One at a time, so that only one text of the metrics is ever without a reservation.
+    pub scraping: Workers,
+    pub opened: Instant,
     /// The limits until the engine has started.
     pub starting: Capacity,
     pub connections: Slots,
@@ -105,6 +108,8 @@ impl State {
             server_memory: ServerMemory::new(),
             tokenizing: Workers::new(TOKENIZING_THREADS),
             compiling: Workers::new(1),
+            scraping: Workers::new(1),
+            opened: Instant::now(),
             starting,
             connections: Slots::new(starting.connections),
             calls: Slots::new(starting.calls),
@@ -138,6 +143,11 @@ impl State {
         if self.draining.load(Ordering::SeqCst) {
             return Err(Kind::Unavailable.error("the server is shutting down"));
         }
+        self.started()
+    }
+
+    /// For an operator's calls, which are answered during a drain too.
+    pub fn started(&self) -> Result<Arc<Loaded>, ApiError> {
         self.loaded.get().cloned().ok_or_else(starting)
     }
 

@@ -1,4 +1,4 @@
-//! Logs on stderr, and traces and metrics over OTLP.
+//! Logs on stderr, and traces and metrics over OTLP, and metrics for Prometheus.
 
 mod destination;
 mod exporter;
@@ -8,6 +8,7 @@ mod http;
 mod logs;
 pub mod metrics;
 pub mod observer;
+pub mod prometheus;
 mod span_queue;
 mod unsupported;
 
@@ -56,6 +57,15 @@ pub struct Telemetry {
 impl Telemetry {
     /// Call it once.
     pub fn start(level: LogLevel, format: LogFormat) -> Result<Self> {
+        Self::start_with_scraping(level, format, false)
+    }
+
+    /// If `is_scraped`, metrics are also kept for [`prometheus::scrape`], with or without a collector.
+    pub fn start_with_scraping(
+        level: LogLevel,
+        format: LogFormat,
+        is_scraped: bool,
+    ) -> Result<Self> {
         let mut warnings = unsupported::warnings(variable);
         let traces = or_warn(Destination::find("TRACES", variable), "traces", &mut warnings);
         let metrics = or_warn(Destination::find("METRICS", variable), "metrics", &mut warnings);
@@ -71,9 +81,15 @@ impl Telemetry {
                 .with_span_processor(SpanQueue::new(exporter))
                 .build()
         });
-        let metrics = metrics.map(|exporter| {
-            let provider = SdkMeterProvider::builder().with_resource(resource());
-            provider.with_periodic_exporter(exporter).build()
+        let metrics = (metrics.is_some() || is_scraped).then(|| {
+            let mut provider = SdkMeterProvider::builder().with_resource(resource());
+            if let Some(exporter) = metrics {
+                provider = provider.with_periodic_exporter(exporter);
+            }
+            if is_scraped {
+                provider = provider.with_reader(prometheus::Reader::shared());
+            }
+            provider.build()
         });
         drop(entered);
 

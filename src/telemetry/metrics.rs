@@ -1,11 +1,11 @@
 //! Metrics, named by the GenAI semantic conventions where those have a name.
 //!
-//! Instruments made before [`super::Telemetry::start`], or with no OTLP endpoint, do nothing.
+//! Instruments made before [`super::Telemetry::start`], or that nothing exports or scrapes, do nothing.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use opentelemetry::metrics::{Histogram, Meter};
+use opentelemetry::metrics::{AsyncInstrument, Counter, Histogram, Meter};
 use opentelemetry::{KeyValue, global};
 
 /// From 10 ms to a day. The conventions' own buckets end at 82 s, which one pass can take.
@@ -99,11 +99,33 @@ impl RequestMetrics {
     }
 }
 
+/// Counts the calls that the server refuses or fails.
+pub struct RefusalCounter(Counter<u64>);
+
+impl Default for RefusalCounter {
+    fn default() -> Self {
+        let meter = meter();
+        let counter = meter.u64_counter("queuellm.refusals").with_unit("{call}");
+        Self(counter.with_description("Calls that were refused or failed").build())
+    }
+}
+
+impl RefusalCounter {
+    pub fn add(&self, status: &'static str, code: Option<&'static str>) {
+        let code = code.map(|code| KeyValue::new("queuellm.error.code", code));
+        self.0
+            .add(1, &Vec::from_iter(code.into_iter().chain([KeyValue::new("error.type", status)])));
+    }
+}
+
 /// An engine's state at one moment.
 #[derive(Debug, Clone, Copy)]
 pub struct EngineReading {
+    pub is_ready: bool,
     pub queued: u64,
     pub running: u64,
+    pub durable: u64,
+    pub queue_wait: Duration,
     pub memory_budget: u64,
     pub memory_resident: u64,
     pub memory_reserved: u64,
@@ -111,41 +133,63 @@ pub struct EngineReading {
     pub kv_resident_bytes: u64,
     pub kv_spilled_bytes: u64,
     pub read_rate: u64,
+    pub compute_share: f64,
     pub passes: u64,
     pub bytes_read: u64,
+    pub prompt_tokens: u64,
+    pub output_tokens: u64,
 }
+
+/// A name, a unit, a description, and the figure.
+type Instrument<T> = (&'static str, &'static str, &'static str, fn(EngineReading) -> T);
+type Read = dyn Fn() -> Option<EngineReading> + Send + Sync;
+
+#[rustfmt::skip]
+const GAUGES: [Instrument<u64>; 11] = [
+    ("queuellm.ready", "", "1 while the server is healthy and takes requests", |now| now.is_ready.into()),
+    ("queuellm.requests.queued", "{request}", "Requests that wait for a place in a pass", |now| now.queued),
+    ("queuellm.requests.running", "{request}", "Requests that have a place in passes", |now| now.running),
+    ("queuellm.requests.durable", "{request}", "Durable requests that are unfinished", |now| now.durable),
+    ("queuellm.memory.budget", "By", "The limit on the resident set", |now| now.memory_budget),
+    ("queuellm.memory.resident", "By", "The resident set", |now| now.memory_resident),
+    ("queuellm.memory.reserved", "By", "The part of the budget that is reserved", |now| now.memory_reserved),
+    ("queuellm.memory.pinned", "By", "Weights that are kept in memory", |now| now.pinned_bytes),
+    ("queuellm.kv.resident", "By", "KV in memory", |now| now.kv_resident_bytes),
+    ("queuellm.kv.spilled", "By", "KV in the spill file", |now| now.kv_spilled_bytes),
+    ("queuellm.disk.read_rate", "By/s", "The disk's rate while it reads", |now| now.read_rate),
+];
+#[rustfmt::skip]
+const FRACTIONAL_GAUGES: [Instrument<f64>; 2] = [
+    ("queuellm.queue.wait", "s", "How long the next request in the queue has waited", |now| now.queue_wait.as_secs_f64()),
+    ("queuellm.compute.utilization", "1", "The share of recent passes that did not wait for the disk", |now| now.compute_share),
+];
+#[rustfmt::skip]
+const COUNTERS: [Instrument<u64>; 4] = [
+    ("queuellm.passes", "{pass}", "Passes over the weights", |now| now.passes),
+    ("queuellm.disk.read", "By", "Weights and KV that were read", |now| now.bytes_read),
+    ("queuellm.tokens.prompt", "{token}", "Prompt tokens that were computed", |now| now.prompt_tokens),
+    ("queuellm.tokens.output", "{token}", "Tokens that were generated", |now| now.output_tokens),
+];
 
 /// Calls `read` at each export for the rest of the process, so it should hold its engine weakly.
 pub fn observe_engine(read: impl Fn() -> Option<EngineReading> + Send + Sync + 'static) {
-    type Instrument = (&'static str, &'static str, fn(EngineReading) -> u64);
-    const GAUGES: [Instrument; 9] = [
-        ("queuellm.requests.queued", "{request}", |now| now.queued),
-        ("queuellm.requests.running", "{request}", |now| now.running),
-        ("queuellm.memory.budget", "By", |now| now.memory_budget),
-        ("queuellm.memory.resident", "By", |now| now.memory_resident),
-        ("queuellm.memory.reserved", "By", |now| now.memory_reserved),
-        ("queuellm.memory.pinned", "By", |now| now.pinned_bytes),
-        ("queuellm.kv.resident", "By", |now| now.kv_resident_bytes),
-        ("queuellm.kv.spilled", "By", |now| now.kv_spilled_bytes),
-        ("queuellm.disk.read_rate", "By/s", |now| now.read_rate),
-    ];
-    const COUNTERS: [Instrument; 2] = [
-        ("queuellm.passes", "{pass}", |now| now.passes),
-        ("queuellm.disk.read", "By", |now| now.bytes_read),
-    ];
-    let (meter, read) = (meter(), Arc::new(read));
-    let reporter = |pick: fn(EngineReading) -> u64| {
-        let read = Arc::clone(&read);
-        move |to: &dyn opentelemetry::metrics::AsyncInstrument<u64>| {
-            if let Some(now) = read() {
-                to.observe(pick(now), &[]);
+    let (meter, read): (_, Arc<Read>) = (meter(), Arc::new(read));
+    macro_rules! register {
+        ($instruments:expr, $kind:ident) => {
+            for (name, unit, description, pick) in $instruments {
+                let instrument = meter.$kind(name).with_unit(unit).with_description(description);
+                instrument.with_callback(reporter(Arc::clone(&read), pick)).build();
             }
-        }
-    };
-    for (name, unit, pick) in GAUGES {
-        meter.u64_observable_gauge(name).with_unit(unit).with_callback(reporter(pick)).build();
+        };
     }
-    for (name, unit, pick) in COUNTERS {
-        meter.u64_observable_counter(name).with_unit(unit).with_callback(reporter(pick)).build();
-    }
+    register!(GAUGES, u64_observable_gauge);
+    register!(FRACTIONAL_GAUGES, f64_observable_gauge);
+    register!(COUNTERS, u64_observable_counter);
+}
+
+fn reporter<T: 'static>(
+    read: Arc<Read>,
+    pick: fn(EngineReading) -> T,
+) -> impl Fn(&dyn AsyncInstrument<T>) + Send + Sync + 'static {
+    move |instrument| read().into_iter().for_each(|now| instrument.observe(pick(now), &[]))
 }

@@ -5,11 +5,8 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use queuellm_base::memory::{Bytes, system};
-use queuellm_engine::{Engine, Phase, RESERVED_TOKENS, RequestHandle};
+use queuellm_engine::{Engine, Phase, RESERVED_TOKENS, RequestHandle, is_disk_bound};
 use queuellm_jobs::batch::{Batch, Runner, Tally};
-
-/// A pass in which compute works for less of the time than this is limited by the disk.
-const BUSY_SHARE: f64 = 0.8;
 
 /// What is known before the model is opened.
 pub fn opening(Batch { scanned, existing, .. }: &Batch) -> Vec<String> {
@@ -66,7 +63,7 @@ pub fn progress(runner: &Runner<'_>, engine: &Engine) -> String {
 }
 
 fn limit(compute_share: f64) -> &'static str {
-    if compute_share < BUSY_SHARE { ", disk-bound" } else { ", compute-bound" }
+    if is_disk_bound(compute_share) { ", disk-bound" } else { ", compute-bound" }
 }
 
 pub fn summary(tally: &Tally, engine: &Engine) -> String {

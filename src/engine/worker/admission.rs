@@ -20,7 +20,7 @@ use crate::scheduler::{
 use crate::sequence::Sequence;
 use crate::shared::{Shared, Waiting};
 use crate::validate::Job;
-use crate::{Failure, Refusal};
+use crate::{Failure, QueueCause, Refusal};
 
 /// How long an idle engine waits for the memory that its next request needs: before it takes that
 /// from the end of the queue, and before it gives up.
@@ -63,9 +63,10 @@ impl<B: Backend> Worker<B> {
         self.memory.set_floor(self.requests.all());
         self.runner.refresh_expert_traffic();
         let (queued, max_batch) = (self.shared.queue.lock().len(), self.policy.max_batch);
+        let (wanted, mut cause) = (self.requests.len() + queued, QueueCause::MaxBatch);
         if !self.requests.paused.is_empty() || queued > 0 && self.requests.len() < max_batch {
             self.requests.sort();
-            let round = &mut self.begin_round(self.requests.len() + queued);
+            let round = &mut self.begin_round(wanted);
             // Those that wait for a prefix will run beside the others.
             let most = round.width.at_a_cost.max(round.width.for_free);
             if self.resume_paused(round) {
@@ -75,7 +76,16 @@ impl<B: Backend> Worker<B> {
                 {}
             }
             self.requests.sort();
+            cause = match self.requests.len() {
+                admitted if admitted >= max_batch => QueueCause::MaxBatch,
+                admitted if admitted >= round.width.at_a_cost => QueueCause::Width,
+                _ if !self.policy.fills_max_batch && !round.totals.has_rows_for_a_prompt() => {
+                    QueueCause::Prompts
+                }
+                _ => QueueCause::Memory,
+            };
         }
+        self.shared.gauges.lock().queue_cause = (self.requests.len() < wanted).then_some(cause);
         self.requests.publish();
     }
 

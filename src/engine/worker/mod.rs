@@ -13,7 +13,7 @@ mod sampling_threads;
 mod workspace;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use queuellm_backend::Backend;
 use queuellm_base::error::{Error, Result};
@@ -102,6 +102,7 @@ impl<B: Backend> Worker<B> {
     }
 
     fn step(&mut self) -> Result<()> {
+        let began = Instant::now();
         self.memory.weight_bytes = self.runner.weight_bytes();
         let headroom = self.snapshot().headroom();
         self.memory.rebalance(&self.runner.cost_model, headroom)?;
@@ -122,6 +123,7 @@ impl<B: Backend> Worker<B> {
             self.speculator.as_mut(),
             &span,
         )?;
+        self.shared.gauges.lock().end_pass(began.elapsed());
         self.retire(endings);
         self.checkpoint();
         Ok(())

@@ -236,7 +236,16 @@ impl<B: Backend> Runner<B> {
         };
         let mut progress =
             Vec::from_iter(requests.running.iter_mut().zip(&batch.segments).map(begin));
+        let generated = |all: &[Sequence<B>]| all.iter().map(Sequence::generated).sum::<usize>();
+        let before = generated(&requests.running);
+        let prompts = requests.running.iter().filter(|sequence| !sequence.is_decoding());
+        let prompt_rows: usize = prompts.map(|sequence| sequence.rows).sum();
         let sampling = self.reduce_logits(&mut requests.running, &mut progress, memory, batch)?;
+        {
+            let [prompt, output] = &mut self.shared.gauges.lock().activity.tokens;
+            *prompt += prompt_rows as u64;
+            *output += generated(&requests.running).saturating_sub(before) as u64;
+        }
         tally.add(self.streamer.take_stats());
         let device_time = self.model.backend().finish()?;
         self.shared.files.check_unchanged()?;

@@ -353,10 +353,11 @@ impl<'a> Runner<'a> {
         let choice = (&*line_id, answer.choices().len(), answer.completion.request.params.date);
         let handle = match self.journals.as_mut().and_then(|all| all.resume(own, choice)) {
             Some((replay, memory)) => {
-                let Request { constraint, priority, caller, is_private, span, .. } =
+                let Request { constraint, priority, caller, is_private, span, tracked, .. } =
                     answer.completion.request.clone();
                 (*was_resumed, bytes) = (true, bytes + memory.bytes());
-                let request = Request { constraint, priority, caller, is_private, span, ..replay };
+                let request =
+                    Request { constraint, priority, caller, is_private, span, tracked, ..replay };
                 answer.submit_next_as(request, self.engine)?
             }
             None => answer.submit_next(self.engine)?,

@@ -75,6 +75,13 @@ impl Folder {
         files.into_iter().map(|(_, path)| path).collect()
     }
 
+    /// In no order, and without holding their names.
+    pub fn journals(&self, includes_ended: bool) -> impl Iterator<Item = PathBuf> + Send + use<> {
+        let folders = [self.root.clone(), self.root.join("ended")];
+        let wanted = folders.into_iter().take(1 + usize::from(includes_ended));
+        wanted.flat_map(|folder| journals_in(&folder)).map(|(_, path)| path)
+    }
+
     /// Removes the journals that have ended, or that `is_idle` accepts by their opening, and were last
     /// written before `retention`. Then removes the grammars that no unfinished one needs.
     pub fn sweep(&self, retention: Duration, is_idle: impl Fn(&journal::Opening) -> bool) {

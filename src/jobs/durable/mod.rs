@@ -7,6 +7,7 @@
 mod active;
 mod folder;
 mod follow;
+mod inspect;
 mod mirror;
 mod resume;
 mod rounds;
@@ -22,6 +23,7 @@ use tokio::time::Instant;
 use self::active::{ACTIVE_BYTES, ActiveRequest};
 use self::folder::Folder;
 pub use self::follow::Attachment;
+pub use self::inspect::{Listing, Pause, StoredRequest};
 use self::rounds::Rounds;
 use self::state::{Halt, Table};
 use crate::Workers;
@@ -148,6 +150,7 @@ impl DurableRequests {
                 request.constraint = Some(Constraint { grammar, thinking_budget });
             }
             (request.durable, request.span) = (true, durable_span(&call.id, Some(&request.span)));
+            self.engine.track_durable(&call.id, 0, &mut request);
             let (caller, priority) = (request.caller.clone(), request.priority);
             let constraint = request.constraint.clone();
             let handle = submit(request).await?;
@@ -271,7 +274,7 @@ impl DurableRequests {
     fn not_found(&self, id: &str) -> ApiError {
         let seconds = self.retention.as_secs();
         Kind::NotFound.error(format_args!(
-            "there is no durable request {id:?}; one is kept for {seconds} s after its end"
+            "there is no request {id:?}; a durable one is kept for {seconds} s after its end"
         ))
     }
 

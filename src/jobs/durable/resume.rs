@@ -14,7 +14,7 @@ use queuellm_telemetry::observer::durable_span;
 /// After so many crashes with no progress between them, a request is resumed only while no other such
 /// request is, so that one that only shared passes with the culprit is cleared.
 const SUSPECT_CRASHES: u32 = 2;
-const MOST_CRASHES: u32 = 5;
+pub const MOST_CRASHES: u32 = 5;
 
 /// Also gives the memory for running it.
 pub fn resume(
@@ -40,6 +40,7 @@ pub fn resume(
     let mut request = journal.request()?;
     let summary = journal.summary();
     request.span = durable_span(&summary.opening.request_id, None);
+    engine.track_durable(&summary.opening.request_id, summary.tokens, &mut request);
     if let Some(GrammarUse { id, thinking_budget }) = summary.opening.grammar.clone() {
         request.constraint = Some(Constraint { grammar: grammar(&id, owner)?, thinking_budget });
     }

@@ -297,6 +297,17 @@ pub fn read_opening(path: &Path) -> Result<Opening> {
     at(path, read())
 }
 
+/// What a journal that may be another process's holds so far, and its ending if it has one.
+pub fn read_summary(path: &Path) -> Result<(Summary, Option<Ending>)> {
+    let (file, mut ending) = (at(path, DiskFile::open(path))?, None);
+    let summary = Summary::scan(part(&file, 0..at(path, file.size())?), |record| {
+        if let Record::Ended(last) = record {
+            ending = Some(last);
+        }
+    });
+    Ok((at(path, summary)?, ending))
+}
+
 fn append(
     file: &DiskFile,
     summary: &mut Summary,

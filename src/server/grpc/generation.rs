@@ -25,7 +25,7 @@ use queuellm_text::Tokenizer;
 const FIRST_PROGRESS_AFTER: Duration = Duration::from_secs(1);
 
 pub type Events<R> = ReceiverStream<Result<R, Status>>;
-type Sender<R> = mpsc::Sender<Result<R, Status>>;
+pub type Sender<R> = mpsc::Sender<Result<R, Status>>;
 
 /// A request as a handler passes it on.
 pub struct Submission {
@@ -115,7 +115,7 @@ pub async fn start<R: From<WireEvent> + Send + 'static>(
             () = sender.closed() => return,
         };
         let result = result.inspect_err(|error| observer.failed(error));
-        call.end_with(result.as_ref().copied().map_err(|error| error.kind));
+        result.as_ref().map_or_else(|error| call.refuse(error), |()| call.end_with(Ok(())));
         drop((observer, loaded));
         if let Err(error) = result {
             let _ = sender.send(Err(status::of(error))).await;
@@ -168,7 +168,7 @@ async fn relay<R: From<WireEvent>>(
     }
 }
 
-async fn send<R: From<WireEvent>>(
+pub async fn send<R: From<WireEvent>>(
     sender: &Sender<R>,
     events: impl IntoIterator<Item = WireEvent>,
 ) -> Result<(), ApiError> {

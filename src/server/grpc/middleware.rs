@@ -6,12 +6,12 @@ use std::task::{Context, Poll, ready};
 
 use hyper::body::{Body as HttpBody, Bytes, Frame, Incoming};
 use hyper::service::Service;
-use hyper::{HeaderMap, Request, Response};
+use hyper::{Request, Response};
 use hyper_util::service::TowerToHyperService;
 use tokio::sync::watch;
+use tonic::Status;
 use tonic::body::Body;
 use tonic::service::Routes;
-use tonic::{Code, Status};
 use tonic_health::pb::health_server::HealthServer;
 
 use super::health::StandardHealth;
@@ -20,11 +20,12 @@ use super::pacing::UnreservedCall;
 use super::proto::inference_service_server::{InferenceServiceServer, SERVICE_NAME};
 use super::service::Inference;
 use super::{message, proto, status};
-use crate::call::{Call, Route};
+use crate::call::{Call, Client, Route};
 use crate::capacity::CALL_BYTES;
 use crate::connections::Peer;
+use crate::refusals;
 use crate::state::{CallPermit, State};
-use queuellm_base::api_error::ApiError;
+use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::KIB;
 
@@ -80,6 +81,8 @@ impl Middleware {
             let timeout = timeout.and_then(|value| parse_timeout(value.to_str().ok()?));
             Arc::new(Call::begin(route, request.headers(), peer, timeout))
         });
+        // Health checks, reflection and unknown methods have no span.
+        let other = call.is_none().then(|| Client::of(request.headers(), peer));
         let work =
             method.filter(|&method| method != Method::Health).map(|_| self.state.work_guard());
         // Boxed, or each future that wraps it would hold a copy.
@@ -89,11 +92,24 @@ impl Middleware {
             Some(call) => call.before_deadline(handling).await,
             None => handling.await,
         };
-        let (response, permit) = match handled {
+        let (mut response, permit) = match handled {
             Ok((response, permit)) => (response, Some(permit)),
             Err(error) => (status::of(error).into_http(), None),
         };
-        note_status(call.as_deref(), response.headers());
+        let status = response.extensions_mut().remove();
+        let status = status.or_else(|| Status::from_header_map(response.headers()));
+        if let Some(call) = &call {
+            note_status(call, status);
+            call.client.stamp(response.headers_mut());
+        } else if let Some(client) = other {
+            if let Some(mut error) = status.as_ref().and_then(status::error_of) {
+                if error.kind == Kind::Unimplemented && error.message.is_empty() {
+                    error.message = "there is no such method".into();
+                }
+                refusals::log("", &client, &error);
+            }
+            client.stamp(response.headers_mut());
+        }
         response.map(|body| Reply { body, call, _permit: permit, _work: work })
     }
 
@@ -156,9 +172,9 @@ impl HttpBody for Reply {
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
         if let Some(Ok(frame)) = &frame
-            && let Some(trailers) = frame.trailers_ref()
+            && let Some((call, trailers)) = self.call.as_ref().zip(frame.trailers_ref())
         {
-            note_status(self.call.as_deref(), trailers);
+            note_status(call, Status::from_header_map(trailers));
         }
         Poll::Ready(frame)
     }
@@ -168,8 +184,10 @@ impl HttpBody for Reply {
     }
 }
 
-fn note_status(call: Option<&Call>, headers: &HeaderMap) {
-    if let (Some(call), Some(code)) = (call, headers.get(Status::GRPC_STATUS)) {
-        call.end_with(status::outcome(Code::from_bytes(code.as_bytes())));
+fn note_status(call: &Call, status: Option<Status>) {
+    match status.as_ref().map(status::error_of) {
+        Some(Some(error)) => call.refuse(&error),
+        Some(None) => call.end_with(Ok(())),
+        None => {}
     }
 }

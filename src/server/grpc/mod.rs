@@ -6,6 +6,7 @@ mod health;
 mod message;
 mod method;
 mod middleware;
+mod operator;
 pub mod pacing;
 mod proto;
 mod replies;

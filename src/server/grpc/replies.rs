@@ -1,11 +1,12 @@
 //! From the engine's reports to the wire.
 
 use super::proto::{self, constrain_response, generate_response::Event};
+use crate::refusals;
 use crate::registry::NamedGrammar;
-use crate::state::{Lifecycle, Loaded};
+use crate::state::{Lifecycle, Loaded, State};
 use queuellm_engine::{
-    Delta, FinishReason, Finished, ModelInfo, Phase, Progress, RequestHandle, ResolvedParams,
-    Scored, Stats,
+    Delta, Engine, FinishReason, Finished, ModelInfo, Phase, Progress, QueueCause, RequestHandle,
+    ResolvedParams, Scored, Stats, Status, is_disk_bound,
 };
 use queuellm_grammar::Format;
 use queuellm_jobs::durable::Attachment;
@@ -214,23 +215,27 @@ pub fn grammar_info(name: String, entry: &NamedGrammar) -> proto::GrammarInfo {
     }
 }
 
-pub fn health(stage: Lifecycle, loaded: Option<&Loaded>) -> proto::HealthResponse {
-    let state = match stage {
+pub fn health(server: &State) -> proto::HealthResponse {
+    let state = match server.health() {
         Lifecycle::Starting => proto::State::Starting,
         Lifecycle::Ready => proto::State::Ready,
         Lifecycle::Unhealthy => proto::State::Unhealthy,
         Lifecycle::Draining => proto::State::Draining,
     };
     let (state, version) = (state.into(), env!("CARGO_PKG_VERSION").to_owned());
-    let Some(Loaded { engine, durables, .. }) = loaded else {
+    let Some(Loaded { engine, durables, .. }) = server.loaded() else {
         return proto::HealthResponse { state, version, ..Default::default() };
     };
     let (info, status) = (engine.info(), engine.status());
     proto::HealthResponse {
         state,
+        activity: Some(activity(engine, &status)),
+        uptime_seconds: server.opened.elapsed().as_secs_f64(),
+        refused_calls: refusals::count(),
         fault: status.fault.unwrap_or_default(),
         version,
-        model: info.name.clone(),
+        model: info.source.clone(),
+        model_name: info.name.clone(),
         model_fingerprint: info.fingerprint.clone(),
         numerics_id: info.numerics_id.clone(),
         backend: info.backend.to_owned(),
@@ -250,5 +255,38 @@ pub fn health(stage: Lifecycle, loaded: Option<&Loaded>) -> proto::HealthRespons
         bytes_read: status.bytes_read,
         read_bytes_per_second: status.read_rate,
         seconds_since_last_layer: status.since_last_layer.map(|since| since.as_secs_f64()),
+    }
+}
+
+fn activity(engine: &Engine, status: &Status) -> proto::Activity {
+    let recent = &status.activity;
+    // The first pass may take minutes, and has a share of its own before it ends.
+    let compute_share = recent.compute_share().or(status.compute_share);
+    let speed_limit = match compute_share.map(is_disk_bound) {
+        None => proto::SpeedLimit::Unspecified,
+        Some(true) => proto::SpeedLimit::Disk,
+        Some(false) => proto::SpeedLimit::Compute,
+    };
+    let queue_limit = match status.queue_cause {
+        None if status.queued == 0 => proto::QueueLimit::Unspecified,
+        None => proto::QueueLimit::Pass,
+        Some(QueueCause::MaxBatch) => proto::QueueLimit::MaxBatch,
+        Some(QueueCause::Width) => proto::QueueLimit::Width,
+        Some(QueueCause::Prompts) => proto::QueueLimit::Prompts,
+        Some(QueueCause::Memory) => proto::QueueLimit::Memory,
+    };
+    let [prompt_tokens_per_second, output_tokens_per_second] = recent.tokens_per_second();
+    proto::Activity {
+        prompt_tokens: recent.tokens[0],
+        output_tokens: recent.tokens[1],
+        prompt_tokens_per_second,
+        output_tokens_per_second,
+        seconds_per_pass: recent.seconds_per_pass(),
+        compute_share,
+        speed_limit: speed_limit.into(),
+        queue_limit: queue_limit.into(),
+        queue_wait_seconds: engine.queue_wait().unwrap_or_default().as_secs_f64(),
+        layer: count(status.layer),
+        layers: count(engine.info().layers),
     }
 }

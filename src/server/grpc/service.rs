@@ -9,15 +9,15 @@ use super::message::MessageMemory;
 use super::proto::generate_response::Event as WireEvent;
 use super::proto::inference_service_server::InferenceService;
 use super::proto::load_grammar_request::Source;
-use super::{proto, replies, request_hash, requests, status};
+use super::{operator, proto, replies, request_hash, requests, status};
 use crate::call::Call;
-use crate::names::{check_name, grammar_name};
+use crate::names::grammar_name;
 use crate::policy;
 use crate::state::State;
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_engine::Constraint;
 use queuellm_grammar::Format;
-use queuellm_jobs::durable::{Cancelled, DurableCall, RequestedGrammar};
+use queuellm_jobs::durable::{DurableCall, RequestedGrammar};
 
 pub struct Inference {
     state: Arc<State>,
@@ -81,20 +81,6 @@ impl Inference {
         generation::start(submission, call, loaded, &self.state.tokenizing).await
     }
 
-    async fn cancel_durable(
-        &self,
-        message: proto::CancelRequest,
-    ) -> Result<proto::CancelResponse, ApiError> {
-        let proto::CancelRequest { request_id, forget } = message;
-        check_name("request_id", &request_id)?;
-        if request_id.is_empty() {
-            return Err(ApiError::invalid("request_id", "must name a request, but is empty"));
-        }
-        let Cancelled { was_unfinished, output_tokens } =
-            self.state.accepting()?.durables.cancel(request_id, forget).await?;
-        Ok(proto::CancelResponse { was_unfinished, output_tokens: replies::count(output_tokens) })
-    }
-
     async fn load(
         &self,
         request: Request<proto::LoadGrammarRequest>,
@@ -130,6 +116,8 @@ impl Inference {
 impl InferenceService for Inference {
     type GenerateStream = Events<proto::GenerateResponse>;
     type ConstrainStream = Events<proto::ConstrainResponse>;
+    type ListRequestsStream = Events<proto::ListRequestsResponse>;
+    type GetRequestStream = Events<proto::GetRequestResponse>;
 
     async fn generate(
         &self,
@@ -151,7 +139,22 @@ impl InferenceService for Inference {
         &self,
         request: Request<proto::CancelRequest>,
     ) -> Result<Response<proto::CancelResponse>, Status> {
-        reply(self.cancel_durable(request.into_inner()).await)
+        reply(operator::cancel(&self.state, request.into_inner()).await)
+    }
+
+    async fn list_requests(
+        &self,
+        request: Request<proto::ListRequestsRequest>,
+    ) -> Result<Response<Self::ListRequestsStream>, Status> {
+        reply(open(request).and_then(|(asked, call, _)| operator::list(&self.state, asked, call)))
+    }
+
+    async fn get_request(
+        &self,
+        request: Request<proto::GetRequestRequest>,
+    ) -> Result<Response<Self::GetRequestStream>, Status> {
+        let (asked, call, _memory) = open(request).map_err(status::of)?;
+        reply(operator::get(&self.state, asked, call).await)
     }
 
     async fn load_grammar(
@@ -184,6 +187,6 @@ impl InferenceService for Inference {
         &self,
         _: Request<proto::HealthRequest>,
     ) -> Result<Response<proto::HealthResponse>, Status> {
-        Ok(Response::new(replies::health(self.state.health(), self.state.loaded())))
+        Ok(Response::new(replies::health(&self.state)))
     }
 }

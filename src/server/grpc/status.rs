@@ -1,5 +1,8 @@
 //! From errors to gRPC's statuses, and back for the statuses that tonic makes itself.
 
+use std::error::Error;
+use std::sync::Arc;
+
 use tonic::{Code, Status};
 
 use queuellm_base::api_error::{ApiError, Kind};
@@ -23,7 +26,16 @@ pub fn of(error: ApiError) -> Status {
         Kind::DataLoss => Code::DataLoss,
         Kind::Storage | Kind::Unavailable => Code::Unavailable,
     };
-    Status::new(code, error.short_message())
+    let mut status = Status::new(code, error.short_message());
+    status.set_source(Arc::new(ApiError { message: error.short_message(), ..error }));
+    status
+}
+
+/// The error that a status was made of, or one like it. `None` if the status is OK.
+pub fn error_of(status: &Status) -> Option<ApiError> {
+    let kind = outcome(status.code()).err()?;
+    let own = status.source().and_then(|source| source.downcast_ref::<ApiError>());
+    Some(own.cloned().unwrap_or_else(|| kind.error(status.message())))
 }
 
 /// What a code that was sent counts as in logs and spans.

@@ -39,7 +39,10 @@ pub async fn answer(
     let key = Key::of(headers)?;
     let (mut completion, memory) = receive(&front_end.state, endpoint, upload).await?;
     key.iter().try_for_each(|key| key.check(&completion))?;
-    completion.model.as_deref().map_or(Ok(()), |asked| check_model(asked, &model))?;
+    completion
+        .model
+        .as_deref()
+        .map_or(Ok(()), |asked| check_model(asked, &front_end.state.settings, &loaded))?;
     check_name("user", &completion.request.caller)?;
     let (choices, depth) = (completion.choices(), loaded.capacity.queue.depth);
     if choices > depth {
@@ -159,7 +162,7 @@ impl Relay {
 
     fn end(&mut self, outcome: Result<(), &ApiError>) {
         self.answer.end(outcome);
-        self.call.end_with(outcome.map_err(|error| error.kind));
+        outcome.map_or_else(|error| self.call.refuse(error), |()| self.call.end_with(Ok(())));
     }
 
     /// The index of a choice that has something to write, or `None` at the end.

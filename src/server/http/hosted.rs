@@ -75,8 +75,10 @@ impl Operation {
 /// A batch's lines meet the rules that the same requests would over HTTP.
 pub fn admission(settings: ServerSettings, loaded: Arc<Loaded>) -> Arc<Admit> {
     Arc::new(move |completion: &CompletionRequest| {
-        let name = settings.model_name.as_ref().unwrap_or(&loaded.engine.info().name);
-        completion.model.as_deref().map_or(Ok(()), |asked| check_model(asked, name))?;
+        completion
+            .model
+            .as_deref()
+            .map_or(Ok(()), |asked| check_model(asked, &settings, &loaded))?;
         loaded_grammar(&settings, &loaded, completion)
     })
 }

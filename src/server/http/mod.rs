@@ -5,6 +5,7 @@ mod completion;
 mod form;
 mod hosted;
 mod idempotency;
+mod metrics;
 mod reply;
 mod wait;
 
@@ -27,12 +28,14 @@ use self::hosted::Operation;
 pub use self::hosted::admission;
 use self::reply::{CallGuard, Response};
 use self::wait::Wait;
-use super::call::{Call, Route};
+use super::call::{self, Call, Route};
 use super::connections::Peer;
 use super::socket::SocketControl;
-use super::state::{Lifecycle, State};
+use super::state::{Lifecycle, Loaded, State};
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::show::excerpt;
+use queuellm_config::ServerSettings;
+use queuellm_engine::ModelInfo;
 use queuellm_openai::{Endpoint, names_model, unix_time};
 
 const MODELS: &str = "/v1/models";
@@ -41,6 +44,7 @@ const MODELS: &str = "/v1/models";
 enum Resource {
     /// Open to all, so that a probe needs no secret.
     Health,
+    Metrics,
     Models,
     Model,
     Completions(Endpoint),
@@ -50,7 +54,7 @@ enum Resource {
 impl Resource {
     fn all() -> impl Iterator<Item = Self> {
         let completions = [Endpoint::Chat, Endpoint::Completion].map(Self::Completions);
-        [Self::Health, Self::Models, Self::Model]
+        [Self::Health, Self::Metrics, Self::Models, Self::Model]
             .into_iter()
             .chain(completions)
             .chain(Operation::ALL.map(Self::Hosted))
@@ -65,6 +69,7 @@ impl Resource {
     fn route(self) -> (&'static str, &'static str) {
         match self {
             Self::Health => ("GET", "/health"),
+            Self::Metrics => ("GET", "/metrics"),
             Self::Models => ("GET", MODELS),
             Self::Model => ("GET", "/v1/models/{model}"),
             Self::Completions(endpoint) => ("POST", endpoint.path()),
@@ -146,12 +151,14 @@ impl FrontEnd {
         let path = head.uri.path();
         let mut response = match routed {
             Routed::Nowhere => {
-                let known = "/v1/chat/completions, /v1/completions, /v1/files, /v1/batches, /v1/models and /health";
+                let known = "/v1/chat/completions, /v1/completions, /v1/files, /v1/batches, /v1/models, /metrics and /health";
                 let message = format!("there is no {:?} here, only {known}", excerpt(path));
-                reply::error(&Kind::NotFound.error(message).coded("unknown_url"))
+                let refusal = Kind::NotFound.error(message).coded("unknown_url");
+                reply::unrouted(&start_of(path), &call::Client::of(&head.headers, peer), &refusal)
             }
             Routed::WrongMethod(resource) => {
-                reply::wrong_method(&resource.methods(), resource.route().1)
+                let client = call::Client::of(&head.headers, peer);
+                reply::wrong_method(&resource.methods(), resource.route().1, &client)
             }
             Routed::To(Resource::Health) => self.health(),
             Routed::To(resource) => {
@@ -161,10 +168,12 @@ impl FrontEnd {
                 // Boxed, or each future that wraps it would hold a copy.
                 let handling =
                     Box::pin(self.handle(resource, &head, &mut upload, &call, &wait, refusal));
-                wait.keep_alive(handling).await.unwrap_or_else(|error| {
+                let mut response = wait.keep_alive(handling).await.unwrap_or_else(|error| {
                     reply::note_failure(&call, &error);
                     reply::error(&error)
-                })
+                });
+                call.client.stamp(response.headers_mut());
+                response
             }
         };
         if matches!(response.status().as_u16(), 429 | 503) {
@@ -188,8 +197,12 @@ impl FrontEnd {
         self.check_access(&head.headers)?;
         refusal.map_or(Ok(()), Err)?;
         let permit = self.state.await_permit().await?;
+        let guard = CallGuard { _permit: permit, _work: work, call: Arc::clone(call) };
+        if let Resource::Metrics = resource {
+            return metrics::answer(&self.state, guard).await;
+        }
         let loaded = self.state.accepting()?;
-        let name = self.state.settings.model_name.as_ref().unwrap_or(&loaded.engine.info().name);
+        let name = &loaded.engine.info().name;
         let card = json!({
             "id": name,
             "object": "model",
@@ -197,7 +210,6 @@ impl FrontEnd {
             "owned_by": "queuellm",
             "max_model_len": loaded.engine.info().context,
         });
-        let guard = CallGuard { _permit: permit, _work: work, call: Arc::clone(call) };
         let found: Value = match resource {
             Resource::Completions(endpoint) => {
                 let (name, request) = (name.clone(), (&head.headers, upload));
@@ -213,10 +225,16 @@ impl FrontEnd {
             Resource::Model => {
                 // axum's `Path` would answer bytes that are not UTF-8 with an error of its own.
                 let asked = head.uri.path()[MODELS.len() + 1..].trim_end_matches('/');
-                check_model(&percent_decode_str(asked).decode_utf8_lossy(), name)?;
+                check_model(
+                    &percent_decode_str(asked).decode_utf8_lossy(),
+                    &self.state.settings,
+                    &loaded,
+                )?;
                 card
             }
-            Resource::Models | Resource::Health => json!({"object": "list", "data": [card]}),
+            Resource::Models | Resource::Health | Resource::Metrics => {
+                json!({"object": "list", "data": [card]})
+            }
         };
         call.end_with(Ok(()));
         call.note_http_status(200);
@@ -239,8 +257,19 @@ impl FrontEnd {
     }
 }
 
-fn check_model(asked: &str, name: &str) -> Result<(), ApiError> {
-    if names_model(asked, name) {
+/// What the log shows of an unknown path: enough to tell which API the client wanted. Later parts, and
+/// any that are not plain words, may be the caller's ids or text.
+fn start_of(path: &str) -> String {
+    let is_word = |part: &&str| {
+        part.len() <= 24 && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    };
+    path.split('/').take(4).take_while(is_word).collect::<Vec<_>>().join("/")
+}
+
+/// Without `--model-name`, a request may also name the model as `--model` did.
+fn check_model(asked: &str, settings: &ServerSettings, loaded: &Loaded) -> Result<(), ApiError> {
+    let ModelInfo { name, source, .. } = loaded.engine.info();
+    if names_model(asked, name) || settings.model_name.is_none() && names_model(asked, source) {
         return Ok(());
     }
     let message = format!("there is no model {:?} here, only {name:?}", excerpt(asked));

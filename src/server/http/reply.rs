@@ -13,8 +13,9 @@ use tokio::sync::{mpsc, watch};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 
-use crate::call::Call;
+use crate::call::{Call, Client, REQUEST_ID};
 use crate::names::random_id;
+use crate::refusals;
 use crate::state::CallPermit;
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_openai::{Json, error_object, http_status};
@@ -57,9 +58,31 @@ pub fn error_body(error: &ApiError) -> Value {
     json!({"error": error_object(error)})
 }
 
-pub fn wrong_method(methods: &[&str], path: &str) -> Response {
-    let mut response =
-        error(&Kind::WrongMethod.error(format!("{path} takes {}", methods.join(" or "))));
+/// A whole text, which keeps `held` until its last byte has been sent.
+pub fn holding(content_type: &'static str, text: String, held: impl Send + 'static) -> Response {
+    struct Owner<T>(String, T);
+    impl<T> AsRef<[u8]> for Owner<T> {
+        fn as_ref(&self) -> &[u8] {
+            self.0.as_bytes()
+        }
+    }
+    let body = Full::new(Bytes::from_owner(Owner(text, held))).map_err(|never| match never {});
+    let mut response = Response::new(body.boxed_unsync());
+    set(&mut response, CONTENT_TYPE, content_type);
+    response
+}
+
+/// Logs the refusal of a request that no handler gets, and which so has no [`Call`].
+pub fn unrouted(route: &str, client: &Client, refusal: &ApiError) -> Response {
+    refusals::log(route, client, refusal);
+    let mut response = error(refusal);
+    client.stamp(response.headers_mut());
+    response
+}
+
+pub fn wrong_method(methods: &[&str], path: &str, client: &Client) -> Response {
+    let refusal = Kind::WrongMethod.error(format!("{path} takes {}", methods.join(" or ")));
+    let mut response = unrouted(path, client, &refusal);
     response.headers_mut().extend(methods.join(", ").parse().ok().map(|it| (ALLOW, it)));
     response
 }
@@ -82,7 +105,7 @@ pub fn streamed<T: Into<Bytes> + Send + 'static>(
     // A proxy that buffered would hold back the tokens, and the signs of life.
     set(&mut response, "x-accel-buffering", "no");
     if let Ok(id) = id.parse() {
-        response.headers_mut().insert("x-request-id", id);
+        response.headers_mut().insert(REQUEST_ID, id);
     }
     (sender, response)
 }
@@ -111,6 +134,6 @@ fn set(response: &mut Response, name: impl hyper::header::IntoHeaderName, value:
 
 /// For a refusal that is sent in place of a response.
 pub fn note_failure(call: &Call, error: &ApiError) {
-    call.end_with(Err(error.kind));
+    call.refuse(error);
     call.note_http_status(http_status(error.kind));
 }
