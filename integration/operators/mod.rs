@@ -4,6 +4,7 @@ mod logs;
 mod metrics;
 mod requests;
 mod status;
+mod storage;
 
 use std::net::TcpStream;
 use std::process::{Command, Output};

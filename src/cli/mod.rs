@@ -15,6 +15,7 @@ mod run;
 mod screen;
 mod serve;
 mod status;
+mod storage;
 
 use std::process::ExitCode;
 
@@ -43,6 +44,11 @@ enum Command {
     Plan(Box<plan::Args>),
     /// Download a model from Hugging Face
     Pull(pull::Args),
+    /// Show the cached models and the state that take up the disk
+    #[command(visible_alias = "ls")]
+    List(storage::list::Args),
+    /// Remove cached models, or parts of the state
+    Rm(storage::remove::Args),
     /// Check this machine's disk and backends, for a bug report
     Doctor(doctor::Args),
     /// Print the script with which a shell completes commands and flags
@@ -65,6 +71,8 @@ pub fn main() -> ExitCode {
         Command::Requests(args) => requests::run(args),
         Command::Plan(args) => plan::run(&args),
         Command::Pull(args) => pull::run(args),
+        Command::List(args) => storage::list::run(&args),
+        Command::Rm(args) => storage::remove::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Completions(args) => completions::run(&args),
     };

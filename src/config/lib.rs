@@ -23,6 +23,7 @@ pub use server::{Address, FreeText, ServerFlags, ServerSettings};
 pub use values::parse_size;
 use values::{choice, count, quota, rate, size, switch, text};
 
+use queuellm_base::disk::in_use;
 use queuellm_base::error::{Result, bad_input};
 use queuellm_engine::{
     BackendChoice, EngineSettings, IoChoice, KernelChoice, KvSettings, KvType, Limits,
@@ -223,7 +224,8 @@ impl Settings {
         )
     }
 
-    /// The same, with other ways to find the model and the draft.
+    /// The same, with other ways to find the model and the draft. They and the state directory are marked
+    /// as in use.
     pub fn engine_with(
         &self,
         find_model: impl FnOnce(&str) -> Result<PathBuf>,
@@ -233,10 +235,12 @@ impl Settings {
         let draft = self.draft.as_deref().filter(|_| !self.no_speculation);
         // The draft is the smaller download, so a mistake in its name shows before the long one.
         let draft = draft.map(find_draft).transpose()?;
+        let (path, state_dir) = (find_model(model)?, self.state_dir().ok());
+        [&path].into_iter().chain(&draft).chain(&state_dir).for_each(|path| in_use::hold(path));
         Ok(EngineSettings {
             model_name: model.to_owned(),
             served_name: None,
-            model: find_model(model)?,
+            model: path,
             draft,
             no_speculation: self.no_speculation,
             draft_nodes: self.draft_nodes,
@@ -252,7 +256,7 @@ impl Settings {
             prefill_chunk: self.prefill_chunk,
             kv: KvSettings {
                 has_one_request: false,
-                state_dir: self.state_dir().ok(),
+                state_dir,
                 spill_quota: self.spill_quota,
                 prefix_quota: self.prefix_quota,
                 prefix_expiry: self.prefix_expiry_seconds.map(|it| Duration::from_secs(it as u64)),

@@ -40,6 +40,11 @@ impl Repository {
         self.folder.join("snapshots").join(commit)
     }
 
+    /// Where a download locks its file, as `huggingface_hub` does.
+    pub fn locks(&self) -> PathBuf {
+        self.folder.with_file_name(".locks").join(self.folder.file_name().unwrap_or_default())
+    }
+
     pub fn note(&self, commit: &str, name: &str) -> PathBuf {
         self.folder.join(".no_exist").join(commit).join(name)
     }
@@ -81,7 +86,7 @@ impl Repository {
     }
 
     /// What a branch, a tag or the start of a commit names.
-    fn commit_of(&self, revision: &str) -> Option<String> {
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
         if let Ok(commit) = fs::read_to_string(self.reference(revision)) {
             return Some(commit.trim().to_owned()).filter(|commit| is_hash(commit));
         }
@@ -107,7 +112,7 @@ impl Repository {
         commits
     }
 
-    fn commits(&self) -> Vec<String> {
+    pub fn commits(&self) -> Vec<String> {
         let entries = fs::read_dir(self.folder.join("snapshots")).into_iter().flatten().flatten();
         let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
         names.filter(|name| is_hash(name)).collect()

@@ -8,6 +8,7 @@ mod environment;
 mod fetch;
 mod files;
 mod id;
+mod inventory;
 #[cfg(feature = "hub")]
 mod needed;
 #[cfg(feature = "hub")]
@@ -30,6 +31,7 @@ use std::path::{Path, PathBuf};
 
 use cache::Repository;
 pub use id::ModelId;
+pub use inventory::CachedModel;
 pub use resolve::{resolve, resolve_checked, resolve_or_outline};
 pub use snapshot::Cached;
 use snapshot::{Gaps, Snapshot};
@@ -47,6 +49,7 @@ pub struct Checks {
     pub model: fn(&Path) -> Result<()>,
 }
 
+#[derive(Clone)]
 pub struct Hub {
     cache: PathBuf,
 }

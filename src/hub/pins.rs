@@ -59,19 +59,33 @@ pub fn read(repository: &Repository) -> Result<Vec<Pin>> {
 /// Pins an id that has no pin yet. An update also moves its pin, and those of the ids that only
 /// spell the same model differently.
 pub fn save(repository: &Repository, id: &ModelId, new: &Pin, is_update: bool) -> Result<()> {
+    change(repository, |pins| {
+        let old_model = pins.iter().find(|pin| pin.is_for(id)).map(|pin| pin.model.clone());
+        for pin in pins.iter_mut().filter(|pin| is_update && pin.revision == new.revision) {
+            if pin.model == new.model || Some(&pin.model) == old_model.as_ref() {
+                (pin.commit, pin.model) = (new.commit.clone(), new.model.clone());
+            }
+        }
+        pins.extend(old_model.is_none().then(|| new.clone()));
+    })
+}
+
+/// Drops the pins of what has been removed, so that the next download takes the newest commit.
+pub fn forget(repository: &Repository, is_gone: impl Fn(&Pin) -> bool) -> Result<()> {
+    match read(repository).is_ok_and(|pins| pins.iter().any(&is_gone)) {
+        true => change(repository, |pins| pins.retain(|pin| !is_gone(pin))),
+        false => Ok(()),
+    }
+}
+
+fn change(repository: &Repository, edit: impl FnOnce(&mut Vec<Pin>)) -> Result<()> {
     let path = repository.folder.join(FILE);
     let cannot_write = |error| failed!("cannot write {path:?}: {error}; HF_HOME moves the cache");
     let lock = File::open(&repository.folder).map_err(cannot_write)?;
     // A file system without locks still gets a whole file.
     let _ = lock.lock();
     let mut pins = read(repository)?;
-    let old_model = pins.iter().find(|pin| pin.is_for(id)).map(|pin| pin.model.clone());
-    for pin in pins.iter_mut().filter(|pin| is_update && pin.revision == new.revision) {
-        if pin.model == new.model || Some(&pin.model) == old_model.as_ref() {
-            (pin.commit, pin.model) = (new.commit.clone(), new.model.clone());
-        }
-    }
-    pins.extend(old_model.is_none().then(|| new.clone()));
+    edit(&mut pins);
     let json = serde_json::to_vec_pretty(&pins).expect("pins are plain strings");
     replace(repository, &path, &json)
         .and_then(|()| set_refs(repository, &pins))

@@ -125,9 +125,7 @@ impl Store<'_> {
 
     /// The same lock that `huggingface_hub` takes. It lasts until the file is dropped.
     fn lock(&self, file: &RemoteFile, progress: &Progress) -> Result<File> {
-        let folder = &self.repository.folder;
-        let locks = folder.with_file_name(".locks").join(folder.file_name().unwrap_or_default());
-        create(&locks.join(&file.hash).with_extension("lock"), |path| {
+        create(&self.repository.locks().join(&file.hash).with_extension("lock"), |path| {
             let lock = File::options().append(true).create(true).open(path)?;
             // On a file system without locks the download goes ahead, and its hash is still checked.
             if let Err(TryLockError::WouldBlock) = lock.try_lock() {

@@ -115,6 +115,8 @@ fn load(
     caller_bytes: u64,
     files: usize,
 ) -> Result<Arc<Loaded>> {
+    // Only a folder that exists can be marked as in use. The server also works without one.
+    let _ = queuellm_base::disk::create_folder(state_dir);
     let mut engine_settings = settings.engine()?;
     engine_settings.served_name = settings.server.model_name.clone();
     engine_settings.caller_bytes = caller_bytes + memory::FIXED_BYTES;

@@ -4,6 +4,7 @@
 #[cfg(any(test, feature = "testing"))]
 pub mod faults;
 mod file;
+pub mod in_use;
 #[cfg(test)]
 mod tests;
 pub mod text;
