@@ -89,6 +89,44 @@ fn a_slow_disk_sets_a_jobs_time_and_spilled_kv_is_read_too() {
 }
 
 #[test]
+fn a_draft_earns_its_memory_on_a_slow_disk_unless_it_displaces_a_resident_model() {
+    let folder = random_model(20 << 20);
+    let (target, small) = (arg(folder.path()), model("draft"));
+    let job =
+        ["--max-read-rate=10kB/s", "--read-ahead=4MiB", "--prompt-tokens=8", "--output-tokens=200"];
+    let plan = |more: &[&str]| plan(target, &[&job[..], more].concat());
+    let roomy = plan(&["--memory=1GiB"]);
+    assert!(roomy["draft"].is_null());
+    let needed = number(&roomy["smallest_budget_bytes"]) / MIB;
+
+    // Rows cost nothing beside such reads, so a tree's tokens are the whole gain.
+    let tight = &format!("--memory={}MiB", needed + 8.0);
+    let chained = plan(&[tight, "--draft", &small, "--draft-nodes=2"]);
+    let (alone, plain) = (&chained["draft"]["alone"], plan(&[tight]));
+    assert_eq!(alone["earns_its_memory"], true, "{chained}");
+    let speeds = [&alone["plain_tokens_per_second"], &plain["alone"]["output_tokens_per_second"]];
+    assert_near(number(speeds[0]), number(speeds[1]), 0.25);
+    assert_near(number(&alone["by_agreement"][2]["tokens_per_pass"]), 1.0 + 0.9 + 0.81, 1e-9);
+    assert_near(number(&alone["by_agreement"][2]["speedup"]), 2.71, 0.25);
+
+    // As its own draft it takes the memory that held all of it.
+    let enough = &format!("--memory={}MiB", needed + 26.0);
+    let output = command(target, &job).args([enough, "--draft", target]).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(text.contains("does not earn its memory: it would not pay however"), "{text}");
+}
+
+#[test]
+fn a_draft_head_is_weighed_too() {
+    let draft = &plan(&model("deepseek_v3_head"), &["--memory=1GiB"])["draft"];
+    assert_eq!(draft["kind"], "head");
+    let speedups = draft["alone"]["by_agreement"].as_array().unwrap().iter();
+    let speedups = Vec::from_iter(speedups.map(|outcome| number(&outcome["speedup"])));
+    assert!(speedups.is_sorted() && speedups[0] >= 1.0, "{draft}");
+    assert!(number(&draft["together"]["memory_bytes"]) > number(&draft["alone"]["memory_bytes"]));
+}
+
+#[test]
 fn the_text_has_every_part() {
     let args = ["--requests=1000", "--prompt-tokens=30", "--output-tokens=0", "--memory=1GiB"];
     let output = command(&model("deepseek-mlx"), &args).output().unwrap();

@@ -9,6 +9,7 @@ mod input;
 mod interrupt;
 mod output;
 mod plan;
+mod plan_draft;
 mod pull;
 mod requests;
 mod run;

@@ -178,7 +178,7 @@ impl Report<'_> {
         if let Some(job) = job {
             self.write_job(job, out)?;
         }
-        writeln!(out, "\nSpeculation is not counted. It usually saves time.")
+        super::plan_draft::write(self.estimate.draft.as_ref(), out)
     }
 
     fn write_job(&self, job: &JobEstimate, out: &mut dyn Write) -> io::Result<()> {

@@ -159,7 +159,13 @@ impl<B: Backend> ModelBuilder<B> {
 
     /// Every matrix that a pass may multiply by.
     pub fn products(&self) -> impl Iterator<Item = (Matrix, Role)> {
-        self.order.iter().filter_map(|&(weight, role)| Some((self.stored(weight), role?)))
+        let held = |mut matrix: Matrix| {
+            matrix.tensor.ty = matrix.ty;
+            matrix
+        };
+        self.order
+            .iter()
+            .filter_map(move |&(weight, role)| Some((held(self.matrices[weight.0]), role?)))
     }
 
     /// The embedding and the output matrix.

@@ -77,7 +77,7 @@ impl<B: Backend> Simulator<'_, B> {
     fn written_bytes(&self, width: usize, spilled_share: f64) -> f64 {
         let (kv, length) = (&self.profile.costs.kv, self.job.prompt.len() + self.job.max_tokens);
         let own = kv.sealed_bytes(length).saturating_sub(kv.sealed_bytes(self.shared_tokens));
-        let again = Load { sequences: width, rows_each: length, context: 0, wants_logits: false };
+        let again = Load { sequences: width, rows_each: length, context: 0, logits_each: 0 };
         let seconds = self.trial.seconds(&[again]).0 / width as f64;
         let is_saved = self.profile.costs.stores_prefixes
             && seconds >= f64::from(self.settings.checkpoint_seconds);
@@ -89,16 +89,11 @@ impl<B: Backend> Simulator<'_, B> {
         let (length, shared) = (self.job.prompt.len(), self.shared_tokens);
         if rows < length - done {
             let context = (done + passes * rows / 2).min(length);
-            return Load { sequences: 1, rows_each: rows, context, wants_logits: false };
+            return Load { sequences: 1, rows_each: rows, context, logits_each: 0 };
         }
         let sequences = 1 + (rows - (length - done)) / (length - shared);
         let rows_each = rows / sequences;
-        Load {
-            sequences,
-            rows_each,
-            context: length.saturating_sub(rows_each / 2),
-            wants_logits: true,
-        }
+        Load { sequences, rows_each, context: length.saturating_sub(rows_each / 2), logits_each: 1 }
     }
 
     /// A prompt's last pass gives the first token of its answer.

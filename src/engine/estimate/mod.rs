@@ -4,6 +4,7 @@
 //! the kernels on the model's own shapes.
 
 mod contention;
+mod draft;
 mod job;
 mod simulator;
 mod trial;
@@ -21,6 +22,7 @@ use super::profile::{MemoryProfile, TOKENS_TO_START};
 use super::validate::{InputProcessor, Job};
 use super::{EngineSettings, Prompt, Refusal, Request};
 use contention::Contention;
+pub use draft::{DraftEstimate, DraftGain};
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_cache::common_prefix;
@@ -102,6 +104,8 @@ pub struct Estimate {
     pub state_bytes: u64,
     /// None if the checkpoint has no draft head.
     pub draft_head: Option<HeadEstimate>,
+    /// None unless a draft model or a draft head is used.
+    pub draft: Option<DraftEstimate>,
     pub numerics_id: String,
     pub io_mode: &'static str,
     /// Bytes a second.
@@ -253,13 +257,13 @@ fn on<B: Backend>(
         Some(folder) => DiskBenchmark::on_scratch_file(folder, &target.plan, settings.io)?,
         None => DiskBenchmark::of(&target.checkpoint.files, &target.plan, settings.io)?,
     };
-    let mut bench =
-        Bench::new(&*backend, target, profile.budget.saturating_sub(profile.costs.fixed))?;
+    let free_bytes = profile.budget.saturating_sub(profile.costs.fixed);
+    let mut bench = Bench::new(&*backend, target, free_bytes)?;
     let contention = Contention::measure(&*backend, &settings, &disk, &mut bench)?;
     let trial = Trial::run(bench, target)?;
     let shared = workload.map_or(0, |it| it.shared_tokens / it.requests.saturating_sub(1).max(1));
     let shared = (shared as usize).min(typical.prompt.len() - 1);
-    let simulator = Simulator {
+    let mut simulator = Simulator {
         profile: &profile,
         settings: &settings,
         trial,
@@ -269,8 +273,15 @@ fn on<B: Backend>(
         policy: settings.policy::<B>(&target.plan),
         weight_bytes: target.plan.cycle_bytes(),
         experts: target.plan.expert_traffic(),
+        draft_bytes: profile.fixed.draft,
     };
-    let batch_size = simulator.batch_size(workload.map_or(u64::MAX, |workload| workload.requests));
+    let requests = workload.map_or(u64::MAX, |workload| workload.requests);
+    let head = profile.head.iter().flatten().map(|(head, _)| &head.model);
+    let draft = profile.draft.iter().chain(head).next().map(|draft| {
+        let bench = Bench::new(&*backend, draft, free_bytes + profile.fixed.draft)?;
+        Trial::run(bench, draft).map(|trial| simulator.draft(&trial, requests))
+    });
+    let (draft, batch_size) = (draft.transpose()?, simulator.batch_size(requests));
     let file_bytes = |path| std::fs::metadata(path).map_or(0, |file| file.len());
     Ok(Estimate {
         layers: target.config.layers,
@@ -288,6 +299,7 @@ fn on<B: Backend>(
             },
             Err(reason) => HeadEstimate::Unused { reason: reason.clone() },
         }),
+        draft,
         numerics_id: profile.numerics_id(&backend, settings.kv_type),
         io_mode: disk.mode,
         read_rate: simulator.contention.read_rate,

@@ -31,6 +31,8 @@ pub struct Simulator<'a, B: Backend> {
     /// As in [`Snapshot`].
     pub weight_bytes: u64,
     pub experts: ExpertTraffic,
+    /// What is set aside for a draft.
+    pub draft_bytes: u64,
 }
 
 /// One pass.
@@ -176,7 +178,7 @@ impl<B: Backend> Simulator<'_, B> {
     }
 
     pub fn decoding(&self, sequences: usize, context: usize) -> Load {
-        Load { sequences, rows_each: 1, context, wants_logits: true }
+        Load { sequences, rows_each: 1, context, logits_each: 1 }
     }
 
     /// The rows that the scheduler gives to so many prompts, of the first of which so many tokens are done.
@@ -184,7 +186,7 @@ impl<B: Backend> Simulator<'_, B> {
         let length = self.job.prompt.len();
         let least = self.pass(&[Load { sequences: decoding.sequences.max(1), ..decoding }]);
         let rows = self.policy.prompt_rows(decoding.sequences, |rows_each| {
-            let load = Load { sequences: 1, rows_each, context: done, wants_logits: false };
+            let load = Load { sequences: 1, rows_each, context: done, logits_each: 0 };
             let (compute_seconds, _) = self.trial.seconds(&[load]);
             Pass { compute_seconds, expert_bytes: least.experts.absent_bytes as u64, ..least }
                 .seconds()
@@ -236,7 +238,7 @@ impl<B: Backend> Simulator<'_, B> {
         });
         let mut memory = Division {
             process: fixed.process,
-            draft: fixed.draft,
+            draft: self.draft_bytes,
             activations: on_host,
             requests: count * self.request_bytes(),
             kv: host_kv,
@@ -269,6 +271,12 @@ impl<B: Backend> Simulator<'_, B> {
         }
     }
 
+    /// Whether the workspace for these rows fits beside the KV that cannot spill.
+    pub fn has_memory_for(&self, load: Load) -> bool {
+        let open = load.sequences as u64 * self.profile.costs.kv.least_open_bytes();
+        self.bytes(Load::capacity(&[load])) + open <= self.free_bytes(load.sequences)
+    }
+
     /// What a request holds beside its KV.
     fn request_bytes(&self) -> u64 {
         let (costs, job) = (&self.profile.costs, &self.job);
@@ -278,7 +286,8 @@ impl<B: Backend> Simulator<'_, B> {
     /// What the budget has for passes and weights, beside so many requests.
     fn host_bytes(&self, requests: usize) -> u64 {
         let MemoryProfile { costs, budget, fixed, .. } = self.profile;
-        budget.saturating_sub(costs.fixed - fixed.scratch + requests as u64 * self.request_bytes())
+        let fixed = costs.fixed - fixed.scratch - fixed.draft + self.draft_bytes;
+        budget.saturating_sub(fixed + requests as u64 * self.request_bytes())
     }
 
     /// What the workspace and KV could hold together.

@@ -49,14 +49,15 @@ pub struct Load {
     pub rows_each: usize,
     /// The positions that a row sees, on average.
     pub context: usize,
-    pub wants_logits: bool,
+    /// How many of those rows want logits.
+    pub logits_each: usize,
 }
 
 impl Load {
     pub fn capacity(loads: &[Self]) -> Capacity {
         Capacity {
             rows: loads.iter().map(|it| it.sequences * it.rows_each).sum(),
-            logit_rows: loads.iter().map(|it| it.sequences * usize::from(it.wants_logits)).sum(),
+            logit_rows: loads.iter().map(|it| it.sequences * it.logits_each).sum(),
         }
     }
 }
