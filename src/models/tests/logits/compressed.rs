@@ -1,8 +1,12 @@
 //! DeepSeek-V4 and V4.1. V4's reference is long enough for two pools of 128 to close, and for an indexer to keep
 //! 5 of 65 entries.
 
+use super::ablations::*;
 use super::*;
 use crate::tests::{fixture, refusal};
+use crate::tiles::Tiling;
+use crate::{Batch, Capacity, Workspace};
+use queuellm_cache::{LayerCaches, OpenPages, Slots, Tile};
 
 const V4: &str = "deepseek_v4";
 const V41: &str = "deepseek_v41";
