@@ -22,7 +22,7 @@ fn invalid_requests() -> Vec<(GenerateRequest, &'static str, [&'static str; 2])>
     let ids = |token_ids| GenerateRequest { prompt: None, token_ids, ..good() };
     let turns = |count, content| GenerateRequest {
         prompt: None,
-        messages: vec![ChatMessage { role: "user".into(), content, name: None }; count],
+        messages: vec![ChatMessage { role: "user".into(), content, ..Default::default() }; count],
         ..good()
     };
     vec![

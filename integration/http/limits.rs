@@ -36,7 +36,7 @@ fn bad_requests_get_errors_that_name_the_cause() {
     for (more, status, code, words) in [
         (json!({"model": "gpt-4o"}), 404, "model_not_found", r#"only "a/b c""#),
         (json!({"max_tokens": 5000}), 400, "context_length_exceeded", "context of 4096"),
-        (json!({"tools": [{}]}), 400, "unsupported_parameter", "tools"),
+        (json!({"tools": [{"type": "web"}]}), 400, "unsupported_parameter", "tools"),
         (json!({"n": 5}), 400, "invalid_value", "queue_depth"),
         (json!({"grammar": "root ::= x"}), 400, "invalid_grammar", "line 1"),
         (json!({"grammar_name": "none"}), 400, "grammar_not_found", "none"),

@@ -91,9 +91,10 @@ def check_errors(client: openai.OpenAI, model: str) -> None:
         options: dict[str, Any] = {"model": model, "messages": HELLO} | more
         return lambda: client.chat.completions.create(**options)
 
-    bad, tools = openai.BadRequestError, [{"type": "function", "function": {"name": "f"}}]
+    bad, tools = openai.BadRequestError, [{"type": "custom", "custom": {"name": "f"}}]
     assert refusal(chat(top_p=7)) == (bad, "invalid_value", "top_p")
-    assert refusal(chat(tools=tools, stream=True)) == (bad, "unsupported_parameter", "tools")
+    unsupported = (bad, "unsupported_parameter", "tools[0].type")
+    assert refusal(chat(tools=tools, stream=True)) == unsupported
     assert refusal(chat(max_tokens=10**6)) == (bad, "context_length_exceeded", "max_tokens")
     assert refusal(chat(model="gpt-4o")) == (openai.NotFoundError, "model_not_found", "model")
     stranger = client.with_options(api_key="wrong")

@@ -186,7 +186,8 @@ pub fn request(prompt: &str, max_tokens: u32) -> proto::GenerateRequest {
 
 /// The same, for one user message.
 pub fn chat(content: &str, max_tokens: u32) -> proto::GenerateRequest {
-    let message = proto::ChatMessage { role: "user".into(), content: content.into(), name: None };
+    let message =
+        proto::ChatMessage { role: "user".into(), content: content.into(), ..Default::default() };
     proto::GenerateRequest { prompt: None, messages: vec![message], ..request("", max_tokens) }
 }
 
@@ -211,6 +212,8 @@ pub struct Answer {
     pub token_ids: Vec<u32>,
     pub text: String,
     pub reasoning: String,
+    /// Each whole.
+    pub tool_calls: Vec<proto::ToolCallDelta>,
     pub logprobs: Vec<proto::TokenScore>,
     pub prompt_logprobs: Vec<proto::TokenScore>,
     pub finished: proto::Finished,
@@ -245,6 +248,13 @@ impl Answer {
         self.token_ids.extend(delta.token_ids);
         self.text += &delta.text;
         self.reasoning += &delta.reasoning;
+        for piece in delta.tool_calls {
+            assert_eq!(piece.name.is_empty(), (piece.index as usize) < self.tool_calls.len());
+            match self.tool_calls.get_mut(piece.index as usize) {
+                Some(call) => call.arguments += &piece.arguments,
+                None => self.tool_calls.push(piece),
+            }
+        }
         self.logprobs.extend(delta.logprobs);
         self.prompt_logprobs.extend(delta.prompt_logprobs);
     }

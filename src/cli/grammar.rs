@@ -48,7 +48,7 @@ pub fn run(Command::Check(args): Command) -> Result<ExitCode> {
         }
         (Some(_), _) => output::print_line("match")?,
         (None, _) => output::print_line(match (format, report.summary.rules) {
-            (Format::JsonSchema, _) => "ok: JSON Schema".into(),
+            (Format::JsonSchema | Format::Tools, _) => "ok: JSON Schema".into(),
             (Format::Gbnf, 1) => "ok: GBNF, 1 rule".into(),
             (Format::Gbnf, rules) => format!("ok: GBNF, {rules} rules"),
         })?,

@@ -4,7 +4,7 @@ use super::{Failure, Refusal};
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_grammar::Format;
 
-/// The [`ApiError::code`] of a grammar that does not compile. Its `param` is `gbnf` or `json_schema`.
+/// The [`ApiError::code`] of a grammar that does not compile. Its `param` is `gbnf`, `json_schema` or `tools`.
 pub const INVALID_GRAMMAR: &str = "invalid_grammar";
 /// The code of a grammar that reached a dead end or a work limit.
 pub const GRAMMAR_DEAD_END: &str = "grammar_dead_end";
@@ -17,7 +17,11 @@ impl From<Refusal> for ApiError {
             }
             Refusal::Invalid { field, problem } => Self::invalid(field, problem),
             Refusal::Grammar(format, cause) => {
-                let param = if format == Format::Gbnf { "gbnf" } else { "json_schema" };
+                let param = match format {
+                    Format::Gbnf => "gbnf",
+                    Format::JsonSchema => "json_schema",
+                    Format::Tools => "tools",
+                };
                 Kind::Invalid.error(cause).coded(INVALID_GRAMMAR).about(param)
             }
             Refusal::TooLarge(cause) => Kind::TooLarge.error(cause),

@@ -9,8 +9,11 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::{Condvar, Mutex};
 
 use super::shared::Shared;
+use super::tools::UNLIMITED_THINKING;
 use super::validate::Job;
-use super::{Engine, Event, Failure, FinishReason, Phase, Progress, ResolvedParams, Tracked};
+use super::{
+    Constraint, Engine, Event, Failure, FinishReason, Phase, Progress, ResolvedParams, Tracked,
+};
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::memory::Reservation;
 use queuellm_text::TokenId;
@@ -112,6 +115,9 @@ impl EventSender {
             id,
             prompt: Arc::clone(&job.prompt),
             resolved: Box::new(ResolvedParams::of(job)),
+            derived_constraint: job.constraint.clone().filter(|constraint| {
+                job.rules.reply_start.is_some() || constraint.thinking_budget == UNLIMITED_THINKING
+            }),
             channel: Arc::clone(&channel),
             tracked: None,
         };
@@ -164,6 +170,7 @@ impl Engine {
             id: u64::MAX,
             prompt: prompt.into(),
             resolved: Box::new(resolved),
+            derived_constraint: None,
             channel: Arc::clone(&channel),
             tracked: None,
         };
@@ -184,6 +191,7 @@ pub struct RequestHandle {
     id: u64,
     prompt: Arc<[TokenId]>,
     resolved: Box<ResolvedParams>,
+    derived_constraint: Option<Constraint>,
     channel: Arc<EventChannel>,
     tracked: Option<Arc<Tracked>>,
 }
@@ -201,6 +209,11 @@ impl RequestHandle {
 
     pub fn resolved(&self) -> &ResolvedParams {
         &self.resolved
+    }
+
+    /// What it runs under in place of its own constraint, because of its tools or its effort.
+    pub fn derived_constraint(&self) -> Option<&Constraint> {
+        self.derived_constraint.as_ref()
     }
 
     pub fn seed(&self) -> u64 {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::GrammarOutcome;
 use super::validate::Job;
 use queuellm_grammar::{Grammar, GrammarError, Matcher, State};
+use queuellm_text::calls::Reply;
 use queuellm_text::{Reasoning, TokenId, Tokenizer};
 
 const BANNED: f32 = f32::NEG_INFINITY;
@@ -30,7 +31,7 @@ pub struct GrammarConstraint {
     avoid_ending: bool,
     removed: Removed,
     /// Other requests find it only while one holds it.
-    _grammar: Arc<Grammar>,
+    grammar: Arc<Grammar>,
 }
 
 #[derive(Default)]
@@ -50,15 +51,15 @@ impl GrammarConstraint {
             }
             _ => GrammarPosition::Answer(matcher.committed()),
         };
-        let answer_header = tokenizer.reasoning().map(Reasoning::answer_header).unwrap_or_default();
-        Self {
-            matcher,
-            place,
-            answer_header,
-            avoid_ending,
-            removed: Removed::default(),
-            _grammar: grammar,
-        }
+        // A grammar of tool calls has the markup after reasoning in it.
+        let reasoning = tokenizer.reasoning().filter(|_| grammar.reply().is_none());
+        let answer_header = reasoning.map(Reasoning::answer_header).unwrap_or_default();
+        Self { matcher, place, answer_header, avoid_ending, removed: Removed::default(), grammar }
+    }
+
+    /// Set if the grammar is one of tool calls.
+    pub fn reply(&self) -> Option<&Arc<Reply>> {
+        self.grammar.reply()
     }
 
     pub fn place(&self) -> GrammarPosition {
@@ -141,6 +142,9 @@ impl GrammarConstraint {
             GrammarPosition::Thinking { .. } => Vec::new(),
             GrammarPosition::Answer(state) => {
                 let bytes = self.matcher.forced_bytes(state, LOOKAHEAD_BYTES);
+                if let Some(reply) = self.reply() {
+                    return reply.format.encode(&bytes, tokenizer);
+                }
                 let text = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
                 tokenizer.encode_fragment(text).unwrap_or_default()
             }

@@ -2,8 +2,9 @@
 
 use super::{ChatRequest, Constraint};
 use queuellm_base::error::Result;
+use queuellm_text::calls::Start;
 use queuellm_text::date::Date;
-use queuellm_text::{ChatEnding, ChatOptions, Message, Part, TokenId, Tokenizer};
+use queuellm_text::{ChatEnding, ChatOptions, Message, Part, ReasoningSyntax, TokenId, Tokenizer};
 
 pub struct Encoded {
     pub tokens: Vec<TokenId>,
@@ -19,7 +20,26 @@ pub fn thinking_switch(
     chat: &ChatRequest,
     constraint: Option<&Constraint>,
 ) -> Option<bool> {
-    chat.thinking.or(budgeted(constraint).filter(|_| tokenizer.reasoning().is_some()))
+    let budgeted = budgeted(constraint).filter(|_| tokenizer.reasoning().is_some());
+    chat.thinking.or(budgeted).or(chat.asks_for_effort().then_some(true))
+}
+
+/// Where a prompt leaves a reply that may call tools.
+pub fn reply_start(
+    tokenizer: &Tokenizer,
+    prompt: &Encoded,
+    switch: Option<bool>,
+    constraint: Option<&Constraint>,
+) -> Start {
+    let is_undecided =
+        tokenizer.reasoning().is_some_and(|it| it.is_undecided(&prompt.tokens, tokenizer));
+    match (prompt.thinking, prompt.is_reply && is_undecided) {
+        (true, _) if budgeted(constraint) == Some(true) => Start::Budgeted,
+        (true, _) => Start::Reasoning,
+        (false, true) if switch == Some(false) => Start::Direct,
+        (false, true) => Start::Undecided,
+        (false, false) => Start::Answer,
+    }
 }
 
 fn budgeted(constraint: Option<&Constraint>) -> Option<bool> {
@@ -35,13 +55,25 @@ pub fn encode_chat(
     let ending = ending(chat, &messages);
     describe_format(&mut messages, chat, constraint, ending);
     let switch = thinking_switch(tokenizer, chat, constraint);
-    let mut tokens =
-        tokenizer.encode_chat(&messages, ChatOptions { thinking: switch, ending, date })?;
+    let options = ChatOptions {
+        thinking: switch,
+        ending,
+        date,
+        tools: &chat.tools,
+        effort: chat.reasoning_effort.as_deref(),
+        variables: Some(&chat.template_variables),
+    };
+    let mut tokens = tokenizer.encode_chat(&messages, options)?;
     let is_reply = ending == ChatEnding::GenerationPrompt;
     let Some(reasoning) = tokenizer.reasoning() else {
         return Ok(Encoded { tokens, is_reply, thinking: false });
     };
     let mut is_open = reasoning.is_open(&tokens, ending == ChatEnding::Continued, tokenizer);
+    // A call has a channel of its own, so the prompt cannot choose one. The grammar keeps reasoning out.
+    let has_channels = matches!(reasoning.syntax, ReasoningSyntax::Channels(_));
+    if has_channels && switch == Some(false) && !is_open && chat.has_call_grammar(constraint) {
+        return Ok(Encoded { tokens, is_reply, thinking: false });
+    }
     // Where the template has no switch and the model opens its own reasoning, only an empty block prevents it.
     let thinks_anyway = tokenizer.reasoning_format().is_some() && !tokenizer.has_thinking_switch();
     if switch == Some(false)
@@ -68,7 +100,8 @@ pub fn plain(
 }
 
 fn ending(chat: &ChatRequest, messages: &[Message]) -> ChatEnding {
-    let is_begun = messages.last().is_some_and(|last| last.role == "assistant");
+    let is_begun =
+        messages.last().is_some_and(|last| last.role == "assistant" && last.tool_calls.is_empty());
     match (chat.continue_final_message, chat.add_generation_prompt) {
         (Some(true), _) => ChatEnding::Continued,
         (None, None) if is_begun => ChatEnding::Continued,

@@ -83,7 +83,8 @@ impl RequestCosts {
         let token = 2 * 4
             + usize::from(job.params.logprobs) * score
             + usize::from(job.durable) * size_of::<Step>();
-        let text = text_bytes + (job.reserved_tokens - tokens) * self.longest_token_bytes;
+        let longest = self.longest_token_bytes.max(job.call_token_bytes);
+        let text = text_bytes + (job.reserved_tokens - tokens) * longest;
         let prompt_scores = usize::from(job.params.prompt_logprobs) * job.prompt.len() * score;
         2 * (job.reserved_tokens * token + text + prompt_scores) as u64
     }

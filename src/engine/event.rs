@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Activity, QueueCause, Refusal};
+use super::{Activity, QueueCause, Refusal, ToolCallDelta};
 use queuellm_base::api_error::ApiError;
 use queuellm_text::TokenId;
 
@@ -25,6 +25,8 @@ pub struct Delta {
     pub tokens: Vec<TokenId>,
     pub text: String,
     pub reasoning: String,
+    /// They follow all reasoning and text. No two in a row are of one call.
+    pub tool_calls: Vec<ToolCallDelta>,
     /// Characters of markup and white space around reasoning, which are in neither text.
     pub trimmed: usize,
     /// One for each token, if they were asked for.
@@ -42,6 +44,7 @@ impl Delta {
         self.text += &next.text;
         self.reasoning += &next.reasoning;
         self.trimmed += next.trimmed;
+        next.tool_calls.into_iter().for_each(|piece| self.add_call(piece));
     }
 }
 
@@ -50,6 +53,8 @@ impl Delta {
 pub struct Step {
     pub text_bytes: u32,
     pub reasoning_bytes: u32,
+    /// Of ids, names and arguments.
+    pub call_bytes: u32,
     /// The share of the model's probability that a grammar removed.
     pub removed: f64,
 }
@@ -60,6 +65,9 @@ pub enum FinishReason {
     /// An end token or a stop string.
     Stop,
     Length,
+    /// An end token after whole calls.
+    #[serde(rename = "tool_calls")]
+    ToolCalls,
 }
 
 impl FinishReason {
@@ -67,6 +75,7 @@ impl FinishReason {
         match self {
             Self::Stop => "stop",
             Self::Length => "length",
+            Self::ToolCalls => "tool_calls",
         }
     }
 }

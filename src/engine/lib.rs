@@ -4,6 +4,7 @@
 
 mod activity;
 mod api_error;
+mod calls;
 mod channel;
 mod choice;
 mod constraint;
@@ -35,6 +36,7 @@ mod shared;
 mod speculation;
 mod startup;
 mod steering;
+mod tools;
 mod tracker;
 mod validate;
 mod worker;
@@ -44,6 +46,7 @@ use std::thread::JoinHandle;
 
 pub use activity::{Activity, QueueCause, is_disk_bound};
 pub use api_error::{GRAMMAR_DEAD_END, INVALID_GRAMMAR};
+pub use calls::ToolCallDelta;
 pub use channel::{EventSender, RequestHandle};
 pub use event::*;
 pub use grammars::{GrammarSource, LoadedGrammar};
@@ -53,6 +56,7 @@ pub use replay::{OutputRules, Replay, ResolvedParams, SampledToken};
 pub use request::*;
 pub use settings::*;
 pub use steering::{MAX_BIASES, MAX_STOP_TOKENS};
+pub use tools::{MAX_CALLS, MAX_TOOLS, MAX_VARIABLES, ToolChoice};
 pub use tracker::{RequestLabel, RequestState, Stage, Tracked};
 pub use validate::{DEFAULT_MAX_TOKENS, MAX_MESSAGES, MAX_STOPS, RESERVED_TOKENS};
 
@@ -60,8 +64,8 @@ use queuellm_base::error::Result;
 use queuellm_base::memory::{Ledger, system};
 use queuellm_grammar::{Format, GrammarError};
 use queuellm_telemetry::metrics::RequestMetrics;
-use queuellm_text::Tokenizer;
 use queuellm_text::date::Date;
+use queuellm_text::{TokenId, Tokenizer};
 use shared::{Mode, Shared};
 
 /// A running engine. Dropping it stops its threads.
@@ -184,6 +188,11 @@ impl Engine {
     pub fn submit(&self, mut request: Request) -> Result<RequestHandle, Refusal> {
         let tracked = request.tracked.take();
         self.shared.submit(request).map(|handle| handle.tracked_as(tracked))
+    }
+
+    /// The prompt that a request would run with. It validates and tokenizes, on the calling thread.
+    pub fn prompt_tokens(&self, request: Request) -> Result<Vec<TokenId>, Refusal> {
+        self.shared.tokenize(request).map(|(job, _)| job.prompt.to_vec())
     }
 
     /// Keeps an idle engine from starting a pass until the result is dropped, so that all that is

@@ -1,13 +1,19 @@
 //! Turns a request's tokens into the text of each [`Part`] of its output.
 
+use std::sync::Arc;
+
+use super::calls::CallOutput;
 use super::validate::Job;
-use super::{Delta, OutputRules, SampledToken, Step};
+use super::{Delta, OutputRules, SampledToken, Step, ToolCallDelta};
+use queuellm_text::calls::{Parsed, Reply};
 use queuellm_text::{OutputParser, Part, TextStream, TokenId, TokenOutput, Tokenizer};
 
 pub struct Output {
     /// What has not been posted yet.
     delta: Delta,
     parser: OutputParser,
+    /// Takes the parser's place in a reply that may call tools.
+    calls: Option<Box<CallOutput>>,
     answer: TextStream,
     reasoning: TextStream,
     /// The answer is exactly the bytes that a grammar matched.
@@ -18,22 +24,26 @@ pub struct Output {
     rules: OutputRules,
     has_steps: bool,
     pub reasoning_tokens: usize,
-    /// Of both texts so far.
+    /// Of all texts so far.
     pub text_bytes: usize,
 }
 
 impl Output {
-    pub fn new(job: &Job, tokenizer: &Tokenizer) -> Self {
+    pub fn new(job: &Job, reply: Option<&Arc<Reply>>, tokenizer: &Tokenizer) -> Self {
         let (verbatim, rules) = (job.constraint.is_some(), job.rules.clone());
         let may_think = rules.is_reply && tokenizer.reasoning_format().is_some();
         Self {
             delta: Delta::default(),
             parser: OutputParser::new(tokenizer, &job.prompt, rules.opens_thinking, verbatim),
+            calls: reply.map(|reply| Box::new(CallOutput::new(reply, job))),
             answer: TextStream::new(&job.params.stop),
             reasoning: TextStream::new(&[]),
             verbatim,
             strip_space: rules.is_reply && !verbatim && tokenizer.adds_leading_space(),
-            is_trimming: rules.trims_answer && !verbatim && may_think,
+            is_trimming: match reply {
+                Some(_) => rules.is_reply,
+                None => rules.trims_answer && !verbatim && may_think,
+            },
             rules,
             has_steps: job.durable,
             reasoning_tokens: 0,
@@ -67,18 +77,28 @@ impl Output {
     /// Counts what `write` adds to the texts as the last token's.
     fn in_last_step<T>(&mut self, write: impl FnOnce(&mut Self) -> T) -> T {
         let (text, reasoning) = (self.delta.text.len(), self.delta.reasoning.len());
+        let call_bytes = |delta: &Delta| -> usize {
+            delta.tool_calls.iter().map(ToolCallDelta::text_bytes).sum()
+        };
+        let calls = call_bytes(&self.delta);
         let outcome = write(self);
+        let calls = call_bytes(&self.delta) - calls;
         let (text, reasoning) =
             (self.delta.text.len() - text, self.delta.reasoning.len() - reasoning);
-        self.text_bytes += text + reasoning;
+        self.text_bytes += text + reasoning + calls;
         if let Some(step) = self.delta.steps.last_mut() {
             step.text_bytes += text as u32;
             step.reasoning_bytes += reasoning as u32;
+            step.call_bytes += calls as u32;
         }
         outcome
     }
 
     fn spell(&mut self, token: TokenId, tokenizer: &Tokenizer) -> bool {
+        if let Some(calls) = &mut self.calls {
+            let parsed = calls.parser.read(token, tokenizer);
+            return self.add_parsed(parsed);
+        }
         let spelled =
             self.verbatim && self.parser.is_in_text() && !tokenizer.end_tokens().contains(&token);
         let shown = spelled || !tokenizer.is_control(token);
@@ -98,6 +118,26 @@ impl Output {
         }
         let spelling = String::from_utf8_lossy(tokenizer.token_bytes(token));
         self.answer.push_hidden(&spelling, &mut self.delta.text)
+    }
+
+    pub fn has_calls(&self) -> bool {
+        self.calls.as_ref().is_some_and(|calls| calls.count > 0)
+    }
+
+    /// True if it completes a stop string. Those do not apply to calls.
+    fn add_parsed(&mut self, Parsed { reasoning, text, calls, is_reasoning }: Parsed) -> bool {
+        self.reasoning_tokens += usize::from(is_reasoning);
+        self.is_trimming |= is_reasoning;
+        self.reasoning.push(&reasoning, &mut self.delta.reasoning);
+        if self.add_text(&text) {
+            return true;
+        }
+        for (name, json) in calls {
+            // What waited in case it began a stop string must come before the call.
+            self.answer.finish(&mut self.delta.text);
+            self.calls.iter_mut().for_each(|calls| calls.add(name.clone(), &json, &mut self.delta));
+        }
+        false
     }
 
     fn add_reasoning(&mut self, bytes: &[u8]) {
@@ -123,6 +163,9 @@ impl Output {
     }
 
     fn flush(&mut self, cut_short: bool) {
+        if let Some(parsed) = self.calls.as_mut().map(|calls| calls.parser.finish()) {
+            self.add_parsed(parsed);
+        }
         self.reasoning.finish(&mut self.delta.reasoning);
         let mut rest = String::new();
         self.answer.finish(&mut rest);

@@ -9,8 +9,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use queuellm_text::TokenId;
+use super::ToolChoice;
 use queuellm_text::date::Date;
+use queuellm_text::{TokenId, Tool};
 
 /// All that decides an answer, beside the prompt and the grammar. Journals and stored hashes hold the
 /// serialised names, so those never change.
@@ -80,6 +81,23 @@ pub struct ChatRequest {
     pub add_generation_prompt: Option<bool>,
     /// Says what the answer's JSON is for, beside its schema's own descriptions.
     pub format_description: Option<String>,
+    pub tools: Vec<Tool>,
+    pub tool_choice: ToolChoice,
+    /// Unset, a reply may have several calls if the model's syntax allows that.
+    pub parallel_tool_calls: Option<bool>,
+    /// `none` switches thinking off. One of [`queuellm_text::EFFORTS`] switches it on, unless
+    /// `thinking` is set, and goes to the template.
+    pub reasoning_effort: Option<String>,
+    /// More variables for the template, each as JSON text.
+    pub template_variables: BTreeMap<String, String>,
+}
+
+impl ChatRequest {
+    /// Whether its effort switches thinking on.
+    pub fn asks_for_effort(&self) -> bool {
+        self.thinking != Some(false)
+            && self.reasoning_effort.as_ref().is_some_and(|it| it != "none")
+    }
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -10,6 +10,7 @@ use super::sequence::Sequence;
 use super::validate::Job;
 use super::{Failure, FinishReason, Params, Prompt, Request, Scored};
 use queuellm_backend::Backend;
+use queuellm_text::calls::Start;
 use queuellm_text::{TokenId, Tokenizer};
 
 /// What a request was accepted as, beside its prompt and its grammar: every default is resolved.
@@ -41,6 +42,9 @@ pub struct OutputRules {
     /// The white space between the parts of JSON is fixed, unless the schema says otherwise.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fixes_json_spacing: bool,
+    /// Set if it is held to a grammar of tool calls.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reply_start: Option<Start>,
 }
 
 impl OutputRules {
@@ -51,6 +55,7 @@ impl OutputRules {
             stop_controls,
             trims_answer: true,
             fixes_json_spacing: true,
+            reply_start: None,
         }
     }
 }

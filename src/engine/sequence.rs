@@ -17,6 +17,7 @@ use queuellm_base::memory::Reservation;
 use queuellm_cache::{KvCache, LEAST_SHARED_TOKENS, Slots};
 use queuellm_grammar::GrammarError;
 use queuellm_models::Batch;
+use queuellm_text::calls::Answer;
 use queuellm_text::{TokenId, Tokenizer};
 
 /// A disk that damages pages this often will not get better.
@@ -67,7 +68,7 @@ impl<B: Backend> Sequence<B> {
         Self {
             tokens: job.prompt.to_vec(),
             seen: penalized.map(|&token| (token, 0)).collect(),
-            output: Output::new(&job, tokenizer),
+            output: Output::new(&job, constraint.as_ref().and_then(|it| it.reply()), tokenizer),
             scored: if job.params.prompt_logprobs { 1 } else { job.prompt.len() },
             cached_tokens: 0,
             rewinds: 0,
@@ -274,9 +275,16 @@ impl<B: Backend> Sequence<B> {
             self.output.finish(grammar.is_some_and(|outcome| !outcome.complete));
         }
         self.post_output();
+        let has_called = self.output.has_calls() && grammar.is_some_and(|it| it.complete);
+        // The outcome is that of a grammar that the caller gave.
+        let reply = self.constraint.as_ref().and_then(GrammarConstraint::reply);
+        grammar.take_if(|_| reply.is_some_and(|reply| reply.answer != Answer::Json));
         let event = ending.map_or_else(Event::Failed, |reason| {
             Event::Finished(Finished {
-                reason,
+                reason: match reason {
+                    FinishReason::Stop if has_called => FinishReason::ToolCalls,
+                    reason => reason,
+                },
                 prompt_tokens: self.job.prompt.len(),
                 cached_tokens: self.cached_tokens,
                 output_tokens: self.generated(),

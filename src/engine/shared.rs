@@ -12,7 +12,7 @@ use super::grammars::{GrammarSource, Grammars, Need};
 use super::monitor::Monitor;
 use super::queue::{Claim, Queue};
 use super::validate::{InputProcessor, Job};
-use super::{Activity, Failure, ModelInfo, QueueCause, Refusal, Request};
+use super::{Activity, Constraint, Failure, ModelInfo, QueueCause, Refusal, Request};
 use queuellm_base::memory::{Bytes, Ledger, Reservation, Shortfall};
 use queuellm_grammar::{self as grammar, Format, GrammarError};
 use queuellm_io::WeightFiles;
@@ -81,12 +81,12 @@ impl Shared {
         self.check_open()?;
         let claim =
             Claim { caller: std::mem::take(&mut request.caller), priority: request.priority };
-        let checked = self.processor.check(request)?;
-
-        let processing_bytes = self.processor.working_bytes(&checked);
-        self.check_fits(processing_bytes, || "tokenizing this prompt".into())?;
-        let mut memory = self.ledger.reserve_soon(processing_bytes).map_err(busy)?;
-        let mut job = self.processor.tokenize(checked)?;
+        let (mut job, mut memory) = self.tokenize(request)?;
+        if let Some(source) = job.call_grammar.take() {
+            let thinking_budget = job.constraint.as_ref().map_or(0, |own| own.thinking_budget);
+            let grammar = self.grammar_source(Format::Tools, &source)?;
+            job.constraint = Some(Constraint { grammar, thinking_budget });
+        }
         memory.shrink(self.costs.waiting(&job));
 
         self.prepare_grammar(&mut job)?;
@@ -121,6 +121,15 @@ impl Shared {
             self.arrived.notify_one();
         }
         Ok(handle)
+    }
+
+    /// Also gives the memory that tokenizing took.
+    pub fn tokenize(&self, request: Request) -> Result<(Job, Reservation), Refusal> {
+        let checked = self.processor.check(request)?;
+        let processing_bytes = self.processor.working_bytes(&checked);
+        self.check_fits(processing_bytes, || "tokenizing this prompt".into())?;
+        let memory = self.ledger.reserve_soon(processing_bytes).map_err(busy)?;
+        Ok((self.processor.tokenize(checked)?, memory))
     }
 
     /// The queue, which then knows whether it is full.

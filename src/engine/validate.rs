@@ -23,6 +23,12 @@ const MAX_TOP_LOGPROBS: u32 = 64;
 /// An allowance for a template's own text, such as a default system prompt, and for what it adds to a turn.
 const TEMPLATE_BYTES: usize = 2048;
 const TURN_BYTES: usize = 64;
+/// For each value in a schema or in arguments: the markup and indentation that a template adds, and
+/// the trees that hold it for the template and for its `tojson`.
+const VALUE_TEXT_BYTES: usize = 24;
+const VALUE_TREE_BYTES: usize = 768;
+/// What a token may add to a call beside its own text: punctuation, an id, and a share of a new piece.
+const CALL_TOKEN_BYTES: usize = 64;
 
 /// A request that the worker can run without further checks.
 pub struct Job {
@@ -38,6 +44,10 @@ pub struct Job {
     pub keep_prefix: bool,
     pub is_private: bool,
     pub constraint: Option<Constraint>,
+    /// The source of a grammar of tool calls, until that has taken the place of `constraint`.
+    pub call_grammar: Option<String>,
+    /// The most that a token adds to its output, if that may have calls.
+    pub call_token_bytes: usize,
     pub durable: bool,
     pub replay: Option<Replay>,
     pub rules: OutputRules,
@@ -76,8 +86,10 @@ pub struct InputProcessor {
 }
 
 impl InputProcessor {
-    pub fn check(&self, request: Request) -> Result<Checked, Refusal> {
+    pub fn check(&self, mut request: Request) -> Result<Checked, Refusal> {
         request.check_options()?;
+        request.check_calls(&self.tokenizer)?;
+        request.resolve_effort(&self.tokenizer);
         request.params.check_named_tokens(self.vocab)?;
         let (field, bytes) = (request.prompt.field(), request.text_bytes());
         let limit = self.limits.max_prompt_bytes;
@@ -116,10 +128,17 @@ impl InputProcessor {
         let text_bytes = request.text_bytes();
         match &request.prompt {
             Prompt::Raw(_) => self.tokenizer.encoding_bytes(text_bytes),
-            Prompt::Chat(messages) => self
-                .tokenizer
-                .encoding_bytes(text_bytes + TEMPLATE_BYTES + TURN_BYTES * messages.len()),
-            Prompt::Tokens(tokens) => 2 * size_of_val(&tokens[..]) as u64,
+            Prompt::Chat(messages) => {
+                let values = request.json_values();
+                let markup =
+                    TEMPLATE_BYTES + TURN_BYTES * messages.len() + VALUE_TEXT_BYTES * values;
+                self.tokenizer.encoding_bytes(text_bytes + markup)
+                    + (VALUE_TREE_BYTES * values) as u64
+            }
+            Prompt::Tokens(tokens) => {
+                let tools: usize = request.params.chat.texts().map(String::len).sum();
+                2 * (size_of_val(&tokens[..]) + tools) as u64
+            }
         }
     }
 
@@ -141,8 +160,14 @@ impl InputProcessor {
                 constraint,
             ),
         };
-        let Encoded { tokens: prompt, is_reply, thinking } =
+        let encoded =
             encoded.map_err(|cause| invalid(field, format!("cannot be tokenized: {cause}")))?;
+        let chat = &request.params.chat;
+        let switch = conversation::thinking_switch(tokenizer, chat, constraint);
+        let has_call_grammar = chat.has_call_grammar(constraint);
+        let reply_start = has_call_grammar
+            .then(|| conversation::reply_start(tokenizer, &encoded, switch, constraint));
+        let Encoded { tokens: prompt, is_reply, thinking } = encoded;
         if prompt.is_empty() {
             return Err(invalid(field, "must have at least 1 token, but is empty".into()));
         }
@@ -156,16 +181,22 @@ impl InputProcessor {
             request.params.max_tokens.or(default.map(|it| it.max(request.params.min_tokens)));
         let left = self.context_left(field, prompt.len(), request.params.max_tokens)?;
         let max_tokens = limit.map_or(left, |limit| left.min(limit as usize));
-        let switch = conversation::thinking_switch(tokenizer, &request.params.chat, constraint);
         let (is_open_ended, rules, date) = match &request.replay {
             Some(replay) => (replay.is_open_ended, replay.rules.clone(), request.params.date),
             None => {
                 let goes_past_ends = request.params.ignore_eos && constraint.is_none();
                 let stop_controls = self.stop_controls(&request.params.stop, goes_past_ends);
-                let rules = OutputRules::new(is_reply, thinking, stop_controls);
+                let rules = OutputRules {
+                    reply_start,
+                    ..OutputRules::new(is_reply, thinking, stop_controls)
+                };
                 (limit.is_none(), rules, (is_chat && tokenizer.shows_date()).then_some(date))
             }
         };
+        // A durable request that is resumed has no tools, and brings the grammar that was made of them.
+        let start = rules.reply_start.filter(|_| has_call_grammar);
+        let call_grammar = start.map(|start| chat.call_grammar(start, constraint));
+        let format = rules.reply_start.and_then(|_| tokenizer.call_format().ok());
         let ahead = request.replay.as_ref().map_or(0, Replay::tokens) + RESERVED_TOKENS;
         let asked = request.params;
         let advice = tokenizer.reasoning_format().map(|format| format.sampling(switch));
@@ -189,6 +220,8 @@ impl InputProcessor {
             keep_prefix: request.keep_prefix,
             is_private: request.is_private,
             constraint: request.constraint,
+            call_grammar,
+            call_token_bytes: format.map_or(0, |it| it.longest_token_bytes + CALL_TOKEN_BYTES),
             durable: request.durable,
             replay: request.replay,
             rules,
@@ -244,12 +277,16 @@ impl Request {
     pub fn check_options(&self) -> Result<(), Refusal> {
         let chat = &self.params.chat;
         let switches = [
-            ("thinking", chat.thinking),
-            ("continue_final_message", chat.continue_final_message),
-            ("add_generation_prompt", chat.add_generation_prompt),
+            ("thinking", chat.thinking.is_some()),
+            ("continue_final_message", chat.continue_final_message.is_some()),
+            ("add_generation_prompt", chat.add_generation_prompt.is_some()),
+            ("tools", !chat.tools.is_empty()),
+            ("reasoning_effort", chat.reasoning_effort.is_some()),
+            ("chat_template_kwargs", !chat.template_variables.is_empty()),
         ];
-        if let Some((field, _)) = switches.iter().find(|(_, value)| value.is_some())
+        if let Some((field, _)) = switches.iter().find(|(_, is_set)| *is_set)
             && !matches!(self.prompt, Prompt::Chat(_))
+            && self.replay.is_none()
         {
             return Err(invalid(field, "applies only to a conversation".into()));
         }
@@ -260,6 +297,7 @@ impl Request {
         if self.keep_prefix && self.is_private {
             return Err(invalid("keep_prefix", "cannot be true while store is false".into()));
         }
+        chat.check_tools()?;
         self.params.check_steering()?;
         let sampling = &self.params.sampling;
         within("sampling.temperature", sampling.temperature, SamplingDefaults::TEMPERATURES)?;
@@ -294,7 +332,9 @@ impl Request {
         match &self.prompt {
             Prompt::Raw(text) => text.len(),
             Prompt::Chat(messages) => {
-                let own: usize = messages.iter().flat_map(Message::texts).map(String::len).sum();
+                let texts =
+                    messages.iter().flat_map(Message::texts).chain(self.params.chat.texts());
+                let own: usize = texts.map(String::len).sum();
                 own + conversation::description_bytes(&self.params.chat, self.constraint.as_ref())
             }
             Prompt::Tokens(_) => 0,

@@ -52,6 +52,7 @@ fn check_within(
     let (source, ledger) = (prepare(format, source)?, Ledger::new(bytes));
     match format {
         Format::Gbnf => gbnf::check(gbnf::translate(source, None, &ledger)?, text),
+        Format::Tools => Err(GrammarError::Invalid("tool calls need a model's syntax".into())),
         // Blanks at the end are no part of a JSON value, and editors add one.
         Format::JsonSchema => gbnf::check(
             schema::translate(source, text.is_some(), &ledger)?,

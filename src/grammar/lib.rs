@@ -27,6 +27,7 @@ pub use self::check::{Verdict, check, check_early};
 pub use self::descriptions::{DESCRIBING_BYTES, descriptions};
 use self::gbnf::{Gbnf, GbnfWalker, Limits, Translation};
 pub use self::mask::TokenMask;
+pub use self::schema::tools::CallRules;
 pub use self::schema::{regex_as_gbnf, with_flexible_whitespace};
 pub use self::tree::State;
 pub use self::vocabulary::TokenKind;
@@ -34,6 +35,7 @@ pub use self::vocabulary::Vocabulary;
 use queuellm_base::memory::{Bytes, Ledger, MIB, Shortfall};
 use queuellm_base::show::hex;
 use queuellm_text::TokenId;
+use queuellm_text::calls::Reply;
 
 /// The largest source of any format.
 pub const MAX_SOURCE_BYTES: u64 = 16 * MIB;
@@ -42,6 +44,8 @@ pub const MAX_SOURCE_BYTES: u64 = 16 * MIB;
 pub enum Format {
     Gbnf,
     JsonSchema,
+    /// A reply that may call tools. The engine writes it, with [`CallRules::source`].
+    Tools,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -93,6 +97,11 @@ impl Grammar {
         self.format
     }
 
+    /// What a parser needs to read the replies of a [`Format::Tools`].
+    pub fn reply(&self) -> Option<&Arc<Reply>> {
+        self.compiled.reply.as_ref()
+    }
+
     pub fn rules(&self) -> usize {
         self.summary.rules
     }
@@ -130,10 +139,20 @@ fn translate(
     let translation = match format {
         Format::Gbnf => gbnf::translate(text, Some(vocabulary), ledger)?,
         Format::JsonSchema => schema::translate(text, false, ledger)?,
+        Format::Tools => {
+            let cannot_chat = || GrammarError::Invalid("the model has no chat template".into());
+            schema::tools::translate(
+                text,
+                vocabulary.calls.as_ref().ok_or_else(cannot_chat)?,
+                ledger,
+            )?
+        }
     };
     let limits = match format {
         Format::Gbnf => Limits::for_gbnf(&translation.automaton, vocabulary),
-        Format::JsonSchema => Limits::for_schema(&translation.automaton, vocabulary),
+        Format::JsonSchema | Format::Tools => {
+            Limits::for_schema(&translation.automaton, vocabulary)
+        }
     };
     Ok((translation, limits))
 }
@@ -142,7 +161,7 @@ fn translate(
 fn prepare(format: Format, source: &str) -> Result<&str, GrammarError> {
     let limit = match format {
         Format::Gbnf => MAX_SOURCE_BYTES,
-        Format::JsonSchema => schema::MAX_SOURCE_BYTES,
+        Format::JsonSchema | Format::Tools => schema::MAX_SOURCE_BYTES,
     };
     if source.len() as u64 > limit {
         let (size, limit) = (source.len(), Bytes(limit));
@@ -157,6 +176,7 @@ pub fn content_id(format: Format, source: &str) -> String {
     let tag = match format {
         Format::Gbnf => "gbnf\n",
         Format::JsonSchema => "json_schema\n",
+        Format::Tools => "tools\n",
     };
     hex(&Sha256::new().chain_update(tag).chain_update(source).finalize())
 }

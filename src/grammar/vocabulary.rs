@@ -6,6 +6,7 @@ use super::plain::{self, PlainTokens};
 use super::trie::TokenTrie;
 use super::{GrammarError, TokenMask};
 use queuellm_base::memory::{Ledger, Reservation};
+use queuellm_text::calls::{CallFormat, MARKER_BYTES};
 use queuellm_text::{TokenId, Tokenizer};
 
 /// What sorting a token and queueing its trie nodes takes, while the trie is built.
@@ -40,6 +41,10 @@ pub struct Vocabulary {
     pub(crate) longest: usize,
     /// The text tokens with a comma, and those of them in which it follows a bracket or another.
     pub(crate) commas: [Vec<TokenId>; 2],
+    /// The text tokens with a byte that stands for a marker of tool calls. No text has one.
+    pub(crate) like_markers: Vec<TokenId>,
+    /// Unset for a model that cannot chat.
+    pub(crate) calls: Option<Arc<CallFormat>>,
     /// What building it took.
     pub peak_bytes: u64,
     reservation: Reservation,
@@ -57,7 +62,9 @@ impl Vocabulary {
             };
             (tokenizer.token_bytes(token), kind)
         };
-        Self::from_tokens((0..tokenizer.vocab_size() as TokenId).map(describe), ledger)
+        let tokens = (0..tokenizer.vocab_size() as TokenId).map(describe);
+        let calls = tokenizer.call_format().ok().cloned();
+        Ok(Arc::new(Self { calls, ..Self::build(tokens, ledger)? }))
     }
 
     pub fn memory_bytes(&self) -> u64 {
@@ -69,6 +76,13 @@ impl Vocabulary {
         tokens: impl ExactSizeIterator<Item = (&'a [u8], TokenKind)> + Clone,
         ledger: &Arc<Ledger>,
     ) -> Result<Arc<Self>, GrammarError> {
+        Self::build(tokens, ledger).map(Arc::new)
+    }
+
+    fn build<'a>(
+        tokens: impl ExactSizeIterator<Item = (&'a [u8], TokenKind)> + Clone,
+        ledger: &Arc<Ledger>,
+    ) -> Result<Self, GrammarError> {
         let size = tokens.len();
         let spelled: usize = tokens.clone().map(|(bytes, _)| bytes.len()).sum();
         let tables = spelled + size * (size_of::<usize>() + 3);
@@ -116,11 +130,13 @@ impl Vocabulary {
         });
         let tables =
             tables + commas.iter().map(|it| it.capacity() * size_of::<TokenId>()).sum::<usize>();
+        let is_like_marker = |bytes: &[u8]| bytes.iter().any(|byte| MARKER_BYTES.contains(byte));
+        let like_markers = texts.iter().filter(|it| is_like_marker(it.0)).map(|it| it.1).collect();
         let plain = PlainTokens::new(&texts, size);
         let trie = TokenTrie::new(texts);
         let nodes = trie.nodes() + plain.others.nodes();
         reservation.resize((tables + nodes * TokenTrie::BYTES_PER_NODE) as u64)?;
-        Ok(Arc::new(Self {
+        Ok(Self {
             spellings,
             offsets,
             specials,
@@ -132,9 +148,11 @@ impl Vocabulary {
             nameable,
             longest,
             commas,
+            like_markers,
+            calls: None,
             peak_bytes: peak as u64,
             reservation,
-        }))
+        })
     }
 
     pub(crate) fn size(&self) -> usize {

@@ -5,8 +5,10 @@ use std::iter::once;
 use std::sync::LazyLock;
 
 use super::logprobs::{self, ScoredToken};
-use super::{CompletionRequest, Endpoint, Json};
-use queuellm_engine::{Delta, Event, Failure, Finished, Prompt, RequestHandle, Scored, Step};
+use super::{CompletionRequest, Endpoint, Json, tools};
+use queuellm_engine::{
+    Delta, Event, Failure, Finished, Prompt, RequestHandle, Scored, Step, ToolCallDelta,
+};
 use queuellm_text::{TextStream, TokenId, Tokenizer};
 
 /// The request handle has reserved the memory for all of this.
@@ -77,12 +79,13 @@ impl Choice {
     }
 
     fn memory_bytes(&self) -> u64 {
-        let Delta { tokens, text, reasoning, logprobs, steps, .. } = &self.unwritten;
+        let Delta { tokens, text, reasoning, tool_calls, logprobs, steps, .. } = &self.unwritten;
         let scores = [logprobs, &self.prompt_scores].map(|scores| {
             let top = scores.first().map_or(0, |scored| 16 + size_of_val(&scored.top[..]));
             scores.capacity() * (size_of::<Scored>() + top)
         });
-        let texts = text.capacity() + reasoning.capacity();
+        let calls = tool_calls.iter().map(|it| 2 * (size_of::<ToolCallDelta>() + it.text_bytes()));
+        let texts = text.capacity() + reasoning.capacity() + calls.sum::<usize>();
         let steps = steps.capacity() * size_of::<Step>();
         (tokens.capacity() * size_of::<TokenId>() + steps + texts + scores[0] + scores[1]) as u64
     }
@@ -108,7 +111,7 @@ impl Choice {
         let ChoiceContext { index, completion, tokenizer } = context;
         static NOTHING: LazyLock<Delta> = LazyLock::new(Delta::default);
         let is_role = self.writes_role_alone(completion);
-        let Delta { tokens, text, reasoning, logprobs, .. } =
+        let Delta { tokens, text, reasoning, tool_calls, logprobs, .. } =
             if is_role { &NOTHING } else { &self.unwritten };
         let thinking =
             (!reasoning.is_empty()).then(|| ("reasoning_content", Json::string(reasoning)));
@@ -116,7 +119,12 @@ impl Choice {
         match completion.endpoint {
             Endpoint::Chat => {
                 let role = self.opens.then(|| ("role", Json::of("assistant")));
-                let message = role.into_iter().chain([("content", Json::string(text))]);
+                let has_calls = !tool_calls.is_empty();
+                let content =
+                    if has_calls && text.is_empty() { Json::of(()) } else { Json::string(text) };
+                let calls = tool_calls.iter().map(|call| tools::json(call, completion.stream));
+                let calls = has_calls.then(|| ("tool_calls", Json::list(calls)));
+                let message = role.into_iter().chain([("content", content)]).chain(calls);
                 let key = if completion.stream { "delta" } else { "message" };
                 members.push((key, Json::object(message.chain(thinking).collect())));
             }

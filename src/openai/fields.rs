@@ -117,6 +117,11 @@ pub struct Field<'a> {
 }
 
 impl<'a> Field<'a> {
+    /// A text that is known to be one JSON value.
+    pub(crate) fn whole(name: &str, text: &'a str) -> Self {
+        Self { path: name.to_owned(), text }
+    }
+
     /// The value as it is written.
     pub fn text(&self) -> &'a str {
         self.text
@@ -188,7 +193,12 @@ impl<'a> Field<'a> {
             path: format!("{}[{index}]", self.path),
             text: entry.get(),
         };
-        entries.into_iter().enumerate().map(|entry| read(&field(entry))).collect()
+        // Collecting would leave room for up to twice as many.
+        let mut items = Vec::with_capacity(entries.len());
+        for entry in entries.into_iter().enumerate() {
+            items.push(read(&field(entry))?);
+        }
+        Ok(items)
     }
 
     /// Reads each member of an object that has at most `limit`, whose keys are the caller's own.

@@ -18,6 +18,7 @@ mod request;
 mod structured;
 #[cfg(test)]
 mod tests;
+pub mod tools;
 
 pub use answer::{Answer, unix_time};
 pub use batches::BatchRequest;

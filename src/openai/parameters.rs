@@ -2,12 +2,12 @@
 
 use super::fields::{Field, Object};
 use super::request::{CompletionRequest, MAX_CHOICES};
-use super::{ApiError, Endpoint, GrammarChoice, prompts};
+use super::{ApiError, Endpoint, GrammarChoice, prompts, tools};
 use queuellm_engine::{
     MAX_BIASES, MAX_STOP_TOKENS, MAX_STOPS, Params, Prompt, Request, SamplingOptions,
 };
-use queuellm_text::TokenId;
 use queuellm_text::date::{self, A_DATE, Date};
+use queuellm_text::{Message, TokenId};
 
 type Result<T> = std::result::Result<T, ApiError>;
 
@@ -80,21 +80,24 @@ impl CompletionRequest {
         chat.continue_final_message = body.get("continue_final_message", Field::boolean)?;
         chat.add_generation_prompt = body.get("add_generation_prompt", Field::boolean)?;
         params.date = body.get("date", day)?;
-        chat.thinking = body.get("chat_template_kwargs", thinking_switch)?.flatten();
-        if let Some(effort) = body.take("reasoning_effort") {
-            if effort.text() != r#""none""# {
-                return Err(effort.unsupported(r#""none""#));
-            }
-            if chat.thinking.replace(false) == Some(true) {
-                return Err(ApiError::invalid(
-                    "reasoning_effort",
-                    "contradicts chat_template_kwargs",
-                ));
-            }
+        body.get("chat_template_kwargs", |variables| tools::template_variables(variables, chat))?;
+        chat.reasoning_effort = body.get("reasoning_effort", Field::string)?;
+        // Stored hashes have this effort as the switch.
+        if chat.reasoning_effort.take_if(|effort| effort == "none").is_some()
+            && chat.thinking.replace(false) == Some(true)
+        {
+            return Err(ApiError::invalid("reasoning_effort", "contradicts chat_template_kwargs"));
         }
-        body.only("tools", &["[]"])?;
-        body.only("tool_choice", &[r#""none""#, r#""auto""#])?;
-        body.flag("parallel_tool_calls")?;
+        tools::read(body, chat)?;
+        // Clients send a reply back as they got it. Without tools or variables, templates have no use
+        // for its reasoning, and stored hashes do not cover it.
+        if chat.tools.is_empty()
+            && chat.template_variables.is_empty()
+            && let [Prompt::Chat(messages)] = &mut self.prompts[..]
+            && !messages.iter().any(Message::uses_tools)
+        {
+            messages.iter_mut().for_each(|message| message.reasoning = None);
+        }
         body.only("modalities", &[r#"["text"]"#])?;
         body.only("verbosity", &[r#""medium""#])
     }
@@ -173,19 +176,6 @@ fn biases(field: &Field<'_>) -> Result<Vec<(TokenId, f32)>> {
 
 fn day(field: &Field<'_>) -> Result<Date> {
     date::parse(&field.string()?).ok_or_else(|| field.must_be(A_DATE))
-}
-
-/// Families of templates have two names for it.
-fn thinking_switch(variables: &Field<'_>) -> Result<Option<bool>> {
-    let mut variables = variables.object()?;
-    let switch = match variables.get("enable_thinking", Field::boolean)? {
-        None => variables.get("thinking", Field::boolean)?,
-        Some(switch) => {
-            variables.only("thinking", &[&switch.to_string()]).map(|()| Some(switch))?
-        }
-    };
-    variables.finish()?;
-    Ok(switch)
 }
 
 fn wants_usage(options: &Field<'_>) -> Result<bool> {

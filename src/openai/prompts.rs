@@ -1,15 +1,14 @@
 //! `messages`, and `prompt` in its four forms.
 
-use super::ApiError;
 use super::fields::Field;
 use super::request::MAX_CHOICES;
-use queuellm_engine::{MAX_MESSAGES, Prompt};
+use super::{ApiError, tools};
+use queuellm_engine::{MAX_CALLS, MAX_MESSAGES, Prompt};
 use queuellm_text::Message;
 
 const MAX_PARTS: usize = 256;
 /// What servers, the official client and litellm put in a reply beside its content.
-const REPLY_EXTRAS: [&str; 5] =
-    ["annotations", "parsed", "provider_specific_fields", "reasoning", "reasoning_content"];
+const REPLY_EXTRAS: [&str; 3] = ["annotations", "parsed", "provider_specific_fields"];
 
 pub fn conversation(messages: &Field<'_>) -> Result<Prompt, ApiError> {
     match messages.list(MAX_MESSAGES, message)? {
@@ -25,24 +24,39 @@ fn message(entry: &Field<'_>) -> Result<Message, ApiError> {
         "system" | "developer" => "system",
         "user" => "user",
         "assistant" => "assistant",
-        _ => return Err(given.unsupported(r#""system", "developer", "user" or "assistant""#)),
+        "tool" => "tool",
+        _ => {
+            return Err(
+                given.unsupported(r#""system", "developer", "user", "assistant" or "tool""#)
+            );
+        }
     };
-    message.only("tool_calls", &["[]"])?;
-    // Clients send a reply back as they got it. Chat templates leave earlier thinking out.
+    let mut read = Message::new(role, "");
     if role == "assistant" {
+        let calls = message.get("tool_calls", |calls| calls.list(MAX_CALLS, tools::call))?;
+        read.tool_calls = calls.unwrap_or_default();
+        let reasoning = ["reasoning_content", "reasoning"].map(|name| message.take(name));
+        read.reasoning = reasoning.iter().flatten().find_map(|text| text.string().ok());
         for name in REPLY_EXTRAS {
             message.take(name);
         }
     }
+    message.only("tool_calls", &["[]"])?;
+    if role == "tool" {
+        read.tool_call_id = Some(message.get("tool_call_id", Field::string)?.unwrap_or_default());
+    }
     message.take("cache_control");
-    let name = message.get("name", Field::string)?;
-    let content = message.require("content")?;
-    let content = match content.is_list() {
-        true => content.list(MAX_PARTS, text_part)?.join("\n"),
-        false => content.string()?,
+    read.name = message.get("name", Field::string)?;
+    let content = match read.tool_calls.is_empty() && read.reasoning.is_none() {
+        true => Some(message.require("content")?),
+        false => message.take("content"),
     };
-    message.finish()?;
-    Ok(Message { role: role.to_owned(), content, name })
+    read.content = match content {
+        Some(parts) if parts.is_list() => parts.list(MAX_PARTS, text_part)?.join("\n"),
+        Some(text) => text.string()?,
+        None => String::new(),
+    };
+    message.finish().map(|()| read)
 }
 
 fn text_part(entry: &Field<'_>) -> Result<String, ApiError> {

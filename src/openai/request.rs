@@ -114,7 +114,8 @@ impl CompletionRequest {
             .iter()
             .chain(&self.model)
             .chain([&self.request.caller])
-            .chain(&self.request.params.chat.format_description);
+            .chain(&self.request.params.chat.format_description)
+            .chain(self.request.params.chat.texts());
         let parts = self.prompts.iter().map(prompt).chain(grammar).chain(names.map(String::len));
         let unwritten: usize = parts.map(|bytes| bytes + ALLOCATION_BYTES).sum();
         (size_of::<Self>()

@@ -18,10 +18,21 @@ fn parse(endpoint: Endpoint, more: Value) -> Result<CompletionRequest, ApiError>
 fn what_is_not_honoured_is_refused_by_name() {
     use Endpoint::{Chat, Completion};
     let said = |message: Value| json!({"messages": [message]});
+    let function = |name| json!({"type": "function", "function": {"name": name}});
     let image = json!({"role": "user", "content": [{"type": "image_url", "image_url": {}}]});
     for (endpoint, more, param, words) in [
         (Chat, json!({"temprature": 1}), "temprature", "did you mean temperature?"),
-        (Chat, json!({"tools": [{}]}), "tools", "supported only as []"),
+        (Chat, json!({"tools": [{}]}), "tools[0].function", "is missing"),
+        (Chat, json!({"tools": [{"type": "custom"}]}), "tools[0].type", "only as \"function\""),
+        (Chat, json!({"tools": [function("a b")]}), "tools", "ASCII letters"),
+        (Chat, json!({"tools": [function("f"), function("f")]}), "tools", "two that are named"),
+        (Chat, json!({"tool_choice": "required"}), "tool_choice", "there are no tools"),
+        (
+            Chat,
+            json!({"tools": [function("f")], "tool_choice": function("g")}),
+            "tool_choice",
+            "not in tools",
+        ),
         (Chat, json!({"logit_bias": {"05": 1}}), "logit_bias", "keyed by token ids"),
         (Chat, json!({"logit_bias": {"5": -101}}), "logit_bias", "from -100 to 100"),
         (Chat, json!({"logit_bias": {"5": "a"}}), "logit_bias.5", "a number"),
@@ -37,7 +48,7 @@ fn what_is_not_honoured_is_refused_by_name() {
         (Chat, json!({"stop": ["a", 1]}), "stop[1]", "a string"),
         (Chat, json!({"messages": []}), "messages", "at least 1"),
         (Chat, json!({"messages": null}), "messages", "is missing"),
-        (Chat, said(json!({"role": "tool", "content": ""})), "messages[0].role", "only as"),
+        (Chat, said(json!({"role": "function", "content": ""})), "messages[0].role", "only as"),
         (
             Chat,
             said(json!({"role": "user", "content": "", "name": 1})),
@@ -54,8 +65,13 @@ fn what_is_not_honoured_is_refused_by_name() {
         ),
         (Chat, said(image), "messages[0].content[0].type", "image_url"),
         (Chat, json!({"response_format": {"type": "xml"}}), "response_format.type", "xml"),
-        (Chat, json!({"chat_template_kwargs": {"a": 1}}), "chat_template_kwargs.a", "supported"),
-        (Chat, json!({"reasoning_effort": "low"}), "reasoning_effort", "only as"),
+        (
+            Chat,
+            json!({"chat_template_kwargs": {"messages": []}}),
+            "chat_template_kwargs",
+            "cannot set",
+        ),
+        (Chat, json!({"reasoning_effort": "hard"}), "reasoning_effort", "one of none, minimal"),
         (Chat, json!({"grammar_id": "ab"}), "grammar_id", "needs grammar_name"),
         (Completion, json!({"logprobs": 65}), "logprobs", "from 0 to 64"),
         (Completion, json!({"best_of": 3}), "best_of", "only as 1"),
@@ -119,6 +135,7 @@ fn the_hash_follows_the_meaning_and_not_the_spelling() {
         "model": "any", "user": "me", "keep_prefix": true, "messages": parts, "seed": -1,
         "metadata": {"run": "7"}, "store": true, "prompt_cache_key": "k", "service_tier": "flex",
         "safety_identifier": "s", "logit_bias": {}, "prompt_cache_retention": "24h",
+        "tool_choice": "none", "parallel_tool_calls": false,
     });
     assert_eq!(hash(respelled), plain);
 
@@ -130,6 +147,7 @@ fn the_hash_follows_the_meaning_and_not_the_spelling() {
         "messages": [{"role": "system", "content": "hi"}], "reasoning_effort": "none",
         "chat_template_kwargs": {"enable_thinking": true}, "date": "2026-01-31",
         "continue_final_message": true, "add_generation_prompt": true,
+        "tools": [{"function": {"name": "f"}}],
     });
     let changes = changes.as_object().unwrap();
     let mut hashes: Vec<_> = changes.iter().map(|(key, value)| hash(json!({key: value}))).collect();

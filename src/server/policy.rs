@@ -22,10 +22,16 @@ pub fn check_extras(
     request: &Request,
     (echo, thinking_budget): (bool, u32),
 ) -> Result<(), ApiError> {
+    if settings.require_grammar && request.params.chat.may_call() {
+        let message = "tools would return text outside the grammar, which this server refuses \
+                       (server.require_grammar)";
+        return Err(Kind::Precondition.error(message).about("tools"));
+    }
     let asked = [
         (echo, "echo", FreeText::Echo),
         (request.params.prompt_logprobs, "prompt_logprobs", FreeText::Echo),
         (thinking_budget > 0, "thinking_budget", FreeText::ThinkingBudget),
+        (request.params.chat.asks_for_effort(), "reasoning_effort", FreeText::ThinkingBudget),
         (request.params.top_logprobs > 0, "top_logprobs", FreeText::TopLogprobs),
     ];
     let is_refused = |kind| settings.require_grammar && !settings.allow_free_text.contains(&kind);

@@ -72,6 +72,13 @@ impl AddedTokens {
         index.ok().map(|index| &self.tokens[index])
     }
 
+    /// A copy in which these are control tokens too.
+    pub fn with_controls(&self, spellings: &[&str]) -> Self {
+        let mut tokens = self.tokens.clone();
+        tokens.iter_mut().for_each(|it| it.special |= spellings.contains(&it.content.as_str()));
+        Self::new(tokens)
+    }
+
     pub fn opens_control(&self, letter: char) -> bool {
         self.openers.binary_search(&letter).is_ok()
     }

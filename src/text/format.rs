@@ -1,4 +1,4 @@
-//! Chat formats: how a family's models mark turns and reasoning.
+//! Chat formats: how a family's models mark turns, reasoning and tool calls.
 //!
 //! Each family declares its own. A checkpoint's format is found from its template and vocabulary,
 //! not from its architecture, because fine-tunes borrow formats and families share architectures.
@@ -6,6 +6,10 @@
 use std::cmp::Reverse;
 
 use super::added::AddedTokens;
+use super::calls::{ArgumentSyntax, CallPosition, CallSyntax, Candidates};
+
+/// How much a model may be asked to reason, in rising order.
+pub const EFFORTS: [&str; 6] = ["minimal", "low", "medium", "high", "xhigh", "max"];
 
 /// The chat conventions of one family.
 #[derive(Debug)]
@@ -20,6 +24,10 @@ pub struct ChatFormat {
     /// For a checkpoint that ships no template.
     pub fallback_template: Option<&'static str>,
     pub reasoning: ReasoningSyntax,
+    /// The values that its templates take for an effort, in rising order. If empty, they take any.
+    pub efforts: &'static [&'static str],
+    /// The syntaxes of its models' tool calls. The fallback template goes with the first.
+    pub calls: &'static [CallSyntax],
     /// What the model cards advise for a reasoning model.
     pub sampling: SamplingAdvice,
     /// The advice with thinking switched off, where it differs.
@@ -54,8 +62,9 @@ pub struct Channels {
     pub end: &'static str,
     /// The model's own role.
     pub role: &'static str,
-    /// The names of the channels for reasoning and for the answer.
+    /// The names of the channels for reasoning, for text before a call, and for the answer.
     pub reasoning: &'static str,
+    pub preamble: &'static str,
     pub answer: &'static str,
 }
 
@@ -65,9 +74,10 @@ pub struct Elements {
     pub open: &'static str,
     pub separator: &'static str,
     pub close: &'static str,
-    /// The names of the elements for reasoning and for the answer.
+    /// The names of the elements for reasoning, for the answer, and for the whole turn.
     pub reasoning: &'static str,
     pub answer: &'static str,
+    pub turn: &'static str,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -96,12 +106,21 @@ impl ChatFormat {
         controls: &[],
         fallback_template: None,
         reasoning: ReasoningSyntax::Tags(Tags::THINK),
+        efforts: &[],
+        calls: &[],
         sampling: SamplingAdvice { temperature: 0.6, top_p: 0.95, top_k: None },
         sampling_without_thinking: None,
     };
 
     pub fn sampling(&self, thinking: Option<bool>) -> SamplingAdvice {
         self.sampling_without_thinking.filter(|_| thinking == Some(false)).unwrap_or(self.sampling)
+    }
+
+    /// The nearest effort that its templates take. Of two, the higher.
+    pub fn effort<'a>(&self, asked: &'a str) -> &'a str {
+        let rank = |effort: &str| EFFORTS.iter().position(|&it| it == effort).unwrap_or(0);
+        let nearest = self.efforts.iter().rev().min_by_key(|it| rank(it).abs_diff(rank(asked)));
+        nearest.map_or(asked, |it| it)
     }
 
     fn matches(&self, added: &AddedTokens, template: Option<&str>) -> bool {
@@ -155,6 +174,7 @@ pub struct Conventions {
     /// The template uses those tokens. Many models that never think share a vocabulary with one
     /// that does.
     pub is_reasoning_model: bool,
+    pub calls: Candidates,
 }
 
 impl ChatFormats {
@@ -191,11 +211,42 @@ impl ChatFormats {
         let reasoning = (self.all().filter(matches).filter(has_tokens))
             .min_by_key(|format| Reverse((is_used(format), format.signature.len())));
         let end_tokens = self.all().filter(matches).flat_map(|format| format.end_tokens);
+        let fallback_template = fallback.and_then(|format| format.fallback_template);
+        let source = template.or(fallback_template).unwrap_or_default();
+        let mut calls = self.call_candidates(added, source, reasoning.map(|it| it.reasoning));
+        if let Some(first) = fallback.and_then(|format| format.calls.first()) {
+            calls.presumed = calls.all.iter().copied().find(|&it| std::ptr::eq(it, first));
+        }
         Conventions {
             end_tokens: end_tokens.copied().collect(),
-            fallback_template: fallback.and_then(|format| format.fallback_template),
+            fallback_template,
             reasoning,
             is_reasoning_model: reasoning.is_some_and(is_used),
+            calls,
+        }
+    }
+
+    fn call_candidates(
+        &self,
+        added: &AddedTokens,
+        template: &str,
+        reasoning: Option<ReasoningSyntax>,
+    ) -> Candidates {
+        let has_markup = reasoning.is_some_and(|it| !matches!(it, ReasoningSyntax::Tags(_)));
+        let is_possible = |syntax: &&CallSyntax| match syntax.arguments {
+            ArgumentSyntax::Bare(quote) => added.get(quote).is_some(),
+            _ => has_markup || syntax.position != CallPosition::InMarkup,
+        };
+        let all = Vec::from_iter(self.all().flat_map(|format| format.calls).filter(is_possible));
+        let is_signed = |syntax: &&CallSyntax| {
+            !syntax.signature.is_empty() && syntax.signature.iter().all(|it| template.contains(it))
+        };
+        let signed = all.iter().copied().filter(is_signed);
+        Candidates {
+            presumed: signed.min_by_key(|syntax| Reverse(syntax.signature.len())),
+            names_calls: template.contains("tool_calls"),
+            names_tool_role: template.contains("'tool'") || template.contains("\"tool\""),
+            all,
         }
     }
 }

@@ -1,8 +1,9 @@
-//! Text in and out: the tokenizer, chat templates and formats, output parsers,
+//! Text in and out: the tokenizer, chat templates and formats, tool calls, output parsers,
 //! incremental decoding and stop strings.
 
 mod added;
 mod bpe;
+pub mod calls;
 mod chat;
 mod classes;
 pub mod date;
@@ -18,10 +19,11 @@ mod tokenizer;
 mod vocabulary;
 mod words;
 
+pub use calls::{Tool, ToolCall};
 pub use chat::{ChatEnding, ChatOptions, Message};
 pub use classes::token_classes;
 pub use format::{
-    Channels, ChatFormat, ChatFormats, Elements, ReasoningSyntax, SamplingAdvice, Tags,
+    Channels, ChatFormat, ChatFormats, EFFORTS, Elements, ReasoningSyntax, SamplingAdvice, Tags,
 };
 pub use output::{OutputParser, Part, Reasoning, TokenOutput};
 pub use source::check_tokenizer;

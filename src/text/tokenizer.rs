@@ -1,7 +1,10 @@
 //! A model's tokenizer: text and conversations to token ids, and ids to bytes.
 
+use std::sync::{Arc, OnceLock};
+
 use super::added::AddedTokens;
 use super::bpe::Scratch;
+use super::calls::{CallFormat, Candidates};
 use super::format::{ChatFormat, ChatFormats, ReasoningSyntax};
 use super::output::Reasoning;
 use super::pipeline::Pipeline;
@@ -30,6 +33,9 @@ pub struct Tokenizer {
     reasoning_format: Option<&'static ChatFormat>,
     /// A missing or broken template matters only to a conversation.
     template: Result<Template>,
+    call_candidates: Candidates,
+    /// Found when it is first needed, since that takes trials of the template.
+    call_format: OnceLock<Arc<CallFormat>>,
 }
 
 impl Tokenizer {
@@ -91,6 +97,8 @@ impl Tokenizer {
             reasoning: None,
             reasoning_format: conventions.reasoning.filter(|_| conventions.is_reasoning_model),
             template,
+            call_candidates: conventions.calls,
+            call_format: OnceLock::new(),
         };
         let reasoning = conventions.reasoning.map(|it| Reasoning::new(it.reasoning, &tokenizer));
         tokenizer.reasoning = reasoning.transpose()?;
@@ -127,20 +135,36 @@ impl Tokenizer {
 
     /// Raw text, in which control tokens count as such, with exactly one BOS if the model uses one.
     pub fn encode_raw(&self, text: &str) -> Result<Vec<TokenId>> {
-        self.encode_prompt(text, |_| true)
+        self.encode_prompt(text, &self.added, |_| true)
     }
 
     /// A conversation through the model's template. Content stays text.
-    pub fn encode_chat(&self, messages: &[Message], options: ChatOptions) -> Result<Vec<TokenId>> {
+    pub fn encode_chat(
+        &self,
+        messages: &[Message],
+        mut options: ChatOptions<'_>,
+    ) -> Result<Vec<TokenId>> {
         let template = self.template.as_ref().map_err(Clone::clone)?;
+        let uses_tools = !options.tools.is_empty() || messages.iter().any(Message::uses_tools);
+        let calls = uses_tools.then(|| self.call_format()).transpose()?.map(Arc::as_ref);
+        let added = calls.map_or(&self.added, |format| &format.added);
+        let format = self.reasoning_format.unwrap_or(&ChatFormat::COMMON);
+        options.effort = options.effort.map(|asked| format.effort(asked));
         let chat::Rendered { text, quoted } =
-            chat::render(template, &self.added, messages, options)?;
-        self.encode_prompt(&text, |at| quoted.binary_search(&(at as u32)).is_err())
+            chat::render(template, added, calls, messages, options)?;
+        self.encode_prompt(&text, added, |at| quoted.binary_search(&(at as u32)).is_err())
+    }
+
+    /// How the model calls tools. It fails only for a model that cannot chat.
+    pub fn call_format(&self) -> Result<&Arc<CallFormat>> {
+        let template = self.template.as_ref().map_err(Clone::clone)?;
+        let find = || Arc::new(CallFormat::new(self, template, &self.added, &self.call_candidates));
+        Ok(self.call_format.get_or_init(find))
     }
 
     /// Text that continues other text: no BOS, no added space, no control tokens.
     pub fn encode_fragment(&self, text: &str) -> Result<Vec<TokenId>> {
-        let tokens = self.encode(text, true, |_| false)?;
+        let tokens = self.encode(text, true, &self.added, |_| false)?;
         Ok(match self.encoder {
             Encoder::Bpe(..) => tokens,
             Encoder::Pipeline(_) => Pipeline::respell(&self.vocabulary, text, tokens),
@@ -150,9 +174,10 @@ impl Tokenizer {
     fn encode_prompt(
         &self,
         text: &str,
+        added: &AddedTokens,
         may_control: impl Fn(usize) -> bool,
     ) -> Result<Vec<TokenId>> {
-        let mut tokens = self.encode(text, false, may_control)?;
+        let mut tokens = self.encode(text, false, added, may_control)?;
         if let Some(bos) = self.bos {
             let spelled = tokens.iter().take_while(|&&id| id == bos).count();
             tokens.splice(..spelled, [bos]);
@@ -165,6 +190,7 @@ impl Tokenizer {
         &self,
         text: &str,
         is_fragment: bool,
+        added: &AddedTokens,
         may_control: impl Fn(usize) -> bool,
     ) -> Result<Vec<TokenId>> {
         if text.len() as u64 > MAX_TEXT_BYTES {
@@ -172,7 +198,7 @@ impl Tokenizer {
         }
         let (mut tokens, mut scratch, mut done) = (Vec::new(), Scratch::default(), 0);
         loop {
-            let found = self.added.find(text, done, &may_control);
+            let found = added.find(text, done, &may_control);
             let stretch = &text[done..found.as_ref().map_or(text.len(), |(_, span)| span.start)];
             match &self.encoder {
                 Encoder::Bpe(words, bpe) => {

@@ -1,5 +1,9 @@
 //! The compiled grammar: automata over bytes that call one another. It never changes.
 
+use std::sync::Arc;
+
+use queuellm_text::calls::Reply;
+
 pub type NodeId = u32;
 
 /// Ends a procedure. A call that continues here is a tail call.
@@ -88,6 +92,8 @@ pub struct Automaton {
     pub any_character: Option<NodeId>,
     /// What one mask may add to the cache in the strings of a schema.
     pub wide_mask_bytes: usize,
+    /// Set if it reads a reply that may call tools. Each marker is then one byte to it.
+    pub reply: Option<Arc<Reply>>,
 }
 
 impl Automaton {
@@ -140,6 +146,7 @@ impl Automaton {
             + size_of_val(&self.gates[..])
             + size_of_val(&self.free_text[..])
             + size_of_val(&self.token_edges[..])
+            + self.reply.as_ref().map_or(0, |reply| reply.memory_bytes())
     }
 }
 

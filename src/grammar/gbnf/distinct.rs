@@ -2,15 +2,18 @@
 //!
 //! No automaton can do that, so this follows the JSON beside the machine and takes tokens out of its
 //! masks. The automaton marks the keys and items that count, and gives each of them one spelling.
+//! The JSON is followed only from a mark to the end of its object or set, so other text may surround it.
 
 use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::sync::Arc;
 
 use super::machine::{Exhausted, Machine, Position};
+use super::reader::TokenReader;
+use crate::TokenMask;
 use crate::trie::TokenTrie;
-use crate::{TokenMask, Vocabulary};
 use queuellm_text::TokenId;
+use queuellm_text::calls::MARKER_BYTES;
 
 /// What a request may hold of the entries in its open objects and sets.
 pub const MAX_BYTES: usize = 384 << 10;
@@ -31,11 +34,14 @@ enum Lexeme {
     Outside,
     String,
     Escape,
+    /// Between two quoting markers, in the bare form of JSON.
+    RawString,
 }
 
 /// A place at or after the end of the committed text.
 #[derive(Clone, Default)]
 pub struct Cursor {
+    /// Counted from the outermost object or set that has had a mark. Zero outside it.
     depth: u32,
     lexeme: Lexeme,
     /// The committed entries that are deeper than this were in brackets that have closed.
@@ -102,13 +108,14 @@ impl Seen {
         let mut position = from;
         for &byte in bytes {
             match machine.read(position, byte)? {
-                Some(next) if self.scan(cursor, byte) => position = next,
+                Some(next) if cursor.depth == 0 || self.scan(cursor, byte) => position = next,
                 _ => return Ok(None),
             }
             if cursor.lexeme == Lexeme::Outside
                 && b"[{,".contains(&byte)
                 && machine.wants_distinct(position)
             {
+                cursor.depth = cursor.depth.max(1);
                 cursor.entry.extend(cursor.depth.to_be_bytes());
             }
         }
@@ -118,19 +125,22 @@ impl Seen {
     /// False if the byte ends an entry that came before.
     fn scan(&self, cursor: &mut Cursor, byte: u8) -> bool {
         let record = |entry: &mut Entry| entry.extend((!entry.is_empty()).then_some(byte));
+        let is_marker = MARKER_BYTES.contains(&byte);
         match (cursor.lexeme, byte) {
-            (Lexeme::String, b'"') => {
+            (Lexeme::RawString, _) if !is_marker => {}
+            (Lexeme::String, b'"') | (Lexeme::RawString, _) => {
                 record(&mut cursor.entry);
                 cursor.lexeme = Lexeme::Outside;
                 return self.end_entry(cursor);
             }
+            (Lexeme::Outside, _) if is_marker => cursor.lexeme = Lexeme::RawString,
             (Lexeme::String, b'\\') => cursor.lexeme = Lexeme::Escape,
             (Lexeme::String | Lexeme::Escape, _) | (_, b'"') => cursor.lexeme = Lexeme::String,
             (_, b'[' | b'{') => {
                 cursor.entry.clear();
                 cursor.depth += 1;
             }
-            (_, b',' | b']' | b'}' | ..=b' ') => {
+            (_, b',' | b':' | b']' | b'}' | ..=b' ') => {
                 if cursor.entry.len() > DEPTH_BYTES {
                     cursor.entry.push(b',');
                     if !self.end_entry(cursor) {
@@ -207,7 +217,7 @@ impl Seen {
         &self,
         machine: &mut Machine,
         (from, cursor): (Position, Cursor),
-        vocabulary: &Vocabulary,
+        TokenReader { vocabulary, markers, .. }: &TokenReader,
         mut mask: Arc<TokenMask>,
     ) -> Result<Arc<TokenMask>, Exhausted> {
         let forbid = |mask: &mut Arc<TokenMask>, token: TokenId| {
@@ -224,6 +234,14 @@ impl Seen {
                 && self
                     .read(machine, from, after.copied_from(&cursor), vocabulary.spelling(token))?
                     .is_none()
+            {
+                forbid(&mut mask, token);
+            }
+        }
+        // by being the marker that quotes one,
+        for &(token, byte) in markers {
+            if mask.allows(token)
+                && self.read(machine, from, after.copied_from(&cursor), &[byte])?.is_none()
             {
                 forbid(&mut mask, token);
             }

@@ -37,6 +37,7 @@ use super::fault::{Fault, Warnings};
 use super::{GrammarError, Summary, Vocabulary};
 use queuellm_base::memory::{Ledger, Reservation};
 use queuellm_base::show::one_line;
+use queuellm_text::calls::Reply;
 
 const TOO_MUCH_WORK: &str = "one step is beyond the grammar's work limit: \
     the text nests too deeply, or the grammar can read it in too many ways";
@@ -101,6 +102,7 @@ fn too_wide_at_the_start(_: Exhausted) -> GrammarError {
 /// A grammar compiled for one vocabulary.
 pub struct Gbnf {
     reader: TokenReader,
+    pub reply: Option<Arc<Reply>>,
     pub limits: Limits,
     start: Arc<SavedPosition>,
     cache: Mutex<Cache>,
@@ -119,7 +121,9 @@ impl Gbnf {
         let peak_bytes = held.max(reservation.bytes());
         reservation.resize(held)?;
 
-        let reader = TokenReader { vocabulary: Arc::clone(vocabulary), literals };
+        let reply = automaton.reply.clone();
+        let markers = reply.iter().flat_map(|reply| reply.format.markers()).collect();
+        let reader = TokenReader { vocabulary: Arc::clone(vocabulary), literals, markers };
         let mut cache = Cache::new(automaton, limits, vocabulary.longest);
         let position = cache.machine.start().map_err(too_wide_at_the_start)?;
         let start = Arc::new(cache.save(position));
@@ -127,7 +131,15 @@ impl Gbnf {
         let first_mask = cache.mask(position, |machine, from| reader.mask(machine, from));
         first_mask.map_err(too_wide_at_the_start)?;
         Ok((
-            Self { reader, limits, start, cache: Mutex::new(cache), peak_bytes, reservation },
+            Self {
+                reader,
+                reply,
+                limits,
+                start,
+                cache: Mutex::new(cache),
+                peak_bytes,
+                reservation,
+            },
             summary,
         ))
     }

@@ -12,9 +12,20 @@ use queuellm_text::TokenId;
 pub struct TokenReader {
     pub vocabulary: Arc<Vocabulary>,
     pub literals: TokenSets,
+    /// The tokens of tool calls' markup, each with the one byte that it is read as.
+    pub markers: Vec<(TokenId, u8)>,
 }
 
 impl TokenReader {
+    fn marker(&self, token: TokenId) -> Option<&[u8]> {
+        self.markers.iter().find(|it| it.0 == token).map(|it| std::slice::from_ref(&it.1))
+    }
+
+    /// The bytes that the machine reads for a token.
+    pub fn spelling(&self, token: TokenId) -> &[u8] {
+        self.marker(token).unwrap_or_else(|| self.vocabulary.spelling(token))
+    }
+
     /// Nothing if the token is not allowed.
     pub fn read(
         &self,
@@ -22,9 +33,11 @@ impl TokenReader {
         from: Position,
         token: TokenId,
     ) -> Result<Option<Position>, Exhausted> {
-        let is_text = self.vocabulary.text.allows(token) && !self.literals.is_named(token);
-        let mut as_text = is_text.then_some(from);
-        for &byte in self.vocabulary.spelling(token) {
+        let is_text = self.vocabulary.text.allows(token)
+            && !self.literals.is_named(token)
+            && self.vocabulary.like_markers.binary_search(&token).is_err();
+        let mut as_text = (is_text || self.marker(token).is_some()).then_some(from);
+        for &byte in self.spelling(token) {
             let Some(position) = as_text else { break };
             as_text = machine.read(position, byte)?;
         }
@@ -50,6 +63,14 @@ impl TokenReader {
     ) -> Result<(TokenMask, usize), Exhausted> {
         let (mut mask, mut steps) = self.text_mask(machine, from)?;
         self.literals.forbid_named(&mut mask);
+        if !self.markers.is_empty() {
+            let markers = self.markers.iter().map(|marker| &marker.0);
+            for &token in markers.chain(&self.vocabulary.like_markers) {
+                mask.forbid_range(&(token..=token));
+            }
+            let next = machine.next_bytes(from);
+            self.markers.iter().filter(|it| next.contains(it.1)).for_each(|it| mask.allow(it.0));
+        }
         let sets: Vec<_> = machine.token_edges(from).map(|(edge, _)| edge.set as usize).collect();
         for set in sets.into_iter().map(|set| &self.literals.sets[set]) {
             let work = set.work(&self.vocabulary);

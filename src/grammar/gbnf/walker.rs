@@ -68,9 +68,9 @@ impl GbnfWalker {
         let Some(seen) = self.seen.take() else { return Ok(None) };
         let path = std::iter::successors(self.tree.origin(state), |&(up, _)| self.tree.origin(up));
         let tokens: Vec<_> = token.into_iter().chain(path.map(|(_, token)| token)).collect();
-        let vocabulary = &self.grammar.reader.vocabulary;
+        let reader = &self.grammar.reader;
         let bytes: Vec<_> =
-            tokens.iter().rev().flat_map(|&it| vocabulary.spelling(it)).copied().collect();
+            tokens.iter().rev().flat_map(|&it| reader.spelling(it)).copied().collect();
         let result = self.at(State::COMMITTED, |_, cache, committed| {
             Ok(cache.run(committed, |machine, from| {
                 let place = seen.follow(machine, from, &bytes)?;
@@ -162,7 +162,7 @@ impl GbnfWalker {
         })?;
         let grammar = Arc::clone(&self.grammar);
         let narrowed = self.beside_seen(state, None, |seen, machine, place| {
-            seen.narrow(machine, place, &grammar.reader.vocabulary, Arc::clone(&mask))
+            seen.narrow(machine, place, &grammar.reader, Arc::clone(&mask))
         })?;
         Ok(narrowed.unwrap_or(mask))
     }

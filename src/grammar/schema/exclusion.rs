@@ -36,6 +36,9 @@ impl<'a> Schemas<'a> {
                 }
                 if !self.differ(shape, rival, kind, 0)? {
                     let Some(tag) = self.find_tag(shape, rival, kind)? else {
+                        if shape.taken.iter().any(|&(holder, _)| self.get(holder).is_lenient) {
+                            continue;
+                        }
                         let cause = "the options of \"oneOf\" do not plainly exclude each other; \
                             use \"anyOf\" if a value may match several";
                         return refuse(at, cause);

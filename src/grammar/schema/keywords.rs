@@ -73,6 +73,8 @@ pub struct Bound<'a> {
 
 pub struct Keywords<'a> {
     pub at: u32,
+    /// What cannot be enforced is left out, and not refused.
+    pub is_lenient: bool,
     pub types: Types,
     /// The types that it has other keywords for.
     pub narrowed: Types,
@@ -112,6 +114,7 @@ impl Keywords<'_> {
     pub fn new(at: u32, meter: &Meter) -> Self {
         Self {
             at,
+            is_lenient: false,
             types: ANY,
             narrowed: 0,
             values: None,

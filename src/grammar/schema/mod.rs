@@ -14,6 +14,7 @@ mod reader;
 mod references;
 mod regular;
 mod shapes;
+pub mod tools;
 mod validation;
 
 use std::sync::Arc;
@@ -73,7 +74,8 @@ fn explain(stop: Stop, source: &str) -> GrammarError {
 fn build(source: &str, any_spacing: bool, meter: &Meter) -> meter::Result<(Automaton, Summary)> {
     let root = json::parse(source, meter)?;
     let (spacing, mut warnings) = (spacing(&root)?, Warnings::default());
-    let schemas = reader::read(&root, meter, &mut warnings)?;
+    let schemas =
+        reader::read(&[reader::Root { json: &root, is_lenient: false }], meter, &mut warnings)?;
     let automaton = output::write(&schemas, if any_spacing { Spacing::Flexible } else { spacing })?;
     let definitions = ["$defs", "definitions"].iter().filter_map(|key| root.get(key));
     let rules = 1 + definitions.map(|named| named.members().len()).sum::<usize>();

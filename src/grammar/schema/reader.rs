@@ -3,7 +3,7 @@
 use super::decimal::Step;
 use super::json::{Json, Kind, Member, Number};
 use super::keywords::*;
-use super::meter::{List, Meter, Result, Table, refuse};
+use super::meter::{List, Meter, Result, Stop, Table, refuse};
 use super::references::References;
 use super::regular::{self, Dfa, formats};
 use super::shapes::Schemas;
@@ -32,12 +32,25 @@ const UNSUPPORTED: [&str; 13] = [
     "unevaluatedProperties",
 ];
 
+/// A faulty one of these would leave a value with no shape at all, so leniency does not cover them.
+const STRUCTURAL: [&str; 7] = ["$ref", "allOf", "anyOf", "oneOf", "properties", "type", "enum"];
+
+/// A whole schema.
+#[derive(Clone, Copy)]
+pub struct Root<'a> {
+    pub json: &'a Json,
+    /// See [`Keywords::is_lenient`].
+    pub is_lenient: bool,
+}
+
 struct Reader<'a, 'w> {
     meter: &'w Meter,
     warnings: &'w mut Warnings,
     references: References<'a>,
     /// Each subschema that was met, and its number by its place.
-    met: List<&'a Json>,
+    met: List<Root<'a>>,
+    /// Of the subschema that is being read, and so of those in it.
+    is_lenient: bool,
     ids: Table<u32, Id>,
     patterns: List<Dfa>,
     /// By whether it is a format, and its source or name.
@@ -45,28 +58,39 @@ struct Reader<'a, 'w> {
     pattern_bytes: usize,
 }
 
-/// The root gets the number 0.
-pub fn read<'a>(root: &'a Json, meter: &Meter, warnings: &mut Warnings) -> Result<Schemas<'a>> {
+/// The roots get the first numbers, in their order.
+pub fn read<'a>(roots: &[Root<'a>], meter: &Meter, warnings: &mut Warnings) -> Result<Schemas<'a>> {
     let mut reader = Reader {
         meter,
         warnings,
-        references: References::new(root, meter)?,
+        references: References::new(roots.iter().map(|root| root.json), meter)?,
         met: meter.list(),
+        is_lenient: false,
         ids: meter.table(),
         patterns: meter.list(),
         pattern_ids: meter.table(),
         pattern_bytes: 0,
     };
-    reader.schema(root)?;
+    for root in roots {
+        reader.is_lenient = root.is_lenient;
+        reader.schema(root.json)?;
+    }
     let mut all = meter.list();
-    while let Some(&json) = reader.met.get(all.len()) {
-        let mut keywords = Keywords::new(json.at, meter);
+    while let Some(&Root { json, is_lenient }) = reader.met.get(all.len()) {
+        let mut keywords = Keywords { is_lenient, ..Keywords::new(json.at, meter) };
+        reader.is_lenient = is_lenient;
         if matches!(json.kind, Kind::Bool(false)) {
             keywords.types = 0;
         }
         for member in json.members_as_written(meter)?.iter() {
             meter.turn_to(json.at, "the schema");
-            reader.keyword(json, member, &mut keywords)?;
+            // Some clients write every keyword that is not set as null.
+            let is_unset = matches!(member.value.kind, Kind::Null);
+            let may_be_left_out = is_lenient && (is_unset || !STRUCTURAL.contains(&&*member.name));
+            match reader.keyword(json, member, &mut keywords) {
+                Err(Stop::Fault(..)) if may_be_left_out => {}
+                outcome => outcome?,
+            }
         }
         meter.keep(size_of::<Keywords>() + 16)?;
         all.push(Box::new(keywords))?;
@@ -136,7 +160,7 @@ impl<'a> Reader<'a, '_> {
             return Ok(id);
         }
         self.ids.insert(json.at, self.met.len() as Id)?;
-        self.met.push(json)
+        self.met.push(Root { json, is_lenient: self.is_lenient })
     }
 
     fn schemas(&mut self, member: &'a Member) -> Result<List<Id>> {
@@ -164,8 +188,8 @@ impl<'a> Reader<'a, '_> {
             return refuse(at, format!("this takes all patterns together beyond {limit}"));
         }
         self.meter.turn_to(at, "the pattern");
-        self.pattern_ids.insert((false, source), self.patterns.len() as PatternId)?;
-        self.patterns.push(regular::search(source, at, self.meter)?)
+        let id = self.patterns.push(regular::search(source, at, self.meter)?)?;
+        self.pattern_ids.insert((false, source), id).map(|_| id)
     }
 
     fn format(&mut self, json: &Json, member: &'a Member, into: &mut Keywords) -> Result<()> {

@@ -25,11 +25,14 @@ pub struct References<'a> {
 }
 
 impl<'a> References<'a> {
-    pub fn new(root: &'a Json, meter: &Meter) -> Result<Self> {
-        let resources = meter.collect([Resource { uri: String::new(), json: root }])?;
-        let mut found =
-            Self { resources, anchors: meter.list(), bases: meter.list(), meter: meter.clone() };
-        found.scan(root, 0)?;
+    /// Each root is a schema of its own, to which the references in it are relative.
+    pub fn new(roots: impl Iterator<Item = &'a Json>, meter: &Meter) -> Result<Self> {
+        let (resources, anchors, bases) = (meter.list(), meter.list(), meter.list());
+        let mut found = Self { resources, anchors, bases, meter: meter.clone() };
+        for json in roots {
+            let base = found.resources.push(Resource { uri: String::new(), json })?;
+            found.scan(json, base)?;
+        }
         found.bases.sort_unstable();
         Ok(found)
     }

@@ -353,11 +353,14 @@ impl<'a> Runner<'a> {
         let choice = (&*line_id, answer.choices().len(), answer.completion.request.params.date);
         let handle = match self.journals.as_mut().and_then(|all| all.resume(own, choice)) {
             Some((replay, memory)) => {
-                let Request { constraint, priority, caller, is_private, span, tracked, .. } =
-                    answer.completion.request.clone();
+                let Request {
+                    constraint, priority, caller, is_private, span, tracked, params, ..
+                } = answer.completion.request.clone();
                 (*was_resumed, bytes) = (true, bytes + memory.bytes());
-                let request =
+                let mut request =
                     Request { constraint, priority, caller, is_private, span, tracked, ..replay };
+                // A journal has neither the tools nor the effort, which decide the grammar.
+                request.params.chat = params.chat;
                 answer.submit_next_as(request, self.engine)?
             }
             None => answer.submit_next(self.engine)?,

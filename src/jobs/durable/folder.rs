@@ -101,7 +101,8 @@ impl Folder {
             };
             if is_old(written) && is_idle(&opening) && remove_unless_taken(&path) {
                 tracing::warn!(request_id = ?opening.request_id, "an unfinished request has expired");
-            } else if let (Some(needed), Some(grammar)) = (&mut needed, opening.grammar) {
+            } else if let (Some(needed), Some(grammar)) = (&mut needed, opening.grammar_in_force())
+            {
                 needed.insert(self.grammars.path_of(&grammar.id));
             }
         }

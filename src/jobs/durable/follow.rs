@@ -165,6 +165,7 @@ fn deltas(mut offset: usize, tokens: Vec<Token>, size: DeltaSize) -> impl Iterat
             delta.logprobs.extend(token.take_score());
             delta.text += &token.text;
             delta.reasoning += &token.reasoning;
+            token.tool_calls.into_iter().for_each(|piece| delta.add_call(piece));
         }
         offset += delta.tokens.len();
         Some(delta).filter(|delta| !delta.tokens.is_empty())

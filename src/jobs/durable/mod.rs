@@ -184,12 +184,17 @@ impl DurableRequests {
         if folder.has(&opening.request_id) {
             return Ok(None);
         }
-        if let Some(Constraint { grammar, thinking_budget }) = constraint {
-            if !folder.grammars.path_of(grammar.id()).exists() {
-                folder.grammars.write(grammar.id(), grammar.format(), grammar.text())?;
-            }
-            opening.grammar = Some(GrammarUse { id: grammar.id().into(), thinking_budget });
+        let (own, derived) = (constraint.as_ref(), handle.derived_constraint());
+        if let Some(Constraint { grammar, .. }) = derived.or(own)
+            && !folder.grammars.path_of(grammar.id()).exists()
+        {
+            folder.grammars.write(grammar.id(), grammar.format(), grammar.text())?;
         }
+        let usage = |it: &Constraint| GrammarUse {
+            id: it.grammar.id().into(),
+            thinking_budget: it.thinking_budget,
+        };
+        (opening.grammar, opening.derived_grammar) = (own.map(usage), derived.map(usage));
         let path = folder.unfinished(&opening.request_id);
         let active = ActiveRequest::new(Journal::create(&path, opening, handle.prompt_tokens())?);
         active.run(handle, memory, self);

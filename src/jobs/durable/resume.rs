@@ -41,7 +41,7 @@ pub fn resume(
     let summary = journal.summary();
     request.span = durable_span(&summary.opening.request_id, None);
     engine.track_durable(&summary.opening.request_id, summary.tokens, &mut request);
-    if let Some(GrammarUse { id, thinking_budget }) = summary.opening.grammar.clone() {
+    if let Some(GrammarUse { id, thinking_budget }) = summary.opening.grammar_in_force().cloned() {
         request.constraint = Some(Constraint { grammar: grammar(&id, owner)?, thinking_budget });
     }
 

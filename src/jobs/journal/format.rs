@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
-use queuellm_engine::{Finished, ResolvedParams, Scored};
+use queuellm_engine::{Finished, ResolvedParams, Scored, ToolCallDelta};
 use queuellm_text::TokenId;
 
 pub const HEADING: Heading = Heading { magic: "queuellm-journal ", version: 1 };
@@ -57,6 +57,9 @@ pub struct Opening {
     pub caller: String,
     pub priority: i32,
     pub grammar: Option<GrammarUse>,
+    /// What it runs under in place of that, because of its tools or its effort.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub derived_grammar: Option<GrammarUse>,
     pub prompt_tokens: u32,
     #[serde(rename = "terms")]
     pub resolved: ResolvedParams,
@@ -84,6 +87,8 @@ pub struct Token {
     pub text: String,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub reasoning: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<ToolCallDelta>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub logprob: Option<f32>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -112,7 +117,8 @@ impl Token {
 
     /// At least what it takes in a line, and in memory.
     pub fn bytes(&self) -> usize {
-        128 + 6 * (self.text.len() + self.reasoning.len()) + 32 * self.top.len()
+        let calls: usize = self.tool_calls.iter().map(|piece| 32 + piece.text_bytes()).sum();
+        128 + 6 * (self.text.len() + self.reasoning.len() + calls) + 32 * self.top.len()
     }
 }
 

@@ -73,9 +73,15 @@ impl Opening {
             caller: String::new(),
             priority: 0,
             grammar: None,
+            derived_grammar: None,
             prompt_tokens: handle.prompt_tokens().len() as u32,
             resolved: handle.resolved().clone(),
         }
+    }
+
+    /// The grammar that it takes to go on with the request.
+    pub fn grammar_in_force(&self) -> Option<&GrammarUse> {
+        self.derived_grammar.as_ref().or(self.grammar.as_ref())
     }
 }
 
@@ -213,7 +219,9 @@ impl Journal {
             (own_reasoning, reasoning) = reasoning.split_at(step.reasoning_bytes as usize);
             (index, own_text, own_reasoning)
         });
-        let tokens = pieces.skip(known).map(|(index, text, reasoning)| Token {
+        let pieces = pieces.zip(delta.calls_by_step()).skip(known);
+        let tokens = pieces.map(|((index, text, reasoning), tool_calls)| Token {
+            tool_calls,
             text: text.to_owned(),
             reasoning: reasoning.to_owned(),
             ..contents::output_token(delta, index)

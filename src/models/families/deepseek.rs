@@ -16,6 +16,7 @@ use queuellm_backend::Activation;
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
 use queuellm_text::ChatFormat;
+use queuellm_text::calls::{ArgumentSyntax, CallSyntax, Instructions};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[
@@ -34,7 +35,44 @@ pub const CHAT: ChatFormat = ChatFormat {
          {% elif m.role == 'system' %}{{ m.content }}{% else %}<｜User｜>{{ m.content }}{% endif %}\
          {% endfor %}{% if add_generation_prompt %}<｜Assistant｜>{% endif %}",
     ),
+    calls: &[CALLS, FENCED_CALLS],
     ..ChatFormat::COMMON
+};
+/// V3.1's. Its template shows no tools, so the instructions are those of its model card.
+const CALLS: CallSyntax = CallSyntax {
+    tokens: &[
+        "<｜tool▁calls▁begin｜>",
+        "<｜tool▁call▁begin｜>",
+        "<｜tool▁sep｜>",
+        "<｜tool▁call▁end｜>",
+        "<｜tool▁calls▁end｜>",
+    ],
+    open: &["<｜tool▁calls▁begin｜>"],
+    before_name: "<｜tool▁call▁begin｜>",
+    after_name: &["<｜tool▁sep｜>"],
+    arguments: ArgumentSyntax::FlexibleJson,
+    after_arguments: &["<｜tool▁call▁end｜>"],
+    close: "<｜tool▁calls▁end｜>",
+    instructions: Some(Instructions {
+        before: "## Tools\nYou have access to the following tools:\n",
+        entry: "\n### {name}\nDescription: {description}\n\nParameters: {parameters}\n",
+        after: "\nIMPORTANT: ALWAYS adhere to this exact format for tool use:\n\
+            <｜tool▁calls▁begin｜><｜tool▁call▁begin｜>tool_call_name<｜tool▁sep｜>tool_call_arguments\
+            <｜tool▁call▁end｜>{additional_tool_calls}<｜tool▁calls▁end｜>\n\nWhere:\n\
+            - `tool_call_name` must be an exact match to one of the available tools\n\
+            - `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema\n\
+            - For multiple tool calls, chain them directly without separators or spaces",
+    }),
+    ..CallSyntax::EMPTY
+};
+/// V3's and R1's.
+const FENCED_CALLS: CallSyntax = CallSyntax {
+    before_name: "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+    after_name: &["\n```json\n"],
+    after_arguments: &["\n```<｜tool▁call▁end｜>"],
+    separator: Some("\n"),
+    instructions: None,
+    ..CALLS
 };
 
 pub const ATTENTION: LatentNames = LatentNames {

@@ -14,6 +14,7 @@ use crate::pass::{HIDDEN, Layer, RESIDUAL, Sparse};
 use queuellm_backend::Activation;
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
+use queuellm_text::calls::{CallSyntax, Instructions};
 use queuellm_text::{ChatFormat, ReasoningSyntax, SamplingAdvice, Tags};
 
 pub(super) const FAMILY: Family = Family {
@@ -29,15 +30,48 @@ pub(super) const FAMILY: Family = Family {
 const CHAT: ChatFormat = ChatFormat {
     signature: &["<｜User｜>", "<｜Assistant｜>", "｜DSML｜"],
     fallback_template: Some(
-        "{{ bos_token }}{% for m in messages %}\
-         {% if m.role == 'assistant' %}<｜Assistant｜></think>{{ m.content }}<｜end▁of▁sentence｜>\
+        "{% set last = namespace(user=0) %}\
+         {% for m in messages %}{% if m.role == 'user' %}{% set last.user = loop.index %}{% endif %}\
+         {% endfor %}{{ bos_token }}{% for m in messages %}\
+         {% set after_result = not loop.first and loop.previtem.role == 'tool' %}\
+         {% if m.role == 'assistant' %}{{ '\n\n' if after_result else '<｜Assistant｜>' }}\
+         {% if tools and enable_thinking is true and loop.index > last.user %}\
+         <think>{{ m.reasoning_content }}{% endif %}</think>{{ m.content }}<｜end▁of▁sentence｜>\
+         {% elif m.role == 'tool' %}{{ '' if after_result else '\n\n<function_results>' }}\n\
+         <result>{{ m.content }}</result>\
+         {{ '\n</function_results>' if loop.last or loop.nextitem.role != 'tool' }}\
          {% elif m.role == 'system' %}{{ m.content }}{% else %}<｜User｜>{{ m.content }}{% endif %}\
-         {% endfor %}{% if add_generation_prompt %}<｜Assistant｜>\
+         {% endfor %}{% if add_generation_prompt %}\
+         {{ '\n\n' if messages[-1].role == 'tool' else '<｜Assistant｜>' }}\
          {{ '<think>' if enable_thinking is true else '</think>' }}{% endif %}",
     ),
     reasoning: ReasoningSyntax::Tags(Tags::BARE_THINK),
+    calls: &[CALLS],
     sampling: SamplingAdvice { temperature: 1.0, top_p: 0.95, top_k: None },
     ..deepseek::CHAT
+};
+/// V4's under another name. The instructions are those of DeepSeek's encoder.
+const CALLS: CallSyntax = CallSyntax {
+    open: &["\n\n<｜DSML｜function_calls>", "<｜DSML｜function_calls>"],
+    close: "\n</｜DSML｜function_calls>",
+    instructions: Some(Instructions {
+        before: "## Tools\n\nYou have access to a set of tools you can use to answer the user's question.\n\
+            You can invoke functions by writing a \"<｜DSML｜function_calls>\" block like the following as \
+            part of your reply to the user:\n<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"$FUNCTION_NAME\">\n\
+            <｜DSML｜parameter name=\"$PARAMETER_NAME\" string=\"true|false\">$PARAMETER_VALUE\
+            </｜DSML｜parameter>\n...\n</｜DSML｜invoke>\n<｜DSML｜invoke name=\"$FUNCTION_NAME2\">\n...\n\
+            </｜DSML｜invoke>\n</｜DSML｜function_calls>\n\nString and scalar parameters should be specified \
+            as is without any escaping or quotes, while lists and objects should use JSON format. The \
+            \"string\" attribute should be set to \"true\" for string type parameters and \"false\" for \
+            other types (numbers, booleans, arrays, objects).\n\nIf the thinking_mode is enabled, then \
+            after function results you should strongly consider outputting a thinking block. Here is an \
+            example:\n\n<｜DSML｜function_calls>\n...\n</｜DSML｜function_calls>\n\n<function_results>\n...\n\
+            </function_results>\n\n<think>...thinking about results</think>\n\n\
+            Here are the functions available in JSONSchema format:\n<functions>\n",
+        entry: "{json}\n",
+        after: "</functions>\n",
+    }),
+    ..super::deepseek_v4::CALLS
 };
 const DEFAULTS: Defaults = Defaults { context: 163_840, ignores_head_dim: true, ..Defaults::USUAL };
 const MLPS: MlpDefaults =

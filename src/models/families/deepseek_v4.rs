@@ -19,6 +19,7 @@ use crate::pass::{COLLAPSED, HIDDEN, Layer, Mixture, Network};
 use queuellm_backend::{Activation, AttentionShape, MOST_STREAMS, Sinkhorn};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, Format, RopePairing};
+use queuellm_text::calls::{ArgumentSyntax, CallSyntax, Instructions, TaggedArguments, TypeNames};
 use queuellm_text::{ChatFormat, ReasoningSyntax, SamplingAdvice, Tags};
 
 pub(super) const FAMILY: Family = Family {
@@ -34,15 +35,65 @@ pub const CHAT: ChatFormat = ChatFormat {
         "{{ bos_token }}\
          {{ messages | selectattr('role', 'eq', 'system') | map(attribute='content') | join('\n\n') }}\
          {% for m in messages if m.role != 'system' %}\
-         {% if m.role == 'assistant' %}<｜Assistant｜></think>{{ m.content }}<｜end▁of▁sentence｜>\
+         {% if m.role == 'assistant' %}\
+         <｜Assistant｜>{% if tools and thinking %}<think>{{ m.reasoning_content }}{% endif %}\
+         </think>{{ m.content }}<｜end▁of▁sentence｜>\
          {% else %}{{ '<｜User｜>' if loop.first or loop.previtem.role == 'assistant' else '\n\n' }}\
          {% if m.role == 'tool' %}<tool_result>{{ m.content }}</tool_result>\
          {% else %}{{ m.content }}{% endif %}{% endif %}{% endfor %}\
          {% if add_generation_prompt %}<｜Assistant｜>{{ '<think>' if thinking else '</think>' }}{% endif %}",
     ),
     reasoning: ReasoningSyntax::Tags(Tags::BARE_THINK),
+    efforts: &["medium", "high", "max"],
+    calls: &[CALLS],
     sampling: SamplingAdvice { temperature: 1.0, top_p: 1.0, top_k: None },
     ..ChatFormat::COMMON
+};
+/// Those of DeepSeek's encoder, with `$space` before each tag's name.
+#[rustfmt::skip]
+macro_rules! dsml_instructions {
+    ($space:literal, $calls:literal) => {
+        Instructions {
+            before: concat!(
+                "## Tools\n\nYou have access to a set of tools to help answer the user's question. You can ",
+                "invoke tools by writing a \"<｜DSML｜", $space, $calls, ">\" block like the following:\n\n",
+                "<｜DSML｜", $space, $calls, ">\n<｜DSML｜", $space, "invoke name=\"$TOOL_NAME\">\n",
+                "<｜DSML｜", $space, "parameter name=\"$PARAMETER_NAME\" string=\"true|false\">",
+                "$PARAMETER_VALUE</｜DSML｜", $space, "parameter>\n...\n</｜DSML｜", $space, "invoke>\n",
+                "<｜DSML｜", $space, "invoke name=\"$TOOL_NAME2\">\n...\n</｜DSML｜", $space, "invoke>\n",
+                "</｜DSML｜", $space, $calls, ">\n\nString parameters should be specified as is and set ",
+                "`string=\"true\"`. For all other types (numbers, booleans, arrays, objects), pass the value ",
+                "in JSON format and set `string=\"false\"`.\n\nIf thinking_mode is enabled (triggered by ",
+                "<think>), you MUST output your complete reasoning inside <think>...</think> BEFORE any tool ",
+                "calls or final response.\n\nOtherwise, output directly after </think> with tool calls or ",
+                "final response.\n\n### Available Tool Schemas\n\n",
+            ),
+            entry: "{json}\n",
+            after: "\nYou MUST strictly follow the above defined tool name and parameter schemas to invoke \
+                tool calls.\n",
+        }
+    };
+}
+pub(super) use dsml_instructions;
+pub const CALLS: CallSyntax = CallSyntax {
+    tokens: &["｜DSML｜"],
+    open: &["\n\n<｜DSML｜tool_calls>", "<｜DSML｜tool_calls>"],
+    before_name: "\n<｜DSML｜invoke name=\"",
+    after_name: &["\">\n"],
+    arguments: ArgumentSyntax::Tagged(ARGUMENTS),
+    // With no arguments there is an empty line.
+    after_arguments: &["</｜DSML｜invoke>", "\n</｜DSML｜invoke>"],
+    close: "\n</｜DSML｜tool_calls>",
+    instructions: Some(dsml_instructions!("", "tool_calls")),
+    ..CallSyntax::EMPTY
+};
+pub const ARGUMENTS: TaggedArguments = TaggedArguments {
+    before_key: "<｜DSML｜parameter name=\"",
+    after_key: "\" string=\"",
+    types: Some(TypeNames { string: "true", others: ["false"; 5], end: "\">" }),
+    after_value: "</｜DSML｜parameter>",
+    gap: "\n",
+    has_python_words: false,
 };
 
 pub const ATTENTION: CompressedNames = CompressedNames {

@@ -24,6 +24,7 @@ use queuellm_base::error::Result;
 use queuellm_cache::Candidates;
 use queuellm_formats::Fields;
 use queuellm_text::ChatFormat;
+use queuellm_text::calls::{ArgumentSyntax, CallSyntax, Instructions, TaggedArguments};
 
 const CLASSES: &[&str] = &["DeepseekV41"];
 pub(super) const FAMILY: Family = Family {
@@ -38,18 +39,37 @@ pub(super) const FAMILY: Family = Family {
 const CHAT: ChatFormat = ChatFormat {
     signature: &["<｜User｜>", "<｜Assistant｜>", "｜DSML｜", "<｜System｜>"],
     fallback_template: Some(
-        "{{ bos_token }}{% if thinking %}<｜System｜>Reasoning Effort: 75 (range 1-100, the higher the \
-         value, the more thorough the reasoning){{ '\n\n' }}{% endif %}\
+        "{{ bos_token }}{% if thinking %}<｜System｜>Reasoning Effort: \
+         {{ {'low': 50, 'high': 75, 'max': 100}.get(reasoning_effort or 'high', reasoning_effort) }} \
+         (range 1-100, the higher the value, the more thorough the reasoning){{ '\n\n' }}{% endif %}\
          {% for m in messages %}\
          {% if m.role == 'system' %}{{ '' if loop.first and thinking else '<｜System｜>' }}{{ m.content }}\
-         {% elif m.role == 'assistant' %}<｜Assistant｜></think>{{ m.content }}<｜end▁of▁sentence｜>\
+         {% elif m.role == 'assistant' %}\
+         <｜Assistant｜>{% if tools and thinking %}<think>{{ m.reasoning_content }}{% endif %}\
+         </think>{{ m.content }}<｜end▁of▁sentence｜>\
          {% else %}\
          {{ '<｜User｜>' if loop.first or loop.previtem.role in ['system', 'assistant'] else '\n\n' }}\
          {% if m.role == 'tool' %}<tool_result>{{ m.content }}</tool_result>\
          {% else %}{{ m.content }}{% endif %}{% endif %}{% endfor %}\
          {% if add_generation_prompt %}<｜Assistant｜>{{ '<think>' if thinking else '</think>' }}{% endif %}",
     ),
+    efforts: &["low", "high", "max"],
+    calls: &[CALLS],
     ..deepseek_v4::CHAT
+};
+/// V4's, with a space before each tag's name.
+const CALLS: CallSyntax = CallSyntax {
+    open: &["\n\n<｜DSML｜ calls>", "<｜DSML｜ calls>"],
+    before_name: "\n<｜DSML｜ invoke name=\"",
+    arguments: ArgumentSyntax::Tagged(TaggedArguments {
+        before_key: "<｜DSML｜ parameter name=\"",
+        after_value: "</｜DSML｜ parameter>",
+        ..deepseek_v4::ARGUMENTS
+    }),
+    after_arguments: &["</｜DSML｜ invoke>", "\n</｜DSML｜ invoke>"],
+    close: "\n</｜DSML｜ calls>",
+    instructions: Some(deepseek_v4::dsml_instructions!(" ", "calls")),
+    ..deepseek_v4::CALLS
 };
 
 /// The projection from an entry to its index key, and that key's norm.

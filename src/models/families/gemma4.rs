@@ -18,6 +18,7 @@ use crate::pass::{HIDDEN, KEYS, Layer, Mixture, Norm, Pass, RESIDUAL, VALUES};
 use queuellm_backend::{Activation, AttentionShape};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing, WeightType};
+use queuellm_text::calls::{ArgumentSyntax, CallSyntax};
 use queuellm_text::{ChatFormat, ReasoningSyntax, SamplingAdvice, Tags};
 
 pub(super) const FAMILY: Family = Family {
@@ -52,8 +53,21 @@ const CHAT: ChatFormat = ChatFormat {
         after_open: "thought\n",
         ..Tags::BARE_THINK
     }),
+    efforts: &[],
+    calls: &[CALLS],
     sampling: SamplingAdvice { temperature: 1.0, top_p: 0.95, top_k: Some(64) },
     sampling_without_thinking: None,
+};
+const CALLS: CallSyntax = CallSyntax {
+    signature: &["<|tool_call>"],
+    tokens: &["<|tool_call>", "<tool_call|>", "<|\"|>"],
+    other_tokens: &["<|tool>", "<tool|>"],
+    open: &["<|tool_call>"],
+    before_name: "call:",
+    arguments: ArgumentSyntax::Bare("<|\"|>"),
+    after_arguments: &["<tool_call|>"],
+    separator: Some("<|tool_call>"),
+    ..CallSyntax::EMPTY
 };
 const DEFAULTS: Defaults =
     Defaults { vocab: Some(262_144), rotary_fraction: Some(1.0), ..gemma3::DEFAULTS };

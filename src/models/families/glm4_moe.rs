@@ -13,6 +13,7 @@ use crate::loader::{Loader, Name};
 use crate::pass::{HIDDEN, Layer, RESIDUAL};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
+use queuellm_text::calls::{ArgumentSyntax, CallSyntax, TaggedArguments};
 use queuellm_text::{ChatFormat, ReasoningSyntax, SamplingAdvice, Tags};
 
 pub(super) const FAMILY: Family = Family {
@@ -32,8 +33,33 @@ pub const CHAT: ChatFormat = ChatFormat {
     ),
     // GLM-4.7's template writes the opening tag itself, with no line end before it.
     reasoning: ReasoningSyntax::Tags(Tags { before_open: "\n", ..Tags::BARE_THINK }),
+    calls: &[CALLS],
     sampling: SamplingAdvice { temperature: 1.0, top_p: 0.95, top_k: None },
     ..ChatFormat::COMMON
+};
+pub const CALLS: CallSyntax = CallSyntax {
+    signature: &[],
+    tokens: &[
+        "<tool_call>",
+        "</tool_call>",
+        "<arg_key>",
+        "</arg_key>",
+        "<arg_value>",
+        "</arg_value>",
+    ],
+    before_name: "",
+    after_name: &["\n"],
+    arguments: ArgumentSyntax::Tagged(ARGUMENTS),
+    after_arguments: &["</tool_call>"],
+    ..CallSyntax::HERMES
+};
+pub const ARGUMENTS: TaggedArguments = TaggedArguments {
+    before_key: "<arg_key>",
+    after_key: "</arg_key>\n<arg_value>",
+    types: None,
+    after_value: "</arg_value>",
+    gap: "\n",
+    has_python_words: false,
 };
 const DEFAULTS: Defaults = Defaults {
     context: 131_072,

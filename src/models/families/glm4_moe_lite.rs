@@ -7,6 +7,7 @@ use crate::layers::LatentConfig;
 use queuellm_base::error::Result;
 use queuellm_formats::Fields;
 use queuellm_text::ChatFormat;
+use queuellm_text::calls::{ArgumentSyntax, CallSyntax, TaggedArguments};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[ModelType { name: "glm4_moe_lite", classes: &["Glm4MoeLite"], read }],
@@ -21,7 +22,21 @@ const CHAT: ChatFormat = ChatFormat {
          {% endfor %}{% if add_generation_prompt %}<|assistant|>\
          {{ '</think>' if enable_thinking is false else '<think>' }}{% endif %}",
     ),
+    calls: &[CALLS],
     ..glm4_moe::CHAT
+};
+/// GLM-4.5's without its line ends.
+const CALLS: CallSyntax = CallSyntax {
+    signature: &["<tool_call>", "<arg_key>"],
+    after_text: "",
+    after_name: &[""],
+    arguments: ArgumentSyntax::Tagged(TaggedArguments {
+        after_key: "</arg_key><arg_value>",
+        gap: "",
+        ..glm4_moe::ARGUMENTS
+    }),
+    separator: Some("<tool_call>"),
+    ..glm4_moe::CALLS
 };
 const DEFAULTS: Defaults = Defaults { context: 202_752, norm_eps: 1e-5, ..Defaults::USUAL };
 const LATENT: LatentConfig =

@@ -14,6 +14,7 @@ use crate::pass::{HIDDEN, Layer, RESIDUAL};
 use queuellm_backend::Activation;
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, Format, RopePairing};
+use queuellm_text::calls::{ArgumentSyntax, CallPosition, CallSyntax, Instructions};
 use queuellm_text::{Channels, ChatFormat, ReasoningSyntax, SamplingAdvice};
 
 pub(super) const FAMILY: Family = Family {
@@ -27,10 +28,18 @@ const HARMONY: ChatFormat = ChatFormat {
     fallback_template: Some(
         "<|start|>system<|message|>You are ChatGPT, a large language model trained by OpenAI.\n\
          Knowledge cutoff: 2024-06\nCurrent date: {{ strftime_now('%Y-%m-%d') }}\n\n\
-         Reasoning: medium\n\n# Valid channels: analysis, commentary, final. \
+         Reasoning: {{ reasoning_effort or 'medium' }}\n\n\
+         # Valid channels: analysis, commentary, final. \
          Channel must be included for every message.<|end|>\
          {% for m in messages %}<|start|>\
-         {% if m.role == 'assistant' %}assistant<|channel|>final<|message|>{{ m.content }}\
+         {% if m.tool_calls %}{% set call = m.tool_calls[0].function %}{% if m.thinking %}\
+         assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>{% endif %}\
+         assistant to=functions.{{ call.name }}<|channel|>commentary json<|message|>\
+         {{ call.arguments }}<|call|>{% continue %}\
+         {% elif m.role == 'tool' and not loop.first and loop.previtem.tool_calls %}\
+         functions.{{ loop.previtem.tool_calls[0].function.name }} \
+         to=assistant<|channel|>commentary<|message|>{{ m.content }}\
+         {% elif m.role == 'assistant' %}assistant<|channel|>final<|message|>{{ m.content }}\
          {% elif m.role == 'user' %}user<|message|>{{ m.content }}\
          {% else %}developer<|message|># Instructions\n\n{{ m.content }}\n\n{% endif %}<|end|>\
          {% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}",
@@ -42,10 +51,39 @@ const HARMONY: ChatFormat = ChatFormat {
         end: "<|end|>",
         role: "assistant",
         reasoning: "analysis",
+        preamble: "commentary",
         answer: "final",
     }),
+    efforts: &["low", "medium", "high"],
+    calls: &[CALLS],
     sampling: SamplingAdvice { temperature: 1.0, top_p: 1.0, top_k: None },
     ..ChatFormat::COMMON
+};
+/// A call is a message whose header has a recipient, before or after its channel.
+const CALLS: CallSyntax = CallSyntax {
+    tokens: &["<|constrain|>"],
+    position: CallPosition::InMarkup,
+    open: &[
+        " to=functions.",
+        "<|channel|>commentary to=functions.",
+        "<|channel|>analysis to=functions.",
+    ],
+    after_name: &[
+        "<|channel|>commentary json<|message|>",
+        "<|channel|>commentary <|constrain|>json<|message|>",
+        " <|constrain|>json<|message|>",
+        "<|constrain|>json<|message|>",
+        " json<|message|>",
+        "<|message|>",
+    ],
+    arguments: ArgumentSyntax::FlexibleJson,
+    separator: None,
+    instructions: Some(Instructions {
+        before: "# Tools\n\n## functions\n\n",
+        entry: "{json}\n",
+        after: "",
+    }),
+    ..CallSyntax::EMPTY
 };
 const DEFAULTS: Defaults = Defaults {
     context: 131_072,

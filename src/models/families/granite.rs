@@ -13,6 +13,8 @@ use crate::loader::Loader;
 use crate::pass::{HIDDEN, Layer, Network, RESIDUAL};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
+use queuellm_text::ChatFormat;
+use queuellm_text::calls::{CallIds, CallSyntax};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[
@@ -27,7 +29,17 @@ pub(super) const FAMILY: Family = Family {
         Architecture { name: "granite", marker: None, read: |it| read_gguf(it, false) },
         Architecture { name: "granitemoe", marker: None, read: |it| read_gguf(it, true) },
     ],
-    chat: &[],
+    chat: &[ChatFormat { calls: &[CALLS], ..ChatFormat::COMMON }],
+};
+/// Granite 3's. Granite 4 has Hermes'.
+const CALLS: CallSyntax = CallSyntax {
+    signature: &["<|tool_call|>"],
+    tokens: &["<|tool_call|>"],
+    other_tokens: &[],
+    open: &["<|tool_call|>["],
+    after_arguments: &["}"],
+    ids: CallIds::Any,
+    ..super::llama::LISTED_CALLS
 };
 
 const EXPERTS: ExpertNames = ExpertNames {

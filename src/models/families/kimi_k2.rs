@@ -2,6 +2,7 @@
 //! GGUF calls it `deepseek2`.
 
 use super::{Family, ModelType, deepseek};
+use queuellm_text::calls::{ArgumentSyntax, CallIds, CallSyntax};
 use queuellm_text::{ChatFormat, ReasoningSyntax, SamplingAdvice, Tags};
 
 pub(super) const FAMILY: Family = Family {
@@ -23,7 +24,26 @@ pub const CHAT: ChatFormat = ChatFormat {
          {% endfor %}{% if add_generation_prompt %}<|im_assistant|>assistant<|im_middle|>{% endif %}",
     ),
     reasoning: ReasoningSyntax::Tags(Tags::BARE_THINK),
+    calls: &[CALLS],
     sampling: SamplingAdvice { temperature: 1.0, top_p: 0.95, top_k: None },
     sampling_without_thinking: Some(SamplingAdvice { temperature: 0.6, top_p: 0.95, top_k: None }),
     ..ChatFormat::COMMON
+};
+const CALLS: CallSyntax = CallSyntax {
+    signature: &["<|tool_calls_section_begin|>"],
+    tokens: &[
+        "<|tool_calls_section_begin|>",
+        "<|tool_call_begin|>",
+        "<|tool_call_argument_begin|>",
+        "<|tool_call_end|>",
+        "<|tool_calls_section_end|>",
+    ],
+    open: &["<|tool_calls_section_begin|>"],
+    before_name: "<|tool_call_begin|>functions.",
+    after_name: &[":{index}<|tool_call_argument_begin|>"],
+    arguments: ArgumentSyntax::FlexibleJson,
+    after_arguments: &["<|tool_call_end|>"],
+    close: "<|tool_calls_section_end|>",
+    ids: CallIds::Numbered,
+    ..CallSyntax::EMPTY
 };

@@ -17,6 +17,7 @@ use crate::pass::{COLLAPSED, HIDDEN, KEYS, Layer, Network, RESIDUAL, VALUES};
 use queuellm_backend::Activation;
 use queuellm_base::error::Result;
 use queuellm_formats::Fields;
+use queuellm_text::calls::{ArgumentSyntax, CallPosition, CallSyntax, TaggedArguments, TypeNames};
 use queuellm_text::{ChatFormat, Elements, ReasoningSyntax, SamplingAdvice};
 
 pub(super) const FAMILY: Family = Family {
@@ -35,14 +36,32 @@ const CHAT: ChatFormat = ChatFormat {
     fallback_template: Some(
         "{% set thinks = thinking is undefined or thinking %}\
          {% set end = '<|close|>message<|sep|><|end_of_msg|>' %}\
+         {% set effort = thinking_effort or 'max' %}{% set turn = namespace(calls=[], results=0) %}\
+         {% macro quote(text) %}\"{{ text | replace('&', '&amp;') | replace('\"', '&quot;') }}\"{% endmacro %}\
+         {% macro kind(v) %}{{ 'string' if v is string else 'null' if v is none else 'boolean' \
+         if v is boolean else 'number' if v is number else 'object' if v is mapping else 'array' }}\
+         {% endmacro %}\
+         {% if tools %}<|open|>message role=\"system\" type=\"tool-declare\"<|sep|># Tools\n\
+         Here are the available tools, described in JSONSchema.\n\n```json\n\
+         {{ tools | tojson(separators=(',', ':'), sort_keys=true) }}\n```{{ end }}{% endif %}\
          {% if thinks %}<|open|>message role=\"system\" type=\"thinking-effort\"<|sep|>\
          `thinking_effort` guides on how much to think in your thinking channel (not including the \
          response channel), supported values include `low`, `medium`, `high`, and `max`.\n\
-         Now the system is invoked with `thinking_effort=max`.{{ end }}{% endif %}\
-         {% for m in messages %}<|open|>message role=\"{{ m.role }}\"{% if m.name %} \
-         name=\"{{ m.name | replace('&', '&amp;') | replace('\"', '&quot;') }}\"{% endif %}<|sep|>\
-         {% if m.role == 'assistant' %}{% if thinks %}<|open|>think<|sep|><|close|>think<|sep|>{% endif %}\
+         Now the system is invoked with `thinking_effort={{ effort }}`.{{ end }}{% endif %}\
+         {% for m in messages %}<|open|>message role=\"{{ m.role }}\"\
+         {% if m.role == 'tool' and turn.results < turn.calls | length %} \
+         tool={{ quote(turn.calls[turn.results].function.name) }} index=\"{{ turn.results + 1 }}\"\
+         {% set turn.results = turn.results + 1 %}\
+         {% elif m.name %} name={{ quote(m.name) }}{% endif %}<|sep|>\
+         {% if m.role == 'assistant' %}{% set turn.calls = m.tool_calls or [] %}{% set turn.results = 0 %}\
+         {% if thinks %}<|open|>think<|sep|>{{ m.reasoning_content }}<|close|>think<|sep|>{% endif %}\
          <|open|>response<|sep|>{{ m.content }}<|close|>response<|sep|>\
+         {% for call in turn.calls %}{{ '<|open|>tools<|sep|>' if loop.first }}\
+         <|open|>call tool={{ quote(call.function.name) }} index=\"{{ loop.index }}\"<|sep|>\
+         {% for key, v in call.function.arguments.items() %}\
+         <|open|>argument key={{ quote(key) }} type=\"{{ kind(v) }}\"<|sep|>\
+         {{ v if v is string else v | tojson }}<|close|>argument<|sep|>{% endfor %}\
+         <|close|>call<|sep|>{{ '<|close|>tools<|sep|>' if loop.last }}{% endfor %}\
          {% else %}{{ m.content }}{% endif %}{{ end }}{% endfor %}\
          {% if add_generation_prompt %}<|open|>message role=\"assistant\"<|sep|>\
          <|open|>{{ 'think' if thinks else 'response' }}<|sep|>{% endif %}",
@@ -53,9 +72,34 @@ const CHAT: ChatFormat = ChatFormat {
         close: "<|close|>",
         reasoning: "think",
         answer: "response",
+        turn: "message",
     }),
+    efforts: &["low", "high", "max"],
+    calls: &[CALLS],
     sampling: SamplingAdvice { temperature: 1.0, top_p: 0.95, top_k: None },
     sampling_without_thinking: None,
+};
+const CALLS: CallSyntax = CallSyntax {
+    position: CallPosition::InMarkup,
+    open: &["<|open|>tools<|sep|>"],
+    before_name: "<|open|>call tool=\"",
+    after_name: &["\" index=\"{index}\"<|sep|>"],
+    arguments: ArgumentSyntax::Tagged(TaggedArguments {
+        before_key: "<|open|>argument key=\"",
+        after_key: "\" type=\"",
+        types: Some(TypeNames {
+            string: "string",
+            others: ["null", "boolean", "number", "array", "object"],
+            end: "\"<|sep|>",
+        }),
+        after_value: "<|close|>argument<|sep|>",
+        gap: "",
+        has_python_words: false,
+    }),
+    after_arguments: &["<|close|>call<|sep|>"],
+    close: "<|close|>tools<|sep|><|close|>message<|sep|>",
+    tokens: &["<|open|>", "<|sep|>", "<|close|>"],
+    ..CallSyntax::EMPTY
 };
 
 /// Settings that Kimi Linear lacks. Some are inside `linear_attn_config`.

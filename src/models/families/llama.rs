@@ -11,6 +11,7 @@ use crate::loader::{Loader, Name};
 use crate::pass::{HIDDEN, Layer, Network, RESIDUAL};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
+use queuellm_text::calls::{CallIds, CallPosition, CallSyntax};
 use queuellm_text::{ChatFormat, ReasoningSyntax, SamplingAdvice, Tags};
 
 pub(super) const FAMILY: Family = Family {
@@ -21,15 +22,48 @@ pub(super) const FAMILY: Family = Family {
     architectures: &[Architecture { name: "llama", marker: None, read: read_gguf }],
     chat: &[MAGISTRAL],
 };
-/// Mistral's reasoning models. There is no fallback template: a Llama without one is a base model.
+/// Mistral's reasoning, and both makers' calls. There is no fallback template: a Llama without one is
+/// a base model.
 const MAGISTRAL: ChatFormat = ChatFormat {
     reasoning: ReasoningSyntax::Tags(Tags {
         open: "[THINK]",
         close: "[/THINK]",
         ..Tags::BARE_THINK
     }),
+    calls: &[LLAMA_CALLS, MISTRAL_CALLS, LISTED_CALLS],
     sampling: SamplingAdvice { temperature: 0.7, top_p: 0.95, top_k: None },
     ..ChatFormat::COMMON
+};
+/// From Llama 3.1 on.
+const LLAMA_CALLS: CallSyntax = CallSyntax {
+    position: CallPosition::WholeAnswer,
+    open: &["{\"name\": \"", "{\"type\": \"function\", \"name\": \""],
+    after_name: &["\", \"parameters\": "],
+    after_arguments: &["}"],
+    separator: None,
+    ..CallSyntax::EMPTY
+};
+/// From Mistral Small 3.2 on.
+const MISTRAL_CALLS: CallSyntax = CallSyntax {
+    signature: &["[TOOL_CALLS]", "[ARGS]"],
+    tokens: &["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
+    other_tokens: &["[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"],
+    open: &["[TOOL_CALLS]"],
+    after_name: &["[ARGS]", "[CALL_ID]{id}[ARGS]"],
+    separator: Some("[TOOL_CALLS]"),
+    ids: CallIds::Short,
+    ..CallSyntax::EMPTY
+};
+/// Mistral's earlier models write a JSON list.
+pub const LISTED_CALLS: CallSyntax = CallSyntax {
+    signature: &["[TOOL_CALLS]"],
+    open: &["[TOOL_CALLS][", "[TOOL_CALLS] ["],
+    before_name: "{\"name\": \"",
+    after_name: &["\", \"arguments\": "],
+    after_arguments: &["}", ", \"id\": \"{id}\"}"],
+    separator: Some(", "),
+    close: "]",
+    ..MISTRAL_CALLS
 };
 const CLASSES: &[&str] = &["Llama", "LLaMA", "Mistral"];
 const MISTRAL_WINDOW: usize = 4096;

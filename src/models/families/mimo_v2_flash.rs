@@ -15,6 +15,7 @@ use crate::pass::{HIDDEN, Layer, RESIDUAL};
 use queuellm_backend::AttentionShape;
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
+use queuellm_text::calls::{ArgumentSyntax, CallSyntax, TaggedArguments};
 use queuellm_text::{ChatFormat, ReasoningSyntax, SamplingAdvice, Tags};
 
 pub(super) const FAMILY: Family = Family {
@@ -36,9 +37,28 @@ const CHAT: ChatFormat = ChatFormat {
          {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
     ),
     reasoning: ReasoningSyntax::Tags(Tags::BARE_THINK),
+    calls: &[CALLS, UNSPACED_CALLS],
     sampling: SamplingAdvice { temperature: 1.0, top_p: 0.95, top_k: None },
     sampling_without_thinking: None,
     ..qwen2::CHATML
+};
+/// Qwen's, with no line ends around a value.
+const CALLS: CallSyntax = CallSyntax {
+    signature: &[],
+    after_text: "",
+    arguments: ArgumentSyntax::Tagged(ARGUMENTS),
+    separator: Some("<tool_call>"),
+    ..qwen2::XML_CALLS
+};
+const ARGUMENTS: TaggedArguments =
+    TaggedArguments { after_key: ">", after_value: "</parameter>", ..qwen2::XML_ARGUMENTS };
+/// The same with no line ends at all.
+const UNSPACED_CALLS: CallSyntax = CallSyntax {
+    before_name: "<function=",
+    after_name: &[">"],
+    arguments: ArgumentSyntax::Tagged(TaggedArguments { gap: "", ..ARGUMENTS }),
+    after_arguments: &["</function></tool_call>"],
+    ..CALLS
 };
 const DEFAULTS: Defaults = Defaults {
     context: 131_072,

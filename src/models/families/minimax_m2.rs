@@ -13,6 +13,7 @@ use crate::loader::{Loader, Name};
 use crate::pass::{HIDDEN, Layer, RESIDUAL};
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
+use queuellm_text::calls::{ArgumentSyntax, CallSyntax, TaggedArguments};
 use queuellm_text::{ChatFormat, SamplingAdvice};
 
 pub(super) const FAMILY: Family = Family {
@@ -34,8 +35,28 @@ const CHAT: ChatFormat = ChatFormat {
          {{ m.content }}[e~[\n{% endfor %}\
          {% if add_generation_prompt %}]~b]ai\n<think>\n{% endif %}",
     ),
+    calls: &[CALLS],
     sampling: SamplingAdvice { temperature: 1.0, top_p: 0.95, top_k: Some(40) },
     ..ChatFormat::COMMON
+};
+const CALLS: CallSyntax = CallSyntax {
+    signature: &["<minimax:tool_call>"],
+    tokens: &["<minimax:tool_call>", "</minimax:tool_call>"],
+    after_text: "\n",
+    open: &["<minimax:tool_call>"],
+    before_name: "\n<invoke name=\"",
+    after_name: &["\">\n"],
+    arguments: ArgumentSyntax::Tagged(TaggedArguments {
+        before_key: "<parameter name=\"",
+        after_key: "\">",
+        types: None,
+        after_value: "</parameter>",
+        gap: "\n",
+        has_python_words: false,
+    }),
+    after_arguments: &["</invoke>"],
+    close: "\n</minimax:tool_call>",
+    ..CallSyntax::EMPTY
 };
 const DEFAULTS: Defaults = Defaults {
     context: 196_608,

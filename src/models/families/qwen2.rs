@@ -10,6 +10,7 @@ use crate::loader::Loader;
 use crate::pass::Network;
 use queuellm_base::error::Result;
 use queuellm_formats::{Fields, RopePairing};
+use queuellm_text::calls::{ArgumentSyntax, CallSyntax, TaggedArguments};
 use queuellm_text::{ChatFormat, SamplingAdvice};
 
 pub(super) const FAMILY: Family = Family {
@@ -24,6 +25,7 @@ pub const CHATML: ChatFormat = ChatFormat {
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
          {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
     ),
+    calls: &[CallSyntax::HERMES, XML_CALLS],
     sampling: SamplingAdvice { temperature: 0.6, top_p: 0.95, top_k: Some(20) },
     sampling_without_thinking: Some(SamplingAdvice {
         temperature: 0.7,
@@ -31,6 +33,24 @@ pub const CHATML: ChatFormat = ChatFormat {
         top_k: Some(20),
     }),
     ..ChatFormat::COMMON
+};
+/// From Qwen3-Coder and Qwen3.5 on.
+pub const XML_CALLS: CallSyntax = CallSyntax {
+    signature: &["<tool_call>", "<function="],
+    after_text: "\n\n",
+    before_name: "\n<function=",
+    after_name: &[">\n"],
+    arguments: ArgumentSyntax::Tagged(XML_ARGUMENTS),
+    after_arguments: &["</function>\n</tool_call>"],
+    ..CallSyntax::HERMES
+};
+pub const XML_ARGUMENTS: TaggedArguments = TaggedArguments {
+    before_key: "<parameter=",
+    after_key: ">\n",
+    types: None,
+    after_value: "\n</parameter>",
+    gap: "\n",
+    has_python_words: true,
 };
 pub const DEFAULTS: Defaults = Defaults { context: 32_768, kv_heads: Some(32), ..Defaults::USUAL };
 

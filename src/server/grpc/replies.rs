@@ -6,7 +6,7 @@ use crate::registry::NamedGrammar;
 use crate::state::{Lifecycle, Loaded, State};
 use queuellm_engine::{
     Delta, Engine, FinishReason, Finished, ModelInfo, Phase, Progress, QueueCause, RequestHandle,
-    ResolvedParams, Scored, Stats, Status, is_disk_bound,
+    ResolvedParams, Scored, Stats, Status, ToolCallDelta, is_disk_bound,
 };
 use queuellm_grammar::Format;
 use queuellm_jobs::durable::Attachment;
@@ -113,6 +113,13 @@ pub fn deltas(mut delta: Delta, tokenizer: &Tokenizer) -> impl Iterator<Item = E
         if end == total {
             piece.text = std::mem::take(&mut delta.text);
             piece.reasoning = std::mem::take(&mut delta.reasoning);
+            let call = |ToolCallDelta { index, id, name, arguments }| proto::ToolCallDelta {
+                index,
+                id,
+                name,
+                arguments,
+            };
+            piece.tool_calls = delta.tool_calls.drain(..).map(call).collect();
         }
         Event::Delta(piece)
     })
@@ -156,6 +163,7 @@ pub fn finished(finished: &Finished) -> Event {
     let reason = match finished.reason {
         FinishReason::Stop => proto::FinishReason::Stop,
         FinishReason::Length => proto::FinishReason::Length,
+        FinishReason::ToolCalls => proto::FinishReason::ToolCalls,
     };
     Event::Finished(proto::Finished {
         reason: reason.into(),
@@ -203,6 +211,7 @@ pub fn grammar_info(name: String, entry: &NamedGrammar) -> proto::GrammarInfo {
     let format = match entry.loaded.grammar.format() {
         Format::Gbnf => proto::GrammarFormat::Gbnf,
         Format::JsonSchema => proto::GrammarFormat::JsonSchema,
+        Format::Tools => proto::GrammarFormat::Unspecified,
     };
     proto::GrammarInfo {
         name,

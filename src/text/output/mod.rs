@@ -28,7 +28,10 @@ pub struct TokenOutput<'a> {
 }
 
 /// A reasoning syntax in one vocabulary's tokens.
-pub struct Reasoning(Syntax);
+pub struct Reasoning {
+    pub syntax: ReasoningSyntax,
+    tokens: Syntax,
+}
 
 enum Syntax {
     Tags(TagTokens),
@@ -39,7 +42,7 @@ enum Syntax {
 impl Reasoning {
     /// The vocabulary must have the syntax's tokens.
     pub(crate) fn new(syntax: ReasoningSyntax, tokenizer: &Tokenizer) -> Result<Self> {
-        Ok(Self(match syntax {
+        let tokens = match syntax {
             ReasoningSyntax::Tags(tags) => Syntax::Tags(TagTokens::new(tags, tokenizer)?),
             ReasoningSyntax::Channels(channels) => {
                 Syntax::Channels(ChannelTokens::new(channels, tokenizer)?)
@@ -47,12 +50,13 @@ impl Reasoning {
             ReasoningSyntax::Elements(elements) => {
                 Syntax::Elements(ElementTokens::new(elements, tokenizer)?)
             }
-        }))
+        };
+        Ok(Self { syntax, tokens })
     }
 
     /// The token that ends reasoning.
     pub fn close(&self) -> TokenId {
-        match &self.0 {
+        match &self.tokens {
             Syntax::Tags(tags) => tags.close,
             Syntax::Channels(channels) => channels.end,
             Syntax::Elements(elements) => elements.close,
@@ -61,7 +65,7 @@ impl Reasoning {
 
     /// The tokens that must come between [`Reasoning::close`] and the answer.
     pub fn answer_header(&self) -> Vec<TokenId> {
-        match &self.0 {
+        match &self.tokens {
             Syntax::Tags(_) => Vec::new(),
             Syntax::Channels(channels) => channels.path(ChannelState::Between, Part::Text),
             Syntax::Elements(elements) => {
@@ -72,7 +76,7 @@ impl Reasoning {
 
     /// Whether a prompt ends inside reasoning. A `continued` message may have begun to reason.
     pub fn is_open(&self, prompt: &[TokenId], continued: bool, tokenizer: &Tokenizer) -> bool {
-        match &self.0 {
+        match &self.tokens {
             Syntax::Tags(tags) => tags.is_open(prompt, continued, tokenizer),
             Syntax::Channels(channels) => {
                 channels.state_after(prompt, tokenizer) == ChannelState::Body(Part::Reasoning)
@@ -85,7 +89,7 @@ impl Reasoning {
 
     /// Whether a reply's prompt leaves it to the model to begin with reasoning or with the answer.
     pub fn is_undecided(&self, prompt: &[TokenId], tokenizer: &Tokenizer) -> bool {
-        match &self.0 {
+        match &self.tokens {
             Syntax::Tags(tags) => tags.is_undecided(prompt, tokenizer),
             Syntax::Channels(channels) => {
                 !matches!(channels.state_after(prompt, tokenizer), ChannelState::Body(_))
@@ -105,7 +109,7 @@ impl Reasoning {
         is_open: bool,
         tokenizer: &Tokenizer,
     ) {
-        match &self.0 {
+        match &self.tokens {
             Syntax::Tags(tags) => prompt.extend(tags.path(is_open, part)),
             Syntax::Channels(channels) => {
                 prompt.extend(channels.path(channels.state_after(prompt, tokenizer), part));
@@ -141,14 +145,14 @@ impl OutputParser {
         is_open: bool,
         is_constrained: bool,
     ) -> Self {
-        let state = match tokenizer.reasoning() {
+        let state = match tokenizer.reasoning().map(|it| &it.tokens) {
             None => State::Plain,
             Some(_) if is_constrained && !is_open => State::Plain,
-            Some(Reasoning(Syntax::Tags(tags))) => State::Tags(tags.state_after(prompt, is_open)),
-            Some(Reasoning(Syntax::Channels(channels))) => {
+            Some(Syntax::Tags(tags)) => State::Tags(tags.state_after(prompt, is_open)),
+            Some(Syntax::Channels(channels)) => {
                 State::Channels(channels.state_after(prompt, tokenizer))
             }
-            Some(Reasoning(Syntax::Elements(elements))) => {
+            Some(Syntax::Elements(elements)) => {
                 State::Elements(elements.state_after(prompt, tokenizer))
             }
         };
@@ -174,12 +178,12 @@ impl OutputParser {
         tokenizer: &Tokenizer,
     ) -> TokenOutput<'a> {
         let output;
-        (self.state, output) = match (self.state, tokenizer.reasoning()) {
-            (State::Tags(state), Some(Reasoning(Syntax::Tags(tags)))) => {
+        (self.state, output) = match (self.state, tokenizer.reasoning().map(|it| &it.tokens)) {
+            (State::Tags(state), Some(Syntax::Tags(tags))) => {
                 let (next, output) = tags.step(state, token, bytes);
                 (next.map_or(State::Plain, State::Tags), output)
             }
-            (State::Channels(state), Some(Reasoning(Syntax::Channels(channels)))) => {
+            (State::Channels(state), Some(Syntax::Channels(channels))) => {
                 match channels.step(state, token, bytes, self.is_constrained) {
                     (ChannelState::Body(Part::Text), output) if self.is_constrained => {
                         (State::Plain, output)
@@ -187,7 +191,7 @@ impl OutputParser {
                     (next, output) => (State::Channels(next), output),
                 }
             }
-            (State::Elements(state), Some(Reasoning(Syntax::Elements(elements)))) => {
+            (State::Elements(state), Some(Syntax::Elements(elements))) => {
                 match elements.step(state, token, bytes, self.is_constrained) {
                     (ElementState::Body(Part::Text), output) if self.is_constrained => {
                         (State::Plain, output)

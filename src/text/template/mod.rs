@@ -5,13 +5,17 @@ mod python;
 mod tojson;
 mod weight;
 
+use std::collections::BTreeMap;
+
 use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{Environment, ErrorKind, State, Value, context};
+use minijinja::{Environment, ErrorKind, State, Value};
 
+pub(crate) use self::tojson::spaced_json;
 use self::tojson::to_json;
+use super::calls::history::plain_inputs;
 use super::date::Date;
-use super::{ChatEnding, ChatOptions, Message};
+use super::{ChatEnding, ChatOptions, Message, Tool};
 use queuellm_base::error::{Error, Result, bad_input};
 
 const NAME: &str = "chat_template";
@@ -23,10 +27,24 @@ const FUEL_PER_MESSAGE: u64 = 1_000;
 const FUEL_PER_PAIR: u64 = 10;
 const MAX_PAIR_FUEL: u64 = 5_000_000;
 const MESSAGE_BYTES_PER_FUEL: u64 = 2;
+/// For each value in a tool, a call or a variable: some templates write a schema out key by key.
+const FUEL_PER_VALUE: u64 = 200;
+/// A message's own members lie this deep in the list of messages.
+const MESSAGE_DEPTH: usize = 2;
+const TOOL_BYTES_PER_FUEL: u64 = 8;
 const MAX_CAUSE_BYTES: usize = 300;
 /// Qwen's name for the thinking switch, and DeepSeek's.
 const SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
+/// gpt-oss's and DeepSeek's name for the effort, and Kimi's.
+const EFFORT_NAMES: [&str; 2] = ["reasoning_effort", "thinking_effort"];
 const CLOCK: &str = "strftime_now";
+
+/// What a template is given of a request.
+#[derive(Default)]
+pub struct Inputs {
+    pub messages: Vec<serde_json::Value>,
+    pub variables: BTreeMap<String, serde_json::Value>,
+}
 
 pub struct Template {
     environment: Environment<'static>,
@@ -63,18 +81,29 @@ impl Template {
 
     pub const RAW_MODE_HINT: &str = "send plain text instead (--raw, or a request's `prompt`)";
 
-    pub fn render(&self, messages: Vec<Message>, options: ChatOptions) -> Result<String> {
-        let ChatOptions { thinking, ending, date } = options;
-        let pairs = (messages.len() as u64).pow(2) / 2;
-        let mut fuel = BASE_FUEL + MAX_PAIR_FUEL.min(FUEL_PER_PAIR * pairs);
-        let as_value = |message: Message| {
-            let bytes: usize = message.texts().map(String::len).sum();
-            fuel += FUEL_PER_MESSAGE + bytes as u64 / MESSAGE_BYTES_PER_FUEL;
-            let name = message.name.map(|name| ("name", name));
-            let always = [("role", message.role), ("content", message.content)];
-            Value::from_pairs(always.into_iter().chain(name))
-        };
-        let messages: Vec<_> = messages.into_iter().map(as_value).collect();
+    /// Renders a conversation without tools, and marks nothing in it as text.
+    pub fn render(&self, messages: Vec<Message>, options: ChatOptions<'_>) -> Result<String> {
+        self.render_inputs(plain_inputs(&messages, options, &|text, _| text.to_owned())?, options)
+    }
+
+    pub(crate) fn render_inputs(&self, inputs: Inputs, options: ChatOptions<'_>) -> Result<String> {
+        let ChatOptions { thinking, ending, date, effort, tools, .. } = options;
+        let count = inputs.messages.len() as u64;
+        let mut fuel = BASE_FUEL + MAX_PAIR_FUEL.min(FUEL_PER_PAIR * (count.pow(2) / 2));
+        fuel += FUEL_PER_MESSAGE * count;
+        // Templates gather the tools in one string, which they copy for each.
+        let tool_bytes: usize = tools.iter().flat_map(Tool::texts).map(String::len).sum();
+        fuel += (tools.len() * tool_bytes) as u64 / TOOL_BYTES_PER_FUEL;
+        let mut variables = BTreeMap::from([
+            ("messages".to_owned(), convert(inputs.messages.into(), 0, &mut fuel)),
+            ("add_generation_prompt".into(), (ending == ChatEnding::GenerationPrompt).into()),
+            ("tools".into(), ().into()),
+            ("documents".into(), ().into()),
+        ]);
+        variables.extend(EFFORT_NAMES.iter().filter_map(|&it| Some((it.into(), effort?.into()))));
+        for (name, value) in inputs.variables {
+            variables.insert(name, convert(value, MESSAGE_DEPTH, &mut fuel));
+        }
         let mut environment = self.environment.clone();
         environment.set_fuel(Some(fuel));
         environment
@@ -83,12 +112,7 @@ impl Template {
         for (name, on) in SWITCHES.into_iter().filter_map(|name| Some((name, thinking?))) {
             environment.add_global(name, on);
         }
-        let variables = context! {
-            messages => messages,
-            add_generation_prompt => ending == ChatEnding::GenerationPrompt,
-            tools => (),
-            documents => (),
-        };
+        let variables = Value::from_pairs(variables);
         let rendered = environment.get_template(NAME).and_then(|body| body.render(variables));
         rendered.map_err(|error| {
             if error.kind() == ErrorKind::OutOfFuel {
@@ -101,6 +125,31 @@ impl Template {
             let cause = &cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)];
             bad_input!("the model's chat template refused the messages: {cause:?}")
         })
+    }
+}
+
+/// Adds the fuel that it may take to write the value out.
+fn convert(json: serde_json::Value, depth: usize, fuel: &mut u64) -> Value {
+    use serde_json::Value as Json;
+    *fuel += if depth > MESSAGE_DEPTH { FUEL_PER_VALUE } else { 0 };
+    match json {
+        Json::String(text) => {
+            *fuel += (text.len() as u64).div_ceil(MESSAGE_BYTES_PER_FUEL);
+            text.into()
+        }
+        Json::Array(items) => {
+            Vec::from_iter(items.into_iter().map(|item| convert(item, depth + 1, fuel))).into()
+        }
+        Json::Object(members) => Value::from_pairs(
+            members.into_iter().map(|(key, it)| (key, convert(it, depth + 1, fuel))),
+        ),
+        Json::Number(number) => match (number.as_i64(), number.as_u64()) {
+            (Some(whole), _) => whole.into(),
+            (None, Some(large)) => large.into(),
+            (None, None) => number.as_f64().unwrap_or_default().into(),
+        },
+        Json::Bool(value) => value.into(),
+        Json::Null => ().into(),
     }
 }
 

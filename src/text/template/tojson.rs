@@ -49,6 +49,14 @@ pub fn to_json(state: &State, value: Value, options: Kwargs) -> Result<String, m
     Ok(text.encode_utf16().map(escape).collect())
 }
 
+/// As `json.dumps` writes it by default, but with every character as it is.
+pub fn spaced_json(value: &serde_json::Value) -> String {
+    let (mut bytes, style) = (Vec::new(), Separators { item: ", ".into(), key: ": ".into() });
+    // Writing JSON to memory cannot fail.
+    let _ = value.serialize(&mut Serializer::with_formatter(&mut bytes, style));
+    String::from_utf8(bytes).unwrap_or_default()
+}
+
 struct Separators {
     item: String,
     key: String,

@@ -5,20 +5,26 @@ use super::assembler::{DEAD, ONCE, Procedure};
 use super::constants::Texts;
 use crate::gbnf::automaton::{NodeId, RETURN};
 use crate::schema::keywords::{ARRAY, Id, NUMBER, OBJECT, STRING, type_of};
-use crate::schema::meter::{Result, refuse};
+use crate::schema::meter::{Result, Stop, refuse};
 
 impl Writer<'_> {
     pub(super) fn array(&mut self, parts: &[Id]) -> Result<NodeId> {
         let schemas = self.schemas;
         let count = schemas.count(parts, |part| part.item_count);
         let first_items = schemas.each(parts).map(|part| part.first_items.len()).max().unwrap_or(0);
-        let unique =
+        let mut unique =
             schemas.each(parts).find_map(|part| part.unique).filter(|_| !count.is_passed(2));
         if let Some(at) = unique {
-            if first_items > 0 {
-                return refuse(at, "\"uniqueItems\" is not supported in a tuple");
+            let checked = match first_items {
+                0 => self.check_set(&schemas.of_item(parts, 0)?, count.min, at),
+                _ => refuse(at, "\"uniqueItems\" is not supported in a tuple"),
+            };
+            match checked {
+                Err(Stop::Fault(..)) if schemas.each(parts).any(|it| it.is_lenient) => {
+                    unique = None
+                }
+                checked => checked?,
             }
-            self.check_set(&schemas.of_item(parts, 0)?, count.min, at)?;
         }
 
         // The items up to `unrolled` have nodes of their own, and the others are counted.
@@ -83,8 +89,9 @@ impl Writer<'_> {
         let texts = texts.sorted()?;
         let listed =
             |firsts: &[u8]| texts.iter().filter(|it| firsts.contains(&it[0])).count() as u32;
-        let values =
-            listed(b"ntf") + listed(b"\"").max(strings) + listed(b"-0123456789").max(numbers);
+        let values = listed(b"ntf")
+            + listed(&[self.spacing.quote()]).max(strings)
+            + listed(b"-0123456789").max(numbers);
         if min > 1 && values < min {
             let cause =
                 format!("\"uniqueItems\" needs {min} different values, and {values} were found");

@@ -26,7 +26,7 @@ pub struct Procedure {
 }
 
 impl Procedure {
-    pub fn at(entry: NodeId) -> Self {
+    pub const fn at(entry: NodeId) -> Self {
         Self { entry, calls_first: false }
     }
 }

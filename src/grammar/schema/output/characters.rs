@@ -64,6 +64,9 @@ fn add_escaped(paths: &mut List<Path>, edge: &regular::Edge, next: NodeId) -> Re
     add_plain(paths, low, edge.high, next)
 }
 
+/// Adds the paths that spell an edge's characters.
+type Adder = fn(&mut List<Path>, &regular::Edge, NodeId) -> Result<()>;
+
 impl Assembler {
     /// The edges that sorted paths begin with, from `depth` on. Two ranges are equal or apart.
     fn first_edges(&mut self, paths: &[Path], depth: usize) -> Result<List<Edge>> {
@@ -135,8 +138,8 @@ impl Assembler {
             self.note_free_text(dfa, first)?;
         }
         for state in 0..dfa.len() as u32 {
-            let close = dfa.accepts(state).then(|| Path::of("\"", RETURN));
             if max.is_none() {
+                let close = dfa.accepts(state).then(|| Path::of("\"", RETURN));
                 let mut paths = self.meter.collect(close)?;
                 for edge in dfa.edges(state) {
                     add_escaped(&mut paths, edge, first + edge.next)?;
@@ -144,26 +147,67 @@ impl Assembler {
                 self.set_paths(first + state, paths)?;
                 continue;
             }
-            // A character may come only if there is room for it and for the shortest ending after it.
-            let needs = |edge: &regular::Edge| distances[edge.next as usize] + 1;
-            let mut edges = self.meter.collect(dfa.edges(state).iter().copied())?;
-            edges.sort_unstable_by_key(needs);
-            let mut ways = self.meter.list();
-            if close.is_some() {
-                ways.push(self.branch(&[Edge { low: b'"', high: b'"', next: RETURN }])?)?;
-            }
-            for group in edges.chunk_by(|a, b| needs(a) == needs(b)) {
-                let (reading, mut paths) = (self.allot()?, self.meter.list());
-                group
-                    .iter()
-                    .try_for_each(|edge| add_escaped(&mut paths, edge, first + edge.next))?;
-                self.set_paths(reading, paths)?;
-                ways.push(self.gate(needs(&group[0]), reading)?)?;
-            }
-            self.set_fork(first + state, &ways)?;
+            let close = Edge { low: b'"', high: b'"', next: RETURN };
+            let close = dfa.accepts(state).then(|| self.branch(&[close])).transpose()?;
+            self.set_counted((dfa, &distances), (first, state), close, add_escaped)?;
         }
-        let slack = distances.iter().max().map_or(0, |longest| longest + 1);
-        let inside = max.map_or(Ok(first), |max| self.counted(first, max, slack, RETURN))?;
+        let inside = self.within(first, max, &distances)?;
         self.literal(b"\"", inside)
+    }
+
+    /// Reads at most `max` characters as they are, and goes on to `next`. With a `max`, `next` must
+    /// end its procedure, and read a byte first if the text may be empty.
+    pub fn raw(&mut self, dfa: &Dfa, max: Option<u32>, next: NodeId) -> Result<NodeId> {
+        let distances = dfa.distances()?;
+        if next == DEAD || dfa.is_empty() || max.is_some_and(|max| distances[0] > max) {
+            return Ok(DEAD);
+        }
+        let add: Adder = |paths, edge, next| add_plain(paths, edge.low, edge.high, next);
+        let first = self.allot_states(dfa)?;
+        let states = (0..dfa.len() as u32).map(|state| (state, dfa.accepts(state).then_some(next)));
+        if max.is_some() {
+            for (state, close) in states {
+                self.set_counted((dfa, &distances), (first, state), close, add)?;
+            }
+            return self.within(first, max, &distances);
+        }
+        let reading = self.allot_states(dfa)?;
+        self.note_free_text(dfa, reading)?;
+        for (state, close) in states {
+            let mut paths = self.meter.list();
+            dfa.edges(state)
+                .iter()
+                .try_for_each(|edge| add(&mut paths, edge, first + edge.next))?;
+            self.set_paths(reading + state, paths)?;
+            self.set_fork(first + state, &[reading + state, close.unwrap_or(DEAD)])?;
+        }
+        Ok(first)
+    }
+
+    /// A character may come only if there is room for it and for the shortest ending after it.
+    fn set_counted(
+        &mut self,
+        (dfa, distances): (&Dfa, &[u32]),
+        (first, state): (NodeId, u32),
+        close: Option<NodeId>,
+        add: Adder,
+    ) -> Result<()> {
+        let needs = |edge: &regular::Edge| distances[edge.next as usize] + 1;
+        let mut edges = self.meter.collect(dfa.edges(state).iter().copied())?;
+        edges.sort_unstable_by_key(needs);
+        let mut ways = self.meter.collect(close)?;
+        for group in edges.chunk_by(|a, b| needs(a) == needs(b)) {
+            let (reading, mut paths) = (self.allot()?, self.meter.list());
+            group.iter().try_for_each(|edge| add(&mut paths, edge, first + edge.next))?;
+            self.set_paths(reading, paths)?;
+            ways.push(self.gate(needs(&group[0]), reading)?)?;
+        }
+        self.set_fork(first + state, &ways)
+    }
+
+    /// Runs the states from `first` under a counter, if there is a `max`.
+    fn within(&mut self, first: NodeId, max: Option<u32>, distances: &[u32]) -> Result<NodeId> {
+        let slack = distances.iter().max().map_or(0, |longest| longest + 1);
+        max.map_or(Ok(first), |max| self.counted(first, max, slack, RETURN))
     }
 }

@@ -11,7 +11,18 @@ use crate::schema::meter::{List, Meter, Result, refuse};
 /// Stands in a text where white space may come. UTF-8 has no such byte.
 const GAP: u8 = 0xFF;
 
-pub fn write_string(text: &str, bytes: &mut List<u8>) -> Result<()> {
+pub fn write_key(name: &str, spacing: Spacing, bytes: &mut List<u8>) -> Result<()> {
+    let is_plain = |letter: char| letter.is_alphanumeric() || "_-.$@".contains(letter);
+    if spacing.is_bare() && !name.is_empty() && name.chars().all(is_plain) {
+        return bytes.extend(name.bytes());
+    }
+    write_string(name, spacing, bytes)
+}
+
+fn write_string(text: &str, spacing: Spacing, bytes: &mut List<u8>) -> Result<()> {
+    if let Spacing::Bare(quote) = spacing {
+        return bytes.extend([quote].into_iter().chain(text.bytes()).chain([quote]));
+    }
     bytes.push(b'"')?;
     for character in text.chars() {
         match escape(character) {
@@ -66,7 +77,7 @@ impl Texts {
                 self.bytes.extend(number.exact.plain().bytes())
             }
             Kind::Number(number) => self.bytes.extend(number.text.bytes()),
-            Kind::String(text) => write_string(text, &mut self.bytes),
+            Kind::String(text) => write_string(text, self.spacing, &mut self.bytes),
             Kind::Array(items) => self.write_all(*b"[]", items.iter().map(|item| (None, item))),
             Kind::Object(_) => {
                 let members = value.members_as_written(&self.meter)?;
@@ -88,7 +99,7 @@ impl Texts {
                 self.bytes.extend([b','].into_iter().chain(after_separator))?;
             }
             if let Some(name) = name {
-                write_string(name, &mut self.bytes)?;
+                write_key(name, self.spacing, &mut self.bytes)?;
                 self.bytes.extend(gap.into_iter().chain([b':']).chain(after_separator))?;
             }
             self.write(value)?;

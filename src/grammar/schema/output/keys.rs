@@ -1,11 +1,12 @@
 //! The members of an object whose keys are not declared.
 
 use super::Writer;
+use super::arguments::PLAIN_KEY;
 use super::assembler::{DEAD, ONCE, Procedure};
 use crate::gbnf::automaton::{NodeId, RETURN};
 use crate::schema::keywords::{Id, PatternId, STRING};
 use crate::schema::meter::{List, Result, Shared, refuse};
-use crate::schema::regular::Dfa;
+use crate::schema::regular::{self, Dfa};
 use crate::schema::validation::For;
 
 #[derive(Clone, Copy)]
@@ -16,6 +17,11 @@ pub struct Others {
     pub later: Procedure,
     /// How many different keys there are, counting no further than the object's minimum.
     pub capacity: u32,
+}
+
+impl Others {
+    pub const NONE: Self =
+        Self { first: Procedure::at(DEAD), later: Procedure::at(DEAD), capacity: 0 };
 }
 
 /// What a count of keys rests on, until it is known which values can be written.
@@ -57,11 +63,18 @@ impl Writer<'_> {
         {
             let declared = Dfa::of_words(declared, &self.meter)?;
             for (set, (keys, max)) in self.key_sets(parts)?.iter().enumerate() {
-                for (keys, matched) in self.regions(keys.without(&declared)?, &patterns)?.iter() {
+                let mut keys = keys.without(&declared)?;
+                if self.spacing.is_bare() {
+                    keys = keys.and(&regular::whole(PLAIN_KEY, &self.meter)?)?;
+                }
+                for (keys, matched) in self.regions(keys, &patterns)?.iter() {
                     let ids = schemas.of_key(parts, None, |it| Ok(matched.contains(&it)))?;
                     let value = self.after_key(&ids)?;
                     if value != DEAD {
-                        let key = Procedure::at(self.quoted(keys, *max)?);
+                        let key = Procedure::at(match self.spacing.is_bare() {
+                            true => self.raw(keys, *max, RETURN)?,
+                            false => self.quoted(keys, *max)?,
+                        });
                         let member = self.out.call(key, ONCE, value)?;
                         supply.regions.push((set, member, keys.count(*max, min)?))?;
                     }

@@ -1,5 +1,6 @@
 //! From subschemas to the engine's automaton: a procedure for each kind of value.
 
+mod arguments;
 mod arrays;
 mod assembler;
 mod characters;
@@ -7,11 +8,13 @@ mod constants;
 mod keys;
 mod objects;
 mod pruning;
+mod reply;
 mod scalars;
 
 use self::assembler::{Assembler, DEAD, ONCE, Procedure};
 use self::constants::Texts;
 use self::keys::Supply;
+pub use self::reply::write_reply;
 use super::exclusion::LISTED;
 use super::keywords::{ARRAY, Count, Id, NUMBER, OBJECT, PatternId, STRING, Types};
 use super::meter::{List, Meter, Result, Shared, Table, refuse};
@@ -25,6 +28,7 @@ use queuellm_base::show::one_line;
 const SPACE: &str = r"[ \t]|\r?\n[ \t]{0,64}";
 /// A longer `enum` gets a procedure of its own, for all values that refer to it.
 const MAX_POOLED: usize = 16;
+const MATCHES_NOTHING: &str = "the schema matches nothing";
 
 /// What comes between the parts of the JSON.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -33,6 +37,18 @@ pub enum Spacing {
     /// One space after each colon and comma.
     Spaced,
     Flexible,
+    /// Compact, with keys sorted and bare, and strings unescaped between two of this marker.
+    Bare(u8),
+}
+
+impl Spacing {
+    fn quote(self) -> u8 {
+        if let Self::Bare(marker) = self { marker } else { b'"' }
+    }
+
+    fn is_bare(self) -> bool {
+        matches!(self, Self::Bare(_))
+    }
 }
 
 /// What a procedure reads. Each is built once.
@@ -44,6 +60,8 @@ enum Piece<'a> {
     /// With whether its characters may have any spelling.
     String(Shared<PatternId>, Count, bool),
     Character,
+    /// A tagged argument's string and the markup after it, with the types that it must not read as.
+    RawString(Shape, Types),
     Number(Numbers),
     Array(Shared<Id>),
     /// With the tags that must be written.
@@ -55,6 +73,8 @@ struct Writer<'a> {
     meter: Meter,
     out: Assembler,
     spacing: Spacing,
+    /// An object that declares properties, and says nothing of others, gets no others.
+    closes_objects: bool,
     /// Matches nothing unless the spacing is flexible.
     space: Procedure,
     pieces: Table<Piece<'a>, Procedure>,
@@ -67,47 +87,80 @@ struct Writer<'a> {
 }
 
 pub fn write(schemas: &Schemas, spacing: Spacing) -> Result<Automaton> {
-    let meter = &schemas.meter;
-    let mut writer = Writer {
-        schemas,
-        meter: meter.clone(),
-        out: Assembler::new(meter)?,
-        spacing,
-        space: Procedure::at(DEAD),
-        pieces: meter.table(),
-        waiting: meter.list(),
-        required: meter.list(),
-        supplies: meter.list(),
-        wide_mask_bytes: 0,
-    };
-    if spacing == Spacing::Flexible {
-        writer.space = Procedure::at(writer.verbatim(SPACE)?);
-    }
+    let (mut writer, at) = (Writer::new(schemas)?, schemas.get(0).at);
+    writer.restyle(spacing)?;
     let start = writer.value(&[0], None)?.entry;
-    while let Some((entry, shapes, unique)) = writer.waiting.pop() {
-        writer.fill(entry, &shapes, unique)?;
-    }
-    meter.turn_to(0, "the schema");
-    let live = writer.out.live_nodes()?;
-    if !live[start as usize] {
-        return match writer.required.iter().rfind(|it| !live[it.0 as usize]) {
-            Some(&(_, at, name)) => {
-                let name = one_line(name, 64);
-                refuse(at, format!("the schema matches nothing: no value fits \"{name}\""))
-            }
-            None => refuse(schemas.get(0).at, "the schema matches nothing"),
-        };
-    }
-    writer.supplies.iter().try_for_each(|supply| supply.check(&live))?;
-    let any_character = writer.pieces.get(&Piece::Character).map(|it| it.entry);
-    Ok(Automaton {
-        any_character,
-        wide_mask_bytes: writer.wide_mask_bytes,
-        ..writer.out.finish(start, &live)?
-    })
+    writer.finish(start, &[(start, at)])?.map_or_else(|| refuse(at, MATCHES_NOTHING), Ok)
 }
 
 impl<'a> Writer<'a> {
+    fn new(schemas: &'a Schemas<'a>) -> Result<Self> {
+        let meter = &schemas.meter;
+        Ok(Self {
+            schemas,
+            meter: meter.clone(),
+            out: Assembler::new(meter)?,
+            spacing: Spacing::Spaced,
+            closes_objects: false,
+            space: Procedure::at(DEAD),
+            pieces: meter.table(),
+            waiting: meter.list(),
+            required: meter.list(),
+            supplies: meter.list(),
+            wide_mask_bytes: 0,
+        })
+    }
+
+    /// Completes the values so far. Later ones have this spacing, and share only characters with them.
+    fn restyle(&mut self, spacing: Spacing) -> Result<()> {
+        self.fill_waiting()?;
+        let character = self.pieces.get(&Piece::Character).copied();
+        (self.spacing, self.pieces) = (spacing, self.meter.table());
+        if let Some(character) = character {
+            self.pieces.insert(Piece::Character, character)?;
+        }
+        let space = if spacing == Spacing::Flexible { self.verbatim(SPACE)? } else { DEAD };
+        self.space = Procedure::at(space);
+        Ok(())
+    }
+
+    fn fill_waiting(&mut self) -> Result<()> {
+        while let Some((entry, shapes, unique)) = self.waiting.pop() {
+            self.fill(entry, &shapes, unique)?;
+        }
+        Ok(())
+    }
+
+    /// `roots` has each schema's first node and its place. One that matches nothing is refused.
+    /// `None` if they all match something, but `start` does not.
+    fn finish(mut self, start: NodeId, roots: &[(NodeId, u32)]) -> Result<Option<Automaton>> {
+        self.fill_waiting()?;
+        self.meter.turn_to(0, "the schema");
+        let live = self.out.live_nodes()?;
+        if let Some(&(_, from)) = roots.iter().find(|root| !live[root.0 as usize]) {
+            let to = roots.iter().map(|root| root.1).filter(|&at| at > from).min();
+            let own = from..to.unwrap_or(u32::MAX);
+            return match self
+                .required
+                .iter()
+                .rfind(|it| own.contains(&it.1) && !live[it.0 as usize])
+            {
+                Some(&(_, at, name)) => {
+                    let name = one_line(name, 64);
+                    refuse(at, format!("{MATCHES_NOTHING}: no value fits \"{name}\""))
+                }
+                None => refuse(from, MATCHES_NOTHING),
+            };
+        }
+        if !live[start as usize] {
+            return Ok(None);
+        }
+        self.supplies.iter().try_for_each(|supply| supply.check(&live))?;
+        let any_character = self.pieces.get(&Piece::Character).map(|it| it.entry);
+        let wide_mask_bytes = self.wide_mask_bytes;
+        Ok(Some(Automaton { any_character, wide_mask_bytes, ..self.out.finish(start, &live)? }))
+    }
+
     fn piece(
         &mut self,
         piece: Piece<'a>,
@@ -123,7 +176,10 @@ impl<'a> Writer<'a> {
 
     /// A value that satisfies all of `ids`.
     fn value(&mut self, ids: &[Id], unique: Option<u32>) -> Result<Procedure> {
-        let shapes = self.schemas.shapes(ids)?;
+        self.value_of(self.schemas.shapes(ids)?, unique)
+    }
+
+    fn value_of(&mut self, shapes: Shared<Shape>, unique: Option<u32>) -> Result<Procedure> {
         if shapes.is_empty() {
             return Ok(Procedure::at(DEAD));
         }
@@ -181,8 +237,13 @@ impl<'a> Writer<'a> {
             NUMBER => self.number(shape, one_spelling),
             STRING => self.string(&parts, one_spelling),
             ARRAY => self.piece(Piece::Array(parts.clone()), |writer| writer.array(&parts)),
-            _ => self
-                .piece(Piece::Object(parts.clone(), tags.clone()), |it| it.object(&parts, &tags)),
+            _ => {
+                let declares = self.schemas.each(&parts).any(|part| !part.names.is_empty());
+                let is_closed =
+                    self.closes_objects && declares && self.says_nothing_of_others(&parts);
+                let piece = Piece::Object(parts.clone(), tags.clone());
+                self.piece(piece, |writer| writer.object(&parts, &tags, is_closed))
+            }
         }
     }
 

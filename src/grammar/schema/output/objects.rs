@@ -2,7 +2,7 @@
 
 use super::Writer;
 use super::assembler::{DEAD, ONCE, Procedure};
-use super::constants::write_string;
+use super::constants::write_key;
 use super::keys::Others;
 use crate::gbnf::automaton::{NodeId, RETURN};
 use crate::schema::keywords::{Count, Id};
@@ -10,31 +10,61 @@ use crate::schema::meter::{List, Result};
 use crate::schema::validation::For;
 
 #[derive(Clone, Copy)]
-struct Property {
+pub struct Property {
     /// Its key, its value and the white space after.
-    member: Procedure,
-    required: bool,
+    pub member: Procedure,
+    pub required: bool,
 }
 
 impl<'a> Writer<'a> {
-    /// `tags` are required too.
-    pub(super) fn object(&mut self, parts: &[Id], tags: &[&'a str]) -> Result<NodeId> {
+    /// `tags` are required too. If `is_closed`, it has only the properties that it names.
+    pub(super) fn object(
+        &mut self,
+        parts: &[Id],
+        tags: &[&'a str],
+        is_closed: bool,
+    ) -> Result<NodeId> {
+        let count = self.schemas.count(parts, |part| part.property_count);
+        let (names, mut properties) = (self.property_names(parts, tags)?, self.meter.list());
+        for &(name, required) in names.iter() {
+            properties
+                .push(Property { member: self.declared(parts, name, required)?, required })?;
+        }
+        let names = self.meter.collect(names.iter().map(|it| it.0))?.into_set();
+        let others = if is_closed { Others::NONE } else { self.others(parts, &names, count.min)? };
+        self.members(&properties, others, count, None)
+    }
+
+    /// In the order in which they are written, each with whether it is required.
+    pub(super) fn property_names(
+        &self,
+        parts: &[Id],
+        tags: &[&'a str],
+    ) -> Result<List<(&'a str, bool)>> {
         let schemas = self.schemas;
-        let count = schemas.count(parts, |part| part.property_count);
         let required = schemas.each(parts).flat_map(|part| &*part.required).chain(tags);
         let sorted = self.meter.collect(required.clone().copied())?.into_set();
-        let (mut names, mut properties) = (self.meter.table(), self.meter.list());
+        let (mut seen, mut names) = (self.meter.table(), self.meter.list());
         for &name in schemas.each(parts).flat_map(|part| &*part.names).chain(required) {
-            if names.insert(name, ())? {
-                let required = sorted.binary_search(&name).is_ok();
-                properties
-                    .push(Property { member: self.declared(parts, name, required)?, required })?;
+            if seen.insert(name, ())? {
+                names.push((name, sorted.binary_search(&name).is_ok()))?;
             }
         }
-        let names = self.meter.collect(names.keys().copied())?.into_set();
-        let others = self.others(parts, &names, count.min)?;
-        self.out.breadth += properties.len() - sorted.len();
-        self.members(&properties, others, count)
+        if self.spacing.is_bare() {
+            let lower = |name: &'a str| name.chars().flat_map(char::to_lowercase);
+            names.sort_unstable_by(|a, b| lower(a.0).cmp(lower(b.0)).then(a.cmp(b)));
+        }
+        Ok(names)
+    }
+
+    /// Whether nothing in these parts asks for keys beside those that they name.
+    pub(super) fn says_nothing_of_others(&self, parts: &[Id]) -> bool {
+        let named = self.schemas.each(parts).map(|part| part.names.len()).max().unwrap_or(0);
+        self.schemas.each(parts).all(|part| {
+            part.other_properties.or(part.property_names).is_none()
+                && part.pattern_properties.is_empty()
+                && part.property_count.min as usize <= named
+        })
     }
 
     fn declared(&mut self, parts: &[Id], name: &'a str, required: bool) -> Result<Procedure> {
@@ -42,14 +72,22 @@ impl<'a> Writer<'a> {
         let mut entry = DEAD;
         if self.schemas.is_valid_name(parts, name, For::EveryReader)? {
             let mut key = self.meter.list();
-            write_string(name, &mut key)?;
+            write_key(name, self.spacing, &mut key)?;
             let value = self.after_key(&ids)?;
             entry = self.out.literal(&key, value)?;
         }
-        if let (true, Some(&id)) = (required, ids.first()) {
-            self.required.push((entry, self.schemas.get(id).at, name))?;
-        }
-        Ok(Procedure::at(entry))
+        self.note_property(entry, (name, required), &ids).map(|()| Procedure::at(entry))
+    }
+
+    /// Remembers a required one, to say why a schema matches nothing.
+    pub(super) fn note_property(
+        &mut self,
+        entry: NodeId,
+        (name, required): (&'a str, bool),
+        ids: &[Id],
+    ) -> Result<()> {
+        let first = ids.first().filter(|_| required);
+        self.required.extend(first.map(|&id| (entry, self.schemas.get(id).at, name)))
     }
 
     /// The rest of a member whose value has these subschemas.
@@ -62,7 +100,15 @@ impl<'a> Writer<'a> {
     }
 
     /// Built from the end backwards, for each place in the list and each number of members before it.
-    fn members(&mut self, properties: &[Property], others: Others, count: Count) -> Result<NodeId> {
+    /// With an `end`, there are no brackets and commas, and that node follows the last member.
+    pub(super) fn members(
+        &mut self,
+        properties: &[Property],
+        others: Others,
+        count: Count,
+        end: Option<NodeId>,
+    ) -> Result<NodeId> {
+        self.out.breadth += properties.iter().filter(|it| !it.required).count();
         let has_others = others.first.entry != DEAD;
         // Beyond this, the number of members makes no difference.
         let top = match count.max {
@@ -70,7 +116,7 @@ impl<'a> Writer<'a> {
             _ => count.min,
         };
         let top = top.max(1) as usize;
-        let close = self.out.literal(b"}", RETURN)?;
+        let close = end.map_or_else(|| self.out.literal(b"}", RETURN), Ok)?;
         let mut required_before = properties.iter().filter(|it| it.required).count();
         let mut may_close = true;
         // By the number written: where the next member begins, and where the last one has ended.
@@ -104,6 +150,7 @@ impl<'a> Writer<'a> {
                 };
                 let distinct = has_others && may_close;
                 let more = match written {
+                    _ if end.is_some() => begin,
                     0 => self.out.distinct(distinct, begin)?,
                     _ => self.comma(distinct, begin)?,
                 };
@@ -114,6 +161,9 @@ impl<'a> Writer<'a> {
                 ])?)?;
             }
             (begins, ends, later_fewest) = (our_begins, our_ends, fewest);
+        }
+        if end.is_some() {
+            return Ok(ends[0]);
         }
         let inside = self.gap(ends[0])?;
         self.out.literal(b"{", inside)

@@ -1,7 +1,7 @@
 //! Strings and numbers.
 
 use super::assembler::Procedure;
-use super::{Piece, Writer};
+use super::{Piece, Spacing, Writer};
 use crate::gbnf::automaton::{NodeId, RETURN};
 use crate::schema::keywords::{Count, FRACTION, Id, PatternId};
 use crate::schema::meter::{Result, Shared};
@@ -39,7 +39,7 @@ impl Writer<'_> {
 
     pub(super) fn string(&mut self, parts: &[Id], one_spelling: bool) -> Result<Procedure> {
         let (patterns, length) = (self.patterns(parts)?, self.schemas.count(parts, |it| it.length));
-        let is_free = patterns.is_empty() && !one_spelling;
+        let is_free = patterns.is_empty() && !one_spelling && !self.spacing.is_bare();
         self.piece(Piece::String(patterns, length, is_free), |writer| {
             if !is_free {
                 let (dfa, max) = writer.strings(parts)?;
@@ -60,11 +60,26 @@ impl Writer<'_> {
     }
 
     pub(super) fn quoted(&mut self, dfa: &Dfa, max: Option<u32>) -> Result<NodeId> {
+        if let Spacing::Bare(quote) = self.spacing {
+            let close = self.out.literal(&[quote], RETURN)?;
+            let inside = self.raw(dfa, max, close)?;
+            return self.out.literal(&[quote], inside);
+        }
+        self.note_width(dfa, max);
+        self.out.quoted(dfa, max)
+    }
+
+    /// See [`super::Assembler::raw`].
+    pub(super) fn raw(&mut self, dfa: &Dfa, max: Option<u32>, next: NodeId) -> Result<NodeId> {
+        self.note_width(dfa, max);
+        self.out.raw(dfa, max, next)
+    }
+
+    fn note_width(&mut self, dfa: &Dfa, max: Option<u32>) {
         let width = |state| dfa.edges(state).iter().map(|it| it.high - it.low + 1).sum::<u32>();
         let wide = (0..dfa.len() as u32).filter(|&state| width(state) >= WIDE_STATE).count();
         let (each, most) = if max.is_some() { COUNTED } else { UNCOUNTED };
         self.wide_mask_bytes = self.wide_mask_bytes.max((wide * each).min(most));
-        self.out.quoted(dfa, max)
     }
 
     pub(super) fn numbers(&self, shape: &Shape, one_spelling: bool) -> Result<Numbers> {

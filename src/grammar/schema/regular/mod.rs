@@ -19,6 +19,11 @@ pub fn search(pattern: &str, at: u32, meter: &Meter) -> Result<Dfa> {
     subsets::determinise(&nfa, meter)
 }
 
+/// A pattern that matches just this text.
+pub fn escaped(text: &str) -> String {
+    text.chars().map(|letter| format!("\\u{{{:x}}}", u32::from(letter))).collect()
+}
+
 /// The strings that one of our own patterns matches from end to end.
 pub fn whole(pattern: &str, meter: &Meter) -> Result<Dfa> {
     search(&format!("^(?:{pattern})$"), 0, meter)
