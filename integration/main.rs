@@ -30,5 +30,6 @@ mod released;
 mod run;
 mod same_answer;
 mod schemas;
+mod tools;
 mod traces;
 mod weights;
