@@ -59,6 +59,8 @@ async fn requests_of_every_front_end_are_listed_read_and_cancelled() {
     assert_eq!(ids(&so_far)[..8], expected.token_ids);
     assert_eq!(so_far["output_tokens"], ids(&so_far).len());
     assert_has(&refusal(&mut command(&server, &["requests", "get", "-f", "plain"])), &["durable"]);
+    let filtered = ["requests", "--caller=web", "cancel", "plain"];
+    assert_has(&refusal(&mut command(&server, &filtered)), &["go after `list`"]);
     let beyond = ["requests", "get", "trace-7", "--choice=2"];
     assert_has(&refusal(&mut command(&server, &beyond)), &["choice must be below 2"]);
 

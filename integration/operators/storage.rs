@@ -121,6 +121,9 @@ fn a_model_is_removed_without_what_another_has_or_what_lies_outside_the_cache() 
             && !home.path("hub/models--owner--gguf/refs/main").exists()
     );
     assert_eq!(home.names("models"), ["owner/folder", "owner/gguf:Q4_0", "owner/gguf:incomplete"]);
+    symlink(home.path("mine"), home.path(&format!("hub/models--owner--folder/snapshots/{OLD}")))
+        .unwrap();
+    home.run(&["rm", "owner/folder@0123456"]);
     home.run(&["rm", "--all", "owner/gguf", "owner/folder"]);
     assert_eq!(fs::read_dir(home.path("hub")).unwrap().count(), 1);
     assert!(outside.exists() && data.exists());

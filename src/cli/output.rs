@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 
+use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
 use queuellm_base::error::{Result, failed};
@@ -17,6 +18,21 @@ pub fn write_results(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Re
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         Err(error) => Err(failed!("cannot write to standard output: {error}")),
     }
+}
+
+/// Writes a report to stdout: as one JSON object, or with `as_text`.
+pub fn write_report<Report: Serialize>(
+    report: &Report,
+    is_json: bool,
+    as_text: fn(&Report, &mut dyn Write) -> io::Result<()>,
+) -> Result<bool> {
+    write_results(|out| {
+        if !is_json {
+            return as_text(report, out);
+        }
+        serde_json::to_writer(&mut *out, report)?;
+        writeln!(out)
+    })
 }
 
 /// Writes a line of results to stdout.

@@ -111,13 +111,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     let model = settings.model()?;
     let report = Report { model, download, draft_download, estimate, batch_files };
-    output::write_results(|out| {
-        if args.json {
-            serde_json::to_writer(&mut *out, &report)?;
-            return writeln!(out);
-        }
-        report.write(out)
-    })?;
+    output::write_report(&report, args.json, Report::write)?;
     Ok(ExitCode::SUCCESS)
 }
 

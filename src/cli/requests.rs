@@ -10,7 +10,7 @@ use super::client::proto::{self, RequestInfo, RequestState};
 use super::client::{Client, ServerArgs, time};
 use super::output;
 use super::screen::Screen;
-use queuellm_base::error::{Error, Result, failed};
+use queuellm_base::error::{Error, Result, bad_input, failed};
 use queuellm_base::show::one_line;
 
 #[derive(clap::Args)]
@@ -72,6 +72,12 @@ struct Get {
 }
 
 pub fn run(Args { action, filter, json, server }: Args) -> Result<ExitCode> {
+    // `requests --caller NAME cancel ID` would otherwise seem to spare other callers.
+    if action.is_some() && (filter.all || filter.quiet || filter.caller.is_some()) {
+        return Err(bad_input!(
+            "--all, --caller and --quiet are for `requests` alone, or go after `list`"
+        ));
+    }
     server.with_client(async |client| match action.unwrap_or(Action::List(filter)) {
         Action::List(filter) => list(client, filter, json).await,
         Action::Get(asked) => get(client, asked, json).await,

@@ -95,7 +95,8 @@ fn write(health: &HealthResponse, address: &str, out: &mut dyn Write) -> io::Res
         ),
     )?;
     let [pinned, weights, kv, spilled] = [
-        health.pinned_bytes,
+        // Buffers are whole pages, so they can exceed what they hold.
+        health.pinned_bytes.min(health.weight_bytes),
         health.weight_bytes,
         health.kv_resident_bytes,
         health.kv_spilled_bytes,

@@ -102,7 +102,9 @@ impl Hub {
         let mut models = Vec::new();
         for commit in &commits {
             let snapshot = repository.snapshot(commit);
-            let mut rest = leaves(&snapshot);
+            // The folder that a link leads to is not the cache's.
+            let mut rest =
+                if snapshot.is_symlink() { vec![snapshot.clone()] } else { leaves(&snapshot) };
             let names = rest.iter().filter_map(|path| path.strip_prefix(&snapshot).ok()?.to_str());
             let names = Vec::from_iter(names.map(str::to_owned));
             let quants = files::quants(&Vec::from_iter(names.iter().map(String::as_str)));
@@ -117,7 +119,8 @@ impl Hub {
             }
         }
         let linked = linked_blobs(&repository);
-        let mut loose = leaves(&repository.folder.join("blobs"));
+        let blobs = repository.folder.join("blobs");
+        let mut loose = if blobs.is_symlink() { Vec::new() } else { leaves(&blobs) };
         loose.retain(|blob| !linked.contains(blob));
         if !loose.is_empty() {
             models.push(describe(None, Some(INCOMPLETE), INCOMPLETE, loose));

@@ -77,13 +77,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         state: parts.filter(|part| part.files > 0).collect(),
         state_dir,
     };
-    output::write_results(|out| {
-        if args.json {
-            serde_json::to_writer(&mut *out, &report)?;
-            return writeln!(out);
-        }
-        report.write(out)
-    })?;
+    output::write_report(&report, args.json, Report::write)?;
     Ok(ExitCode::SUCCESS)
 }
 
