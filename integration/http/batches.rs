@@ -163,6 +163,14 @@ async fn lines_meet_the_servers_policy_and_a_bad_file_fails_its_batch() {
         ["grammar_required", "grammar_required", "grammar_not_found", "model_not_found"]
     );
 
+    let line = json!({"custom_id": "\u{a0a}", "url": CHAT, "body": named});
+    let wide =
+        Vec::from_iter(format!("\u{feff}{line}\r\n").encode_utf16().flat_map(u16::to_le_bytes));
+    let saved = create_from(&address, &upload(&address, &wide).json(200)["id"], &[]).json(200);
+    let saved =
+        records(&address, &until_status(&address, &saved, "completed").await["output_file_id"]);
+    assert_eq!(saved[0]["response"]["body"]["choices"], answers[0]["response"]["body"]["choices"]);
+
     let compressed = upload(&address, b"\x1f\x8b\x08\x00").json(200);
     let failed = create_from(&address, &compressed["id"], &[]).json(200);
     let failed = until_status(&address, &failed, "failed").await;

@@ -113,6 +113,8 @@ async fn nginx_spreads_both_doors_over_two_replicas_and_survives_one() {
         "{change}"
     );
 
+    assert!(post(&http, "/v1/batches", &json!({})).json(400).to_string().contains("one replica"));
+
     drop(first);
     for _ in 0..3 {
         assert_eq!([by_http().await, by_grpc().await], [expected.as_str(); 2]);
