@@ -8,7 +8,8 @@ use crate::support::{arg, long_model, succeeds, temp_dir};
 
 fn create(address: &str, bodies: &[Value], headers: &[&str]) -> Value {
     let line = |(index, body): (usize, &Value)| {
-        let url = if body["prompt"].is_null() { CHAT } else { COMPLETIONS };
+        let urls = [("prompt", COMPLETIONS), ("input", "/v1/responses")];
+        let url = urls.iter().find(|(key, _)| !body[key].is_null()).map_or(CHAT, |(_, url)| url);
         format!("{}\n", json!({"custom_id": index.to_string(), "url": url, "body": body}))
     };
     let text = String::from_iter(bodies.iter().enumerate().map(line));
@@ -149,12 +150,22 @@ async fn lines_meet_the_servers_policy_and_a_bad_file_fails_its_batch() {
         chat("Hello", json!({"grammar_name": "terms", "logprobs": true, "top_logprobs": 1})),
         chat("Hello", json!({"grammar_name": "none"})),
         with(named.clone(), json!({"model": "gpt-4o"})),
+        with(named.clone(), json!({"messages": null, "input": "Hello"})),
     ];
     let batch = until_status(&address, &create(&address, &bodies, &[]), "completed").await;
     let answers = records(&address, &batch["output_file_id"]);
     assert_eq!(
         answers[0]["response"]["body"]["choices"],
         post(&address, CHAT, &named).json(200)["choices"]
+    );
+    let [completion, response] = [0, 1].map(|line| &answers[line]["response"]["body"]);
+    assert_eq!(
+        response["output"][0]["content"][0]["text"],
+        completion["choices"][0]["message"]["content"]
+    );
+    assert_eq!(
+        batch["usage"]["total_tokens"],
+        2 * response["usage"]["total_tokens"].as_u64().unwrap()
     );
     let errors = records(&address, &batch["error_file_id"]);
     let codes = Vec::from_iter(errors.iter().map(|record| record["error"]["code"].clone()));

@@ -39,7 +39,15 @@ fn every_route_needs_the_token_and_every_body_has_the_limit() {
     std::fs::write(&token, "secret\n").unwrap();
     let (_locked, locked) = http_server(&model("llama"), &["--token-file", arg(&token)]);
     let (_open, open) = http_server(&model("llama"), &["--memory=128MiB"]);
-    let with_json = ["POST /v1/batches"];
+    let with_json = [
+        "POST /v1/batches",
+        "POST /v1/responses",
+        "POST /v1/responses/input_tokens",
+        "POST /v1/messages",
+        "POST /v1/messages/count_tokens",
+        "POST /tokenize",
+        "POST /detokenize",
+    ];
     let others = [
         "POST /v1/files",
         "GET /v1/files",
@@ -59,6 +67,8 @@ fn every_route_needs_the_token_and_every_body_has_the_limit() {
             status(&open, &[]),
             "{start}"
         );
+        assert_eq!(status(&locked, &["x-api-key: wrong"]), 401, "{start}");
+        assert_eq!(status(&locked, &["x-api-key: secret"]), status(&open, &[]), "{start}");
         assert_eq!(status(&open, &["origin: https://page.test"]), 403, "{start}");
     }
     let spaces = vec![b' '; 15 << 20];

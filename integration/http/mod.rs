@@ -1,5 +1,6 @@
 //! `queuellm serve --http`, as its callers see it.
 
+mod agent_apis;
 mod answers;
 mod batches;
 mod chat_formats;
@@ -13,6 +14,7 @@ mod leaks;
 mod limits;
 mod steering;
 mod structured;
+mod tokens;
 mod tools;
 mod waits;
 

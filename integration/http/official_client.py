@@ -99,7 +99,7 @@ def check_errors(client: openai.OpenAI, model: str) -> None:
     assert refusal(chat(model="gpt-4o")) == (openai.NotFoundError, "model_not_found", "model")
     stranger = client.with_options(api_key="wrong")
     assert refusal(stranger.models.list) == (openai.AuthenticationError, "invalid_api_key", None)
-    assert refusal(client.files.list) == (openai.NotFoundError, "unknown_url", None)
+    assert refusal(client.vector_stores.list) == (openai.NotFoundError, "unknown_url", None)
 
 
 def main(base_url: str, token: str) -> None:

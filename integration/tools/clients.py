@@ -61,6 +61,49 @@ def openai_chat(target: Target) -> None:
     assert (second.usage.prompt_tokens_details.cached_tokens or 0) > 100, second.usage
 
 
+def openai_responses(target: Target) -> None:
+    client = openai.OpenAI(base_url=target.base_url, api_key="none")
+    tools = [openai.pydantic_function_tool(Weather, name="get_weather", description=DESCRIPTION)]
+    options: dict[str, Any] = {"model": target.model, "instructions": SYSTEM, "tools": tools}
+    items: list[Any] = [{"role": "user", "content": QUESTION}]
+    with client.responses.stream(input=items, **options) as stream:
+        first = stream.get_final_response()
+    assert first.status == "completed" and first.output[-1].type == "function_call", first
+    items += first.output
+    for call in (item for item in first.output if item.type == "function_call"):
+        result = get_weather(**json.loads(call.arguments))
+        items.append({"type": "function_call_output", "call_id": call.call_id, "output": result})
+    second = client.responses.parse(input=items, **options)
+    check_answer(second.output_text)
+    assert second.usage and second.usage.input_tokens_details.cached_tokens > 100, second.usage
+
+
+def anthropic_messages(target: Target) -> None:
+    import anthropic
+
+    client = anthropic.Anthropic(base_url=target.base_url.removesuffix("/v1"), api_key="none")
+    schema = Weather.model_json_schema()
+    tools = [{"name": "get_weather", "description": DESCRIPTION, "input_schema": schema}]
+    options: dict[str, Any] = {"model": target.model, "system": SYSTEM, "tools": tools}
+    messages: list[Any] = [{"role": "user", "content": QUESTION}]
+    with client.messages.stream(messages=messages, max_tokens=1024, **options) as stream:
+        first = stream.get_final_message()
+    assert first.stop_reason == "tool_use", first
+    results = [
+        {"type": "tool_result", "tool_use_id": call.id, "content": get_weather(**call.input)}
+        for call in first.content
+        if call.type == "tool_use"
+    ]
+    messages += [
+        {"role": "assistant", "content": first.content},
+        {"role": "user", "content": results},
+    ]
+    second = client.messages.create(messages=messages, max_tokens=1024, **options)
+    assert second.stop_reason == "end_turn", second
+    check_answer(second.content[0].text)
+    assert (second.usage.cache_read_input_tokens or 0) > 100, second.usage
+
+
 def langchain(target: Target) -> None:
     from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
     from langchain_core.tools import tool
@@ -106,7 +149,18 @@ def inspect_chat(target: Target) -> None:
     run_inspect(target, {"responses_api": False})
 
 
-CLIENTS: list[Callable[[Target], None]] = [openai_chat, langchain, inspect_chat]
+def inspect_default(target: Target) -> None:
+    run_inspect(target, {})
+
+
+CLIENTS: list[Callable[[Target], None]] = [
+    openai_chat,
+    openai_responses,
+    anthropic_messages,
+    langchain,
+    inspect_chat,
+    inspect_default,
+]
 
 
 def main() -> None:

@@ -66,7 +66,7 @@ const TEMPLATE: &str = "{% if tools %}<|im_start|>system@{{ tools | tojson }}<|i
     <tool_call>\n{\"name\": \"{{ c.function.name }}\", \"arguments\": {{ c.function.arguments | tojson }}\
     }\n</tool_call>{% endfor %}<|im_end|>{% endfor %}\
     <|im_start|>assistant{{ '=' if messages[-1].role == 'tool' else '@' }}\
-    {{ '<think></think>' if enable_thinking is false }}";
+    {% if enable_thinking is false %}<think></think>{{ '=' if messages[-1].role == 'tool' }}{% endif %}";
 const MARKUP: [&str; 4] = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
 
 /// It thinks `Hm`, says `Sure`, and calls the first tool with `Paris`. After a result it says `17`.

@@ -192,7 +192,8 @@ impl Engine {
 
     /// The prompt that a request would run with. It validates and tokenizes, on the calling thread.
     pub fn prompt_tokens(&self, request: Request) -> Result<Vec<TokenId>, Refusal> {
-        self.shared.tokenize(request).map(|(job, _)| job.prompt.to_vec())
+        let (checked, _memory) = self.shared.check(request)?;
+        self.shared.processor.prompt_tokens(checked)
     }
 
     /// Keeps an idle engine from starting a pass until the result is dropped, so that all that is

@@ -11,7 +11,7 @@ use super::device::DevicePlan;
 use super::grammars::{GrammarSource, Grammars, Need};
 use super::monitor::Monitor;
 use super::queue::{Claim, Queue};
-use super::validate::{InputProcessor, Job};
+use super::validate::{Checked, InputProcessor, Job};
 use super::{Activity, Constraint, Failure, ModelInfo, QueueCause, Refusal, Request};
 use queuellm_base::memory::{Bytes, Ledger, Reservation, Shortfall};
 use queuellm_grammar::{self as grammar, Format, GrammarError};
@@ -81,7 +81,8 @@ impl Shared {
         self.check_open()?;
         let claim =
             Claim { caller: std::mem::take(&mut request.caller), priority: request.priority };
-        let (mut job, mut memory) = self.tokenize(request)?;
+        let (checked, mut memory) = self.check(request)?;
+        let mut job = self.processor.tokenize(checked)?;
         if let Some(source) = job.call_grammar.take() {
             let thinking_budget = job.constraint.as_ref().map_or(0, |own| own.thinking_budget);
             let grammar = self.grammar_source(Format::Tools, &source)?;
@@ -123,13 +124,13 @@ impl Shared {
         Ok(handle)
     }
 
-    /// Also gives the memory that tokenizing took.
-    pub fn tokenize(&self, request: Request) -> Result<(Job, Reservation), Refusal> {
+    /// Also gives the memory for tokenizing it.
+    pub fn check(&self, request: Request) -> Result<(Checked, Reservation), Refusal> {
         let checked = self.processor.check(request)?;
         let processing_bytes = self.processor.working_bytes(&checked);
         self.check_fits(processing_bytes, || "tokenizing this prompt".into())?;
         let memory = self.ledger.reserve_soon(processing_bytes).map_err(busy)?;
-        Ok((self.processor.tokenize(checked)?, memory))
+        Ok((checked, memory))
     }
 
     /// The queue, which then knows whether it is full.

@@ -142,26 +142,45 @@ impl InputProcessor {
         }
     }
 
-    pub fn tokenize(&self, Checked(request): Checked) -> Result<Job, Refusal> {
-        let (tokenizer, constraint) = (&self.tokenizer, request.constraint.as_ref());
-        let (field, is_chat) = (request.prompt.field(), matches!(request.prompt, Prompt::Chat(_)));
-        let date = request.params.date.or(self.date).unwrap_or_else(date::today);
-        let encoded = match request.prompt {
-            Prompt::Tokens(tokens) if request.replay.is_some() => {
+    /// The prompt's tokens alone, however many they are.
+    pub fn prompt_tokens(&self, Checked(request): Checked) -> Result<Vec<TokenId>, Refusal> {
+        let Request { prompt, params, constraint, .. } = request;
+        let date = params.date.or(self.date).unwrap_or_else(date::today);
+        Ok(self.encode(prompt, &params, constraint.as_ref(), (date, false))?.tokens)
+    }
+
+    fn encode(
+        &self,
+        prompt: Prompt,
+        params: &Params,
+        constraint: Option<&Constraint>,
+        (date, is_replay): (Date, bool),
+    ) -> Result<Encoded, Refusal> {
+        let (tokenizer, field) = (&self.tokenizer, prompt.field());
+        let encoded = match prompt {
+            Prompt::Tokens(tokens) if is_replay => {
                 Ok(Encoded { tokens, is_reply: false, thinking: false })
             }
             Prompt::Tokens(tokens) => conversation::plain(tokenizer, tokens, constraint),
             Prompt::Raw(text) => (tokenizer.encode_raw(&text))
                 .and_then(|tokens| conversation::plain(tokenizer, tokens, constraint)),
-            Prompt::Chat(messages) => conversation::encode_chat(
-                tokenizer,
-                messages,
-                (&request.params.chat, date),
-                constraint,
-            ),
+            Prompt::Chat(messages) => {
+                conversation::encode_chat(tokenizer, messages, (&params.chat, date), constraint)
+            }
         };
-        let encoded =
-            encoded.map_err(|cause| invalid(field, format!("cannot be tokenized: {cause}")))?;
+        encoded.map_err(|cause| invalid(field, format!("cannot be tokenized: {cause}")))
+    }
+
+    pub fn tokenize(&self, Checked(request): Checked) -> Result<Job, Refusal> {
+        let (tokenizer, constraint) = (&self.tokenizer, request.constraint.as_ref());
+        let (field, is_chat) = (request.prompt.field(), matches!(request.prompt, Prompt::Chat(_)));
+        let date = request.params.date.or(self.date).unwrap_or_else(date::today);
+        let encoded = self.encode(
+            request.prompt,
+            &request.params,
+            constraint,
+            (date, request.replay.is_some()),
+        )?;
         let chat = &request.params.chat;
         let switch = conversation::thinking_switch(tokenizer, chat, constraint);
         let has_call_grammar = chat.has_call_grammar(constraint);

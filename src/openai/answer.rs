@@ -7,8 +7,9 @@ use std::time::SystemTime;
 use serde_json::json;
 
 use super::choice::{Choice, ChoiceContext};
-use super::{ApiError, CompletionRequest, Endpoint, Json};
-use queuellm_engine::{Constraint, Engine, Finished, GrammarSource, Request, RequestHandle};
+use super::items::{Members, Reply};
+use super::{Api, ApiError, CompletionRequest, Endpoint, Json, messages, responses};
+use queuellm_engine::{Engine, Finished, GrammarSource, Request, RequestHandle};
 use queuellm_grammar::Format;
 use queuellm_telemetry::observer::{Arrival, Completed, RequestObserver};
 
@@ -22,7 +23,7 @@ pub struct Answer {
     id: String,
     /// What the response calls the model.
     model: String,
-    created: u64,
+    pub(crate) created: u64,
     /// Those that have been submitted.
     choices: Vec<Choice>,
     /// The choice whose events are looked for first, so that each gets its turn.
@@ -38,8 +39,8 @@ impl Answer {
         engine: &Engine,
         arrival: Arrival,
     ) -> Self {
-        let prefix = if completion.endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
-        let (id, choices) = (format!("{prefix}-{id}"), Vec::with_capacity(completion.choices()));
+        let prefix = completion.api.id_prefix();
+        let (id, choices) = (format!("{prefix}{id}"), Vec::with_capacity(completion.choices()));
         let mut observer = engine.observe(&id, &mut completion.request, arrival);
         observer.asks_for(completion.n, completion.stream);
         Self {
@@ -59,12 +60,10 @@ impl Answer {
 
     /// Gives the choices that are still to be submitted their grammar, or none.
     pub fn constrain(&mut self, grammar: Option<Arc<GrammarSource>>) {
-        let thinking_budget = self.completion.thinking_budget.unwrap_or(0);
         if grammar.as_ref().is_some_and(|grammar| grammar.format() == Format::JsonSchema) {
             self.observer.asks_for_json();
         }
-        self.completion.request.constraint =
-            grammar.map(|grammar| Constraint { grammar, thinking_budget });
+        self.completion.constrain(grammar);
     }
 
     /// Those that have been submitted.
@@ -192,7 +191,11 @@ impl Answer {
 
     /// The response, once all choices have finished.
     pub fn whole<'a>(&'a self, engine: &'a Engine) -> Json<'a> {
-        self.envelope(engine, 0..self.choices.len(), true)
+        match self.completion.api {
+            Api::Completions(_) => self.envelope(engine, 0..self.choices.len(), true),
+            Api::Responses => responses::whole(Reply::of(self, engine)),
+            Api::Messages => messages::whole(Reply::of(self, engine)),
+        }
     }
 
     /// A choice's unwritten output, as a chunk of a stream. [`Answer::mark_written`] must follow.
@@ -209,13 +212,29 @@ impl Answer {
         self.envelope(engine, 0..0, true)
     }
 
+    /// The members that say what it takes to repeat the answer.
+    pub(crate) fn provenance<'a>(&self, engine: &Engine) -> Members<'a> {
+        let (completion, info) = (&self.completion, engine.info());
+        let mut members = vec![
+            ("model", Json::of(&self.model)),
+            ("system_fingerprint", Json::of(format!("{}:{}", info.fingerprint, info.numerics_id))),
+            ("seed", Json::of(completion.request.params.sampling.seed)),
+        ];
+        let date = self.choices.first().and_then(|choice| choice.handle.resolved().params.date);
+        members.extend(date.map(|date| ("date", Json::of(date))));
+        let constraint = completion.request.constraint.as_ref();
+        members
+            .extend(constraint.map(|constraint| ("grammar_id", Json::of(constraint.grammar.id()))));
+        members
+    }
+
     fn envelope<'a>(
         &'a self,
         engine: &'a Engine,
         choices: std::ops::Range<usize>,
         with_usage: bool,
     ) -> Json<'a> {
-        let (completion, info, tokenizer) = (&self.completion, engine.info(), engine.tokenizer());
+        let (completion, tokenizer) = (&self.completion, engine.tokenizer());
         let object = match completion.endpoint {
             Endpoint::Chat if completion.stream => "chat.completion.chunk",
             Endpoint::Chat => "chat.completion",
@@ -228,15 +247,8 @@ impl Answer {
             ("id", Json::of(&self.id)),
             ("object", Json::of(object)),
             ("created", Json::of(self.created)),
-            ("model", Json::of(&self.model)),
-            ("system_fingerprint", Json::of(format!("{}:{}", info.fingerprint, info.numerics_id))),
-            ("seed", Json::of(completion.request.params.sampling.seed)),
         ];
-        let date = self.choices.first().and_then(|choice| choice.handle.resolved().params.date);
-        members.extend(date.map(|date| ("date", Json::of(date))));
-        let constraint = completion.request.constraint.as_ref();
-        members
-            .extend(constraint.map(|constraint| ("grammar_id", Json::of(constraint.grammar.id()))));
+        members.extend(self.provenance(engine));
         members.push(("choices", Json::list(choices.map(choice))));
         let total = with_usage.then(|| self.total()).flatten();
         members.extend(total.map(|total| ("usage", usage(&total))));

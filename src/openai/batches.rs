@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::fields::{Field, Object};
-use super::{ApiError, Endpoint};
+use super::{Api, ApiError};
 
 /// OpenAI's limits.
 const MAX_METADATA: usize = 16;
@@ -21,13 +21,9 @@ pub struct BatchRequest {
 impl BatchRequest {
     pub fn parse(body: &str) -> Result<Self, ApiError> {
         let mut body = Object::parse(body, "the body")?;
-        let url = body.require("endpoint")?;
-        let known = r#""/v1/chat/completions" or "/v1/completions""#;
         let request = Self {
             input_file_id: body.require("input_file_id")?.string()?,
-            endpoint: Endpoint::of_path(&url.string()?)
-                .ok_or_else(|| url.unsupported(known))?
-                .path(),
+            endpoint: Api::of_batch_url(&body.require("endpoint")?)?.path(),
             completion_window: body.get("completion_window", window)?.unwrap_or("24h".into()),
             metadata: body.get("metadata", metadata)?,
             output_expires_after_seconds: body.get("output_expires_after", lifetime)?,

@@ -9,7 +9,7 @@ use super::{CompletionRequest, Endpoint, Json, tools};
 use queuellm_engine::{
     Delta, Event, Failure, Finished, Prompt, RequestHandle, Scored, Step, ToolCallDelta,
 };
-use queuellm_text::{TextStream, TokenId, Tokenizer};
+use queuellm_text::{TokenId, Tokenizer};
 
 /// The request handle has reserved the memory for all of this.
 pub struct Choice {
@@ -165,17 +165,7 @@ impl Choice {
                 Box::new(once(text.into()))
             }
             Prompt::Tokens(tokens) if context.completion.echo && self.opens => {
-                let mut stream = TextStream::new(&[]);
-                Box::new(tokens.iter().map(Some).chain([None]).map(move |token| {
-                    let mut text = String::new();
-                    match token {
-                        Some(&token) => {
-                            _ = stream.push(context.tokenizer.token_bytes(token), &mut text)
-                        }
-                        None => stream.finish(&mut text),
-                    }
-                    text.into()
-                }))
+                Box::new(super::tokens::spelled(tokens, context.tokenizer))
             }
             _ => Box::new(std::iter::empty()),
         }

@@ -63,7 +63,13 @@ impl<'a> Object<'a> {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.members.iter().any(|(key, value)| key == name && value.get() != "null")
+        self.peek(name).is_some()
+    }
+
+    /// A member that is still to be taken.
+    pub fn peek(&self, name: &str) -> Option<Field<'a>> {
+        let text = self.members.iter().find(|(key, _)| key == name)?.1.get();
+        (text != "null").then(|| Field { path: format!("{}{name}", self.prefix), text })
     }
 
     /// Reads a member, if it is there.

@@ -67,10 +67,7 @@ fn schema_of(
         "json_object" => Some(ANY_OBJECT.to_owned()),
         "json_schema" => {
             let mut named = format.require("json_schema")?.object()?;
-            named.get("name", Field::string)?;
-            *description = named.get("description", Field::string)?.filter(|it| !it.is_empty());
-            named.flag("strict")?;
-            let schema = named.require("schema")?.compact();
+            let schema = named_schema(&mut named, description)?;
             named.finish()?;
             Some(schema)
         }
@@ -78,4 +75,15 @@ fn schema_of(
     };
     format.finish()?;
     Ok(schema)
+}
+
+/// Takes a schema with its name, `description` and `strict`.
+pub fn named_schema(
+    named: &mut Object<'_>,
+    description: &mut Option<String>,
+) -> Result<String, ApiError> {
+    named.get("name", Field::string)?;
+    *description = named.get("description", Field::string)?.filter(|it| !it.is_empty());
+    named.flag("strict")?;
+    Ok(named.require("schema")?.compact())
 }

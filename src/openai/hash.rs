@@ -22,7 +22,7 @@ impl CompletionRequest {
     pub fn hash(&self, grammar_id: Option<&str>) -> [u8; 32] {
         let mut members = self.request.params.changed_members();
         members.extend(changed_members(self));
-        members.insert("url".into(), json!(self.endpoint.path()));
+        members.insert("url".into(), json!(self.api.path()));
         members.insert("grammar_id".into(), json!(grammar_id));
         // As in a plain completion's body, `logprobs` is a count, and `echo` extends it to the prompt.
         if let Some(logprobs) = members.get_mut("logprobs") {

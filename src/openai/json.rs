@@ -45,6 +45,11 @@ impl<'a> Json<'a> {
         Self::joined(entries).between("[", "]")
     }
 
+    /// Texts that follow each other, as the events of a stream do.
+    pub fn sequence(parts: impl Iterator<Item = Self> + Send + 'a) -> Self {
+        Self(Box::new(parts.flat_map(|part| part.0)))
+    }
+
     pub fn string(text: &'a str) -> Self {
         Self::concatenation(once(text.into()))
     }

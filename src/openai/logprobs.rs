@@ -16,6 +16,10 @@ pub struct ScoredToken<'a> {
 }
 
 pub fn of_chat<'a>(scores: &'a [Scored], tokenizer: &'a Tokenizer) -> Json<'a> {
+    Json::object(vec![("content", list(scores, tokenizer)), ("refusal", Json::of(()))])
+}
+
+pub fn list<'a>(scores: &'a [Scored], tokenizer: &'a Tokenizer) -> Json<'a> {
     let members = move |token, logprob| {
         let bytes = tokenizer.token_bytes(token);
         let spelling = Json::of(String::from_utf8_lossy(bytes));
@@ -27,7 +31,7 @@ pub fn of_chat<'a>(scores: &'a [Scored], tokenizer: &'a Tokenizer) -> Json<'a> {
         own.push(("top_logprobs", Json::list(top.map(Json::object))));
         Json::object(own)
     });
-    Json::object(vec![("content", Json::list(content)), ("refusal", Json::of(()))])
+    Json::list(content)
 }
 
 pub fn of_completion<'a>(
@@ -57,7 +61,7 @@ fn likeliest<'a>(scored: &'a Scored, tokenizer: &'a Tokenizer) -> Json<'a> {
 }
 
 /// A token that is not whole characters is spelled as in `bytes:\xe2\x80`.
-fn spelling(token: TokenId, tokenizer: &Tokenizer) -> Cow<'_, str> {
+pub fn spelling(token: TokenId, tokenizer: &Tokenizer) -> Cow<'_, str> {
     let bytes = tokenizer.token_bytes(token);
     let escaped = |_| bytes.iter().fold("bytes:".into(), |all, byte| format!("{all}\\x{byte:02x}"));
     str::from_utf8(bytes).map_or_else(|error| Cow::Owned(escaped(error)), Cow::Borrowed)

@@ -2,7 +2,7 @@
 
 use super::fields::{Field, Object};
 use super::request::{CompletionRequest, MAX_CHOICES};
-use super::{ApiError, Endpoint, GrammarChoice, prompts, tools};
+use super::{Api, ApiError, Endpoint, GrammarChoice, prompts, tools};
 use queuellm_engine::{
     MAX_BIASES, MAX_STOP_TOKENS, MAX_STOPS, Params, Prompt, Request, SamplingOptions,
 };
@@ -29,24 +29,40 @@ impl CompletionRequest {
 
     /// Makes every check that needs no model.
     pub fn parse(endpoint: Endpoint, body: &str) -> Result<Self> {
-        let mut body = Object::parse(body, "the body")?;
+        Api::Completions(endpoint).parse(body)
+    }
+
+    pub(crate) fn read(endpoint: Endpoint, mut body: Object<'_>) -> Result<Self> {
+        let mut completion = Self::read_shared(endpoint, &mut body)?;
+        match endpoint {
+            Endpoint::Chat => completion.read_chat(&mut body)?,
+            Endpoint::Completion => completion.read_completion(&mut body)?,
+        }
+        completion.finish(body)
+    }
+
+    /// Takes the parameters that every API has.
+    pub(crate) fn read_shared(endpoint: Endpoint, body: &mut Object<'_>) -> Result<Self> {
         let n = body.get("n", |n| n.integer(1, MAX_CHOICES as i128))?.unwrap_or(1) as usize;
-        let mut request = shared_request(endpoint, &mut body)?;
+        let mut request = shared_request(endpoint, body)?;
         let seed = body.get("seed", |seed| seed.integer(i64::MIN.into(), u64::MAX.into()))?;
         // To llama.cpp and vLLM, -1 asks for a random seed.
         let wants_random_seed = seed == Some(-1);
         request.params.sampling.seed = seed.filter(|_| !wants_random_seed).map(|seed| seed as u64);
-        let mut completion = Self {
+        let completion = Self {
+            api: Api::Completions(endpoint),
             endpoint,
             prompts: Vec::new(),
             n,
             wants_random_seed,
             model: body.get("model", Field::string)?.filter(|name| !name.is_empty()),
             grammar_parameter: Some("structured_outputs").filter(|name| body.has(name)),
-            grammar: GrammarChoice::read(&mut body, &mut request.params.chat.format_description)?,
+            grammar: GrammarChoice::read(body, &mut request.params.chat.format_description)?,
             request,
             thinking_budget: body.get("thinking_budget", Field::count)?,
             echo: false,
+            returns_reasoning: false,
+            echoed: Vec::new(),
             token_ids: body.flag("return_token_ids")?,
             stream: body.flag("stream")?,
             stream_usage: body.get("stream_options", wants_usage)?.unwrap_or(false),
@@ -54,13 +70,24 @@ impl CompletionRequest {
         for name in INERT {
             body.take(name);
         }
-        match endpoint {
-            Endpoint::Chat => completion.read_chat(&mut body)?,
-            Endpoint::Completion => completion.read_completion(&mut body)?,
-        }
-        body.finish()?;
-        completion.request.check_options().map_err(|refusal| completion.explain(refusal))?;
         Ok(completion)
+    }
+
+    /// Refuses any parameter that is left, and makes the engine's checks.
+    pub(crate) fn finish(self, body: Object<'_>) -> Result<Self> {
+        body.finish()?;
+        self.request.check_options().map_err(|refusal| self.explain(refusal))?;
+        Ok(self)
+    }
+
+    pub(crate) fn read_template_options(&mut self, body: &mut Object<'_>) -> Result<()> {
+        let params = &mut self.request.params;
+        let chat = &mut params.chat;
+        chat.continue_final_message = body.get("continue_final_message", Field::boolean)?;
+        chat.add_generation_prompt = body.get("add_generation_prompt", Field::boolean)?;
+        params.date = body.get("date", day)?;
+        body.get("chat_template_kwargs", |variables| tools::template_variables(variables, chat))?;
+        Ok(())
     }
 
     fn read_chat(&mut self, body: &mut Object<'_>) -> Result<()> {
@@ -76,11 +103,8 @@ impl CompletionRequest {
         if params.top_logprobs > 0 && !params.logprobs {
             return Err(ApiError::invalid("top_logprobs", "needs logprobs to be true"));
         }
-        let chat = &mut params.chat;
-        chat.continue_final_message = body.get("continue_final_message", Field::boolean)?;
-        chat.add_generation_prompt = body.get("add_generation_prompt", Field::boolean)?;
-        params.date = body.get("date", day)?;
-        body.get("chat_template_kwargs", |variables| tools::template_variables(variables, chat))?;
+        self.read_template_options(body)?;
+        let chat = &mut self.request.params.chat;
         chat.reasoning_effort = body.get("reasoning_effort", Field::string)?;
         // Stored hashes have this effort as the switch.
         if chat.reasoning_effort.take_if(|effort| effort == "none").is_some()

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::choice::Choice;
-use super::{ApiError, GrammarChoice};
-use queuellm_engine::{Engine, GrammarSource, INVALID_GRAMMAR, Prompt, Request};
+use super::{Api, ApiError, GrammarChoice};
+use queuellm_engine::{Constraint, Engine, GrammarSource, INVALID_GRAMMAR, Prompt, Request};
 use queuellm_text::Message;
 
 /// In one request: `n` for each prompt.
@@ -28,16 +28,15 @@ impl Endpoint {
             Self::Completion => "/v1/completions",
         }
     }
-
-    pub fn of_path(path: &str) -> Option<Self> {
-        [Self::Chat, Self::Completion].into_iter().find(|known| known.path() == path)
-    }
 }
 
 /// The members that serialise are part of [`CompletionRequest::hash`]. Those that are skipped do not change the
 /// answer, or are hashed in a form of their own.
 #[derive(Default, Serialize)]
 pub struct CompletionRequest {
+    #[serde(skip)]
+    pub api: Api,
+    /// That of `api`, or the one that it is another form of.
     #[serde(skip)]
     pub endpoint: Endpoint,
     /// At least one.
@@ -62,6 +61,11 @@ pub struct CompletionRequest {
     pub echo: bool,
     #[serde(rename = "return_token_ids")]
     pub token_ids: bool,
+    /// For `/v1/responses`: reasoning has its `encrypted_content`.
+    pub returns_reasoning: bool,
+    /// For the same: the parameters that the response repeats, as JSON.
+    #[serde(skip)]
+    pub echoed: Vec<(&'static str, String)>,
     #[serde(skip)]
     pub stream: bool,
     #[serde(skip)]
@@ -81,6 +85,12 @@ impl CompletionRequest {
         sampling.seed = sampling.seed.map(|seed| seed.wrapping_add((choice % self.n) as u64));
         sampling.has_siblings = self.n > 1;
         request
+    }
+
+    /// Gives the choices' requests their grammar, or none.
+    pub fn constrain(&mut self, grammar: Option<Arc<GrammarSource>>) {
+        let thinking_budget = self.thinking_budget.unwrap_or(0);
+        self.request.constraint = grammar.map(|grammar| Constraint { grammar, thinking_budget });
     }
 
     /// The grammar that comes with the request, if one does.
@@ -113,6 +123,7 @@ impl CompletionRequest {
             .stop
             .iter()
             .chain(&self.model)
+            .chain(self.echoed.iter().map(|(_, value)| value))
             .chain([&self.request.caller])
             .chain(&self.request.params.chat.format_description)
             .chain(self.request.params.chat.texts());
@@ -135,6 +146,9 @@ impl CompletionRequest {
 
     /// What this endpoint calls one of the engine's fields.
     pub fn parameter<'a>(&self, field: &'a str) -> &'a str {
+        if let Some(own) = self.api.parameter(field) {
+            return own;
+        }
         match field {
             "gbnf" => self.grammar_parameter.unwrap_or("grammar"),
             "json_schema" => self.grammar_parameter.unwrap_or("response_format"),

@@ -49,12 +49,7 @@ pub fn function(members: &mut Object<'_>, schema_key: &'static str) -> Result<To
 
 fn choice(field: &Field<'_>) -> Result<ToolChoice> {
     if !field.text().starts_with('{') {
-        return match field.string()?.as_str() {
-            "auto" => Ok(ToolChoice::Auto),
-            "none" => Ok(ToolChoice::None),
-            "required" => Ok(ToolChoice::Required),
-            _ => Err(field.must_be(r#""auto", "none", "required" or a function"#)),
-        };
+        return unnamed_choice(field);
     }
     let mut choice = field.object()?;
     choice.only("type", &FUNCTION)?;
@@ -62,6 +57,15 @@ fn choice(field: &Field<'_>) -> Result<ToolChoice> {
     let name = function.require("name")?.string()?;
     function.finish()?;
     choice.finish().map(|()| ToolChoice::Named(name))
+}
+
+pub(crate) fn unnamed_choice(field: &Field<'_>) -> Result<ToolChoice> {
+    match field.string()?.as_str() {
+        "auto" => Ok(ToolChoice::Auto),
+        "none" => Ok(ToolChoice::None),
+        "required" => Ok(ToolChoice::Required),
+        _ => Err(field.must_be(r#""auto", "none", "required" or a function"#)),
+    }
 }
 
 /// A call in an earlier message.

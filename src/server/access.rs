@@ -34,8 +34,11 @@ impl Access {
     pub fn check(&self, headers: &HeaderMap) -> Result<(), ApiError> {
         let Some(expected) = &self.token_digest else { return Ok(()) };
         let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-        let token = match header.and_then(|value| value.split_once(' ')) {
-            Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token.trim(),
+        // Anthropic's clients send the token in a header of their own.
+        let key = headers.get("x-api-key").and_then(|value| value.to_str().ok());
+        let token = match (header.and_then(|value| value.split_once(' ')), key) {
+            (Some((scheme, token)), _) if scheme.eq_ignore_ascii_case("bearer") => token.trim(),
+            (_, Some(key)) => key.trim(),
             _ => return Err(Kind::Unauthenticated.error("send `authorization: Bearer TOKEN`")),
         };
         let given = Sha256::digest(token);

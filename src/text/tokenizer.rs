@@ -250,6 +250,11 @@ impl Tokenizer {
         self.vocabulary.is_control(token)
     }
 
+    /// The token that every prompt starts with, if the model wants one.
+    pub fn bos(&self) -> Option<TokenId> {
+        self.bos
+    }
+
     /// Every token that ends a text or a turn.
     pub fn end_tokens(&self) -> &[TokenId] {
         &self.end_tokens

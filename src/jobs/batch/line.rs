@@ -7,7 +7,7 @@ use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::memory::Bytes;
 use queuellm_base::show::excerpt;
 use queuellm_engine::DEFAULT_MAX_TOKENS;
-use queuellm_openai::{CompletionRequest, Endpoint, GrammarChoice, Object, names_model};
+use queuellm_openai::{Api, CompletionRequest, Endpoint, GrammarChoice, Object, names_model};
 
 const MAX_ID_BYTES: usize = 512;
 
@@ -154,15 +154,10 @@ impl<'a> Reader<'a> {
 
 fn request_of(mut members: Object<'_>) -> Result<CompletionRequest, ApiError> {
     members.only("method", &[r#""POST""#, r#""post""#])?;
-    let url = members.require("url")?;
-    let path = url.string()?;
-    // Azure's files leave the version out.
-    let endpoint = Endpoint::of_path(&path).or_else(|| Endpoint::of_path(&format!("/v1{path}")));
-    let known = r#""/v1/chat/completions" or "/v1/completions""#;
-    let endpoint = endpoint.ok_or_else(|| url.unsupported(known))?;
+    let api = Api::of_batch_url(&members.require("url")?)?;
     let body = members.require("body")?;
     members.finish()?;
-    let completion = CompletionRequest::parse(endpoint, body.text())?;
+    let completion = api.parse(body.text())?;
     if completion.stream {
         return Err(ApiError::invalid("stream", "is not supported in a batch")
             .coded("unsupported_parameter"));

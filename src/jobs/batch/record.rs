@@ -108,6 +108,8 @@ pub struct Response {
 #[serde(default)]
 struct Body {
     choices: Vec<Choice>,
+    /// Of a body from `/v1/responses`, which has no choices.
+    status: String,
     usage: Usage,
 }
 
@@ -125,9 +127,9 @@ struct Usage {
 impl Response {
     /// The choices that reached their limit. A request that only scores its prompt has none.
     pub fn cut_short(&self) -> usize {
-        let Body { choices, usage } = &self.body;
+        let Body { choices, status, usage } = &self.body;
         let cut = choices.iter().filter(|choice| choice.finish_reason.as_deref() == Some("length"));
-        if usage.completion_tokens > 0 { cut.count() } else { 0 }
+        if usage.completion_tokens > 0 { cut.count() } else { usize::from(status == "incomplete") }
     }
 }
 

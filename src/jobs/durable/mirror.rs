@@ -75,7 +75,8 @@ fn held_bytes(event: &Event) -> u64 {
         Event::PromptScores { scores: own, .. } => scores(own),
         Event::Delta(delta) => {
             let texts = delta.text.len() + delta.reasoning.len();
-            size_of_val(&delta.tokens[..]) + texts + scores(&delta.logprobs)
+            let calls = delta.tool_calls.iter().map(|it| size_of_val(it) + it.text_bytes());
+            size_of_val(&delta.tokens[..]) + calls.sum::<usize>() + texts + scores(&delta.logprobs)
         }
         Event::Finished(_) | Event::Failed(_) => 0,
     };

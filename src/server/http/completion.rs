@@ -22,14 +22,14 @@ use queuellm_base::api_error::ApiError;
 use queuellm_base::memory::Reservation;
 use queuellm_config::ServerSettings;
 use queuellm_engine::{GrammarSource, Phase, Progress};
-use queuellm_openai::{Answer, CompletionRequest, Endpoint, GrammarChoice, Json};
+use queuellm_openai::{Answer, Api, CompletionRequest, EventStream, GrammarChoice, Json};
 
 /// Lets an error's text leave before its connection is broken off.
 const ERROR_FLUSH_TIME: Duration = Duration::from_millis(100);
 
 pub async fn answer(
     front_end: &Arc<FrontEnd>,
-    endpoint: Endpoint,
+    api: Api,
     (headers, upload): (&HeaderMap, &mut Upload),
     loaded: Arc<Loaded>,
     model: String,
@@ -37,7 +37,7 @@ pub async fn answer(
     wait: &Wait,
 ) -> Result<Response, ApiError> {
     let key = Key::of(headers)?;
-    let (mut completion, memory) = receive(&front_end.state, endpoint, upload).await?;
+    let (mut completion, memory) = receive(&front_end.state, api, upload).await?;
     key.iter().try_for_each(|key| key.check(&completion))?;
     completion
         .model
@@ -91,10 +91,10 @@ pub async fn answer(
 
 async fn receive(
     state: &State,
-    endpoint: Endpoint,
+    api: Api,
     upload: &mut Upload,
 ) -> Result<(CompletionRequest, Reservation), ApiError> {
-    let parse = move |text: &str| CompletionRequest::parse(endpoint, text);
+    let parse = move |text: &str| api.parse(text);
     let (completion, mut parsing) = upload.parse(state, parse).await?;
     // Each choice takes a copy of its prompt to the tokenizer.
     parsing.shrink(2 * completion.memory_bytes());
@@ -187,17 +187,21 @@ impl Relay {
 
     /// `updated` is from [`Relay::first_news`].
     async fn send(mut self, sender: &BodySender, updated: Option<usize>) -> Result<(), Gone> {
-        let is_stream = self.answer.completion.stream;
+        let CompletionRequest { api, stream: is_stream, .. } = self.answer.completion;
+        let mut events = EventStream::of(api).filter(|_| is_stream);
         let outcome = match is_stream {
-            true => self.send_chunks(sender, updated).await?,
+            true => self.send_chunks(sender, updated, &mut events).await?,
             false => self.send_whole(sender).await?,
         };
         let Err(error) = outcome else {
             self.end(Ok(()));
             return Ok(());
         };
+        if let Some(events) = &mut events {
+            return write(sender, events.failure(&self.answer, &self.loaded.engine, &error)).await;
+        }
         drop(self);
-        let body = Json::of(reply::error_body(&error));
+        let body = Json::of(api.error_body(&error));
         if is_stream {
             return write(sender, event(body)).await;
         }
@@ -228,15 +232,21 @@ impl Relay {
         &mut self,
         sender: &BodySender,
         mut updated: Option<usize>,
+        events: &mut Option<EventStream>,
     ) -> Result<Result<(), ApiError>, Gone> {
         let mut max_wait = Duration::ZERO;
         loop {
+            if let Some(events) = events {
+                write(sender, events.news(&self.answer, &self.loaded.engine)).await?;
+            }
             let next = match updated.take() {
                 Some(index) => Ok(Ok(Some(index))),
                 None => timeout(max_wait, self.next()).await,
             };
             max_wait = PROGRESS_EVERY;
             match next {
+                Ok(Ok(Some(_))) if events.is_some() => {}
+                Ok(Ok(None)) if events.is_some() => return Ok(Ok(())),
                 Ok(Ok(Some(index))) => {
                     write(sender, event(self.answer.chunk(&self.loaded.engine, index))).await?;
                     self.answer.mark_written(&self.loaded.engine, index);

@@ -7,6 +7,7 @@ mod hosted;
 mod idempotency;
 mod metrics;
 mod reply;
+mod tokens;
 mod wait;
 
 use std::convert::Infallible;
@@ -36,7 +37,7 @@ use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::show::excerpt;
 use queuellm_config::ServerSettings;
 use queuellm_engine::ModelInfo;
-use queuellm_openai::{Endpoint, names_model, unix_time};
+use queuellm_openai::{Api, names_model, unix_time};
 
 const MODELS: &str = "/v1/models";
 
@@ -47,16 +48,17 @@ enum Resource {
     Metrics,
     Models,
     Model,
-    Completions(Endpoint),
+    Completions(Api),
+    Tokens(tokens::Operation),
     Hosted(Operation),
 }
 
 impl Resource {
     fn all() -> impl Iterator<Item = Self> {
-        let completions = [Endpoint::Chat, Endpoint::Completion].map(Self::Completions);
         [Self::Health, Self::Metrics, Self::Models, Self::Model]
             .into_iter()
-            .chain(completions)
+            .chain(Api::ALL.map(Self::Completions))
+            .chain(tokens::Operation::ALL.map(Self::Tokens))
             .chain(Operation::ALL.map(Self::Hosted))
     }
 
@@ -72,7 +74,8 @@ impl Resource {
             Self::Metrics => ("GET", "/metrics"),
             Self::Models => ("GET", MODELS),
             Self::Model => ("GET", "/v1/models/{model}"),
-            Self::Completions(endpoint) => ("POST", endpoint.path()),
+            Self::Completions(api) => ("POST", api.path()),
+            Self::Tokens(operation) => ("POST", operation.path()),
             Self::Hosted(operation) => operation.route(),
         }
     }
@@ -149,16 +152,22 @@ impl FrontEnd {
         let mut upload = Upload::new(body, &head.headers);
         let wait = Wait::new(head.version, &head.headers, control);
         let path = head.uri.path();
+        let api = if is_anthropic(&head) { Api::Messages } else { Api::default() };
         let mut response = match routed {
             Routed::Nowhere => {
-                let known = "/v1/chat/completions, /v1/completions, /v1/files, /v1/batches, /v1/models, /metrics and /health";
+                let known = "/v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, /tokenize, /detokenize, /v1/files, /v1/batches, /v1/models, /metrics and /health";
                 let message = format!("there is no {:?} here, only {known}", excerpt(path));
                 let refusal = Kind::NotFound.error(message).coded("unknown_url");
-                reply::unrouted(&start_of(path), &call::Client::of(&head.headers, peer), &refusal)
+                reply::unrouted(
+                    api,
+                    &start_of(path),
+                    &call::Client::of(&head.headers, peer),
+                    &refusal,
+                )
             }
             Routed::WrongMethod(resource) => {
                 let client = call::Client::of(&head.headers, peer);
-                reply::wrong_method(&resource.methods(), resource.route().1, &client)
+                reply::wrong_method(api, &resource.methods(), resource.route().1, &client)
             }
             Routed::To(Resource::Health) => self.health(),
             Routed::To(resource) => {
@@ -170,7 +179,7 @@ impl FrontEnd {
                     Box::pin(self.handle(resource, &head, &mut upload, &call, &wait, refusal));
                 let mut response = wait.keep_alive(handling).await.unwrap_or_else(|error| {
                     reply::note_failure(&call, &error);
-                    reply::error(&error)
+                    reply::error(api, &error)
                 });
                 call.client.stamp(response.headers_mut());
                 response
@@ -203,17 +212,23 @@ impl FrontEnd {
         }
         let loaded = self.state.accepting()?;
         let name = &loaded.engine.info().name;
-        let card = json!({
+        let mut card = json!({
             "id": name,
             "object": "model",
             "created": self.opened,
             "owned_by": "queuellm",
             "max_model_len": loaded.engine.info().context,
         });
+        if is_anthropic(head) {
+            add_anthropic_members(&mut card);
+        }
         let found: Value = match resource {
-            Resource::Completions(endpoint) => {
+            Resource::Completions(api) => {
                 let (name, request) = (name.clone(), (&head.headers, upload));
-                return completion::answer(self, endpoint, request, loaded, name, guard, wait)
+                return completion::answer(self, api, request, loaded, name, guard, wait).await;
+            }
+            Resource::Tokens(operation) => {
+                return Box::pin(tokens::answer(operation, upload, &self.state, loaded, guard))
                     .await;
             }
             Resource::Hosted(operation) => {
@@ -233,7 +248,7 @@ impl FrontEnd {
                 card
             }
             Resource::Models | Resource::Health | Resource::Metrics => {
-                json!({"object": "list", "data": [card]})
+                json!({"object": "list", "data": [card], "has_more": false})
             }
         };
         call.end_with(Ok(()));
@@ -255,6 +270,20 @@ impl FrontEnd {
         let status = if state == Lifecycle::Ready { 200 } else { 503 };
         reply::json(status, &json!({"state": state.name()}))
     }
+}
+
+fn is_anthropic(head: &hyper::http::request::Parts) -> bool {
+    head.uri.path().starts_with(Api::Messages.path())
+        || head.headers.contains_key("anthropic-version")
+}
+
+fn add_anthropic_members(card: &mut Value) {
+    card["type"] = json!("model");
+    card["display_name"] = card["id"].clone();
+    card["max_input_tokens"] = card["max_model_len"].clone();
+    card["lifecycle"] = json!("active");
+    // That API's value for a release date that is not known.
+    card["created_at"] = json!("1970-01-01T00:00:00Z");
 }
 
 /// What the log shows of an unknown path: enough to tell which API the client wanted. Later parts, and

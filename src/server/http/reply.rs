@@ -8,7 +8,7 @@ use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::StatusCode;
 use hyper::body::{Bytes, Frame};
 use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
@@ -18,7 +18,7 @@ use crate::names::random_id;
 use crate::refusals;
 use crate::state::CallPermit;
 use queuellm_base::api_error::{ApiError, Kind};
-use queuellm_openai::{Json, error_object, http_status};
+use queuellm_openai::{Api, Json, http_status};
 
 pub const JSON: &str = "application/json";
 pub const EVENTS: &str = "text/event-stream";
@@ -42,8 +42,9 @@ pub fn json(status: u16, value: &Value) -> Response {
     response
 }
 
-pub fn error(error: &ApiError) -> Response {
-    let mut response = json(http_status(error.kind), &error_body(error));
+/// The body is in the form that `api` has for errors.
+pub fn error(api: Api, error: &ApiError) -> Response {
+    let mut response = json(http_status(error.kind), &api.error_body(error));
     if error.kind == Kind::Unauthenticated {
         set(&mut response, WWW_AUTHENTICATE, "Bearer");
     }
@@ -52,10 +53,6 @@ pub fn error(error: &ApiError) -> Response {
         set(&mut response, "x-should-retry", "false");
     }
     response
-}
-
-pub fn error_body(error: &ApiError) -> Value {
-    json!({"error": error_object(error)})
 }
 
 /// A whole text, which keeps `held` until its last byte has been sent.
@@ -73,16 +70,16 @@ pub fn holding(content_type: &'static str, text: String, held: impl Send + 'stat
 }
 
 /// Logs the refusal of a request that no handler gets, and which so has no [`Call`].
-pub fn unrouted(route: &str, client: &Client, refusal: &ApiError) -> Response {
+pub fn unrouted(api: Api, route: &str, client: &Client, refusal: &ApiError) -> Response {
     refusals::log(route, client, refusal);
-    let mut response = error(refusal);
+    let mut response = error(api, refusal);
     client.stamp(response.headers_mut());
     response
 }
 
-pub fn wrong_method(methods: &[&str], path: &str, client: &Client) -> Response {
+pub fn wrong_method(api: Api, methods: &[&str], path: &str, client: &Client) -> Response {
     let refusal = Kind::WrongMethod.error(format!("{path} takes {}", methods.join(" or ")));
-    let mut response = unrouted(path, client, &refusal);
+    let mut response = unrouted(api, path, client, &refusal);
     response.headers_mut().extend(methods.join(", ").parse().ok().map(|it| (ALLOW, it)));
     response
 }
