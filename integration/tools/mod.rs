@@ -81,6 +81,8 @@ fn caller() -> TempDir {
         &["=", "1", "7", "<|im_end|>"],
     ];
     let folder = scripted_model(TEMPLATE, added, chains);
+    // Clients send no temperature, and a reasoning model would be sampled.
+    edit_json(&folder.path().join("generation_config.json"), |it| it["do_sample"] = json!(false));
     // As in Qwen's and SmolLM3's files.
     edit_json(&folder.path().join("tokenizer.json"), |tokenizer| {
         let added = tokenizer["added_tokens"].as_array_mut().unwrap().iter_mut();
@@ -95,7 +97,8 @@ fn caller() -> TempDir {
 fn calls_of(message: &Value) -> Vec<(String, Value)> {
     let call = |call: &Value| {
         let text = |key| call["function"][key].as_str().unwrap();
-        (text("name").to_owned(), serde_json::from_str(text("arguments")).expect(text("arguments")))
+        let (name, arguments) = (text("name"), text("arguments"));
+        (name.to_owned(), serde_json::from_str(arguments).expect(arguments))
     };
     message["tool_calls"].as_array().into_iter().flatten().map(call).collect()
 }

@@ -126,9 +126,10 @@ fn tools() -> Value {
 fn answers(syntax: &Syntax) -> Vec<Value> {
     let folder = syntax.model();
     let (_server, address) = serve(folder.path(), &["--no-speculation"]);
+    // So hot that every allowed token is about as likely, or a model could go on calling for ever.
     let body = |more| {
         let options =
-            json!({"tool_choice": "required", "temperature": 2, "reasoning_effort": "none"});
+            json!({"tool_choice": "required", "temperature": 50, "reasoning_effort": "none"});
         question(tools(), with(options, more))
     };
     let whole = |more| post(&address, CHAT, &body(more)).json(200)["choices"].take();
