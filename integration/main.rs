@@ -30,6 +30,7 @@ mod released;
 mod run;
 mod same_answer;
 mod schemas;
+mod terms;
 mod tools;
 mod traces;
 mod weights;

@@ -64,7 +64,8 @@ async fn repeat(client: &Client, call: &Value, request: proto::GenerateRequest) 
         generate(client, request).await.unwrap()
     } else {
         let request = Some(request);
-        let request = proto::ConstrainRequest { grammar, grammar_id, request, thinking_budget: 0 };
+        let request =
+            proto::ConstrainRequest { grammar, grammar_id, request, ..Default::default() };
         constrain(client, request).await.unwrap()
     };
     let logprobs = list(&call["logprobs"]).into_iter().map(f32::to_bits).collect();

@@ -74,6 +74,7 @@ async fn a_json_schema_constrains_too() {
     let server = llama_server(&[]);
     let mut client = server.client().await;
     let schema = |text: String| proto::LoadGrammarRequest {
+        distinct: false,
         name: "verdict".into(),
         source: Some(Source::JsonSchema(text)),
     };

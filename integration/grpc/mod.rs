@@ -66,7 +66,7 @@ async fn load_gbnf(
     gbnf: &str,
 ) -> Result<proto::LoadGrammarResponse, Status> {
     let source = Some(Source::Gbnf(gbnf.to_owned()));
-    let request = proto::LoadGrammarRequest { name: name.to_owned(), source };
+    let request = proto::LoadGrammarRequest { name: name.to_owned(), source, distinct: false };
     Ok(client.clone().load_grammar(request).await?.into_inner())
 }
 

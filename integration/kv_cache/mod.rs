@@ -13,11 +13,12 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+pub use self::spill::tight_server;
 use crate::support::server::{Answer, Server, generate, health, proto, request};
 use crate::support::{Shape, arg, edit_json, random_model_of, temp_dir};
 
 /// Few weights and wide heads: 8 KiB of KV for each token, so that a short prompt outgrows memory.
-fn kv_heavy_model() -> TempDir {
+pub fn kv_heavy_model() -> TempDir {
     let shape =
         Shape { layers: 2, hidden: 32, feed_forward: 32, heads: 4, kv_heads: 4, head_dim: 256 };
     random_model_of(shape)

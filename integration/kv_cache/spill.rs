@@ -128,7 +128,7 @@ fn a_request_beyond_memory_and_quota_is_refused_with_both() {
 }
 
 /// A server whose KV has about `mebibytes` of memory, at 128 tokens each.
-pub(super) fn tight_server(model: &str, mebibytes: u64, args: &[&str]) -> (Command, u64) {
+pub fn tight_server(model: &str, mebibytes: u64, args: &[&str]) -> (Command, u64) {
     let mut refused = Server::command(model, &["--memory=1MiB", "--listen=127.0.0.1:0"]);
     let message = stderr_of(&refused.args(args).output().unwrap());
     let named = message.split("the smallest that works is ").nth(1).expect(&message);

@@ -73,7 +73,10 @@ async fn every_refusal_is_logged_once_with_its_reason_and_none_of_its_text() {
     client.generate(with_id("long", request("marmalade", 99_999))).await.unwrap_err();
     let source = Some(Source::Gbnf("root ::= marmalade".into()));
     client
-        .load_grammar(with_id("gbnf", proto::LoadGrammarRequest { name: "a".into(), source }))
+        .load_grammar(with_id(
+            "gbnf",
+            proto::LoadGrammarRequest { name: "a".into(), source, distinct: false },
+        ))
         .await
         .unwrap_err();
     let mut any = tonic::client::Grpc::new(server.channel().await);

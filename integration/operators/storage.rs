@@ -180,7 +180,10 @@ async fn state_is_removed_by_name_once_no_server_needs_it() {
         client.generate(proto::GenerateRequest { durable: true, ..endless("long") }).await.unwrap(),
     );
     let source = Some(proto::load_grammar_request::Source::Gbnf("root ::= \"a\"".into()));
-    client.load_grammar(proto::LoadGrammarRequest { name: "a".into(), source }).await.unwrap();
+    client
+        .load_grammar(proto::LoadGrammarRequest { name: "a".into(), source, distinct: false })
+        .await
+        .unwrap();
     let unused = home.write(&format!("state/kv/{digits}.reused"), &[0; 10]);
     let upload = home.write(&format!("state/files/file-{digits}.data"), b"upload");
     let foreign = ["kv/notes.prefix", "hashes/mine.txt", &format!("requests/{digits}.txt")];

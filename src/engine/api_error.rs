@@ -18,7 +18,7 @@ impl From<Refusal> for ApiError {
             Refusal::Invalid { field, problem } => Self::invalid(field, problem),
             Refusal::Grammar(format, cause) => {
                 let param = match format {
-                    Format::Gbnf => "gbnf",
+                    Format::Gbnf | Format::Terms | Format::DistinctTerms => "gbnf",
                     Format::JsonSchema => "json_schema",
                     Format::Tools => "tools",
                 };

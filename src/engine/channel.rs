@@ -16,7 +16,7 @@ use super::{
 };
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::memory::Reservation;
-use queuellm_text::TokenId;
+use queuellm_text::{TokenId, Tokenizer};
 
 /// The most tokens that are merged into one event, which bounds a message on the wire.
 pub const EVENT_TOKENS: usize = 512;
@@ -205,6 +205,10 @@ impl RequestHandle {
 
     pub fn prompt_tokens(&self) -> &[TokenId] {
         &self.prompt
+    }
+
+    pub(crate) fn tokenizer(&self) -> &Tokenizer {
+        &self.shared.processor.tokenizer
     }
 
     pub fn resolved(&self) -> &ResolvedParams {

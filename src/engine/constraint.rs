@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::GrammarOutcome;
+use super::scoring::log_sum_exp;
 use super::validate::Job;
-use queuellm_grammar::{Grammar, GrammarError, Matcher, State};
+use queuellm_grammar::{END_OF_TERM, Grammar, GrammarError, Matcher, State};
 use queuellm_text::calls::Reply;
 use queuellm_text::{Reasoning, TokenId, Tokenizer};
 
@@ -30,6 +31,8 @@ pub struct GrammarConstraint {
     /// End as late as the grammar allows.
     avoid_ending: bool,
     removed: Removed,
+    /// The committed text ends with a term that was chosen whole.
+    follows_term: bool,
     /// Other requests find it only while one holds it.
     grammar: Arc<Grammar>,
 }
@@ -54,7 +57,15 @@ impl GrammarConstraint {
         // A grammar of tool calls has the markup after reasoning in it.
         let reasoning = tokenizer.reasoning().filter(|_| grammar.reply().is_none());
         let answer_header = reasoning.map(Reasoning::answer_header).unwrap_or_default();
-        Self { matcher, place, answer_header, avoid_ending, removed: Removed::default(), grammar }
+        Self {
+            matcher,
+            place,
+            answer_header,
+            avoid_ending,
+            removed: Removed::default(),
+            follows_term: false,
+            grammar,
+        }
     }
 
     /// Set if the grammar is one of tool calls.
@@ -64,6 +75,20 @@ impl GrammarConstraint {
 
     pub fn place(&self) -> GrammarPosition {
         self.place
+    }
+
+    /// For tentative places only.
+    pub fn matcher(&mut self) -> &mut Matcher {
+        &mut self.matcher
+    }
+
+    pub fn follows_term(&self) -> bool {
+        self.follows_term
+    }
+
+    /// Whether the grammar has held any token yet.
+    pub fn has_answer(&self) -> bool {
+        self.removed.tokens > 0
     }
 
     /// The tentative place after one more token.
@@ -160,7 +185,9 @@ impl GrammarConstraint {
     }
 
     /// Takes a token, other than an end token, for good. Tentative places are void afterwards.
+    /// [`END_OF_TERM`] counts as one.
     pub fn commit(&mut self, token: TokenId) -> Result<(), GrammarError> {
+        self.follows_term = token == END_OF_TERM;
         self.place = match self.place {
             GrammarPosition::Answer(_) => {
                 self.matcher.commit(token)?;
@@ -186,6 +213,11 @@ impl GrammarConstraint {
             max_removed: max as f32,
         }
     }
+}
+
+/// The share of the probability that is banned in `masked`.
+pub fn removed_share(logits: &[f32], masked: &[f32]) -> f64 {
+    1.0 - (log_sum_exp(masked) - log_sum_exp(logits)).min(0.0).exp()
 }
 
 fn allow_only(logits: &mut [f32], allowed: TokenId) {

@@ -1,5 +1,6 @@
 //! What a request takes from the memory budget at each stage of its life.
 
+use super::lookahead::SearchCosts;
 use super::validate::Job;
 use super::{Scored, Step};
 use queuellm_base::memory::{Bytes, MIB};
@@ -50,6 +51,13 @@ impl RequestCosts {
         let snapshots = u64::from(keeps) + u64::from(is_durable);
         self.kv.least_resident_bytes(Self::kv_slots(job), retained, self.spill_quota)
             + snapshots * self.kv.state_bytes()
+            + self.search_kv(job.search)
+    }
+
+    /// One path of a search, which cannot spill.
+    pub fn search_kv(&self, SearchCosts { depth, .. }: SearchCosts) -> u64 {
+        let nodes = (depth + usize::from(depth > 0)) as u64;
+        KvLayout::pages(depth) as u64 * self.kv.page_bytes() + nodes * self.kv.node_bytes()
     }
 
     /// Names a request's size, and the quota too if a larger one would save memory.
@@ -69,6 +77,7 @@ impl RequestCosts {
         let tabled = usize::from(job.sampler.penalizes()) * tokens;
         (HISTORY_TOKEN_BYTES * tokens + TABLE_TOKEN_BYTES * tabled) as u64
             + self.kv.bookkeeping_bytes(tokens)
+            + job.search.bytes
     }
 
     /// All of its events, should its caller read none of them.
@@ -86,7 +95,7 @@ impl RequestCosts {
         let longest = self.longest_token_bytes.max(job.call_token_bytes);
         let text = text_bytes + (job.reserved_tokens - tokens) * longest;
         let prompt_scores = usize::from(job.params.prompt_logprobs) * job.prompt.len() * score;
-        2 * (job.reserved_tokens * token + text + prompt_scores) as u64
+        2 * (job.reserved_tokens * token + text + prompt_scores) as u64 + job.search.output_bytes
     }
 
     /// What admitting a queued request takes, beside its grammar.
@@ -103,7 +112,7 @@ impl RequestCosts {
     }
 
     pub fn total(&self, job: &Job) -> u64 {
-        self.waiting(job) + self.admission(job)
+        self.waiting(job) + self.admission(job) + job.search.held_bytes
     }
 
     /// A budget in which `bytes` fit. The baseline is measured, and varies a little between runs.

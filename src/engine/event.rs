@@ -1,10 +1,11 @@
 //! What the engine tells its callers: about a request, and about itself.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Activity, QueueCause, Refusal, ToolCallDelta};
+use super::{Activity, QueueCause, Ranking, Refusal, TermPart, ToolCallDelta};
 use queuellm_base::api_error::ApiError;
 use queuellm_text::TokenId;
 
@@ -57,6 +58,7 @@ pub struct Step {
     pub call_bytes: u32,
     /// The share of the model's probability that a grammar removed.
     pub removed: f64,
+    pub term: Option<TermPart>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,6 +103,9 @@ pub struct Stats {
     /// The tokens of prompt and output whose KV a resumed request did not compute again.
     #[serde(skip_serializing_if = "super::params::is_default")]
     pub restored_tokens: u64,
+    /// The rows that weighed terms or ranked candidates. Those that were guesses count as drafted too.
+    #[serde(skip_serializing_if = "super::params::is_default")]
+    pub lookahead_rows: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -125,6 +130,8 @@ pub struct Finished {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stop_string: Option<usize>,
     pub grammar: Option<GrammarOutcome>,
+    #[serde(skip)]
+    pub ranking: Option<Arc<Ranking>>,
     pub stats: Stats,
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::lookahead::CandidateCache;
 use queuellm_base::memory::{Ledger, Reservation, Shortfall, system};
 use queuellm_grammar::{self as grammar, Format, Grammar, GrammarError, Vocabulary};
 use queuellm_text::Tokenizer;
@@ -28,6 +29,7 @@ pub struct GrammarSource {
     need: Mutex<Need>,
     loaded: Mutex<Weak<LoadedGrammar>>,
     is_charged: AtomicBool,
+    pub(crate) candidates: CandidateCache,
     memory: Reservation,
 }
 
@@ -146,6 +148,7 @@ impl Grammars {
             need: Mutex::new(Need { bytes: 0, is_lower_bound: true }),
             loaded: Mutex::default(),
             is_charged: AtomicBool::new(false),
+            candidates: CandidateCache::default(),
             memory,
         });
         if sources.len() == sources.capacity() {

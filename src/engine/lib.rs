@@ -18,6 +18,7 @@ mod event;
 #[cfg(test)]
 mod faults;
 mod grammars;
+mod lookahead;
 mod monitor;
 mod observe;
 mod output;
@@ -50,6 +51,9 @@ pub use calls::ToolCallDelta;
 pub use channel::{EventSender, RequestHandle};
 pub use event::*;
 pub use grammars::{GrammarSource, LoadedGrammar};
+pub use lookahead::{
+    Branches, Candidates, MAX_CANDIDATES, RankOptions, Ranked, Ranking, SharedContext, TermPart,
+};
 pub use params::{ChatRequest, Params, SamplingOptions, changed_members};
 pub use queue::QueueLimits;
 pub use replay::{OutputRules, Replay, ResolvedParams, SampledToken};

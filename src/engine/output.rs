@@ -59,10 +59,14 @@ impl Output {
     }
 
     /// Adds a token that is no part of any text.
-    pub fn push_unspelled(&mut self, SampledToken { token, scored, removed }: SampledToken) {
+    pub fn push_unspelled(&mut self, SampledToken { token, scored, removed, term }: SampledToken) {
         self.delta.tokens.push(token);
         self.delta.logprobs.extend(scored);
-        self.delta.steps.extend(self.has_steps.then_some(Step { removed, ..Step::default() }));
+        self.delta.steps.extend(self.has_steps.then_some(Step {
+            removed,
+            term,
+            ..Step::default()
+        }));
     }
 
     pub fn heed_stop_strings(&mut self, heeds: bool) {

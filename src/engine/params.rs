@@ -33,6 +33,9 @@ pub struct Params {
     /// What is added to the logits of some tokens, in the order of their ids.
     #[serde(skip_serializing_if = "is_default")]
     pub logit_bias: Vec<(TokenId, f32)>,
+    /// Under a grammar, choose a token at a time, and never weigh whole terms.
+    #[serde(skip_serializing_if = "is_default")]
+    pub plain_masking: bool,
     /// Report each output token's log-probability.
     pub logprobs: bool,
     /// Report this many likeliest tokens beside each scored one. Implies `logprobs`.

@@ -7,6 +7,7 @@ use super::EngineSettings;
 use super::costs::{Mebibytes, RequestCosts, advice};
 use super::device::DevicePlan;
 use super::grammars::{GrammarGauge, Need};
+use super::lookahead::SearchCosts;
 use super::speculation::{DraftModel, HeadBudget};
 use super::validate::{InputProcessor, Job};
 use super::worker::SMALLEST;
@@ -173,6 +174,11 @@ impl<B: Backend> MemoryProfile<B> {
         // Loading the tokenizer may have taken more than anything later will.
         let loading = system::peak_resident_bytes().saturating_sub(costs.fixed);
         let Need { bytes: grammar_bytes, is_lower_bound } = grammars.unwrap_or_default();
+        // The job does not have its grammar yet.
+        let weighs = grammars.is_some() && job.is_none_or(|job| !job.params.plain_masking);
+        let search = SearchCosts::of_terms(job.map_or(0, Job::top_logprobs));
+        let search = search.bytes + u64::from(costs.device_kv.is_none()) * costs.search_kv(search);
+        let running = running + u64::from(weighs) * search;
         let needed = (running.max(tokenizing) + grammar_bytes).max(loading);
         let smallest = costs.smallest_budget(needed);
         if costs.fixed + needed <= budget {

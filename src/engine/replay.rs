@@ -1,6 +1,7 @@
 //! Takes up a request that an earlier process began.
 //!
 //! A token depends on the parameters and the tokens before it alone, so that is all there is to restore.
+//! A term that was chosen whole is one such step: if only a part of it was saved, it is chosen again.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +9,7 @@ use super::channel::EVENT_TOKENS;
 use super::params::is_default;
 use super::sequence::Sequence;
 use super::validate::Job;
-use super::{Failure, FinishReason, Params, Prompt, Request, Scored};
+use super::{Failure, FinishReason, Params, Prompt, Request, Scored, TermPart};
 use queuellm_backend::Backend;
 use queuellm_text::calls::Start;
 use queuellm_text::{TokenId, Tokenizer};
@@ -45,6 +46,9 @@ pub struct OutputRules {
     /// Set if it is held to a grammar of tool calls.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reply_start: Option<Start>,
+    /// The terms of its grammar are chosen whole.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub weighs_terms: bool,
 }
 
 impl OutputRules {
@@ -56,6 +60,7 @@ impl OutputRules {
             trims_answer: true,
             fixes_json_spacing: true,
             reply_start: None,
+            weighs_terms: false,
         }
     }
 }
@@ -99,6 +104,7 @@ pub struct SampledToken {
     pub scored: Option<Scored>,
     /// The share of the model's probability that a grammar removed.
     pub removed: f64,
+    pub term: Option<TermPart>,
 }
 
 #[derive(Clone)]
@@ -139,9 +145,30 @@ impl Replay {
 impl<B: Backend> Sequence<B> {
     /// Takes its saved output as if it had just been computed. Its KV then has that much to catch up on.
     pub fn replay(&mut self, tokenizer: &Tokenizer) -> Result<Option<FinishReason>, Failure> {
-        let Some(Replay { scores, output, .. }) = self.job.replay.take() else { return Ok(None) };
+        let Some(Replay { scores, mut output, .. }) = self.job.replay.take() else {
+            return Ok(None);
+        };
         self.was_resumed = true;
         self.report_scores(scores);
+        let is_inside = |sampled: &&SampledToken| sampled.term == Some(TermPart::Inside);
+        let begun =
+            output.split_off(output.len() - output.iter().rev().take_while(is_inside).count());
+        if let Some(reason) = self.accept_all(output, tokenizer)? {
+            return Ok(Some(reason));
+        }
+        if !self.is_at_a_choice() {
+            return self.accept_all(begun, tokenizer);
+        }
+        self.begun_term = begun;
+        Ok(None)
+    }
+
+    /// Takes saved tokens, and posts them.
+    pub fn accept_all(
+        &mut self,
+        output: Vec<SampledToken>,
+        tokenizer: &Tokenizer,
+    ) -> Result<Option<FinishReason>, Failure> {
         for sampled in output {
             if let Some(reason) = self.accept(sampled, tokenizer)? {
                 return Ok(Some(reason));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{GrammarSource, Params, Replay, Tracked};
+use super::{Branches, GrammarSource, Params, RankOptions, Replay, Tracked};
 use queuellm_grammar::Format;
 use queuellm_text::{Message, TokenId};
 
@@ -20,7 +20,7 @@ pub struct Constraint {
     pub thinking_budget: u32,
 }
 
-/// What is outside `prompt`, `params` and `constraint` does not change the answer.
+/// What is outside `prompt`, `params`, `constraint` and `rank` does not change the answer.
 #[derive(Clone)]
 pub struct Request {
     pub prompt: Prompt,
@@ -30,6 +30,10 @@ pub struct Request {
     /// Keep nothing of the request once it has ended.
     pub is_private: bool,
     pub constraint: Option<Constraint>,
+    /// Rank candidates, which [`super::Finished::ranking`] then has, and generate nothing.
+    pub rank: Option<RankOptions>,
+    /// Set by [`super::Engine::submit_sharing_a_context`].
+    pub branches: Option<Arc<Branches>>,
     /// Report what a journal needs, and keep checkpoints of the KV.
     pub durable: bool,
     /// Set by [`super::ResolvedParams::resume`].
@@ -52,6 +56,8 @@ impl Request {
             keep_prefix: false,
             is_private: false,
             constraint: None,
+            rank: None,
+            branches: None,
             durable: false,
             replay: None,
             priority: 0,

@@ -1,21 +1,25 @@
 //! A running request: its tokens, its caches, and how a row of logits becomes its next token.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::channel::EventSender;
-use super::constraint::GrammarConstraint;
+use super::constraint::{GrammarConstraint, removed_share};
 use super::costs::RequestCosts;
+use super::lookahead::Lookahead;
 use super::output::Output;
 use super::sampling::Occurrences;
 use super::scheduler::SequenceState;
-use super::scoring::{all_finite, log_sum_exp, score};
+use super::scoring::{all_finite, score};
 use super::speculation::{Draft, DraftState, Tree};
 use super::validate::Job;
-use super::{Event, Failure, FinishReason, Finished, Phase, SampledToken, Stats};
+use super::{
+    Event, Failure, FinishReason, Finished, Phase, Ranking, SampledToken, Stats, TermPart,
+};
 use queuellm_backend::Backend;
 use queuellm_base::memory::Reservation;
 use queuellm_cache::{KvCache, LEAST_SHARED_TOKENS, Slots};
-use queuellm_grammar::GrammarError;
+use queuellm_grammar::{END_OF_TERM, GrammarError};
 use queuellm_models::Batch;
 use queuellm_text::calls::Answer;
 use queuellm_text::{TokenId, Tokenizer};
@@ -39,6 +43,13 @@ pub struct Sequence<B: Backend> {
     pub rows: usize,
     /// The draft tokens that are scheduled after them.
     pub tree: Tree,
+    /// A search that decides its next tokens, in place of sampling and of drafts.
+    pub lookahead: Option<Box<Lookahead>>,
+    /// A search has found no term, so the mask alone decides its next token.
+    pub masks_once: bool,
+    /// What its journal has of a term that is being chosen again.
+    pub begun_term: Vec<SampledToken>,
+    pub ranking: Option<Arc<Ranking>>,
     pub stats: Stats,
     /// The first token of its prompt whose score is yet to be reported, or else the prompt's length.
     pub scored: usize,
@@ -80,6 +91,10 @@ impl<B: Backend> Sequence<B> {
             drafting: DraftState::default(),
             rows: 0,
             tree: Tree::default(),
+            lookahead: None,
+            masks_once: false,
+            begun_term: Vec::new(),
+            ranking: None,
             stats: Stats::default(),
             cut_by_stop_string: false,
             phase_began: Instant::now(),
@@ -101,7 +116,7 @@ impl<B: Backend> Sequence<B> {
     /// What speculation may see of it. The tree goes with the draft.
     pub fn draft(&mut self) -> Draft<'_> {
         Draft {
-            is_decoding: self.is_at_its_tip(),
+            is_decoding: self.is_at_its_tip() && self.lookahead.is_none(),
             job: &self.job,
             sender: &self.sender,
             tokens: &self.tokens,
@@ -144,6 +159,7 @@ impl<B: Backend> Sequence<B> {
         self.kv.rewind_to_loss(&self.tokens).then(|| {
             self.cached_tokens = self.cached_tokens.min(self.kv.len());
             self.drafting.drop_cache();
+            self.forget_search_rows();
             self.rewinds += 1;
             let cause =
                 format!("the KV cache keeps coming back damaged from {}", self.kv.last_loss());
@@ -162,13 +178,16 @@ impl<B: Backend> Sequence<B> {
 
     /// The KV slots that its rows fill.
     pub fn slots(&self) -> Slots {
-        let nodes = self.tree.scheduled();
-        Slots { end: self.kv.len() + self.rows + nodes, nodes }
+        let searched = self.lookahead.as_ref().map_or(0, |search| search.rows.computed());
+        let nodes = self.tree.scheduled() + searched + self.search_rows();
+        Slots { end: self.kv.len() + self.plain_rows() + nodes, nodes }
     }
 
     /// What one more token fills.
     pub fn next_slot(&self) -> Slots {
-        Slots::plain(self.kv.len() + 1)
+        let search = self.lookahead.as_ref().filter(|_| self.pending() == 1);
+        let nodes = search.map_or(0, |search| search.rows.computed() + 1);
+        Slots { end: self.kv.len() + nodes.max(1), nodes }
     }
 
     /// Whether the logits after the token at this position are needed.
@@ -179,11 +198,15 @@ impl<B: Backend> Sequence<B> {
     }
 
     pub fn add_to_batch(&self, batch: &mut Batch) {
-        batch.begin_sequence(self.kv.len());
-        batch.recall(&self.tokens[..self.kv.len()], &[]);
-        for position in self.kv.len()..self.kv.len() + self.rows {
-            batch.push_token(self.tokens[position], self.wants_logits(position));
+        let stored = &self.tokens[..self.kv.len()];
+        let positions = stored.len()..stored.len() + self.plain_rows();
+        let plain = positions.map(|position| (self.tokens[position], self.wants_logits(position)));
+        if let Some(search) = &self.lookahead {
+            return search.rows.add_to_batch(batch, stored, plain);
         }
+        batch.begin_sequence(stored.len());
+        batch.recall(stored, &[]);
+        plain.for_each(|(token, wants_logits)| batch.push_token(token, wants_logits));
         self.tree.add_to_batch(batch, self.tokens.len() - 1);
     }
 
@@ -208,6 +231,7 @@ impl<B: Backend> Sequence<B> {
         }
         let token = sampled.token;
         self.tokens.push(token);
+        self.masks_once = false;
         if self.job.sampler.penalizes() {
             *self.seen.entry(token).or_default() += 1;
         }
@@ -217,6 +241,9 @@ impl<B: Backend> Sequence<B> {
             constraint.note_removed(sampled.removed);
             if !ends && !is_stop_token {
                 constraint.commit(token)?;
+                if sampled.term == Some(TermPart::Last) {
+                    constraint.commit(END_OF_TERM)?;
+                }
             }
         }
         if is_stop_token {
@@ -291,6 +318,7 @@ impl<B: Backend> Sequence<B> {
                 reasoning_tokens: self.output.reasoning_tokens,
                 stop_string: self.output.stop_string().filter(|_| self.cut_by_stop_string),
                 grammar,
+                ranking: self.ranking.take(),
                 stats: self.stats,
             })
         });
@@ -307,7 +335,12 @@ pub struct Draw<'a> {
     index: usize,
 }
 
-impl Draw<'_> {
+impl<'a> Draw<'a> {
+    /// For the first token of an output that has no grammar.
+    pub fn first(job: &'a Job, seen: &'a Occurrences) -> Self {
+        Self { job, seen, constraint: None, index: 0 }
+    }
+
     /// `scratch` is as long as `logits`.
     pub fn sample(
         self,
@@ -321,14 +354,14 @@ impl Draw<'_> {
         let mut removed = 0.0;
         if let Some(constraint) = constraint {
             constraint.restrict(constraint.place(), scratch, tokenizer.end_tokens())?;
-            removed = 1.0 - (log_sum_exp(scratch) - log_sum_exp(logits)).min(0.0).exp();
+            removed = removed_share(logits, scratch);
         }
         job.steer(scratch, index, tokenizer.end_tokens());
         job.sampler.penalize(scratch, seen, &[]);
         let dead_end = || Failure::Grammar("the grammar allows no token that the model has".into());
         let token = job.sampler.draw(scratch, index).ok_or_else(dead_end)?;
         let scored = job.params.logprobs.then(|| score(logits, token, job.top_logprobs()));
-        Ok(SampledToken { token, scored, removed })
+        Ok(SampledToken { token, scored, removed, term: None })
     }
 }
 

@@ -14,7 +14,7 @@ use super::queue::{Claim, Queue};
 use super::validate::{Checked, InputProcessor, Job};
 use super::{Activity, Constraint, Failure, ModelInfo, QueueCause, Refusal, Request};
 use queuellm_base::memory::{Bytes, Ledger, Reservation, Shortfall};
-use queuellm_grammar::{self as grammar, Format, GrammarError};
+use queuellm_grammar::{self as grammar, Format, Grammar, GrammarError};
 use queuellm_io::WeightFiles;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -81,9 +81,11 @@ impl Shared {
         self.check_open()?;
         let claim =
             Claim { caller: std::mem::take(&mut request.caller), priority: request.priority };
+        let source = request.constraint.as_ref().map(|rule| Arc::clone(&rule.grammar));
+        let rank = request.rank.clone().map(|options| (options, source));
         let (checked, mut memory) = self.check(request)?;
         let mut job = self.processor.tokenize(checked)?;
-        if let Some(source) = job.call_grammar.take() {
+        if let Some(source) = job.call_grammar.take().filter(|_| rank.is_none()) {
             let thinking_budget = job.constraint.as_ref().map_or(0, |own| own.thinking_budget);
             let grammar = self.grammar_source(Format::Tools, &source)?;
             job.constraint = Some(Constraint { grammar, thinking_budget });
@@ -91,6 +93,9 @@ impl Shared {
         memory.shrink(self.costs.waiting(&job));
 
         self.prepare_grammar(&mut job)?;
+        if let Some((options, source)) = rank {
+            self.prepare_ranking(options, source, &mut job)?;
+        }
         self.check_job_fits(&job)?;
         if let Some(shortfall) = self.costs.device_shortfall(&job) {
             return Err(Refusal::TooLarge(shortfall));
@@ -169,6 +174,23 @@ impl Shared {
         }
     }
 
+    /// Waits a moment for memory that a caller's thread needs for `work`.
+    pub fn reserve_for(&self, work: &str, bytes: u64) -> Result<Reservation, Refusal> {
+        self.check_fits(bytes, || work.into())?;
+        self.ledger.reserve_soon(bytes).map_err(busy)
+    }
+
+    /// Compiles on the calling thread, unless the grammar is compiled already.
+    pub fn compile_soon(&self, source: &GrammarSource) -> Result<Arc<Grammar>, Refusal> {
+        self.grammars.compile(source, &self.processor.tokenizer).or_else(|error| match error {
+            GrammarError::Memory(shortfall) => {
+                self.check_fits(shortfall.wanted, || "compiling this grammar".into())?;
+                Err(busy(shortfall))
+            }
+            error => Err(Refusal::Grammar(source.format(), error.to_string())),
+        })
+    }
+
     fn prepare_grammar(&self, job: &mut Job) -> Result<(), Refusal> {
         let Some(source) = job.constraint.as_mut().map(|rule| &mut rule.grammar) else {
             return Ok(());
@@ -201,7 +223,7 @@ impl Shared {
         Err(self.too_large(Need { bytes: own + need.bytes, ..need }, &work))
     }
 
-    fn check_fits(&self, bytes: u64, work: impl FnOnce() -> String) -> Result<(), Refusal> {
+    pub fn check_fits(&self, bytes: u64, work: impl FnOnce() -> String) -> Result<(), Refusal> {
         let need = Need { bytes, is_lower_bound: false };
         if self.fits(bytes) { Ok(()) } else { Err(self.too_large(need, &work())) }
     }

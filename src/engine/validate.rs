@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::conversation::{self, Encoded};
+use super::lookahead::{SearchCosts, Task};
 use super::queue::PRIORITIES;
 use super::sampling::Sampler;
 use super::{Constraint, Limits, OutputRules, Params, Prompt, Refusal, Replay, Request, defaults};
@@ -51,6 +52,9 @@ pub struct Job {
     pub durable: bool,
     pub replay: Option<Replay>,
     pub rules: OutputRules,
+    /// Taken when its search begins.
+    pub task: Option<Task>,
+    pub search: SearchCosts,
     pub span: tracing::Span,
 }
 
@@ -88,6 +92,9 @@ pub struct InputProcessor {
 impl InputProcessor {
     pub fn check(&self, mut request: Request) -> Result<Checked, Refusal> {
         request.check_options()?;
+        if request.rank.is_some() {
+            request.reduce_to_prompt(&self.tokenizer);
+        }
         request.check_calls(&self.tokenizer)?;
         request.resolve_effort(&self.tokenizer);
         request.params.check_named_tokens(self.vocab)?;
@@ -207,6 +214,8 @@ impl InputProcessor {
                 let stop_controls = self.stop_controls(&request.params.stop, goes_past_ends);
                 let rules = OutputRules {
                     reply_start,
+                    weighs_terms: !request.params.plain_masking
+                        && constraint.is_some_and(|rule| rule.grammar.format().has_terms()),
                     ..OutputRules::new(is_reply, thinking, stop_controls)
                 };
                 (limit.is_none(), rules, (is_chat && tokenizer.shows_date()).then_some(date))
@@ -229,6 +238,10 @@ impl InputProcessor {
             chat: Default::default(),
             ..asked
         };
+        let search =
+            rules.weighs_terms.then(|| SearchCosts::of_terms(params.top_logprobs as usize));
+        let search =
+            request.branches.as_ref().map(|it| it.costs(params.top_logprobs as usize)).or(search);
         let job = Job {
             prompt: prompt.into(),
             max_tokens,
@@ -244,6 +257,8 @@ impl InputProcessor {
             durable: request.durable,
             replay: request.replay,
             rules,
+            task: request.branches.map(Task::Branches),
+            search: search.unwrap_or_default(),
             span: request.span,
         };
         if job.replay.as_ref().is_some_and(|replay| !replay.fits(&job, self.vocab)) {
@@ -318,6 +333,7 @@ impl Request {
         }
         chat.check_tools()?;
         self.params.check_steering()?;
+        self.rank.as_ref().map_or(Ok(()), |rank| rank.check(&self.params))?;
         let sampling = &self.params.sampling;
         within("sampling.temperature", sampling.temperature, SamplingDefaults::TEMPERATURES)?;
         within("sampling.top_p", sampling.top_p, 0.0..=1.0)?;

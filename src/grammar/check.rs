@@ -1,7 +1,7 @@
 //! Checking a grammar, and a text against it, with no model.
 
 use super::location::Location;
-use super::{Format, GrammarError, Summary, gbnf, prepare, schema};
+use super::{Format, GrammarError, Summary, gbnf, list, prepare, schema};
 use queuellm_base::memory::{Ledger, MIB};
 use queuellm_base::show::one_line;
 
@@ -17,6 +17,8 @@ pub struct Report {
 pub enum Verdict {
     Match,
     Mismatch(Mismatch),
+    /// A list of distinct terms has one again, from this byte.
+    Repeat(usize),
 }
 
 /// The longest start of a text that the grammar allows, and what could have followed it.
@@ -53,6 +55,10 @@ fn check_within(
     match format {
         Format::Gbnf => gbnf::check(gbnf::translate(source, None, &ledger)?, text),
         Format::Tools => Err(GrammarError::Invalid("tool calls need a model's syntax".into())),
+        Format::Terms | Format::DistinctTerms => {
+            let is_distinct = format == Format::DistinctTerms;
+            gbnf::check(list::translate(source, is_distinct, None, &ledger)?, text)
+        }
         // Blanks at the end are no part of a JSON value, and editors add one.
         Format::JsonSchema => gbnf::check(
             schema::translate(source, text.is_some(), &ledger)?,

@@ -15,12 +15,17 @@ pub fn read(path: &Path) -> Result<(Format, String)> {
 }
 
 /// No GBNF begins with a brace. The extension decides for the schema `true`, and for a broken one.
+/// A list of terms must be named as one, so that broken GBNF is never taken for a list.
 pub fn format(path: &Path, source: &str) -> Format {
-    let named_json = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
-    if source.trim_start().starts_with('{') || named_json {
+    let name = path.to_string_lossy().to_ascii_lowercase();
+    if source.trim_start().starts_with('{') || name.ends_with(".json") {
         Format::JsonSchema
-    } else {
+    } else if !name.ends_with(".txt") || source.contains("::=") {
         Format::Gbnf
+    } else if name.ends_with(".distinct.txt") {
+        Format::DistinctTerms
+    } else {
+        Format::Terms
     }
 }
 
@@ -33,5 +38,13 @@ mod tests {
         assert_eq!(format(Path::new("-"), "\n {}"), Format::JsonSchema);
         assert_eq!(format(Path::new("any.JSON"), "true"), Format::JsonSchema);
         assert_eq!(format(Path::new("json.gbnf"), "root ::= \"{\""), Format::Gbnf);
+    }
+
+    #[test]
+    fn a_list_is_a_text_file_with_no_rule() {
+        let names = ["a.TXT", "a.distinct.txt", "a.gbnf", "-"];
+        let expected = [Format::Terms, Format::DistinctTerms, Format::Gbnf, Format::Gbnf];
+        assert_eq!(names.map(|name| format(Path::new(name), "a\nb")), expected);
+        assert_eq!(format(Path::new("a.txt"), "root ::= \"a\""), Format::Gbnf);
     }
 }

@@ -1,4 +1,4 @@
-//! Grammars: GBNF and JSON Schema, compiled to token masks.
+//! Grammars: GBNF, JSON Schema and lists of terms, compiled to token masks.
 //!
 //! What a [`Matcher`] answers about its committed state depends on the grammar, the vocabulary and
 //! the committed tokens alone, errors included. A tentative state may also fail because its tree
@@ -9,10 +9,12 @@ mod descriptions;
 mod fault;
 pub mod file;
 mod gbnf;
+pub mod list;
 mod location;
 mod mask;
 mod plain;
 mod schema;
+mod spelling;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -26,9 +28,11 @@ use sha2::{Digest, Sha256};
 pub use self::check::{Verdict, check, check_early};
 pub use self::descriptions::{DESCRIBING_BYTES, descriptions};
 use self::gbnf::{Gbnf, GbnfWalker, Limits, Translation};
+pub use self::gbnf::{MOST_TEXT_BYTES, NextTerms};
 pub use self::mask::TokenMask;
 pub use self::schema::tools::CallRules;
 pub use self::schema::{regex_as_gbnf, with_flexible_whitespace};
+pub use self::spelling::{Case, Spelling};
 pub use self::tree::State;
 pub use self::vocabulary::TokenKind;
 pub use self::vocabulary::Vocabulary;
@@ -39,6 +43,8 @@ use queuellm_text::calls::Reply;
 
 /// The largest source of any format.
 pub const MAX_SOURCE_BYTES: u64 = 16 * MIB;
+/// Read like a token, after a term. The text can then no longer go on into a longer one.
+pub const END_OF_TERM: TokenId = TokenId::MAX;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -46,6 +52,21 @@ pub enum Format {
     JsonSchema,
     /// A reply that may call tools. The engine writes it, with [`CallRules::source`].
     Tools,
+    /// One of the terms of a [`list`].
+    Terms,
+    /// One or more of them, each at most once.
+    DistinctTerms,
+}
+
+impl Format {
+    pub fn is_list(self) -> bool {
+        matches!(self, Self::Terms | Self::DistinctTerms)
+    }
+
+    /// Whether [`Matcher::next_terms`] knows where its terms end.
+    pub fn has_terms(self) -> bool {
+        self == Self::Gbnf || self.is_list()
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -127,6 +148,26 @@ impl Grammar {
     pub fn matcher(&self) -> Matcher {
         Matcher(GbnfWalker::new(Arc::clone(&self.compiled)))
     }
+
+    /// All its texts but the empty one, in the order of their bytes. They end with an error where
+    /// the grammar turns out to be no list.
+    pub fn texts(&self) -> impl Iterator<Item = Result<String, GrammarError>> {
+        let (mut walker, mut last) = (self.matcher().0, Some(Vec::new()));
+        std::iter::from_fn(move || {
+            let no_list = |cause: &str| Some(Err(GrammarError::Invalid(cause.into())));
+            let after = last.take()?;
+            if !walker.is_plain() {
+                return no_list("it names tokens, or has keys that must differ");
+            }
+            match walker.text_after(&after).transpose()? {
+                Ok(text) if text.len() > MOST_TEXT_BYTES => {
+                    no_list(&format!("it has texts of more than {MOST_TEXT_BYTES} bytes"))
+                }
+                Ok(text) => Some(Ok(String::from_utf8_lossy(last.insert(text)).into_owned())),
+                Err(error) => Some(Err(error)),
+            }
+        })
+    }
 }
 
 fn translate(
@@ -139,6 +180,8 @@ fn translate(
     let translation = match format {
         Format::Gbnf => gbnf::translate(text, Some(vocabulary), ledger)?,
         Format::JsonSchema => schema::translate(text, false, ledger)?,
+        Format::Terms => list::translate(text, false, Some(vocabulary), ledger)?,
+        Format::DistinctTerms => list::translate(text, true, Some(vocabulary), ledger)?,
         Format::Tools => {
             let cannot_chat = || GrammarError::Invalid("the model has no chat template".into());
             schema::tools::translate(
@@ -149,7 +192,9 @@ fn translate(
         }
     };
     let limits = match format {
-        Format::Gbnf => Limits::for_gbnf(&translation.automaton, vocabulary),
+        Format::Gbnf | Format::Terms | Format::DistinctTerms => {
+            Limits::for_gbnf(&translation.automaton, vocabulary)
+        }
         Format::JsonSchema | Format::Tools => {
             Limits::for_schema(&translation.automaton, vocabulary)
         }
@@ -160,7 +205,7 @@ fn translate(
 /// Checks the size of a source, and drops a byte order mark.
 fn prepare(format: Format, source: &str) -> Result<&str, GrammarError> {
     let limit = match format {
-        Format::Gbnf => MAX_SOURCE_BYTES,
+        Format::Gbnf | Format::Terms | Format::DistinctTerms => MAX_SOURCE_BYTES,
         Format::JsonSchema | Format::Tools => schema::MAX_SOURCE_BYTES,
     };
     if source.len() as u64 > limit {
@@ -177,6 +222,8 @@ pub fn content_id(format: Format, source: &str) -> String {
         Format::Gbnf => "gbnf\n",
         Format::JsonSchema => "json_schema\n",
         Format::Tools => "tools\n",
+        Format::Terms => "terms\n",
+        Format::DistinctTerms => "distinct_terms\n",
     };
     hex(&Sha256::new().chain_update(tag).chain_update(source).finalize())
 }
@@ -217,6 +264,44 @@ impl Matcher {
     /// The state after one more token. End tokens are never passed in.
     pub fn advance(&mut self, from: State, token: TokenId) -> Result<State, GrammarError> {
         self.0.advance(from, token)
+    }
+
+    /// The state after a path of tokens, in place of every tentative state. As for the committed
+    /// state, nothing that is answered about it depends on other requests.
+    pub fn reach(&mut self, path: &[TokenId]) -> Result<State, GrammarError> {
+        self.0.reach(path)
+    }
+
+    /// At most `limit` of the terms that can come next and begin with `begun`.
+    pub fn next_terms(
+        &mut self,
+        state: State,
+        begun: &[u8],
+        limit: usize,
+    ) -> Result<NextTerms, GrammarError> {
+        self.0.next_terms(state, begun, limit)
+    }
+
+    /// The tokens that take a spelling of the next term further, once `spelled` of it is written.
+    pub fn tokens_within(
+        &mut self,
+        state: State,
+        spelling: Spelling,
+        spelled: &[u8],
+    ) -> Result<Vec<TokenId>, GrammarError> {
+        self.0.tokens_within(state, (spelling, spelled))
+    }
+
+    /// Text tokens for some bytes, the longest first. Nothing if one of the bytes has no token.
+    pub fn longest_tokens(&self, mut bytes: &[u8]) -> Option<Vec<TokenId>> {
+        let (vocabulary, mut tokens) = (self.0.vocabulary(), Vec::new());
+        while !bytes.is_empty() {
+            let mut lengths = (1..=bytes.len().min(vocabulary.longest)).rev();
+            let token = lengths.find_map(|length| vocabulary.trie.find(&bytes[..length]))?;
+            bytes = &bytes[vocabulary.spelling(token).len()..];
+            tokens.push(token);
+        }
+        Some(tokens)
     }
 
     /// Never empty: a dead end is an error.

@@ -21,6 +21,12 @@ impl TokenMask {
         &self.words
     }
 
+    /// Ascending.
+    pub(crate) fn tokens(&self) -> impl Iterator<Item = TokenId> {
+        let words = (0..).step_by(32).zip(&self.words).filter(|(_, word)| **word != 0);
+        words.flat_map(|(first, _)| first..first + 32).filter(|&token| self.allows(token))
+    }
+
     pub(crate) fn none(vocabulary_size: usize) -> Self {
         Self { words: vec![0; vocabulary_size.div_ceil(32)] }
     }

@@ -26,6 +26,8 @@ pub fn label(format: Format) -> &'static str {
         Format::Gbnf => "gbnf",
         Format::JsonSchema => "json_schema",
         Format::Tools => "tools",
+        Format::Terms => "terms",
+        Format::DistinctTerms => "distinct_terms",
     }
 }
 
@@ -171,9 +173,9 @@ fn parse(mut bytes: Vec<u8>, memory: Reservation) -> Result<StoredGrammar, Cause
         return Err(Cause::Damaged("its checksum is wrong"));
     }
     let (format, rest) = split_line(summed)?;
-    let known = [Format::Gbnf, Format::JsonSchema, Format::Tools]
-        .into_iter()
-        .find(|&known| label(known) == format);
+    let all =
+        [Format::Gbnf, Format::JsonSchema, Format::Tools, Format::Terms, Format::DistinctTerms];
+    let known = all.into_iter().find(|&known| label(known) == format);
     let format = known.ok_or(Cause::Damaged("its format is unknown"))?;
     let (name, source) = split_line(rest)?;
     let (name, header) = (name.to_owned(), bytes.len() - source.len());

@@ -73,9 +73,9 @@ impl Batch {
     pub fn push_node(&mut self, token: u32, parent_slot: usize, depth: usize) -> usize {
         let segment = self.segment();
         segment.parents.push(parent_slot as u32);
-        let (last, nodes) = (segment.committed - 1, segment.parents.len());
-        self.push_row(token, last + depth, true);
-        last + nodes
+        let (committed, nodes) = (segment.committed, segment.parents.len());
+        self.push_row(token, committed + depth - 1, true);
+        committed + nodes - 1
     }
 
     fn push_row(&mut self, token: u32, position: usize, wants_logits: bool) {

@@ -7,8 +7,9 @@ use std::time::SystemTime;
 use serde_json::json;
 
 use super::choice::{Choice, ChoiceContext};
+use super::contexts::Contexts;
 use super::items::{Members, Reply};
-use super::{Api, ApiError, CompletionRequest, Endpoint, Json, messages, responses};
+use super::{Api, ApiError, CompletionRequest, Endpoint, Json, messages, rank, responses};
 use queuellm_engine::{Engine, Finished, GrammarSource, Request, RequestHandle};
 use queuellm_grammar::Format;
 use queuellm_telemetry::observer::{Arrival, Completed, RequestObserver};
@@ -26,6 +27,7 @@ pub struct Answer {
     pub(crate) created: u64,
     /// Those that have been submitted.
     choices: Vec<Choice>,
+    contexts: Contexts,
     /// The choice whose events are looked for first, so that each gets its turn.
     turn: usize,
     observer: RequestObserver,
@@ -49,6 +51,7 @@ impl Answer {
             model: model.to_owned(),
             created: unix_time(),
             choices,
+            contexts: Contexts::default(),
             turn: 0,
             observer,
         }
@@ -77,7 +80,11 @@ impl Answer {
 
     /// Tokenizes and queues the next choice, on the calling thread.
     pub fn submit_next(&mut self, engine: &Engine) -> Result<&RequestHandle, ApiError> {
-        self.submit_next_as(self.completion.request_for(self.choices.len()), engine)
+        self.check()?;
+        match self.contexts.submit(&self.completion, self.choices.len(), engine) {
+            Some(handle) => Ok(self.add_choice(handle)),
+            None => self.submit_next_as(self.completion.request_for(self.choices.len()), engine),
+        }
     }
 
     /// The same, with `request` in place of the choice's own, as when it is resumed from a journal.
@@ -124,6 +131,7 @@ impl Answer {
     /// Cancels every choice, so that they can be submitted again.
     pub fn restart(&mut self) {
         self.choices.clear();
+        self.contexts.give_up();
         self.constrain(None);
         self.observer.restart();
     }
@@ -156,6 +164,7 @@ impl Answer {
 
     /// The index of a choice that has something to write, or `None` once all have been submitted and finished.
     pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<usize>, ApiError>> {
+        self.contexts.poll(context);
         let count = self.choices.len();
         for index in (0..count).map(|step| (self.turn + step) % count) {
             let choice = &mut self.choices[index];
@@ -239,6 +248,7 @@ impl Answer {
             Endpoint::Chat if completion.stream => "chat.completion.chunk",
             Endpoint::Chat => "chat.completion",
             Endpoint::Completion => "text_completion",
+            Endpoint::Rank => "ranking",
         };
         let choice = move |index: usize| {
             self.choices[index].json(ChoiceContext { index, completion, tokenizer })
@@ -249,7 +259,13 @@ impl Answer {
             ("created", Json::of(self.created)),
         ];
         members.extend(self.provenance(engine));
-        members.push(("choices", Json::list(choices.map(choice))));
+        match self.finished().find_map(|finished| finished.ranking.as_deref()) {
+            Some(ranking) => {
+                members.retain(|(name, _)| *name != "seed");
+                members.extend(rank::members(ranking));
+            }
+            None => members.push(("choices", Json::list(choices.map(choice)))),
+        }
         let total = with_usage.then(|| self.total()).flatten();
         members.extend(total.map(|total| ("usage", usage(&total))));
         Json::object(members)

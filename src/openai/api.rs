@@ -20,9 +20,10 @@ impl Default for Api {
 }
 
 impl Api {
-    pub const ALL: [Self; 4] = [
+    pub const ALL: [Self; 5] = [
         Self::Completions(Endpoint::Chat),
         Self::Completions(Endpoint::Completion),
+        Self::Completions(Endpoint::Rank),
         Self::Responses,
         Self::Messages,
     ];
@@ -40,7 +41,7 @@ impl Api {
         let given = url.string()?;
         let is_named = |api: &Self| [api.path(), &api.path()["/v1".len()..]].contains(&&*given);
         let found = Self::ALL.into_iter().filter(|&api| api != Self::Messages).find(is_named);
-        let known = r#""/v1/chat/completions", "/v1/completions" or "/v1/responses""#;
+        let known = r#""/v1/chat/completions", "/v1/completions", "/v1/rank" or "/v1/responses""#;
         found.ok_or_else(|| url.unsupported(known))
     }
 
@@ -65,6 +66,7 @@ impl Api {
         match self {
             Self::Completions(Endpoint::Chat) => "chatcmpl-",
             Self::Completions(Endpoint::Completion) => "cmpl-",
+            Self::Completions(Endpoint::Rank) => "rank-",
             Self::Responses => "resp_",
             Self::Messages => "msg_",
         }

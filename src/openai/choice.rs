@@ -65,7 +65,8 @@ impl Choice {
             }
             Event::Finished(finished) => {
                 // The other choices may need the memory that this one did not use.
-                self.handle.keep_output(self.memory_bytes());
+                let ranking = finished.ranking.as_ref().map_or(0, |it| it.memory_bytes());
+                self.handle.keep_output(self.memory_bytes() + ranking);
                 self.finished = Some(finished);
             }
             Event::Failed(failure) => return Err(failure),
@@ -128,7 +129,7 @@ impl Choice {
                 let key = if completion.stream { "delta" } else { "message" };
                 members.push((key, Json::object(message.chain(thinking).collect())));
             }
-            Endpoint::Completion => {
+            Endpoint::Completion | Endpoint::Rank => {
                 let parts = self.echoed_text(context).chain(once(text.into()));
                 members.push(("text", Json::concatenation(parts)));
                 members.extend(thinking);
@@ -137,7 +138,7 @@ impl Choice {
         let scores = match completion.endpoint {
             _ if is_role || !completion.request.params.logprobs => Json::of(()),
             Endpoint::Chat => logprobs::of_chat(logprobs, tokenizer),
-            Endpoint::Completion => logprobs::of_completion(self.entries(context), tokenizer),
+            _ => logprobs::of_completion(self.entries(context), tokenizer),
         };
         let finished = self.finished.as_ref().filter(|_| !is_role);
         members.push(("logprobs", scores));

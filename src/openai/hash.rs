@@ -24,6 +24,7 @@ impl CompletionRequest {
         members.extend(changed_members(self));
         members.insert("url".into(), json!(self.api.path()));
         members.insert("grammar_id".into(), json!(grammar_id));
+        members.extend(self.request.rank.iter().map(|rank| ("rank".into(), json!(rank))));
         // As in a plain completion's body, `logprobs` is a count, and `echo` extends it to the prompt.
         if let Some(logprobs) = members.get_mut("logprobs") {
             *logprobs = json!(self.request.params.top_logprobs);
@@ -36,6 +37,9 @@ impl CompletionRequest {
             hash.update(format!("{tag} {}\n", bytes.len()));
             hash.update(bytes);
         };
+        for candidate in self.request.rank.iter().flat_map(|rank| rank.candidates.iter()) {
+            add("candidate", candidate.as_bytes());
+        }
         for prompt in &self.prompts {
             match prompt {
                 Prompt::Raw(text) => add("text", text.as_bytes()),

@@ -37,6 +37,7 @@ impl CompletionRequest {
         match endpoint {
             Endpoint::Chat => completion.read_chat(&mut body)?,
             Endpoint::Completion => completion.read_completion(&mut body)?,
+            Endpoint::Rank => completion.read_rank(&mut body)?,
         }
         completion.finish(body)
     }
@@ -90,7 +91,7 @@ impl CompletionRequest {
         Ok(())
     }
 
-    fn read_chat(&mut self, body: &mut Object<'_>) -> Result<()> {
+    pub(crate) fn read_chat(&mut self, body: &mut Object<'_>) -> Result<()> {
         self.prompts = vec![prompts::conversation(&body.require("messages")?)?];
         let params = &mut self.request.params;
         let newer = body.get("max_completion_tokens", Field::count)?;
@@ -168,6 +169,7 @@ fn shared_request(endpoint: Endpoint, body: &mut Object<'_>) -> Result<Request> 
         },
         stop: body.get("stop", stop)?.unwrap_or_default(),
         ignore_eos: body.flag("ignore_eos")?,
+        plain_masking: body.flag("plain_masking")?,
         stop_token_ids: (body
             .get("stop_token_ids", |ids| ids.list(MAX_STOP_TOKENS, Field::count))?)
         .unwrap_or_default(),
@@ -182,7 +184,7 @@ fn shared_request(endpoint: Endpoint, body: &mut Object<'_>) -> Result<Request> 
         priority: body.get("priority", priority)?.unwrap_or(0) as i32,
         caller: body.get("user", Field::string)?.unwrap_or_default(),
         ..Request::new(match endpoint {
-            Endpoint::Chat => Prompt::Chat(Vec::new()),
+            Endpoint::Chat | Endpoint::Rank => Prompt::Chat(Vec::new()),
             Endpoint::Completion => Prompt::Tokens(Vec::new()),
         })
     })

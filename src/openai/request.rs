@@ -19,6 +19,7 @@ pub enum Endpoint {
     #[default]
     Chat,
     Completion,
+    Rank,
 }
 
 impl Endpoint {
@@ -26,6 +27,7 @@ impl Endpoint {
         match self {
             Self::Chat => "/v1/chat/completions",
             Self::Completion => "/v1/completions",
+            Self::Rank => "/v1/rank",
         }
     }
 }
@@ -127,6 +129,8 @@ impl CompletionRequest {
             .chain([&self.request.caller])
             .chain(&self.request.params.chat.format_description)
             .chain(self.request.params.chat.texts());
+        let candidates = self.request.rank.iter().map(|rank| rank.candidates.bytes() as usize);
+        let grammar = grammar.chain(candidates);
         let parts = self.prompts.iter().map(prompt).chain(grammar).chain(names.map(String::len));
         let unwritten: usize = parts.map(|bytes| bytes + ALLOCATION_BYTES).sum();
         (size_of::<Self>()

@@ -8,7 +8,7 @@ use queuellm_grammar::Format;
 fn parse(endpoint: Endpoint, more: Value) -> Result<CompletionRequest, ApiError> {
     let mut body = match endpoint {
         Endpoint::Chat => json!({"messages": [{"role": "user", "content": "hi"}]}),
-        Endpoint::Completion => json!({"prompt": "hi"}),
+        Endpoint::Completion | Endpoint::Rank => json!({"prompt": "hi"}),
     };
     body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     CompletionRequest::parse(endpoint, &body.to_string())

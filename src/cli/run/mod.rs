@@ -37,7 +37,8 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
     let model = settings.model()?;
     let mut request = args.request(settings.limits().max_prompt_bytes)?;
     request.check_options().map_err(options::explain)?;
-    let file = GrammarFile::read(args.grammar.as_deref(), model)?;
+    let file = GrammarFile::read_as(args.grammar.as_deref(), args.distinct_terms, model)?;
+    request.params.plain_masking = args.plain_masking;
 
     let mut engine_settings = settings.engine()?;
     engine_settings.caller_bytes = telemetry.memory_bytes();

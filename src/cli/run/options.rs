@@ -43,9 +43,17 @@ pub struct Args {
     #[arg(long)]
     ignore_eos: bool,
 
-    /// Constrain the answer to a GBNF grammar or a JSON Schema
+    /// Constrain the answer to a GBNF grammar, a JSON Schema, or one of a list of terms (*.txt)
     #[arg(long, value_name = "FILE")]
     pub grammar: Option<PathBuf>,
+
+    /// Answer with one or more terms of the --grammar list, each at most once
+    #[arg(long, requires = "grammar")]
+    pub distinct_terms: bool,
+
+    /// Choose one token at a time under the grammar, as other engines do, and not whole terms
+    #[arg(long, requires = "grammar")]
+    pub plain_masking: bool,
 
     /// Let a reasoning model think freely for this many tokens before the grammar applies
     #[arg(long, value_name = "N", requires = "grammar")]

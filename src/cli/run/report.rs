@@ -249,6 +249,7 @@ mod tests {
             ..Stats::default()
         };
         let finished = Finished {
+            ranking: None,
             stop_string: None,
             reason: FinishReason::Stop,
             prompt_tokens: 1,

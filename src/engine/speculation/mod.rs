@@ -91,6 +91,10 @@ impl Speculator {
         }
     }
 
+    pub fn fixed_nodes(&self) -> Option<usize> {
+        self.fixed_nodes
+    }
+
     /// Frees the memory for trees and steps, once no request is left.
     pub fn rest(&mut self) {
         self.tree_memory.shrink(0);

@@ -1,6 +1,7 @@
 //! Turns a pass's logits into scores and tokens, a tile of rows at a time.
 //!
 //! A sequence samples as if there were no draft, and goes on for as long as its draft guessed the sample.
+//! A search takes all rows of its tree, and decides once the pass is over.
 //! A node's row comes after its parent's, so no sequence needs a tile that has gone by.
 
 use std::ops::Range;
@@ -13,6 +14,7 @@ use tracing::Span;
 use super::sampling_threads::SamplingThreads;
 use crate::scoring::score;
 use crate::sequence::{Ending, Sequence, check_finite};
+use crate::validate::InputProcessor;
 use crate::{Failure, FinishReason, Phase, SampledToken, Scored};
 
 /// How far a sequence has got through its rows of logits, which count through the whole pass.
@@ -20,6 +22,8 @@ use crate::{Failure, FinishReason, Phase, SampledToken, Scored};
 pub struct Progress {
     /// The rows that score its prompt. The root of its draft tree follows them.
     scoring: Range<usize>,
+    /// The rows of its search, which come in place of that tree.
+    search: Range<usize>,
     /// The row from which it samples next.
     next: Option<usize>,
     /// The slots of the draft tokens that were right.
@@ -36,12 +40,13 @@ impl Progress {
 
     /// Commits the sequence's own rows, which begin with this row of the batch.
     pub fn begin<B: Backend>(sequence: &mut Sequence<B>, batch: &Batch, first_row: usize) -> Self {
-        sequence.kv.commit(sequence.rows);
+        sequence.kv.commit(sequence.plain_rows());
         let first = batch.logit_rows.partition_point(|&row| row < first_row);
         let known = (sequence.kv.len() + 1).min(sequence.job.prompt.len());
         let scoring = first..first + known.saturating_sub(sequence.scored);
         let mut progress = Self { scoring, ..Self::default() };
         if sequence.pending() > 0 {
+            progress.search = progress.scoring.end..progress.scoring.end + sequence.search_rows();
             if !sequence.is_decoding() {
                 sequence.sender.set_phase(Phase::Prefill { done: sequence.kv.len() });
             }
@@ -56,7 +61,14 @@ impl Progress {
 
     /// No row of its own before this one is still wanted.
     fn end(&self) -> usize {
-        self.next.map_or(self.scoring.end, |next| next + 1)
+        self.next.map_or(self.scoring.end.max(self.search.end), |next| next + 1)
+    }
+
+    /// Lets its search go on, once that has had all of its rows.
+    pub fn finish<B: Backend>(&mut self, sequence: &mut Sequence<B>, processor: &InputProcessor) {
+        if !self.search.is_empty() {
+            self.ending = sequence.advance_search(processor).transpose();
+        }
     }
 
     fn fail(&mut self, failure: Failure) {
@@ -72,7 +84,8 @@ impl Progress {
         let sampled = sampled?;
         let token = sampled.token;
         self.ending = sequence.accept(sampled, tokenizer)?.map(Ok);
-        if let Some(node) = sequence.tree.follow(token).filter(|_| self.ending.is_none()) {
+        let node = sequence.tree.follow(token);
+        if let Some(node) = node.filter(|_| self.ending.is_none() && !sequence.is_at_a_choice()) {
             self.path.push(sequence.kv.len() - 1 + node);
             self.next = Some(self.scoring.end + node);
             return Ok(());
@@ -96,7 +109,7 @@ pub struct LogitsReducer<'a, B: Backend> {
     pub sequences: &'a mut [Sequence<B>],
     pub progress: &'a mut [Progress],
     pub threads: SamplingThreads<'a>,
-    pub tokenizer: &'a Tokenizer,
+    pub processor: &'a InputProcessor,
 }
 
 impl<B: Backend> LogitsReducer<'_, B> {
@@ -106,6 +119,7 @@ impl<B: Backend> LogitsReducer<'_, B> {
         let row = |row: usize| &logits[(row - tile.start) * vocab..][..vocab];
         let count = self.progress.iter().take_while(|it| it.scoring.start < tile.end).count();
         self.score_prompts(count, &tile, row);
+        self.evaluate_searches(count, &tile, row);
         while self.sample_once(count, &tile, row) {}
 
         let done = self.progress[..count].iter().take_while(|it| it.end() <= tile.end).count();
@@ -138,6 +152,32 @@ impl<B: Backend> LogitsReducer<'_, B> {
         }
     }
 
+    fn evaluate_searches<'l>(
+        &mut self,
+        count: usize,
+        tile: &Range<usize>,
+        row: impl Fn(usize) -> &'l [f32] + Sync,
+    ) {
+        let all = self.sequences.iter_mut().zip(&mut self.progress[..count]);
+        let (tasks, owners): (Vec<_>, Vec<_>) = all
+            .filter_map(|(sequence, progress)| {
+                let Range { start, end } = progress.search;
+                let rows =
+                    Some(start.max(tile.start)..end.min(tile.end)).filter(|it| !it.is_empty())?;
+                Some(((sequence.search(self.processor)?, start, rows), progress))
+            })
+            .unzip();
+        let outcomes =
+            self.threads.map(tasks, |((search, mut context), first, mut rows), scratch| {
+                rows.try_for_each(|at| {
+                    search.evaluate((at - first, row(at)), scratch, &mut context)
+                })
+            });
+        for (progress, outcome) in owners.into_iter().zip(outcomes) {
+            outcome.unwrap_or_else(|failure| progress.fail(failure));
+        }
+    }
+
     /// Gives a token to every sequence whose next row is in the tile. False if there is none.
     fn sample_once<'l>(
         &mut self,
@@ -151,7 +191,7 @@ impl<B: Backend> LogitsReducer<'_, B> {
             Some((sequence, progress, row(next)))
         }));
         let draws = ready.iter_mut().map(|(sequence, _, logits)| (sequence.next_draw(), *logits));
-        let tokenizer = self.tokenizer;
+        let tokenizer = &self.processor.tokenizer;
         let samples = (self.threads).map(draws.collect(), |(draw, logits), scratch| {
             draw.sample(logits, scratch, tokenizer)
         });

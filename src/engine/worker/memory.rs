@@ -169,6 +169,7 @@ impl<B: Backend> MemoryManager<B> {
         self.scratch.keep_batch_slots(running.len());
         self.scratch.fit(Capacity::default(), 0);
         for sequence in running {
+            sequence.lookahead.iter_mut().for_each(|search| search.trim());
             sequence.kv.shrink(sequence.next_slot());
             sequence.kv.release_followers();
             sequence.drafting.drop_cache();
@@ -185,7 +186,7 @@ impl<B: Backend> MemoryManager<B> {
         let open = open_bytes(running, Sequence::slots);
         let snapshot = Snapshot { draft_wanted_bytes, ..self.snapshot(running) };
         let (limit, headroom) = (snapshot.pass_budget().beside(open), snapshot.headroom());
-        let has_trees = running.iter().any(|sequence| sequence.tree.scheduled() > 0);
+        let has_trees = running.iter().any(|it| it.tree.scheduled() > 0 || it.search_rows() > 1);
         if has_trees && self.scratch.bytes(needed) > limit {
             return Ok(false);
         }

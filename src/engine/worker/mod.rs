@@ -10,6 +10,7 @@ mod planner;
 mod requests;
 mod runner;
 mod sampling_threads;
+mod searches;
 mod workspace;
 
 use std::sync::Arc;
@@ -110,6 +111,7 @@ impl<B: Backend> Worker<B> {
             self.retire(endings.into_iter().map(Option::flatten));
         }
         self.extend_outputs();
+        self.requests.running.iter_mut().for_each(|it| it.look_ahead(&self.shared.processor));
         self.secure_one_row_each()?;
         if self.requests.running.is_empty() {
             return Ok(());

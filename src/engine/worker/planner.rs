@@ -1,4 +1,4 @@
-//! Prepares the next pass: memory for every sequence, then their rows, and then draft tokens.
+//! Prepares the next pass: memory for every sequence, then their rows, their searches and their drafts.
 
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::Result;
@@ -30,7 +30,7 @@ impl<B: Backend> Worker<B> {
         wanted.saturating_sub(running.iter().map(|it| it.drafting.cache_bytes()).sum())
     }
 
-    /// Gives every open-ended answer memory for at least one more token. Where there is none, the
+    /// Gives every open-ended answer memory for at least one more token, or term. Where there is none, the
     /// youngest are preempted, and in the end fail.
     pub(super) fn extend_outputs(&mut self) {
         let mut index = 0;
@@ -39,7 +39,7 @@ impl<B: Backend> Worker<B> {
             // Extending early keeps draft trees at their full depth.
             let is_due = sequence.job.reserved_tokens < sequence.job.max_tokens
                 && left < RESERVED_TOKENS / 2;
-            if !is_due || self.memory.extend_output(sequence) || left > 0 {
+            if !is_due || self.memory.extend_output(sequence) || sequence.has_output_room() {
                 index += 1;
                 continue;
             }
@@ -107,11 +107,18 @@ impl<B: Backend> Worker<B> {
             .zip(rows)
             .for_each(|(sequence, rows)| sequence.rows = rows);
 
-        let mut nodes = self.draft(base, open_bytes)?;
+        let (mut searched, search_bytes) = self.schedule_searches(base, open_bytes);
+        let mut nodes = self.draft(base.plus(searched), open_bytes + search_bytes)?;
         // The estimate of a node's memory is rough, other threads reserve too, and disks fill.
-        while !self.allocate(base.plus(nodes))? {
+        while !self.allocate(base.plus(searched + nodes))? {
+            if nodes == 0 && searched > 0 {
+                searched = searched * 3 / 4;
+                self.limit_searches(searched);
+                continue;
+            }
             if nodes == 0 {
                 self.requests.running.iter_mut().for_each(|sequence| sequence.rows = 1);
+                self.limit_searches(0);
                 let is_allocated = self.allocate(Capacity::default())?;
                 assert!(is_allocated, "every sequence has memory for one row");
                 break;

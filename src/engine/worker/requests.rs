@@ -56,6 +56,7 @@ impl<B: Backend> Requests<B> {
         let Some(mut sequence) = self.running.pop() else { return };
         tracing::debug!("a request is preempted until there is memory for it");
         sequence.kv.close(&sequence.tokens);
+        sequence.forget_search_rows();
         self.paused.push(Paused { sequence, batch_size: self.running.len() });
     }
 

@@ -227,6 +227,19 @@ impl<B: Backend> Runner<B> {
         batch: &Batch,
         tally: &mut Tally,
     ) -> Result<Vec<Option<Ending>>> {
+        // Proposers learn nothing from the rows of a search.
+        let own_rows = |(sequence, segment): (&Sequence<B>, &Segment)| match sequence.search_rows()
+        {
+            0 => segment.clone(),
+            _ => Segment {
+                rows: segment.rows.start..segment.rows.start + sequence.plain_rows(),
+                parents: Vec::new(),
+                ..*segment
+            },
+        };
+        let searches = requests.running.iter().any(|sequence| sequence.lookahead.is_some());
+        let segments = searches
+            .then(|| Vec::from_iter(requests.running.iter().zip(&batch.segments).map(own_rows)));
         let mut rewound = requests.rewind_losses().unwrap_or_default().into_iter();
         let were_decoding = Vec::from_iter(requests.running.iter().map(Sequence::is_decoding));
         let begin = |(sequence, segment): (_, &Segment)| match rewound.next().flatten() {
@@ -272,9 +285,11 @@ impl<B: Backend> Runner<B> {
         if let Some(speculator) = speculator {
             let mut drafts = Vec::from_iter(requests.running.iter_mut().map(Sequence::draft));
             let work = memory.scratch.workspace()?;
-            speculator.learn(&mut drafts, &batch.segments, &mut |rows, visit| {
-                self.model.read_states(rows, work, visit)
-            })?;
+            speculator.learn(
+                &mut drafts,
+                segments.as_ref().unwrap_or(&batch.segments),
+                &mut |rows, visit| self.model.read_states(rows, work, visit),
+            )?;
         }
         Ok(progress.into_iter().map(|progress| progress.ending).collect())
     }
@@ -291,8 +306,7 @@ impl<B: Backend> Runner<B> {
             (&*self.shared, memory.scratch.workspace()?);
         let rows = batch.logit_rows.len().min(work.logit_rows());
         let threads = SamplingThreads::new(&mut self.sampling_row, rows, self.threads, ledger);
-        let mut reducer =
-            LogitsReducer { sequences, progress, threads, tokenizer: &processor.tokenizer };
+        let mut reducer = LogitsReducer { sequences, progress, threads, processor };
         let mut sampling = Duration::ZERO;
         self.model.each_logits(batch, work, |tile, logits| {
             // Nothing that came of a changed file may reach a caller.
@@ -302,7 +316,10 @@ impl<B: Backend> Runner<B> {
             sampling += began.elapsed();
             Ok(())
         })?;
-        Ok(sampling)
+        drop(reducer);
+        let began = Instant::now();
+        sequences.iter_mut().zip(progress).for_each(|(it, own)| own.finish(it, processor));
+        Ok(sampling + began.elapsed())
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::list::TermList;
 use queuellm_text::calls::Reply;
 
 pub type NodeId = u32;
@@ -94,6 +95,10 @@ pub struct Automaton {
     pub wide_mask_bytes: usize,
     /// Set if it reads a reply that may call tools. Each marker is then one byte to it.
     pub reply: Option<Arc<Reply>>,
+    /// Sorted. The nodes that can read first once a choice or a repeat is over, or as a repeat begins.
+    pub term_starts: Vec<NodeId>,
+    /// The terms of a list that may have each of them once.
+    pub distinct_terms: Option<TermList>,
 }
 
 impl Automaton {
@@ -125,17 +130,25 @@ impl Automaton {
         }
     }
 
+    /// The lowest and the highest byte of each range that a node reads.
+    pub fn ranges(&self, id: NodeId) -> impl Iterator<Item = (u8, u8)> {
+        let (only, edges) = match self.node(id) {
+            Node::Range { low, high, .. } => (Some((low, high)), &[][..]),
+            Node::Branch { count, first } => (None, self.branch_edges(first, count)),
+            _ => (None, &[][..]),
+        };
+        only.into_iter().chain(edges.iter().map(|edge| (edge.low, edge.high)))
+    }
+
     /// Adds the bytes that a node reads.
     pub fn collect_bytes(&self, id: NodeId, bytes: &mut ByteSet) {
-        match self.node(id) {
-            Node::Range { low, high, .. } => bytes.insert(low, high),
-            Node::Branch { count, first } => {
-                for edge in self.branch_edges(first, count) {
-                    bytes.insert(edge.low, edge.high);
-                }
-            }
-            _ => {}
-        }
+        self.ranges(id).for_each(|(low, high)| bytes.insert(low, high));
+    }
+
+    /// Whether a node reads free text: a token literal, or a range of a class that is not white space.
+    pub fn is_free(&self, id: NodeId) -> bool {
+        matches!(self.node(id), Node::Token(_))
+            || self.has_classes && self.ranges(id).any(|(low, high)| low < high && high > b' ')
     }
 
     pub fn bytes(&self) -> usize {
@@ -147,6 +160,8 @@ impl Automaton {
             + size_of_val(&self.free_text[..])
             + size_of_val(&self.token_edges[..])
             + self.reply.as_ref().map_or(0, |reply| reply.memory_bytes())
+            + size_of_val(&self.term_starts[..])
+            + self.distinct_terms.as_ref().map_or(0, TermList::bytes)
     }
 }
 
@@ -163,6 +178,16 @@ impl ByteSet {
 
     pub fn contains(&self, byte: u8) -> bool {
         self.0[usize::from(byte / 64)] >> (byte % 64) & 1 == 1
+    }
+
+    /// Ascending.
+    pub fn iter(mut self) -> impl Iterator<Item = u8> {
+        std::iter::from_fn(move || {
+            let index = self.0.iter().position(|&word| word != 0)?;
+            let bit = self.0[index].trailing_zeros();
+            self.0[index] &= !(1 << bit);
+            Some(index as u8 * 64 + bit as u8)
+        })
     }
 
     /// The byte, if there is exactly one.

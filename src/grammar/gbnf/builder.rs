@@ -3,7 +3,7 @@
 //! A rule that is used once is built in place, and literal alternatives share one trie.
 
 use regex_syntax::utf8::{Utf8Sequence, Utf8Sequences};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::analysis::Analysis;
 use super::automaton::{Automaton, Call, Edge, Node, NodeId, RETURN, TokenEdge};
@@ -15,6 +15,7 @@ struct Task {
     expression: ExprId,
     entry: NodeId,
     next: NodeId,
+    procedure: ExprId,
 }
 
 /// The bytes that an alternative begins with, and where it goes on after them.
@@ -27,6 +28,12 @@ struct Builder<'a> {
     tasks: Vec<Task>,
     /// The entry of each expression that is built as a procedure.
     procedures: FxHashMap<ExprId, NodeId>,
+    /// The procedure that is being built.
+    current: ExprId,
+    /// The nodes at which alternatives meet again or a repeat begins, each with its procedure.
+    joints: Vec<(NodeId, ExprId)>,
+    /// For each call, the procedure that it runs, its index, and the procedure that it is in.
+    callers: Vec<(ExprId, u32, ExprId)>,
 }
 
 pub fn build(syntax: &Syntax, analysis: &Analysis, node_bound: usize) -> Automaton {
@@ -38,11 +45,16 @@ pub fn build(syntax: &Syntax, analysis: &Analysis, node_bound: usize) -> Automat
         automaton: Automaton { nodes, ..Automaton::default() },
         tasks: Vec::new(),
         procedures: FxHashMap::default(),
+        current: analysis.root,
+        joints: Vec::new(),
+        callers: Vec::new(),
     };
     builder.automaton.start = builder.procedure(analysis.root);
     while let Some(task) = builder.tasks.pop() {
+        builder.current = task.procedure;
         builder.automaton.nodes[task.entry as usize] = builder.first_node(&task);
     }
+    builder.automaton.term_starts = builder.term_starts();
     let mut automaton = builder.automaton;
     automaton.nodes.shrink_to_fit();
     automaton.edges.shrink_to_fit();
@@ -74,7 +86,7 @@ impl<'a> Builder<'a> {
             return next;
         }
         let entry = self.allot();
-        self.tasks.push(Task { expression, entry, next });
+        self.tasks.push(Task { expression, entry, next, procedure: self.current });
         entry
     }
 
@@ -86,9 +98,47 @@ impl<'a> Builder<'a> {
         if let Some(&entry) = self.procedures.get(&body) {
             return entry;
         }
+        let caller = std::mem::replace(&mut self.current, body);
         let entry = self.schedule(body, RETURN);
+        self.current = caller;
         self.procedures.insert(body, entry);
         entry
+    }
+
+    /// The nodes that read first after a joint, whoever has called its procedure.
+    fn term_starts(&mut self) -> Vec<NodeId> {
+        let Self { automaton, joints, callers, .. } = self;
+        callers.sort_unstable();
+        // A procedure that was only just called has no name here: its caller goes on by itself.
+        let mut waiting =
+            Vec::from_iter(joints.drain(..).map(|(node, within)| (node, Some(within))));
+        let (mut seen, mut starts) = (FxHashSet::default(), Vec::new());
+        while let Some((node, within)) = waiting.pop() {
+            if !seen.insert((node, within)) {
+                continue;
+            }
+            match automaton.node(node) {
+                Node::Fork(fork) => {
+                    waiting.extend(automaton.fork_targets(fork).iter().map(|&to| (to, within)));
+                }
+                Node::Call(call) => {
+                    let Call { entry, min, next, .. } = automaton.calls[call as usize];
+                    waiting.push((entry, None));
+                    waiting.extend((min == 0).then_some((next, within)));
+                }
+                Node::Return => {
+                    let later = &callers[callers.partition_point(|it| Some(it.0) < within)..];
+                    for &(_, call, caller) in later.iter().take_while(|it| Some(it.0) == within) {
+                        waiting.push((automaton.calls[call as usize].next, Some(caller)));
+                    }
+                }
+                _ => starts.push(node),
+            }
+        }
+        starts.sort_unstable();
+        starts.dedup();
+        starts.shrink_to_fit();
+        starts
     }
 
     /// Plainly matches the empty text only. Leaving it out keeps a call before it a tail call.
@@ -112,10 +162,13 @@ impl<'a> Builder<'a> {
         id
     }
 
-    fn first_node(&mut self, &Task { expression, entry, next }: &Task) -> Node {
+    fn first_node(&mut self, &Task { expression, entry, next, .. }: &Task) -> Node {
         let id = self.inlined(expression);
         if self.is_blank(id) {
             return self.fork(&[next]);
+        }
+        if let Expr::Repeat { .. } = self.syntax.get(id) {
+            self.joints.extend([entry, next].map(|node| (node, self.current)));
         }
         match self.syntax.get(id) {
             Expr::Literal(_) | Expr::Sequence(_) | Expr::Choice(_) => self.choice(id, next),
@@ -157,6 +210,7 @@ impl<'a> Builder<'a> {
         let entry = self.procedure(body);
         let rank = self.analysis.ranks[body as usize];
         let min = if self.analysis.nullable[body as usize] { 0 } else { min };
+        self.callers.push((body, self.automaton.calls.len() as u32, self.current));
         self.automaton.calls.push(Call { entry, rank, min, max, next, slack: 0 });
         Node::Call(self.automaton.calls.len() as u32 - 1)
     }
@@ -208,7 +262,10 @@ impl<'a> Builder<'a> {
                 (Expr::Literal(span), _) => {
                     prefixes.push((&syntax.literal_bytes[span.range()], next));
                 }
-                (Expr::Choice(_), parts) => waiting.extend(parts.iter().map(|&part| (part, next))),
+                (Expr::Choice(_), parts) => {
+                    self.joints.extend((parts.len() > 1).then_some((next, self.current)));
+                    waiting.extend(parts.iter().map(|&part| (part, next)));
+                }
                 (Expr::Sequence(_), [first, rest @ ..]) => {
                     waiting.push((*first, self.schedule_all(rest, next)));
                 }

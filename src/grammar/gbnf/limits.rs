@@ -2,6 +2,7 @@
 
 use super::automaton::Automaton;
 use crate::Vocabulary;
+use crate::list::TermList;
 
 const MIB: usize = 1 << 20;
 
@@ -24,11 +25,17 @@ pub struct Limits {
     pub costly_mask_steps: usize,
     /// Whether a request remembers JSON keys and items.
     pub has_distinct: bool,
+    /// What a request takes to remember which terms of a list it has used.
+    pub used_terms_bytes: usize,
 }
 
 impl Limits {
     pub fn for_gbnf(automaton: &Automaton, vocabulary: &Vocabulary) -> Self {
-        Self::for_size(automaton.bytes(), automaton.breadth, automaton.has_classes, vocabulary)
+        let Automaton { breadth, has_classes, ref distinct_terms, .. } = *automaton;
+        Self {
+            used_terms_bytes: distinct_terms.as_ref().map_or(0, TermList::used_bytes),
+            ..Self::for_size(automaton.bytes(), breadth, has_classes, vocabulary)
+        }
     }
 
     /// The same from the facts of an automaton. No limit shrinks as one of them grows.
@@ -80,6 +87,7 @@ impl Limits {
             masks: 0,
             costly_mask_steps: 128,
             has_distinct: false,
+            used_terms_bytes: 0,
         }
     }
 

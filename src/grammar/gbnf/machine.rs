@@ -70,6 +70,10 @@ impl Machine {
         }
     }
 
+    pub fn automaton(&self) -> &Arc<Automaton> {
+        &self.automaton
+    }
+
     pub fn bytes(&self) -> usize {
         self.store.bytes() + self.transitions.len() * TRANSITION_BYTES
     }

@@ -2,7 +2,8 @@
 //!
 //! Compiling: [`lexer`], [`parser`], [`analysis`] and [`builder`] make an [`automaton`].
 //! Matching: a [`machine`] runs it over bytes and a [`reader`] over tokens. Requests share the
-//! machine through a [`cache`], and each has a [`walker`], which keeps JSON keys [`distinct`].
+//! machine through a [`cache`], and each has a [`walker`], which keeps JSON keys [`distinct`], and lists
+//! the [`terms`] that can come next.
 
 mod analysis;
 pub mod automaton;
@@ -17,6 +18,7 @@ mod parser;
 mod reader;
 mod store;
 mod syntax;
+mod terms;
 mod text;
 mod tokens;
 mod walker;
@@ -30,6 +32,7 @@ use self::cache::{Cache, SavedPosition};
 pub use self::limits::Limits;
 use self::machine::Exhausted;
 use self::reader::TokenReader;
+pub use self::terms::{MOST_TEXT_BYTES, NextTerms};
 pub use self::text::check;
 use self::tokens::TokenSets;
 pub use self::walker::GbnfWalker;
@@ -101,6 +104,7 @@ fn too_wide_at_the_start(_: Exhausted) -> GrammarError {
 
 /// A grammar compiled for one vocabulary.
 pub struct Gbnf {
+    automaton: Arc<Automaton>,
     reader: TokenReader,
     pub reply: Option<Arc<Reply>>,
     pub limits: Limits,
@@ -130,16 +134,9 @@ impl Gbnf {
         // Every request needs this mask, and it is usually the costliest.
         let first_mask = cache.mask(position, |machine, from| reader.mask(machine, from));
         first_mask.map_err(too_wide_at_the_start)?;
+        let (automaton, cache) = (Arc::clone(cache.machine.automaton()), Mutex::new(cache));
         Ok((
-            Self {
-                reader,
-                reply,
-                limits,
-                start,
-                cache: Mutex::new(cache),
-                peak_bytes,
-                reservation,
-            },
+            Self { automaton, reader, reply, limits, start, cache, peak_bytes, reservation },
             summary,
         ))
     }

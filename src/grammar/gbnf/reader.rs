@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use super::machine::{Exhausted, Machine, Position};
 use super::store::Item;
+use super::terms;
 use super::tokens::TokenSets;
 use crate::trie::TokenTrie;
-use crate::{TokenMask, Vocabulary};
+use crate::{END_OF_TERM, TokenMask, Vocabulary};
 use queuellm_text::TokenId;
 
 pub struct TokenReader {
@@ -33,6 +34,9 @@ impl TokenReader {
         from: Position,
         token: TokenId,
     ) -> Result<Option<Position>, Exhausted> {
+        if token == END_OF_TERM {
+            return terms::after_term(machine, from).map(Some);
+        }
         let is_text = self.vocabulary.text.allows(token)
             && !self.literals.is_named(token)
             && self.vocabulary.like_markers.binary_search(&token).is_err();

@@ -18,7 +18,13 @@ pub fn check(translation: Translation, text: Option<&str>) -> Result<Report, Gra
     let seen = automaton.distinct.map(|_| Seen::default());
     let mut cache = Cache::new(automaton, limits, usize::MAX);
     let start = cache.machine.start().map_err(too_wide_at_the_start)?;
-    let verdict = text.map(|text| match_text(&mut cache, start, seen, text)).transpose()?;
+    let mut verdict = text.map(|text| match_text(&mut cache, start, seen, text)).transpose()?;
+    if let (Some(Verdict::Match), Some(text), Some(list)) =
+        (&verdict, text, &cache.machine.automaton().distinct_terms)
+        && let Some(offset) = list.first_repeat(text)
+    {
+        verdict = Some(Verdict::Repeat(offset));
+    }
     Ok(Report { summary, verdict })
 }
 

@@ -9,9 +9,11 @@ use super::cache::{Cache, SavedPosition};
 use super::distinct::{self, Cursor, Seen};
 use super::machine::{Exhausted, Machine, Position};
 use super::store::Snapshot;
+use super::terms::{self, NextTerms, Remaining};
 use super::{Gbnf, Limits, TOO_MUCH_WORK};
+use crate::list::{TermList, Used};
 use crate::tree::Tree;
-use crate::{GrammarError, State, TokenMask, not_allowed};
+use crate::{GrammarError, Spelling, State, TokenMask, Vocabulary, not_allowed};
 use queuellm_text::TokenId;
 
 /// The committed position is saved, and its size checked, once in this many tokens.
@@ -31,8 +33,34 @@ pub struct GbnfWalker {
     tree: Tree<Sighting>,
     /// Present if the grammar wants JSON keys or items to differ.
     seen: Option<Seen>,
+    /// The committed text, if the grammar is a list of distinct terms.
+    used: Used,
     /// Spent on the present tentative states. Without a bound, a large tree would stall the pass.
-    tentative_work: u64,
+    /// Unset if they are one path, whose outcome must not depend on what the cache holds.
+    tentative_work: Option<u64>,
+}
+
+/// What a list of distinct terms has left after the committed text and some more.
+struct Unused<'a> {
+    list: Option<&'a TermList>,
+    committed: &'a Used,
+    tentative: Vec<u8>,
+}
+
+impl Unused<'_> {
+    fn with<'t>(&'t self, text: &'t [u8]) -> impl Iterator<Item = u8> + 't {
+        self.tentative.iter().chain(text).copied()
+    }
+}
+
+impl Remaining for Unused<'_> {
+    fn has_start(&self, text: &[u8]) -> bool {
+        self.list.is_none_or(|list| list.read(self.committed, self.with(text)).is_some())
+    }
+
+    fn has_term(&self, text: &[u8]) -> bool {
+        self.list.is_none_or(|list| list.ends_a_term(self.committed, self.with(text)))
+    }
 }
 
 impl From<Exhausted> for GrammarError {
@@ -49,12 +77,30 @@ impl GbnfWalker {
         drop(cache);
         let saved = Arc::clone(&grammar.start);
         let seen = grammar.limits.has_distinct.then(Seen::default);
-        Self { grammar, saved, since_saved: Vec::new(), tree, seen, tentative_work: 0 }
+        let (since_saved, used) = Default::default();
+        Self { grammar, saved, since_saved, tree, seen, used, tentative_work: Some(0) }
     }
 
     pub fn max_bytes(limits: &Limits) -> u64 {
-        let seen = if limits.has_distinct { distinct::MAX_BYTES } else { 0 };
+        let seen = if limits.has_distinct { distinct::MAX_BYTES } else { limits.used_terms_bytes };
         Tree::<Sighting>::MAX_BYTES + (limits.open_items * Snapshot::BYTES_PER_ITEM + seen) as u64
+    }
+
+    pub fn vocabulary(&self) -> &Vocabulary {
+        &self.grammar.reader.vocabulary
+    }
+
+    /// The bytes from the committed text to a state, and those of one more token.
+    fn tentative_bytes(&self, state: State, token: Option<TokenId>) -> Vec<u8> {
+        let path = std::iter::successors(self.tree.origin(state), |&(up, _)| self.tree.origin(up));
+        let tokens: Vec<_> = token.into_iter().chain(path.map(|(_, token)| token)).collect();
+        tokens.iter().rev().flat_map(|&it| self.grammar.reader.spelling(it)).copied().collect()
+    }
+
+    fn unused(&self, state: State) -> Unused<'_> {
+        let list = self.grammar.automaton.distinct_terms.as_ref();
+        let tentative = list.map_or_else(Vec::new, |_| self.tentative_bytes(state, None));
+        Unused { list, committed: &self.used, tentative }
     }
 
     /// Runs an operation after a state's text and perhaps one more token, if keys must differ.
@@ -66,11 +112,7 @@ impl GbnfWalker {
     ) -> Result<Option<T>, GrammarError> {
         self.tree.check(state)?;
         let Some(seen) = self.seen.take() else { return Ok(None) };
-        let path = std::iter::successors(self.tree.origin(state), |&(up, _)| self.tree.origin(up));
-        let tokens: Vec<_> = token.into_iter().chain(path.map(|(_, token)| token)).collect();
-        let reader = &self.grammar.reader;
-        let bytes: Vec<_> =
-            tokens.iter().rev().flat_map(|&it| reader.spelling(it)).copied().collect();
+        let bytes = self.tentative_bytes(state, token);
         let result = self.at(State::COMMITTED, |_, cache, committed| {
             Ok(cache.run(committed, |machine, from| {
                 let place = seen.follow(machine, from, &bytes)?;
@@ -89,7 +131,7 @@ impl GbnfWalker {
     ) -> Result<T, GrammarError> {
         self.tree.check(state)?;
         let tentative = state != State::COMMITTED;
-        if tentative && self.tentative_work > self.grammar.limits.work as u64 {
+        if tentative && self.tentative_work > Some(self.grammar.limits.work as u64) {
             return Err(Exhausted.into());
         }
         let grammar = Arc::clone(&self.grammar);
@@ -98,8 +140,8 @@ impl GbnfWalker {
         let result = self
             .find(&mut cache, state)
             .and_then(|position| operation(&grammar, &mut cache, position));
-        if tentative {
-            self.tentative_work += cache.total_work() - before;
+        if tentative && let Some(work) = &mut self.tentative_work {
+            *work += cache.total_work() - before;
         }
         result
     }
@@ -153,7 +195,73 @@ impl GbnfWalker {
     pub fn advance(&mut self, from: State, token: TokenId) -> Result<State, GrammarError> {
         let sighting = self.at(from, |grammar, cache, from| read(grammar, cache, from, token))?;
         self.beside_seen(from, Some(token), |_, _, _| Ok(()))?;
+        if !self.unused(from).has_start(self.vocabulary().spelling(token)) {
+            return Err(not_allowed(token));
+        }
         self.tree.add(from, token, sighting)
+    }
+
+    pub fn reach(&mut self, path: &[TokenId]) -> Result<State, GrammarError> {
+        self.discard_tentative();
+        self.tentative_work = None;
+        path.iter().try_fold(State::COMMITTED, |state, &token| self.advance(state, token))
+    }
+
+    pub fn next_terms(
+        &mut self,
+        state: State,
+        begun: &[u8],
+        limit: usize,
+    ) -> Result<NextTerms, GrammarError> {
+        self.tree.check(state)?;
+        let (tentative, used) = (self.unused(state).tentative, std::mem::take(&mut self.used));
+        let found = self.at(state, |grammar, cache, position| {
+            let list = grammar.automaton.distinct_terms.as_ref();
+            let unused = Unused { list, committed: &used, tentative };
+            Ok(cache.run(position, |machine, from| {
+                terms::list(machine, from, (begun, limit), &unused)
+            })?)
+        });
+        self.used = used;
+        found
+    }
+
+    pub fn tokens_within(
+        &mut self,
+        state: State,
+        spelled: (Spelling, &[u8]),
+    ) -> Result<Vec<TokenId>, GrammarError> {
+        self.at(state, |grammar, cache, position| {
+            Ok(cache.run(position, |machine, from| {
+                terms::tokens_within(machine, from, spelled, &grammar.reader.vocabulary)
+            })?)
+        })
+    }
+
+    /// Whether only text decides what it matches, and no memory of what came before.
+    pub fn is_plain(&self) -> bool {
+        self.seen.is_none() && self.grammar.automaton.token_edges.is_empty()
+    }
+
+    pub fn text_after(&mut self, text: &[u8]) -> Result<Option<Vec<u8>>, GrammarError> {
+        self.at(State::COMMITTED, |_, cache, position| {
+            Ok(cache.run(position, |machine, from| terms::text_after(machine, from, text))?)
+        })
+    }
+
+    /// Takes out of a mask the tokens that repeat a term, or leave no other way.
+    fn without_repeats(&self, state: State, mut mask: Arc<TokenMask>) -> Arc<TokenMask> {
+        let (unused, vocabulary) = (self.unused(state), self.vocabulary());
+        let repeats = |&token: &TokenId| match vocabulary.ends.contains(&token) {
+            true => !unused.has_term(&[]),
+            false => !unused.has_start(vocabulary.spelling(token)),
+        };
+        if unused.list.is_some() {
+            for token in Vec::from_iter(mask.tokens().filter(repeats)) {
+                Arc::make_mut(&mut mask).forbid_range(&(token..=token));
+            }
+        }
+        mask
     }
 
     pub fn mask(&mut self, state: State) -> Result<Arc<TokenMask>, GrammarError> {
@@ -164,11 +272,12 @@ impl GbnfWalker {
         let narrowed = self.beside_seen(state, None, |seen, machine, place| {
             seen.narrow(machine, place, &grammar.reader, Arc::clone(&mask))
         })?;
-        Ok(narrowed.unwrap_or(mask))
+        Ok(self.without_repeats(state, narrowed.unwrap_or(mask)))
     }
 
     pub fn is_complete(&mut self, state: State) -> Result<bool, GrammarError> {
-        self.at(state, |_, cache, position| Ok(cache.machine.accepts(position)))
+        let accepts = self.at(state, |_, cache, position| Ok(cache.machine.accepts(position)))?;
+        Ok(accepts && self.unused(state).has_term(&[]))
     }
 
     pub fn forced_bytes(&mut self, state: State, limit: usize) -> Result<Vec<u8>, GrammarError> {
@@ -195,6 +304,10 @@ impl GbnfWalker {
             let cause = "the open objects and sets have more keys and items than can be told apart";
             return Err(GrammarError::Stuck(cause.into()));
         }
+        let bytes = self.vocabulary().spelling(token).iter().copied();
+        let list = self.grammar.automaton.distinct_terms.as_ref();
+        let used = list.map(|list| list.read(&self.used, bytes).ok_or_else(|| not_allowed(token)));
+        let used = used.transpose()?;
         let saving = self.since_saved.len() + 1 == SAVE_INTERVAL;
         let (sighting, saved) = self.at(State::COMMITTED, |grammar, cache, from| {
             let sighting = read(grammar, cache, from, token)?;
@@ -213,12 +326,13 @@ impl GbnfWalker {
         if let (Some(seen), Some(cursor)) = (&mut self.seen, cursor) {
             seen.commit(cursor);
         }
+        used.into_iter().for_each(|later| self.used.extend(later));
         *self.tree.note(State::COMMITTED) = sighting;
         Ok(())
     }
 
     pub fn discard_tentative(&mut self) {
         self.tree.discard_tentative();
-        self.tentative_work = 0;
+        self.tentative_work = Some(0);
     }
 }

@@ -9,6 +9,7 @@ mod schema_memory;
 mod schema_oracle;
 mod schema_refusals;
 mod schemas;
+mod terms;
 
 use std::sync::Arc;
 

@@ -48,7 +48,7 @@ impl FileWrites {
         let ids = if completion.token_ids { ID_BYTES * (prompt + output) } else { 0 };
         let shown_scores = scores(match completion.endpoint {
             Endpoint::Chat => CHAT_SCORE_BYTES,
-            Endpoint::Completion => COMPLETION_SCORE_BYTES,
+            Endpoint::Completion | Endpoint::Rank => COMPLETION_SCORE_BYTES,
         });
         let shown = choices * (CHOICE_BYTES + TEXT_BYTES * (echoed + output) + ids + shown_scores);
         self.output_bytes += shown;

@@ -20,7 +20,8 @@ pub fn score_records(scores: &[Scored]) -> impl Iterator<Item = Record> {
 /// One token of a durable request's delta, without its text.
 pub fn output_token(delta: &Delta, index: usize) -> Token {
     let removed = Some(delta.steps[index].removed).filter(|&share| share != 0.0);
-    Token { removed, ..Token::new(delta.tokens[index], delta.logprobs.get(index)) }
+    let term = delta.steps[index].term;
+    Token { removed, term, ..Token::new(delta.tokens[index], delta.logprobs.get(index)) }
 }
 
 /// Each group makes one record.
@@ -59,6 +60,7 @@ impl Contents {
             token: token.id,
             scored: token.take_score(),
             removed: token.removed.unwrap_or(0.0),
+            term: token.term,
         };
         match record {
             Record::Prompt(tokens) => self.prompt.extend(tokens),

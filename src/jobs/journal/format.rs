@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
-use queuellm_engine::{Finished, ResolvedParams, Scored, ToolCallDelta};
+use queuellm_engine::{Finished, ResolvedParams, Scored, TermPart, ToolCallDelta};
 use queuellm_text::TokenId;
 
 pub const HEADING: Heading = Heading { magic: "queuellm-journal ", version: 1 };
@@ -95,6 +95,8 @@ pub struct Token {
     pub top: Vec<(TokenId, f32)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub removed: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub term: Option<TermPart>,
 }
 
 impl Token {
@@ -118,7 +120,7 @@ impl Token {
     /// At least what it takes in a line, and in memory.
     pub fn bytes(&self) -> usize {
         let calls: usize = self.tool_calls.iter().map(|piece| 32 + piece.text_bytes()).sum();
-        128 + 6 * (self.text.len() + self.reasoning.len() + calls) + 32 * self.top.len()
+        144 + 6 * (self.text.len() + self.reasoning.len() + calls) + 32 * self.top.len()
     }
 }
 

@@ -9,6 +9,7 @@ use super::requests;
 pub enum Method {
     Generate,
     Constrain,
+    Rank,
     Cancel,
     ListRequests,
     GetRequest,
@@ -24,6 +25,7 @@ impl Method {
         Some(match path.strip_prefix('/')?.strip_prefix(SERVICE_NAME)? {
             "/Generate" => Self::Generate,
             "/Constrain" => Self::Constrain,
+            "/Rank" => Self::Rank,
             "/Cancel" => Self::Cancel,
             "/ListRequests" => Self::ListRequests,
             "/GetRequest" => Self::GetRequest,
@@ -40,6 +42,7 @@ impl Method {
         match self {
             Self::Generate => requests::generate_list_bytes(message),
             Self::Constrain => requests::constrain_list_bytes(message),
+            Self::Rank => requests::rank_list_bytes(message),
             _ => 0,
         }
     }

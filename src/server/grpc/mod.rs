@@ -9,6 +9,7 @@ mod middleware;
 mod operator;
 pub mod pacing;
 mod proto;
+mod rank;
 mod replies;
 mod request_hash;
 mod requests;

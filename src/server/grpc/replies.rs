@@ -178,7 +178,7 @@ pub fn finished(finished: &Finished) -> Event {
     })
 }
 
-fn stats(stats: &Stats) -> proto::Stats {
+pub fn stats(stats: &Stats) -> proto::Stats {
     proto::Stats {
         passes: stats.passes,
         bytes_read: stats.bytes_read,
@@ -191,6 +191,7 @@ fn stats(stats: &Stats) -> proto::Stats {
         draft_seconds: stats.draft_seconds,
         kv_bytes_read: stats.kv_bytes_read,
         restored_tokens: stats.restored_tokens,
+        lookahead_rows: stats.lookahead_rows,
         drafted_tokens: stats.drafted_tokens,
         accepted_tokens: stats.accepted_tokens,
     }
@@ -212,6 +213,8 @@ pub fn grammar_info(name: String, entry: &NamedGrammar) -> proto::GrammarInfo {
         Format::Gbnf => proto::GrammarFormat::Gbnf,
         Format::JsonSchema => proto::GrammarFormat::JsonSchema,
         Format::Tools => proto::GrammarFormat::Unspecified,
+        Format::Terms => proto::GrammarFormat::Terms,
+        Format::DistinctTerms => proto::GrammarFormat::DistinctTerms,
     };
     proto::GrammarInfo {
         name,

@@ -56,6 +56,7 @@ pub fn convert(
         },
         stop: wire.stop,
         ignore_eos: wire.ignore_eos,
+        plain_masking: false,
         stop_token_ids: wire.stop_token_ids,
         min_tokens: wire.min_tokens,
         logit_bias: wire.logit_bias.into_iter().collect(),
@@ -187,6 +188,19 @@ pub fn constrain_list_bytes(message: &[u8]) -> u64 {
     const REQUEST: u32 = 2;
     let requests = fields(message).filter(|&(tag, _)| tag == REQUEST);
     requests.map(|(_, request)| generate_list_bytes(request)).sum()
+}
+
+/// The same for an encoded RankRequest, whose candidates are then copied into one text.
+pub fn rank_list_bytes(message: &[u8]) -> u64 {
+    const REQUEST: u32 = 1;
+    const CANDIDATES: u32 = 2;
+    const CANDIDATE_BYTES: usize = 3 * (size_of::<String>() + size_of::<usize>()) + 32;
+    let cost = |(tag, payload): (u32, &[u8])| match tag {
+        REQUEST => generate_list_bytes(payload),
+        CANDIDATES => (CANDIDATE_BYTES + 3 * payload.len()) as u64,
+        _ => 0,
+    };
+    fields(message).map(cost).sum()
 }
 
 /// Each field's number, with its payload if it has a length. It ends where decoding would fail.

@@ -9,7 +9,7 @@ use super::message::MessageMemory;
 use super::proto::generate_response::Event as WireEvent;
 use super::proto::inference_service_server::InferenceService;
 use super::proto::load_grammar_request::Source;
-use super::{operator, proto, replies, request_hash, requests, status};
+use super::{operator, proto, rank, replies, request_hash, requests, status};
 use crate::call::Call;
 use crate::names::grammar_name;
 use crate::policy;
@@ -65,6 +65,7 @@ impl Inference {
         let hash = wire.durable.then(|| request_hash::of(&mut wire, constrained.as_ref()));
         let resume_from = wire.resume_from;
         let (id, mut request) = requests::convert(wire, prefix)?;
+        request.params.plain_masking = constrained.is_some_and(|message| message.plain_masking);
         if let Some(grammar) = &grammar {
             policy::check_extras(settings, &request, (false, grammar.thinking_budget))?;
         }
@@ -89,10 +90,15 @@ impl Inference {
         let loaded = self.state.accepting()?;
         let name = grammar_name("name", message.name)?;
         let (format, source) = match message.source {
+            Some(Source::Terms(source)) if message.distinct => (Format::DistinctTerms, source),
+            Some(Source::Terms(source)) => (Format::Terms, source),
+            Some(_) if message.distinct => {
+                return Err(ApiError::invalid("distinct", "applies only to terms"));
+            }
             Some(Source::Gbnf(source)) => (Format::Gbnf, source),
             Some(Source::JsonSchema(source)) => (Format::JsonSchema, source),
             None => {
-                let message = "exactly one of gbnf and json_schema must be set, but neither is";
+                let message = "exactly one of gbnf, json_schema and terms must be set, but none is";
                 return Err(Kind::Invalid.error(message));
             }
         };
@@ -133,6 +139,13 @@ impl InferenceService for Inference {
         let (mut message, call, memory) = open(request).map_err(status::of)?;
         let wire = message.request.take().unwrap_or_default();
         reply(self.start((wire, call, memory), Some(message)).await)
+    }
+
+    async fn rank(
+        &self,
+        request: Request<proto::RankRequest>,
+    ) -> Result<Response<proto::RankResponse>, Status> {
+        reply(rank::answer(open(request).map_err(status::of)?, &self.state).await)
     }
 
     async fn cancel(

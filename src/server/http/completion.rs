@@ -22,7 +22,7 @@ use queuellm_base::api_error::ApiError;
 use queuellm_base::memory::Reservation;
 use queuellm_config::ServerSettings;
 use queuellm_engine::{GrammarSource, Phase, Progress};
-use queuellm_openai::{Answer, Api, CompletionRequest, EventStream, GrammarChoice, Json};
+use queuellm_openai::{Answer, Api, CompletionRequest, Endpoint, EventStream, GrammarChoice, Json};
 
 /// Lets an error's text leave before its connection is broken off.
 const ERROR_FLUSH_TIME: Duration = Duration::from_millis(100);
@@ -36,7 +36,8 @@ pub async fn answer(
     guard: CallGuard,
     wait: &Wait,
 ) -> Result<Response, ApiError> {
-    let key = Key::of(headers)?;
+    // A ranking has no journal, and a repeat gets the same one anyway.
+    let key = Key::of(headers)?.filter(|_| api != Api::Completions(Endpoint::Rank));
     let (mut completion, memory) = receive(&front_end.state, api, upload).await?;
     key.iter().try_for_each(|key| key.check(&completion))?;
     completion

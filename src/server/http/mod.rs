@@ -155,7 +155,7 @@ impl FrontEnd {
         let api = if is_anthropic(&head) { Api::Messages } else { Api::default() };
         let mut response = match routed {
             Routed::Nowhere => {
-                let known = "/v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, /tokenize, /detokenize, /v1/files, /v1/batches, /v1/models, /metrics and /health";
+                let known = "/v1/chat/completions, /v1/completions, /v1/rank, /v1/responses, /v1/messages, /tokenize, /detokenize, /v1/files, /v1/batches, /v1/models, /metrics and /health";
                 let message = format!("there is no {:?} here, only {known}", excerpt(path));
                 let refusal = Kind::NotFound.error(message).coded("unknown_url");
                 reply::unrouted(
