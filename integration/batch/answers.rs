@@ -115,7 +115,7 @@ fn each_bad_line_gets_its_own_record_and_the_rest_go_on() {
         (short("first"), Some("first"), "duplicate_custom_id"),
         ("{\"custom_id\": \"cut\", \"body\": {\n".into(), Some("cut"), "invalid_json"),
         ("custom_id,prompt\n".into(), None, "invalid_json"),
-        ("{\"custom_id\": 7}\n".into(), None, "invalid_value"),
+        ("{\"custom_id\": 7.5}\n".into(), None, "invalid_value"),
         ("{\"url\": \"/v1/completions\"}\n".into(), None, "missing_required_parameter"),
         (short("url").replace("/completions", "/embeddings"), Some("url"), "unsupported_parameter"),
         (with("beams", "beam_width", json!(2)), Some("beams"), "unsupported_parameter"),

@@ -5,7 +5,9 @@ mod budget;
 mod defaults;
 mod drafts;
 mod meddling;
+mod options;
 mod resume;
+mod tables;
 mod wide;
 mod width;
 

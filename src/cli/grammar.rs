@@ -90,13 +90,8 @@ pub struct GrammarFile<'a> {
 }
 
 impl<'a> GrammarFile<'a> {
-    /// Finds a mistake in a small grammar before `model` is downloaded.
-    pub fn read(path: Option<&'a Path>, model: &str) -> Result<Option<Self>> {
-        Self::read_as(path, false, model)
-    }
-
-    /// The same, with the value of `--distinct-terms`.
-    pub fn read_as(path: Option<&'a Path>, is_distinct: bool, model: &str) -> Result<Option<Self>> {
+    /// Finds a mistake in a small grammar before `model` is downloaded. `is_distinct` is `--distinct-terms`.
+    pub fn read(path: Option<&'a Path>, is_distinct: bool, model: &str) -> Result<Option<Self>> {
         let Some(path) = path else { return Ok(None) };
         let (format, source) = input::read_grammar(path)?;
         let format = if is_distinct { distinct(path, format, &source)? } else { format };
@@ -109,6 +104,10 @@ impl<'a> GrammarFile<'a> {
 
     pub fn id(&self) -> String {
         grammar::content_id(self.format, &self.source)
+    }
+
+    pub fn schema(&self) -> Option<Arc<str>> {
+        (self.format == Format::JsonSchema).then(|| Arc::clone(&self.source))
     }
 
     /// As an entry of [`queuellm_engine::EngineSettings::grammars`].

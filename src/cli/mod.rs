@@ -4,6 +4,7 @@ mod batch;
 mod client;
 mod completions;
 mod doctor;
+mod generation;
 mod grammar;
 mod input;
 mod interrupt;
@@ -30,7 +31,7 @@ use queuellm_base::{disk, memory};
 enum Command {
     /// Answer one prompt
     Run(Box<run::Args>),
-    /// Answer a file of requests in OpenAI's batch format
+    /// Answer each row of a table, or a file in OpenAI's batch format
     Batch(Box<batch::Args>),
     /// Check a grammar, with no model
     #[command(subcommand)]

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::value_parser;
+use clap::{ArgGroup, value_parser};
 use serde::Serialize;
 
-use super::batch::{self, span};
+use super::batch::{self, InputOptions, span};
 use super::grammar::GrammarFile;
 use super::output::{self, figure, printable};
 use queuellm_base::error::{Result, bad_input};
@@ -24,6 +24,8 @@ use queuellm_models::check_settings;
 use queuellm_telemetry::{LogLevel, Telemetry};
 
 #[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+#[command(group(ArgGroup::new("answer").args(["output_tokens", "max_tokens"])))]
 pub struct Args {
     /// The job is this input of `batch`, with every answer as long as its max_tokens, or 512
     #[arg(short, long, value_name = "FILE", conflicts_with_all = ["requests", "prompt_tokens", "output_tokens"])]
@@ -34,16 +36,15 @@ pub struct Args {
     requests: Option<u32>,
 
     /// Tokens in a request's prompt, on average
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), requires = "output_tokens")]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), requires = "answer")]
     prompt_tokens: Option<u32>,
 
     /// Tokens in a request's answer, on average
-    #[arg(long, alias = "max-tokens", value_name = "N", requires = "prompt_tokens")]
+    #[arg(long, value_name = "N", requires = "prompt_tokens")]
     output_tokens: Option<u32>,
 
-    /// The job's GBNF grammar or JSON Schema, which takes memory
-    #[arg(long, value_name = "FILE")]
-    grammar: Option<PathBuf>,
+    #[command(flatten)]
+    options: InputOptions,
 
     /// Print one JSON object
     #[arg(long)]
@@ -56,7 +57,8 @@ pub struct Args {
 impl Args {
     /// The job that the counts describe, if they were given.
     fn workload(&self, counter: &Counter) -> Result<Option<Workload>> {
-        let Some((prompt, output)) = self.prompt_tokens.zip(self.output_tokens) else {
+        let output_tokens = self.output_tokens.or(self.options.generation.max_tokens);
+        let Some((prompt, output)) = self.prompt_tokens.zip(output_tokens) else {
             return Ok(None);
         };
         let (tokens, context) = (prompt as usize + output as usize, counter.context());
@@ -87,7 +89,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let settings = Settings::load(&args.engine)?;
     let telemetry =
         Telemetry::start(settings.log_level.unwrap_or(LogLevel::Warn), settings.log_format)?;
-    let grammar = GrammarFile::read(args.grammar.as_deref(), settings.model()?)?;
+    if args.input.is_none() {
+        args.options.check_unused(args.prompt_tokens.is_some())?;
+    }
+    let grammar = args.options.read_grammar(&settings)?;
+    let options = args.options.resolve(&settings, grammar.as_ref())?;
     let (mut outline, mut draft_outline) = (None, None);
     let mut engine = settings.engine_with(
         |model| resolve_or_outline(model, check_settings, &mut outline),
@@ -102,7 +108,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mut batch_files = None;
     let mut estimate = estimate(&engine, folder, |counter| {
         let Some(path) = &args.input else { return args.workload(counter) };
-        let (workload, writes) = batch::workload(path, &settings, counter)?;
+        let (workload, writes) = batch::workload(path, options, &settings, counter)?;
         batch_files = Some(writes);
         Ok(Some(workload))
     })?;

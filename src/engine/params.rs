@@ -72,6 +72,22 @@ pub struct SamplingOptions {
     pub has_siblings: bool,
 }
 
+impl SamplingOptions {
+    /// With those of `defaults` where it has none.
+    pub fn or(&self, defaults: &Self) -> Self {
+        Self {
+            temperature: self.temperature.or(defaults.temperature),
+            top_k: self.top_k.or(defaults.top_k),
+            top_p: self.top_p.or(defaults.top_p),
+            min_p: self.min_p.or(defaults.min_p),
+            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
+            presence_penalty: self.presence_penalty.or(defaults.presence_penalty),
+            frequency_penalty: self.frequency_penalty.or(defaults.frequency_penalty),
+            ..self.clone()
+        }
+    }
+}
+
 /// What applies only to a conversation.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

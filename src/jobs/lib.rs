@@ -9,6 +9,7 @@ pub mod grammar_store;
 pub mod hosted;
 pub mod journal;
 pub mod log;
+mod table;
 mod workers;
 
 pub use workers::Workers;

@@ -102,6 +102,11 @@ impl<'a> Object<'a> {
         }
     }
 
+    /// The members that have not been taken.
+    pub fn into_rest(self) -> Vec<(String, &'a RawValue)> {
+        self.members
+    }
+
     /// Refuses any member that is left.
     pub fn finish(self) -> Result<()> {
         let Some((key, _)) = self.members.iter().find(|(_, value)| value.get() != "null") else {

@@ -36,7 +36,7 @@ pub use fields::Object;
 pub use grammars::GrammarChoice;
 pub use items::EventStream;
 pub use json::Json;
-pub use request::{CompletionRequest, Endpoint};
+pub use request::{CompletionRequest, Endpoint, MAX_CHOICES};
 pub use tokens::{Detokenize, Tokenize};
 
 use queuellm_base::api_error::{ApiError, Kind};

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::choice::Choice;
 use super::{Api, ApiError, GrammarChoice};
 use queuellm_engine::{Constraint, Engine, GrammarSource, INVALID_GRAMMAR, Prompt, Request};
+use queuellm_grammar::Format;
 use queuellm_text::Message;
 
 /// In one request: `n` for each prompt.
@@ -93,6 +94,12 @@ impl CompletionRequest {
     pub fn constrain(&mut self, grammar: Option<Arc<GrammarSource>>) {
         let thinking_budget = self.thinking_budget.unwrap_or(0);
         self.request.constraint = grammar.map(|grammar| Constraint { grammar, thinking_budget });
+    }
+
+    /// The text of the grammar that comes with the request, if one does.
+    pub fn grammar_text(&self) -> Option<(Format, &str)> {
+        let Some(GrammarChoice::Source(format, text)) = &self.grammar else { return None };
+        Some((*format, text))
     }
 
     /// The grammar that comes with the request, if one does.

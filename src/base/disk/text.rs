@@ -58,6 +58,12 @@ fn decode_all(mut source: impl Read) -> io::Result<Result<String, String>> {
 #[derive(Clone, Copy)]
 pub struct Encoding(&'static encoding_rs::Encoding);
 
+impl Default for Encoding {
+    fn default() -> Self {
+        Self(UTF_8)
+    }
+}
+
 impl Encoding {
     /// Tells it from a file's first four bytes.
     pub fn of(start: &[u8]) -> Result<Self, &'static str> {
@@ -70,14 +76,23 @@ impl Encoding {
         }))
     }
 
+    /// By one of the names that browsers know, such as `windows-1252` or `shift_jis`.
+    pub fn named(label: &str) -> Option<Self> {
+        encoding_rs::Encoding::for_label_no_replacement(label.as_bytes()).map(Self)
+    }
+
+    pub fn is_utf8(self) -> bool {
+        self.0 == UTF_8
+    }
+
     pub fn is_utf16(self) -> bool {
-        self.0 != UTF_8
+        self.0 == UTF_16LE || self.0 == UTF_16BE
     }
 
     /// The result is UTF-8 only where the source is whole, and keeps its byte order mark.
     pub fn to_utf8<'a>(self, source: impl Read + 'a) -> Box<dyn BufRead + 'a> {
         let source = BufReader::with_capacity(64 << 10, source);
-        if !self.is_utf16() {
+        if self.is_utf8() {
             return Box::new(source);
         }
         let decoder = Some(self.0.new_decoder_without_bom_handling());

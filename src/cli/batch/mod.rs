@@ -1,10 +1,13 @@
-//! `queuellm batch`: OpenAI batch JSONL in and out.
+//! `queuellm batch`: a table or OpenAI's batch JSONL, in and out.
 
+mod dry_run;
+mod options;
 mod report;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+pub use self::options::InputOptions;
 pub use self::report::span;
 use super::grammar::GrammarFile;
 use super::output::{note, print_line};
@@ -14,31 +17,31 @@ use queuellm_base::error::{Result, bad_input};
 use queuellm_config::{EngineFlags, Settings};
 use queuellm_engine::Engine;
 use queuellm_engine::estimate::{Counter, Workload};
-use queuellm_jobs::batch::{self, Batch, Defaults, FileWrites, Runner};
+use queuellm_jobs::batch::{self, Batch, FileWrites, Options, Runner, TableOutput};
 use queuellm_telemetry::{LogLevel, Telemetry};
 use queuellm_text::date::today;
 
 #[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
 pub struct Args {
-    /// Requests in OpenAI's batch format, one a line; `-` is stdin
+    /// A table (CSV, TSV, Parquet, JSON or JSONL), or requests in OpenAI's batch format; `-` is stdin
     #[arg(short, long, value_name = "FILE")]
     input: PathBuf,
 
-    /// Where answers go. A rerun skips those that it already holds; `-` is stdout
-    #[arg(short, long, value_name = "FILE")]
-    output: PathBuf,
+    /// Where answers go, in the format of its extension. A rerun skips those that it holds; `-` is stdout
+    #[arg(short, long, value_name = "FILE", required_unless_present = "dry_run")]
+    output: Option<PathBuf>,
 
-    /// A GBNF grammar or a JSON Schema, for every line that has none of its own
-    #[arg(long, value_name = "FILE")]
-    grammar: Option<PathBuf>,
+    #[command(flatten)]
+    options: InputOptions,
 
-    /// Let a reasoning model think freely for this many tokens before --grammar applies
-    #[arg(long, value_name = "N", requires = "grammar")]
-    thinking_budget: Option<u32>,
+    /// Answer what has changed since the output was written, and what a lower --max-tokens cut short
+    #[arg(long)]
+    redo: bool,
 
-    /// A line with no seed gets one made of this and its custom_id
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    seed: u64,
+    /// Check the input and show its first prompt as the model will see it, but answer nothing
+    #[arg(long, conflicts_with = "json")]
+    dry_run: bool,
 
     /// Go on with an output that another backend, CPU or version began
     #[arg(long)]
@@ -67,29 +70,30 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn answer_all(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<ExitCode> {
-    if files::is_stdin(&args.input) && args.grammar.as_deref().is_some_and(files::is_stdin) {
+    let (output, grammar) = (args.output.as_deref().unwrap_or("-".as_ref()), &args.options.grammar);
+    if files::is_stdin(&args.input) && grammar.as_deref().is_some_and(files::is_stdin) {
         return Err(bad_input!("--input and --grammar cannot both come from stdin"));
     }
-    if args.json && batch::is_stdout(&args.output) {
+    if args.json && batch::is_stdout(output) {
         return Err(bad_input!("--output and --json cannot both go to stdout"));
     }
-    let grammar = GrammarFile::read(args.grammar.as_deref(), settings.model()?)?;
-    let defaults = Defaults {
-        grammar_id: grammar.as_ref().map(GrammarFile::id),
-        thinking_budget: args.thinking_budget,
-        seed: args.seed,
-        ..defaults(settings)?
-    };
+    let grammar = args.options.read_grammar(settings)?;
+    let mut options = args.options.resolve(settings, grammar.as_ref())?;
+    options.scope.redo = args.redo;
     let budget = settings.memory_budget();
-    let (batch, destination) =
-        Batch::open(file_of(&args.input), &args.output, defaults, budget, settings.date)?;
+    let (batch, destination, mut table) =
+        Batch::open_any(file_of(&args.input), output, options, budget, settings.date)?;
     if !args.quiet {
-        report::opening(&batch).into_iter().for_each(note);
+        report::opening(&batch, &destination).into_iter().for_each(note);
+    }
+    if args.dry_run {
+        return dry_run::show(&batch, settings, grammar.as_ref(), args.quiet);
     }
 
     let mut engine_settings = settings.engine()?;
     engine_settings.is_offline = true;
-    engine_settings.caller_bytes = telemetry.memory_bytes() + batch.memory_bytes();
+    let own_bytes = batch.memory_bytes() + table.as_ref().map_or(0, TableOutput::memory_bytes);
+    engine_settings.caller_bytes = telemetry.memory_bytes() + own_bytes;
     engine_settings.date = Some(batch.date.unwrap_or_else(today));
     engine_settings.grammars.extend(grammar.as_ref().map(GrammarFile::setting));
     let engine = Engine::start(engine_settings)?;
@@ -97,22 +101,32 @@ fn answer_all(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result
     let grammar = grammar.map(|file| file.load(&engine)).transpose()?;
     let mut runner = batch.start(destination, &engine, settings.limits(), grammar)?;
     interrupt::defer();
-    let outcome = follow(&mut runner, &engine, args.quiet);
-    let tally = runner.end()?;
-    outcome?;
+    let outcome = follow(&mut runner, &engine, args.quiet, |recorded| {
+        table.iter_mut().for_each(|table| table.refresh(&batch.scanned, recorded, engine.ledger()));
+    });
+    let (tally, status) = (runner.end()?, engine.status());
+    drop(engine);
+    outcome.and(table.map_or(Ok(()), |table| table.finish(&batch.scanned)))?;
     if args.json {
-        print_line(report::json(&tally, &engine))?;
+        print_line(report::json(&tally, &status, batch.scanned.repeats))?;
     }
     if !args.quiet {
-        note(report::summary(&tally, &engine));
+        note(report::summary(&tally, &status));
     }
     batch.scanned.input.check_unchanged()?;
     Ok(if tally.errors == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn follow(runner: &mut Runner<'_>, engine: &Engine, quiet: bool) -> Result<()> {
+/// `after_step` is told how many lines have a record.
+fn follow(
+    runner: &mut Runner<'_>,
+    engine: &Engine,
+    quiet: bool,
+    mut after_step: impl FnMut(u64),
+) -> Result<()> {
     let mut screen = Screen::new();
     while !interrupt::is_pending() && runner.step()?.goes_on() {
+        after_step(runner.tally.recorded());
         for problem in runner.tally.take_problems().into_iter().filter(|_| !quiet) {
             screen.note(&problem);
         }
@@ -129,15 +143,11 @@ fn follow(runner: &mut Runner<'_>, engine: &Engine, quiet: bool) -> Result<()> {
 /// An input's size in tokens and in bytes written, for `plan --input`. Bad lines are shown, and left out.
 pub fn workload(
     path: &Path,
+    options: Options,
     settings: &Settings,
     counter: &Counter,
 ) -> Result<(Workload, FileWrites)> {
-    batch::workload(file_of(path), defaults(settings)?, settings.memory_budget(), counter, note)
-}
-
-fn defaults(settings: &Settings) -> Result<Defaults> {
-    let (model, max_tokens) = (settings.model()?.into(), settings.limits().default_max_tokens);
-    Ok(Defaults { model, max_tokens, ..Defaults::default() })
+    batch::workload(file_of(path), options, settings.memory_budget(), counter, note)
 }
 
 /// `None` for standard input.

@@ -5,11 +5,11 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use queuellm_base::memory::{Bytes, system};
-use queuellm_engine::{Engine, Phase, RESERVED_TOKENS, RequestHandle, is_disk_bound};
-use queuellm_jobs::batch::{Batch, Runner, Tally};
+use queuellm_engine::{Engine, Phase, RESERVED_TOKENS, RequestHandle, Status, is_disk_bound};
+use queuellm_jobs::batch::{Batch, Destination, Runner, Tally};
 
 /// What is known before the model is opened.
-pub fn opening(Batch { scanned, existing, .. }: &Batch) -> Vec<String> {
+pub fn opening(Batch { scanned, existing, .. }: &Batch, output: &Destination) -> Vec<String> {
     let mut lines = scanned.bad_lines.to_show.clone();
     if let Some(named) = scanned.model.as_ref().filter(|&named| *named != scanned.defaults.model) {
         lines.push(format!("note: the lines name the model {named:?}; --model answers them"));
@@ -19,6 +19,10 @@ pub fn opening(Batch { scanned, existing, .. }: &Batch) -> Vec<String> {
             "note: {older} answers are from version 0.1, whose defaults differ (see CHANGELOG.md); \
              delete a record to have its line answered again"
         ));
+    }
+    lines.extend(scanned.notes.iter().map(|note| format!("note: {note}")));
+    if let Some((stale @ 1.., path)) = Some(existing.stale_answers).zip(output.replaced_path()) {
+        lines.push(format!("note: {stale} answers no longer fit the input, and go to {path:?}"));
     }
     let (bad, answered) = (scanned.bad_lines.count, existing.answers);
     let left = scanned.lines - bad - answered;
@@ -66,9 +70,9 @@ fn limit(compute_share: f64) -> &'static str {
     if is_disk_bound(compute_share) { ", disk-bound" } else { ", compute-bound" }
 }
 
-pub fn summary(tally: &Tally, engine: &Engine) -> String {
+pub fn summary(tally: &Tally, status: &Status) -> String {
     let Tally { answered, answered_before, errors, prompt_tokens, output_tokens, .. } = *tally;
-    let (status, elapsed) = (engine.status(), tally.started.elapsed());
+    let elapsed = tally.started.elapsed();
     let mut lines = format!(
         "lines:  {answered} answered now, {answered_before} before, {errors} with errors\n\
              tokens: {prompt_tokens} of prompts ({} cached), {output_tokens} generated in {}, {} a second\n\
@@ -85,7 +89,8 @@ pub fn summary(tally: &Tally, engine: &Engine) -> String {
     );
     if tally.cut_short > 0 {
         lines += &format!(
-            "\nnote:   {} of the choices were cut at max_tokens or the context",
+            "\nnote:   {} of the choices were cut at max_tokens or the context; with a higher \
+             limit, --redo answers just those",
             tally.cut_short
         );
     }
@@ -95,10 +100,10 @@ pub fn summary(tally: &Tally, engine: &Engine) -> String {
     lines
 }
 
-pub fn json(tally: &Tally, engine: &Engine) -> Value {
-    let status = engine.status();
+pub fn json(tally: &Tally, status: &Status, repeated_rows: u64) -> Value {
     json!({
         "lines": tally.lines,
+        "repeated_rows": repeated_rows,
         "answered": tally.answered,
         "answered_before": tally.answered_before,
         "errors": tally.errors,

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 pub use options::Args;
 use report::Transcript;
 
+use super::generation::explain;
 use super::grammar::GrammarFile;
 use super::screen::Screen;
 use super::{interrupt, output};
@@ -36,8 +37,8 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
     // Whatever can be refused without a model is refused before a download.
     let model = settings.model()?;
     let mut request = args.request(settings.limits().max_prompt_bytes)?;
-    request.check_options().map_err(options::explain)?;
-    let file = GrammarFile::read_as(args.grammar.as_deref(), args.distinct_terms, model)?;
+    request.check_options().map_err(explain)?;
+    let file = GrammarFile::read(args.grammar.as_deref(), args.distinct_terms, model)?;
     request.params.plain_masking = args.plain_masking;
 
     let mut engine_settings = settings.engine()?;
@@ -53,7 +54,7 @@ fn answer(args: &Args, settings: &Settings, telemetry: &Telemetry) -> Result<()>
     let mut observer = engine.observe("run", &mut request, Arrival::of_command("run"));
     let submitted = engine.submit(request);
     let submitted = submitted.inspect_err(|refusal| observer.failed(&refusal.clone().into()));
-    let handle = submitted.map_err(options::explain)?;
+    let handle = submitted.map_err(explain)?;
     let grammar_id = grammar.as_ref().map(|loaded| loaded.source.id());
     observer.accepted(&handle.resolved().accepted(handle.prompt_tokens().len(), grammar_id));
 

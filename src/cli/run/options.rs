@@ -3,13 +3,13 @@
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
+use crate::cli::generation::{Generation, SAMPLING};
 use crate::cli::input;
-use queuellm_base::error::{Error, Result, bad_input};
+use queuellm_base::error::{Result, bad_input};
 use queuellm_config::EngineFlags;
-use queuellm_engine::{ChatRequest, Params, Prompt, Refusal, Request, SamplingOptions};
+use queuellm_engine::{Params, Prompt, Request};
 use queuellm_text::Message;
 
-const SAMPLING: &str = "Sampling (by default, as the model ships)";
 const OUTPUT: &str = "Output";
 
 #[derive(clap::Args)]
@@ -18,30 +18,8 @@ pub struct Args {
     /// What to answer. With `-`, or with none and a pipe, it is read from stdin
     prompt: Option<String>,
 
-    /// A system message to put before the prompt
-    #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
-    system: Option<String>,
-
-    /// Continue the prompt as it is, with no chat template
-    #[arg(long)]
-    raw: bool,
-
-    /// Switch a reasoning model's thinking [default: as its chat template has it]
-    #[arg(long, value_name = "on|off", conflicts_with = "raw", hide_possible_values = true)]
-    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
-    thinking: Option<bool>,
-
-    /// The most tokens to generate; 0 only scores the prompt [default: no limit, or 512 with --raw]
-    #[arg(short = 'n', long, value_name = "N")]
-    max_tokens: Option<u32>,
-
-    /// End the answer before this text; may be repeated
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    stop: Vec<String>,
-
-    /// Go on past end tokens
-    #[arg(long)]
-    ignore_eos: bool,
+    #[command(flatten)]
+    generation: Generation,
 
     /// Constrain the answer to a GBNF grammar, a JSON Schema, or one of a list of terms (*.txt)
     #[arg(long, value_name = "FILE")]
@@ -58,34 +36,6 @@ pub struct Args {
     /// Let a reasoning model think freely for this many tokens before the grammar applies
     #[arg(long, value_name = "N", requires = "grammar")]
     pub thinking_budget: Option<u32>,
-
-    /// 0 is greedy. If the model ships none: 1 with --top-k, --top-p or --min-p, and otherwise 0
-    #[arg(long, value_name = "T", help_heading = SAMPLING)]
-    temperature: Option<f32>,
-
-    /// Keep the K likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "K", help_heading = SAMPLING)]
-    top_k: Option<u32>,
-
-    /// Keep the likeliest tokens that make up this share of the probability
-    #[arg(long, value_name = "P", help_heading = SAMPLING)]
-    top_p: Option<f32>,
-
-    /// Drop tokens less than P times as likely as the best
-    #[arg(long, value_name = "P", help_heading = SAMPLING)]
-    min_p: Option<f32>,
-
-    /// Above 1, discourages tokens of the prompt and the output
-    #[arg(long, value_name = "X", help_heading = SAMPLING)]
-    repetition_penalty: Option<f32>,
-
-    /// Taken from the logit of each token that is in the output
-    #[arg(long, value_name = "X", help_heading = SAMPLING)]
-    presence_penalty: Option<f32>,
-
-    /// Taken from a token's logit for each time that it is in the output
-    #[arg(long, value_name = "X", help_heading = SAMPLING)]
-    frequency_penalty: Option<f32>,
 
     /// The same seed gives the same answer; -1 draws one [default: -1]
     #[arg(long, value_name = "N", value_parser = seed, help_heading = SAMPLING)]
@@ -123,27 +73,13 @@ impl Args {
     /// The request, apart from its grammar.
     pub fn request(&self, max_prompt_bytes: usize) -> Result<Request> {
         let top_logprobs = self.top_logprobs.unwrap_or(0);
-        let params = Params {
-            chat: ChatRequest { thinking: self.thinking, ..ChatRequest::default() },
-            max_tokens: self.max_tokens,
-            sampling: SamplingOptions {
-                temperature: self.temperature,
-                top_k: self.top_k,
-                top_p: self.top_p,
-                min_p: self.min_p,
-                repetition_penalty: self.repetition_penalty,
-                presence_penalty: self.presence_penalty,
-                frequency_penalty: self.frequency_penalty,
-                seed: self.seed.and_then(|seed| seed.try_into().ok()),
-                ..SamplingOptions::default()
-            },
-            stop: self.stop.clone(),
-            ignore_eos: self.ignore_eos,
+        let mut params = Params {
             logprobs: self.logprobs || self.json || top_logprobs > 0,
             top_logprobs,
             prompt_logprobs: self.prompt_logprobs,
-            ..Params::default()
+            ..self.generation.params()
         };
+        params.sampling.seed = self.seed.and_then(|seed| seed.try_into().ok());
         Ok(Request {
             params,
             keep_prefix: self.keep_prefix,
@@ -165,10 +101,10 @@ impl Args {
         if text.is_empty() {
             return Err(bad_input!("the prompt is empty"));
         }
-        if self.raw {
+        if self.generation.raw {
             return Ok(Prompt::Raw(text));
         }
-        let system = self.system.clone().map(|text| Message::new("system", text));
+        let system = self.generation.system.clone().map(|text| Message::new("system", text));
         Ok(Prompt::Chat(system.into_iter().chain([Message::new("user", text)]).collect()))
     }
 }
@@ -176,19 +112,4 @@ impl Args {
 fn seed(text: &str) -> Result<i128, String> {
     let seed = text.parse().ok().filter(|seed| (-1..=u64::MAX.into()).contains(seed));
     seed.ok_or_else(|| format!("expected a whole number from -1 to {}", u64::MAX))
-}
-
-/// A refusal in the command line's words, where the engine uses the API's.
-pub fn explain(refusal: Refusal) -> Error {
-    match refusal {
-        Refusal::Invalid { field: "prompt" | "messages" | "token_ids", problem } => {
-            bad_input!("the prompt {problem}")
-        }
-        Refusal::Invalid { field, problem } => {
-            let flag = field.rsplit('.').next().unwrap_or(field).replace('_', "-");
-            bad_input!("--{flag} {problem}")
-        }
-        Refusal::TooLarge(message) | Refusal::Grammar(_, message) => Error::Input(message),
-        Refusal::Busy(message) | Refusal::Unavailable(message) => Error::Failed(message),
-    }
 }

@@ -6,6 +6,7 @@
 mod contention;
 mod draft;
 mod job;
+mod preview;
 mod simulator;
 mod trial;
 
@@ -23,6 +24,7 @@ use super::validate::{InputProcessor, Job};
 use super::{EngineSettings, Prompt, Refusal, Request};
 use contention::Contention;
 pub use draft::{DraftEstimate, DraftGain};
+pub use preview::preview;
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_cache::common_prefix;

@@ -111,10 +111,7 @@ impl BackedFile {
         let mut valid_bytes = self.file.metadata()?.len();
         let mut moved = String::new();
         if valid_bytes > self.length || !have_same_start(&self.file, &self.copy, valid_bytes)? {
-            let changed = self.path.canonicalize()?;
-            let aside = new_file_in(folder_of(&changed), &changed, "changed-")?.into_temp_path();
-            fs::rename(&changed, &aside)?;
-            moved = format!(", and the changed file is now {:?}", aside.keep()?);
+            moved = format!(", and the changed file is now {:?}", move_aside(&self.path)?);
             self.reopen()?;
             valid_bytes = 0;
         }
@@ -144,6 +141,14 @@ impl BackedFile {
         }
         Ok(())
     }
+}
+
+/// Renames an output that another program has changed, and returns its new path.
+pub fn move_aside(path: &Path) -> io::Result<PathBuf> {
+    let changed = path.canonicalize()?;
+    let aside = new_file_in(folder_of(&changed), &changed, "changed-")?.into_temp_path();
+    fs::rename(&changed, &aside)?;
+    Ok(aside.keep()?)
 }
 
 /// Returns the record's length.

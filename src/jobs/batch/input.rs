@@ -54,6 +54,10 @@ impl Input {
         let length = file.metadata().map_err(unreadable)?.len();
         let mut start = Vec::new();
         Part(&file, 0..length.min(4)).read_to_end(&mut start).map_err(unreadable)?;
+        let extension = path.and_then(Path::extension).unwrap_or_default().to_ascii_lowercase();
+        if ["xlsx", "xlsm", "xls", "ods", "numbers"].iter().any(|known| extension == *known) {
+            return Err(bad_input!("{name} is a workbook: save its sheet as CSV"));
+        }
         if let [0x1F, 0x8B, ..] | [b'P', b'K', 3, 4] | [0x28, 0xB5, 0x2F, 0xFD] = start[..] {
             return Err(bad_input!("{name} is compressed: unpack it, or pipe it to --input -"));
         }
@@ -86,9 +90,33 @@ impl Input {
         Ok(())
     }
 
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    /// For text that does not show its encoding.
+    pub fn assume(&mut self, encoding: Encoding) {
+        let is_marked = self.text().fill_buf().is_ok_and(|it| it.starts_with(BYTE_ORDER_MARK));
+        if !is_marked {
+            self.encoding = encoding;
+        }
+    }
+
+    /// The lines in `file`, which were made from this input. It is still the one that must not change.
+    pub fn with_lines(self, file: File, length: u64) -> Self {
+        Self { file, length, encoding: Encoding::default(), count: OnceCell::new(), ..self }
+    }
+
+    pub fn text(&self) -> Box<dyn BufRead + '_> {
+        self.encoding.to_utf8(Part(&self.file, 0..self.length))
+    }
+
     pub fn lines(&self) -> Lines<'_> {
-        let text = self.encoding.to_utf8(Part(&self.file, 0..self.length));
-        Lines { input: self, text, number: 0, given: 0 }
+        Lines { input: self, text: self.text(), number: 0, given: 0 }
     }
 }
 

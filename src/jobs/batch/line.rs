@@ -1,15 +1,21 @@
 //! One line of the input, as a request or as an error.
 
+use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
 use super::input::Line;
 use queuellm_base::api_error::{ApiError, Kind};
 use queuellm_base::memory::Bytes;
 use queuellm_base::show::excerpt;
-use queuellm_engine::DEFAULT_MAX_TOKENS;
-use queuellm_openai::{Api, CompletionRequest, Endpoint, GrammarChoice, Object, names_model};
+use queuellm_engine::{DEFAULT_MAX_TOKENS, Params, Prompt};
+use queuellm_openai::{
+    Api, CompletionRequest, Endpoint, GrammarChoice, MAX_CHOICES, Object, names_model,
+};
+use queuellm_text::Message;
 
 const MAX_ID_BYTES: usize = 512;
+/// In a line that was made from a row, this member says why the row is no request.
+pub const PROBLEM: &str = "problem";
 
 /// The first half of a SHA-256.
 pub type Hash = [u8; 16];
@@ -29,16 +35,45 @@ pub struct Defaults {
     pub seed: u64,
     /// The batch runs in a server, so a line may have `grammar_name`.
     pub has_loaded_grammars: bool,
+    /// For what a line leaves unset.
+    pub params: Params,
+    pub system: Option<String>,
+    pub samples: Option<usize>,
+    /// The lines were made from a table's rows.
+    pub are_rows: bool,
 }
 
 /// What a record says about its line.
 pub struct LineId {
     pub line: u64,
+    pub is_row: bool,
     pub custom_id: Option<String>,
+    /// The line spells its id as a number, and so does its record.
+    pub has_numeric_id: bool,
+    /// The members that OpenAI's format lacks, which the record repeats.
+    pub extras: Vec<(String, Box<RawValue>)>,
     /// Of the request, or of the text where that is no request.
     pub hash: Hash,
     /// What 0.1 made of the same line, for the records and journals that it wrote.
     pub older_hash: Hash,
+    /// Of the request without its `max_tokens`, and that limit.
+    pub unlimited_hash: Hash,
+    pub limit: u32,
+}
+
+impl LineId {
+    /// What a message calls the line.
+    pub fn place(&self) -> String {
+        match (self.line, &self.custom_id) {
+            (row, _) if self.is_row => format!("row {row}"),
+            (line, Some(id)) => format!("line {line} ({:?})", excerpt(id)),
+            (line, None) => format!("line {line}"),
+        }
+    }
+
+    pub fn extra_bytes(&self) -> u64 {
+        self.extras.iter().map(|(name, value)| (name.len() + value.get().len() + 96) as u64).sum()
+    }
 }
 
 pub struct ParsedLine {
@@ -47,12 +82,53 @@ pub struct ParsedLine {
 }
 
 impl Defaults {
-    /// Fills in what the line leaves open, and gives the hash and the older hash of the result.
+    /// The options that `batch` shares with `run`. `body` is the line's text of the request.
+    fn apply_options(
+        &self,
+        completion: &mut CompletionRequest,
+        body: &str,
+    ) -> Result<(), ApiError> {
+        let (own, given) = (&mut completion.request.params, &self.params);
+        for prompt in &mut completion.prompts {
+            let Prompt::Chat(messages) = prompt else { continue };
+            own.chat.thinking = own.chat.thinking.or(given.chat.thinking);
+            if let Some(text) = &self.system
+                && messages.iter().all(|message| message.role != "system")
+            {
+                messages.insert(0, Message::new("system", text));
+            }
+        }
+        if completion.endpoint == Endpoint::Rank
+            || *given == Params::default() && self.samples.is_none()
+        {
+            return Ok(());
+        }
+        // A line that says `"n": 1` or `"stop": []` has set it.
+        let body = Object::parse(body, "the body")?;
+        let lacks = |name| !body.has(name);
+        own.max_tokens = own.max_tokens.or(given.max_tokens);
+        own.sampling = own.sampling.or(&given.sampling);
+        own.plain_masking |= given.plain_masking && lacks("plain_masking");
+        own.ignore_eos |= given.ignore_eos && lacks("ignore_eos");
+        if own.stop.is_empty() && lacks("stop") {
+            own.stop.clone_from(&given.stop);
+        }
+        let takes_samples = lacks("n") && completion.api != Api::Responses;
+        completion.n = self.samples.filter(|_| takes_samples).unwrap_or(completion.n);
+        if completion.choices() > MAX_CHOICES {
+            let problem = format_args!("times --samples must be at most {MAX_CHOICES} prompts");
+            return Err(ApiError::invalid("prompt", problem));
+        }
+        Ok(())
+    }
+
+    /// Fills in what the line leaves open. Gives the hash, the older hash and the unlimited hash of the
+    /// result, and its limit.
     fn complete(
         &self,
         completion: &mut CompletionRequest,
         custom_id: &str,
-    ) -> Result<[Hash; 2], ApiError> {
+    ) -> Result<([Hash; 3], u32), ApiError> {
         let grammar_id = match &completion.grammar {
             Some(GrammarChoice::Loaded { .. }) if !self.has_loaded_grammars => {
                 let problem = "needs a server: give grammar, response_format or --grammar";
@@ -78,7 +154,11 @@ impl Defaults {
                 &limit.unwrap_or(default).to_le_bytes(),
             ])
         };
-        let own = hash_of(completion, if is_chat { u32::MAX } else { DEFAULT_MAX_TOKENS });
+        let default = if is_chat { u32::MAX } else { DEFAULT_MAX_TOKENS };
+        let own = hash_of(completion, default);
+        let max_tokens = completion.request.params.max_tokens.take();
+        let unlimited = hash(&[&completion.hash(grammar_id.as_deref())]);
+        completion.request.params.max_tokens = max_tokens;
 
         // 0.1 limited chats too, took -1 for a seed like any other, and ignored the description.
         let (request, seed) = (completion.request.clone(), completion.request.params.sampling.seed);
@@ -87,7 +167,7 @@ impl Defaults {
         completion.request.params.chat.format_description = None;
         let older = hash_of(completion, DEFAULT_MAX_TOKENS);
         completion.request = request;
-        Ok([own, older])
+        Ok(([own, older, unlimited], limit.unwrap_or(default)))
     }
 }
 
@@ -108,18 +188,41 @@ impl<'a> Reader<'a> {
         // Whatever is wrong further on, the record should name the line's custom_id.
         let text = line.bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
         let (mut members, syntax) = Object::salvage(text, "the line");
-        let custom_id = members.require("custom_id").and_then(|field| match field.string()? {
-            id if (1..=MAX_ID_BYTES).contains(&id.len()) => Ok(id),
-            _ => Err(field.must_be(format_args!("a string of 1 to {MAX_ID_BYTES} bytes"))),
+        let mut has_numeric_id = false;
+        let custom_id = members.require("custom_id").and_then(|field| {
+            let number = field.integer(i64::MIN.into(), u64::MAX.into());
+            has_numeric_id = number.is_ok();
+            match number.map(|number| number.to_string()).or_else(|_| field.string()) {
+                Ok(id) if (1..=MAX_ID_BYTES).contains(&id.len()) => Ok(id),
+                _ => Err(field.must_be(format_args!(
+                    "a whole number, or a string of 1 to {MAX_ID_BYTES} bytes"
+                ))),
+            }
         });
         let read = self.check_text(line, text).and(syntax).and(custom_id.clone()).and_then(|id| {
-            let mut completion = request_of(members)?;
+            if let Some(problem) = self.defaults.are_rows.then(|| members.take(PROBLEM)).flatten() {
+                return Err(Kind::Invalid.error(problem.string()?));
+            }
+            let (mut completion, body) = request_of(&mut members)?;
             self.check_model(completion.model.as_deref())?;
+            self.defaults.apply_options(&mut completion, body)?;
             Ok((self.defaults.complete(&mut completion, &id)?, completion))
         });
-        let of_text = |_| [hash(&[line.bytes.trim_ascii()]); 2];
-        let [hash, older_hash] = read.as_ref().map_or_else(of_text, |read| read.0);
-        let line_id = LineId { line: line.number, custom_id: custom_id.ok(), hash, older_hash };
+        let of_text = |_| ([hash(&[line.bytes.trim_ascii()]); 3], 0);
+        let ([hash, older_hash, unlimited_hash], limit) =
+            read.as_ref().map_or_else(of_text, |read| read.0);
+        let extras = members.into_rest().into_iter().filter(|(name, _)| !is_request_member(name));
+        let line_id = LineId {
+            line: line.number,
+            is_row: self.defaults.are_rows,
+            custom_id: custom_id.ok(),
+            has_numeric_id,
+            extras: extras.map(|(name, value)| (name, value.to_owned())).collect(),
+            hash,
+            older_hash,
+            unlimited_hash,
+            limit,
+        };
         ParsedLine { line_id, completion: read.map(|(_, completion)| completion) }
     }
 
@@ -152,15 +255,29 @@ impl<'a> Reader<'a> {
     }
 }
 
-fn request_of(mut members: Object<'_>) -> Result<CompletionRequest, ApiError> {
+fn is_request_member(name: &str) -> bool {
+    ["method", "url", "body"].contains(&name)
+}
+
+/// With the text of its body.
+fn request_of<'a>(members: &mut Object<'a>) -> Result<(CompletionRequest, &'a str), ApiError> {
     members.only("method", &[r#""POST""#, r#""post""#])?;
-    let api = Api::of_batch_url(&members.require("url")?)?;
-    let body = members.require("body")?;
-    members.finish()?;
-    let completion = api.parse(body.text())?;
+    let named = members.get("url", Api::of_batch_url)?;
+    let body = members.require("body")?.text();
+    let completion = named.unwrap_or_else(|| api_of(body)).parse(body)?;
     if completion.stream {
         return Err(ApiError::invalid("stream", "is not supported in a batch")
             .coded("unsupported_parameter"));
     }
-    Ok(completion)
+    Ok((completion, body))
+}
+
+/// For a line with no `url`.
+fn api_of(body: &str) -> Api {
+    match Object::salvage(body, "the body").0 {
+        body if body.has("input") => Api::Responses,
+        body if body.has("candidates") => Api::Completions(Endpoint::Rank),
+        body if body.has("prompt") => Api::Completions(Endpoint::Completion),
+        _ => Api::Completions(Endpoint::Chat),
+    }
 }

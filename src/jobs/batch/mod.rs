@@ -4,6 +4,8 @@
 //! refused is refused before anything is written. What is known about each line is kept on disk, in
 //! `index`, and so is the `order` of the lines. A [`Runner`] then owns the output and the journals,
 //! and its caller steps it.
+//!
+//! A table's `rows` become such lines, and a [`TableOutput`] is written from their records.
 
 mod backlog;
 mod backup;
@@ -16,12 +18,15 @@ mod order;
 mod output;
 mod record;
 mod resume;
+mod rows;
 mod runner;
 mod scan;
+mod scope;
 mod sorter;
+mod source;
 mod split;
-mod spool;
-mod storage;
+pub(crate) mod spool;
+pub(crate) mod storage;
 mod tally;
 mod wakeups;
 mod workload;
@@ -31,12 +36,18 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use self::host::{Admit, Host};
+use self::input::Input;
 use self::journals::{Folder, Journals};
 pub use self::line::Defaults;
 pub use self::output::{Destination, is_stdout};
 use self::resume::ExistingOutput;
+use self::rows::TableTarget;
+pub use self::rows::{RowOptions, TableOutput};
 pub use self::runner::{Runner, State};
 use self::scan::ScannedInput;
+pub use self::scope::{Scope, Shard};
+pub use self::source::Options;
+use self::source::Source;
 pub use self::split::{Totals, split};
 pub use self::tally::Tally;
 pub use self::workload::workload;
@@ -58,7 +69,8 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// With no `input`, it reads standard input. The output is locked, and not yet changed.
+    /// For lines in OpenAI's format, and their records. With no `input`, it reads standard input. The
+    /// output is locked, and not yet changed.
     pub fn open(
         input: Option<&Path>,
         output: &Path,
@@ -67,15 +79,44 @@ impl Batch {
         date: Option<Date>,
     ) -> Result<(Self, Destination)> {
         let destination = Destination::open(output, input)?;
-        let scanned = ScannedInput::scan(input, defaults, budget, &destination.folder())?;
-        let existing = destination.examine(&scanned)?;
-        let date = existing.date(date)?.or_else(|| Folder::beside(destination.path()?).date());
-        Ok((Self { scanned, existing, date }, destination))
+        let folder = destination.folder();
+        let input = Input::open(input, scan::line_limit(budget), &folder)?;
+        let scanned = ScannedInput::of_lines(input, defaults, Scope::default(), &folder)?;
+        Ok((Self::compare(scanned, &destination, date)?, destination))
+    }
+
+    /// As [`Batch::open`], but either file may be a table. The destination is then for the records
+    /// from which the table is written.
+    pub fn open_any(
+        input: Option<&Path>,
+        output: &Path,
+        options: Options,
+        budget: u64,
+        date: Option<Date>,
+    ) -> Result<(Self, Destination, Option<TableOutput>)> {
+        let destination = Destination::open(output, input)?;
+        let folder = destination.folder();
+        let source = Source::open(input, options, budget, &folder)?;
+        let Some(format) = source.output_format(output)? else {
+            let (scanned, _) = source.scan(false)?;
+            return Ok((Self::compare(scanned, &destination, date)?, destination, None));
+        };
+        let target = TableTarget::new(destination, format)?;
+        let records = Destination::open(&target.records(), input)?;
+        let (mut scanned, rows) = source.scan(true)?;
+        let table = rows.map(|rows| TableOutput::new(target, rows, &mut scanned.notes));
+        Ok((Self::compare(scanned, &records, date)?, records, table))
+    }
+
+    fn compare(scanned: ScannedInput, output: &Destination, date: Option<Date>) -> Result<Self> {
+        let existing = output.examine(&scanned)?;
+        let date = existing.date(date)?.or_else(|| Folder::beside(output.path()?).date());
+        Ok(Self { scanned, existing, date })
     }
 
     /// The longest line that is read under this budget.
     pub fn line_limit(budget: u64) -> u64 {
-        scan::MAX_LINE_BYTES.min(budget / scan::LINE_SHARE)
+        scan::line_limit(budget) as u64
     }
 
     /// What a runner takes beside what it reserves from the engine's ledger.

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use super::backup::{BackedFile, write_record};
-use super::record;
+use super::record::{self, Content, StoredLine, StoredRecord};
 use super::resume::{self, ExistingOutput};
 use super::scan::ScannedInput;
 use super::storage::{Part, folder_of, is_same_file, open_locked, scratch_file};
@@ -64,6 +64,19 @@ impl Destination {
         }
     }
 
+    /// Where `--redo` puts the answers that it replaces.
+    pub fn replaced_path(&self) -> Option<PathBuf> {
+        self.path().map(replaced_beside)
+    }
+
+    /// The pipe or the terminal, or else the file's path.
+    pub(super) fn into_stream(self) -> Result<File, PathBuf> {
+        match self.target {
+            Target::Stream(file) => Ok(file),
+            Target::Absent(path) | Target::Present(path, _) => Err(path),
+        }
+    }
+
     /// Where scratch files go. The system's own folder for them is often memory.
     pub fn folder(&self) -> PathBuf {
         self.path().map_or_else(std::env::temp_dir, |path| folder_of(path).to_owned())
@@ -97,7 +110,7 @@ impl Destination {
                 }
                 sync_folder(folder_of(&path)).map(|()| file)
             }
-            Target::Present(path, old) if existing.stale_errors > 0 => {
+            Target::Present(path, old) if existing.stale_errors + existing.stale_answers > 0 => {
                 rewrite(&path, &old, scanned, existing)
             }
             Target::Present(_, mut file) => {
@@ -128,27 +141,57 @@ fn rewrite(
     existing: &ExistingOutput,
 ) -> io::Result<File> {
     let draft = path.with_added_extension("queuellm-tmp");
-    // It is filled through the locked handle that the run goes on appending to.
-    let fill = |_: &_| copy_valid_records(old, open_locked(&draft, false)?, scanned, existing);
+    if existing.stale_answers > 0 {
+        set_answers_aside(&replaced_beside(path), old, scanned, existing)?;
+    }
+    let fill = |_: &_| {
+        // It is filled through the locked handle that the run goes on appending to.
+        let file = open_locked(&draft, false)?;
+        copy_records(old, &file, existing, |line| resume::stays(line, scanned)).map(|()| file)
+    };
     write_atomically(path, &draft, fill).map(|(_, file)| file)
 }
 
-fn copy_valid_records(
+fn replaced_beside(output: &Path) -> PathBuf {
+    output.with_added_extension("replaced")
+}
+
+/// A `--redo` with a mistyped option would otherwise cost the whole run.
+fn set_answers_aside(
+    path: &Path,
     old: &File,
-    file: File,
     scanned: &ScannedInput,
     existing: &ExistingOutput,
-) -> io::Result<File> {
+) -> io::Result<()> {
+    let file = open_locked(path, true)?;
+    // A kill may have left a part of a record.
+    let lines = record::read_all(&file, file.metadata()?.len());
+    if let Some(torn) = lines.last().transpose()?.filter(|line| !line.is_ended) {
+        file.set_len(torn.bytes.start)?;
+    }
+    copy_records(old, &file, existing, |line| {
+        let is_answer = matches!(line.content, Content::Record(StoredRecord { error: None, .. }));
+        Ok(is_answer && !resume::stays(line, scanned)?)
+    })?;
+    file.sync_data()
+}
+
+fn copy_records(
+    old: &File,
+    file: &File,
+    existing: &ExistingOutput,
+    is_wanted: impl Fn(&StoredLine) -> Result<bool>,
+) -> io::Result<()> {
     file.set_permissions(old.metadata()?.permissions())?;
     let mut copy = BufWriter::new(file);
     for line in record::read_all(old, existing.whole_bytes) {
         let line = line?;
-        if resume::stays(&line, scanned).map_err(io::Error::other)? {
+        if is_wanted(&line).map_err(io::Error::other)? {
             io::copy(&mut Part(old, line.bytes), &mut copy)?;
             copy.write_all(if line.is_ended { b"" } else { b"\n" })?;
         }
     }
-    Ok(copy.into_inner()?)
+    copy.flush()
 }
 
 pub struct Output {

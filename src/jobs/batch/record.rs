@@ -5,7 +5,8 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::ops::Range;
 
 use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 
 use super::line::{LineId, hash};
 use super::storage::Part;
@@ -27,6 +28,9 @@ pub struct Provenance {
     pub version: u32,
     pub line: u64,
     pub request_hash: String,
+    /// The same without `max_tokens`, and that limit: an answer that ended by itself holds under another.
+    pub unlimited_hash: String,
+    pub max_tokens: Option<u32>,
     pub fingerprint: String,
     pub numerics_id: String,
     pub seed: Option<u64>,
@@ -74,28 +78,46 @@ fn record<'a>(
         version: VERSION,
         line: line_id.line,
         request_hash: hex(&line_id.hash),
+        unlimited_hash: hex(&line_id.unlimited_hash),
+        max_tokens: Some(line_id.limit).filter(|&limit| limit < u32::MAX),
         fingerprint: model.fingerprint.clone(),
         numerics_id: model.numerics_id.clone(),
         seed,
         date,
     };
-    let members = vec![
+    let number = line_id.custom_id.as_deref().filter(|_| line_id.has_numeric_id);
+    let number = number.and_then(|id| id.parse::<i128>().ok());
+    let own = [
         ("id", Json::of(format!("batch_req_{}", id_of(line_id)))),
-        ("custom_id", Json::of(&line_id.custom_id)),
+        ("custom_id", number.map_or_else(|| Json::of(&line_id.custom_id), Json::of)),
         ("response", response),
         ("error", error),
         ("queuellm", Json::of(provenance)),
     ];
-    Json::object(members).between("", "\n")
+    let extras = Vec::from_iter(line_id.extras.iter().map(|(name, value)| {
+        let is_taken = own.iter().any(|(taken, _)| taken == name);
+        (if is_taken { format!("input_{name}") } else { name.clone() }, Json::of(value))
+    }));
+    let own = own.into_iter().map(|(name, value)| (name.to_owned(), value));
+    Json::map(own.chain(extras)).between("", "\n")
 }
 
 /// What a rerun needs of a record. The rest may be of any size, and is never held.
 #[derive(Deserialize)]
 pub struct StoredRecord {
+    #[serde(default, deserialize_with = "id_as_text")]
     pub custom_id: Option<String>,
     pub error: Option<IgnoredAny>,
-    pub queuellm: Option<Provenance>,
+    pub queuellm: Option<Box<Provenance>>,
     pub response: Option<Response>,
+}
+
+fn id_as_text<'de, D: Deserializer<'de>>(reader: D) -> Result<Option<String>, D::Error> {
+    Ok(match Value::deserialize(reader)? {
+        Value::Null => None,
+        Value::String(text) => Some(text),
+        number => Some(number.to_string()),
+    })
 }
 
 #[derive(Default, Deserialize)]
@@ -127,9 +149,24 @@ struct Usage {
 impl Response {
     /// The choices that reached their limit. A request that only scores its prompt has none.
     pub fn cut_short(&self) -> usize {
+        let is_incomplete = self.body.status == "incomplete";
+        if self.body.usage.completion_tokens > 0 { self.at_limit() } else { is_incomplete.into() }
+    }
+
+    /// Whether what was given under the limit `own` would also be given under `other`.
+    pub fn holds_under(&self, own: Option<u32>, other: u32) -> bool {
         let Body { choices, status, usage } = &self.body;
-        let cut = choices.iter().filter(|choice| choice.finish_reason.as_deref() == Some("length"));
-        if usage.completion_tokens > 0 { cut.count() } else { usize::from(status == "incomplete") }
+        match other >= own.unwrap_or(u32::MAX) {
+            is_higher if choices.is_empty() => is_higher && status == "completed",
+            is_higher => {
+                (is_higher || usage.completion_tokens < other.into()) && self.at_limit() == 0
+            }
+        }
+    }
+
+    fn at_limit(&self) -> usize {
+        let reasons = self.body.choices.iter().map(|choice| choice.finish_reason.as_deref());
+        reasons.filter(|&reason| reason == Some("length")).count()
     }
 }
 
@@ -150,8 +187,17 @@ pub struct StoredLine {
 }
 
 pub fn read_all(file: &File, length: u64) -> impl Iterator<Item = io::Result<StoredLine>> {
-    let mut newlines = BufReader::with_capacity(64 << 10, Part(file, 0..length));
-    let (mut start, mut number) = (0, 0);
+    read_from(file, 0, length)
+}
+
+/// `start` is that of a line. Lines are numbered from there.
+pub fn read_from(
+    file: &File,
+    mut start: u64,
+    length: u64,
+) -> impl Iterator<Item = io::Result<StoredLine>> {
+    let mut newlines = BufReader::with_capacity(64 << 10, Part(file, start..length));
+    let mut number = 0;
     let mut next = move || {
         let bytes = start..start + newlines.skip_until(b'\n')? as u64;
         (start, number) = (bytes.end, number + 1);

@@ -1,12 +1,12 @@
 //! Compares what an output already holds with the input.
 //!
-//! An answer is never dropped: if it does not belong, the run is refused. An error record stays
-//! only while its line is as bad as it was. Any other line is tried again.
+//! An answer is never lost: if it does not belong, the run is refused, or `--redo` sets it aside. An
+//! error record stays only while its line is as bad as it was. Any other line is tried again.
 
 use std::fs::File;
 
-use super::index::Key;
-use super::record::{self, Content, Provenance, StoredLine, StoredRecord};
+use super::index::{Key, Slot};
+use super::record::{self, Content, Provenance, Response, StoredLine, StoredRecord};
 use super::scan::ScannedInput;
 use queuellm_base::error::{Error, Result, bad_input};
 use queuellm_base::show::{excerpt, hex};
@@ -14,6 +14,7 @@ use queuellm_engine::ModelInfo;
 use queuellm_text::date::Date;
 
 const ADVICE: &str = "give another --output";
+const REDO: &str = "give --redo to answer only what has changed, or another --output";
 
 #[derive(Default)]
 pub struct ExistingOutput {
@@ -25,6 +26,8 @@ pub struct ExistingOutput {
     pub errors: u64,
     /// Error records that are to go.
     pub stale_errors: u64,
+    /// Answers that `--redo` is to set aside.
+    pub stale_answers: u64,
     /// The file up to the end of its last whole record.
     pub whole_bytes: u64,
     pub lacks_newline: bool,
@@ -52,8 +55,9 @@ impl ExistingOutput {
                     queuellm: Some(provenance),
                     response,
                 }) => {
-                    existing.cut_short += response.map_or(0, |response| response.cut_short());
-                    let record = RecordHeader { number: line.number, custom_id, provenance };
+                    let (number, response) = (line.number, response.unwrap_or_default());
+                    let record =
+                        RecordHeader { number, custom_id, provenance: *provenance, response };
                     existing.add(record, error.is_some(), scanned, &refuse)?;
                 }
                 Content::Record(_) | Content::Foreign => {
@@ -67,7 +71,7 @@ impl ExistingOutput {
 
     fn add(
         &mut self,
-        RecordHeader { number, custom_id, provenance }: RecordHeader,
+        RecordHeader { number, custom_id, provenance, response }: RecordHeader,
         is_error: bool,
         scanned: &ScannedInput,
         refuse: &dyn Fn(String) -> Error,
@@ -84,45 +88,62 @@ impl ExistingOutput {
             true => provenance.request_hash.starts_with(&hex(&slot.older_hash)),
             false => provenance.request_hash == hex(&slot.hash),
         });
+        let holds = |slot: &Slot| {
+            is_same
+                || provenance.unlimited_hash == hex(&slot.unlimited_hash)
+                    && response.holds_under(provenance.max_tokens, slot.limit)
+        };
         let id = excerpt(custom_id.as_deref().unwrap_or_default());
-        let mut slot = match slot {
+        let slot = match slot {
             Some(slot)
                 if is_error
                     && is_same
                     && (slot.line, slot.choices, slot.record) == (provenance.line, 0, 0) =>
             {
-                slot
+                Some(slot)
             }
             _ if is_error => {
                 self.stale_errors += 1;
                 return Ok(());
             }
-            None => {
-                return Err(refuse(format!("answers {id:?}, which is not in {input}; {ADVICE}")));
+            Some(slot) if slot.record == 0 && holds(&slot) => Some(slot),
+            None if scanned.scope.keeps_other_answers() => None,
+            _ if scanned.scope.redo => {
+                self.stale_answers += 1;
+                return Ok(());
             }
             Some(slot) if slot.record > 0 => {
                 return Err(refuse(format!("answers {id:?}, as line {} does", slot.record)));
             }
-            Some(slot) if !is_same => {
+            _ if scanned.defaults.are_rows => {
+                return Err(bad_input!(
+                    "the output has answers that {input} no longer asks for: a row, the prompt or \
+                     an option has changed; {REDO}"
+                ));
+            }
+            None => {
+                return Err(refuse(format!("answers {id:?}, which is not in {input}; {REDO}")));
+            }
+            Some(slot) => {
                 return Err(refuse(format!(
                     "answers {id:?} for another request than line {} of {input} makes now: the \
-                     line, --grammar, --seed or a limit has changed; {ADVICE}",
+                     line or an option has changed; {REDO}",
                     slot.line
                 )));
             }
-            Some(slot) => slot,
         };
         if self.last.as_ref().is_some_and(|last| last.fingerprint != provenance.fingerprint) {
             return Err(refuse(format!(
                 "is from another model than the lines before it; {ADVICE}"
             )));
         }
+        self.last = Some(provenance);
+        let Some(slot) = slot else { return Ok(()) };
         *(if is_error { &mut self.errors } else { &mut self.answers }) += 1;
         self.older_answers += u64::from(is_older && !is_error);
         self.choices += slot.choices;
-        self.last = Some(provenance);
-        slot.record = number;
-        scanned.index.set(key, slot)
+        self.cut_short += response.cut_short();
+        scanned.index.set(key, Slot { record: number, ..slot })
     }
 
     /// The date that the batch has, if it has begun. `given` must agree with it.
@@ -159,19 +180,20 @@ struct RecordHeader {
     number: u64,
     custom_id: Option<String>,
     provenance: Provenance,
+    response: Response,
 }
 
 /// Whether [`ExistingOutput::examine`] found this line to be a record that stays.
 pub fn stays(line: &StoredLine, scanned: &ScannedInput) -> Result<bool> {
-    match &line.content {
-        Content::Record(StoredRecord { error: None, .. }) => Ok(true),
-        Content::Record(StoredRecord { custom_id, queuellm, .. }) => {
-            let slot =
-                scanned.index.get(key_of(custom_id.as_deref(), queuellm.as_ref(), scanned)?)?;
-            Ok(slot.is_some_and(|slot| slot.record == line.number))
-        }
-        Content::Blank | Content::Torn | Content::Foreign => Ok(false),
-    }
+    let Content::Record(record) = &line.content else { return Ok(false) };
+    Ok(match scanned.index.get(key_of_record(record, scanned)?)? {
+        Some(slot) => slot.record == line.number,
+        None => record.error.is_none() && scanned.scope.keeps_other_answers(),
+    })
+}
+
+pub fn key_of_record(record: &StoredRecord, scanned: &ScannedInput) -> Result<Key> {
+    key_of(record.custom_id.as_deref(), record.error.and(record.queuellm.as_deref()), scanned)
 }
 
 /// An error record may be for a line that is known only by its number.
@@ -180,8 +202,8 @@ fn key_of(
     error: Option<&Provenance>,
     scanned: &ScannedInput,
 ) -> Result<Key> {
-    match error.map(|provenance| Key::of_line(provenance.line)) {
-        Some(key) if scanned.index.get(key)?.is_some() => Ok(key),
-        _ => Ok(Key::of_id(custom_id.unwrap_or_default())),
+    match error {
+        Some(provenance) => scanned.index.key_of(provenance.line, custom_id),
+        None => Ok(Key::of_id(custom_id.unwrap_or_default())),
     }
 }

@@ -308,8 +308,8 @@ impl<'a> Runner<'a> {
         };
         self.host.iter().for_each(|host| host.prepare(&mut completion));
         completion.request.durable = self.journals.is_some();
-        let bytes =
-            LINE_BYTES + completion.memory_bytes() + completion.choices() as u64 * JOURNAL_BYTES;
+        let held = line_id.extra_bytes() + completion.memory_bytes();
+        let bytes = LINE_BYTES + held + completion.choices() as u64 * JOURNAL_BYTES;
         match self.engine.ledger().reserve_soon(bytes) {
             Ok(memory) => {
                 let (id, model) = (record::id_of(&line_id), &self.engine.info().name);

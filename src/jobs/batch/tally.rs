@@ -6,7 +6,6 @@ use super::line::LineId;
 use super::resume::ExistingOutput;
 use super::scan::ScannedInput;
 use queuellm_base::api_error::ApiError;
-use queuellm_base::show::excerpt;
 use queuellm_engine::FinishReason;
 use queuellm_openai::{Answer, CompletionRequest};
 
@@ -27,9 +26,7 @@ impl Problems {
     pub fn add(&mut self, line_id: &LineId, error: &ApiError) {
         self.count += 1;
         if self.count <= MOST_SHOWN {
-            let id = line_id.custom_id.as_deref().map(|id| format!(" ({:?})", excerpt(id)));
-            let (line, id) = (line_id.line, id.unwrap_or_default());
-            self.to_show.push(format!("error: line {line}{id}: {error}"));
+            self.to_show.push(format!("error: {}: {error}", line_id.place()));
         } else if self.count == MOST_SHOWN + 1 {
             self.to_show.push("error: more lines have errors, which their records give".into());
         }

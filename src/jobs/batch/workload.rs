@@ -4,8 +4,8 @@ use std::cmp::max_by_key;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::line::{Defaults, ParsedLine};
-use super::scan::ScannedInput;
+use super::line::ParsedLine;
+use super::source::{Options, Source};
 use super::tally::Problems;
 use super::writes::FileWrites;
 use queuellm_base::api_error::ApiError;
@@ -18,13 +18,15 @@ use queuellm_text::TokenId;
 /// are left out.
 pub fn workload(
     path: Option<&Path>,
-    defaults: Defaults,
+    options: Options,
     budget: u64,
     counter: &Counter,
     show: impl FnMut(String),
 ) -> Result<(Workload, FileWrites)> {
-    let scanned = ScannedInput::scan(path, defaults, budget, &std::env::temp_dir())?;
-    let mut total = (Workload::default(), FileWrites::of_input(&scanned));
+    let (scanned, rows) =
+        Source::open(path, options, budget, &std::env::temp_dir())?.scan(false)?;
+    let table_bytes = rows.map_or(0, |rows| rows.bytes());
+    let mut total = (Workload::default(), FileWrites::of_input(&scanned, table_bytes));
     let mut problems = Problems::default();
     // Lines come with those that begin alike together, so each prompt shares the most with the last.
     let (mut last_grammar, mut last_prompt) = (None, Arc::default());

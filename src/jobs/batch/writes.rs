@@ -10,7 +10,7 @@ const TEXT_BYTES: u64 = 4;
 const ID_BYTES: u64 = 5;
 
 /// A record without its choices, and a choice without its tokens.
-const RECORD_BYTES: u64 = 860;
+const RECORD_BYTES: u64 = 930;
 const CHOICE_BYTES: u64 = 80;
 /// A token's own log-probability in a record, and each of its `top_logprobs`.
 const CHAT_SCORE_BYTES: [u64; 2] = [90, 72];
@@ -22,7 +22,7 @@ const ENTRY_BYTES: u64 = 58;
 const JOURNAL_SCORE_BYTES: [u64; 2] = [22, 18];
 
 /// A line's slots in the index, and its place in the order.
-const LINE_BYTES: u64 = 128 + 256;
+const LINE_BYTES: u64 = 192 + 256;
 
 #[derive(Debug, Clone, Copy, Default, Serialize)]
 pub struct FileWrites {
@@ -33,9 +33,11 @@ pub struct FileWrites {
 }
 
 impl FileWrites {
-    pub(super) fn of_input(scanned: &ScannedInput) -> Self {
-        let output_bytes = scanned.lines * RECORD_BYTES;
-        let temporary_bytes = scanned.text_bytes + scanned.lines * LINE_BYTES + output_bytes;
+    /// A table is copied and written once more, and its lines are a file of their own.
+    pub(super) fn of_input(scanned: &ScannedInput, table_bytes: u64) -> Self {
+        let output_bytes = scanned.lines * RECORD_BYTES + table_bytes;
+        let text_bytes = scanned.text_bytes * (1 + u64::from(scanned.defaults.are_rows));
+        let temporary_bytes = text_bytes + scanned.lines * LINE_BYTES + output_bytes;
         Self { output_bytes, log_bytes: 0, temporary_bytes }
     }
 
