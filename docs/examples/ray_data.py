@@ -22,8 +22,9 @@ def answer(block: pa.Table, options: list[str]) -> pa.Table:
     with tempfile.TemporaryDirectory() as folder:
         source, output = Path(folder, "in.parquet"), Path(folder, "out.parquet")
         pq.write_table(block, source)
-        command = ["queuellm", "batch", "--quiet", "-i", str(source), "-o", str(output), *options]
-        status = subprocess.run(command, check=False).returncode
+        # A shard is written even if none of its rows can be answered.
+        command = ["queuellm", "batch", "--quiet", "--shard=0/1", *options]
+        status = subprocess.run([*command, "-i", source, "-o", output], check=False).returncode
         # Status 1 may only mean that some rows have an `error`.
         if not output.exists() or pq.read_metadata(output).num_rows < block.num_rows:
             raise RuntimeError(f"queuellm ended with status {status}")

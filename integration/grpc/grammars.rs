@@ -192,7 +192,8 @@ async fn a_damaged_or_newer_file_is_reported_and_left_untouched() {
 #[tokio::test]
 async fn a_grammar_that_cannot_be_stored_is_not_used() {
     let server = llama_server(&[]);
-    fs::write(server.state_dir(), "a file where the folder should be").unwrap();
+    fs::create_dir_all(server.state_dir()).unwrap();
+    fs::write(server.state_dir().join("grammars"), "a file where the folder should be").unwrap();
     let client = server.client().await;
     assert_refused(load_gbnf(&client, "", COLOURS).await, Code::Internal, &["grammars"]);
     assert_refused(text_under(&client, "").await, Code::FailedPrecondition, &[]);

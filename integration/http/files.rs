@@ -162,6 +162,12 @@ async fn uploads_meet_their_limits_and_a_refused_one_leaves_nothing() {
     assert_error(upload(&address, &large), 413, "quota_exceeded", "3MiB (server.file_quota_mib)");
     drop(stalled);
     eventually("the upload is removed", async || (stored(&server) == 0).then_some(())).await;
+    // So does the input of a batch that has not ended, once its file has been deleted.
+    let batch = server.state_dir().join(format!("batches/batch_{}", "0".repeat(32)));
+    std::fs::create_dir_all(&batch).unwrap();
+    std::fs::write(batch.join("input.jsonl"), &large).unwrap();
+    assert_error(upload(&address, &large), 413, "quota_exceeded", "files take 2MiB");
+    std::fs::remove_dir_all(batch).unwrap();
     let lasting = [("expires_after[anchor]", "created_at"), ("expires_after[seconds]", "3600")];
     let file = send_form(&form(&lasting, &large)).json(200);
     assert_eq!(file["expires_at"], file["created_at"].as_u64().unwrap() + 3600);

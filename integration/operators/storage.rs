@@ -130,6 +130,16 @@ fn a_model_is_removed_without_what_another_has_or_what_lies_outside_the_cache() 
 }
 
 #[test]
+fn another_revision_and_another_programs_weights_are_not_removed() {
+    let home = Home(temp_dir());
+    let older = home.add("both", OLD, "m-Q8_0.gguf", &[1; 100]);
+    home.add("both", NEW, "m-Q8_0.gguf", &[2; 100]);
+    let onnx = home.add("both", NEW, "onnx/model.onnx", &[3; 100]);
+    assert_has(&home.run(&["rm", "--all", "owner/both@main:Q8_0"]), &["freed 100B"]);
+    assert!(older.exists() && onnx.exists());
+}
+
+#[test]
 fn a_model_that_is_served_downloaded_or_open_is_left() {
     let home = Home(temp_dir());
     let weights = fs::read(model("mistral.gguf")).unwrap();

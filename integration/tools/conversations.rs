@@ -277,3 +277,15 @@ async fn grpc_has_tools_too_unless_a_grammar_is_required() {
         crate::support::server::constrain(&strict.client().await, request).await.unwrap_err();
     assert!(status.message().starts_with("tools would return text outside"), "{status}");
 }
+
+#[test]
+fn a_stop_token_does_not_cut_a_call() {
+    let folder = caller();
+    let (_server, address) = serve(folder.path(), &[]);
+    let ask = |more| choice(&address, &question(json!([weather()]), more));
+    let whole = ask(json!({"return_token_ids": true}));
+    let tokens = whole["token_ids"].as_array().unwrap();
+    let stopped = ask(json!({"stop_token_ids": [tokens[tokens.len() - 2]]}));
+    assert_eq!(stopped["finish_reason"], "tool_calls");
+    assert_eq!(calls_of(&stopped["message"]), calls_of(&whole["message"]));
+}

@@ -236,7 +236,9 @@ impl<B: Backend> Sequence<B> {
             *self.seen.entry(token).or_default() += 1;
         }
         let ends = tokenizer.end_tokens().contains(&token);
-        let is_stop_token = self.job.params.stop_token_ids.contains(&token);
+        // As with stop strings, a tool call is never cut.
+        let is_stop_token =
+            self.job.params.stop_token_ids.contains(&token) && !self.output.has_calls();
         if let Some(constraint) = &mut self.constraint {
             constraint.note_removed(sampled.removed);
             if !ends && !is_stop_token {

@@ -14,7 +14,10 @@ use queuellm_base::error::{Result, failed};
 
 /// Stands in an id, in place of a quantisation, for the blobs that no snapshot has.
 const INCOMPLETE: &str = "incomplete";
-const WEIGHTS: [&str; 5] = ["safetensors", "gguf", "bin", "pt", "pth"];
+const WEIGHTS: [&str; 9] =
+    ["safetensors", "gguf", "bin", "pt", "pth", "onnx", "h5", "msgpack", "ckpt"];
+/// A larger file is taken for weights, whatever its name.
+const LARGEST_COMPANION_BYTES: u64 = 64 << 20;
 const SHORT_COMMIT_DIGITS: usize = 7;
 
 /// A GGUF model, the other files of a snapshot, or what is left of interrupted downloads.
@@ -52,7 +55,8 @@ impl Hub {
     }
 
     /// The cached models that have the id's repository, and its revision and quantisation if it names them.
-    pub fn models_matching(&self, id: &ModelId) -> Vec<CachedModel> {
+    /// An id does not tell `@main` from no revision, so `names_revision` does.
+    pub fn models_matching(&self, id: &ModelId, names_revision: bool) -> Vec<CachedModel> {
         let repository = Repository::new(&self.cache, id);
         let pins = pins::read(&repository).unwrap_or_default();
         let named = repository.commit_of(&id.revision);
@@ -67,7 +71,8 @@ impl Hub {
         };
         let mut models = self.models_of(id);
         models.retain(|cached| {
-            (id.revision == MAIN || cached.commit.as_ref().is_some_and(has_revision))
+            (id.revision == MAIN && !names_revision
+                || cached.commit.as_ref().is_some_and(has_revision))
                 && id.quant.as_ref().is_none_or(|wanted| has_quant(cached, wanted))
         });
         models
@@ -165,7 +170,9 @@ impl CachedModel {
 }
 
 fn is_weights(path: impl AsRef<Path>) -> bool {
-    path.as_ref().extension().is_some_and(|extension| WEIGHTS.iter().any(|it| extension == *it))
+    let path = path.as_ref();
+    path.extension().is_some_and(|extension| WEIGHTS.iter().any(|it| extension == *it))
+        || fs::metadata(path).is_ok_and(|file| file.len() > LARGEST_COMPANION_BYTES)
 }
 
 fn remove_snapshot(repository: &Repository, commit: &str) -> io::Result<u64> {

@@ -77,5 +77,19 @@ fn a_table_that_someone_else_wrote_is_never_lost() {
     assert!(others().is_empty());
     fs::write(&batch.output, "my notes").unwrap();
     assert_eq!(batch.run(&[ASK, "-n2"], 0)["passes"], 0);
-    assert_eq!((batch.text(), others()), (whole, vec!["my notes".to_owned()]));
+    assert_eq!((batch.text(), others()), (whole.clone(), vec!["my notes".to_owned()]));
+    batch.run(&["--prompt=Is it bad? {text}", "-n2", "--limit=1"], 0);
+    assert!(read_csv(&batch.output).len() == 2 && others().contains(&whole));
+}
+
+#[test]
+fn no_row_is_taken_for_the_header_or_left_out_for_being_empty() {
+    let misspelt = table("id,review,type\n1,Great,text\n2,Poor,text\n", ["csv", "csv"]);
+    assert!(refusal(&mut misspelt.command(&[ASK])).contains("review"));
+    let batch = table("text\na;=1+1\n\"\"\n", ["csv", "csv"]);
+    batch.run(&[ASK, "-n2"], 1);
+    assert!(read_csv(&batch.output).len() == 3 && batch.text().contains("\"a;=1+1\""));
+    let last = table("text\na\n\"\"\n", ["csv", "csv"]);
+    last.run(&[ASK, "-n2", "--shard=1/2"], 1);
+    assert_eq!(read_csv(&last.output).len(), 2);
 }

@@ -68,7 +68,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 fn models(name: &str, takes_all: bool, users: &Users) -> Result<Vec<Target>> {
     let (shown, hub) = (quoted(name), Hub::from_environment()?);
     let id = ModelId::parse(name);
-    let mut found = id.as_ref().map(|id| hub.models_matching(id)).unwrap_or_default();
+    let mut found =
+        id.as_ref().map(|id| hub.models_matching(id, name.contains('@'))).unwrap_or_default();
     let is_exact = |model: &CachedModel| id.as_ref().is_some_and(|id| model.id == id.to_string());
     if !takes_all && found.iter().any(is_exact) {
         found.retain(is_exact);

@@ -165,6 +165,8 @@ impl Defaults {
         completion.request.params.sampling.seed =
             if completion.wants_random_seed { Some(u64::MAX) } else { seed };
         completion.request.params.chat.format_description = None;
+        // It always masked, and so had no option for that.
+        completion.request.params.plain_masking = false;
         let older = hash_of(completion, DEFAULT_MAX_TOKENS);
         completion.request = request;
         Ok(([own, older, unlimited], limit.unwrap_or(default)))

@@ -105,7 +105,12 @@ impl Batch {
         let records = Destination::open(&target.records(), input)?;
         let (mut scanned, rows) = source.scan(true)?;
         let table = rows.map(|rows| TableOutput::new(target, rows, &mut scanned.notes));
-        Ok((Self::compare(scanned, &records, date)?, records, table))
+        let batch = Self::compare(scanned, &records, date)?;
+        // A trial of a few rows must not take the place of a night's table.
+        if batch.existing.other_answers > 0 {
+            table.iter().for_each(TableOutput::keep_if_larger);
+        }
+        Ok((batch, records, table))
     }
 
     fn compare(scanned: ScannedInput, output: &Destination, date: Option<Date>) -> Result<Self> {

@@ -21,6 +21,8 @@ pub struct ExistingOutput {
     pub answers: u64,
     /// Those of the answers that 0.1 gave, under its defaults.
     pub older_answers: u64,
+    /// Answers that stay, though none of the lines within `--limit` asks for them.
+    pub other_answers: u64,
     pub choices: u64,
     pub cut_short: usize,
     pub errors: u64,
@@ -107,7 +109,10 @@ impl ExistingOutput {
                 return Ok(());
             }
             Some(slot) if slot.record == 0 && holds(&slot) => Some(slot),
-            None if scanned.scope.keeps_other_answers() => None,
+            None if scanned.scope.keeps_other_answers() => {
+                self.other_answers += 1;
+                None
+            }
             _ if scanned.scope.redo => {
                 self.stale_answers += 1;
                 return Ok(());

@@ -124,9 +124,9 @@ impl ScannedInput {
         })
     }
 
-    /// `total` counts the lines of all shards, some of which may have none.
+    /// `total` counts the lines of all shards, some of which may have no good one.
     pub fn check_usable(&self, total: u64, advice: &str) -> Result<()> {
-        if self.choices > 0 || self.lines == 0 && total > 0 {
+        if self.choices > 0 || self.scope.shard.is_some() && total > 0 {
             return Ok(());
         }
         let (name, unit) = (&self.input.name, if self.defaults.are_rows { "row" } else { "line" });

@@ -3,11 +3,12 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::batches::INPUT;
 use super::catalog::{Id, Listing, Lock, MAX_OBJECTS, Object, VERSION, at};
 use super::{Hosted, Result};
 use queuellm_base::api_error::{ApiError, Kind};
@@ -107,6 +108,14 @@ impl Hosted {
                 used += fs::metadata(self.files.path(id, extension)).map_or(0, |it| it.len());
             }
         }
+        // A batch that has not ended keeps its input, even if that file has been deleted.
+        let inputs =
+            self.batches.ids("").into_iter().map(|id| self.batches.path(id, "").join(INPUT));
+        used += inputs
+            .flat_map(fs::metadata)
+            .filter(|it| it.nlink() == 1)
+            .map(|it| it.len())
+            .sum::<u64>();
         let quota = self.settings.quota_bytes;
         let problem = if count >= MAX_OBJECTS {
             format!("there are {count} files, and the limit is {MAX_OBJECTS}")

@@ -56,7 +56,8 @@ impl Hosted {
                     Ok(true) if batch.status == Status::InProgress => {
                         batch.enter(Status::Finalizing)
                     }
-                    Err(Error::Input(cause)) => {
+                    // Once its input has been accepted, any error is the server's, and may pass.
+                    Err(Error::Input(cause)) if batch.status == Status::Validating => {
                         let path = format!("{:?}", claim.folder.join(INPUT));
                         let cause = cause.replace(&path, &batch.input_file_id);
                         batch.give_up("invalid_file", &cause);

@@ -56,7 +56,17 @@ fn find_header(origin: &Origin<'_>) -> Result<(Dialect, usize)> {
         |names: &[String]| (origin.check_names)(&Vec::from_iter(names.iter().map(String::as_str)));
     let found = dialects.into_iter().filter_map(|dialect| {
         let rows = records(origin, dialect).take(MOST_TITLE_ROWS).map_while(Result::ok);
-        let (place, header) = rows.enumerate().find(|(_, row)| check(&names_in(row)).is_ok())?;
+        let mut widest_above = 0;
+        // A title has fewer cells than the header. A row that has as many was the header.
+        let is_header = |(_, row): &(usize, ByteRecord)| {
+            let names = names_in(row);
+            let filled =
+                names.iter().filter(|it| !it.is_empty() && !it.starts_with("sep=")).count();
+            let is_widest = filled > widest_above;
+            widest_above = widest_above.max(filled);
+            is_widest && check(&names).is_ok()
+        };
+        let (place, header) = rows.enumerate().find(is_header)?;
         Some((dialect, place, header.len()))
     });
     let Some((dialect, place, width)) = found.min_by_key(|&(_, at, width)| (at, Reverse(width)))
@@ -161,7 +171,11 @@ fn records<'a>(
     let reader =
         builder.quoting(dialect.has_quotes).from_reader(Checked { text, syntax, fault: None });
     // `copy` on Windows ends a file with Ctrl-Z.
-    let is_blank = |row: &ByteRecord| matches!(row.as_slice().trim_ascii(), [] | [0x1A]);
+    let is_blank = |row: &ByteRecord| match row.as_slice() {
+        // That is `""`, which pandas writes for a missing value in a table of one column.
+        [] if row.len() == 1 => false,
+        text => matches!(text.trim_ascii(), [] | [0x1A]),
+    };
     let rows = reader.into_byte_records().filter(move |row| !row.as_ref().is_ok_and(is_blank));
     rows.map(|row| {
         row.map_err(|error| {

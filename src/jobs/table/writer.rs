@@ -43,7 +43,10 @@ impl<'a> Writer<'a> {
             Format::Csv | Format::Tsv => {
                 file.write_all(if table.wants_mark { BYTE_ORDER_MARK } else { b"" })?;
                 let separator = if format == Format::Csv { b',' } else { b'\t' };
-                let mut writer = csv::WriterBuilder::new().delimiter(separator).from_writer(file);
+                let mut builder = csv::WriterBuilder::new();
+                // This has cells with a semicolon quoted. A spreadsheet may split there too, and so find a formula.
+                builder.delimiter(separator).comment(Some(b';'));
+                let mut writer = builder.from_writer(file);
                 write_texts(&mut writer, columns.iter().map(|column| column.name.as_str()))?;
                 Sink::Delimited(Box::new(writer))
             }
@@ -122,7 +125,7 @@ fn write_texts<'t>(
 /// its country writes it.
 fn formula_safe(text: &str) -> Cow<'_, str> {
     let is_amount = |rest: &str| {
-        let is_part = |c: char| c.is_ascii_digit() || ".,% \u{a0}\u{202f}".contains(c);
+        let is_part = |c: char| c.is_ascii_digit() || ".,% \u{a0}\u{202f}$£€¥₹₩₽".contains(c);
         let has_digit = rest.contains(|c: char| c.is_ascii_digit());
         has_digit && (rest.chars().all(is_part) || text.parse::<f64>().is_ok())
     };
@@ -137,7 +140,8 @@ fn formulas_become_text_and_numbers_stay_numbers() {
     for text in ["=1+1", "+A1", "- a list", "@SUM(A1)", "-1-2", "\t=1", "-", "-inf", "--1", "=1"] {
         assert_eq!(formula_safe(text), format!("'{text}"));
     }
-    for text in ["-3", "+4.5", "-1e-7", "-1.234,5", "-5%", "a=b", "", "'=1"] {
+    for text in ["-3", "+4.5", "-1e-7", "-1.234,5", "-5%", "-$5.00", "-5,00 €", "a=b", "", "'=1"]
+    {
         assert_eq!(formula_safe(text), text);
     }
 }

@@ -1,6 +1,7 @@
 //! The output as a table. Its records, in a folder beside it, are what a rerun goes on from, and the
 //! table is written anew from them as they come.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
@@ -102,6 +103,7 @@ pub struct TableOutput {
     shown: u64,
     next: Instant,
     has_warned: bool,
+    keeps_larger: Cell<bool>,
 }
 
 impl TableOutput {
@@ -112,7 +114,22 @@ impl TableOutput {
     ) -> Self {
         notes.extend(rows.results.name_apart(&rows.table.names()));
         let next = Instant::now();
-        Self { target, rows, indexed: 0, largest_record: 0, shown: 0, next, has_warned: false }
+        let (has_warned, keeps_larger) = (false, Cell::new(false));
+        Self {
+            target,
+            rows,
+            indexed: 0,
+            largest_record: 0,
+            shown: 0,
+            next,
+            has_warned,
+            keeps_larger,
+        }
+    }
+
+    /// Has a table that is there already moved aside, if it is larger than the first one of this run.
+    pub(in crate::batch) fn keep_if_larger(&self) {
+        self.keeps_larger.set(true);
     }
 
     /// What writing takes, beside what it reserves for long answers.
@@ -206,6 +223,10 @@ impl TableOutput {
             let model = fs::metadata(path).or_else(|_| records.metadata())?;
             // Some file systems have no permissions.
             let _ = file.set_permissions(model.permissions());
+            if self.keeps_larger.take() && path.exists() && model.len() > file.metadata()?.len() {
+                let aside = move_aside(path)?;
+                tracing::warn!("{path:?} has rows beyond --limit: that version is now {aside:?}");
+            }
             make_way(path, &folder.join(WRITTEN), &file)?;
             Ok(file.metadata()?.len())
         };
