@@ -283,8 +283,12 @@ fn streaming(cuda: &Cuda) {
     // Nine buffers join the three that the streamer always has.
     let ring = 9 * plan.buffer_len() as u64;
     for (source, spare, floor) in [("RAM", u64::MAX, bus), ("disk", ring, bus.max(disk))] {
-        let settings =
-            StreamerSettings { allocator: cuda.buffer_allocator(), read_ahead: None, device: None };
+        let settings = StreamerSettings {
+            allocator: cuda.buffer_allocator(),
+            read_ahead: None,
+            device: None,
+            checks_reads: true,
+        };
         let streamer =
             Streamer::start(plan.clone(), files.clone(), Ledger::new(spare), settings).unwrap();
         for tokens in [1, number("rows")] {

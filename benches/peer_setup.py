@@ -98,9 +98,9 @@ def llama(tool: str) -> Path:
     return once(name, make) / f"bin/llama-{tool}"
 
 
-def llama_job() -> Path:
-    """`llama_job.cpp`, linked to the libraries of that build."""
-    source, libraries = Path(__file__).with_name("llama_job.cpp"), llama("bench").parent
+def llama_program(name: str) -> Path:
+    """This folder's `llama_NAME.cpp`, linked to the libraries of that build."""
+    source, libraries = Path(__file__).with_name(f"llama_{name}.cpp"), llama("bench").parent
 
     def make(program: Path) -> None:
         headers = [f"-I{llama_source() / folder}" for folder in ("include", "ggml/include")]
@@ -110,7 +110,7 @@ def llama_job() -> Path:
         )
 
     version = hashlib.sha256(source.read_bytes() + bytes(libraries)).hexdigest()[:8]
-    return once(f"llama-job-{version}", make)
+    return once(f"llama-{name}-{version}", make)
 
 
 def gguf(binary: Path, model: str, kind: str) -> Path:

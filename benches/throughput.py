@@ -176,7 +176,7 @@ class Bench:
 
     def llama(self) -> Figures:
         """Answers have one length, so a longer job only repeats the one group that is timed."""
-        program, tokens, rates = peer_setup.llama_job(), self.args.tokens, []
+        program, tokens, rates = peer_setup.llama_program("job"), self.args.tokens, []
         for parallel in self.args.parallel:
             with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
                 print(*short_prompts(parallel), sep="\n", file=file, flush=True)

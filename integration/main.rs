@@ -11,6 +11,7 @@ mod budget;
 mod completions;
 mod config;
 mod cuda;
+mod disks;
 mod doctor;
 mod draft_head;
 mod families;

@@ -45,6 +45,22 @@ fn spilled_kv_gives_the_same_bits_within_the_budget() {
 }
 
 #[test]
+fn kv_spills_to_a_folder_of_its_own() {
+    let (folder, state, scratch, prompt) = (kv_heavy_model(), temp_dir(), temp_dir(), text(1, 900));
+    fs::write(scratch.path().join("theirs.tmp"), "").unwrap();
+    let model = arg(folder.path());
+    let places = ["--state-dir", arg(state.path()), "--spill-dir", arg(scratch.path())];
+    let request =
+        [&["--seed=3", "--max-tokens=4", "--no-prefix-reuse", &prompt][..], &places].concat();
+    let budget = smallest_budget(model, &request);
+    let (answer, stats, peak) = run(model, &[&request, &[&format!("--memory={budget}MiB")]]);
+    assert_eq!(answer, run(model, &[&request]).0);
+    assert!(peak <= budget * MIB && stats["kv_bytes_read"] != 0, "{peak} bytes, {stats}");
+    assert!(!state.path().join("kv").exists());
+    assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 2);
+}
+
+#[test]
 fn kv_at_eight_bits_spills_to_the_same_bits_within_the_budget() {
     let (folder, prompt) = (kv_heavy_model(), text(1, 900));
     let model = arg(folder.path());

@@ -58,6 +58,8 @@ type Block<B> = std::rc::Rc<[<B as Backend>::Page]>;
 pub struct KvSettings {
     /// Without one, nothing goes to the disk.
     pub state_dir: Option<PathBuf>,
+    /// Where KV is spilled, if not in the state directory.
+    pub spill_dir: Option<PathBuf>,
     pub spill_quota: Option<u64>,
     pub prefix_quota: Option<u64>,
     /// How long a prefix that nobody asked to keep stays on the disk after its last use.
@@ -70,9 +72,15 @@ pub struct KvSettings {
 impl KvSettings {
     /// The most bytes of spill: by default, half of what the disk has free.
     pub fn spill_quota(&self) -> u64 {
-        let Some(folder) = &self.state_dir else { return 0 };
+        let Some(folder) = self.spill_folder() else { return 0 };
         let free = || folder.ancestors().chain([".".as_ref()]).find_map(disk::free_bytes);
         self.spill_quota.unwrap_or_else(|| free().unwrap_or(0) / 2)
+    }
+
+    /// A folder of our own, since unfinished files in it are removed.
+    fn spill_folder(&self) -> Option<PathBuf> {
+        let own = self.spill_dir.as_ref().map(|folder| folder.join("queuellm-spill"));
+        own.or_else(|| Some(self.state_dir.as_ref()?.join("kv")))
     }
 
     pub fn prefix_expiry(&self) -> Duration {

@@ -51,7 +51,7 @@ enum Command {
     List(storage::list::Args),
     /// Remove cached models, or parts of the state
     Rm(storage::remove::Args),
-    /// Check this machine's disk and backends, for a bug report
+    /// Check this machine's disk and backends, or a model's files
     Doctor(doctor::Args),
     /// Print the script with which a shell completes commands and flags
     Completions(completions::Args),

@@ -169,6 +169,14 @@ impl Report<'_> {
             write!(out, "; {} of recurrent state for each request", Bytes(state_bytes))?;
         }
         writeln!(out)?;
+        if let Some(is_known) = self.estimate.knows_routing {
+            let routing = if is_known { "as in earlier runs" } else { "taken to be even" };
+            writeln!(out, "experts  their popularity is {routing}")?;
+        }
+        for disk in &self.estimate.disks {
+            let (bytes, rate) = (Bytes(disk.bytes), figure(disk.read_rate / 1e9));
+            writeln!(out, "device   {rate} GB/s for {bytes}, with {}", printable(&disk.path))?;
+        }
         writeln!(
             out,
             "machine  {numerics_id}; {io_mode} reads at {} GB/s\n",

@@ -19,6 +19,11 @@ pub struct EngineFlags {
     #[arg(short, long, value_hint = AnyPath, help_heading = ENGINE)]
     model: Option<String>,
 
+    /// Another copy of the model, on another disk; each read goes to the copy that is quickest. Repeatable
+    #[arg(long, value_name = "PATH", value_hint = AnyPath, help_heading = ENGINE)]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    mirror: Vec<String>,
+
     /// A small model with the same tokenizer, or a draft head (mtp-*.gguf): faster, with the same answer
     #[arg(long, value_name = "MODEL", value_hint = AnyPath, help_heading = ENGINE)]
     draft: Option<String>,
@@ -39,7 +44,7 @@ pub struct EngineFlags {
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = ENGINE)]
     gpu_memory: Option<String>,
 
-    /// A cap on disk reads, as in 300MB/s [default: none]
+    /// A cap on disk reads from each copy of the model, as in 300MB/s [default: none]
     #[arg(long, value_name = "RATE", allow_hyphen_values = true, help_heading = ENGINE)]
     max_read_rate: Option<String>,
 
@@ -50,6 +55,10 @@ pub struct EngineFlags {
     /// Where grammars, journals, kept prefixes and spilled KV go [default: ~/.local/state/queuellm]
     #[arg(long, value_name = "DIR", value_hint = DirPath, help_heading = ENGINE)]
     state_dir: Option<String>,
+
+    /// A folder on another disk for spilled KV [default: the state folder]
+    #[arg(long, value_name = "DIR", value_hint = DirPath, help_heading = ENGINE)]
+    spill_dir: Option<String>,
 
     /// The most KV to spill to the disk; 0 for none [default: half of the free space]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = ENGINE)]
@@ -84,6 +93,10 @@ pub struct EngineFlags {
     #[arg(long, value_name = "MODE", ignore_case = true, help_heading = ADVANCED)]
     io: Option<IoChoice>,
 
+    /// Do not compare each read of weights with the first read of the same bytes
+    #[arg(long, help_heading = ADVANCED)]
+    no_read_checks: bool,
+
     /// The CPU's instruction set [default: auto]
     #[arg(long, value_name = "SET", ignore_case = true, help_heading = ADVANCED)]
     cpu_kernels: Option<KernelChoice>,
@@ -92,7 +105,7 @@ pub struct EngineFlags {
     #[arg(long, value_name = "TYPE", ignore_case = true, help_heading = ADVANCED)]
     kv_type: Option<KvType>,
 
-    /// The most that is read ahead of compute [default: 12 bands, 48MiB on the CPU]
+    /// The most that is read ahead of compute [default: 12 bands, 48MiB on the CPU; more with several disks]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = ADVANCED)]
     read_ahead: Option<String>,
 
@@ -125,5 +138,9 @@ impl EngineFlags {
     /// For a command that starts no engine, and only has to find a server or its state.
     pub fn locating(config: Option<PathBuf>, state_dir: Option<String>) -> Self {
         Self { config, state_dir, ..Self::default() }
+    }
+
+    pub fn with_model(self, model: Option<String>, mirror: Vec<String>) -> Self {
+        Self { model, mirror, ..self }
     }
 }

@@ -37,6 +37,8 @@ use queuellm_text::date::Date;
 pub struct Settings {
     #[serde(deserialize_with = "text")]
     model: Option<String>,
+    #[serde(deserialize_with = "values::paths")]
+    pub mirror: Vec<PathBuf>,
     #[serde(deserialize_with = "text")]
     draft: Option<String>,
     #[serde(deserialize_with = "switch")]
@@ -53,6 +55,8 @@ pub struct Settings {
     threads: Option<usize>,
     #[serde(deserialize_with = "text")]
     state_dir: Option<PathBuf>,
+    #[serde(deserialize_with = "text")]
+    spill_dir: Option<PathBuf>,
     #[serde(deserialize_with = "quota")]
     spill_quota: Option<u64>,
     #[serde(deserialize_with = "quota")]
@@ -68,6 +72,8 @@ pub struct Settings {
 
     #[serde(deserialize_with = "choice")]
     io: IoChoice,
+    #[serde(deserialize_with = "switch")]
+    no_read_checks: bool,
     #[serde(deserialize_with = "choice")]
     cpu_kernels: KernelChoice,
     #[serde(deserialize_with = "choice")]
@@ -104,6 +110,7 @@ impl Default for Settings {
         let limits = Limits::default();
         Self {
             model: None,
+            mirror: Vec::new(),
             draft: None,
             no_speculation: false,
             memory: None,
@@ -112,6 +119,7 @@ impl Default for Settings {
             max_read_rate: None,
             threads: None,
             state_dir: None,
+            spill_dir: None,
             spill_quota: None,
             prefix_quota: None,
             prefix_expiry_seconds: None,
@@ -119,6 +127,7 @@ impl Default for Settings {
             checkpoint_seconds: 60,
             date: None,
             io: IoChoice::default(),
+            no_read_checks: false,
             cpu_kernels: KernelChoice::default(),
             kv_type: KvType::default(),
             read_ahead: None,
@@ -180,9 +189,9 @@ impl Settings {
                 *model = path.to_string_lossy().into_owned();
             }
         }
-        if let Some(path) = &mut self.state_dir {
-            locate("state_dir", path);
-        }
+        self.mirror.iter_mut().for_each(|path| locate("mirror", path));
+        self.state_dir.iter_mut().for_each(|path| locate("state_dir", path));
+        self.spill_dir.iter_mut().for_each(|path| locate("spill_dir", path));
         if let Some(path) = &mut self.server.token_file {
             locate("server.token_file", path);
         }
@@ -232,15 +241,23 @@ impl Settings {
         find_draft: impl FnOnce(&str) -> Result<PathBuf>,
     ) -> Result<EngineSettings> {
         let model = self.model()?;
+        // Or the mistake would show only at the first spill, hours later.
+        if let Some(folder) = self.spill_dir.as_ref().filter(|folder| !folder.is_dir()) {
+            return Err(bad_input!(
+                "spill_dir is {folder:?}, which is not a folder; make it first"
+            ));
+        }
         let draft = self.draft.as_deref().filter(|_| !self.no_speculation);
         // The draft is the smaller download, so a mistake in its name shows before the long one.
         let draft = draft.map(find_draft).transpose()?;
         let (path, state_dir) = (find_model(model)?, self.state_dir().ok());
-        [&path].into_iter().chain(&draft).chain(&state_dir).for_each(|path| in_use::hold(path));
+        let held = [&path].into_iter().chain(&self.mirror).chain(&draft).chain(&state_dir);
+        held.for_each(|path| in_use::hold(path));
         Ok(EngineSettings {
             model_name: model.to_owned(),
             served_name: None,
             model: path,
+            mirrors: self.mirror.clone(),
             draft,
             no_speculation: self.no_speculation,
             draft_nodes: self.draft_nodes,
@@ -250,6 +267,7 @@ impl Settings {
             cpu_kernels: self.cpu_kernels,
             kv_type: self.kv_type,
             io: self.io,
+            no_read_checks: self.no_read_checks,
             max_read_rate: self.max_read_rate,
             read_ahead: self.read_ahead,
             threads: self.threads,
@@ -257,6 +275,7 @@ impl Settings {
             kv: KvSettings {
                 has_one_request: false,
                 state_dir,
+                spill_dir: self.spill_dir.clone(),
                 spill_quota: self.spill_quota,
                 prefix_quota: self.prefix_quota,
                 prefix_expiry: self.prefix_expiry_seconds.map(|it| Duration::from_secs(it as u64)),

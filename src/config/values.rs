@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 
 use clap::ValueEnum;
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
@@ -42,17 +43,20 @@ impl<'de> Visitor<'de> for AnyScalar {
     }
 }
 
-/// Accepts a list of texts, or one text with commas in it.
-struct AnyList;
+/// Accepts a list of texts, or one text with separators in it.
+struct AnyList {
+    separator: char,
+    of: &'static str,
+}
 
 impl<'de> Visitor<'de> for AnyList {
     type Value = Vec<String>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a list of names")
+        write!(f, "a list of {}", self.of)
     }
     fn visit_str<E>(self, value: &str) -> Result<Vec<String>, E> {
-        Ok(value.split(',').map(str::to_owned).collect())
+        Ok(value.split(self.separator).map(str::to_owned).collect())
     }
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<String>, A::Error> {
         std::iter::from_fn(|| list.next_element().transpose()).collect()
@@ -79,6 +83,15 @@ pub fn text<'de, D: Deserializer<'de>, T: From<String>>(input: D) -> Result<Opti
     }
 }
 
+/// A list of paths, or one text in which they are joined as in `PATH`.
+pub fn paths<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
+    let paths = input.deserialize_any(AnyList { separator: ':', of: "paths" })?;
+    match paths.iter().any(|path| path.trim().is_empty()) {
+        true => Err(de::Error::custom("must not have an empty path")),
+        false => Ok(paths.into_iter().map(PathBuf::from).collect()),
+    }
+}
+
 pub fn switch<'de, D: Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
     parsed(input, |text| match text.to_ascii_lowercase().as_str() {
         "true" | "yes" | "on" | "1" => Ok(true),
@@ -99,7 +112,7 @@ pub fn optional_choice<'de, D: Deserializer<'de>, T: ValueEnum>(
 
 pub fn choices<'de, D: Deserializer<'de>, T: ValueEnum>(input: D) -> Result<Vec<T>, D::Error> {
     let one = |name: String| choice(de::value::StringDeserializer::new(name));
-    input.deserialize_any(AnyList)?.into_iter().map(one).collect()
+    input.deserialize_any(AnyList { separator: ',', of: "names" })?.into_iter().map(one).collect()
 }
 
 pub fn day<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Date>, D::Error> {

@@ -106,6 +106,17 @@ pub struct Stats {
     /// The rows that weighed terms or ranked candidates. Those that were guesses count as drafted too.
     #[serde(skip_serializing_if = "super::params::is_default")]
     pub lookahead_rows: u64,
+    /// The routed experts that were used, the part of them that had to be read, and predicted ones
+    /// that were read in vain.
+    #[serde(skip_serializing_if = "super::params::is_default")]
+    pub decode_expert_bytes: u64,
+    #[serde(skip_serializing_if = "super::params::is_default")]
+    pub decode_missed_bytes: u64,
+    #[serde(skip_serializing_if = "super::params::is_default")]
+    pub decode_wasted_bytes: u64,
+    /// Time in which the model's disk had reads under way. Of several disks, the average.
+    #[serde(skip_serializing_if = "super::params::is_default")]
+    pub decode_disk_seconds: f64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

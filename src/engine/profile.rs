@@ -14,7 +14,8 @@ use super::worker::SMALLEST;
 use queuellm_backend::{Backend, KvType};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::{Bytes, MIB, system};
-use queuellm_io::Streamer;
+use queuellm_formats::Checkpoint;
+use queuellm_io::{Mirrors, Streamer, read_ahead_for};
 use queuellm_models::{DraftHeadBuilder, HeadFile, ModelBuilder, ModelSpec};
 use queuellm_text::{TokenId, Tokenizer};
 
@@ -30,6 +31,7 @@ pub const TOKENS_TO_START: usize = 128;
 
 pub struct MemoryProfile<B: Backend> {
     pub target: ModelBuilder<B>,
+    pub mirrors: Vec<Checkpoint>,
     pub draft: Option<ModelBuilder<B>>,
     /// None if the checkpoint has no draft head, and otherwise the head or why it is not used.
     pub head: Option<Result<(DraftHeadBuilder<B>, HeadBudget), String>>,
@@ -61,6 +63,8 @@ impl<B: Backend> MemoryProfile<B> {
     pub fn new(backend: &Rc<B>, settings: &mut EngineSettings) -> Result<Self> {
         // The free space is looked at once, so that admission and the spill file agree.
         let spill_quota = *settings.kv.spill_quota.insert(settings.kv.spill_quota());
+        // Before the model, so that two sets of headers are never in memory at once.
+        let mirrors = Mirrors::open(&settings.mirrors)?;
         let draft_path = settings.draft.as_deref().filter(|_| !settings.no_speculation);
         let (head_file, head_text) = draft_path.and_then(HeadFile::open).unzip();
         let draft_path = draft_path.filter(|_| head_file.is_none());
@@ -73,6 +77,10 @@ impl<B: Backend> MemoryProfile<B> {
         let chat_formats = spec.chat_formats();
         let target = ModelBuilder::exact(Rc::clone(backend), spec, settings.kv_type);
         let budget = settings.memory.unwrap_or_else(|| backend.default_budget());
+        let mirrors = mirrors.of(&target.checkpoint)?;
+        let (plan, files, copies) = (&target.plan, &target.checkpoint.files, 1 + mirrors.len());
+        settings.read_ahead =
+            settings.read_ahead.or_else(|| read_ahead_for(plan, files, copies, budget));
         let tokenizer = Tokenizer::load_within(text, &chat_formats, free_bytes(budget))?;
         let (config, sampling) = (&target.config, &target.checkpoint.sampling);
         let processor = InputProcessor {
@@ -103,7 +111,7 @@ impl<B: Backend> MemoryProfile<B> {
                 + settings.caller_bytes
                 + SAMPLING_BYTES * config.vocab as u64
                 + target.fixed_bytes(),
-            weight_buffers: Streamer::<B::Buffer>::reserved_bytes(&target.plan),
+            weight_buffers: Streamer::<B::Buffer>::reserved_bytes(&target.plan, copies),
             kv_buffers: target.kv.buffer_bytes(),
             scratch: match device {
                 Some(_) => target.host_bytes(SMALLEST),
@@ -133,7 +141,7 @@ impl<B: Backend> MemoryProfile<B> {
             longest_token_bytes: 2
                 + (0..processor.tokenizer.vocab_size()).map(token_len).max().unwrap_or(1),
         };
-        Ok(Self { target, draft, head, processor, device, costs, budget, fixed })
+        Ok(Self { target, mirrors, draft, head, processor, device, costs, budget, fixed })
     }
 
     /// Names the arithmetic, with whatever the model runs by in place of what its files say. So work

@@ -12,7 +12,7 @@ use queuellm_base::model_name::name_of_path;
 pub use queuellm_cache::KvSettings;
 use queuellm_grammar::Format;
 pub use queuellm_io::IoChoice;
-use queuellm_io::ReadPlan;
+use queuellm_io::{PopularityFile, ReadPlan, StreamerSettings};
 use queuellm_text::date::Date;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -45,6 +45,8 @@ pub struct EngineSettings {
     /// What replies call it, if the user has chosen that.
     pub served_name: Option<String>,
     pub model: PathBuf,
+    /// Other copies of the model.
+    pub mirrors: Vec<PathBuf>,
     pub draft: Option<PathBuf>,
     pub no_speculation: bool,
     /// Verify this many draft tokens in each pass, instead of the number that measures best.
@@ -55,7 +57,8 @@ pub struct EngineSettings {
     pub cpu_kernels: KernelChoice,
     pub kv_type: KvType,
     pub io: IoChoice,
-    /// Bytes a second.
+    pub no_read_checks: bool,
+    /// Bytes a second, from each copy.
     pub max_read_rate: Option<u64>,
     /// The most bytes that are read ahead of compute.
     pub read_ahead: Option<u64>,
@@ -87,6 +90,24 @@ impl EngineSettings {
             None if self.model.file_name().is_some() => name_of_path(&self.model),
             None => name_of_path(self.model.canonicalize().as_ref().unwrap_or(&self.model)),
         }
+    }
+
+    /// The cap on reads from all copies together.
+    pub(crate) fn total_read_cap(&self) -> Option<u64> {
+        self.max_read_rate.map(|each| each.saturating_mul(1 + self.mirrors.len() as u64))
+    }
+
+    pub(crate) fn streaming<B: Backend>(&self, backend: &B) -> StreamerSettings<B::Buffer> {
+        StreamerSettings {
+            allocator: backend.buffer_allocator(),
+            read_ahead: self.read_ahead,
+            device: backend.device_memory(),
+            checks_reads: !self.no_read_checks,
+        }
+    }
+
+    pub(crate) fn popularity_file(&self, fingerprint: &str) -> Option<PopularityFile> {
+        Some(PopularityFile::new(self.kv.state_dir.as_ref()?, fingerprint))
     }
 
     pub(crate) fn policy<B: Backend>(&self, plan: &ReadPlan) -> Policy {

@@ -22,7 +22,7 @@ use queuellm_backend::Backend;
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::{Ledger, Shortfall};
 use queuellm_cache::Pool;
-use queuellm_io::{Streamer, StreamerSettings, WeightFiles};
+use queuellm_io::{Streamer, WeightFiles};
 
 /// The backend lives on the worker's thread from first to last, as some devices require.
 pub fn spawn(
@@ -87,9 +87,11 @@ fn build<B: Backend>(
     drop(grammars);
     profile.check_budget(job.as_ref(), tokenizing, grammar_need)?;
     let numerics_id = profile.numerics_id(&backend, settings.kv_type);
-    let MemoryProfile { target, draft, head, processor, device, costs, budget, fixed } = profile;
+    let MemoryProfile { target, mirrors, draft, head, processor, device, costs, budget, fixed } =
+        profile;
     let config = &target.config;
-    let files = WeightFiles::of(&target.checkpoint, settings.io, settings.max_read_rate)?;
+    let files =
+        WeightFiles::mirrored(&target.checkpoint, &mirrors, settings.io, settings.max_read_rate)?;
     let (files, ledger) = (Arc::new(files), Ledger::new(budget));
 
     let unplanned = |shortfall: Shortfall| failed!("cannot start: {shortfall}");
@@ -131,13 +133,15 @@ fn build<B: Backend>(
     )?;
     pool.borrow_mut().hold_blocks_in(working);
     pool.borrow_mut().expire();
-    let streaming = StreamerSettings {
-        allocator: backend.buffer_allocator(),
-        read_ahead: settings.read_ahead,
-        device: backend.device_memory(),
-    };
+    let streaming = settings.streaming(&*backend);
     let streamer = Streamer::start(target.plan.clone(), files.clone(), ledger.clone(), streaming)?;
     let model = target.build(&files, Arc::clone(&streamer)).inspect_err(|_| streamer.close())?;
+    let popularity = settings.popularity_file(&info.fingerprint);
+    if let Some(shares) = popularity.as_ref().and_then(|file| file.read(&target.plan)) {
+        // Only a server has time before its first request.
+        let warms_up = !settings.is_offline && !settings.kv.has_one_request && device.is_none();
+        streamer.restore_popularity(&shares, warms_up);
+    }
     let head = head.zip(head_files).map(|(head, files)| {
         Box::new(HeadProposer::new(head, files, &streamer, [&ledger, working])) as _
     });
@@ -164,7 +168,7 @@ fn build<B: Backend>(
     shared.ledger.announce_waiters(move || idler.upgrade().iter().for_each(|it| it.wake_worker()));
     let scratch = Scratch::new(backend, model.widths, scratch_memory, scratch_on_host);
     let memory = MemoryManager::new(Arc::clone(&shared), pool, scratch, &target.plan);
-    let cost_model = CostModel::new(target.plan.touched_bytes(1), settings.max_read_rate);
+    let cost_model = CostModel::new(target.plan.touched_bytes(1), settings.total_read_cap());
     let runner = Runner::new(Arc::clone(&shared), model, streamer, cost_model, &settings);
     let policy = settings.policy::<B>(&target.plan);
     Ok(Worker::new((shared, settings, policy), memory, runner, speculator, fixed_memory))

@@ -16,6 +16,7 @@ mod outline;
 mod pins;
 #[cfg(feature = "hub")]
 mod progress;
+mod published;
 mod resolve;
 #[cfg(feature = "hub")]
 mod retry;
@@ -32,7 +33,8 @@ use std::path::{Path, PathBuf};
 use cache::Repository;
 pub use id::ModelId;
 pub use inventory::CachedModel;
-pub use resolve::{resolve, resolve_checked, resolve_or_outline};
+pub use published::published_hash;
+pub use resolve::{resolve, resolve_checked, resolve_local, resolve_or_outline};
 pub use snapshot::Cached;
 use snapshot::{Gaps, Snapshot};
 

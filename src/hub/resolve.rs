@@ -18,6 +18,11 @@ pub fn resolve(model: &str) -> Result<PathBuf> {
     resolve_checked(model, Checks { settings: |_| Ok(()), model: |_| Ok(()) })
 }
 
+/// The same, but a model that is not here is refused.
+pub fn resolve_local(model: &str) -> Result<PathBuf> {
+    find(model, |_, id| Err(bad_input!("{id} is not downloaded; `queuellm pull {id}` fetches it")))
+}
+
 /// The same, but a model that would be downloaded is only outlined. Its path lasts as long as
 /// `outline`, which receives it.
 pub fn resolve_or_outline(

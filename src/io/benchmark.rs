@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::ops::DerefMut;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
@@ -31,7 +31,7 @@ pub struct DiskBenchmark {
 
 impl DiskBenchmark {
     /// A model with experts is measured on those, out of order, since that is most of what it reads.
-    pub fn of(paths: &[PathBuf], model: &ReadPlan, io: IoChoice) -> Result<Self> {
+    pub fn of(files: WeightFiles, model: &ReadPlan) -> Self {
         let mut experts: Vec<_> =
             model.mixtures.iter().flat_map(|mixture| mixture.experts.clone()).collect();
         experts.sort_by_key(|bands| (bands.start as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15));
@@ -40,8 +40,7 @@ impl DiskBenchmark {
         let mut plan = ReadPlan::new(model.band_bytes());
         plan.bands.extend(runs.flatten().take(MOST_BANDS).map(|band| model.bands[band]));
         plan.cycle = plan.bands.len();
-        let files = Arc::new(WeightFiles::open(paths, io, None)?);
-        Ok(Self { mode: files.mode(), files, plan, _scratch_file: None })
+        Self { mode: files.mode(), files: Arc::new(files), plan, _scratch_file: None }
     }
 
     /// For a model that is not downloaded yet: measures the disk of `folder` on a file of noise.
@@ -60,7 +59,7 @@ impl DiskBenchmark {
             cols,
             factors: Default::default(),
         });
-        let benchmark = Self::of(&[file.path().to_owned()], &plan, io)?;
+        let benchmark = Self::of(WeightFiles::open(&[file.path().to_owned()], io, None)?, &plan);
         Ok(Self { _scratch_file: Some(file), ..benchmark })
     }
 

@@ -1,5 +1,6 @@
 //! Reads from a checkpoint's files that leave nothing in the page cache.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -8,8 +9,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
+use super::copies::{Copies, ModelCopy, Route};
 use super::throttle::Throttle;
-use super::weight_file::WeightFile;
 use super::{DiskQueues, Extents};
 use queuellm_base::disk::{ALIGNMENT, DiskId};
 use queuellm_base::error::{Error, Result, failed};
@@ -58,48 +59,61 @@ struct Fault {
 }
 
 pub struct WeightFiles {
-    files: Arc<[WeightFile]>,
+    copies: Arc<Copies>,
     queues: Arc<DiskQueues>,
-    throttle: Option<Arc<Throttle>>,
     bytes_read: Arc<AtomicU64>,
     fault: Mutex<Option<Fault>>,
     /// Reads hold this shared.
     is_open: Arc<RwLock<bool>>,
 }
 
+fn throttle(max_rate: Option<u64>) -> Option<Arc<Throttle>> {
+    max_rate.map(Throttle::new).map(Arc::new)
+}
+
 impl WeightFiles {
     pub fn open(paths: &[PathBuf], io: IoChoice, max_rate: Option<u64>) -> Result<Self> {
-        Ok(Self {
-            files: paths.iter().map(|path| WeightFile::open(path, io)).collect::<Result<_>>()?,
-            queues: Arc::default(),
-            throttle: max_rate.map(Throttle::new).map(Arc::new),
-            bytes_read: Arc::default(),
-            fault: Mutex::new(None),
-            is_open: Arc::new(RwLock::new(true)),
-        })
+        Ok(Self::new(vec![ModelCopy::open(paths, io, throttle(max_rate))?]))
     }
 
     /// The files whose headers a checkpoint was read from, if they still are those.
     pub fn of(checkpoint: &Checkpoint, io: IoChoice, max_rate: Option<u64>) -> Result<Self> {
-        let opened = Self::open(&checkpoint.files, io, max_rate)?;
-        let mut pairs = opened.files.iter().zip(&checkpoint.stamps);
-        match pairs.find(|(file, stamp)| file.stamp != **stamp) {
-            Some((file, _)) => {
-                Err(Error::Storage(format!("{} changed while it was opened", file.path.display())))
-            }
-            None => Ok(opened),
+        Self::mirrored(checkpoint, &[], io, max_rate)
+    }
+
+    /// The same, with [mirrors](super::Mirrors::of). Each copy has the cap to itself.
+    pub fn mirrored(
+        checkpoint: &Checkpoint,
+        mirrors: &[Checkpoint],
+        io: IoChoice,
+        max_rate: Option<u64>,
+    ) -> Result<Self> {
+        let copies = [checkpoint].into_iter().chain(mirrors);
+        let copies = copies.map(|copy| ModelCopy::of(copy, io, throttle(max_rate)));
+        copies.collect::<Result<_>>().map(Self::new)
+    }
+
+    pub(crate) fn new(copies: Vec<ModelCopy>) -> Self {
+        Self {
+            copies: Arc::new(Copies::new(copies)),
+            queues: Arc::default(),
+            bytes_read: Arc::default(),
+            fault: Mutex::new(None),
+            is_open: Arc::new(RwLock::new(true)),
         }
     }
 
     /// The files of a draft head, which may be these. They share the queues and the cap on reads,
     /// but a fault of theirs is none of the model's.
     pub fn for_head(&self, checkpoint: &Checkpoint, io: IoChoice) -> Result<Self> {
-        let is_same = self.files.iter().map(|file| &file.path).eq(&checkpoint.files);
-        let files = if is_same { &self.files } else { &Self::of(checkpoint, io, None)?.files };
+        let ModelCopy { files, throttle, .. } = &self.copies.all[0];
+        let copies = match files.iter().map(|file| &file.path).eq(&checkpoint.files) {
+            true => Arc::clone(&self.copies),
+            false => Arc::new(Copies::new(vec![ModelCopy::of(checkpoint, io, throttle.clone())?])),
+        };
         Ok(Self {
-            files: Arc::clone(files),
+            copies,
             queues: Arc::clone(&self.queues),
-            throttle: self.throttle.clone(),
             bytes_read: Arc::clone(&self.bytes_read),
             fault: Mutex::new(None),
             is_open: Arc::clone(&self.is_open),
@@ -111,7 +125,7 @@ impl WeightFiles {
     }
 
     pub fn is_direct(&self) -> bool {
-        self.files.iter().all(|file| file.is_direct)
+        self.copies.all.iter().flat_map(|copy| &copy.files).all(|file| file.is_direct)
     }
 
     /// The queues for these files, and for the other files that are read beside them.
@@ -119,18 +133,34 @@ impl WeightFiles {
         &self.queues
     }
 
-    pub fn disk_of(&self, band: Extents) -> DiskId {
-        self.disk_of_file(band.file())
+    pub(crate) fn copies(&self) -> &Copies {
+        &self.copies
     }
 
-    pub fn disk_of_file(&self, file: usize) -> DiskId {
-        self.files[file].disk
+    pub(crate) fn route(&self, file: usize, bytes: usize) -> Route {
+        self.copies.route(&self.queues, file, bytes)
     }
 
-    /// The measured bytes a second of the slowest disk that holds a file. Zero before any read has ended.
+    /// The disks that are read, of every copy in use.
+    fn disks(&self) -> BTreeSet<DiskId> {
+        self.copies.in_use().flat_map(|(_, copy)| &copy.files).map(|file| file.disk).collect()
+    }
+
+    /// The measured bytes a second of each copy's slowest disk, added up. Zero before any read has ended.
     pub fn read_rate(&self) -> f64 {
-        let rates = self.files.iter().filter_map(|file| self.queues.read_rate(file.disk));
-        rates.reduce(f64::min).unwrap_or(0.0)
+        let slowest = self.copies.in_use().filter_map(|(_, copy)| {
+            let disks = BTreeSet::from_iter(copy.files.iter().map(|file| file.disk));
+            let rates = disks.into_iter().filter_map(|it| Some((it, self.queues.read_rate(it)?)));
+            rates.min_by(|a, b| a.1.total_cmp(&b.1))
+        });
+        BTreeMap::from_iter(slowest).values().fold(0.0, |sum, rate| sum + rate)
+    }
+
+    /// How long the disks have had reads under way, on average.
+    pub fn busy_time(&self) -> Duration {
+        let disks = self.disks();
+        let total: Duration = disks.iter().map(|&disk| self.queues.busy_time(disk)).sum();
+        total / disks.len().max(1) as u32
     }
 
     pub fn bytes_read(&self) -> u64 {
@@ -139,24 +169,50 @@ impl WeightFiles {
 
     /// Fills a page-aligned buffer so that the extent lies at [`Extent::start`].
     pub fn read(&self, extent: Extent, buffer: &mut [u8], urgent: bool) -> Result<()> {
-        let buffer = &mut buffer[..extent.buffer_len()];
-        let file = &self.files[extent.file];
-        let outcome = self.metered(buffer.len(), urgent, || {
-            let is_open = self.is_open.read();
-            is_open.then(|| file.read(extent, buffer))
-        });
-        outcome.ok_or_else(|| failed!("the engine was stopped"))?.map_err(|cause| {
-            let (path, offset) = (file.path.display(), extent.offset);
-            self.record_fault(
-                format!("cannot read {path} at offset {offset}: {cause}"),
-                Some(extent),
-            )
-        })
+        self.read_from(self.route(extent.file, extent.len).copy, extent, buffer, urgent).map(drop)
     }
 
-    /// Makes a read of any file count against the cap, and in the total.
+    /// The same from one copy, or from another if that one fails. Returns the copy that was read.
+    pub(crate) fn read_from(
+        &self,
+        mut copy: usize,
+        extent: Extent,
+        buffer: &mut [u8],
+        urgent: bool,
+    ) -> Result<usize> {
+        let buffer = &mut buffer[..extent.buffer_len()];
+        loop {
+            copy = self.copies.or_another(copy);
+            let file = &self.copies.all[copy].files[extent.file];
+            let outcome = self.metered_on(copy, buffer.len(), urgent, || {
+                let is_open = self.is_open.read();
+                is_open.then(|| file.read(extent, buffer))
+            });
+            let Err(cause) = outcome.ok_or_else(|| failed!("the engine was stopped"))? else {
+                return Ok(copy);
+            };
+            let (path, offset) = (file.path.display(), extent.offset);
+            let message = format!("cannot read {path} at offset {offset}: {cause}");
+            if !self.copies.drop_copy(copy, &message) {
+                return Err(self.record_fault(message, Some(extent)));
+            }
+        }
+    }
+
+    /// Makes a read of any file count against the first copy's cap, and in the total.
     pub fn metered<T>(&self, bytes: usize, urgent: bool, read: impl FnOnce() -> T) -> T {
-        let end = self.throttle.as_ref().map(|cap| cap.book(Instant::now(), bytes, urgent));
+        self.metered_on(0, bytes, urgent, read)
+    }
+
+    fn metered_on<T>(
+        &self,
+        copy: usize,
+        bytes: usize,
+        urgent: bool,
+        read: impl FnOnce() -> T,
+    ) -> T {
+        let throttle = self.copies.all[copy].throttle.as_ref();
+        let end = throttle.map(|cap| cap.book(Instant::now(), bytes, urgent));
         let outcome = read();
         if let Some(end) = end {
             std::thread::sleep(end.saturating_duration_since(Instant::now()));
@@ -167,8 +223,21 @@ impl WeightFiles {
 
     /// Fills a page-aligned buffer with all of a band's parts.
     pub fn read_band(&self, band: Extents, buffer: &mut [u8], urgent: bool) -> Result<()> {
-        band.with_offsets()
-            .try_for_each(|(extent, at)| self.read(extent, &mut buffer[at..], urgent))
+        let Route { copy, .. } = self.route(band.file(), band.bytes());
+        self.read_band_from(copy, band, buffer, urgent).map(drop)
+    }
+
+    /// The same, as [`WeightFiles::read_from`].
+    pub(crate) fn read_band_from(
+        &self,
+        copy: usize,
+        band: Extents,
+        buffer: &mut [u8],
+        urgent: bool,
+    ) -> Result<usize> {
+        band.with_offsets().try_fold(copy, |copy, (extent, at)| {
+            self.read_from(copy, extent, &mut buffer[at..], urgent)
+        })
     }
 
     /// Refuses further reads, and gives those under way a second to drop their pages from the page cache.
@@ -185,13 +254,17 @@ impl WeightFiles {
         Ok(visit(&buffer[extent.start()..][..extent.len]))
     }
 
-    /// Fails if a file was written to, or replaced, since it was opened.
+    /// Drops each copy in which a file was written to, or replaced, since it was opened. Fails if
+    /// that is the last.
     pub fn check_unchanged(&self) -> Result<()> {
-        self.files.iter().try_for_each(|file| {
-            let path = file.path.display();
-            file.check()
-                .map_err(|cause| self.record_fault(format!("cannot use {path}: {cause}"), None))
-        })
+        for (index, copy) in self.copies.in_use() {
+            let Some((path, cause)) = copy.change() else { continue };
+            let message = format!("cannot use {}: {cause}", path.display());
+            if !self.copies.drop_copy(index, &message) {
+                return Err(self.record_fault(message, None));
+            }
+        }
+        Ok(())
     }
 
     /// What went wrong with the files, until [`WeightFiles::probe`] finds that it has passed.
@@ -199,32 +272,42 @@ impl WeightFiles {
         self.fault.lock().as_ref().map(|fault| Error::Storage(fault.message.clone()))
     }
 
-    /// Looks for a change in the files, and repeats the read that failed.
+    /// Looks for a change in the files, and repeats the read that failed. While the last copy fails,
+    /// those that were dropped are tried again.
     pub fn probe(&self) {
-        let before = self.fault.lock().clone();
-        let Some(Fault { read, .. }) = self.check_unchanged().ok().and(before) else { return };
-        if read.is_none_or(|extent| self.is_readable(extent)) && self.fault.lock().take().is_some()
-        {
-            tracing::info!("the model's files can be read again");
+        let fault = self.fault.lock().clone();
+        let Some(Fault { read, .. }) = fault else {
+            return drop(self.check_unchanged());
+        };
+        let is_sound = |copy: &&ModelCopy| {
+            copy.change().is_none() && read.is_none_or(|extent| is_readable(copy, extent))
+        };
+        let (dropped, in_use): (Vec<_>, Vec<_>) =
+            self.copies.all.iter().partition(|copy| copy.is_dropped());
+        if let Some(copy) = in_use.into_iter().chain(dropped).find(is_sound) {
+            copy.restore();
+            if self.fault.lock().take().is_some() {
+                tracing::info!("the model's files can be read again");
+            }
         }
     }
 
-    fn is_readable(&self, Extent { file, offset, len }: Extent) -> bool {
-        // The descriptor may be of a disk that has gone and come back.
-        let _ = self.files[file].reopen();
-        let Ok(mut buffer) = Region::new(PROBE_BYTES + ALIGNMENT) else { return false };
-        (0..len).step_by(PROBE_BYTES).all(|at| {
-            let part = Extent { file, offset: offset + at as u64, len: PROBE_BYTES.min(len - at) };
-            self.files[file].read(part, &mut buffer[..part.buffer_len()]).is_ok()
-        })
-    }
-
     /// Records only the first fault. Any other shows again once that one has passed.
-    fn record_fault(&self, message: String, read: Option<Extent>) -> Error {
+    pub(crate) fn record_fault(&self, message: String, read: Option<Extent>) -> Error {
         self.fault.lock().get_or_insert_with(|| {
             tracing::warn!("{message}");
             Fault { message: message.clone(), read }
         });
         Error::Storage(message)
     }
+}
+
+fn is_readable(copy: &ModelCopy, Extent { file, offset, len }: Extent) -> bool {
+    // The descriptor may be of a disk that has gone and come back.
+    let _ = copy.files[file].reopen();
+    let Ok(mut buffer) = Region::new(PROBE_BYTES + ALIGNMENT) else { return false };
+    (0..len).step_by(PROBE_BYTES).all(|at| {
+        let part = Extent { file, offset: offset + at as u64, len: PROBE_BYTES.min(len - at) };
+        copy.files[file].read(part, &mut buffer[..part.buffer_len()]).is_ok()
+    })
 }

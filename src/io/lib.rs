@@ -2,7 +2,11 @@
 //! them stay in memory.
 
 mod benchmark;
+mod checksums;
+mod copies;
+mod depth;
 mod device;
+mod disks;
 mod experts;
 mod extents;
 mod files;
@@ -10,6 +14,7 @@ mod memory_split;
 mod plan;
 mod queue;
 mod resident;
+mod scheduling;
 mod stats;
 mod streamer;
 mod table;
@@ -20,8 +25,10 @@ mod weight_file;
 use std::ops::Range;
 
 pub use benchmark::DiskBenchmark;
+pub use copies::Mirrors;
 pub use device::{DeviceMemory, Placing};
-pub use experts::{Demand, ExpertTraffic};
+pub use disks::{DiskShare, measure_disks, read_ahead_for, spans_disks};
+pub use experts::{Demand, ExpertTraffic, Guess, PopularityFile, Routing};
 pub use extents::Extents;
 pub use files::{Extent, IoChoice, WeightFiles};
 pub use memory_split::Forecast;
@@ -76,8 +83,8 @@ pub trait BandSource<Buffer> {
     /// They are read in ascending order, so visit one out of order only if it is already in memory.
     fn request_experts(&self, _mixture: usize, _rows: usize, _demands: &[Demand]) {}
 
-    /// Offers idle disk time to the experts that will probably be requested next, likeliest first.
-    fn expect_experts(&self, _mixture: usize, _experts: &[usize]) {}
+    /// Offers idle disk time to the experts that later layers will probably request, in this order.
+    fn expect_experts(&self, _guesses: &[Guess]) {}
 
     /// Whether an expert can be visited without waiting.
     fn has_expert(&self, _mixture: usize, _expert: usize) -> bool {

@@ -5,7 +5,7 @@
 //! buffers to keep the disk busy.
 
 use super::ReadPlan;
-use super::experts::Footprints;
+use super::experts::{Footprints, Routing};
 use super::weight_cache::{extra_ring_bytes, ring_limit};
 use queuellm_base::memory::Region;
 
@@ -65,10 +65,11 @@ impl MemorySplit {
     }
 }
 
-/// What a streamer would do with some spare memory, once it is warm. Routing is taken to be even,
-/// which is the worst case for a cache.
+/// What a streamer would do with some spare memory, once it is warm.
 pub struct Forecast<'a> {
     plan: &'a ReadPlan,
+    /// Without it, routing is taken to be even, which is the worst case for a cache.
+    routing: Option<&'a Routing>,
     pub read_ahead_bytes: u64,
     pub resident_bytes: u64,
     pub expert_cache_bytes: u64,
@@ -86,13 +87,21 @@ impl<'a> Forecast<'a> {
         let resident_bytes = (dense - read_ahead_bytes).min(split.resident + tables);
         let absent = |held: u64, all: u64| all.saturating_sub(held) as f64 / all.max(1) as f64;
         let absent = [absent(resident_bytes, split.resident), absent(experts + reserved, total)];
-        Self { plan, read_ahead_bytes, resident_bytes, expert_cache_bytes: experts, absent }
+        let expert_cache_bytes = experts;
+        Self { plan, routing: None, read_ahead_bytes, resident_bytes, expert_cache_bytes, absent }
+    }
+
+    pub fn with_routing(self, routing: Option<&'a Routing>) -> Self {
+        Self { routing, ..self }
     }
 
     /// The bytes that a pass reads: the streamed dense weights, and each uncached expert that a row chooses.
     pub fn pass_bytes(&self, rows: usize) -> u64 {
         let dense = self.plan.cycle_bytes();
-        let experts = self.plan.touched_bytes(rows) - dense;
-        (self.absent[0] * dense as f64 + self.absent[1] * experts as f64) as u64
+        let experts = match self.routing {
+            Some(routing) => routing.bytes(self.absent[1], rows),
+            None => self.absent[1] * (self.plan.touched_bytes(rows) - dense) as f64,
+        };
+        (self.absent[0] * dense as f64 + experts) as u64
     }
 }

@@ -162,6 +162,12 @@ impl ReadPlan {
         !self.mixtures.is_empty() && rows as f64 * self.routed_share() >= ROWS_FOR_EACH_EXPERT
     }
 
+    /// The bands of the cycle that lie on another disk than the one before.
+    pub fn disk_changes<Disk: PartialEq>(&self, disk_of: impl Fn(usize) -> Disk) -> Vec<usize> {
+        let disk = |band: usize| disk_of(self.bands[band].file());
+        (1..self.cycle).filter(|&band| disk(band) != disk(band - 1)).collect()
+    }
+
     pub fn bytes_of(&self, bands: Range<usize>) -> u64 {
         self.bands[bands].iter().map(|band| band.bytes() as u64).sum()
     }

@@ -1,26 +1,26 @@
 //! One queue of reads for each disk, which weights and spilled KV share.
 //!
-//! A queue starts its most urgent read whenever the disk has too little to do. The threads serve all
-//! the queues, so their number, and their memory, does not depend on how many disks there are.
+//! A queue starts its most urgent read whenever the disk has less to do than its [`Depth`]. The threads
+//! serve all the queues.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::depth::Depth;
 use super::stats::RateMeter;
 use queuellm_base::disk::DiskId;
 use queuellm_base::error::{Result, failed};
 
-/// A disk always gets this many reads at once, if there are so many.
-pub const LARGE_READS: usize = 4;
-/// Small reads go on up to this many, or until [`BUSY_BYTES`] are under way.
-pub const SMALL_READS: usize = 12;
-/// Enough to keep a disk busy. More would only delay an urgent read that comes later.
-pub const BUSY_BYTES: usize = 8_000_000;
+/// Whatever their size, a disk gets at least this many reads at once, and at most this many.
+const FEWEST_READS: usize = 2;
+pub const MOST_READS: usize = 12;
+/// A disk that has had no read for this long may have become faster.
+const RATE_LIFETIME: Duration = Duration::from_secs(10);
 pub const READER_STACK_BYTES: usize = 128 << 10;
 
 /// From the most urgent to the least. Reads of one priority start in the order of their submission.
@@ -51,25 +51,57 @@ struct QueuedRead {
     run: Box<dyn FnOnce(&DiskQueues) + Send>,
 }
 
+/// Some reads of one disk.
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    reads: usize,
+    bytes: usize,
+}
+
+impl Load {
+    pub fn add(&mut self, bytes: usize) {
+        (self.reads, self.bytes) = (self.reads + 1, self.bytes + bytes);
+    }
+
+    pub fn remove(&mut self, bytes: usize) {
+        (self.reads, self.bytes) = (self.reads - 1, self.bytes - bytes);
+    }
+
+    /// Whether another read may start, if it is to wait until the load is under a `share` of the depth.
+    pub fn is_under(self, depth: usize, share: f32) -> bool {
+        let is_under = |amount: usize, limit: usize| (amount as f32) < share * limit as f32;
+        is_under(self.reads, FEWEST_READS)
+            || is_under(self.reads, MOST_READS) && is_under(self.bytes, depth)
+    }
+}
+
 #[derive(Default)]
 struct Queue {
     waiting: [VecDeque<QueuedRead>; PRIORITIES],
-    /// The reads under way, and their bytes.
-    reads: usize,
-    bytes: usize,
+    waiting_bytes: usize,
+    under_way: Load,
     meter: RateMeter,
+    depth: Depth,
 }
 
 impl Queue {
     fn can_start(&self) -> bool {
-        let has_capacity =
-            self.reads < LARGE_READS || (self.reads < SMALL_READS && self.bytes < BUSY_BYTES);
-        has_capacity && self.waiting.iter().any(|reads| !reads.is_empty())
+        self.under_way.is_under(self.depth.bytes(), 1.0)
+            && self.waiting.iter().any(|reads| !reads.is_empty())
+    }
+
+    fn push(&mut self, priority: Priority, read: QueuedRead) {
+        self.waiting_bytes += read.bytes;
+        self.waiting[priority as usize].push_back(read);
     }
 
     fn start(&mut self) -> Option<QueuedRead> {
         let read = self.waiting.iter_mut().find_map(VecDeque::pop_front)?;
-        (self.reads, self.bytes) = (self.reads + 1, self.bytes + read.bytes);
+        self.waiting_bytes -= read.bytes;
+        if self.under_way.reads == 0 {
+            self.meter.skip_to(Instant::now());
+        }
+        self.under_way.add(read.bytes);
         Some(read)
     }
 }
@@ -106,19 +138,52 @@ impl DiskQueues {
         let run = Box::new(move |queues: &Self| {
             let (started, outcome) = (Instant::now(), read());
             let time = started..Instant::now();
-            if outcome.is_ok() {
-                queues.queues.lock().entry(disk).or_default().meter.record(&time, bytes);
-            }
+            queues.end_read(disk, bytes, outcome.is_ok());
             done(outcome, time);
         });
         let mut queues = self.queues.lock();
         let queue = queues.entry(disk).or_default();
         let could_start = queue.can_start();
-        queue.waiting[priority as usize].push_back(QueuedRead { bytes, run });
+        queue.push(priority, QueuedRead { bytes, run });
         // Each thread that wakes wakes the next, which keeps those system calls off the compute thread.
         if !could_start && queue.can_start() {
             self.startable.notify_one();
         }
+    }
+
+    fn end_read(&self, disk: DiskId, bytes: usize, is_whole: bool) {
+        let mut queues = self.queues.lock();
+        let queue = queues.entry(disk).or_default();
+        queue.under_way.remove(bytes);
+        match is_whole {
+            true => queue.depth.record(bytes, queue.meter.record(Instant::now(), bytes)),
+            false => queue.meter.skip_to(Instant::now()),
+        }
+        // This thread still has the read's `done` to call.
+        if queue.can_start() {
+            self.startable.notify_one();
+        }
+    }
+
+    /// The bytes of reads that keep a disk busy.
+    pub fn depth(&self, disk: DiskId) -> usize {
+        self.queues.lock().entry(disk).or_default().depth.bytes()
+    }
+
+    /// When a read that is submitted now would end. A disk of unknown speed is taken for a fast one,
+    /// so that it is tried.
+    pub fn seconds_to_read(&self, disk: DiskId, bytes: usize) -> f64 {
+        const FAST: f64 = 1e11;
+        let mut queues = self.queues.lock();
+        let Queue { waiting_bytes, under_way, meter, .. } = queues.entry(disk).or_default();
+        let before = *waiting_bytes + under_way.bytes;
+        let is_stale = meter.counted_until.is_some_and(|last| last.elapsed() > RATE_LIFETIME);
+        (before + bytes) as f64 / meter.rate().filter(|_| before > 0 || !is_stale).unwrap_or(FAST)
+    }
+
+    /// How long a disk has had reads under way, in all.
+    pub fn busy_time(&self, disk: DiskId) -> Duration {
+        self.queues.lock().get(&disk).map_or(Duration::ZERO, |queue| queue.meter.total)
     }
 
     /// A disk's bytes a second while it had reads under way. `None` until one has ended.
@@ -127,17 +192,15 @@ impl DiskQueues {
     }
 
     fn serve(&self, is_dropped: &AtomicBool) {
+        super::scheduling::wake_promptly();
         let mut queues = self.queues.lock();
         loop {
-            let startable = queues.iter_mut().find(|(_, queue)| queue.can_start());
-            match startable.and_then(|(&disk, queue)| Some((disk, queue.start()?))) {
-                Some((disk, QueuedRead { bytes, run })) => {
+            match queues.values_mut().find(|queue| queue.can_start()).and_then(Queue::start) {
+                Some(QueuedRead { run, .. }) => {
                     if queues.values().any(Queue::can_start) {
                         self.startable.notify_one();
                     }
                     MutexGuard::unlocked(&mut queues, || run(self));
-                    let queue = queues.entry(disk).or_default();
-                    (queue.reads, queue.bytes) = (queue.reads - 1, queue.bytes - bytes);
                 }
                 None if is_dropped.load(Relaxed) => return,
                 None => self.startable.wait(&mut queues),
@@ -168,7 +231,10 @@ mod tests {
 
     use super::*;
 
-    const LARGE: usize = BUSY_BYTES / 2;
+    use crate::depth::FIRST_DEPTH;
+
+    const LARGE_READS: usize = 4;
+    const LARGE: usize = FIRST_DEPTH / LARGE_READS;
 
     /// Queues whose reads say when they start, and end when the test lets them.
     struct Rig {
@@ -188,6 +254,7 @@ mod tests {
             let ((hold, held), starts, number) =
                 (channel(), self.starts.0.clone(), self.holds.len());
             self.holds.push(Some(hold));
+            // It fails, so that its time does not move the depth.
             let read = move || {
                 let _ = starts.send(number);
                 held.recv()
@@ -227,13 +294,15 @@ mod tests {
 
     #[test]
     fn a_disk_gets_more_small_reads_at_once_than_large_ones() {
-        for (bytes, expected) in [(8 * LARGE, LARGE_READS), (LARGE / 4, 8), (4096, SMALL_READS)] {
+        for (bytes, expected) in [(8 * LARGE, FEWEST_READS), (LARGE / 2, 8), (4096, MOST_READS)] {
             let mut queue = Queue::default();
-            queue.waiting[0].extend((0..20).map(|_| QueuedRead { bytes, run: Box::new(|_| {}) }));
+            for _ in 0..20 {
+                queue.push(Priority::Needed, QueuedRead { bytes, run: Box::new(|_| {}) });
+            }
             while queue.can_start() {
                 queue.start();
             }
-            assert_eq!(queue.reads, expected);
+            assert_eq!(queue.under_way.reads, expected);
         }
     }
 

@@ -13,6 +13,8 @@ pub struct LoadStats {
     /// The part of `read_bytes` that was routed experts, and the part of that which went unused.
     pub expert_bytes: u64,
     pub wasted_bytes: u64,
+    /// The routed experts that were computed with, whether read or cached.
+    pub used_expert_bytes: u64,
     /// The part of `read_bytes` that was rows of a [`Table`](super::Table).
     pub table_bytes: u64,
     /// Bytes that were in memory from an earlier pass.
@@ -35,6 +37,7 @@ impl LoadStats {
         self.read_bytes += other.read_bytes;
         self.expert_bytes += other.expert_bytes;
         self.wasted_bytes += other.wasted_bytes;
+        self.used_expert_bytes += other.used_expert_bytes;
         self.table_bytes += other.table_bytes;
         self.resident_bytes += other.resident_bytes;
         self.stall += other.stall;
@@ -53,22 +56,42 @@ impl LoadStats {
 pub struct RateMeter {
     bytes: f64,
     busy: Duration,
-    counted_until: Option<Instant>,
+    /// The end of the last read, or the start of the first that is under way if that is later.
+    pub counted_until: Option<Instant>,
+    /// All such time so far.
+    pub total: Duration,
 }
 
 impl RateMeter {
-    pub fn record(&mut self, reading: &Range<Instant>, bytes: usize) {
-        let from = self.counted_until.map_or(reading.start, |until| until.max(reading.start));
-        self.busy += reading.end.saturating_duration_since(from);
-        self.counted_until = Some(from.max(reading.end));
+    /// Passes over the time until now, in which the disk was idle or a read failed.
+    pub fn skip_to(&mut self, now: Instant) {
+        self.counted_until = Some(now);
+    }
+
+    /// A read ends. Returns the time that it added.
+    pub fn record(&mut self, now: Instant, bytes: usize) -> Duration {
+        let added = now.saturating_duration_since(self.counted_until.replace(now).unwrap_or(now));
+        (self.busy, self.total) = (self.busy + added, self.total + added);
         self.bytes += bytes as f64;
         if self.busy > RATE_WINDOW {
             self.busy /= 2;
             self.bytes /= 2.0;
         }
+        added
     }
 
     pub fn rate(&self) -> Option<f64> {
         (!self.busy.is_zero()).then(|| self.bytes / self.busy.as_secs_f64())
     }
+}
+
+#[test]
+fn a_read_that_overtakes_another_hides_none_of_its_time() {
+    let (mut meter, start) = (RateMeter::default(), Instant::now());
+    let at = |ms| start + Duration::from_millis(ms);
+    meter.skip_to(at(0));
+    [600, 1000].into_iter().for_each(|end| _ = meter.record(at(end), 500));
+    meter.skip_to(at(5000));
+    meter.record(at(6000), 1000);
+    assert_eq!((meter.total, meter.rate()), (Duration::from_secs(2), Some(1000.0)));
 }

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::queue::SMALL_READS;
+use super::copies::Route;
+use super::queue::MOST_READS;
 use super::{
     Extent, LoadStats, Priority, READER_STACK_BYTES, ReadRequest, ReaderThreads, WeightFiles,
 };
@@ -46,7 +47,7 @@ impl Table {
     pub fn fixed_bytes(shards: &[Tensor]) -> u64 {
         let row_bytes = Self::row_bytes(shards);
         let reader = READER_STACK_BYTES as u64 + Region::footprint(buffer_len(row_bytes));
-        SMALL_READS as u64 * reader + (shards.len() * (size_of::<Shard>() + row_bytes)) as u64
+        MOST_READS as u64 * reader + (shards.len() * (size_of::<Shard>() + row_bytes)) as u64
     }
 
     /// The memory that each row of a request takes.
@@ -67,7 +68,7 @@ impl Table {
             shards.push(Shard { first_row, tensor, factors });
             first_row += tensor.rows;
         }
-        let _threads = files.queues().add_threads(SMALL_READS)?;
+        let _threads = files.queues().add_threads(MOST_READS)?;
         let (row_bytes, files) = (Self::row_bytes(tensors), Arc::clone(files));
         Ok(Arc::new(Self { shards, row_bytes, files, _threads }))
     }
@@ -80,7 +81,7 @@ impl Table {
         let request =
             Request { table: Arc::clone(self), rows, state: state.into(), done: Condvar::new() };
         let rows = TableRows(Arc::new(request));
-        for _ in 0..SMALL_READS.min(rows.0.rows.len()) {
+        for _ in 0..MOST_READS.min(rows.0.rows.len()) {
             rows.0.read_next(Region::new(buffer_len(self.row_bytes))?);
         }
         Ok(rows)
@@ -133,11 +134,12 @@ impl Request {
         let (files, (_, extents)) = (&self.table.files, self.table.locate(self.rows[index]));
         let present = move || extents.into_iter().filter(|extent| extent.len > 0);
         let bytes = present().map(Extent::buffer_len).sum();
+        let Route { copy, disk } = files.route(extents[0].file, bytes);
         let (reader, follower) = (Arc::clone(self), Arc::clone(self));
         let read = move || {
             let mut place = index * reader.table.row_bytes;
             for extent in present() {
-                reader.table.files.read(extent, &mut buffer, true)?;
+                reader.table.files.read_from(copy, extent, &mut buffer, true)?;
                 if let Some(bytes) = &mut reader.state.lock().bytes {
                     bytes[place..][..extent.len]
                         .copy_from_slice(&buffer[extent.start()..][..extent.len]);
@@ -146,7 +148,6 @@ impl Request {
             }
             Ok(buffer)
         };
-        let disk = files.disk_of_file(extents[0].file);
         let request = ReadRequest { disk, priority: Priority::Needed, bytes };
         files.queues().submit(request, read, move |outcome: Result<Region>, time| {
             let mut state = follower.state.lock();

@@ -1,3 +1,5 @@
+mod mirrors;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -42,6 +44,8 @@ struct Rig {
     ledger: Arc<Ledger>,
     content: Vec<u8>,
     file: tempfile::NamedTempFile,
+    mirror: Option<tempfile::NamedTempFile>,
+    files: Arc<WeightFiles>,
     allocated: Arc<AtomicU64>,
     reserved_bytes: u64,
 }
@@ -52,6 +56,17 @@ impl Rig {
     }
 
     fn with_mixtures(mixtures: usize, spare: u64, io: IoChoice, read_ahead: Option<u64>) -> Self {
+        Self::with_mirror(None, mixtures, spare, io, read_ahead)
+    }
+
+    /// `mirror` is the cap on each of two copies.
+    fn with_mirror(
+        mirror: Option<[u64; 2]>,
+        mixtures: usize,
+        spare: u64,
+        io: IoChoice,
+        read_ahead: Option<u64>,
+    ) -> Self {
         let byte = |at: usize| (at.wrapping_mul(2_654_435_761) >> 13) as u8;
         let content: Vec<_> =
             (0..HEADER + BANDS * BAND + mixtures * EXPERTS * 3 * MATRIX).map(byte).collect();
@@ -85,18 +100,24 @@ impl Rig {
             let experts = experts.collect();
             plan.mixtures.push(Mixture { experts, used: 2 });
         }
-        let files = Arc::new(WeightFiles::open(&[file.path().into()], io, None).unwrap());
+        let (caps, mirror) = (mirror, mirror.map(|_| tempfile::NamedTempFile::new().unwrap()));
+        mirror.iter().for_each(|mirror| std::fs::write(mirror, &content).unwrap());
+        let copies = [&file].into_iter().chain(&mirror).enumerate().map(|(index, file)| {
+            let cap = caps.map(|caps| Arc::new(throttle::Throttle::new(caps[index])));
+            copies::ModelCopy::open(&[file.path().into()], io, cap).unwrap()
+        });
+        let files = Arc::new(WeightFiles::new(copies.collect()));
         let (ledger, allocated) = (Ledger::new(spare), Arc::new(AtomicU64::new(0)));
         let count = Arc::clone(&allocated);
         let allocator = Box::new(move |len| {
             count.fetch_add(len as u64, SeqCst);
             Ok(Counted(Region::new(len)?, Arc::clone(&count)))
         });
-        let settings = StreamerSettings { device: None, allocator, read_ahead };
+        let settings = StreamerSettings { device: None, allocator, read_ahead, checks_reads: true };
         let reserved_bytes = (weight_cache::RESERVED_RING * plan.buffer_len()) as u64
             + experts::Footprints::of(&plan).reserved;
-        let streamer = Streamer::start(plan, files, ledger.clone(), settings).unwrap();
-        Self { streamer, ledger, content, file, allocated, reserved_bytes }
+        let streamer = Streamer::start(plan, files.clone(), ledger.clone(), settings).unwrap();
+        Self { streamer, ledger, content, file, mirror, files, allocated, reserved_bytes }
     }
 
     /// Checks the bytes of each band, and returns how many bands had to be read.
@@ -117,7 +138,8 @@ impl Rig {
             self.pass(mixture * BANDS / 2..(mixture + 1) * BANDS / 2)?;
             let demands: Vec<_> = chosen.iter().map(|&expert| Demand { expert, rows: 1 }).collect();
             self.streamer.request_experts(mixture, chosen.len().div_ceil(2), &demands);
-            self.streamer.expect_experts(1 - mixture, guessed);
+            let guess = |&expert| Guess { mixture: 1 - mixture, expert, chance: 1.0 };
+            self.streamer.expect_experts(&Vec::from_iter(guessed.iter().map(guess)));
             self.streamer.visit_if_loaded(BANDS / 2, &mut |buffer, start| {
                 assert!(
                     buffer[start..][..BAND] == self.content[HEADER + BANDS / 2 * BAND..][..BAND]

@@ -15,8 +15,10 @@ use queuellm_base::memory::Region;
 
 /// Ring buffers that the budget always has: one being computed and two being read.
 pub const RESERVED_RING: usize = 3;
-const DEFAULT_RING: usize = 12;
+pub const DEFAULT_RING: usize = 12;
 const LARGEST_RING: usize = 1024;
+/// How many later shards are searched for one whose disk has nothing to do.
+const SHARDS_SEARCHED: usize = 16;
 
 /// How many buffers the ring may have, given the most bytes to hold ahead of compute.
 pub fn ring_limit(plan: &ReadPlan, read_ahead: Option<u64>) -> usize {
@@ -64,6 +66,8 @@ pub struct WeightCache<Buffer> {
     pub in_use: bool,
     /// A band that compute is using ahead of its turn.
     pub used_out_of_turn: Option<usize>,
+    /// See [`ReadPlan::disk_changes`].
+    pub disk_changes: Vec<usize>,
     /// The host memory that is saved by the bands that a device holds, or is going to hold.
     pub offloaded_bytes: u64,
     /// Bands that a device holds, which are not read.
@@ -102,6 +106,7 @@ impl<Buffer> WeightCache<Buffer> {
             cursor: 0,
             in_use: false,
             used_out_of_turn: None,
+            disk_changes: Vec::new(),
             offloaded_bytes: 0,
             on_device: BTreeSet::new(),
             cycle_threshold: thresholds[..plan.cycle].iter().copied().max().unwrap_or(0),
@@ -131,21 +136,54 @@ impl<Buffer> WeightCache<Buffer> {
         !self.absent.is_empty()
     }
 
-    /// Picks the next read that there is memory for, and marks its band as being read.
-    pub fn next_read(&mut self, spare: u64) -> Option<BandRead<Buffer>> {
+    /// Picks the next read that there is memory for, and whose disk `can_take` it, and marks its band
+    /// as being read.
+    pub fn next_read(
+        &mut self,
+        spare: u64,
+        can_take: impl Fn(usize) -> bool,
+    ) -> Option<BandRead<Buffer>> {
         let ahead = self.absent.range(self.cursor..self.cycle);
         let read = match ahead.chain(self.absent.range(..self.cursor)).next() {
-            Some(&band) => {
+            Some(&band) if can_take(band) => {
                 self.make_resident(band, spare).or_else(|| self.put_in_ring(band, spare))
             }
+            Some(&band) => self.in_later_shard(band, spare, can_take),
             None => {
-                let table_band = *self.absent.first()?;
+                let table_band = self.absent.first().copied().filter(|&band| can_take(band))?;
                 self.make_resident(table_band, spare)
             }
         }?;
         self.absent.remove(&read.band);
         self.slots[read.band] = Slot::Reading;
         Some(read)
+    }
+
+    /// A read for another disk than that of the `next` band, which is busy.
+    fn in_later_shard(
+        &mut self,
+        next: usize,
+        spare: u64,
+        can_take: impl Fn(usize) -> bool,
+    ) -> Option<BandRead<Buffer>> {
+        let (before, after) =
+            self.disk_changes.split_at(self.disk_changes.partition_point(|&band| band <= next));
+        let wrapped = self.disk_changes.first().map(|_| &0);
+        let starts = after.iter().chain(wrapped).chain(before).take(SHARDS_SEARCHED);
+        let mut firsts = starts.filter_map(|&start| self.absent.range(start..self.cycle).next());
+        let band = *firsts.find(|&&band| can_take(band))?;
+
+        // The disk that compute waits for keeps a usual ring, or it would take these buffers back.
+        let is_unused = |band: &&usize| match self.slots[**band] {
+            Slot::Ready { ref unused_read, .. } => unused_read.is_some(),
+            _ => true,
+        };
+        let free = spare.saturating_sub(self.borrowed_bytes());
+        let buffers = self.ring.len() + (free / Region::footprint(self.ring_buffer_len)) as usize;
+        let is_allowed = self.ring.iter().filter(is_unused).count() + DEFAULT_RING
+            <= buffers.min(self.ring_limit);
+        self.make_resident(band, spare)
+            .or_else(|| is_allowed.then(|| self.put_in_ring(band, spare))?)
     }
 
     fn make_resident(&mut self, band: usize, spare: u64) -> Option<BandRead<Buffer>> {
@@ -238,4 +276,41 @@ impl<Buffer> WeightCache<Buffer> {
             false => (band + self.cycle - self.cursor) % self.cycle,
         }
     }
+}
+
+#[test]
+fn shards_on_two_disks_are_read_at_once() {
+    const SHARD: usize = 80;
+    let (mut plan, ty) = (ReadPlan::new(1 << 16), queuellm_formats::WeightType::F32);
+    for file in 0..4 {
+        let (rows, factors) = (64 * SHARD, Default::default());
+        plan.add(queuellm_formats::Tensor { file, offset: 0, ty, rows, cols: 256, factors });
+    }
+    // In each step a disk reads one band, and compute uses all that it can.
+    let steps_of_three_passes = |disk_changes: Vec<usize>| {
+        let (ring, disk) = (DEFAULT_RING + SHARD / 2, |band: usize| band / SHARD % 2);
+        let mut cache = WeightCache { disk_changes, ..WeightCache::new(&plan, ring) };
+        let (mut steps, mut reads, mut used) = (0, 0, 0);
+        while used < 3 * plan.cycle {
+            let (mut reading, spare) = ([None; 2], extra_ring_bytes(&plan, ring));
+            while let Some(read) = cache.next_read(spare, |band| reading[disk(band)].is_none()) {
+                reading[disk(read.band)] = Some(read.band);
+            }
+            for band in reading.into_iter().flatten() {
+                let unused_read = Some(Instant::now()..Instant::now());
+                (cache.slots[band], reads) =
+                    (Slot::Ready { buffer: ().into(), unused_read }, reads + 1);
+            }
+            while let Slot::Ready { unused_read, .. } = &mut cache.slots[cache.cursor] {
+                (*unused_read, used) = (None, used + 1);
+                cache.cursor = used % plan.cycle;
+            }
+            steps += 1;
+        }
+        assert!(reads <= used + ring, "{reads} reads for {used} bands");
+        steps
+    };
+    assert!(steps_of_three_passes(Vec::new()) > 10 * SHARD);
+    let steps = steps_of_three_passes(plan.disk_changes(|file| file % 2));
+    assert!(steps < 7 * SHARD, "{steps}");
 }

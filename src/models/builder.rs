@@ -11,7 +11,6 @@ use super::loader::{Parts, StoredVector};
 use super::mixture::MixtureState;
 use super::ngram::StoredTable;
 use super::pass::{Buffer, Network, Weight};
-use super::predictor::Predictor;
 use super::tiles::Tiling;
 use super::{Capacity, Model, ModelConfig, ModelSpec, Role, Widths};
 use queuellm_backend::{AttentionShape, Backend, Band, CacheSpec, EntryShape, KvType, blocks};
@@ -280,7 +279,7 @@ impl<B: Backend> ModelBuilder<B> {
                 scales: read_vector(files, experts.scales)?,
                 predicted_through: self.predicted_through[index],
                 carried: self.carried[index].clone(),
-                predictor: RefCell::new(Predictor::new(experts.config.used)),
+                predictors: RefCell::default(),
             })
         });
         let recurrences = recurrences.iter().map(|stored| {

@@ -45,7 +45,7 @@ impl<B: Backend> DraftHeadBuilder<B> {
 
     /// The host memory of a head, without its resident weights, its activations and its KV.
     pub fn fixed_bytes(&self) -> u64 {
-        self.model.fixed_bytes() + Streamer::<B::Buffer>::reserved_bytes(&self.plan.own)
+        self.model.fixed_bytes() + Streamer::<B::Buffer>::reserved_bytes(&self.plan.own, 1)
     }
 
     /// Reads the norms, and streams the rest beside the target's weights until [`HeadBands::close`].

@@ -7,7 +7,7 @@ use queuellm_base::error::{Result, bad_input};
 use queuellm_base::memory::Region;
 use queuellm_formats::file::shown;
 use queuellm_formats::{Checkpoint, Integers};
-use queuellm_io::{Extent, WeightFiles};
+use queuellm_io::{Extent, Guess, WeightFiles};
 
 /// How many entries are read at once. The file's are wider than those that are kept.
 const READ_ENTRIES: usize = 1 << 14;
@@ -72,7 +72,9 @@ impl<B: Backend> Model<B> {
     pub(crate) fn expect_hashed_experts(&self, mixture: usize, tokens: &[u32]) -> bool {
         let table = self.mixtures.get(mixture).and_then(|state| state.table.as_ref());
         if let Some(table) = table.filter(|_| self.bands.lacks_experts(mixture)) {
-            self.bands.expect_experts(mixture, &table.of_all(tokens));
+            let certain = |expert| Guess { mixture, expert, chance: 1.0 };
+            self.bands
+                .expect_experts(&Vec::from_iter(table.of_all(tokens).into_iter().map(certain)));
         }
         table.is_some()
     }

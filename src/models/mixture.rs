@@ -9,20 +9,25 @@ use std::rc::Rc;
 
 use super::dry_run::RouterInput;
 use super::hash_routing::ExpertTable;
-use super::layers::{Experts, ROUTER_LOGITS, SHARED_LOGIT, route, route_to, sigmoid};
+use super::layers::{Experts, ROUTER_LOGITS, SHARED_LOGIT, margins, route, route_to, sigmoid};
 use super::pass::{BUFFERS, Buffer, EXPERT, Pass, RESIDUAL};
-use super::predictor::Predictor;
+use super::predictor::{LOOKAHEAD, LOOKAHEAD_ROWS, Predictor, RUNNERS_UP};
 use super::run::Run;
 use super::tiles::all_rows;
 use queuellm_backend::Backend;
 use queuellm_base::error::Result;
 use queuellm_cache::Tile;
-use queuellm_io::Demand;
+use queuellm_io::{Demand, Guess};
 
 /// How many results may wait for their turn, and the most rows in one. An expert with more rows
 /// belongs to a large pass, in which the disk is many experts ahead or is the limit anyway.
 pub const EARLY_EXPERTS: usize = 7;
 pub const EARLY_ROWS: usize = 4;
+
+/// An expert is worth idle disk time if it has this chance of being chosen.
+const LEAST_CHANCE: f32 = 0.4;
+/// A guess for a later layer is read after those for the next, unless it is this much likelier for each layer.
+const LAYER_HANDICAP: f32 = 0.1;
 
 /// Those results' buffers follow the named ones.
 fn early_buffer(slot: usize) -> Buffer {
@@ -39,7 +44,8 @@ pub struct MixtureState {
     pub scales: Vec<f32>,
     /// What the router reads, if the layer before can predict this one's choices.
     pub predicted_through: Option<RouterInput>,
-    pub predictor: RefCell<Predictor>,
+    /// For the guesses from one layer before, from two, and so on.
+    pub predictors: RefCell<[Predictor; LOOKAHEAD]>,
     /// The buffers that the layer fills before the mixture and reads after it.
     pub carried: Vec<Buffer>,
 }
@@ -55,7 +61,7 @@ impl<B: Backend> Run<'_, '_, B> {
     /// [`Pass::experts`]. Mixtures are numbered as in the read plan.
     pub fn run_mixture(&mut self, [routed_by, x, out]: [Buffer; 3], mixture: usize) -> Result<()> {
         let model = self.model;
-        let MixtureState { experts, bias, table, scales, predictor, carried, .. } =
+        let MixtureState { experts, bias, table, scales, predictors, carried, .. } =
             &model.mixtures[mixture];
         let (config, tile) = (&experts.config, self.work.tile.clone());
 
@@ -91,7 +97,7 @@ impl<B: Backend> Run<'_, '_, B> {
         // From here on, the disk is at work.
         let chose =
             |row, expert: usize| by_expert[expert].rows.binary_search(&(tile.start + row)).is_ok();
-        predictor.borrow_mut().learn(chose);
+        predictors.borrow_mut().iter_mut().for_each(|predictor| predictor.learn(chose));
         self.begin_sum(experts, x, out)?;
         if self.work.tile_rows().is_none() {
             self.predict(mixture + 1)?;
@@ -131,29 +137,53 @@ impl<B: Backend> Run<'_, '_, B> {
         Ok(())
     }
 
-    /// Routes the residual as it is now, a layer early, so that reading may begin.
-    fn predict(&mut self, mixture: usize) -> Result<()> {
+    /// Routes the residual as it is now through the routers from `next` on, so that reading may begin.
+    fn predict(&mut self, next: usize) -> Result<()> {
         let model = self.model;
-        if model.expect_hashed_experts(mixture, &self.work.tokens) {
+        if model.expect_hashed_experts(next, &self.work.tokens) {
             return Ok(());
         }
-        let Some(MixtureState { experts, bias, predicted_through: Some(input), predictor, .. }) =
-            model.mixtures.get(mixture).filter(|_| model.bands.lacks_experts(mixture))
-        else {
-            return Ok(());
-        };
-        input.norm.into_iter().for_each(|norm| self.norm(input.source, norm, EXPERT));
-        let x = if input.norm.is_some() { EXPERT } else { input.source };
-        // A router that is not in memory is among weights that keep the disk busy anyway.
-        if self.project_if_resident(x, experts.router, ROUTER_LOGITS)? {
-            experts.router_bias.into_iter().for_each(|bias| self.add_bias(ROUTER_LOGITS, bias));
-            let config = &experts.config;
-            let logits = self.download(ROUTER_LOGITS)?.chunks(config.count);
-            let rows = logits.map(|logits| route(config, logits, bias));
-            let likely = predictor.borrow_mut().guess(config.count, rows);
-            model.bands.expect_experts(mixture, &likely);
+        let layers = if self.work.pass_rows <= LOOKAHEAD_ROWS { LOOKAHEAD } else { 1 };
+        let mut guesses = Vec::new();
+        for (distance, state) in model.mixtures.iter().skip(next).take(layers).enumerate() {
+            let Some(input) = state.predicted_through.filter(|_| state.table.is_none()) else {
+                break;
+            };
+            let mixture = next + distance;
+            if model.bands.lacks_experts(mixture) {
+                let chances = self.chances(state, input, distance)?.into_iter().enumerate();
+                let likely = chances.filter(|&(_, chance)| chance >= LEAST_CHANCE);
+                guesses.extend(likely.map(|(expert, chance)| Guess { mixture, expert, chance }));
+            }
+        }
+        // Among those that are about as likely, the lowest id goes first, since it is computed first.
+        guesses.sort_by_key(|&Guess { mixture, chance, .. }| {
+            (32.0 * (1.0 - chance + LAYER_HANDICAP * (mixture - next) as f32)) as u32
+        });
+        if !guesses.is_empty() {
+            model.bands.expect_experts(&guesses);
         }
         Ok(())
+    }
+
+    /// Each expert's chance in a later mixture. There are none if its router is not in memory, and so is
+    /// among weights that keep the disk busy anyway.
+    fn chances(
+        &mut self,
+        MixtureState { experts, bias, predictors, .. }: &MixtureState,
+        input: RouterInput,
+        distance: usize,
+    ) -> Result<Vec<f32>> {
+        input.norm.into_iter().for_each(|norm| self.norm(input.source, norm, EXPERT));
+        let x = if input.norm.is_some() { EXPERT } else { input.source };
+        if !self.project_if_resident(x, experts.router, ROUTER_LOGITS)? {
+            return Ok(Vec::new());
+        }
+        experts.router_bias.into_iter().for_each(|bias| self.add_bias(ROUTER_LOGITS, bias));
+        let config = &experts.config;
+        let logits = self.download(ROUTER_LOGITS)?.chunks(config.count);
+        let rows = logits.map(|logits| margins(config, logits, bias, RUNNERS_UP));
+        Ok(predictors.borrow_mut()[distance].guess(config.count, rows))
     }
 
     /// While an expert is being read, later ones that are in memory are computed. Their results

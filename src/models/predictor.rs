@@ -1,63 +1,69 @@
-//! Guesses a layer's experts one layer early, and learns how far to trust the guesses.
+//! Guesses a layer's experts some layers early, and learns how far to trust the guesses.
 //!
 //! A layer changes the residual only a little, so its router gives much the same choices on the
-//! residual of the layer before. A guess decides what is read early, and nothing else.
+//! residual of an earlier layer. A guess decides what is read early, and nothing else.
 
-use super::layers::Pick;
+/// How many layers early the guesses begin, in a pass of up to so many rows. A larger pass gives the
+/// disk enough to do with one. In replays of real routing, more than two gained nothing.
+pub const LOOKAHEAD: usize = 2;
+pub const LOOKAHEAD_ROWS: usize = 8;
+/// The experts that a row's guess just misses, which are considered too.
+pub const RUNNERS_UP: usize = 2;
+/// A guess is the safer the wider its margin. These are the edges of the classes whose record is kept,
+/// in usual margins.
+const MARGINS: [f32; 9] = [-0.2, 0.0, 0.15, 0.3, 0.5, 0.75, 1.1, 1.6, 2.4];
+/// A class's record is an average over about this many guesses.
+const MEMORY: f32 = 128.0;
+/// The most rows of a pass that are learnt from.
+const LEARNT_ROWS: usize = 64;
 
-/// An expert is worth a read if it has this chance of being chosen.
-const LEAST_CHANCE: f32 = 0.6;
-/// The wrong guesses to expect, for each expert that a layer will need.
-const WASTE: f32 = 0.08;
-/// A rank's record is an average over about this many rows.
-const MEMORY_ROWS: f32 = 64.0;
+#[derive(Clone, Copy, Default)]
+struct Record {
+    accuracy: f32,
+    guesses: f32,
+}
 
+/// For one layer, from one distance. It trusts nothing until it has been right.
+#[derive(Default)]
 pub struct Predictor {
-    /// How often a row's first guess has come true, and its second, and so on.
-    accuracy: Vec<f32>,
-    rows_seen: f32,
-    /// The guesses of a few rows, best first, until the truth is known.
-    guesses: Vec<Vec<usize>>,
+    records: [Record; MARGINS.len() + 1],
+    usual_margin: Option<f32>,
+    /// The row, expert and class of each guess, until the truth is known.
+    guesses: Vec<[usize; 3]>,
 }
 
 impl Predictor {
-    /// Trusts nothing until it has been right.
-    pub fn new(used: usize) -> Self {
-        Self { accuracy: vec![0.0; used], rows_seen: 1.0, guesses: Vec::new() }
-    }
-
-    /// Takes each row's guess, and returns the experts that are worth reading, likeliest first.
-    pub fn guess(&mut self, experts: usize, rows: impl Iterator<Item = Vec<Pick>>) -> Vec<usize> {
-        let mut misses = vec![1.0; experts];
-        let mut guessed = vec![false; experts];
+    /// Takes each row's [margins](super::layers::margins), and returns each expert's chance of being
+    /// chosen by any row.
+    pub fn guess(
+        &mut self,
+        experts: usize,
+        rows: impl Iterator<Item = Vec<(usize, f32)>>,
+    ) -> Vec<f32> {
+        let mut chances = vec![0.0; experts];
         self.guesses.clear();
-        for picks in rows {
-            for (pick, accuracy) in picks.iter().zip(&self.accuracy) {
-                misses[pick.expert] *= 1.0 - accuracy;
-                guessed[pick.expert] = true;
+        for (row, margins) in rows.enumerate() {
+            let mean = margins.iter().map(|it| it.1.abs()).sum::<f32>() / margins.len() as f32;
+            if !mean.is_finite() {
+                continue;
             }
-            if (self.guesses.len() as f32) < MEMORY_ROWS {
-                self.guesses.push(picks.iter().map(|pick| pick.expert).collect());
+            let usual = self.usual_margin.get_or_insert(mean);
+            *usual += (mean - *usual) / 16.0;
+            for (expert, margin) in margins {
+                let class = MARGINS.partition_point(|edge| edge * *usual < margin);
+                chances[expert] += (1.0 - chances[expert]) * self.records[class].accuracy;
+                self.guesses.extend((row < LEARNT_ROWS).then_some([row, expert, class]));
             }
         }
-        let mut likely: Vec<_> = (0..experts).filter(|&expert| guessed[expert]).collect();
-        let mut allowance = WASTE * likely.len() as f32;
-        // Among the nearly certain, the lowest id goes first, since it is computed first.
-        likely.sort_by_key(|&expert| (misses[expert] * 32.0) as u32);
-        let is_worthwhile = |&expert: &usize| {
-            allowance -= misses[expert];
-            misses[expert] <= 1.0 - LEAST_CHANCE && allowance >= 0.0
-        };
-        likely.into_iter().take_while(is_worthwhile).collect()
+        chances
     }
 
     /// Compares the guesses with the truth: whether a row chose an expert.
     pub fn learn(&mut self, chose: impl Fn(usize, usize) -> bool) {
-        for (row, guesses) in self.guesses.drain(..).enumerate() {
-            self.rows_seen = (self.rows_seen + 1.0).min(MEMORY_ROWS);
-            for (accuracy, expert) in self.accuracy.iter_mut().zip(guesses) {
-                *accuracy += (f32::from(chose(row, expert)) - *accuracy) / self.rows_seen;
-            }
+        for [row, expert, class] in self.guesses.drain(..) {
+            let Record { accuracy, guesses } = &mut self.records[class];
+            *guesses = MEMORY.min(*guesses + 1.0);
+            *accuracy += (f32::from(chose(row, expert)) - *accuracy) / (*guesses + 1.0);
         }
     }
 }
@@ -66,37 +72,35 @@ impl Predictor {
 mod tests {
     use super::*;
 
-    fn picks(experts: [usize; 4]) -> Vec<Pick> {
-        experts.map(|expert| Pick { expert, weight: 1.0 }).into()
+    fn row(experts: [usize; 4]) -> Vec<(usize, f32)> {
+        experts.into_iter().zip([3.0, 1.0, 0.1, -0.1]).collect()
     }
 
-    /// After 200 rows in which the guess of each rank was wrong once in so many.
+    /// After rows in which the guess of each margin was wrong once in so many.
     fn trained(periods: [usize; 4]) -> Predictor {
-        let mut predictor = Predictor::new(4);
-        for step in 0..200 {
-            predictor.guess(4, [picks([0, 1, 2, 3])].into_iter());
-            predictor.learn(|_, rank| step % periods[rank] > 0);
+        let mut predictor = Predictor::default();
+        for step in 1..400 {
+            predictor.guess(4, [row([0, 1, 2, 3])].into_iter());
+            predictor.learn(|_, expert| step % periods[expert] > 0);
         }
         predictor
     }
 
-    #[test]
-    fn only_ranks_that_have_been_right_are_read() {
-        let guess =
-            |mut predictor: Predictor| predictor.guess(9, [picks([7, 2, 8, 0])].into_iter());
-        assert_eq!(guess(Predictor::new(4)), [0; 0]);
-        assert_eq!(guess(trained([999, 10, 2, 1])), [7, 2]);
-        assert_eq!(guess(trained([999; 4])), [0, 2, 7, 8]);
-        assert_eq!(
-            guess(trained([4; 4])).len(),
-            1,
-            "each is likely, but together they waste too much"
-        );
+    fn tenths(chances: Vec<f32>) -> Vec<u32> {
+        chances.iter().map(|chance| (10.0 * chance).round() as u32).collect()
     }
 
     #[test]
-    fn rows_that_agree_make_a_doubtful_guess_likely() {
-        let rows = [[1, 2, 5, 6], [1, 2, 5, 7], [1, 2, 5, 8]].map(picks);
-        assert_eq!(trained([999, 999, 2, 1]).guess(9, rows.into_iter()), [1, 2, 5]);
+    fn a_guess_has_the_chance_that_its_margin_has_earned() {
+        let guess = |mut it: Predictor| tenths(it.guess(5, [row([4, 2, 0, 1])].into_iter()));
+        assert_eq!(guess(Predictor::default()), [0; 5]);
+        assert_eq!(guess(trained([999, 10, 2, 1])), [5, 0, 9, 0, 10]);
+    }
+
+    #[test]
+    fn rows_that_agree_make_a_doubtful_guess_likely_and_a_broken_row_harms_nothing() {
+        let broken = vec![(0, f32::NAN), (3, f32::INFINITY)];
+        let rows = [broken, row([0, 1, 2, 3]), row([0, 1, 2, 4]), row([0, 1, 2, 4])];
+        assert_eq!(tenths(trained([999, 999, 2, 1]).guess(5, rows.into_iter())), [10, 10, 9, 0, 0]);
     }
 }

@@ -1,4 +1,5 @@
 //! Linux, where whether a machine sleeps is left to whoever runs it.
+#![allow(unsafe_code, reason = "std cannot set a thread's priority")]
 
 pub struct Awake;
 
@@ -18,4 +19,10 @@ pub fn processor() -> Option<String> {
 /// None are told apart.
 pub fn efficiency_cores() -> usize {
     0
+}
+
+/// Leaves this thread only the time that no other wants, if the system allows that.
+pub fn run_only_when_idle() {
+    // SAFETY: the parameters are plain integers, for which zero is valid, and the call only reads them.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed()) };
 }

@@ -88,3 +88,9 @@ mod tests {
         assert_eq!(sysctl("hw.no_such_thing"), None);
     }
 }
+
+/// Moves this thread behind those that compute, and to the efficiency cores.
+pub fn run_only_when_idle() {
+    // SAFETY: the arguments are integers.
+    unsafe { libc::pthread_set_qos_class_self_np(libc::qos_class_t::QOS_CLASS_UTILITY, 0) };
+}

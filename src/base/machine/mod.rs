@@ -4,7 +4,7 @@
 #[cfg_attr(target_os = "macos", path = "macos.rs")]
 mod native;
 
-pub use native::{Awake, processor};
+pub use native::{Awake, processor, run_only_when_idle};
 
 /// The cores that are worth a compute thread. Every job would wait for an efficiency core's share.
 pub fn compute_cores() -> usize {

@@ -87,7 +87,10 @@ impl<B: Backend> Pool<B> {
         ledger: &Arc<Ledger>,
     ) -> Result<Rc<RefCell<Self>>> {
         let folder = settings.state_dir.as_ref().map(|folder| folder.join("kv"));
-        folder.iter().for_each(|folder| sweep_unfinished(folder));
+        let spill_folder = settings.spill_folder();
+        let others = spill_folder.iter().filter(|_| spill_folder != folder);
+        folder.iter().chain(others).for_each(|folder| sweep_unfinished(folder));
+        let spill_folder = spill_folder.unwrap_or_default();
         let quota = if folder.is_some() { settings.prefix_quota() } else { 0 };
         let (folder, direct) = (folder.unwrap_or_default(), meter.is_direct());
         let mut buffer_memory = (ledger.promise(layout.buffer_bytes()))
@@ -100,7 +103,7 @@ impl<B: Backend> Pool<B> {
             blocks: BlockTable::new(layout.clone()),
             root: (!settings.no_prefix_reuse).then(|| Key::root(&identity)),
             has_one_request: settings.has_one_request,
-            spill: Spill::new(&folder, direct, &layout, settings.spill_quota()),
+            spill: Spill::new(&spill_folder, direct, &layout, settings.spill_quota()),
             store: PrefixStore::new(
                 (folder, direct),
                 layout.clone(),

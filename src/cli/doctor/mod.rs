@@ -1,5 +1,7 @@
-//! `queuellm doctor`: checks this machine's disk and backends, and prints a table for a bug report.
+//! `queuellm doctor`: checks this machine's disk and backends, or a model's files, and prints a table for a bug report.
 
+mod hashes;
+mod model;
 mod runs;
 mod table;
 
@@ -7,8 +9,8 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Instant;
 
+use clap::ValueHint::{AnyPath, DirPath};
 use tempfile::TempDir;
 
 use runs::Runs;
@@ -22,14 +24,26 @@ use queuellm_backend::{Backend, KvType};
 use queuellm_base::disk;
 use queuellm_base::error::{Error, Result, bad_input, failed};
 use queuellm_base::machine;
-use queuellm_base::memory::{Bytes, GIB, MIB, Region, system};
+use queuellm_base::memory::{Bytes, GIB, MIB, system};
 use queuellm_config::{EngineFlags, Settings, parse_size};
 use queuellm_engine::{BackendChoice, IoChoice};
-use queuellm_io::{Extent, WeightFiles};
+use queuellm_io::{DiskShare, measure_disks};
 use queuellm_models::random;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Check this model's files instead, against the hub's hashes or those of the first check
+    #[arg(short, long, value_hint = AnyPath, conflicts_with_all = ["dir", "size", "backend"])]
+    model: Option<String>,
+
+    /// Another copy of that model, to check too. Repeatable
+    #[arg(long, value_name = "PATH", value_hint = AnyPath, requires = "model")]
+    mirror: Vec<String>,
+
+    /// The state folder, where hashes are recorded [default: ~/.local/state/queuellm]
+    #[arg(long, value_name = "DIR", value_hint = DirPath)]
+    state_dir: Option<String>,
+
     /// A folder on the disk to measure, where a model is written and then removed [default: the state folder]
     #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
@@ -49,13 +63,26 @@ fn model_size(text: &str) -> Result<u64, &'static str> {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
+    let flags = EngineFlags::locating(None, args.state_dir.clone())
+        .with_model(args.model.clone(), args.mirror.clone());
+    let failures = match args.model {
+        Some(_) => model::examine(&Settings::load(&flags)?)?,
+        None => examine_machine(args, &flags)?,
+    };
+    if failures > 0 {
+        output::note(format_args!("error: {failures} of the checks failed"));
+    }
+    Ok(ExitCode::from(u8::from(failures > 0)))
+}
+
+fn examine_machine(args: &Args, flags: &EngineFlags) -> Result<usize> {
     #[cfg(not(mlx))]
     if args.backend == BackendChoice::Mlx {
         return Err(bad_input!("{}", queuellm_backend::NO_MLX));
     }
     let parent = match &args.dir {
         Some(folder) => folder.clone(),
-        None => Settings::load(&EngineFlags::default())?.state_dir()?,
+        None => Settings::load(flags)?.state_dir()?,
     };
     interrupt::defer();
     let outcome = scratch_folder(&parent, args.size).and_then(|folder| {
@@ -66,11 +93,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         outcome
     });
     interrupt::deliver();
-    let failures = outcome?;
-    if failures > 0 {
-        output::note(format_args!("error: {failures} of the checks failed"));
-    }
-    Ok(ExitCode::from(u8::from(failures > 0)))
+    outcome
 }
 
 /// Returns how many checks failed.
@@ -174,31 +197,12 @@ impl Doctor<'_> {
 }
 
 fn measure_disk(folder: &Path) -> Result<String> {
-    // As the engine reads on the CPU.
-    const READERS: usize = 4;
-    let path = folder.join(random::WEIGHTS);
-    let len = fs::metadata(&path).map_err(|cause| failed!("cannot read {path:?}: {cause}"))?.len();
-    let files = WeightFiles::open(&[path], IoChoice::Auto, None)?;
-    let read_share = |reader: usize, buffer: &mut [u8]| {
-        (0..len).step_by(buffer.len()).skip(reader).step_by(READERS).try_for_each(|offset| {
-            let len = buffer.len().min((len - offset) as usize);
-            files.read(Extent { file: 0, offset, len }, buffer, false)
-        })
-    };
-    let buffers = (0..READERS).map(|_| Region::new(Cpu::BAND_BYTES));
-    let mut buffers = buffers.collect::<Result<Vec<_>>>()?;
-    buffers.iter_mut().for_each(|buffer| buffer.fill(0));
-    let began = Instant::now();
-    std::thread::scope(|scope| {
-        let readers = buffers.iter_mut().enumerate();
-        let readers =
-            readers.map(|(reader, buffer)| scope.spawn(move || read_share(reader, buffer)));
-        let mut readers = readers.collect::<Vec<_>>().into_iter();
-        readers
-            .try_for_each(|reader| reader.join().unwrap_or_else(|_| Err(failed!("a reader died"))))
-    })?;
-    let rate = len as f64 / began.elapsed().as_secs_f64() / 1e9;
-    Ok(format!("{rate:.2} GB/s over {}, {} I/O", Bytes(len), files.mode()))
+    let disks = measure_disks(&[folder.join(random::WEIGHTS)], IoChoice::Auto)?;
+    Ok(disks.iter().map(describe_disk).collect())
+}
+
+fn describe_disk(DiskShare { bytes, read_rate, io_mode, .. }: &DiskShare) -> String {
+    format!("{:.2} GB/s for {}, {io_mode} I/O", read_rate / 1e9, Bytes(*bytes))
 }
 
 /// A new folder on a disk that has `bytes` free. Its path is absolute, and so is no hub id or option.

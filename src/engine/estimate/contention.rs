@@ -30,12 +30,8 @@ impl Contention {
         disk: &DiskBenchmark,
         bench: &mut Bench<B>,
     ) -> Result<Self> {
-        let streaming = || StreamerSettings {
-            allocator: backend.buffer_allocator(),
-            read_ahead: settings.read_ahead,
-            device: None,
-        };
-        let cap = settings.max_read_rate.map_or(f64::INFINITY, |cap| cap as f64);
+        let streaming = || StreamerSettings { device: None, ..settings.streaming(backend) };
+        let cap = settings.total_read_cap().map_or(f64::INFINITY, |cap| cap as f64);
         if disk.is_small() {
             let (rate, ()) = disk.read_while(streaming(), || ())?;
             return Ok(Self { read_rate: rate.min(cap), reading: 1.0, computing: 1.0 });

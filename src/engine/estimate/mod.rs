@@ -29,7 +29,7 @@ use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_base::error::{Result, bad_input};
 use queuellm_cache::common_prefix;
 use queuellm_grammar::Format;
-use queuellm_io::DiskBenchmark;
+use queuellm_io::{DiskBenchmark, DiskShare, Routing, WeightFiles, measure_disks, spans_disks};
 use queuellm_text::TokenId;
 use simulator::Simulator;
 use trial::{Bench, Trial};
@@ -112,6 +112,10 @@ pub struct Estimate {
     pub io_mode: &'static str,
     /// Bytes a second.
     pub read_rate: f64,
+    /// Each copy's share of each disk, unless there is only one.
+    pub disks: Vec<DiskShare>,
+    /// Whether the experts' popularity is that of an earlier run, and not even. None for a dense model.
+    pub knows_routing: Option<bool>,
     /// A request of the job's average size, on its own.
     pub alone: Speed,
     /// As many of them as share a pass.
@@ -257,8 +261,25 @@ fn on<B: Backend>(
 
     let disk = match download_folder {
         Some(folder) => DiskBenchmark::on_scratch_file(folder, &target.plan, settings.io)?,
-        None => DiskBenchmark::of(&target.checkpoint.files, &target.plan, settings.io)?,
+        None => {
+            // With the cap, copies that share a disk are measured as they would run.
+            let cap = settings.max_read_rate.filter(|_| !profile.mirrors.is_empty());
+            let files =
+                WeightFiles::mirrored(&target.checkpoint, &profile.mirrors, settings.io, cap);
+            DiskBenchmark::of(files?, &target.plan)
+        }
     };
+    let mut disks = Vec::new();
+    if download_folder.is_none()
+        && (!profile.mirrors.is_empty() || spans_disks(&target.checkpoint.files))
+    {
+        for copy in [&target.checkpoint].into_iter().chain(&profile.mirrors) {
+            disks.extend(measure_disks(&copy.files, settings.io)?);
+        }
+    }
+    let popularity = settings.popularity_file(&target.checkpoint.fingerprint);
+    let shares = popularity.and_then(|file| file.read(&target.plan));
+    let routing = shares.map(|shares| Routing::new(&target.plan, &shares));
     let free_bytes = profile.budget.saturating_sub(profile.costs.fixed);
     let mut bench = Bench::new(&*backend, target, free_bytes)?;
     let contention = Contention::measure(&*backend, &settings, &disk, &mut bench)?;
@@ -276,6 +297,7 @@ fn on<B: Backend>(
         weight_bytes: target.plan.cycle_bytes(),
         experts: target.plan.expert_traffic(),
         draft_bytes: profile.fixed.draft,
+        routing: routing.as_ref(),
     };
     let requests = workload.map_or(u64::MAX, |workload| workload.requests);
     let head = profile.head.iter().flatten().map(|(head, _)| &head.model);
@@ -305,6 +327,8 @@ fn on<B: Backend>(
         numerics_id: profile.numerics_id(&backend, settings.kv_type),
         io_mode: disk.mode,
         read_rate: simulator.contention.read_rate,
+        disks,
+        knows_routing: (!target.plan.mixtures.is_empty()).then_some(routing.is_some()),
         alone: simulator.speed(1),
         together: simulator.speed(batch_size),
         job: workload.map(|workload| simulator.job(workload, batch_size)),

@@ -15,7 +15,7 @@ use crate::validate::Job;
 use crate::worker::SMALLEST;
 use queuellm_backend::{Backend, PAGE_SLOTS};
 use queuellm_cache::Usage;
-use queuellm_io::{ExpertTraffic, Forecast};
+use queuellm_io::{ExpertTraffic, Forecast, Routing};
 use queuellm_models::Capacity;
 
 pub struct Simulator<'a, B: Backend> {
@@ -33,6 +33,7 @@ pub struct Simulator<'a, B: Backend> {
     pub experts: ExpertTraffic,
     /// What is set aside for a draft.
     pub draft_bytes: u64,
+    pub routing: Option<&'a Routing>,
 }
 
 /// One pass.
@@ -227,7 +228,8 @@ impl<B: Backend> Simulator<'_, B> {
             spare.saturating_add(device_room),
             self.settings.read_ahead,
             target.plan.is_wide(capacity.rows),
-        );
+        )
+        .with_routing(self.routing);
         // A device takes the dense weights first.
         let device_dense = forecast.resident_bytes.min(device_room);
         let device_experts = forecast.expert_cache_bytes.min(device_room - device_dense);

@@ -100,6 +100,7 @@ impl<B: Backend> Worker<B> {
         let Requests { running, paused, .. } = &mut self.requests;
         running.extend(paused.drain(..).map(|paused| paused.sequence));
         self.fail_running(&Failure::Stopped);
+        self.runner.store_popularity();
     }
 
     fn step(&mut self) -> Result<()> {

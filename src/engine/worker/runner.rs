@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use queuellm_backend::{Backend, Segment};
 use queuellm_base::error::{Result, failed};
 use queuellm_cache::{KvReadPlan, LayerCaches, Tile};
-use queuellm_io::{LoadStats, Streamer};
+use queuellm_io::{LoadStats, PopularityFile, Streamer};
 use queuellm_models::{Batch, Model};
 use queuellm_telemetry::{self as telemetry, TRACE_TARGET};
 use tracing::Span;
@@ -24,6 +24,9 @@ use crate::sequence::{Ending, Sequence};
 use crate::shared::{Mode, Shared};
 use crate::speculation::Speculator;
 
+/// The experts' popularity is stored this often, and when the engine stops.
+const POPULARITY_INTERVAL: Duration = Duration::from_secs(300);
+
 pub struct Runner<B: Backend> {
     shared: Arc<Shared>,
     model: Model<B>,
@@ -35,6 +38,8 @@ pub struct Runner<B: Backend> {
     threads: usize,
     /// One pass in this many gets spans for its layers. Zero means none.
     layer_span_every: u64,
+    popularity_file: Option<PopularityFile>,
+    popularity_stored: Instant,
 }
 
 /// What a pass has cost so far.
@@ -42,10 +47,14 @@ struct Tally {
     began: Instant,
     /// The files' count of bytes at the start.
     read_before: u64,
+    /// The disks' time at work: at the start, and since then once the pass has ended.
+    disk_time: Duration,
     thread_share: f64,
     bytes: u64,
     kv_bytes: u64,
     expert_bytes: u64,
+    used_expert_bytes: u64,
+    wasted_bytes: u64,
     stall: Duration,
     /// Rows left in mid-pass, so its time says little about its size.
     thinned: bool,
@@ -61,7 +70,25 @@ impl<B: Backend> Runner<B> {
     ) -> Self {
         let (threads, layer_span_every) = (thread_count(settings), settings.layer_span_every);
         let sampling_row = vec![0.0; model.config.vocab];
-        Self { shared, model, streamer, cost_model, sampling_row, threads, layer_span_every }
+        Self {
+            popularity_file: settings.popularity_file(&shared.info.fingerprint),
+            popularity_stored: Instant::now(),
+            shared,
+            model,
+            streamer,
+            cost_model,
+            sampling_row,
+            threads,
+            layer_span_every,
+        }
+    }
+
+    pub fn store_popularity(&mut self) {
+        self.popularity_stored = Instant::now();
+        if let Some((file, shares)) = self.popularity_file.as_ref().zip(self.streamer.popularity())
+        {
+            file.write(&shares);
+        }
     }
 
     /// What a pass would read with no spare host memory.
@@ -98,7 +125,10 @@ impl<B: Backend> Runner<B> {
             thread_share: self.model.backend().set_thread_share(thread_share),
             bytes: 0,
             kv_bytes: 0,
+            disk_time: self.shared.files.busy_time(),
             expert_bytes: 0,
+            used_expert_bytes: 0,
+            wasted_bytes: 0,
             stall: Duration::ZERO,
             thinned: false,
         };
@@ -113,6 +143,9 @@ impl<B: Backend> Runner<B> {
         span.record("bytes_read", tally.bytes as i64);
         span.record("stall_seconds", tally.stall.as_secs_f64());
         let endings = outcome?;
+        if self.popularity_stored.elapsed() > POPULARITY_INTERVAL {
+            self.store_popularity();
+        }
         {
             let mut gauges = self.shared.gauges.lock();
             (gauges.layer, gauges.passes) = (0, gauges.passes + 1);
@@ -260,6 +293,7 @@ impl<B: Backend> Runner<B> {
             *output += generated(&requests.running).saturating_sub(before) as u64;
         }
         tally.add(self.streamer.take_stats());
+        tally.disk_time = self.shared.files.busy_time().saturating_sub(tally.disk_time);
         let device_time = self.model.backend().finish()?;
         self.shared.files.check_unchanged()?;
         self.shared.gauges.lock().fault = None;
@@ -376,6 +410,8 @@ impl Tally {
     fn add(&mut self, loads: LoadStats) -> LoadStats {
         self.bytes += loads.read_bytes;
         self.expert_bytes += loads.expert_bytes;
+        self.used_expert_bytes += loads.used_expert_bytes;
+        self.wasted_bytes += loads.wasted_bytes;
         self.stall += loads.stall;
         loads
     }
@@ -389,6 +425,10 @@ impl Tally {
         if was_decoding {
             stats.decode_passes += 1;
             stats.decode_bytes_read += self.bytes;
+            stats.decode_expert_bytes += self.used_expert_bytes;
+            stats.decode_missed_bytes += self.expert_bytes - self.wasted_bytes;
+            stats.decode_wasted_bytes += self.wasted_bytes;
+            stats.decode_disk_seconds += self.disk_time.as_secs_f64();
         }
     }
 }

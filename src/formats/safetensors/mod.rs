@@ -95,13 +95,7 @@ pub fn open(
     rename_language_model(&mut inventory)?;
     add_draft_head(&settings, draft_head, &mut inventory);
 
-    for name in [CONFIG, GENERATION_CONFIG].into_iter().chain(TOKENIZER_FILES) {
-        fingerprint.add_text(folder, name)?;
-    }
-    // It is read only where the others are missing, so only there is it part of the model.
-    if !TOKENIZER_FILES[..2].iter().any(|name| folder.join(name).exists()) {
-        fingerprint.add_text(folder, "tiktoken.model")?;
-    }
+    text_files(folder).try_for_each(|name| fingerprint.add_text(folder, name))?;
     let checkpoint = inventory.checkpoint(sampling, fingerprint);
     let (tensors, text) = (Tensors::new(folder, inventory), TextSource::Folder(folder.to_owned()));
     Ok((checkpoint, Contents { settings, tensors, text }))
@@ -200,4 +194,12 @@ fn rename_language_model(inventory: &mut Inventory) -> Result<()> {
         inventory.insert(plain, file, tensor)?;
     }
     Ok(())
+}
+
+/// The files of a folder's settings and tokenizer. It need not have them all.
+pub fn text_files(folder: &Path) -> impl Iterator<Item = &'static str> {
+    // It is read only where the others are missing, so only there is it part of the model.
+    let has_other = TOKENIZER_FILES[..2].iter().any(|name| folder.join(name).exists());
+    let tiktoken = (!has_other).then_some("tiktoken.model");
+    [CONFIG, GENERATION_CONFIG].into_iter().chain(TOKENIZER_FILES).chain(tiktoken)
 }

@@ -1,9 +1,11 @@
 //! Which bands of experts are in memory, and which to read next. No threads and no I/O.
 //!
 //! Reading ahead and caching share one set of buffers. A band stays where it was read until its
-//! buffer is wanted, and the least popular go first, so caching never costs a copy.
+//! buffer is wanted, so caching never costs a copy. As in Belady's rule, the band to go is the one
+//! whose next use is furthest off, which is estimated from its popularity.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,18 +14,23 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::footprints::{Footprints, footprint};
 use super::popularity::Popularity;
-use super::{Demand, ExpertTraffic};
+use super::prefault::{Prefaulted, SMALL_CACHE};
+use super::{Demand, ExpertTraffic, Guess};
 use crate::weight_cache::BandRead;
 use crate::{LoadStats, ReadPlan};
 use queuellm_base::error::{Error, Result};
 
-/// A band that was just read scores only this much of its popularity. Otherwise noise would let it
-/// displace a cached band that is as popular, and that the same pass may be about to need.
+/// In a pass of several rows, a band that was just read counts as only this popular. Otherwise noise
+/// would let it displace a cached band that is as popular, and that the same pass may be about to need.
 const NEW_BAND_DISCOUNT: f32 = 0.75;
 /// An expert for which a wide pass has so many rows on average is nearly always chosen.
 const LIKELY_ROWS: f32 = 2.0;
 /// How many of the least popular bands are searched for a buffer that fits.
 const VICTIMS_SEARCHED: usize = 24;
+/// What a mixture adds to the clock.
+const TICKS: u64 = 16;
+/// A large cache may read ahead into one buffer in this many.
+const AHEAD_SHARE: usize = 16;
 
 struct CachedBand<Buffer> {
     /// `None` while it is being read.
@@ -31,15 +38,15 @@ struct CachedBand<Buffer> {
     buffer_len: usize,
     /// When it was read, until it is used or counted as wasted.
     unused_read: Option<Range<Instant>>,
-    /// The bits of its popularity, which sort as the number does.
-    score: u32,
+    /// When it will probably be used next, by the cache's clock.
+    due: Reverse<u64>,
 }
 
-/// The bands whose buffers a read may take. Each variant includes those before it.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+/// The bands whose buffers a read may take.
+#[derive(Clone, Copy, PartialEq)]
 enum Evictable {
     Idle,
-    Expected,
+    /// Also those that were guessed, and then those that were requested.
     Requested,
 }
 
@@ -51,16 +58,23 @@ pub struct ExpertCache<Buffer> {
     /// Bands that a device holds, which are not read.
     on_device: FxHashSet<usize>,
     /// The memory of the entries.
-    held_bytes: u64,
-    /// Bands in memory that nothing is waiting for, by score.
-    idle: BTreeSet<(u32, usize)>,
+    entry_bytes: u64,
+    prefaulted: Prefaulted<Buffer>,
+    /// Counts the routers that have run.
+    clock: u64,
+    /// See [`NEW_BAND_DISCOUNT`].
+    new_discount: f32,
+    /// Bands in memory that nothing is waiting for, the last to be due first.
+    idle: BTreeSet<(Reverse<u64>, usize)>,
     /// What the layer under way has yet to compute, and the part of that whose reads have not begun.
     requested: BTreeSet<usize>,
     unread: BTreeSet<usize>,
-    /// What the next layer will probably request, likeliest first, and how many of those have
-    /// been started or found in memory.
-    expected: Vec<usize>,
-    guessed: usize,
+    /// What later layers will probably request, with the chance of it, in the order of reading.
+    expected: VecDeque<(usize, f32)>,
+    /// Those that were read, until their own layer makes its request.
+    guessed: Vec<usize>,
+    /// What to read before the first pass, the most popular last.
+    warm_up: Vec<usize>,
     /// The band that compute is using or waiting for, and why it could not be read.
     current: Option<usize>,
     failure: Option<Error>,
@@ -80,12 +94,16 @@ impl<Buffer> ExpertCache<Buffer> {
             plan,
             entries: FxHashMap::default(),
             on_device: FxHashSet::default(),
-            held_bytes: 0,
+            entry_bytes: 0,
+            prefaulted: Prefaulted::default(),
+            clock: 0,
+            new_discount: 1.0,
             idle: BTreeSet::new(),
             requested: BTreeSet::new(),
             unread: BTreeSet::new(),
-            expected: Vec::new(),
-            guessed: 0,
+            expected: VecDeque::new(),
+            guessed: Vec::new(),
+            warm_up: Vec::new(),
             current: None,
             failure: None,
             ahead: 0,
@@ -96,7 +114,28 @@ impl<Buffer> ExpertCache<Buffer> {
     }
 
     pub fn held_bytes(&self) -> u64 {
-        self.held_bytes
+        self.entry_bytes + self.prefaulted.bytes()
+    }
+
+    pub fn lasting_shares(&self) -> Option<Vec<f32>> {
+        self.popularity.lasting_shares()
+    }
+
+    /// Starts from an earlier run's shares. `warms_up` also reads the most popular experts.
+    pub fn restore(&mut self, shares: &[f32], warms_up: bool) {
+        self.popularity.restore(shares);
+        let experts = self.plan.mixtures.iter().flat_map(|mixture| &mixture.experts);
+        let mut experts = Vec::from_iter(shares.iter().zip(experts).filter(|_| warms_up));
+        experts.sort_by(|a, b| a.0.total_cmp(b.0));
+        self.warm_up = experts.into_iter().flat_map(|(_, bands)| bands.clone()).collect();
+    }
+
+    /// What was read for that is no pass's.
+    pub fn end_warm_up(&mut self) {
+        self.warm_up = Vec::new();
+        if self.clock == 0 {
+            self.stats = LoadStats::default();
+        }
     }
 
     pub fn set_window(&mut self, window: usize, is_wide: bool) {
@@ -122,12 +161,12 @@ impl<Buffer> ExpertCache<Buffer> {
     }
 
     pub fn has_reads(&self) -> bool {
-        !self.unread.is_empty() || self.guessed < self.expected.len()
+        !self.unread.is_empty() || !self.expected.is_empty()
     }
 
-    /// Replaces whatever was requested or expected with a router's choices.
+    /// Replaces whatever was requested, or expected of this mixture, with its router's choices.
     pub fn request(&mut self, mixture: usize, rows: usize, demands: &[Demand]) {
-        let earlier = self.clear_requests();
+        let earlier = self.clear_requests(self.plan.mixtures[mixture].bands().end);
         let mut missed = 0;
         for demand in demands {
             for band in self.bands(mixture, demand.expert) {
@@ -143,52 +182,73 @@ impl<Buffer> ExpertCache<Buffer> {
         earlier.into_iter().for_each(|band| self.make_evictable(band));
 
         self.popularity.record(mixture, rows, demands, missed as f64 / rows.max(1) as f64);
-        for (expert, share) in self.popularity.shares(mixture).iter().enumerate() {
-            for band in self.bands(mixture, expert) {
-                let Some(entry) = self.entries.get_mut(&band) else { continue };
-                let is_new = entry.buffer.is_none() || entry.unused_read.is_some();
-                let was_idle = self.idle.remove(&(entry.score, band));
-                entry.score = (share * if is_new { NEW_BAND_DISCOUNT } else { 1.0 }).to_bits();
-                if was_idle {
-                    self.idle.insert((entry.score, band));
-                }
-            }
+        self.clock += TICKS;
+        self.new_discount = if rows > 1 { NEW_BAND_DISCOUNT } else { 1.0 };
+        // While every expert is in memory, none competes with another.
+        if self.popularity.lacks_any() {
+            self.reschedule(mixture);
         }
-        if self.is_wide && mixture + 1 < self.plan.mixtures.len() {
-            let shares = self.popularity.shares(mixture + 1).iter().enumerate();
-            let likely = shares.filter(|&(_, share)| share * rows as f32 >= LIKELY_ROWS);
-            self.expect(mixture + 1, &Vec::from_iter(likely.map(|(expert, _)| expert)));
+        if let Some(next) = self.plan.mixtures.get(mixture + 1).filter(|_| self.is_wide) {
+            let is_likely = |&expert: &usize| {
+                self.popularity.chance(mixture + 1, expert) * rows as f32 >= LIKELY_ROWS
+            };
+            let likely = (0..next.experts.len()).filter(is_likely);
+            let guess = |expert| Guess { mixture: mixture + 1, expert, chance: 1.0 };
+            self.expect(&Vec::from_iter(likely.map(guess)));
         }
     }
 
-    /// Names the experts that the next request will probably have, likeliest first.
-    pub fn expect(&mut self, mixture: usize, experts: &[usize]) {
-        let bands = experts.iter().flat_map(|&expert| self.bands(mixture, expert));
-        // The other half of the window is for experts that were not predicted, which may be needed sooner.
-        let absent =
-            bands.filter(|band| !self.entries.contains_key(band) && !self.on_device.contains(band));
-        let expected = absent.take(self.window / if self.is_wide { 1 } else { 2 }).collect();
-        self.guessed = 0;
-        for band in std::mem::replace(&mut self.expected, expected) {
-            self.make_evictable(band);
+    fn reschedule(&mut self, mixture: usize) {
+        for expert in 0..self.plan.mixtures[mixture].experts.len() {
+            let chance = self.popularity.chance(mixture, expert);
+            let dues = [chance, chance * self.new_discount].map(|chance| self.due(chance));
+            for band in self.bands(mixture, expert) {
+                let Some(entry) = self.entries.get_mut(&band) else { continue };
+                let is_new = entry.buffer.is_none() || entry.unused_read.is_some();
+                let was_idle = self.idle.remove(&(entry.due, band));
+                entry.due = dues[usize::from(is_new)];
+                if was_idle {
+                    self.idle.insert((entry.due, band));
+                }
+            }
+        }
+    }
+
+    /// An expert that each pass has this chance of using will be used in 1 / chance passes.
+    fn due(&self, chance: f32) -> Reverse<u64> {
+        let pass = TICKS * self.plan.mixtures.len() as u64;
+        Reverse(self.clock + (pass as f32 / chance) as u64)
+    }
+
+    /// Names the experts that later requests will probably have, in the order in which to read them.
+    pub fn expect(&mut self, guesses: &[Guess]) {
+        self.expected.clear();
+        for &Guess { mixture, expert, chance } in guesses {
+            for band in self.bands(mixture, expert) {
+                if !self.entries.contains_key(&band) && !self.on_device.contains(&band) {
+                    self.expected.push_back((band, chance));
+                }
+            }
         }
     }
 
     /// Forgets what was requested or expected, after a pass that may have ended early.
     pub fn cancel(&mut self) {
-        self.clear_requests().into_iter().for_each(|band| self.make_evictable(band));
+        self.clear_requests(usize::MAX).into_iter().for_each(|band| self.make_evictable(band));
     }
 
-    fn clear_requests(&mut self) -> Vec<usize> {
+    /// Forgets what was requested, and the guesses before the band `end`. Returns those that were begun.
+    fn clear_requests(&mut self, end: usize) -> Vec<usize> {
         self.unread.clear();
-        self.guessed = 0;
-        std::mem::take(&mut self.requested).into_iter().chain(self.expected.drain(..)).collect()
+        self.expected.retain(|&(band, _)| band >= end);
+        let guessed = self.guessed.extract_if(.., |band| *band < end);
+        std::mem::take(&mut self.requested).into_iter().chain(guessed).collect()
     }
 
     fn add_request(&mut self, band: usize) {
         self.requested.insert(band);
         match self.entries.get(&band) {
-            Some(entry) => self.idle.remove(&(entry.score, band)),
+            Some(entry) => self.idle.remove(&(entry.due, band)),
             None => self.unread.insert(band),
         };
     }
@@ -213,6 +273,7 @@ impl<Buffer> ExpertCache<Buffer> {
             self.ahead -= 1;
             self.stats.expert_bytes += bytes as u64;
         }
+        self.stats.used_expert_bytes += bytes as u64;
         self.stats.count(bytes, unused_read);
         Some(Ok(buffer))
     }
@@ -229,7 +290,7 @@ impl<Buffer> ExpertCache<Buffer> {
     /// Forgets a band that is not in use, now that a device has taken it.
     pub fn move_to_device(&mut self, band: usize) {
         self.requested.remove(&band);
-        self.expected.retain(|&other| other != band);
+        self.expected.retain(|&(other, _)| other != band);
         self.evict(band);
         self.on_device.insert(band);
         self.popularity.note_arrival(self.owner(band).0, self.bytes(band));
@@ -257,10 +318,9 @@ impl<Buffer> ExpertCache<Buffer> {
 
     /// Offers a band for eviction, unless it is still being read or waited for.
     fn make_evictable(&mut self, band: usize) {
-        if self.is_ready(band) && !self.requested.contains(&band) && !self.expected.contains(&band)
-        {
+        if self.is_ready(band) && !self.requested.contains(&band) && !self.guessed.contains(&band) {
             self.count_as_wasted(band);
-            self.idle.insert((self.entries[&band].score, band));
+            self.idle.insert((self.entries[&band].due, band));
         }
     }
 
@@ -301,29 +361,29 @@ impl<Buffer> ExpertCache<Buffer> {
     }
 
     fn free_down_to(&mut self, limit: u64, evictable: Evictable) -> bool {
-        while self.held_bytes > limit {
-            let Some(victim) = self.victims(evictable).next() else { return false };
-            self.evict(victim);
+        while self.held_bytes() > limit {
+            if self.prefaulted.take(0).is_none() {
+                let Some(victim) = self.victims(evictable).next() else { return false };
+                self.evict(victim);
+            }
         }
         true
     }
 
     /// The bands that may be evicted, cheapest first.
     fn victims(&self, evictable: Evictable) -> impl Iterator<Item = usize> {
-        let expected =
-            self.expected.iter().rev().take_while(move |_| evictable >= Evictable::Expected);
-        let requested =
-            self.requested.iter().rev().take_while(move |_| evictable >= Evictable::Requested);
+        let wanted = self.guessed.iter().rev().chain(self.requested.iter().rev()).copied();
         let is_free = |band: &usize| self.is_ready(*band) && self.current != Some(*band);
-        let wanted = expected.chain(requested).copied().filter(is_free);
+        let wanted = wanted.take_while(move |_| evictable == Evictable::Requested).filter(is_free);
         self.idle.iter().map(|&(_, band)| band).chain(wanted)
     }
 
     fn evict(&mut self, band: usize) -> Option<Buffer> {
         self.count_as_wasted(band);
         let entry = self.entries.remove(&band)?;
-        self.idle.remove(&(entry.score, band));
-        self.held_bytes -= footprint(entry.buffer_len);
+        self.idle.remove(&(entry.due, band));
+        self.guessed.retain(|&other| other != band);
+        self.entry_bytes -= footprint(entry.buffer_len);
         self.popularity.note_departure(self.owner(band).0, self.bytes(band));
         if self.requested.contains(&band) {
             self.unread.insert(band);
@@ -335,58 +395,123 @@ impl<Buffer> ExpertCache<Buffer> {
         self.entries.get(&band).is_some_and(|entry| entry.buffer.is_some())
     }
 
-    /// The next read that a router has asked for, if there is memory for it.
-    pub fn next_requested(&mut self, spare: u64) -> Option<BandRead<Buffer>> {
+    /// The next read that a router has asked for, if there is memory for it and its disk `can_take` it.
+    pub fn next_requested(
+        &mut self,
+        spare: u64,
+        can_take: impl Fn(usize) -> bool,
+    ) -> Option<BandRead<Buffer>> {
         match self.current.filter(|band| self.unread.contains(band)) {
             Some(awaited) => self.start(awaited, spare, Evictable::Requested),
-            None => self.start(*self.unread.first()?, spare, Evictable::Expected),
+            None => {
+                let band = self.unread.first().copied().filter(|&band| can_take(band))?;
+                self.start(band, spare, Evictable::Idle)
+            }
         }
     }
 
-    /// The next read of an expected band, once the requested ones are all in memory: a guess that shared
-    /// the disk with them would delay them.
-    pub fn next_predicted(&mut self, spare: u64) -> Option<BandRead<Buffer>> {
-        while self.entries.contains_key(self.expected.get(self.guessed)?) {
-            self.guessed += 1;
+    /// The next read of an expected band, once the requested ones have all begun. `can_take` is given
+    /// the band and its chance.
+    pub fn next_predicted(
+        &mut self,
+        spare: u64,
+        can_take: impl Fn(usize, f32) -> bool,
+    ) -> Option<BandRead<Buffer>> {
+        while self.entries.contains_key(&self.expected.front()?.0) {
+            self.expected.pop_front();
         }
         let buffers = self.footprints.buffers_in(self.footprints.reserved + spare);
-        let has_requested = match self.is_wide {
-            true => self.unread.is_empty(),
-            false => self.requested.iter().all(|&band| self.is_ready(band)),
+        // The rest is for experts that were not predicted, which may be needed sooner.
+        let most = match self.is_wide {
+            true => self.window.min(buffers - buffers / 4),
+            false => self.window(spare).min(buffers) / 2,
         };
-        let most = if self.is_wide { buffers - buffers / 4 } else { buffers / 2 };
-        if self.guessed >= most || !has_requested {
+        let (band, chance) = self.expected[0];
+        if self.guessed.len() >= most || !self.unread.is_empty() || !can_take(band, chance) {
             return None;
         }
-        let read = self.start(self.expected[self.guessed], spare, Evictable::Idle)?;
-        self.guessed += 1;
+        let read = self.start(band, spare, Evictable::Idle)?;
+        self.expected.pop_front();
+        self.guessed.push(band);
         Some(read)
+    }
+
+    /// The next read of a popular expert before the first pass, while memory is free.
+    pub fn next_to_warm_up(
+        &mut self,
+        spare: u64,
+        can_take: impl Fn(usize) -> bool,
+    ) -> Option<BandRead<Buffer>> {
+        let band = self.warm_up.last().copied().filter(|&band| can_take(band))?;
+        let buffer_len = self.plan.bands[band].buffer_len();
+        if footprint(buffer_len) > self.free_bytes(spare) {
+            return None;
+        }
+        self.warm_up.pop();
+        Some(self.add_entry(BandRead { band, buffer: None, buffer_len }))
+    }
+
+    pub fn wants_prefaulting(&self) -> bool {
+        self.prefaulted.is_wanted()
+    }
+
+    pub fn is_prefaulting(&self) -> bool {
+        self.prefaulted.is_busy()
+    }
+
+    /// The length of a buffer to allocate and touch, and then give to [`ExpertCache::add_prefaulted`].
+    pub fn next_to_prefault(&mut self, spare: u64) -> Option<usize> {
+        self.prefaulted.begin(self.free_bytes(spare))
+    }
+
+    pub fn add_prefaulted(&mut self, len: usize, buffer: Option<Buffer>) {
+        self.prefaulted.finish(len, buffer);
+    }
+
+    fn free_bytes(&self, spare: u64) -> u64 {
+        (self.footprints.reserved + spare).saturating_sub(self.held_bytes())
+    }
+
+    fn window(&self, spare: u64) -> usize {
+        self.window.max(self.footprints.buffers_in(spare) / AHEAD_SHARE)
     }
 
     fn start(&mut self, band: usize, spare: u64, evictable: Evictable) -> Option<BandRead<Buffer>> {
         let limit = self.footprints.reserved + spare;
-        let (mut buffer, mut buffer_len) = (None, self.plan.bands[band].buffer_len());
-        if self.held_bytes + footprint(buffer_len) > limit {
-            if self.ahead >= self.window && evictable < Evictable::Requested {
-                return None;
-            }
-            // Fresh memory must be faulted in, which takes longer than the read.
-            if let Some(victim) = self.best_fit(buffer_len).filter(|_| self.held_bytes <= limit) {
-                buffer_len = self.entries[&victim].buffer_len;
-                buffer = self.evict(victim);
-            } else if !self.free_down_to(limit - footprint(buffer_len), evictable) {
-                return None;
-            }
+        let buffer_len = self.plan.bands[band].buffer_len();
+        let fresh = BandRead { band, buffer: None, buffer_len };
+        let can_grow = footprint(buffer_len) <= self.free_bytes(spare);
+        // If every expert fits, each is read only once.
+        if can_grow && (self.entry_bytes < SMALL_CACHE || limit >= self.footprints.total) {
+            return Some(self.add_entry(fresh));
         }
+        if self.ahead >= self.window(spare) && evictable == Evictable::Idle {
+            return None;
+        }
+        let is_refilled = !can_grow || self.prefaulted.want(buffer_len);
+        let read = if let Some((buffer_len, buffer)) = self.prefaulted.take(buffer_len) {
+            BandRead { band, buffer: Some(buffer), buffer_len }
+        } else if let Some(victim) =
+            self.best_fit(buffer_len).filter(|_| is_refilled && self.held_bytes() <= limit)
+        {
+            let buffer_len = self.entries[&victim].buffer_len;
+            BandRead { band, buffer: self.evict(victim), buffer_len }
+        } else {
+            self.free_down_to(limit - footprint(buffer_len), evictable).then_some(fresh)?
+        };
+        Some(self.add_entry(read))
+    }
+
+    fn add_entry(&mut self, read: BandRead<Buffer>) -> BandRead<Buffer> {
+        let BandRead { band, buffer_len, .. } = read;
         let (mixture, expert) = self.owner(band);
-        let score = (self.popularity.shares(mixture)[expert] * NEW_BAND_DISCOUNT).to_bits();
-        self.entries
-            .insert(band, CachedBand { buffer: None, buffer_len, unused_read: None, score });
-        self.held_bytes += footprint(buffer_len);
+        let due = self.due(self.popularity.chance(mixture, expert) * self.new_discount);
+        self.entries.insert(band, CachedBand { buffer: None, buffer_len, unused_read: None, due });
+        self.entry_bytes += footprint(buffer_len);
         self.popularity.note_arrival(mixture, self.bytes(band));
         self.unread.remove(&band);
         self.ahead += 1;
-        Some(BandRead { band, buffer, buffer_len })
+        read
     }
 
     /// Of the least popular bands, the first whose buffer is long enough and not much longer, or

@@ -3,9 +3,13 @@
 mod cache;
 mod footprints;
 mod popularity;
+mod prefault;
+mod stored;
 
 pub use cache::ExpertCache;
 pub use footprints::Footprints;
+pub use prefault::needs_prefaulting;
+pub use stored::{PopularityFile, Routing};
 
 /// An expert that a router has chosen.
 #[derive(Debug, Clone, Copy)]
@@ -13,6 +17,14 @@ pub struct Demand {
     pub expert: usize,
     /// How many rows chose it.
     pub rows: usize,
+}
+
+/// An expert that a router which has yet to run may choose.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Guess {
+    pub mixture: usize,
+    pub expert: usize,
+    pub chance: f32,
 }
 
 /// What a pass must read of the experts that are not in memory.
@@ -47,5 +59,7 @@ impl ExpertTraffic {
     }
 }
 
+#[cfg(test)]
+mod replay;
 #[cfg(test)]
 mod tests;

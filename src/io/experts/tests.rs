@@ -18,25 +18,29 @@ const WINDOW: usize = 6;
 
 /// Two mixtures, in each of which a row chooses two experts, of so many bands each.
 fn plan(bands: usize, experts: usize) -> ReadPlan {
-    let (mut plan, ty, factors) = (ReadPlan::new(1 << 20), WeightType::F32, Factors::default());
+    plan_of(2, EXPERT as usize, [bands, experts, 2])
+}
+
+pub fn plan_of(mixtures: usize, bytes: usize, [bands, experts, used]: [usize; 3]) -> ReadPlan {
+    let (mut plan, ty, factors) = (ReadPlan::new(4 << 20), WeightType::F32, Factors::default());
     let tensor = |bytes| Tensor { file: 0, offset: 0, ty, rows: 64, cols: bytes / 256, factors };
     (0..DENSE_BANDS).for_each(|_| _ = plan.add(tensor(EXPERT as usize)));
-    for _ in 0..2 {
+    for _ in 0..mixtures {
         // An expert's later bands are larger.
         let mut expert = |_| {
-            (1..=bands).for_each(|size| _ = plan.add_table(tensor(size * EXPERT as usize)));
+            (1..=bands).for_each(|size| _ = plan.add_table(tensor(size * bytes)));
             plan.bands.len() - bands..plan.bands.len()
         };
         let experts = (0..experts).map(&mut expert).collect();
-        plan.mixtures.push(Mixture { experts, used: 2 });
+        plan.mixtures.push(Mixture { experts, used });
     }
     plan
 }
 
 /// Bands count from the first expert's. A buffer is the band that it was last filled with.
-struct Rig {
+pub struct Rig {
     plan: Arc<ReadPlan>,
-    cache: ExpertCache<usize>,
+    pub cache: ExpertCache<usize>,
     spare: u64,
     reading: Vec<usize>,
     reads: Vec<usize>,
@@ -45,10 +49,18 @@ struct Rig {
 
 impl Rig {
     fn new(bands: usize, buffers: usize) -> Self {
-        let plan = Arc::new(plan(bands, EXPERTS));
-        let spare = Footprints::of(&plan).spare_for(buffers);
+        Self::of(plan(bands, EXPERTS), buffers)
+    }
+
+    pub fn of(plan: ReadPlan, buffers: usize) -> Self {
+        let (spare, plan) = (Footprints::of(&plan).spare_for(buffers), Arc::new(plan));
         let cache = ExpertCache::new(Arc::clone(&plan), WINDOW);
         Self { plan, cache, spare, reading: Vec::new(), reads: Vec::new(), allocations: 0 }
+    }
+
+    fn expect(&mut self, guesses: impl IntoIterator<Item = (usize, usize)>) {
+        let guess = |(mixture, expert)| Guess { mixture, expert, chance: 1.0 };
+        self.cache.expect(&Vec::from_iter(guesses.into_iter().map(guess)));
     }
 
     fn request(&mut self, mixture: usize, experts: &[usize]) {
@@ -59,7 +71,10 @@ impl Rig {
     /// Starts every read that may start.
     fn start(&mut self) {
         let (cache, spare) = (&mut self.cache, self.spare);
-        while let Some(read) = cache.next_requested(spare).or_else(|| cache.next_predicted(spare)) {
+        while let Some(read) = (cache.next_requested(spare, |_| true))
+            .or_else(|| cache.next_predicted(spare, |_, _| true))
+            .or_else(|| cache.next_to_warm_up(spare, |_| true))
+        {
             self.allocations += usize::from(read.buffer.is_none());
             self.reading.push(read.band - DENSE_BANDS);
             self.reads.push(read.band - DENSE_BANDS);
@@ -77,7 +92,7 @@ impl Rig {
     }
 
     /// Reads end in the worst order, the latest first.
-    fn compute(&mut self, mixture: usize, expert: usize) {
+    pub fn compute(&mut self, mixture: usize, expert: usize) {
         for band in self.plan.mixtures[mixture].experts[expert].clone() {
             self.cache.begin_use(band);
             let buffer = loop {
@@ -153,15 +168,13 @@ fn passes_that_need_every_expert_still_hit_the_cache() {
 }
 
 #[test]
-fn guesses_wait_for_demands_and_wrong_ones_are_counted() {
+fn guesses_follow_demands_and_wrong_ones_are_counted() {
     let mut rig = Rig::new(1, 32);
     rig.request(0, &[2, 3]);
-    rig.cache.expect(1, &[9, 0, 4, 5]);
-    rig.settle();
-    assert_eq!(std::mem::take(&mut rig.reads), [2, 3]);
+    rig.expect([9, 0, 4, 5].map(|expert| (1, expert)));
     rig.start();
-    assert_eq!(std::mem::take(&mut rig.reads), [25, 16, 20], "half a window of guesses");
-    [25, 16].into_iter().for_each(|band| rig.finish(band, Ok(band)));
+    assert_eq!(std::mem::take(&mut rig.reads), [2, 3, 25, 16, 20], "half a window of guesses");
+    [2, 3, 25, 16].into_iter().for_each(|band| rig.finish(band, Ok(band)));
     (2..4).for_each(|expert| rig.compute(0, expert));
     assert_eq!(rig.cache.take_stats().read_bytes, 2 * EXPERT);
 
@@ -169,6 +182,81 @@ fn guesses_wait_for_demands_and_wrong_ones_are_counted() {
     rig.settle();
     let stats = rig.cache.take_stats();
     assert_eq!([stats.read_bytes, stats.wasted_bytes], [4 * EXPERT, 2 * EXPERT]);
+}
+
+#[test]
+fn a_guess_for_a_later_layer_is_held_until_that_layer() {
+    let mut rig = Rig::of(plan_of(3, EXPERT as usize, [1, EXPERTS, 2]), 5);
+    rig.request(0, &[0, 1]);
+    rig.expect([(2, 7)]);
+    rig.settle();
+    (0..2).for_each(|expert| rig.compute(0, expert));
+    rig.layer(1, &Vec::from_iter(0..EXPERTS));
+    assert_eq!(rig.layer(2, &[7, 8]), [2 * EXPERTS + 8]);
+    assert_eq!(rig.cache.take_stats().wasted_bytes, 0);
+}
+
+#[test]
+fn a_long_prompt_leaves_the_popular_experts_in_the_cache() {
+    let (mut rig, all) = (Rig::new(1, 12), (0..EXPERTS).map(|expert| Demand { expert, rows: 512 }));
+    (0..100).for_each(|pass| _ = rig.layer(pass % 2, &[3, 4]));
+    for mixture in [0, 1, 0, 1] {
+        rig.cache.request(mixture, 4096, &Vec::from_iter(all.clone()));
+        (0..EXPERTS).for_each(|expert| rig.compute(mixture, expert));
+    }
+    rig.reads.clear();
+    assert_eq!([rig.layer(0, &[3, 4]), rig.layer(1, &[3, 4])], [[0; 0]; 2]);
+}
+
+#[test]
+fn a_large_cache_grows_by_buffers_that_were_touched_beforehand() {
+    const LARGE: usize = 4 << 20;
+    let held_after = |prefaults: bool| {
+        let mut rig = Rig::of(plan_of(2, LARGE, [1, 200, 2]), 300);
+        for step in 0..400 {
+            rig.layer(step % 2, &[step / 2 % 100, 100 + step / 2 % 100]);
+            while let Some(len) = prefaults.then(|| rig.cache.next_to_prefault(rig.spare)).flatten()
+            {
+                rig.cache.add_prefaulted(len, Some(0));
+            }
+            assert!(rig.cache.held_bytes() <= Footprints::of(&rig.plan).reserved + rig.spare);
+        }
+        let held = rig.cache.held_bytes() as usize / LARGE;
+        assert!(rig.cache.shrink_to(0) && rig.cache.held_bytes() < 4 * LARGE as u64);
+        (held, rig.allocations)
+    };
+    assert!(matches!(held_after(true), (300, 64..70)), "{:?}", held_after(true));
+    // With no idle core it still grows, slowly.
+    assert!(matches!(held_after(false), (67..75, 67..75)), "{:?}", held_after(false));
+}
+
+#[test]
+fn stored_popularity_warms_the_next_cache_and_informs_a_forecast() {
+    let (mut rig, folder) = (Rig::new(1, 4), tempfile::tempdir().unwrap());
+    assert_eq!(rig.cache.lasting_shares(), None);
+    (0..600).for_each(|pass| _ = rig.layer(pass % 2, &[5, 9 + pass % 2]));
+    let file = PopularityFile::new(folder.path(), "model");
+    file.write(&rig.cache.lasting_shares().unwrap());
+    let shares = file.read(&rig.plan).unwrap();
+
+    let mut next = Rig::new(1, 4);
+    next.cache.restore(&shares, true);
+    next.settle();
+    next.cache.end_warm_up();
+    next.reads.clear();
+    assert_eq!([next.layer(0, &[5, 9]), next.layer(1, &[5, 10])], [[0; 0]; 2]);
+    assert_eq!(next.cache.take_stats().read_bytes, 0);
+
+    let routing = Routing::new(&rig.plan, &shares);
+    assert!(routing.bytes(28.0 / 32.0, 1) < 0.25 * EXPERT as f64);
+    assert!((routing.bytes(1.0, 1) / EXPERT as f64 - 4.0).abs() < 0.01);
+
+    let path = folder.path().join("experts/model");
+    let mut bytes = std::fs::read(&path).unwrap();
+    assert_eq!(file.read(&plan(1, EXPERTS - 1)), None);
+    bytes[40] ^= 1;
+    std::fs::write(&path, bytes).unwrap();
+    assert_eq!(file.read(&rig.plan), None);
 }
 
 #[test]
@@ -220,7 +308,7 @@ proptest! {
             let [chosen, guessed] =
                 masks.map(|mask| (0..EXPERTS).filter(|e| mask >> e & 1 == 1).collect::<Vec<_>>());
             rig.request(step % 2, &chosen);
-            rig.cache.expect(1 - step % 2, &guessed);
+            rig.expect(guessed.iter().map(|&expert| (1 - step % 2, expert)));
             rig.start();
             rig.spare = footprints.spare_for(buffers);
             while !rig.cache.shrink_to(rig.spare) {

@@ -6,7 +6,7 @@ use std::ops::{DerefMut, Range};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::{Streamer, Visit};
+use super::{Reading, State, Streamer, Visit, most_reads};
 use crate::experts::ExpertCache;
 use crate::memory_split::MemorySplit;
 use crate::weight_cache::{Slot, WeightCache, ring_limit};
@@ -94,8 +94,12 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         files: Arc<WeightFiles>,
         allocator: Allocator<Buffer>,
     ) -> Result<HeadBands<Buffer>> {
-        let own =
-            Self::new(plan.own.clone(), files, self.ledger.clone(), allocator, plan.read_ahead())?;
+        let reading = Reading {
+            read_ahead: plan.read_ahead(),
+            most_reads: most_reads(&plan.own),
+            is_checked: self.checksums.is_some(),
+        };
+        let own = Self::new(plan.own.clone(), files, self.ledger.clone(), allocator, reading)?;
         own.state.lock().sharing = Sharing::WithModel(self.split);
         self.state.lock().sharing = Sharing::WithHead(own.split, Arc::downgrade(&own));
         self.fit_spare();
@@ -151,7 +155,9 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> HeadBands<Buffer> 
         // Without its threads it starts no read, but those that are queued still need them.
         if let Some(_threads) = state.threads.take() {
             self.own.progress.notify_all();
-            self.own.progress.wait_while(&mut state, |state| state.reads > 0);
+            self.own.prefault_wanted.notify_all();
+            let is_busy = |it: &mut State<_>| it.reads > 0 || it.experts.is_prefaulting();
+            self.own.progress.wait_while(&mut state, is_busy);
             state.weight_cache = WeightCache::new(&self.own.plan, 0);
             state.experts = ExpertCache::new(Arc::clone(&self.own.plan), 0);
         }

@@ -1,33 +1,33 @@
 //! Keeps the disks' queues supplied with the weights that compute needs next, across layers and passes.
-//!
-//! It commits to only a few reads at a time, and chooses the next when one ends: an expert that a router
-//! has chosen, or else the next dense band, or else an expert that is only predicted.
 
 mod device_tier;
 mod head;
+mod reads;
 
+use std::collections::BTreeMap;
 use std::ops::{DerefMut, Range};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::experts::{Demand, ExpertCache, ExpertTraffic, Footprints};
+use super::checksums::Checksums;
+use super::experts::{Demand, ExpertCache, ExpertTraffic, Footprints, Guess, needs_prefaulting};
 use super::memory_split::{MemorySplit, Shares};
-use super::queue::{
-    BUSY_BYTES, LARGE_READS, Priority, READER_STACK_BYTES, ReadRequest, ReaderThreads, SMALL_READS,
-};
-use super::weight_cache::{BandRead, RESERVED_RING, Slot, WeightCache, ring_limit};
+use super::queue::{Load, MOST_READS, READER_STACK_BYTES, ReaderThreads};
+use super::weight_cache::{RESERVED_RING, Slot, WeightCache, ring_limit};
 use super::{Allocator, BandSource, DeviceMemory, HeldBand, LoadStats, ReadPlan, WeightFiles};
 use device_tier::DeviceTier;
 use head::Sharing;
 pub use head::{HeadBands, HeadPlan};
+use queuellm_base::disk::DiskId;
 use queuellm_base::error::{Result, failed};
 use queuellm_base::memory::{Ledger, Region, SpareUser};
 
-/// The bands of experts are often small, and it takes more of them to keep a disk busy.
+/// The reads that each copy of a model may have under way, and so its threads. The bands of experts are
+/// often small, and it takes more of them to keep a disk busy.
 fn most_reads(plan: &ReadPlan) -> usize {
-    if plan.mixtures.is_empty() { LARGE_READS } else { SMALL_READS }
+    if plan.mixtures.is_empty() { MOST_READS * 2 / 3 } else { MOST_READS }
 }
 
 pub struct StreamerSettings<Buffer> {
@@ -35,6 +35,14 @@ pub struct StreamerSettings<Buffer> {
     /// The most bytes to hold ahead of compute.
     pub read_ahead: Option<u64>,
     pub device: Option<DeviceMemory<Buffer>>,
+    /// Whether every read of a band is compared with its first.
+    pub checks_reads: bool,
+}
+
+struct Reading {
+    read_ahead: Option<u64>,
+    most_reads: usize,
+    is_checked: bool,
 }
 
 pub struct Streamer<Buffer> {
@@ -42,7 +50,9 @@ pub struct Streamer<Buffer> {
     split: MemorySplit,
     /// The most bands of experts to read ahead: in an ordinary pass, and in a wide one.
     windows: [usize; 2],
+    most_reads: usize,
     files: Arc<WeightFiles>,
+    checksums: Option<Checksums>,
     ledger: Arc<Ledger>,
     allocator: Allocator<Buffer>,
     state: Mutex<State<Buffer>>,
@@ -52,6 +62,7 @@ pub struct Streamer<Buffer> {
     this: Weak<Self>,
     /// Signalled when a read ends, and when compute is done with a band.
     progress: Condvar,
+    prefault_wanted: Condvar,
 }
 
 type Guard<'a, Buffer> = MutexGuard<'a, State<Buffer>>;
@@ -64,9 +75,9 @@ struct State<Buffer> {
     /// while memory changes hands between the dense weights and the experts.
     is_wide: [bool; 2],
     stats: LoadStats,
-    /// The reads that are queued or under way, and their bytes.
+    /// The reads that are queued, under way or being checked, and those of them that each disk still has.
     reads: usize,
-    reading_bytes: usize,
+    loads: BTreeMap<DiskId, Load>,
     /// `None` once the streamer is closed.
     threads: Option<ReaderThreads>,
     sharing: Sharing<Buffer>,
@@ -80,8 +91,9 @@ impl<Buffer> State<Buffer> {
 
 impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     /// The memory to reserve for a streamer. Anything more, it borrows from what is spare.
-    pub fn reserved_bytes(plan: &ReadPlan) -> u64 {
-        let bookkeeping = 240 * plan.bands.len() + most_reads(plan) * READER_STACK_BYTES;
+    pub fn reserved_bytes(plan: &ReadPlan, copies: usize) -> u64 {
+        let threads = copies * most_reads(plan) + usize::from(needs_prefaulting(plan));
+        let bookkeeping = 256 * plan.bands.len() + threads * READER_STACK_BYTES;
         RESERVED_RING as u64 * Region::footprint(plan.buffer_len())
             + Footprints::of(plan).reserved
             + bookkeeping as u64
@@ -94,8 +106,10 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         ledger: Arc<Ledger>,
         settings: StreamerSettings<Buffer>,
     ) -> Result<Arc<Self>> {
-        let StreamerSettings { allocator, read_ahead, device } = settings;
-        let streamer = Self::new(Arc::new(plan), files, ledger, allocator, read_ahead)?;
+        let StreamerSettings { allocator, read_ahead, device, checks_reads } = settings;
+        let most_reads = files.copies().all.len() * most_reads(&plan);
+        let reading = Reading { read_ahead, most_reads, is_checked: checks_reads };
+        let streamer = Self::new(Arc::new(plan), files, ledger, allocator, reading)?;
         streamer.ledger.lend_spare_to(Arc::downgrade(&streamer) as _);
         if let Some(device) = device {
             streamer.add_tier(device);
@@ -109,23 +123,28 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
         files: Arc<WeightFiles>,
         ledger: Arc<Ledger>,
         allocator: Allocator<Buffer>,
-        read_ahead: Option<u64>,
+        Reading { read_ahead, most_reads, is_checked }: Reading,
     ) -> Result<Arc<Self>> {
         let ring = ring_limit(&plan, read_ahead);
         let footprints = Footprints::of(&plan);
         let windows = [footprints.window(&plan, ring), footprints.wide_window(&plan, ring)];
         let split = MemorySplit::new(&plan, ring);
+        let mut weight_cache = WeightCache::new(&plan, ring);
+        weight_cache.disk_changes =
+            plan.disk_changes(|file| files.copies().all[0].files[file].disk);
         let state = State {
-            weight_cache: WeightCache::new(&plan, ring),
+            weight_cache,
             experts: ExpertCache::new(Arc::clone(&plan), windows[0]),
             is_wide: [false; 2],
             stats: LoadStats::default(),
             reads: 0,
-            reading_bytes: 0,
-            threads: Some(files.queues().add_threads(most_reads(&plan))?),
+            loads: BTreeMap::new(),
+            threads: Some(files.queues().add_threads(most_reads)?),
             sharing: Sharing::Alone,
         };
-        Ok(Arc::new_cyclic(|this| Self {
+        let streamer = Arc::new_cyclic(|this| Self {
+            checksums: is_checked.then(|| Checksums::new(plan.bands.len())),
+            most_reads,
             plan,
             split,
             windows,
@@ -136,18 +155,40 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
             tier: OnceLock::new(),
             this: this.clone(),
             progress: Condvar::new(),
-        }))
+            prefault_wanted: Condvar::new(),
+        });
+        if needs_prefaulting(&streamer.plan) {
+            let (own, thread) = (Arc::clone(&streamer), std::thread::Builder::new());
+            let thread = thread.name("prefault".into()).stack_size(READER_STACK_BYTES);
+            (thread.spawn(move || own.prefault()))
+                .map_err(|cause| failed!("cannot start the prefault thread: {cause}"))?;
+        }
+        Ok(streamer)
     }
 
     pub fn close(&self) {
         self.head().iter().for_each(|head| head.close());
         self.state.lock().threads = None;
         self.progress.notify_all();
+        self.prefault_wanted.notify_all();
+    }
+
+    /// Each expert's share of the rows, for [`Streamer::restore_popularity`] in a later run.
+    pub fn popularity(&self) -> Option<Vec<f32>> {
+        self.state.lock().experts.lasting_shares()
+    }
+
+    /// With `warms_up`, the most popular experts are read until the first pass begins.
+    pub fn restore_popularity(&self, shares: &[f32], warms_up: bool) {
+        let mut state = self.state.lock();
+        state.experts.restore(shares, warms_up);
+        self.submit_reads(&mut state);
     }
 
     /// Divides the spare memory for a pass of so many rows.
     pub fn expect_rows(&self, rows: usize) {
         let is_wide = self.plan.is_wide(rows);
+        self.state.lock().experts.end_warm_up();
         if std::mem::replace(&mut self.state.lock().is_wide[0], is_wide) != is_wide {
             self.fit_spare();
             let mut state = self.state.lock();
@@ -184,62 +225,6 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
 
     pub fn expert_traffic(&self) -> ExpertTraffic {
         self.state.lock().experts.traffic()
-    }
-
-    /// Call this after anything that may make another read possible.
-    fn submit_reads(&self, state: &mut State<Buffer>) {
-        while let Some((read, priority)) = self.next_read(state) {
-            let (band, extents) = (read.band, self.plan.bands[read.band]);
-            let (disk, bytes) = (self.files.disk_of(extents), extents.bytes());
-            (state.reads, state.reading_bytes) = (state.reads + 1, state.reading_bytes + bytes);
-            let reader = self.this.upgrade().expect("a streamer lives in an Arc");
-            let receiver = Arc::clone(&reader);
-            self.files.queues().submit(
-                ReadRequest { disk, priority, bytes },
-                move || reader.read(read),
-                move |outcome, time| receiver.finish_read(band, outcome, time),
-            );
-        }
-    }
-
-    fn next_read(&self, state: &mut State<Buffer>) -> Option<(BandRead<Buffer>, Priority)> {
-        // A read cannot be taken back, and the next router may choose something more urgent.
-        let is_enough =
-            !self.plan.mixtures.is_empty() && state.reads >= 2 && state.reading_bytes >= BUSY_BYTES;
-        if is_enough || state.reads >= most_reads(&self.plan) || state.is_closed() {
-            return None;
-        }
-        let Shares { dense, experts } = self.shares(state);
-        if let Some(read) = state.experts.next_requested(experts) {
-            return Some((read, Priority::Needed));
-        }
-        if let Some(read) = state.weight_cache.next_read(dense) {
-            let is_next = read.band == state.weight_cache.cursor;
-            return Some((read, if is_next { Priority::Needed } else { Priority::ReadAhead }));
-        }
-        Some((state.experts.next_predicted(experts)?, Priority::Predicted))
-    }
-
-    fn read(&self, read: BandRead<Buffer>) -> Result<Buffer> {
-        let mut buffer = read.buffer.map_or_else(|| (self.allocator)(read.buffer_len), Ok)?;
-        self.files.read_band(self.plan.bands[read.band], &mut buffer, false)?;
-        Ok(buffer)
-    }
-
-    fn finish_read(&self, band: usize, outcome: Result<Buffer>, time: Range<Instant>) {
-        let mut state = self.state.lock();
-        state.reads -= 1;
-        state.reading_bytes -= self.plan.bands[band].bytes();
-        if band >= self.plan.first_expert_band() {
-            state.experts.finish(band, outcome, time);
-        } else {
-            state.weight_cache.slots[band] = match outcome {
-                Ok(buffer) => Slot::Ready { buffer: Arc::new(buffer), unused_read: Some(time) },
-                Err(error) => Slot::Failed(error),
-            };
-        }
-        self.submit_reads(&mut state);
-        self.progress.notify_all();
     }
 
     /// Waits for a read to end, and counts the time as a stall.
@@ -413,9 +398,9 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> BandSource<Buffer>
         }
     }
 
-    fn expect_experts(&self, mixture: usize, experts: &[usize]) {
+    fn expect_experts(&self, guesses: &[Guess]) {
         let mut state = self.state.lock();
-        state.experts.expect(mixture, experts);
+        state.experts.expect(guesses);
         if state.experts.has_reads() {
             self.submit_reads(&mut state);
         }

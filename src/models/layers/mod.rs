@@ -40,6 +40,6 @@ pub use latent::{LatentAttention, LatentConfig, LatentNames};
 pub use ngram_memory::{NgramMemory, NgramNames};
 pub use residual_attention::{ResidualAttention, ResidualBlocks};
 pub use routed::{ExpertNames, RoutedExperts};
-pub use routing::{ExpertsConfig, Pick, Scoring, route, route_to, sigmoid};
+pub use routing::{ExpertsConfig, Scoring, margins, route, route_to, sigmoid};
 pub use shared_entries::{SharedEntries, Sharing};
 pub use stream_norm::StreamNorm;

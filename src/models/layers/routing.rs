@@ -79,9 +79,34 @@ pub struct Pick {
 /// Exactly `config.used` experts, the best first. Ties go to the lowest id. `bias` may be empty.
 pub fn route(config: &ExpertsConfig, logits: &[f32], bias: &[f32]) -> Vec<Pick> {
     let scores = scores(config.scoring, logits);
-    let mut ranks = scores.clone();
-    ranks.iter_mut().zip(bias).for_each(|(rank, bias)| *rank += bias);
+    weigh(config, &scores, choose(config, &ranks(&scores, bias), config.used))
+}
 
+/// The experts that [`route`] chooses and up to `more` that it nearly does, each with its lead over the
+/// line between the two kinds. That is negative for the second kind.
+pub fn margins(
+    config: &ExpertsConfig,
+    logits: &[f32],
+    bias: &[f32],
+    more: usize,
+) -> Vec<(usize, f32)> {
+    let ranks = match (config.groups, bias) {
+        (1, []) => logits.to_vec(),
+        _ => ranks(&scores(config.scoring, logits), bias),
+    };
+    let best = choose(config, &ranks, config.used + more);
+    let [last, next] = [config.used - 1, config.used.min(best.len() - 1)].map(|at| ranks[best[at]]);
+    best.into_iter().map(|expert| (expert, ranks[expert] - last.midpoint(next))).collect()
+}
+
+fn ranks(scores: &[f32], bias: &[f32]) -> Vec<f32> {
+    let mut ranks = scores.to_vec();
+    ranks.iter_mut().zip(bias).for_each(|(rank, bias)| *rank += bias);
+    ranks
+}
+
+/// The best `count` experts of the best groups.
+fn choose(config: &ExpertsConfig, ranks: &[f32], count: usize) -> Vec<usize> {
     let size = config.count / config.groups;
     let counted = if config.scoring == Scoring::Sigmoid { 2 } else { 1 };
     let group_rank =
@@ -89,7 +114,7 @@ pub fn route(config: &ExpertsConfig, logits: &[f32], bias: &[f32]) -> Vec<Pick> 
     let group_ranks: Vec<_> = ranks.chunks(size).map(group_rank).collect();
     let groups = best(&group_ranks, 0..config.groups, config.groups_used);
     let candidates = groups.into_iter().flat_map(|group| group * size..(group + 1) * size);
-    weigh(config, &scores, best(&ranks, candidates, config.used))
+    best(ranks, candidates, count)
 }
 
 /// The same for experts that a table has chosen. One that it names twice gets both weights.

@@ -52,7 +52,8 @@ fn guesses<B: Backend>(backend: &Rc<B>, name: &str, tokens: &[u32]) -> Vec<Vec<f
     let builder = DraftHeadBuilder::new(&target, *head, KvType::F16);
     let files = Arc::new(WeightFiles::of(&target.checkpoint, IoChoice::Auto, None).unwrap());
     let allocator = backend.buffer_allocator();
-    let settings = StreamerSettings { allocator, read_ahead: None, device: None };
+    let settings =
+        StreamerSettings { allocator, read_ahead: None, device: None, checks_reads: true };
     let streamer = Streamer::start(target.plan.clone(), files.clone(), Ledger::new(0), settings);
     let streamer = streamer.unwrap();
     let model = target.build(&files, streamer.clone()).unwrap();

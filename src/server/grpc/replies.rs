@@ -192,6 +192,10 @@ pub fn stats(stats: &Stats) -> proto::Stats {
         kv_bytes_read: stats.kv_bytes_read,
         restored_tokens: stats.restored_tokens,
         lookahead_rows: stats.lookahead_rows,
+        decode_expert_bytes: stats.decode_expert_bytes,
+        decode_missed_bytes: stats.decode_missed_bytes,
+        decode_wasted_bytes: stats.decode_wasted_bytes,
+        decode_disk_seconds: stats.decode_disk_seconds,
         drafted_tokens: stats.drafted_tokens,
         accepted_tokens: stats.accepted_tokens,
     }

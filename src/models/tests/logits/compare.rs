@@ -35,7 +35,8 @@ fn logits_of<B: Backend>(
     let (files, ledger) = (Arc::new(files), Ledger::new(0));
     let streamer = (chunk == 1 || builder.widths.tiling.rows == SMALL_TILES.rows).then(|| {
         let allocator = backend.buffer_allocator();
-        let settings = StreamerSettings { allocator, read_ahead: None, device: None };
+        let settings =
+            StreamerSettings { allocator, read_ahead: None, device: None, checks_reads: true };
         Streamer::start(builder.plan.clone(), files.clone(), ledger, settings).unwrap()
     });
     let model = match streamer.clone() {

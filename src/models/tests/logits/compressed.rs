@@ -97,8 +97,9 @@ impl queuellm_io::BandSource<<Cpu as Backend>::Buffer> for Watched {
         self.events.borrow_mut().push(("requested", mixture, experts));
     }
 
-    fn expect_experts(&self, mixture: usize, experts: &[usize]) {
-        self.events.borrow_mut().push(("expected", mixture, experts.to_vec()));
+    fn expect_experts(&self, guesses: &[queuellm_io::Guess]) {
+        let experts = guesses.iter().map(|guess| guess.expert).collect();
+        self.events.borrow_mut().push(("expected", guesses[0].mixture, experts));
     }
 
     fn lacks_experts(&self, _mixture: usize) -> bool {
