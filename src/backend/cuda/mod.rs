@@ -6,6 +6,7 @@ mod decoders;
 mod device;
 mod driver;
 mod entries;
+mod heads;
 mod kernels;
 mod product;
 mod recurrent;

@@ -6,11 +6,9 @@ use std::sync::Arc;
 use super::buffer::{Buffer, lay_out, padded, padded_sum};
 use super::device::{Device, Memory};
 use super::driver::{Address, Grid};
-use super::kernels::{
-    self, Decoding, Expansion, Format, Preparation, Product, Slices, THREADS, WARP, Weights,
-};
+use super::kernels::{Decoding, Expansion, Format, Preparation, Product, Slices, THREADS, Weights};
 use super::{Cuda, Rows};
-use crate::{Band, HeadPart, HeadProduct};
+use crate::Band;
 use queuellm_base::error::Result;
 use queuellm_formats::{Float, ScaleGrid, WeightType};
 
@@ -30,8 +28,6 @@ const TILE_VALUES: usize = RUN * THREADS;
 const WIDEST_STEP: usize = 256;
 /// A slice has about this many bytes of each row. It is what gives a band of few long rows enough blocks.
 const SLICE_BYTES: usize = 2560;
-/// The tokens that a block takes in a product with heads.
-const HEAD_TOKENS: usize = 8;
 /// Within what a grid's second dimension can cover.
 const MOST_ROWS: usize = 1 << 20;
 /// The rows and the tokens of the largest tile.
@@ -62,7 +58,7 @@ impl Operand {
 }
 
 /// A band on the device.
-struct Arrived<'a> {
+pub(super) struct Arrived<'a> {
     band: &'a Band<'a, Buffer>,
     parts: [Address; 3],
 }
@@ -104,11 +100,11 @@ impl Arrived<'_> {
     }
 
     /// Its rows, in pieces of at most `most`.
-    fn pieces(&self, most: usize) -> impl Iterator<Item = Range<usize>> {
+    pub(super) fn pieces(&self, most: usize) -> impl Iterator<Item = Range<usize>> {
         pieces(self.band.rows.len(), most.clamp(1, MOST_ROWS))
     }
 
-    fn expandable_rows(&self) -> usize {
+    pub(super) fn expandable_rows(&self) -> usize {
         EXPANDED_BYTES / (2 * self.band.cols.next_multiple_of(RUN))
     }
 }
@@ -147,11 +143,6 @@ fn slice_cols(ty: WeightType, cols: usize) -> usize {
     cols.div_ceil(ty.row_bytes(cols).div_ceil(SLICE_BYTES)).next_multiple_of(WIDEST_STEP)
 }
 
-fn words(HeadPart { stride, start, len }: HeadPart) -> kernels::HeadPart {
-    assert!(start + len <= stride);
-    [stride, start, len].map(|value| value as u32)
-}
-
 impl Cuda {
     pub(super) fn prepare_operand(&self, x: &Rows, out: &mut Operand) -> Result<()> {
         assert!(Operand::len(x.rows, x.cols) <= out.memory.len, "beyond the operand's capacity");
@@ -167,7 +158,7 @@ impl Cuda {
     }
 
     /// Queues `work` on a band, after its copy if it is not resident on the device.
-    fn with_band(
+    pub(super) fn with_band(
         &self,
         band: &Band<'_, Buffer>,
         work: impl FnOnce(Arrived<'_>) -> Result<()>,
@@ -189,7 +180,7 @@ impl Cuda {
     }
 
     /// Writes rows out as f16, padded to whole runs.
-    fn expand(&self, band: &Arrived<'_>, rows: Range<usize>) -> Result<Weights> {
+    pub(super) fn expand(&self, band: &Arrived<'_>, rows: Range<usize>) -> Result<Weights> {
         let (count, cols) = (rows.len(), band.band.cols.next_multiple_of(RUN));
         let out = self.expanded.borrow_mut().at_least(&self.device, 2 * count * cols)?;
         let (weights, ty) = (band.weights(rows), band.band.ty);
@@ -305,68 +296,5 @@ impl Cuda {
             kernels.add_slices.launch(device, Grid::each_value(tokens.len(), rows), all)?;
         }
         Ok(())
-    }
-
-    pub(super) fn multiply_heads(
-        &self,
-        x: &Rows,
-        band: &Band<'_, Buffer>,
-        map: HeadProduct,
-        out: &mut Rows,
-    ) -> Result<()> {
-        let HeadProduct { from, weights: weight_rows, to, transposed } = map;
-        let (across, along) = if transposed { (to, from) } else { (from, to) };
-        let (heads, token_sets) = (x.cols / from.stride, x.rows.div_ceil(HEAD_TOKENS));
-        assert!(across.len == band.cols && along.len == weight_rows.len);
-        assert!(band.rows.end <= heads * weight_rows.stride);
-        let out_cols = heads * to.stride;
-        let out = out.reshape(x.rows, out_cols);
-        self.with_band(band, |arrived| {
-            for rows in arrived.pieces(arrived.expandable_rows()) {
-                let (first, end) = (band.rows.start + rows.start, band.rows.start + rows.end);
-                let weights = self.expand(&arrived, rows)?;
-                let (kernel, grid) = if transposed {
-                    let heads = end.div_ceil(weight_rows.stride) - first / weight_rows.stride;
-                    let grid = Grid::each_item(to.len);
-                    let blocks = [heads, token_sets, grid.blocks[0]];
-                    (&self.kernels.head_product_transposed, Grid { blocks, ..grid })
-                } else {
-                    let grid = Grid::each_item(WARP * (end - first));
-                    let blocks = [grid.blocks[0], token_sets, 1];
-                    (&self.kernels.head_product, Grid { blocks, ..grid })
-                };
-                let arguments = kernels::HeadProduct {
-                    x: x.address(),
-                    weights: weights.parts[0],
-                    out,
-                    from: words(from),
-                    weight_rows: words(weight_rows),
-                    to: words(to),
-                    tokens: x.rows as u32,
-                    x_cols: x.cols as u32,
-                    weight_cols: weights.cols,
-                    out_cols: out_cols as u32,
-                    first_row: first as u32,
-                    end_row: end as u32,
-                };
-                kernel.launch(&self.device, grid, arguments)?;
-            }
-            Ok(())
-        })
-    }
-
-    pub(super) fn copy_head_parts(
-        &self,
-        x: &Rows,
-        from: HeadPart,
-        to: HeadPart,
-        out: &mut Rows,
-    ) -> Result<()> {
-        assert!(from.len == to.len && x.cols.is_multiple_of(from.stride));
-        let heads = x.cols / from.stride;
-        let (grid, out) =
-            (Grid::each_value(x.rows * heads, from.len), out.reshape(x.rows, heads * to.stride));
-        let arguments = kernels::HeadCopy { x: x.address(), out, from: words(from), to: words(to) };
-        self.kernels.copy_heads.launch(&self.device, grid, arguments)
     }
 }
