@@ -270,7 +270,7 @@ fn streaming(cuda: &Cuda) {
         plan.add(tensor(ty, rows, cols, plan.total_bytes()))
     };
     let layers: Vec<_> = (0..number("layers")).map(|_| shapes.map(&mut write)).collect();
-    file.as_file().sync_all().unwrap();
+    queuellm_base::disk::sync_all(file.as_file()).unwrap();
     let files = Arc::new(WeightFiles::open(&[file.path().into()], IoChoice::Auto, None).unwrap());
 
     let total = plan.total_bytes() as f64;

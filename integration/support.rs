@@ -278,7 +278,7 @@ pub fn write_random_weights(folder: &Path, tensors: &[(String, Vec<usize>)]) {
             left -= count;
         }
     }
-    file.into_inner().unwrap().sync_all().unwrap();
+    queuellm_base::disk::sync_all(&file.into_inner().unwrap()).unwrap();
 }
 
 /// Small weights. Their count is prime, so that repeating them makes no two bands alike.

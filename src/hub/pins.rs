@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ModelId;
 use super::cache::{Repository, is_hash, is_plain_path};
+use queuellm_base::disk;
 use queuellm_base::error::{Result, bad_input, failed};
 use queuellm_formats::fields::read_json;
 
@@ -117,6 +118,6 @@ pub fn replace(repository: &Repository, path: &Path, content: &[u8]) -> io::Resu
         .permissions(Permissions::from_mode(0o666))
         .tempfile_in(&repository.folder)?;
     draft.write_all(content)?;
-    draft.as_file().sync_all()?;
+    disk::sync_all(draft.as_file())?;
     Ok(draft.into_temp_path().persist(path)?)
 }

@@ -146,7 +146,7 @@ impl DiskFile {
     /// Returns once what was written would survive a power cut. A failure is final: the system may
     /// have dropped the bytes, and would report a second try as a success.
     pub fn sync(&self) -> io::Result<()> {
-        call(&self.path, Operation::Sync, 0, 0, |_| self.file.sync_data())
+        call(&self.path, Operation::Sync, 0, 0, |_| super::sync(&self.file))
     }
 
     /// Syncs, and drops the file from the page cache.
@@ -208,7 +208,7 @@ pub fn write_atomically<T, E: From<io::Error>>(
 /// Returns once the names in a folder would survive a power cut.
 pub fn sync_folder(folder: &Path) -> io::Result<()> {
     let opened = File::open(folder)?;
-    call(&folder.into(), Operation::Sync, 0, 0, |_| opened.sync_all())
+    call(&folder.into(), Operation::Sync, 0, 0, |_| super::sync_all(&opened))
 }
 
 /// Makes a private folder, and returns once that would survive a power cut.

@@ -41,10 +41,34 @@ pub fn free_bytes(folder: &Path) -> Option<u64> {
         .then(|| (disk.f_bavail as u64).saturating_mul(block_bytes as u64))
 }
 
+/// Returns once what was written would survive a power cut, as far as the volume can promise that.
+#[allow(clippy::disallowed_methods)]
+pub fn sync(file: &File) -> io::Result<()> {
+    or_fsync(file, file.sync_data())
+}
+
+/// As [`sync`], with the file's metadata or a folder's names.
+#[allow(clippy::disallowed_methods)]
+pub fn sync_all(file: &File) -> io::Result<()> {
+    or_fsync(file, file.sync_all())
+}
+
+/// On macOS std syncs by `F_FULLFSYNC`, which SMB, NTFS, WebDAV and ZFS volumes refuse. Any other
+/// failure stands, since a second try could report lost bytes as stored.
+fn or_fsync(file: &File, synced: io::Result<()>) -> io::Result<()> {
+    match synced.as_ref().err().and_then(io::Error::raw_os_error) {
+        Some(libc::ENOTSUP | libc::EINVAL | libc::ENOTTY) => {
+            // SAFETY: the descriptor is open.
+            check(unsafe { libc::fsync(file.as_raw_fd()) })
+        }
+        _ => synced,
+    }
+}
+
 /// Writes the file out and keeps it from the page cache, which it would otherwise flood. It must
 /// have been through [`keep_uncached`] before it was written.
 pub fn settle(file: &File) -> io::Result<()> {
-    file.sync_data()?;
+    sync(file)?;
     forget(file, 0, 0);
     Ok(())
 }
@@ -182,7 +206,7 @@ mod system {
     pub fn sync_together(files: &[&File]) -> io::Result<()> {
         // SAFETY: the descriptors are open.
         files.iter().try_for_each(|file| check(unsafe { libc::fsync(file.as_raw_fd()) }))?;
-        files[0].sync_data()
+        super::sync(files[0])
     }
 
     pub fn forget(_: &File, _: u64, _: usize) {}

@@ -80,3 +80,13 @@ fn a_stall_is_measured_in_beats_and_ends_with_its_call() {
     });
     assert_eq!(stall(&watch, 0), None);
 }
+
+#[test]
+fn only_a_full_sync_that_the_volume_lacks_falls_back() {
+    let file = tempfile::tempfile().unwrap();
+    let after = |code| super::or_fsync(&file, Err(std::io::Error::from_raw_os_error(code)));
+    assert!([libc::ENOTSUP, libc::EINVAL, libc::ENOTTY].into_iter().all(|it| after(it).is_ok()));
+    for code in [libc::EIO, libc::ENOSPC] {
+        assert_eq!(after(code).unwrap_err().raw_os_error(), Some(code));
+    }
+}

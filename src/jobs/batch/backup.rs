@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::storage::{Part, folder_of, is_same_file, open_locked};
-use queuellm_base::disk::{Stamp, sync_folder};
+use queuellm_base::disk::{self, Stamp, sync_folder};
 use queuellm_openai::Json;
 
 /// A changed output is left alone until it has been still for this long, since its writer may not
@@ -46,7 +46,7 @@ impl BackedFile {
     }
 
     pub fn sync(&self) -> io::Result<()> {
-        self.file.sync_data()
+        disk::sync(&self.file)
     }
 
     /// Notices a change of the file's identity or length, and restores the file once it has settled.
@@ -87,7 +87,7 @@ impl BackedFile {
         let save_in = |folder: &Path| {
             let saved = new_file_in(folder, &self.path, "saved-")?;
             append_part(&self.copy, 0..self.length, saved.as_file())?;
-            saved.as_file().sync_all()?;
+            disk::sync_all(saved.as_file())?;
             Ok(saved.keep()?.1)
         };
         save_in(folder_of(&self.path)).or_else(|_: io::Error| save_in(&std::env::temp_dir()))

@@ -10,7 +10,7 @@ use super::record::{self, Content, StoredLine, StoredRecord};
 use super::resume::{self, ExistingOutput};
 use super::scan::ScannedInput;
 use super::storage::{Part, folder_of, is_same_file, open_locked, scratch_file};
-use queuellm_base::disk::{sync_folder, write_atomically};
+use queuellm_base::disk::{self, sync_folder, write_atomically};
 use queuellm_base::error::{Error, Result, bad_input, failed};
 use queuellm_engine::ModelInfo;
 use queuellm_openai::Json;
@@ -173,7 +173,7 @@ fn set_answers_aside(
         let is_answer = matches!(line.content, Content::Record(StoredRecord { error: None, .. }));
         Ok(is_answer && !resume::stays(line, scanned)?)
     })?;
-    file.sync_data()
+    disk::sync(&file)
 }
 
 fn copy_records(

@@ -160,7 +160,7 @@ impl Hosted {
         let (from, folder) =
             (self.files.path(FileObject::id_of(&input.id)?, "data"), self.batches.path(id, ""));
         let to = folder.join(INPUT);
-        let copy = |_| fs::copy(&from, &to).and_then(|_| File::open(&to)?.sync_all());
+        let copy = |_| fs::copy(&from, &to).and_then(|_| disk::sync_all(&File::open(&to)?));
         let link = |()| fs::hard_link(&from, &to).or_else(copy);
         let made = disk::create_folder(&folder).and_then(link);
         at(&folder, made.and_then(|()| disk::sync_folder(&folder)))?;

@@ -59,12 +59,25 @@ pub fn baseline_bytes() -> u64 {
 }
 
 fn mapped_file_bytes() -> Option<u64> {
-    let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
-    let size = |line: &str| {
-        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
-        Some(u64::from_str_radix(end, 16).ok()? - u64::from_str_radix(start, 16).ok()?)
-    };
-    maps.lines().filter(|line| line.contains(" r") && line.contains('/')).map(size).sum()
+    charged_bytes(&std::fs::read_to_string("/proc/self/smaps").ok()?)
+}
+
+/// Readable mappings of files count in full. Those of a device, and of the GPU driver's compilers,
+/// are large and have done their work, so they count as far as they are resident.
+fn charged_bytes(smaps: &str) -> Option<u64> {
+    let (mut total, mut counted) = (0, None);
+    for line in smaps.lines() {
+        let mut fields = line.split_whitespace();
+        let (first, second) = (fields.next()?, fields.next().unwrap_or_default());
+        if !first.ends_with(':') {
+            let path = line.find('/').filter(|_| second.starts_with('r')).map(|at| &line[at..]);
+            let is_spent = |path: &str| path.starts_with("/dev/") || path.contains("/libnvidia-");
+            counted = path.map(|path| if is_spent(path) { "Rss:" } else { "Size:" });
+        } else if counted == Some(first) {
+            total += 1024 * second.parse::<u64>().ok()?;
+        }
+    }
+    Some(total)
 }
 
 pub fn available_bytes() -> u64 {
@@ -89,4 +102,19 @@ fn proc_field(path: &str, name: &str) -> Option<u64> {
     let text = std::fs::read_to_string(path).ok()?;
     let value = text.lines().find_map(|line| line.strip_prefix(name))?;
     Some(value.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+}
+
+#[test]
+fn a_drivers_mappings_count_only_where_they_are_resident() {
+    let mapping = |mode: &str, path: &str, size: u64| {
+        format!("1000-2000 {mode} 0 00:05 7   {path}\nSize: {size} kB\nRss: 1 kB\nVmFlags: rd\n")
+    };
+    let mappings = [
+        mapping("r-xp", "/usr/lib/libcuda.so.1", 10),
+        mapping("r-xp", "/usr/lib/libnvidia-ptxjitcompiler.so.1", 200),
+        mapping("rw-s", "/dev/nvidiactl", 3000),
+        mapping("---p", "/usr/lib/libc.so.6", 40_000),
+        mapping("rw-p", "[heap]", 500_000),
+    ];
+    assert_eq!(charged_bytes(&mappings.concat()), Some(12 << 10));
 }
