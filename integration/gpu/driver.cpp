@@ -37,6 +37,7 @@ struct Kernel {
   const char* name;
   void (*run)(const void*);
   size_t argument_bytes;
+  mutable unsigned most_shared = 48 << 10;
 };
 
 template <auto ENTRY, class Arguments>
@@ -91,6 +92,7 @@ thread_local void* current_context;
 size_t setting(const char* name, size_t otherwise) { return getenv(name) ? atoll(getenv(name)) : otherwise; }
 size_t total_bytes() { return setting("TEST_GPU_BYTES", 4ull << 30); }
 int capability() { return setting("TEST_GPU_CAPABILITY", 86); }
+int most_shared() { return (capability() == 75 ? 64 : capability() == 90 ? 227 : 99) << 10; }
 
 void step(Stream& stream) {
   auto work = std::move(stream.work.front());
@@ -138,7 +140,8 @@ API cuDevicePrimaryCtxRelease_v2(int) { return SUCCESS; }
 API cuCtxSetCurrent(void* context) { return current_context = context, SUCCESS; }
 
 API cuDeviceGetAttribute(int* value, int attribute, int) {
-  const int MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76;
+  const int MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, MOST_SHARED = 97;
+  if (attribute == MOST_SHARED) return *value = most_shared(), SUCCESS;
   // So few multiprocessors that tiny models fill them, and every size of tile gets its turn.
   *value = attribute == MAJOR ? capability() / 10 : attribute == MINOR ? capability() % 10 : 2;
   return attribute == MAJOR || attribute == MINOR || attribute == MULTIPROCESSORS ? SUCCESS : INVALID_VALUE;
@@ -172,12 +175,19 @@ API cuModuleGetFunction(const Kernel** function, std::string* module, const char
   return NOT_FOUND;
 }
 
+API cuFuncSetAttribute(const Kernel* kernel, int attribute, int value) {
+  IN_CONTEXT;
+  const int MOST_DYNAMIC_SHARED = 8;
+  if (attribute != MOST_DYNAMIC_SHARED || value > most_shared()) return INVALID_VALUE;
+  return kernel->most_shared = value, SUCCESS;
+}
+
 API cuLaunchKernel(const Kernel* kernel, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
                    unsigned threads_z, unsigned shared_bytes, Stream* stream, void** parameters, void** extra) {
   IN_CONTEXT;
   bool grid_fits = x - 1 < 0x7fffffff && y - 1 < 65535 && z - 1 < 65535;
   bool block_fits = threads - 1 < gpu::MOST_THREADS && threads % 32 == 0 && threads_y == 1 && threads_z == 1;
-  if (!grid_fits || !block_fits || shared_bytes > gpu::MOST_SHARED || extra) return INVALID_VALUE;
+  if (!grid_fits || !block_fits || shared_bytes > kernel->most_shared || extra) return INVALID_VALUE;
   const char *skipped = getenv("TEST_GPU_SKIP"), *broken = getenv("TEST_GPU_BROKEN");
   if (skipped && !strcmp(skipped, kernel->name)) return SUCCESS;
   stream->work.push_back([=, arguments = std::string((const char*)parameters[0], kernel->argument_bytes)] {

@@ -24,7 +24,7 @@ asm(".pushsection .text\n.hidden switch_stack\nswitch_stack:\n"
 
 namespace gpu {
 
-constexpr size_t PAGE = 4096, MOST_THREADS = 1024, MOST_SHARED = 48 << 10;
+constexpr size_t PAGE = 4096, MOST_THREADS = 1024, MOST_SHARED = 228 << 10;
 // Not a power of two, or the tops of all stacks would share a few cache sets.
 constexpr size_t STACK = (16 << 10) + 448;
 

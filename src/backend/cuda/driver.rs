@@ -73,6 +73,8 @@ pub struct Context {
     /// Such as 86, for compute capability 8.6.
     pub capability: u32,
     pub multiprocessors: usize,
+    /// The most shared memory that a block may have: 64 KiB or more.
+    pub shared_bytes: usize,
     pub driver_version: i32,
 }
 
@@ -117,8 +119,18 @@ impl Context {
             let capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                 + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
             let multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+            let shared_bytes =
+                attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize;
             let handle = Handle(call!(primary_ctx::retain(device))?);
-            Ok(Self { handle, device, name, capability, multiprocessors, driver_version })
+            Ok(Self {
+                handle,
+                device,
+                name,
+                capability,
+                multiprocessors,
+                shared_bytes,
+                driver_version,
+            })
         }
     }
 
@@ -190,6 +202,11 @@ impl Module {
         let name = CString::new(name).unwrap_or_default();
         // SAFETY: the module is loaded.
         let handle = unsafe { call!(self.context, module::get_function(self.handle.0, name)) }?;
+        // A launch gets more than 48 KiB only if its function has asked.
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let bytes = self.context.shared_bytes as i32;
+        // SAFETY: the driver gave the handle.
+        unsafe { call!(self.context, sys::cuFuncSetAttribute(handle, limit, bytes)) }?;
         Ok(Function(Handle(handle)))
     }
 }
