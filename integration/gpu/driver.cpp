@@ -6,6 +6,8 @@
 //   TEST_GPU_BYTES       its memory
 //   TEST_GPU_TAKEN       memory that it reports as free but cannot allocate, as if another program took it
 //   TEST_GPU_CAPABILITY  such as 86; zero means that there is no device
+//   TEST_GPU_INTEGRATED  1 if its memory is the host's
+//   TEST_GPU_DRY         1 to run no kernel and no copy to the device, and to give allocations no memory
 //   TEST_GPU_BROKEN      a file; once it exists, the next kernel crashes
 //   TEST_GPU_SKIP        a kernel that does nothing
 //   TEST_GPU_PEAK        a file that is told the most memory that was ever allocated
@@ -47,14 +49,12 @@ Kernel describe(const char* name, void (*)(Arguments)) {
 
 #define K(name) describe<name>(#name, name)
 const Kernel KERNELS[] = {
-    K(center),      K(write_entries), K(copy_entries), K(gather_entries), K(score_entries), K(pool_entries),
-    K(add),         K(add_slices), K(attend_1),   K(attend_4),    K(attend_8),     K(copy_heads),
-    K(copy_words),  K(expand_runs), K(gather),    K(head_product), K(head_product_transposed),
-    K(move_slots),  K(pad_floats), K(prepare),    K(product_32),  K(product_64),   K(product_128),
-    K(sinkhorn),    K(sum_streams), K(add_to_streams),
-    K(rms_norm),    K(rope),       K(scatter_add), K(store),      K(gate),
-    K(delta_rule),  K(convolve),   K(weigh_streams),
-    K(expand_decoded)};
+    K(row_ops), K(copy_words), K(expand_runs), K(expand_any),
+    K(product_any), K(product_32), K(product_64), K(product_128),
+    K(head_product), K(head_product_transposed),
+    K(store), K(move_slots), K(attend_1), K(attend_4), K(attend_8),
+    K(write_entries), K(copy_entries), K(gather_entries), K(score_entries), K(pool_entries),
+    K(sinkhorn), K(sum_streams), K(add_to_streams), K(weigh_streams), K(delta_rule), K(convolve)};
 
 using Clock = std::chrono::steady_clock;
 
@@ -85,12 +85,17 @@ struct Ranges : std::map<uintptr_t, size_t> {
 std::mutex& lock = *new std::mutex;
 Ranges &device_memory = *new Ranges, &locked_memory = *new Ranges;
 size_t used_bytes, peak_bytes;
+// As `test_gpu_counts` gives them.
+thread_local struct Counts {
+  uint64_t launches, allocations, copies, copied_bytes;
+} counts;
 // As on a real device, a crash spoils every later call.
 Code crash;
 thread_local void* current_context;
 
 size_t setting(const char* name, size_t otherwise) { return getenv(name) ? atoll(getenv(name)) : otherwise; }
 size_t total_bytes() { return setting("TEST_GPU_BYTES", 4ull << 30); }
+bool is_dry() { return setting("TEST_GPU_DRY", 0); }
 int capability() { return setting("TEST_GPU_CAPABILITY", 86); }
 int most_shared() { return (capability() == 75 ? 64 : capability() == 90 ? 227 : 99) << 10; }
 
@@ -112,6 +117,12 @@ Code drain(Stream& stream) {
 
 Code copy(Stream* stream, void* to, const void* from, size_t size, const void* device, const void* host) {
   if (!device_memory.hold(device, size)) return INVALID_VALUE;
+  counts.copies++, counts.copied_bytes += size;
+  if (is_dry() && to == host) {
+    // Arbitrary numbers, so that routers choose all sorts of experts.
+    for (size_t i = 0; i < size / sizeof(float); i++) ((float*)to)[i] = drand48();
+  }
+  if (is_dry()) return SUCCESS;
   if (!locked_memory.hold(host, size)) {
     if (!drain(*stream)) memcpy(to, from, size);
     return crash;
@@ -131,6 +142,8 @@ Code copy(Stream* stream, void* to, const void* from, size_t size, const void* d
   if (!current_context) return INVALID_CONTEXT; \
   if (crash) return crash
 
+API test_gpu_counts(Counts* out) { return *out = counts, SUCCESS; }
+
 API cuInit(unsigned) { return capability() ? SUCCESS : NO_DEVICE; }
 API cuDriverGetVersion(int* version) { return *version = 12080, SUCCESS; }
 API cuDeviceGet(int* device, int ordinal) { return *device = 0, ordinal ? INVALID_VALUE : SUCCESS; }
@@ -140,11 +153,16 @@ API cuDevicePrimaryCtxRelease_v2(int) { return SUCCESS; }
 API cuCtxSetCurrent(void* context) { return current_context = context, SUCCESS; }
 
 API cuDeviceGetAttribute(int* value, int attribute, int) {
-  const int MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, MOST_SHARED = 97;
-  if (attribute == MOST_SHARED) return *value = most_shared(), SUCCESS;
-  // So few multiprocessors that tiny models fill them, and every size of tile gets its turn.
-  *value = attribute == MAJOR ? capability() / 10 : attribute == MINOR ? capability() % 10 : 2;
-  return attribute == MAJOR || attribute == MINOR || attribute == MULTIPROCESSORS ? SUCCESS : INVALID_VALUE;
+  enum { MULTIPROCESSORS = 16, INTEGRATED = 18, MAJOR = 75, MINOR = 76, MOST_SHARED = 97 };
+  switch (attribute) {
+    // So few that tiny models fill them, and every size of tile gets its turn. A dry run has an H100's.
+    case MULTIPROCESSORS: return *value = is_dry() ? 132 : 2, SUCCESS;
+    case INTEGRATED: return *value = setting("TEST_GPU_INTEGRATED", 0), SUCCESS;
+    case MAJOR: return *value = capability() / 10, SUCCESS;
+    case MINOR: return *value = capability() % 10, SUCCESS;
+    case MOST_SHARED: return *value = most_shared(), SUCCESS;
+    default: return INVALID_VALUE;
+  }
 }
 
 API cuGetErrorString(int code, const char** text) {
@@ -189,7 +207,8 @@ API cuLaunchKernel(const Kernel* kernel, unsigned x, unsigned y, unsigned z, uns
   bool block_fits = threads - 1 < gpu::MOST_THREADS && threads % 32 == 0 && threads_y == 1 && threads_z == 1;
   if (!grid_fits || !block_fits || shared_bytes > kernel->most_shared || extra) return INVALID_VALUE;
   const char *skipped = getenv("TEST_GPU_SKIP"), *broken = getenv("TEST_GPU_BROKEN");
-  if (skipped && !strcmp(skipped, kernel->name)) return SUCCESS;
+  counts.launches++;
+  if (is_dry() || (skipped && !strcmp(skipped, kernel->name))) return SUCCESS;
   stream->work.push_back([=, arguments = std::string((const char*)parameters[0], kernel->argument_bytes)] {
     if (broken && !access(broken, F_OK)) return LAUNCH_FAILED;
     return gpu::run_grid(kernel->run, arguments.data(), {x, y, z}, threads, shared_bytes) ? SUCCESS : LAUNCH_FAILED;
@@ -206,8 +225,14 @@ API cuMemAlloc_v2(uint8_t** address, size_t size) {
   IN_CONTEXT;
   if (!size) return INVALID_VALUE;
   if (used_bytes + size + setting("TEST_GPU_TAKEN", 0) > total_bytes()) return OUT_OF_MEMORY;
-  if (!(*address = gpu::map_guarded(size))) return OUT_OF_MEMORY;
-  memset(*address, 0xff, size);
+  static uintptr_t unmapped = 1ull << 56;
+  if (is_dry()) {
+    *address = (uint8_t*)unmapped, unmapped += gpu::round_up(size, 512);
+  } else {
+    if (!(*address = gpu::map_guarded(size))) return OUT_OF_MEMORY;
+    memset(*address, 0xff, size);
+  }
+  counts.allocations++;
   device_memory[(uintptr_t)*address] = size, used_bytes += size;
   if (used_bytes > peak_bytes && getenv("TEST_GPU_PEAK")) {
     FILE* report = fopen(getenv("TEST_GPU_PEAK"), "w");
@@ -221,7 +246,7 @@ API cuMemFree_v2(uint8_t* address) {
   IN_CONTEXT;
   auto freed = device_memory.extract((uintptr_t)address);
   if (!freed) return INVALID_VALUE;
-  gpu::unmap_guarded(address, freed.mapped());
+  if (!is_dry()) gpu::unmap_guarded(address, freed.mapped());
   return used_bytes -= freed.mapped(), SUCCESS;
 }
 
@@ -262,11 +287,6 @@ API cuStreamDestroy_v2(Stream* stream) {
   return drain(*stream);
 }
 
-API cuStreamSynchronize(Stream* stream) {
-  IN_CONTEXT;
-  return drain(*stream);
-}
-
 API cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
   IN_CONTEXT;
   return stream->work.push_back([mark = event->mark] { return reach(mark.get()); }), SUCCESS;
@@ -285,6 +305,11 @@ API cuEventRecord(Event* event, Stream* stream) {
   event->mark = std::make_shared<Mark>(Mark{stream, false, {}});
   stream->work.push_back([mark = event->mark] { return mark->passed = true, mark->time = Clock::now(), SUCCESS; });
   return SUCCESS;
+}
+
+API cuEventQuery(Event* event) {
+  IN_CONTEXT;
+  return !event->mark || event->mark->passed ? SUCCESS : NOT_READY;
 }
 
 API cuEventSynchronize(Event* event) {

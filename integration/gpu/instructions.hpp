@@ -32,6 +32,12 @@ inline unsigned max(unsigned a, unsigned b) { return a > b ? a : b; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline void __syncthreads() { gpu::pause(gpu::State::AtBlockBarrier); }
+// Blocks run one after another, so these have no race to show.
+inline void __threadfence() {}
+inline unsigned atomicInc(unsigned* at, unsigned most) {
+  unsigned old = *at;
+  return *at = old >= most ? 0 : old + 1, old;
+}
 
 template <class T>
 T __ldg(const T* at) {

@@ -28,6 +28,32 @@ pub fn load_driver() {
     }
 }
 
+/// What this thread has asked of the test driver.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Counts {
+    pub launches: u64,
+    pub allocations: u64,
+    /// Between the host and the device.
+    pub copies: u64,
+    pub copied_bytes: u64,
+}
+
+/// None on a real GPU.
+#[allow(unsafe_code)]
+pub fn counts() -> Option<Counts> {
+    let mut counts = Counts::default();
+    // SAFETY: only our own library has the name, for a function of that type which fills the struct.
+    unsafe {
+        let driver = libc::dlopen(c"libcuda.so".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        let function = libc::dlsym(driver, c"test_gpu_counts".as_ptr());
+        std::mem::transmute::<*mut libc::c_void, Option<extern "C" fn(*mut Counts) -> libc::c_int>>(
+            function,
+        )?(&mut counts);
+    }
+    Some(counts)
+}
+
 /// A folder with a `libcuda.so` that runs the kernels on the CPU. It is built once for each source.
 pub fn test_driver() -> &'static Path {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();

@@ -61,6 +61,9 @@ pub trait Backend: Sized + Send + 'static {
     const BAND_BYTES: usize;
     /// A wide pass goes through a layer in tiles of so many rows, at which products are at full speed.
     const TILE_ROWS: usize;
+    /// Several experts may take up to so many rows, or a tile's, through [`Backend::product_of_rows`] together.
+    /// Unless this is zero, one operand serves weights of every type.
+    const GROUP_ROWS: usize = 0;
     /// How far a product may round each weight, relative to its neighbours' size.
     const WEIGHT_ROUNDING: f64 = 0.0;
     /// What a buffer may take beyond [`Region::footprint`].
@@ -132,6 +135,16 @@ pub trait Backend: Sized + Send + 'static {
         out_cols: usize,
         out: &mut Self::Rows,
     );
+    /// The same for some rows of `x`, and those of `out`. Without [`Backend::GROUP_ROWS`], that is all of them.
+    fn product_of_rows(
+        &self,
+        (x, _rows): (&Self::Operand, Range<usize>),
+        band: Band<'_, Self::Buffer>,
+        out_cols: usize,
+        out: &mut Self::Rows,
+    ) {
+        self.product(x, band, out_cols, out);
+    }
     /// Does a band's share of a product by heads, with `x` unrounded. A matrix's bands come in
     /// order, and may end within a head. Columns of `out` outside `map.to` keep their values.
     fn head_product(
@@ -255,7 +268,8 @@ pub trait Backend: Sized + Send + 'static {
     );
     /// `x += y`. A `y` of one row is added to every row.
     fn add(&self, x: &mut Self::Rows, y: &Self::Rows);
-    /// `x[rows[i]] += weights[i] * y[i]`, with the product rounded first. `rows` strictly ascend.
+    /// `x[rows[i]] += weights[i] * y[i]`, with the product rounded first. `rows` strictly ascend,
+    /// unless the backend has [`Backend::GROUP_ROWS`]: a row that is named again then gets its terms in order.
     fn scatter_add(&self, x: &mut Self::Rows, y: &Self::Rows, rows: &[usize], weights: &[f32]);
     /// `out[first + i] = x[i]`. `out` gets so many rows, and the others keep their values if its shape
     /// stays the same.

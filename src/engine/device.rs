@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::costs::Mebibytes;
+use super::profile::TOKENS_TO_START;
 use super::speculation::STEP;
 use super::worker::SMALLEST;
 use queuellm_backend::Backend;
@@ -17,19 +18,23 @@ pub struct DevicePlan {
     pub kv_bytes: u64,
     /// Whether the draft's weights are on the device. Otherwise they cross the bus in each step.
     pub holds_draft: bool,
+    /// What a GPU with no memory of its own takes of the host's, and the `--gpu-memory` that comes to.
+    pub shared: Option<(u64, Mebibytes)>,
     _scratch: Reservation,
 }
 
 impl DevicePlan {
-    /// None if the backend computes in the host's memory. A budget that does not hold `least_kv` is
-    /// refused, with the smallest one that does.
+    /// None if the backend computes in the host's memory. A budget that does not hold a short request
+    /// is refused, with the smallest one that does.
     pub fn new<B: Backend>(
         backend: &B,
         target: &ModelBuilder<B>,
         draft: Option<&ModelBuilder<B>>,
-        least_kv: u64,
+        spill_quota: u64,
     ) -> Result<Option<Self>> {
         let Some(memory) = backend.device_memory() else { return Ok(None) };
+        let tokens = TOKENS_TO_START.min(target.config.context);
+        let least_kv = target.kv.least_resident_bytes(tokens, 0, spill_quota);
         let drafting = draft.map_or(0, |draft| draft.vector_bytes() + draft.workspace_bytes(STEP));
         let fixed = memory.scratch_bytes + target.vector_bytes() + drafting;
         let (limit, workspace) = (memory.ledger.limit(), target.workspace_bytes(SMALLEST));
@@ -48,6 +53,7 @@ impl DevicePlan {
             working: Ledger::new(working),
             kv_bytes: working - workspace,
             holds_draft: draft_bytes.is_some(),
+            shared: (memory.host_bytes > 0).then(|| (memory.host_bytes, Mebibytes::holding(limit))),
             _scratch: scratch
                 .map_err(|shortfall| failed!("cannot start on the GPU: {shortfall}"))?,
         }))

@@ -49,6 +49,7 @@ pub use activity::{Activity, QueueCause, is_disk_bound};
 pub use api_error::{GRAMMAR_DEAD_END, INVALID_GRAMMAR};
 pub use calls::ToolCallDelta;
 pub use channel::{EventSender, RequestHandle};
+pub use choice::examine_gpu;
 pub use event::*;
 pub use grammars::{GrammarSource, LoadedGrammar};
 pub use lookahead::{

@@ -45,7 +45,7 @@ pub struct MemoryProfile<B: Backend> {
 /// The parts of [`RequestCosts::fixed`].
 #[derive(Clone, Copy)]
 pub struct FixedBytes {
-    /// Code, stacks, the tokenizer, the norms, and whatever the caller asked for.
+    /// Code, stacks, the tokenizer, the norms, an integrated GPU's share, and whatever the caller asked for.
     pub process: u64,
     pub weight_buffers: u64,
     pub kv_buffers: u64,
@@ -101,16 +101,16 @@ impl<B: Backend> MemoryProfile<B> {
         let draft = draft_path.map(open_draft).transpose()?;
         let build_head = |spec: Box<_>| DraftHeadBuilder::new(&target, *spec, settings.kv_type);
         let head = head.map(|head| head.map(build_head));
-        let least_kv =
-            target.kv.least_resident_bytes(TOKENS_TO_START.min(config.context), 0, spill_quota);
-        let device = DevicePlan::new(&**backend, &target, draft.as_ref(), least_kv)?;
+        let device = DevicePlan::new(&**backend, &target, draft.as_ref(), spill_quota)?;
+        let shared = device.as_ref().and_then(|device| device.shared.as_ref());
 
         let measure = || FixedBytes {
             process: system::baseline_bytes()
                 + UNTRACKED_BYTES
                 + settings.caller_bytes
                 + SAMPLING_BYTES * config.vocab as u64
-                + target.fixed_bytes(),
+                + target.fixed_bytes()
+                + shared.map_or(0, |(bytes, _)| *bytes),
             weight_buffers: Streamer::<B::Buffer>::reserved_bytes(&target.plan, copies),
             kv_buffers: target.kv.buffer_bytes(),
             scratch: match device {
@@ -192,12 +192,16 @@ impl<B: Backend> MemoryProfile<B> {
         if costs.fixed + needed <= budget {
             return Ok(smallest);
         }
+        // Otherwise the GPU's share would grow with the budget.
+        let shared = self.device.as_ref().and_then(|device| device.shared.as_ref());
+        let proviso = shared.map(|(_, share)| format!(", with --gpu-memory {share}"));
         Err(bad_input!(
-            "the memory budget of {} is too small for this model{}{} and {work}; {}",
+            "the memory budget of {} is too small for this model{}{} and {work}; {}{}",
             Bytes(budget),
             if self.draft.is_some() { ", its draft" } else { "" },
             if grammars.is_some() { ", the grammar" } else { "" },
             advice(smallest, is_lower_bound),
+            proviso.unwrap_or_default(),
         ))
     }
 }

@@ -1,6 +1,7 @@
 //! From a model's spec to the model itself, on one backend. The builder between them reads nothing.
 
 use std::cell::RefCell;
+use std::cmp::Reverse;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use super::ngram::StoredTable;
 use super::pass::{Buffer, Network, Weight};
 use super::tiles::Tiling;
 use super::{Capacity, Model, ModelConfig, ModelSpec, Role, Widths};
+use queuellm_backend::conformance::{MatrixShape, Operations};
 use queuellm_backend::{AttentionShape, Backend, Band, CacheSpec, EntryShape, KvType, blocks};
 use queuellm_base::error::Result;
 use queuellm_base::memory::Region;
@@ -41,6 +43,8 @@ pub struct ModelBuilder<B: Backend> {
     caches: Vec<CacheSpec>,
     predicted_through: Vec<Option<RouterInput>>,
     carried: Vec<Vec<Buffer>>,
+    /// Without the products, the caches and the rules.
+    operations: Operations,
     /// The memory of the vectors, wherever they are held.
     vector_bytes: u64,
 }
@@ -109,7 +113,14 @@ impl<B: Backend> ModelBuilder<B> {
         let vectors = vectors.chain(parts.recurrences.iter().map(|it| it.rule.widths()[2]));
         let vectors = vectors.chain(on_host.flatten().map(|tensor| tensor.cols));
         let tables = parts.mixtures.iter().filter_map(|it| it.table).map(ExpertTable::bytes);
+        let by_heads = trace.by_heads.iter().map(|&(it, map)| (shape_of(matrices[it.0]), map));
+        let operations = Operations {
+            head_products: distinct(by_heads),
+            norm_widths: distinct(trace.operations.norm_widths),
+            ..trace.operations
+        };
         Self {
+            operations,
             checkpoint,
             config,
             plan,
@@ -165,6 +176,29 @@ impl<B: Backend> ModelBuilder<B> {
         self.order
             .iter()
             .filter_map(move |&(weight, role)| Some((held(self.matrices[weight.0]), role?)))
+    }
+
+    /// One matrix of each type and shape that is multiplied whole, those with the most weights first.
+    pub fn matrix_kinds(&self) -> Vec<Tensor> {
+        let mut kinds: Vec<(Matrix, u64)> = Vec::new();
+        for (matrix, _) in self.products().filter(|(_, role)| !matches!(role, Role::ByHeads(_))) {
+            match kinds.iter_mut().find(|(kind, _)| shape_of(*kind) == shape_of(matrix)) {
+                Some((_, bytes)) => *bytes += matrix.tensor.bytes(),
+                None => kinds.push((matrix, matrix.tensor.bytes())),
+            }
+        }
+        kinds.sort_by_key(|&(_, bytes)| Reverse(bytes));
+        kinds.into_iter().map(|(matrix, _)| matrix.tensor).collect()
+    }
+
+    /// What a backend must get right to run the model.
+    pub fn operations(&self) -> Operations {
+        Operations {
+            products: self.matrix_kinds().iter().map(|it| (it.ty, it.rows, it.cols)).collect(),
+            caches: distinct(self.caches.iter().copied()),
+            rules: distinct(self.parts.recurrences.iter().map(|stored| stored.rule)),
+            ..self.operations.clone()
+        }
     }
 
     /// The embedding and the output matrix.
@@ -310,6 +344,20 @@ impl<B: Backend> ModelBuilder<B> {
                 .collect::<Result<_>>()?,
         })
     }
+}
+
+fn shape_of(Matrix { ty, rows, cols, .. }: Matrix) -> MatrixShape {
+    (ty, rows, cols)
+}
+
+fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut kept = Vec::new();
+    for item in items {
+        if !kept.contains(&item) {
+            kept.push(item);
+        }
+    }
+    kept
 }
 
 fn tiling<B: Backend>(trace: &Trace, matrices: &[Matrix], plan: &ReadPlan) -> Tiling {

@@ -3,12 +3,14 @@
 //! A panic here is a mistake in a family's code: the tensors' shapes have been checked already.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use super::loader::Parts;
 use super::pass::{
     BUFFERS, Buffer, COLLAPSED, EXPERT, HIDDEN, Mixture, Network, Ngrams, Norm, Pass, Pooling,
     RESIDUAL, Recurrence, Rope, STREAM_WEIGHTS, Sparse, Vector, Weight,
 };
+use queuellm_backend::conformance::Operations;
 use queuellm_backend::{
     Activation, AttentionShape, CacheSpec, EntryShape, HeadPart, HeadProduct, Sinkhorn,
     StreamUpdate, Weighing,
@@ -37,8 +39,14 @@ pub struct Trace {
     pub sparse: SparseSizes,
     /// The most values that a row of each buffer holds.
     pub widest: [usize; BUFFERS],
+    /// The same, in a routed expert.
+    pub widest_routed: [usize; BUFFERS],
     /// The values in a row of [`Network::state`].
     pub state_width: usize,
+    /// The widths of the norms, and whether streams are used. The builder adds the rest.
+    pub operations: Operations,
+    /// The matrices that are multiplied by heads, those of one routed expert included.
+    pub by_heads: Vec<(Weight, HeadProduct)>,
     /// The widest input to any product.
     pub operand: usize,
     /// For each mixture, where its experts can be predicted from, if the layer before has a mixture too.
@@ -153,6 +161,9 @@ impl DryRun<'_> {
         self.widths.widths[buffer.0] = width;
         self.widths.is_from_before_mixture[buffer.0] = false;
         self.trace.widest[buffer.0] = self.trace.widest[buffer.0].max(width);
+        if self.role == Role::Routed {
+            self.trace.widest_routed[buffer.0] = self.trace.widest_routed[buffer.0].max(width);
+        }
     }
 
     fn require(&self, buffer: Buffer, width: usize) {
@@ -162,6 +173,7 @@ impl DryRun<'_> {
 
 impl Pass for DryRun<'_> {
     fn norm(&mut self, x: Buffer, norm: Norm, out: Buffer) {
+        self.trace.operations.norm_widths.push(self.parts.vectors[norm.weight.0].cols);
         if x == RESIDUAL || x == COLLAPSED {
             self.router_input = Some(RouterInput { source: x, norm: Some(norm) });
         }
@@ -183,6 +195,14 @@ impl Pass for DryRun<'_> {
         Ok(())
     }
 
+    fn project_rows(
+        &mut self,
+        x: Buffer,
+        products: &[(Weight, Range<usize>, Buffer)],
+    ) -> Result<()> {
+        products.iter().try_for_each(|&(weight, _, out)| self.project(x, &[(weight, out)]))
+    }
+
     fn project_heads(
         &mut self,
         x: Buffer,
@@ -191,6 +211,7 @@ impl Pass for DryRun<'_> {
         out: Buffer,
     ) -> Result<()> {
         self.copy_heads(x, map.from, map.to, out);
+        self.trace.by_heads.push((weight, map));
         self.trace
             .cycle
             .extend((self.role != Role::Routed).then_some((weight, Role::ByHeads(map))));
@@ -308,6 +329,7 @@ impl Pass for DryRun<'_> {
 
     fn sum_streams(&mut self, x: Buffer, streams: usize, weights: Option<Buffer>, out: Buffer) {
         assert!(weights.is_none_or(|weights| self.widths[weights.0] >= streams));
+        self.trace.operations.has_streams = true;
         self.router_input = Some(RouterInput { source: out, norm: None });
         self.set(out, self.widths[x.0] / streams);
     }
@@ -318,6 +340,7 @@ impl Pass for DryRun<'_> {
 
     fn weigh_streams(&mut self, x: Buffer, streams: usize, _how: Weighing, out: Buffer) {
         assert!(self.widths[x.0].is_multiple_of(streams), "{x:?} is not {streams} streams");
+        self.trace.operations.weighs_streams = true;
         self.set(out, streams);
     }
 
@@ -333,7 +356,7 @@ impl Pass for DryRun<'_> {
         self.require(x, self.parts.vectors[bias.0].cols);
     }
 
-    fn add_stacked_bias(&mut self, x: Buffer, stack: Vector, _row: usize, scratch: Buffer) {
+    fn add_stacked_bias(&mut self, x: Buffer, stack: Vector, _rows: &[usize], scratch: Buffer) {
         self.add_bias(x, stack);
         self.set(scratch, self.widths[x.0]);
     }
@@ -360,7 +383,7 @@ impl Pass for DryRun<'_> {
         }
         // The routed experts are all of one size.
         let role = std::mem::replace(&mut self.role, Role::Routed);
-        experts.routed.forward(self, 0, EXPERT)?;
+        experts.routed.forward(self, &[(0, 1)], EXPERT)?;
         self.role = role;
 
         assert!(!self.widths.is_from_before_mixture.contains(&true), "a layer has one mixture");

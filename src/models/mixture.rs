@@ -9,7 +9,9 @@ use std::rc::Rc;
 
 use super::dry_run::RouterInput;
 use super::hash_routing::ExpertTable;
-use super::layers::{Experts, ROUTER_LOGITS, SHARED_LOGIT, margins, route, route_to, sigmoid};
+use super::layers::{
+    Experts, ROUTER_LOGITS, RoutedExperts, SHARED_LOGIT, margins, route, route_to, sigmoid,
+};
 use super::pass::{BUFFERS, Buffer, EXPERT, Pass, RESIDUAL};
 use super::predictor::{LOOKAHEAD, LOOKAHEAD_ROWS, Predictor, RUNNERS_UP};
 use super::run::Run;
@@ -186,6 +188,23 @@ impl<B: Backend> Run<'_, '_, B> {
         Ok(predictors.borrow_mut()[distance].guess(config.count, rows))
     }
 
+    /// Takes several experts that are in memory through each step together.
+    fn add_group(
+        &mut self,
+        [x, sum]: [Buffer; 2],
+        routed: &RoutedExperts,
+        group: &[(usize, usize)],
+        by_expert: &[ExpertRows],
+    ) -> Result<()> {
+        let each = || group.iter().map(|&(expert, _)| &by_expert[expert]);
+        let rows = Vec::from_iter(each().flat_map(|it| &it.rows).copied());
+        let weights = Vec::from_iter(each().flat_map(|it| &it.weights).copied());
+        self.gather(x, &rows, EXPERT);
+        routed.forward(self, group, EXPERT)?;
+        self.model.backend.scatter_add(&mut self.write(sum), &self.read(EXPERT), &rows, &weights);
+        Ok(())
+    }
+
     /// While an expert is being read, later ones that are in memory are computed. Their results
     /// wait for their turn to be added.
     fn add_routed(
@@ -195,10 +214,10 @@ impl<B: Backend> Run<'_, '_, B> {
         demands: &[Demand],
         by_expert: &[ExpertRows],
     ) -> Result<()> {
-        let model = self.model;
+        let (model, routed) = (self.model, &self.model.mixtures[mixture].experts.routed);
         let compute = |run: &mut Self, expert: usize, part: Range<usize>, out: Buffer| {
-            run.gather(x, &by_expert[expert].rows[part], out);
-            model.mixtures[mixture].experts.routed.forward(run, expert, out)
+            run.gather(x, &by_expert[expert].rows[part.clone()], out);
+            routed.forward(run, &[(expert, part.len())], out)
         };
         let add = |run: &mut Self, expert: usize, part: Range<usize>, result: Buffer| {
             let ExpertRows { rows, weights } = &by_expert[expert];
@@ -209,13 +228,28 @@ impl<B: Backend> Run<'_, '_, B> {
         let tile_rows = self.work.tile_capacity.rows;
         // Whose result each early buffer holds.
         let mut owners = [None; EARLY_EXPERTS];
+        let (group_rows, mut grouped) = (self.work.group_rows * usize::from(routed.can_group()), 0);
         for (turn, &Demand { expert, rows }) in demands.iter().enumerate() {
+            if turn < grouped {
+                continue;
+            }
             if let Some(slot) = owners.iter().position(|&owner| owner == Some(expert)) {
                 owners[slot] = None;
                 add(self, expert, 0..rows, early_buffer(slot));
                 continue;
             }
             self.work.held.restart(1);
+            let mut total = 0;
+            let group = demands[turn..].iter().map_while(|&Demand { expert, rows }| {
+                total += rows;
+                let joins = total <= group_rows && !owners.contains(&Some(expert));
+                (joins && is_resident(expert)).then_some((expert, rows))
+            });
+            if let group @ [_, _, ..] = &Vec::from_iter(group)[..] {
+                self.add_group([x, sum], routed, group, by_expert)?;
+                grouped = turn + group.len();
+                continue;
+            }
             for later in
                 demands[turn + 1..].iter().filter(|it| it.rows <= EARLY_ROWS.min(tile_rows))
             {

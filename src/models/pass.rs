@@ -3,6 +3,8 @@
 //! The same code runs twice over. A [dry run](super::dry_run) follows only the widths, and so learns
 //! the size of each buffer, the order of reading and each layer's cache. A [run](super::run) computes.
 
+use std::ops::Range;
+
 use queuellm_backend::{
     Activation, AttentionShape, HeadPart, HeadProduct, PoolShape, Sinkhorn, StreamUpdate, Weighing,
 };
@@ -96,6 +98,12 @@ pub trait Pass {
     fn center(&mut self, x: Buffer);
     /// Multiplies `x` by each matrix in turn, into the buffer beside it.
     fn project(&mut self, x: Buffer, products: &[(Weight, Buffer)]) -> Result<()>;
+    /// The same, where each matrix takes only some rows of `x` and gives those of its buffer.
+    fn project_rows(
+        &mut self,
+        x: Buffer,
+        products: &[(Weight, Range<usize>, Buffer)],
+    ) -> Result<()>;
     /// Multiplies each head of `x` by its own part of the matrix.
     fn project_heads(
         &mut self,
@@ -175,8 +183,8 @@ pub trait Pass {
     /// `x += scale * y`.
     fn add_scaled(&mut self, x: Buffer, y: Buffer, scale: f32);
     fn add_bias(&mut self, x: Buffer, bias: Vector);
-    /// Adds one row of a stack to every row of `x`. It overwrites `scratch`.
-    fn add_stacked_bias(&mut self, x: Buffer, stack: Vector, row: usize, scratch: Buffer);
+    /// Adds these rows of a stack to those of `x`, or one to them all. It overwrites `scratch`.
+    fn add_stacked_bias(&mut self, x: Buffer, stack: Vector, rows: &[usize], scratch: Buffer);
     /// Routes each row by `routed_by`, and gives its experts the same row of `x`. Their weighted sum
     /// is added to `out` if that is [`RESIDUAL`], and otherwise replaces it. `out` may be `routed_by`.
     fn experts(

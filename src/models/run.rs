@@ -1,6 +1,7 @@
 //! The operations of a pass, computed on a backend with weights that arrive a band at a time.
 
 use std::cell::{Ref, RefMut};
+use std::ops::Range;
 
 use super::pass::{
     Buffer, Mixture, Ngrams, Norm, Pass, Pooling, Recurrence, Rope, Sparse, Vector, Weight,
@@ -79,12 +80,31 @@ impl<B: Backend> Pass for Run<'_, '_, B> {
         let (backend, mut prepared_for) = (&self.model.backend, None);
         for &(weight, out) in products {
             let matrix = self.model.matrices[weight.0];
-            if prepared_for.replace(matrix.ty) != Some(matrix.ty) {
+            let earlier = prepared_for.replace(matrix.ty);
+            if earlier.is_none_or(|ty| ty != matrix.ty && B::GROUP_ROWS == 0) {
                 let Workspace { buffers, operand, .. } = self.work;
                 backend.prepare(buffers[x.0].get_mut(), matrix.ty, operand);
             }
             let (operand, out) = (&self.work.operand, &mut *self.write(out));
             self.each_band(matrix, |band| backend.product(operand, band, matrix.rows, out))?;
+        }
+        Ok(())
+    }
+
+    fn project_rows(
+        &mut self,
+        x: Buffer,
+        products: &[(Weight, Range<usize>, Buffer)],
+    ) -> Result<()> {
+        let Model { backend, matrices, .. } = self.model;
+        let Workspace { buffers, operand, .. } = self.work;
+        backend.prepare(buffers[x.0].get_mut(), matrices[products[0].0.0].ty, operand);
+        for (weight, rows, out) in products {
+            let (matrix, operand, out) =
+                (matrices[weight.0], &self.work.operand, &mut *self.write(*out));
+            self.each_band(matrix, |band| {
+                backend.product_of_rows((operand, rows.clone()), band, matrix.rows, out);
+            })?;
         }
         Ok(())
     }
@@ -236,8 +256,8 @@ impl<B: Backend> Pass for Run<'_, '_, B> {
         self.model.backend.add(&mut self.write(x), &self.model.vectors[bias.0]);
     }
 
-    fn add_stacked_bias(&mut self, x: Buffer, stack: Vector, row: usize, scratch: Buffer) {
-        self.model.backend.gather(&self.model.vectors[stack.0], &[row], &mut self.write(scratch));
+    fn add_stacked_bias(&mut self, x: Buffer, stack: Vector, rows: &[usize], scratch: Buffer) {
+        self.model.backend.gather(&self.model.vectors[stack.0], rows, &mut self.write(scratch));
         self.add(x, scratch);
     }
 

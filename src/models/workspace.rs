@@ -43,6 +43,9 @@ pub struct Widths {
     buffers: [usize; BUFFERS],
     /// Of the buffers that a pass in tiles holds for all its rows.
     of_all_rows: [usize; BUFFERS],
+    /// Of those that a group of routed experts fills, and the most experts that a row chooses.
+    routed: [usize; BUFFERS],
+    used: usize,
     pub(crate) tiling: Tiling,
     /// The widest input to any product.
     operand: usize,
@@ -70,6 +73,8 @@ impl Widths {
         Self {
             buffers: trace.widest,
             of_all_rows: trace.widest_of_all_rows,
+            routed: trace.widest_routed,
+            used: routers().map(|router| router.used).fold(0, usize::max),
             tiling,
             operand: trace.operand,
             softmax: trace.attention().map(|shape| shape.heads * SOFTMAX_STATE).fold(0, usize::max),
@@ -102,16 +107,25 @@ impl Widths {
         tiles.min_by_key(|&tile| self.bytes_in(backend, capacity, tile)).unwrap_or(capacity)
     }
 
-    fn bytes_in(self, backend: &impl Backend, capacity: Capacity, tile: Capacity) -> u64 {
+    /// The most rows that several experts take together.
+    fn group_rows<B: Backend>(self, tile: Capacity) -> usize {
+        match B::GROUP_ROWS {
+            0 => 0,
+            most => (self.used * tile.rows).min(most.max(tile.rows)),
+        }
+    }
+
+    fn bytes_in<B: Backend>(self, backend: &B, capacity: Capacity, tile: Capacity) -> u64 {
+        let group_rows = self.group_rows::<B>(tile);
         let others = [
             self.softmax * tile.rows,
             (self.routes + self.lookups) * capacity.rows,
             self.staging() * tile.rows,
         ];
         let angles = self.angle_values(capacity, tile).flatten();
-        let values = self.buffer_values(capacity, tile).chain(others).chain(angles);
+        let values = self.buffer_values(capacity, tile, group_rows).chain(others).chain(angles);
         values.filter(|&values| values > 0).map(|values| backend.rows_bytes(values)).sum::<u64>()
-            + backend.operand_bytes(tile.rows, self.operand)
+            + backend.operand_bytes(tile.rows.max(group_rows), self.operand)
             + self.sparse.scratch_bytes(backend, tile.rows)
             + self.sparse.list_bytes(tile.rows, capacity.rows)
             + (capacity.rows * BATCH_ROW_BYTES) as u64
@@ -133,8 +147,15 @@ impl Widths {
     }
 
     /// The size of each of [`Workspace::buffers`].
-    fn buffer_values(self, capacity: Capacity, tile: Capacity) -> impl Iterator<Item = usize> {
-        let mut named = self.buffers.map(|width| width * tile.rows);
+    fn buffer_values(
+        self,
+        capacity: Capacity,
+        tile: Capacity,
+        group_rows: usize,
+    ) -> impl Iterator<Item = usize> {
+        let mut named: [usize; BUFFERS] = std::array::from_fn(|at| {
+            (self.buffers[at] * tile.rows).max(self.routed[at] * group_rows)
+        });
         named[LOGITS.0] = self.buffers[LOGITS.0] * tile.logit_rows;
         let early = self.buffers[EXPERT.0] * tile.rows.min(EARLY_ROWS);
         let of_all_rows = self.of_all_rows.map(|width| width * capacity.rows);
@@ -160,6 +181,8 @@ pub struct Workspace<B: Backend> {
     pub(crate) capacity: Capacity,
     /// The most rows that go through a layer together, and through the head.
     pub(crate) tile_capacity: Capacity,
+    /// The most that several experts take together.
+    pub(crate) group_rows: usize,
     /// How many rows the pass has, and the named buffers.
     pub(crate) pass_rows: usize,
     pub(crate) rows: usize,
@@ -187,7 +210,9 @@ pub struct Workspace<B: Backend> {
 impl<B: Backend> Workspace<B> {
     pub fn new(backend: &B, widths: Widths, capacity: Capacity) -> Result<Self> {
         let tile = widths.tile(backend, capacity);
-        let buffers = widths.buffer_values(capacity, tile).map(|values| backend.new_rows(values));
+        let group_rows = widths.group_rows::<B>(tile);
+        let buffers =
+            widths.buffer_values(capacity, tile, group_rows).map(|values| backend.new_rows(values));
         let angles = |which: usize| -> Result<_> {
             let sizes = widths.angle_values(capacity, tile).map(|values| values[which]);
             sizes.map(|values| backend.new_rows(values)).collect()
@@ -196,6 +221,7 @@ impl<B: Backend> Workspace<B> {
             buffers: buffers.map(|rows| rows.map(RefCell::new)).collect::<Result<_>>()?,
             capacity,
             tile_capacity: tile,
+            group_rows,
             pass_rows: 0,
             rows: 0,
             tile: 0..0,
@@ -207,7 +233,7 @@ impl<B: Backend> Workspace<B> {
             sparse: SparseScratch::new(backend, widths.sparse, tile.rows)?,
             angles: angles(0)?,
             angles_of_all_rows: angles(1)?,
-            operand: backend.new_operand(tile.rows, widths.operand)?,
+            operand: backend.new_operand(tile.rows.max(group_rows), widths.operand)?,
             lookups: Vec::new(),
             staging: Vec::with_capacity(widths.staging() * tile.rows),
         })

@@ -234,13 +234,14 @@ pub fn usual_shapes() -> [AttentionShape; 3] {
 }
 
 pub fn usual_heads_match_f64(backend: &impl Backend) {
-    for shape in usual_shapes() {
-        let (tokens, mut cache) =
-            (tokens(shape, 67, &mut Random::new(7)), Cache::new(backend, shape));
-        cache.fill(&tokens[..65]);
-        let expected = [66, 67].map(|len| reference(shape, &tokens[..len])).concat();
-        assert_close(&cache.extend(65, &tokens[65..]), &expected, 3e-5, &format!("{shape:?}"));
-    }
+    usual_shapes().into_iter().for_each(|shape| shape_matches_f64(backend, shape));
+}
+
+pub fn shape_matches_f64(backend: &impl Backend, shape: AttentionShape) {
+    let (tokens, mut cache) = (tokens(shape, 67, &mut Random::new(7)), Cache::new(backend, shape));
+    cache.fill(&tokens[..65]);
+    let expected = [66, 67].map(|len| reference(shape, &tokens[..len])).concat();
+    assert_close(&cache.extend(65, &tokens[65..]), &expected, 3e-5, &format!("{shape:?}"));
 }
 
 pub fn attention_does_not_depend_on_chunks_or_neighbours(backend: &impl Backend) {

@@ -8,18 +8,21 @@ const SHAPES: [ConvolutionShape; 3] = [
     ConvolutionShape { channels: 7, taps: 2, dilation: 1 },
     ConvolutionShape { channels: 64, taps: 3, dilation: 2 },
 ];
-/// Its page has room for each of those.
-const LENDER: CacheSpec = CacheSpec::Recurrent(DeltaShape {
-    key_heads: 1,
-    value_heads: 2,
-    key_dim: 50,
-    value_dim: 50,
-    taps: 2,
-    decay_per_channel: false,
-    tiled_keys: false,
-    decay_floor: None,
-});
 const TOKENS: usize = 23;
+
+/// A recurrent layer whose page has room for the convolution's state.
+fn lender(shape: ConvolutionShape) -> CacheSpec {
+    CacheSpec::Recurrent(DeltaShape {
+        key_heads: 1,
+        value_heads: shape.state_len().div_ceil(50 * 50).max(1),
+        key_dim: 50,
+        value_dim: 50,
+        taps: 2,
+        decay_per_channel: false,
+        tiled_keys: false,
+        decay_floor: None,
+    })
+}
 
 struct Case<'a, B: Backend> {
     backend: &'a B,
@@ -39,8 +42,8 @@ impl<'a, B: Backend> Case<'a, B> {
 
     /// A state that holds rubbish.
     fn state(&self) -> B::Page {
-        let mut page = self.backend.new_pages(LENDER, 2).unwrap().remove(1);
-        let rubbish = vec![0xff; self.backend.saved_page_bytes(LENDER)];
+        let mut page = self.backend.new_pages(lender(self.shape), 2).unwrap().remove(1);
+        let rubbish = vec![0xff; self.backend.saved_page_bytes(lender(self.shape))];
         self.backend.load_page(&rubbish, &mut page).unwrap();
         page
     }
@@ -67,20 +70,23 @@ impl<'a, B: Backend> Case<'a, B> {
 }
 
 pub fn a_convolution_matches_f64<B: Backend>(backend: &B) {
-    for shape @ ConvolutionShape { channels, taps, dilation } in SHAPES {
-        let case = Case::new(backend, shape);
-        let expected = Vec::from_iter((0..TOKENS * channels).map(|at| {
-            let term = |age: usize| {
-                let input = case.inputs[at.checked_sub(age * dilation * channels)?];
-                let weight = case.weights[(taps - 1 - age) * channels + at % channels];
-                Some(f64::from(input) * f64::from(weight))
-            };
-            let sum: f64 = (0..taps).filter_map(term).sum();
-            sum / (1.0 + (-sum).exp())
-        }));
-        let actual = case.alone(&Vec::from_iter(0..TOKENS));
-        assert_close(&actual, &expected, 1e-6, &format!("{shape:?}"));
-    }
+    SHAPES.into_iter().for_each(|shape| shape_matches_f64(backend, shape, 1e-6));
+}
+
+pub fn shape_matches_f64<B: Backend>(backend: &B, shape: ConvolutionShape, tolerance: f64) {
+    let ConvolutionShape { channels, taps, dilation } = shape;
+    let case = Case::new(backend, shape);
+    let expected = Vec::from_iter((0..TOKENS * channels).map(|at| {
+        let term = |age: usize| {
+            let input = case.inputs[at.checked_sub(age * dilation * channels)?];
+            let weight = case.weights[(taps - 1 - age) * channels + at % channels];
+            Some(f64::from(input) * f64::from(weight))
+        };
+        let sum: f64 = (0..taps).filter_map(term).sum();
+        sum / (1.0 + (-sum).exp())
+    }));
+    let actual = case.alone(&Vec::from_iter(0..TOKENS));
+    assert_close(&actual, &expected, tolerance, &format!("{shape:?}"));
 }
 
 pub fn a_convolution_does_not_depend_on_chunks_branches_or_copies<B: Backend>(backend: &B) {

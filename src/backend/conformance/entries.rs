@@ -138,47 +138,50 @@ pub fn gathered_entries_attend_as_stored_slots_do<B: Backend>(backend: &B) {
 }
 
 pub fn scores_match_f64_and_do_not_depend_on_their_neighbours<B: Backend>(backend: &B) {
+    for case in [(13, 22, 270, true), (4, 128, 37, false), (1, 3, 2, true)] {
+        scores_match_f64(backend, case);
+    }
+}
+
+pub fn scores_match_f64<B: Backend>(
+    backend: &B,
+    (heads, dim, count, is_weighted): (usize, usize, usize, bool),
+) {
     const ROWS: usize = 19;
     let random = &mut Random::new(6);
-    for (heads, dim, count, is_weighted) in
-        [(13, 22, 270, true), (4, 128, 37, false), (1, 3, 2, true)]
-    {
-        let shape = EntryShape { pool: 4, ..EntryShape::new(dim, EntryPurpose::Scored { heads }) };
-        let (keys, q) = (rounded(&random.floats(count * dim)), random.floats(ROWS * heads * dim));
-        let weights =
-            if is_weighted { random.floats(ROWS * heads) } else { vec![1.0; ROWS * heads] };
-        let stored = Stored::new(backend, shape, &[&keys], count);
-        let (queries, factors) =
-            (upload(backend, &q, heads * dim), upload(backend, &weights, heads));
-        let score = |rows, list: &[EntryRef<'_, B>]| {
-            let mut out = backend.new_rows(ROWS * count).unwrap();
-            backend.score_entries(
-                shape,
-                (&queries, is_weighted.then_some(&factors)),
-                rows,
-                list,
-                &mut out,
-            );
-            download(backend, out)
-        };
-        let all = score(0..ROWS, &stored.entries(&Vec::from_iter(0..count), |_| false));
-        let expected = q.chunks(heads * dim).zip(weights.chunks(heads)).flat_map(|(q, weights)| {
-            keys.chunks(dim).map(move |key| {
-                q.chunks(dim)
-                    .zip(weights)
-                    .map(|(q, &weight)| f64::from(weight) * dot(q, key).max(0.0))
-                    .sum()
-            })
-        });
-        assert_close(&all, &Vec::from_iter(expected), 1e-4, "scores");
-        let some = Vec::from_iter((1..count).rev().step_by(3));
-        let expected = Vec::from_iter(some.iter().map(|key| all[17 * count + key]));
-        assert_same_bits(
-            &score(17..18, &stored.entries(&some, |key| key % 2 == 0)),
-            &expected,
-            "some scores",
+    let shape = EntryShape { pool: 4, ..EntryShape::new(dim, EntryPurpose::Scored { heads }) };
+    let (keys, q) = (rounded(&random.floats(count * dim)), random.floats(ROWS * heads * dim));
+    let weights = if is_weighted { random.floats(ROWS * heads) } else { vec![1.0; ROWS * heads] };
+    let stored = Stored::new(backend, shape, &[&keys], count);
+    let (queries, factors) = (upload(backend, &q, heads * dim), upload(backend, &weights, heads));
+    let score = |rows, list: &[EntryRef<'_, B>]| {
+        let mut out = backend.new_rows(ROWS * count).unwrap();
+        backend.score_entries(
+            shape,
+            (&queries, is_weighted.then_some(&factors)),
+            rows,
+            list,
+            &mut out,
         );
-    }
+        download(backend, out)
+    };
+    let all = score(0..ROWS, &stored.entries(&Vec::from_iter(0..count), |_| false));
+    let expected = q.chunks(heads * dim).zip(weights.chunks(heads)).flat_map(|(q, weights)| {
+        keys.chunks(dim).map(move |key| {
+            q.chunks(dim)
+                .zip(weights)
+                .map(|(q, &weight)| f64::from(weight) * dot(q, key).max(0.0))
+                .sum()
+        })
+    });
+    assert_close(&all, &Vec::from_iter(expected), 1e-4, "scores");
+    let some = Vec::from_iter((1..count).rev().step_by(3));
+    let expected = Vec::from_iter(some.iter().map(|key| all[17 * count + key]));
+    assert_same_bits(
+        &score(17..18, &stored.entries(&some, |key| key % 2 == 0)),
+        &expected,
+        "some scores",
+    );
 }
 
 pub fn pools_match_f64_and_do_not_depend_on_their_neighbours<B: Backend>(backend: &B) {

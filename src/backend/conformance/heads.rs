@@ -55,6 +55,21 @@ pub fn small_head_products_match_f64(backend: &impl Backend) {
     check_against_f64(backend, &cases, random);
 }
 
+/// Three of a model's heads, or of its transposed experts, cut to 128 rows of weights if they have many.
+pub fn shape_matches_f64(
+    backend: &impl Backend,
+    (ty, cols): (WeightType, usize),
+    mut map: HeadProduct,
+) {
+    let random = &mut Random::new(26);
+    if map.weights.stride > 512 {
+        map.weights = HeadPart::whole(128);
+        *(if map.transposed { &mut map.from } else { &mut map.to }) = map.weights;
+    }
+    let matrix = Matrix::random(ty, HEADS * map.weights.stride, cols, random);
+    check_against_f64(backend, &[(format!("{map:?}"), Case { matrix, map })], random);
+}
+
 pub fn head_products_match_f64(backend: &impl Backend) {
     let random = &mut Random::new(21);
     check_against_f64(backend, &cases(random), random);

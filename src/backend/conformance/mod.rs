@@ -6,6 +6,7 @@ pub mod attention;
 pub mod convolution;
 pub mod entries;
 pub mod heads;
+mod model;
 pub mod products;
 pub mod recurrent;
 pub mod rowwise;
@@ -13,7 +14,8 @@ mod runner;
 pub mod stream_weights;
 pub mod streams;
 
-pub use runner::{every_check, quick};
+pub use model::{MatrixShape, Operations, check_model};
+pub use runner::every_check;
 
 use super::Backend;
 
@@ -23,6 +25,7 @@ macro_rules! with_every_check {
         $then! {
             $first,
             products::small_products_match_f64,
+            products::grouped_products_are_those_made_alone,
             products::products_match_f64,
             products::products_do_not_overflow_at_the_extremes,
             products::every_fp8_code_takes_its_scale,
@@ -36,6 +39,7 @@ macro_rules! with_every_check {
             rowwise::a_bias_is_added_to_every_row,
             rowwise::rows_are_copied_beside_each_other,
             rowwise::scatter_add_is_exact,
+            rowwise::a_run_of_operations_is_the_same_as_each_alone,
             streams::sinkhorn_matches_f64,
             streams::stream_sums_and_updates_match_f64,
             streams::streams_do_not_depend_on_other_rows,

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::{Random, assert_same_bits, dot, download, upload};
+use super::{MatrixShape, Random, assert_same_bits, dot, download, upload};
 use crate::blocks::{dequantize, dequantize_parts};
 use crate::{Backend, Band};
 use queuellm_formats::{Factors, Float, ScaleGrid, Tensor, WeightType};
-use queuellm_io::Extents;
+use queuellm_io::{Extents, Placing};
 
 pub fn every_type() -> impl Iterator<Item = WeightType> {
     WeightType::ALL.into_iter().chain(WeightType::SCALED)
@@ -92,7 +92,7 @@ impl Matrix {
     }
 
     /// As if each part were a file of its own, with a header of three bytes.
-    fn tensor(&self) -> Tensor {
+    pub fn tensor(&self) -> Tensor {
         let Self { ty, rows, cols, .. } = *self;
         let mut factors = Factors { skipped: ty.factor_row(SKIPPED).1, ..Factors::default() };
         (factors.scales.offset, factors.biases.offset) = (3, 3);
@@ -110,6 +110,26 @@ impl Matrix {
         })
     }
 
+    /// Some rows, from its fourth byte on.
+    fn buffer<B: Backend>(&self, backend: &B, rows: Range<usize>) -> B::Buffer {
+        let extents = Extents::of(self.tensor(), rows.clone());
+        let mut buffer = backend.buffer_allocator()(3 + extents.span()).unwrap();
+        // What lies between the parts must not matter, and this is NaN in every type.
+        buffer.fill(0xff);
+        for (place, bytes) in extents.parts().into_iter().zip(self.parts_of(rows)) {
+            buffer[3..][place].copy_from_slice(bytes);
+        }
+        buffer
+    }
+
+    /// The same for all rows, in the device's own memory if it has any.
+    pub fn resident<B: Backend>(&self, backend: &B) -> B::Buffer {
+        let (buffer, all) = (self.buffer(backend, 0..self.rows), 0..self.rows);
+        let Some(device) = backend.device_memory() else { return buffer };
+        let parts = Band::new(&(), 3, self.tensor(), all.clone()).parts(all);
+        (device.copy)(&buffer, &parts, Placing::Alone).unwrap().expect("the GPU is out of memory").0
+    }
+
     /// Hands over bands of `band_rows` that each begin at an odd address.
     pub fn each_band<B: Backend>(
         &self,
@@ -119,24 +139,19 @@ impl Matrix {
     ) {
         for first in (0..self.rows).step_by(band_rows) {
             let rows = first..self.rows.min(first + band_rows);
-            let extents = Extents::of(self.tensor(), rows.clone());
-            let mut buffer = backend.buffer_allocator()(3 + extents.span()).unwrap();
-            // What lies between the parts must not matter, and this is NaN in every type.
-            buffer.fill(0xff);
-            for (place, bytes) in extents.parts().into_iter().zip(self.parts_of(rows.clone())) {
-                buffer[3..][place].copy_from_slice(bytes);
-            }
+            let buffer = self.buffer(backend, rows.clone());
             visit(Band::new(&buffer, 3, self.tensor(), rows));
             backend.fence(&buffer).unwrap();
         }
     }
 
     pub fn values(&self) -> Vec<f32> {
-        let mut weights = vec![0.0; self.rows * self.cols];
-        for (row, weights) in weights.chunks_mut(self.cols).enumerate() {
-            let multiplier = self.tensor().factors.multiplier;
-            dequantize_parts(self.ty, self.parts_of(row..row + 1), multiplier, weights);
-        }
+        (0..self.rows).flat_map(|row| self.row(row)).collect()
+    }
+
+    fn row(&self, row: usize) -> Vec<f32> {
+        let (mut weights, multiplier) = (vec![0.0; self.cols], self.tensor().factors.multiplier);
+        dequantize_parts(self.ty, self.parts_of(row..row + 1), multiplier, &mut weights);
         weights
     }
 
@@ -294,4 +309,63 @@ pub fn a_nan_stays_in_its_row_of_a_product(backend: &impl Backend) {
         let nans = matrix.multiply(backend, &x, 3).into_iter().map(f32::is_nan);
         assert!(nans.eq((0..9).map(|i| i / 3 == 1)), "{ty:?}");
     }
+}
+
+/// Of a matrix that is too large to multiply on the host, some rows are compared with the reference. All
+/// must give the same bits in passes of each of these numbers of rows, which repeat three.
+pub fn shape_matches_f64<B: Backend>(backend: &B, (ty, rows, cols): MatrixShape, counts: &[usize]) {
+    const MOST_BYTES: usize = 8 << 20;
+    let (random, rows) = (&mut Random::new(7), rows.min(MOST_BYTES.div_ceil(ty.row_bytes(cols))));
+    let matrix = Matrix::random(ty, rows, cols, random);
+    let (cols, three) = (matrix.cols, random.floats(3 * matrix.cols));
+    let first = matrix.multiply(backend, &three, rows);
+    // Rounding errors cancel, so beside the rows' lengths they shrink as the rows grow.
+    let tolerance = (4e-3 + B::WEIGHT_ROUNDING) * (256.0 / cols as f64).sqrt().min(1.0);
+    for row in (0..rows).rev().step_by((rows / 16) | 1) {
+        let w = matrix.row(row);
+        for (x, out) in three.chunks(cols).zip(first.chunks(rows)) {
+            let (actual, expected, size) = (out[row], dot(&w, x), (dot(&w, &w) * dot(x, x)).sqrt());
+            let close = (f64::from(actual) - expected).abs() <= tolerance * size;
+            assert!(close, "row {row} gives {actual}, not {expected}");
+        }
+    }
+    for &count in counts {
+        let repeated = |values: &[f32], width| {
+            Vec::from_iter(values.iter().copied().cycle().take(count * width))
+        };
+        let together = matrix.multiply(backend, &repeated(&three, cols), rows);
+        assert_same_bits(&together, &repeated(&first, rows), &format!("{count} rows"));
+    }
+}
+
+/// As a layer's experts are multiplied: each by its own rows of one operand, and then added in order.
+pub fn grouped_products_are_those_made_alone<B: Backend>(backend: &B) {
+    const ROWS: usize = 37;
+    const COLS: usize = 1536;
+    let random = &mut Random::new(8);
+    let types = [WeightType::BF16, WeightType::Q4_K, WeightType::MXFP4];
+    let experts = types.map(|ty| Matrix::random(ty, ROWS, COLS, random));
+    let (x, weights) = (random.floats(6 * COLS), random.floats(6));
+    let parts = if B::GROUP_ROWS > 0 { &[0..1, 1..4, 4..6][..] } else { &[0..6; 1] };
+    let (mut operand, mut out) =
+        (backend.new_operand(6, COLS).unwrap(), backend.new_rows(6 * ROWS).unwrap());
+    backend.prepare(&upload(backend, &x, COLS), types[0], &mut operand);
+    let (mut expected, mut resident) = (Vec::new(), Vec::new());
+    for (matrix, rows) in experts.iter().zip(parts) {
+        expected.extend(matrix.multiply(backend, &x[rows.start * COLS..rows.end * COLS], ROWS));
+        resident.push(matrix.resident(backend));
+    }
+    for ((matrix, rows), buffer) in experts.iter().zip(parts).zip(&resident) {
+        let band = Band::new(buffer, 3, matrix.tensor(), 0..ROWS);
+        backend.product_of_rows((&operand, rows.clone()), band, ROWS, &mut out);
+    }
+    let rows = if B::GROUP_ROWS > 0 { [1, 0, 1, 5, 1, 5] } else { [0, 1, 2, 3, 4, 5] };
+    let mut sums = random.floats(6 * ROWS);
+    let mut sum = upload(backend, &sums, ROWS);
+    backend.scatter_add(&mut sum, &out, &rows, &weights);
+    for (at, term) in expected.iter().enumerate() {
+        sums[rows[at / ROWS] * ROWS + at % ROWS] += weights[at / ROWS] * term;
+    }
+    assert_same_bits(&download(backend, out), &expected, "products of some rows");
+    assert_same_bits(&download(backend, sum), &sums, "their sum");
 }

@@ -135,11 +135,13 @@ impl<'a, B: Backend> Case<'a, B> {
 }
 
 pub fn the_delta_rule_matches_f64<B: Backend>(backend: &B) {
-    for shape in shapes() {
-        let case = Case::new(backend, shape);
-        let actual = case.alone(&Vec::from_iter(0..TOKENS));
-        assert_close(&actual, &case.reference(), 2e-6, &format!("{shape:?}"));
-    }
+    shapes().into_iter().for_each(|shape| shape_matches_f64(backend, shape, 2e-6));
+}
+
+pub fn shape_matches_f64<B: Backend>(backend: &B, shape: DeltaShape, tolerance: f64) {
+    let case = Case::new(backend, shape);
+    let actual = case.alone(&Vec::from_iter(0..TOKENS));
+    assert_close(&actual, &case.reference(), tolerance, &format!("{shape:?}"));
 }
 
 pub fn a_state_does_not_depend_on_chunks_branches_or_copies<B: Backend>(backend: &B) {

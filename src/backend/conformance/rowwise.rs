@@ -1,7 +1,7 @@
 //! Checks of the operations that work a row at a time.
 
 use super::{Random, assert_close, assert_same_bits, dot, download, upload};
-use crate::{Activation, Backend};
+use crate::{Activation, Backend, HeadPart};
 use queuellm_formats::RopePairing;
 
 const WIDTHS: [usize; 4] = [1, 7, 50, 577];
@@ -54,16 +54,18 @@ pub fn rope(
 }
 
 pub fn rms_norm_matches_f64(backend: &impl Backend) {
+    WIDTHS.into_iter().for_each(|cols| norm_matches_f64(backend, cols, 1e-6));
+}
+
+pub fn norm_matches_f64(backend: &impl Backend, cols: usize, tolerance: f64) {
     let mut random = Random::new(1);
-    for cols in WIDTHS {
-        let (x, weight) = (random.floats(3 * cols), random.floats(cols));
-        let mut expected = Vec::new();
-        for row in x.chunks(cols) {
-            let rms = (dot(row, row) / cols as f64 + 0.01).sqrt();
-            expected.extend(row.iter().zip(&weight).map(|(x, w)| f64::from(x * w) / rms));
-        }
-        assert_close(&rms_norm(backend, &x, &weight), &expected, 1e-6, "rms_norm");
+    let (x, weight) = (random.floats(3 * cols), random.floats(cols));
+    let mut expected = Vec::new();
+    for row in x.chunks(cols) {
+        let rms = (dot(row, row) / cols as f64 + 0.01).sqrt();
+        expected.extend(row.iter().zip(&weight).map(|(x, w)| f64::from(x * w) / rms));
     }
+    assert_close(&rms_norm(backend, &x, &weight), &expected, tolerance, "rms_norm");
 }
 
 pub fn rope_matches_f64(backend: &impl Backend) {
@@ -229,5 +231,46 @@ pub fn centering_matches_f64<B: Backend>(backend: &B) {
         let together = center(&values);
         assert_close(&together, &Vec::from_iter(expected), 1e-5, "centred rows");
         assert_same_bits(&center(&values[4 * cols..]), &together[4 * cols..], "a row alone");
+    }
+}
+
+/// A backend may fuse operations that follow each other, also where one needs other rows of the last's result.
+pub fn a_run_of_operations_is_the_same_as_each_alone<B: Backend>(backend: &B) {
+    const COLS: usize = 600;
+    for (seed, rows) in [1, 2, 5, 5, 5, 5].into_iter().enumerate() {
+        let run = |waits: bool| {
+            let random = &mut Random::new(seed as u64);
+            let mut buffers = [(); 3].map(|()| upload(backend, &random.floats(rows * COLS), COLS));
+            let norms = [COLS, 150, 20].map(|cols| upload(backend, &random.floats(cols), cols));
+            for _ in 0..40 {
+                buffers.rotate_left(random.below(3));
+                let [x, y, z] = &mut buffers;
+                match random.below(7) {
+                    0 => backend.rms_norm(x, &norms[random.below(3)], 0.01, y),
+                    1 => backend.add(x, y),
+                    2 => backend.gate(x, Activation::Sigmoid, Some(y)),
+                    3 => backend.center(x),
+                    4 => {
+                        backend.gather(x, &Vec::from_iter((0..rows).map(|_| random.below(rows))), y)
+                    }
+                    5 => {
+                        backend.gather(x, &[random.below(rows)], z);
+                        backend.scatter_add(y, z, &[random.below(rows)], &[0.5]);
+                        backend.copy_rows(y, 0, (rows, z));
+                    }
+                    _ => {
+                        let ([_, part], whole) = (HeadPart::split(100, 200), HeadPart::whole(200));
+                        backend.copy_heads(x, part, whole, z);
+                        backend.copy_heads(z, whole, part, y);
+                        backend.copy_rows(y, 0, (rows, z));
+                    }
+                }
+                if waits {
+                    backend.download(x).unwrap();
+                }
+            }
+            buffers.map(|rows| download(backend, rows)).concat()
+        };
+        assert_same_bits(&run(false), &run(true), &format!("{rows} rows, seed {seed}"));
     }
 }

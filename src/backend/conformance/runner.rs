@@ -11,8 +11,8 @@ use queuellm_base::error::{Result, failed};
 pub struct Check<B> {
     /// The operations that it is about: its module's name.
     pub group: &'static str,
-    name: &'static str,
-    body: fn(&B),
+    pub(super) name: &'static str,
+    pub(super) body: fn(&B),
 }
 
 macro_rules! checks {
@@ -24,51 +24,38 @@ macro_rules! checks {
         }),+]
     };
 }
+pub(super) use checks;
 
 pub fn every_check<B: Backend>() -> Vec<Check<B>> {
     with_every_check!(checks, B)
 }
 
-/// Tries each operation once against the reference, at sizes small enough for every start.
-pub fn quick<B: Backend>(backend: &B) -> Result<()> {
-    let checks = checks!(
-        B,
-        products::small_products_match_f64,
-        rowwise::rms_norm_matches_f64,
-        rowwise::rope_matches_f64,
-        rowwise::every_activation_matches_f64,
-        rowwise::add_and_gather_are_exact,
-        rowwise::rows_are_copied_beside_each_other,
-        rowwise::scatter_add_is_exact,
-        heads::copy_heads_is_exact,
-        heads::small_head_products_match_f64,
-        attention::usual_heads_match_f64
-    );
-    checks.iter().try_for_each(|check| check.run(backend))
+impl<B> Check<B> {
+    pub fn run(&self, backend: &B) -> Result<()> {
+        attempt(self.name, &|| (self.body)(backend))
+    }
 }
 
-impl<B> Check<B> {
-    /// The error names the check, and the first value that was wrong.
-    pub fn run(&self, backend: &B) -> Result<()> {
-        thread_local!(static CHECKING: Cell<bool> = const { Cell::new(false) });
-        static QUIETEN: Once = Once::new();
-        QUIETEN.call_once(|| {
-            let report = panic::take_hook();
-            panic::set_hook(Box::new(move |panic| {
-                if !CHECKING.get() {
-                    report(panic);
-                }
-            }));
-        });
-        CHECKING.set(true);
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| (self.body)(backend)));
-        CHECKING.set(false);
-        outcome.map_err(|panic| {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(panic.downcast_ref().copied()).unwrap_or("it panicked");
-            failed!("{}: {:.300}", self.name, text.replace('\n', " "))
-        })
-    }
+/// The error names the check, and the first value that was wrong.
+pub fn attempt(name: &str, check: &dyn Fn()) -> Result<()> {
+    thread_local!(static CHECKING: Cell<bool> = const { Cell::new(false) });
+    static QUIETEN: Once = Once::new();
+    QUIETEN.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            if !CHECKING.get() {
+                report(panic);
+            }
+        }));
+    });
+    CHECKING.set(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(check));
+    CHECKING.set(false);
+    outcome.map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref().copied()).unwrap_or("it panicked");
+        failed!("{name}: {:.300}", text.replace('\n', " "))
+    })
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use crate::blocks::dequantize;
 use crate::blocks::tests::{fixture, gguf_types};
 use crate::conformance::attention::{Cache, rounded, shapes, tokens, usual_shapes};
 use crate::conformance::products::{Matrix, every_type};
-use crate::conformance::{Random, assert_same_bits, conformance_tests, heads, quick, rowwise};
+use crate::conformance::{Random, assert_same_bits, conformance_tests, heads, rowwise};
 use crate::{AttentionShape, Backend, KvType};
 use queuellm_formats::{RopePairing, WeightType};
 
@@ -26,11 +26,6 @@ fn backends(threads: usize) -> Vec<Cpu> {
 }
 
 conformance_tests!(backends(2));
-
-#[test]
-fn the_quick_check_passes() {
-    assert_eq!(quick(&Cpu::new(2, None).unwrap()), Ok(()));
-}
 
 /// The blocks of a type's fixture, without those whose products would leave the range of f32.
 fn fixture_blocks(ty: WeightType) -> Vec<Vec<u8>> {

@@ -46,7 +46,7 @@ pub fn page_len(shape: AttentionShape) -> usize {
 
 /// A `Slot` in a table.
 pub(super) fn slot_words(pages: &[Page], slot: usize, row: usize) -> [u32; 4] {
-    let [low, high] = address_words(pages[slot / PAGE_SLOTS].address);
+    let [low, high] = address_words(pages[slot / PAGE_SLOTS].address());
     [low, high, (slot % PAGE_SLOTS) as u32, row as u32]
 }
 
@@ -123,7 +123,7 @@ impl Table {
             rows += segment.rows.len();
             parents.extend(&segment.parents);
             pages.extend(own_pages.iter().flat_map(|page| match page {
-                PageRef::Held(page) => address_words(page.address),
+                PageRef::Held(page) => address_words(page.address()),
                 PageRef::Read { .. } => address_words(in_ring.next().unwrap_or_default()),
             }));
         }

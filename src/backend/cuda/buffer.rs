@@ -46,7 +46,7 @@ impl HostMemory {
 
     /// Copies parts over the bus, each to its address, ahead of all compute that is queued later.
     pub fn send(&self, parts: impl IntoIterator<Item = (Range<usize>, Address)>) -> Result<()> {
-        let Device { bus, compute, .. } = &*self.device;
+        let (bus, compute) = (&self.device.bus, self.device.compute()?);
         let mut parts = parts.into_iter().filter(|(part, _)| !part.is_empty());
         // SAFETY: `last_use` is recorded below, and the region changes or goes only after it.
         let queued =
@@ -61,7 +61,7 @@ impl HostMemory {
     }
 
     pub fn hold_for_compute(&self) -> Result<()> {
-        Ok(self.device.compute.record(&self.last_use)?)
+        Ok(self.device.compute()?.record(&self.last_use)?)
     }
 
     /// The bytes, whatever is queued on them.
@@ -128,6 +128,12 @@ impl ResidentBand {
         let allocate = |len| Memory::borrowed(&host.device, len).map(|memory| memory.map(Arc::new));
         let (memory, start) = match placing {
             Placing::Alone => (allocate(len)?, 0),
+            Placing::Over(Buffer::Device(old)) => {
+                // Queued kernels may still read it.
+                host.device.settle();
+                (Some(Arc::clone(&old.memory)), old.end - len)
+            }
+            Placing::Over(Buffer::Host(_)) => return Ok(None),
             Placing::Packed { after: Some(Buffer::Device(last)), .. }
                 if last.end + len <= last.memory.len =>
             {

@@ -6,7 +6,7 @@ use super::Cuda;
 use super::device::Scratch;
 use super::kernels::DecoderTables;
 use queuellm_base::error::Result;
-use queuellm_formats::decoder::{Decoder, Field};
+use queuellm_formats::decoder::Field;
 use queuellm_formats::{UE4M3, WeightType};
 
 /// The largest takes 32 KiB, out of what [`Cuda::SCRATCH_BYTES`] allows for tables.
@@ -37,11 +37,9 @@ impl Words {
 }
 
 impl Cuda {
-    pub(super) fn decoder_tables(
-        &self,
-        ty: WeightType,
-        decoder: &Decoder,
-    ) -> Result<DecoderTables> {
+    /// Empty for a type that has no decoder.
+    pub(super) fn decoder_tables(&self, ty: WeightType) -> Result<DecoderTables> {
+        let Some(decoder) = ty.decoder() else { return Ok(DecoderTables::default()) };
         let mut decoders = self.decoders.borrow_mut();
         if let Some(&(tables, _)) = decoders.get(&ty) {
             return Ok(tables);
@@ -56,14 +54,13 @@ impl Cuda {
             codebook: words.add(decoder.codebook.iter().copied()),
             group_scales: words.floats(decoder.group_scales),
             ue4m3: words.floats(&UE4M3),
-            unit: decoder.unit,
             index: words.fields(decoder.index),
             block_scale: words.fields(decoder.block_scale),
             signs: words.field(decoder.signs),
             group: words.field(decoder.group),
             tables: memory.at_least(&self.device, size_of_val(&words.0[..]))?,
         };
-        self.staging.borrow_mut().send(&self.kernels, &words.0, u32::to_ne_bytes, tables.tables)?;
+        self.staging.borrow_mut().send(&words.0, u32::to_ne_bytes, tables.tables)?;
         decoders.insert(ty, (tables, memory));
         Ok(tables)
     }

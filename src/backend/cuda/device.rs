@@ -5,7 +5,10 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::driver::{Address, Context, Stream};
+use super::driver::{Address, Context, Grid, Stream};
+use super::kernels::{Kernels, Product, RowOp, Words};
+use super::launches::{Access, Pending};
+use super::product_group::{ProductGroup, Shared};
 use queuellm_base::error::{Error, Result, failed};
 use queuellm_base::memory::{Bytes, Ledger, MIB, Reservation, Shortfall};
 
@@ -13,12 +16,14 @@ use queuellm_base::memory::{Bytes, Ledger, MIB, Reservation, Shortfall};
 /// stops the device to free anything.
 pub const RECYCLED_BYTES: u64 = 32 * MIB;
 /// The driver hands out memory in pieces of this size, and packs allocations of half or less into them.
-const GRANULE: u64 = 2 * MIB;
+pub const GRANULE: u64 = 2 * MIB;
 
 pub struct Device {
     pub context: Arc<Context>,
     /// Every kernel runs here, and it follows each copy before anything else is queued.
-    pub compute: Stream,
+    compute: Stream,
+    kernels: Arc<Kernels>,
+    pending: Mutex<Pending>,
     /// Brings weights and saved pages.
     pub bus: Stream,
     /// The account of `--gpu-memory`. Resident weights borrow what nothing else has reserved here.
@@ -36,17 +41,48 @@ struct Recycled {
 }
 
 impl Device {
-    pub fn new(context: Arc<Context>, budget: u64) -> Result<Arc<Self>> {
+    pub fn new(context: Arc<Context>, kernels: Arc<Kernels>, budget: u64) -> Result<Arc<Self>> {
         let ledger = Ledger::new(budget);
         Ok(Arc::new(Self {
             compute: Stream::new(&context)?,
             bus: Stream::new(&context)?,
+            kernels,
+            pending: Mutex::default(),
             lost: Mutex::new(ledger.empty()),
             recycled: Mutex::default(),
             fault: OnceLock::new(),
             context,
             ledger,
         }))
+    }
+
+    /// The stream of the kernels, with all that was pending queued on it.
+    pub fn compute(&self) -> Result<&Stream> {
+        self.pending.lock().launch(&self.kernels, &self.compute).map(|()| &self.compute)
+    }
+
+    pub fn queue_row_op(&self, op: RowOp, words: &[u32], accesses: &[Access]) -> Result<()> {
+        let mut pending = self.pending.lock();
+        if !pending.can_take(&op, words, accesses) {
+            pending.launch(&self.kernels, &self.compute)?;
+        }
+        pending.add(op, words, accesses);
+        Ok(())
+    }
+
+    pub fn queue_product(&self, shared: Shared, product: Product) -> Result<()> {
+        let mut pending = self.pending.lock();
+        if !pending.products.as_ref().is_some_and(|group| group.can_take(shared, &product)) {
+            pending.launch(&self.kernels, &self.compute)?;
+        }
+        pending.products.get_or_insert_with(|| ProductGroup::new(shared)).add(product);
+        Ok(())
+    }
+
+    /// Copies whole words by a kernel.
+    pub fn copy(&self, from: Address, to: Address, len: usize) -> Result<()> {
+        let words = Words { from, to, count: (len / 4) as u32 };
+        self.kernels.copy_words.launch(self, Grid::each_item(len / 4), words)
     }
 
     /// Runs `work` unless the device has failed. A failure lasts: work that was left out has spoilt
@@ -72,6 +108,7 @@ impl Device {
 
     /// Waits for all queued work. A failure shows at the next download.
     pub fn settle(&self) {
+        let _ = self.attempt(|| self.compute());
         let finished = self.compute.finish();
         let _ = self.attempt(|| Ok(finished?));
     }
@@ -81,7 +118,7 @@ impl Device {
         self.context.free(address);
     }
 
-    fn reserve(&self, bytes: u64) -> Result<Reservation> {
+    pub fn reserve(&self, bytes: u64) -> Result<Reservation> {
         // What was lost may have come back, and only the driver can tell.
         let again = |shortfall: Shortfall| {
             let mut lost = self.lost.lock();
@@ -142,7 +179,7 @@ impl Memory {
 
     /// Memory that no queued work uses, and that the caller has reserved. If the driver has less than
     /// the ledger says, resident weights make way.
-    fn fresh(device: &Arc<Device>, len: usize) -> Result<Self> {
+    pub fn fresh(device: &Arc<Device>, len: usize) -> Result<Self> {
         let bytes = Self::footprint(len);
         loop {
             if let Some(memory) = Self::borrowed(device, len)? {

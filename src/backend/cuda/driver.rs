@@ -4,7 +4,7 @@
 use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::result::{self, DriverError, ctx, device, event, module, primary_ctx, stream};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUevent_flags, CUevent_wait_flags, CUresult};
@@ -13,6 +13,9 @@ use queuellm_base::error::{Error, failed};
 
 /// CUDA 11.0, which reads the embedded PTX and has every function that is called here.
 const OLDEST_DRIVER: i32 = 11_000;
+
+/// Waking takes a thread longer than a layer's kernels do, so it polls for this long before it sleeps.
+const POLLING: Duration = Duration::from_micros(300);
 
 /// An address on the device.
 pub type Address = u64;
@@ -75,6 +78,8 @@ pub struct Context {
     pub multiprocessors: usize,
     /// The most shared memory that a block may have: 64 KiB or more.
     pub shared_bytes: usize,
+    /// Its memory is the host's, as on a DGX Spark or a Jetson.
+    pub is_integrated: bool,
     pub driver_version: i32,
 }
 
@@ -121,6 +126,7 @@ impl Context {
             let multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
             let shared_bytes =
                 attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize;
+            let is_integrated = attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
             let handle = Handle(call!(primary_ctx::retain(device))?);
             Ok(Self {
                 handle,
@@ -129,6 +135,7 @@ impl Context {
                 capability,
                 multiprocessors,
                 shared_bytes,
+                is_integrated,
                 driver_version,
             })
         }
@@ -230,13 +237,19 @@ pub struct Grid {
 pub struct Stream {
     context: Arc<Context>,
     handle: Handle<sys::CUstream_st>,
+    end: Event,
 }
 
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let end = Event::new(context)?;
         // SAFETY: the context is alive.
         let handle = unsafe { call!(context, stream::create(stream::StreamKind::NonBlocking)) }?;
-        Ok(Self { context: Arc::clone(context), handle: Handle(handle) })
+        Ok(Self { context: Arc::clone(context), handle: Handle(handle), end })
+    }
+
+    pub fn multiprocessors(&self) -> usize {
+        self.context.multiprocessors
     }
 
     /// # Safety
@@ -290,9 +303,14 @@ impl Stream {
         unsafe { call!(self.context, stream::wait_event(self.handle.0, event.handle.0, flags)) }
     }
 
+    /// The driver's own call for this would keep a core busy for as long as it waits.
     pub fn finish(&self) -> Result<()> {
-        // SAFETY: the handle is alive.
-        unsafe { call!(self.context, stream::synchronize(self.handle.0)) }
+        self.record(&self.end)?;
+        let started = Instant::now();
+        while started.elapsed() < POLLING && !self.end.has_passed() {
+            std::hint::spin_loop();
+        }
+        self.end.wait()
     }
 }
 
@@ -325,6 +343,11 @@ impl Event {
         // SAFETY: the pointer is to a live local.
         unsafe { call!(context, sys::cuEventCreate(&mut handle, flags)) }?;
         Ok(Self { context: Arc::clone(context), handle: Handle(handle) })
+    }
+
+    fn has_passed(&self) -> bool {
+        // SAFETY: the handle is alive.
+        unsafe { call!(self.context, sys::cuEventQuery(self.handle.0)) }.is_ok()
     }
 
     /// Returns at once if the event was never recorded.

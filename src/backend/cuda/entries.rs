@@ -16,7 +16,7 @@ const MOST_GATHERED: usize = 8192;
 
 fn address_of(shape: EntryShape, pages: &[Page], place: usize) -> [u32; 2] {
     let (page, bytes) = shape.locate(place);
-    address_words(pages[page].address + bytes.start as u64)
+    address_words(pages[page].address() + bytes.start as u64)
 }
 
 fn scales_start(shape: EntryShape) -> u32 {
@@ -54,7 +54,7 @@ impl Cuda {
                 next += padded(bytes) as u64;
             }
             let address = |entry: &EntryRef<'_, Self>| match *entry {
-                EntryRef::Held { page, start } => page.address + start as u64,
+                EntryRef::Held { page, start } => page.address() + start as u64,
                 EntryRef::Read { buffer, start } => {
                     let is_own =
                         |host| matches!(buffer, Buffer::Host(own) if std::ptr::eq(own, host));

@@ -63,19 +63,4 @@ impl Cuda {
             Ok(())
         })
     }
-
-    pub(super) fn copy_head_parts(
-        &self,
-        x: &Rows,
-        from: HeadPart,
-        to: HeadPart,
-        out: &mut Rows,
-    ) -> Result<()> {
-        assert!(from.len == to.len && x.cols.is_multiple_of(from.stride));
-        let heads = x.cols / from.stride;
-        let (grid, out) =
-            (Grid::each_value(x.rows * heads, from.len), out.reshape(x.rows, heads * to.stride));
-        let arguments = kernels::HeadCopy { x: x.address(), out, from: words(from), to: words(to) };
-        self.kernels.copy_heads.launch(&self.device, grid, arguments)
-    }
 }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::device::Device;
-use super::driver::{Address, Context, Function, Grid, Module};
+use super::driver::{Address, Context, Function, Grid, Module, Stream};
 use queuellm_base::error::Result;
 use queuellm_formats::decoder::{INDEX_FIELDS, SCALE_FIELDS};
 
@@ -21,11 +21,17 @@ pub struct Kernel<Arguments>(Function, PhantomData<Arguments>);
 
 impl<Arguments> Kernel<Arguments> {
     pub fn launch(&self, device: &Device, grid: Grid, arguments: Arguments) -> Result<()> {
+        self.launch_on(device.compute()?, grid, arguments)
+    }
+
+    /// Ahead of the work that is [pending](super::launches::Pending).
+    pub fn launch_on(&self, stream: &Stream, grid: Grid, arguments: Arguments) -> Result<()> {
+        const { assert!(size_of::<Arguments>() <= 4096, "every GPU takes this much") };
         if grid.blocks.contains(&0) {
             return Ok(());
         }
         // SAFETY: `Kernels` pairs each function with its struct, and owns the module.
-        Ok(unsafe { device.compute.launch(&self.0, grid, &arguments) }?)
+        Ok(unsafe { stream.launch(&self.0, grid, &arguments) }?)
     }
 }
 
@@ -67,33 +73,24 @@ macro_rules! kernels {
 }
 
 kernels!(
-    rms_norm(Norm),
-    rope(Rotation),
-    gate(Gating),
-    add(Update),
-    gather(Picking),
-    scatter_add(Picking),
+    row_ops(RowOps),
     sinkhorn(Balancing),
     sum_streams(Streams),
     add_to_streams(Streams),
     copy_words(Words),
     expand_runs(Expansion),
-    pad_floats(Expansion),
-    expand_decoded(Decoding),
-    prepare(Preparation),
-    product_32(Product),
-    product_64(Product),
-    product_128(Product),
-    add_slices(Slices),
+    expand_any(Decoding),
+    product_any(Products),
+    product_32(Products),
+    product_64(Products),
+    product_128(Products),
     head_product(HeadProduct),
     head_product_transposed(HeadProduct),
-    copy_heads(HeadCopy),
     store(Store),
     move_slots(Moves),
     attend_1(Attention),
     attend_4(Attention),
     attend_8(Attention),
-    center(Update),
     write_entries(EntryWrites),
     copy_entries(EntryCopies),
     gather_entries(EntryGathers),
@@ -104,48 +101,44 @@ kernels!(
     weigh_streams(StreamWeighing),
 );
 
-#[repr(C)]
-pub struct Norm {
-    pub x: Address,
-    pub weight: Address,
-    pub out: Address,
-    pub cols: u32,
-    pub eps: f32,
+#[repr(u32)]
+#[derive(Clone, Copy, Default)]
+pub enum Operation {
+    #[default]
+    Norm,
+    Center,
+    Rope,
+    Gate,
+    Add,
+    Prepare,
+    Copy,
+    Gather,
+    ScatterAdd,
+    WriteWords,
 }
 
 #[repr(C)]
-pub struct Rotation {
-    pub x: Address,
-    pub angles: Address,
-    pub cols: u32,
-    pub head_dim: u32,
-    pub dims: u32,
-    pub pair_stride: u32,
-    pub partner: u32,
-}
-
-#[repr(C)]
-pub struct Update {
+#[derive(Clone, Copy, Default)]
+pub struct RowOp {
     pub x: Address,
     pub y: Address,
+    pub out: Address,
+    pub operation: Operation,
+    pub rows: u32,
     pub cols: u32,
-    pub y_stride: u32,
+    pub sizes: [u32; 4],
+    pub first_word: u32,
+    pub numbers: [f32; 2],
 }
 
-#[repr(C)]
-pub struct Gating {
-    pub rows: Update,
-    pub activation: u32,
-    pub limit: f32,
-    pub sharpness: f32,
-}
+pub const MOST_ROW_OPS: usize = 12;
+pub const TABLE_WORDS: usize = 256;
 
 #[repr(C)]
-pub struct Picking {
-    pub all: Address,
-    pub picked: Address,
-    pub picks: Address,
-    pub cols: u32,
+pub struct RowOps {
+    pub ops: [RowOp; MOST_ROW_OPS],
+    pub count: u32,
+    pub words: [u32; TABLE_WORDS],
 }
 
 #[repr(C)]
@@ -221,6 +214,7 @@ pub struct Weights {
     pub row_shift: u32,
     pub bits: u32,
     pub skipped: u32,
+    pub unit: f32,
 }
 
 #[repr(C)]
@@ -234,14 +228,13 @@ const _: () = assert!(INDEX_FIELDS == 3 && SCALE_FIELDS == 4, "as decoder.cuh ha
 
 #[repr(C)]
 pub struct Decoding {
-    pub weights: Weights,
-    pub out: Address,
+    pub expansion: Expansion,
     pub decoder: DecoderTables,
 }
 
-/// The rest of the kernel's `Decoding`. A field is its width, and the place of its starts.
+/// The kernels' `Decoder`. A field is its width, and the place of its starts.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct DecoderTables {
     pub tables: Address,
     pub block_values: u32,
@@ -251,7 +244,6 @@ pub struct DecoderTables {
     pub codebook: u32,
     pub group_scales: u32,
     pub ue4m3: u32,
-    pub unit: f32,
     pub index: [[u32; 2]; INDEX_FIELDS],
     pub block_scale: [[u32; 2]; SCALE_FIELDS],
     pub signs: [u32; 2],
@@ -259,34 +251,29 @@ pub struct DecoderTables {
 }
 
 #[repr(C)]
-pub struct Preparation {
-    pub x: Address,
-    pub values: Address,
-    pub scales: Address,
-    pub cols: u32,
-    pub padded_cols: u32,
-}
-
-#[repr(C)]
+#[derive(Clone, Copy)]
 pub struct Product {
     pub weights: Weights,
-    pub x: Address,
-    pub scales: Address,
     pub out: Address,
+    pub sums: Address,
+    pub counters: Address,
+    pub first_token: u32,
     pub tokens: u32,
-    pub padded_cols: u32,
     pub slice_cols: u32,
     pub out_cols: u32,
-    pub x_tile_bytes: u32,
 }
 
+pub const MOST_PRODUCTS: usize = 32;
+
 #[repr(C)]
-pub struct Slices {
-    pub parts: Address,
-    pub out: Address,
-    pub slices: u32,
-    pub cols: u32,
-    pub out_cols: u32,
+pub struct Products {
+    pub products: [Product; MOST_PRODUCTS],
+    pub x: Address,
+    pub scales: Address,
+    pub decoder: DecoderTables,
+    pub padded_cols: u32,
+    pub splits: u32,
+    pub x_tile_bytes: u32,
 }
 
 /// A stride, a start and a length.
@@ -306,14 +293,6 @@ pub struct HeadProduct {
     pub out_cols: u32,
     pub first_row: u32,
     pub end_row: u32,
-}
-
-#[repr(C)]
-pub struct HeadCopy {
-    pub x: Address,
-    pub out: Address,
-    pub from: HeadPart,
-    pub to: HeadPart,
 }
 
 #[repr(C)]

@@ -8,10 +8,14 @@ mod driver;
 mod entries;
 mod heads;
 mod kernels;
+mod launches;
+mod pool;
 mod product;
+mod product_group;
 mod recurrent;
 mod ring;
 mod rows;
+mod rowwise;
 mod slab;
 mod staging;
 mod stream_weights;
@@ -26,8 +30,9 @@ use std::time::Duration;
 
 use buffer::{Buffer, HostMemory, ResidentBand};
 use device::{Device, Memory, Scratch};
-use driver::{Address, Context, Grid};
-use kernels::{Kernels, PTX, Words};
+use driver::Context;
+use kernels::{Kernels, PTX};
+use pool::Pool;
 use product::Operand;
 use ring::DeviceRing;
 use rows::Rows;
@@ -40,7 +45,7 @@ use super::{
     Span, StreamUpdate, Weighing,
 };
 use queuellm_base::error::{Result, bad_input};
-use queuellm_base::memory::{Arena, Bytes, MIB};
+use queuellm_base::memory::{Arena, Bytes, GIB, MIB, system};
 use queuellm_formats::{RopePairing, WeightType};
 use queuellm_io::DeviceMemory;
 
@@ -52,9 +57,12 @@ const BAND_BYTES: usize = 32 << 20;
 const LEFT_FREE: u64 = 384 * MIB;
 /// How much the driver's heap may grow after the start, when it was measured.
 const DRIVER_GROWTH: u64 = 32 * MIB;
+/// An allowance for the driver's context, where that is in the host's memory and yet not in the process's.
+const CONTEXT_BYTES: u64 = 256 * MIB;
 
 pub struct Cuda {
-    kernels: Kernels,
+    kernels: Arc<Kernels>,
+    pool: Arc<Pool>,
     ring: RefCell<DeviceRing>,
     staging: RefCell<Staging>,
     sums: RefCell<Scratch>,
@@ -65,8 +73,10 @@ pub struct Cuda {
 
 impl Cuda {
     /// The device memory that it needs for itself: the ring, products' scratch, tables, and what it recycles.
-    pub const SCRATCH_BYTES: u64 =
-        (ring::RING_BYTES + product::SCRATCH_BYTES) as u64 + 2 * MIB + device::RECYCLED_BYTES;
+    pub const SCRATCH_BYTES: u64 = (ring::RING_BYTES + product::SCRATCH_BYTES) as u64
+        + 2 * MIB
+        + device::RECYCLED_BYTES
+        + pool::SPARE_BYTES;
 
     /// Why this machine plainly has no GPU, if so.
     pub fn absence() -> Option<&'static str> {
@@ -76,6 +86,11 @@ impl Cuda {
     /// Takes up to `budget` of the GPU's memory, and by default nearly all that is free. An
     /// [`Error::Input`](queuellm_base::error::Error) says why this machine has no GPU to use.
     pub fn open(budget: Option<u64>) -> Result<Self> {
+        Self::open_within(None, budget)
+    }
+
+    /// The same, where a GPU that has no memory of its own takes its default share of `memory`.
+    pub fn open_within(memory: Option<u64>, budget: Option<u64>) -> Result<Self> {
         let context = Context::open().map_err(|cause| bad_input!("{cause}"))?;
         let Context { ref name, capability, .. } = *context;
         let Some((_, ptx)) = PTX.iter().find(|&&(needed, _)| needed <= capability) else {
@@ -84,15 +99,27 @@ impl Cuda {
                 "{name} has compute capability {major}.{minor}, and 7.5 is needed"
             ));
         };
-        let kernels = Kernels::load(&context, ptx)?;
-        let free = context.free_bytes()?;
-        if let Some(budget) = budget.filter(|&budget| budget > free) {
-            let (budget, free) = (Bytes(budget), Bytes(free));
-            return Err(bad_input!("--gpu-memory is {budget}, but {name} has only {free} free"));
-        }
-        let device = Device::new(context, budget.unwrap_or(free - LEFT_FREE.min(free / 4)))?;
+        let kernels = Arc::new(Kernels::load(&context, ptx)?);
+        let budget = match (budget, context.free_bytes()?) {
+            // What such a GPU calls free leaves out the page cache.
+            _ if context.is_integrated => budget.unwrap_or_else(|| {
+                let memory = memory.unwrap_or_else(system::default_budget);
+                let share = memory - (memory / 4).max(GIB.min(memory / 2));
+                share.saturating_sub(CONTEXT_BYTES) / MIB * MIB
+            }),
+            (None, free) => free - LEFT_FREE.min(free / 4),
+            (Some(budget), free) if budget <= free => budget,
+            (Some(budget), free) => {
+                let (budget, free) = (Bytes(budget), Bytes(free));
+                return Err(bad_input!(
+                    "--gpu-memory is {budget}, but {name} has only {free} free"
+                ));
+            }
+        };
+        let device = Device::new(context, Arc::clone(&kernels), budget)?;
         Ok(Self {
             kernels,
+            pool: Pool::new(&device),
             ring: DeviceRing::new(&device).into(),
             staging: Staging::new(&device)?.into(),
             sums: RefCell::default(),
@@ -106,23 +133,13 @@ impl Cuda {
     pub fn describe(&self) -> String {
         let Context { ref name, capability, driver_version: version, .. } = *self.device.context;
         let (major, minor) = (version / 1000, version % 1000 / 10);
-        format!("{name} (sm_{capability}, CUDA {major}.{minor})")
+        let kind = if self.device.context.is_integrated { ", integrated" } else { "" };
+        format!("{name} (sm_{capability}, CUDA {major}.{minor}{kind})")
     }
 
     /// A failure shows at the next fence or download.
     fn queue(&self, work: impl FnOnce() -> Result<()>) {
         let _ = self.device.attempt(work);
-    }
-
-    fn table(&self, words: &[u32]) -> Result<Address> {
-        self.staging.borrow_mut().table(&self.kernels, words)
-    }
-}
-
-impl Drop for Cuda {
-    /// Queued kernels need their module.
-    fn drop(&mut self) {
-        self.device.settle();
     }
 }
 
@@ -135,6 +152,7 @@ impl Backend for Cuda {
     const NAME: &str = "cuda";
     const BAND_BYTES: usize = BAND_BYTES;
     const TILE_ROWS: usize = 4096;
+    const GROUP_ROWS: usize = 512;
     const WEIGHT_ROUNDING: f64 = 1.0 / 1024.0;
 
     fn numerics_id(&self, kv_type: KvType) -> String {
@@ -143,8 +161,10 @@ impl Backend for Cuda {
     }
 
     fn device_memory(&self) -> Option<DeviceMemory<Buffer>> {
+        let Device { context, ledger, .. } = &*self.device;
         Some(DeviceMemory {
-            ledger: Arc::clone(&self.device.ledger),
+            host_bytes: if context.is_integrated { ledger.limit() + CONTEXT_BYTES } else { 0 },
+            ledger: Arc::clone(ledger),
             scratch_bytes: Self::SCRATCH_BYTES,
             footprint: ResidentBand::footprint,
             copy: ResidentBand::copy,
@@ -175,7 +195,7 @@ impl Backend for Cuda {
         if head_dim > most {
             return Err(bad_input!("head_dim is {head_dim}; the most is {most}"));
         }
-        Page::slab(&self.device, self.saved_page_bytes(spec), count)
+        Page::slab(&self.pool, self.saved_page_bytes(spec), count)
     }
 
     fn rows_bytes(&self, capacity: usize) -> u64 {
@@ -196,7 +216,7 @@ impl Backend for Cuda {
 
     fn upload(&self, values: &[f32], cols: usize, out: &mut Rows) {
         let to = out.reshape(values.len() / cols, cols);
-        self.queue(|| self.staging.borrow_mut().send(&self.kernels, values, f32::to_ne_bytes, to));
+        self.queue(|| self.staging.borrow_mut().send(values, f32::to_ne_bytes, to));
     }
 
     fn download<'a>(&self, rows: &'a mut Rows) -> Result<&'a [f32]> {
@@ -221,6 +241,16 @@ impl Backend for Cuda {
     }
 
     fn product(&self, x: &Operand, band: Band<'_, Buffer>, out_cols: usize, out: &mut Rows) {
+        self.product_of_rows((x, x.all_rows()), band, out_cols, out);
+    }
+
+    fn product_of_rows(
+        &self,
+        x: (&Operand, Range<usize>),
+        band: Band<'_, Buffer>,
+        out_cols: usize,
+        out: &mut Rows,
+    ) {
         self.queue(|| self.multiply(x, &band, out_cols, out));
     }
 
@@ -229,7 +259,8 @@ impl Backend for Cuda {
     }
 
     fn copy_heads(&self, x: &Rows, from: HeadPart, to: HeadPart, out: &mut Rows) {
-        self.queue(|| self.copy_head_parts(x, from, to, out));
+        let out = out.reshape(x.rows, from.heads_in(x.cols) * to.stride);
+        self.queue(|| self.copy_parts(x, [from, to], out));
     }
 
     fn rope(&self, x: &mut Rows, angles: &Rows, head_dim: usize, pairing: RopePairing) {
@@ -340,19 +371,17 @@ impl Backend for Cuda {
 
     fn save_page(&self, page: &Page, out: &mut [u8]) -> Result<()> {
         assert_eq!(out.len(), page.len);
-        self.device.attempt(|| Ok(self.device.compute.read(page.address, out)?))
+        self.device.attempt(|| Ok(self.device.compute()?.read(page.address(), out)?))
     }
 
     fn load_page(&self, saved: &[u8], page: &mut Page) -> Result<()> {
         assert_eq!(saved.len(), page.len);
-        self.device.attempt(|| Ok(self.device.compute.write(saved, page.address)?))
+        self.device.attempt(|| Ok(self.device.compute()?.write(saved, page.address())?))
     }
 
     fn copy_page(&self, from: &Page, to: &mut Page) {
         assert_eq!(from.len, to.len);
-        let count = from.len / 4;
-        let words = Words { from: from.address, to: to.address, count: count as u32 };
-        self.queue(|| self.kernels.copy_words.launch(&self.device, Grid::each_item(count), words));
+        self.queue(|| self.device.copy(from.address(), to.address(), from.len));
     }
 
     fn gate(&self, x: &mut Rows, activation: Activation, up: Option<&Rows>) {
@@ -376,23 +405,16 @@ impl Backend for Cuda {
     }
 
     fn scatter_add(&self, x: &mut Rows, y: &Rows, rows: &[usize], weights: &[f32]) {
-        assert!(rows.is_sorted_by(|a, b| a < b));
-        let picks = rows.iter().copied().zip(weights.iter().copied());
-        self.queue(|| self.pick(&self.kernels.scatter_add, [x, y], picks));
+        self.queue(|| self.add_to_rows(x, y, rows, weights));
     }
 
     fn copy_rows(&self, x: &Rows, first: usize, (rows, out): (usize, &mut Rows)) {
         assert!(first + x.rows <= rows);
-        let (to, count) =
-            (out.reshape(rows, x.cols) + (4 * first * x.cols) as u64, x.rows * x.cols);
-        let words = Words { from: x.address(), to, count: count as u32 };
-        self.queue(|| self.kernels.copy_words.launch(&self.device, Grid::each_item(count), words));
+        let out = out.reshape(rows, x.cols) + (4 * first * x.cols) as u64;
+        self.queue(|| self.copy_parts(x, [HeadPart::whole(x.cols); 2], out));
     }
 
     fn gather(&self, x: &Rows, rows: &[usize], out: &mut Rows) {
-        self.queue(|| {
-            out.reshape(rows.len(), x.cols);
-            self.pick(&self.kernels.gather, [x, out], rows.iter().map(|&row| (row, 1.0)))
-        });
+        self.queue(|| self.gather_rows(x, rows, out));
     }
 }

@@ -6,32 +6,29 @@ use std::sync::Arc;
 use super::buffer::{Buffer, lay_out, padded, padded_sum};
 use super::device::{Device, Memory};
 use super::driver::{Address, Grid};
-use super::kernels::{Decoding, Expansion, Format, Preparation, Product, Slices, THREADS, Weights};
+use super::kernels::{Decoding, Expansion, Format, Operation, Product, RowOp, Weights};
+use super::launches::Access;
+use super::product_group::{self, COUNTERS, SMALLEST_SIDE, Shared};
 use super::{Cuda, Rows};
 use crate::Band;
 use queuellm_base::error::Result;
 use queuellm_formats::{Float, ScaleGrid, WeightType};
 
-/// The sums of slices, before they are added. In tests it is so small that bands need several pieces.
-const SUMS_BYTES: usize = if cfg!(test) { 128 << 10 } else { 32 << 20 };
-/// Weights that are written out as f16 before they are used.
-const EXPANDED_BYTES: usize = SUMS_BYTES / 2;
-pub const SCRATCH_BYTES: usize = SUMS_BYTES + EXPANDED_BYTES;
+/// Weights that are written out as f16 before they are used. In tests it is so small that bands need
+/// several pieces.
+const EXPANDED_BYTES: usize = if cfg!(test) { 64 << 10 } else { 16 << 20 };
+pub const SCRATCH_BYTES: usize = product_group::SCRATCH_BYTES + EXPANDED_BYTES;
 
 /// The values that a thread decodes at once.
 const RUN: usize = 32;
 /// Rows of activations are padded to a multiple of this.
 const SECTION: usize = 64;
-/// The values in a tile of weights, and in a full one of activations.
-const TILE_VALUES: usize = RUN * THREADS;
 /// The widest step of any tile, of which a slice is a multiple.
 const WIDEST_STEP: usize = 256;
 /// A slice has about this many bytes of each row. It is what gives a band of few long rows enough blocks.
 const SLICE_BYTES: usize = 2560;
 /// Within what a grid's second dimension can cover.
 const MOST_ROWS: usize = 1 << 20;
-/// The rows and the tokens of the largest tile.
-const LARGEST_SIDE: usize = 128;
 
 /// Rows of f16, each with the power of two that restores its size. All weight types use the same.
 pub struct Operand {
@@ -50,6 +47,10 @@ impl Operand {
     pub fn new(device: &Arc<Device>, max_rows: usize, max_cols: usize) -> Result<Self> {
         let memory = Memory::new(device, Self::len(max_rows, max_cols))?;
         Ok(Self { memory, values_start: 0, rows: 0, cols: 0 })
+    }
+
+    pub fn all_rows(&self) -> Range<usize> {
+        0..self.rows
     }
 
     fn padded_cols(&self) -> usize {
@@ -90,6 +91,7 @@ impl Arrived<'_> {
             row_shift: grid.row_shift.into(),
             bits: bits.into(),
             skipped: ty.factor_row(skipped + rows.start).1 as u32,
+            unit: ty.decoder().map_or(0.0, |decoder| decoder.unit * self.band.multiplier),
         }
     }
 
@@ -147,14 +149,14 @@ impl Cuda {
     pub(super) fn prepare_operand(&self, x: &Rows, out: &mut Operand) -> Result<()> {
         assert!(Operand::len(x.rows, x.cols) <= out.memory.len, "beyond the operand's capacity");
         (out.rows, out.cols, out.values_start) = (x.rows, x.cols, padded(4 * x.rows));
-        let arguments = Preparation {
+        let op = RowOp {
             x: x.address(),
-            values: out.memory.at(out.values_start),
-            scales: out.memory.address,
-            cols: x.cols as u32,
-            padded_cols: out.padded_cols() as u32,
+            out: out.memory.address,
+            sizes: [out.padded_cols() as u32, out.values_start as u32, 0, 0],
+            ..x.op(Operation::Prepare)
         };
-        self.kernels.prepare.launch(&self.device, Grid::each_row(x.rows, x.cols), arguments)
+        let written = Access::anywhere(out.memory.address, out.memory.len).written();
+        self.device.queue_row_op(op, &[], &[x.by_row(), written])
     }
 
     /// Queues `work` on a band, after its copy if it is not resident on the device.
@@ -183,18 +185,15 @@ impl Cuda {
     pub(super) fn expand(&self, band: &Arrived<'_>, rows: Range<usize>) -> Result<Weights> {
         let (count, cols) = (rows.len(), band.band.cols.next_multiple_of(RUN));
         let out = self.expanded.borrow_mut().at_least(&self.device, 2 * count * cols)?;
-        let (weights, ty) = (band.weights(rows), band.band.ty);
-        if let Some(decoder) = ty.decoder() {
-            let mut decoder = self.decoder_tables(ty, decoder)?;
-            decoder.unit *= band.band.multiplier;
-            let (kernel, grid) = (&self.kernels.expand_decoded, Grid::each_item(count * cols / 8));
-            kernel.launch(&self.device, grid, Decoding { weights, out, decoder })?;
+        let weights = band.weights(rows);
+        let expansion = Expansion { weights, out, out_cols: cols as u32 };
+        if band.has_runs() {
+            let grid = Grid::each_item(count * cols / RUN);
+            self.kernels.expand_runs.launch(&self.device, grid, expansion)?;
         } else {
-            let (kernel, grid) = match band.has_runs() {
-                true => (&self.kernels.expand_runs, Grid::each_item(count * cols / RUN)),
-                false => (&self.kernels.pad_floats, Grid::each_value(count, cols)),
-            };
-            kernel.launch(&self.device, grid, Expansion { weights, out, out_cols: cols as u32 })?;
+            let (decoder, grid) =
+                (self.decoder_tables(band.band.ty)?, Grid::each_item(count * cols / 8));
+            self.kernels.expand_any.launch(&self.device, grid, Decoding { expansion, decoder })?;
         }
         let cols = cols as u32;
         Ok(Weights {
@@ -206,95 +205,58 @@ impl Cuda {
         })
     }
 
+    fn product_scratch(&self) -> Result<Address> {
+        let mut scratch = self.sums.borrow_mut();
+        let is_new = scratch.len() == 0;
+        let address = scratch.at_least(&self.device, product_group::SCRATCH_BYTES)?;
+        if is_new {
+            self.staging.borrow_mut().send(&[0; COUNTERS], u32::to_ne_bytes, address)?;
+        }
+        Ok(address)
+    }
+
     pub(super) fn multiply(
         &self,
-        x: &Operand,
+        (x, tokens): (&Operand, Range<usize>),
         band: &Band<'_, Buffer>,
         out_cols: usize,
         out: &mut Rows,
     ) -> Result<()> {
-        assert!(x.cols == band.cols && band.rows.end <= out_cols);
-        let (out, slice_cols) = (out.reshape(x.rows, out_cols), slice_cols(band.ty, band.cols));
-        let slices = x.cols.div_ceil(slice_cols);
+        assert!(x.cols == band.cols && band.rows.end <= out_cols && tokens.end <= x.rows);
+        let out = out.reshape(x.rows, out_cols);
+        if tokens.is_empty() {
+            return Ok(());
+        }
+        let scratch = self.product_scratch()?;
         self.with_band(band, |arrived| {
-            // With several slices, their sums must fit in scratch for a whole tile of tokens.
-            let summable =
-                if slices == 1 { MOST_ROWS } else { SUMS_BYTES / (4 * slices * LARGEST_SIDE) };
-            let readable = if arrived.has_runs() { MOST_ROWS } else { arrived.expandable_rows() };
-            for rows in arrived.pieces(summable.min(readable)) {
-                let out = out + 4 * (band.rows.start + rows.start) as u64;
-                let weights = match arrived.has_runs() {
-                    true => arrived.weights(rows),
-                    false => self.expand(&arrived, rows)?,
+            // With more than one tile of tokens, it pays to do a slow decoding only once.
+            let is_expanded = !arrived.has_runs() && tokens.len() > SMALLEST_SIDE;
+            let needs_decoder = !arrived.has_runs() && !is_expanded;
+            let shared = Shared {
+                x: x.memory.at(x.values_start),
+                scales: x.memory.address,
+                padded_cols: x.padded_cols(),
+                scratch,
+                decoder: needs_decoder.then(|| self.decoder_tables(band.ty)).transpose()?,
+            };
+            let most_rows = if is_expanded { arrived.expandable_rows() } else { MOST_ROWS };
+            for rows in arrived.pieces(most_rows) {
+                let product = Product {
+                    out: out + 4 * (band.rows.start + rows.start) as u64,
+                    weights: match is_expanded {
+                        true => self.expand(&arrived, rows)?,
+                        false => arrived.weights(rows),
+                    },
+                    sums: 0,
+                    counters: 0,
+                    first_token: tokens.start as u32,
+                    tokens: tokens.len() as u32,
+                    slice_cols: slice_cols(band.ty, band.cols) as u32,
+                    out_cols: out_cols as u32,
                 };
-                let most_tokens = match slices {
-                    1 => x.rows.max(1),
-                    _ => {
-                        (SUMS_BYTES / (4 * slices * LARGEST_SIDE * weights.rows as usize)).max(1)
-                            * LARGEST_SIDE
-                    }
-                };
-                for tokens in pieces(x.rows, most_tokens) {
-                    let out = out + 4 * (tokens.start * out_cols) as u64;
-                    self.multiply_piece(x, tokens, weights, slice_cols, out, out_cols as u32)?;
-                }
+                self.device.queue_product(shared, product)?;
             }
             Ok(())
         })
-    }
-
-    fn multiply_piece(
-        &self,
-        x: &Operand,
-        tokens: Range<usize>,
-        weights: Weights,
-        slice_cols: usize,
-        out: Address,
-        out_cols: u32,
-    ) -> Result<()> {
-        let (device, kernels) = (&self.device, &self.kernels);
-        let (rows, slices) = (weights.rows as usize, x.cols.div_ceil(slice_cols));
-        let blocks = |side: usize| [tokens.len().div_ceil(side), rows.div_ceil(side), slices];
-        // The largest tile that is over half full of tokens, and that leaves few multiprocessors idle.
-        let suits = |side: usize| {
-            let count: usize = blocks(side).iter().product();
-            2 * tokens.len() > side && 4 * count >= 3 * device.context.multiprocessors
-        };
-        let (side, kernel) = [(128, &kernels.product_128), (64, &kernels.product_64)]
-            .into_iter()
-            .find(|&(side, _)| suits(side))
-            .unwrap_or((32, &kernels.product_32));
-        // A warp has a quarter of the tokens. Leaving out those of idle warps lets more blocks run.
-        let tile_tokens = tokens.len().next_multiple_of(side / 4).min(side);
-        let x_tile_bytes = 2 * tile_tokens * (TILE_VALUES / side);
-        let shared_bytes = 2 * TILE_VALUES + 2 * x_tile_bytes;
-        let (sums, sums_cols) = match slices {
-            1 => (out, out_cols),
-            _ => (
-                self.sums.borrow_mut().at_least(device, 4 * slices * tokens.len() * rows)?,
-                weights.rows,
-            ),
-        };
-        let product = Product {
-            weights,
-            x: x.memory.at(x.values_start + 2 * tokens.start * x.padded_cols()),
-            scales: x.memory.at(4 * tokens.start),
-            out: sums,
-            tokens: tokens.len() as u32,
-            padded_cols: x.padded_cols() as u32,
-            slice_cols: slice_cols as u32,
-            out_cols: sums_cols,
-            x_tile_bytes: x_tile_bytes as u32,
-        };
-        kernel.launch(
-            device,
-            Grid { blocks: blocks(side), threads: THREADS, shared_bytes },
-            product,
-        )?;
-        if slices > 1 {
-            let all = Slices { parts: sums, out, slices: slices as u32, cols: sums_cols, out_cols };
-            kernels.add_slices.launch(device, Grid::each_value(tokens.len(), rows), all)?;
-        }
-        Ok(())
     }
 }

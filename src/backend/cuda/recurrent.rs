@@ -98,7 +98,7 @@ impl Cuda {
                     ]);
                 }
             }
-            table.extend(address_words(state.address));
+            table.extend(address_words(state.address()));
             table.extend([first as u32, (steps.len() / 4) as u32]);
         }
         let steps_start = 4 * table.len() as u64;

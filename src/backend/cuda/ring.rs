@@ -72,15 +72,15 @@ impl DeviceRing {
         }
         self.next = bytes.end;
 
-        let Device { context, compute, .. } = &*self.device;
+        let (device, context) = (&self.device, &self.device.context);
         let own = match self.idle.pop() {
             Some(idle) => Use { bytes, ..idle },
             None => Use { bytes, began: Event::timed(context)?, ended: Event::timed(context)? },
         };
         let sent = send(ring + start as u64)?;
-        compute.record(&own.began)?;
+        device.compute()?.record(&own.began)?;
         work(sent)?;
-        compute.record(&own.ended)?;
+        device.compute()?.record(&own.ended)?;
         self.in_flight.push_back(own);
         Ok(())
     }

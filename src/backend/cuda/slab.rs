@@ -1,9 +1,10 @@
-//! The pages of like layers, cut from as few allocations as the driver's rounding allows.
+//! The pages of like layers, cut from as few blocks as the driver's rounding allows.
 
 use std::sync::Arc;
 
-use super::device::{Device, Memory};
+use super::device::Memory;
 use super::driver::Address;
+use super::pool::{Block, Pool};
 use queuellm_base::error::Result;
 
 /// Rounding may add this share to what the pages would take one by one.
@@ -11,12 +12,12 @@ const WASTE_SHARE: u64 = 16;
 
 /// The sole owner of its bytes of a slab, which is freed with its last page.
 pub struct Page {
-    _slab: Arc<Memory>,
-    pub address: Address,
+    slab: Arc<Block>,
+    offset: usize,
     pub len: usize,
 }
 
-/// How many pages each allocation holds.
+/// How many pages each block holds.
 fn split(len: usize, count: usize) -> impl Iterator<Item = usize> {
     let sizes = move |most| (0..count).step_by(most).map(move |first| most.min(count - first));
     let bytes = |most| sizes(most).map(|pages| Memory::footprint(pages * len)).sum::<u64>();
@@ -29,12 +30,15 @@ impl Page {
         split(len, count).map(|pages| Memory::footprint(pages * len)).sum()
     }
 
-    pub fn slab(device: &Arc<Device>, len: usize, count: usize) -> Result<Vec<Self>> {
+    pub fn address(&self) -> Address {
+        self.slab.address() + self.offset as u64
+    }
+
+    pub fn slab(pool: &Arc<Pool>, len: usize, count: usize) -> Result<Vec<Self>> {
         let mut pages = Vec::with_capacity(count);
         for count in split(len, count) {
-            let slab = Arc::new(Memory::new(device, count * len)?);
-            let page =
-                |index| Self { address: slab.at(index * len), len, _slab: Arc::clone(&slab) };
+            let slab = Arc::new(pool.block(count * len)?);
+            let page = |index| Self { slab: Arc::clone(&slab), offset: index * len, len };
             pages.extend((0..count).map(page));
         }
         Ok(pages)

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use super::buffer::HostMemory;
 use super::device::{Device, Scratch};
-use super::driver::{Address, Grid};
-use super::kernels::{Kernels, Words};
+use super::driver::Address;
 use queuellm_base::error::Result;
 use queuellm_base::memory::Region;
 
@@ -35,7 +34,6 @@ impl Staging {
 
     pub fn send<Word: Copy>(
         &mut self,
-        kernels: &Kernels,
         words: &[Word],
         to_bytes: impl Fn(Word) -> [u8; 4],
         to: Address,
@@ -46,17 +44,15 @@ impl Staging {
             for (bytes, &word) in memory.as_chunks_mut().0.iter_mut().zip(words) {
                 *bytes = to_bytes(word);
             }
-            let arguments = Words { from: *from, to, count: words.len() as u32 };
-            kernels.copy_words.launch(&self.device, Grid::each_item(words.len()), arguments)?;
+            self.device.copy(*from, to, 4 * words.len())?;
             memory.hold_for_compute()?;
         }
         Ok(())
     }
 
-    /// Puts words where the kernels that are queued before the next table can read them.
-    pub fn table(&mut self, kernels: &Kernels, words: &[u32]) -> Result<Address> {
-        let address = self.table.at_least(&self.device, size_of_val(words))?;
-        self.send(kernels, words, u32::to_ne_bytes, address).map(|()| address)
+    /// Where a table of so many words goes.
+    pub fn table_address(&mut self, words: usize) -> Result<Address> {
+        self.table.at_least(&self.device, 4 * words)
     }
 }
 

@@ -19,7 +19,7 @@ fn open_with(budget: Option<u64>) -> Cuda {
     Cuda::open(budget).unwrap()
 }
 
-fn open() -> Cuda {
+pub fn open() -> Cuda {
     open_with(None)
 }
 
@@ -90,6 +90,65 @@ fn tiles_slices_and_pieces_change_no_bit() {
                 &format!("{ty:?}, {tokens} rows"),
             );
         }
+    }
+}
+
+/// Forty matrices of uneven rows and tokens are more than a launch takes, and need several slices.
+#[test]
+#[ignore = "needs g++ or a GPU"]
+fn resident_products_share_launches_and_keep_their_bits() {
+    let (cuda, random) = (open(), &mut Random::new(7));
+    for (ty, count, most_tokens) in
+        [(WeightType::BF16, 40, 2), (WeightType::Q8_0, 3, 70), (WeightType::F32, 2, 3)]
+    {
+        let (rows, cols) = (33, 2560);
+        let experts = Vec::from_iter((0..count).map(|_| Matrix::random(ty, rows, cols, random)));
+        let resident = Vec::from_iter(experts.iter().map(|matrix| matrix.resident(&cuda)));
+        let mut ends = vec![0];
+        (0..count).for_each(|at| ends.push(ends[at] + if at == 1 { most_tokens } else { 1 }));
+        let (tokens, x) = (ends[count], random.floats(ends[count] * cols));
+        let mut operand = cuda.new_operand(tokens, cols).unwrap();
+        let mut out = cuda.new_rows(tokens * rows).unwrap();
+        cuda.prepare(&conformance::upload(&cuda, &x, cols), ty, &mut operand);
+        let alone = experts.iter().zip(ends.windows(2));
+        let alone =
+            alone.flat_map(|(it, own)| it.multiply(&cuda, &x[own[0] * cols..own[1] * cols], rows));
+        let alone = Vec::from_iter(alone);
+        cuda.finish().unwrap();
+
+        let before = gpu::counts();
+        for ((matrix, buffer), own) in experts.iter().zip(&resident).zip(ends.windows(2)) {
+            let band = Band::new(buffer, 3, matrix.tensor(), 0..rows);
+            cuda.product_of_rows((&operand, own[0]..own[1]), band, rows, &mut out);
+        }
+        assert_same_bits(&conformance::download(&cuda, out), &alone, &format!("{ty:?}"));
+        if let (Some(before), Some(after)) = (before, gpu::counts()) {
+            assert_eq!(after.launches - before.launches, count.div_ceil(32) as u64);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs g++ or a GPU"]
+fn a_band_takes_anothers_place_only_after_the_products_with_that() {
+    let (cuda, random) = (open(), &mut Random::new(8));
+    let [old, new] = [(); 2].map(|()| Matrix::random(WeightType::Q8_0, 3, 64, random));
+    let (x, mut operand) = (random.floats(64), cuda.new_operand(1, 64).unwrap());
+    cuda.prepare(&conformance::upload(&cuda, &x, 64), WeightType::Q8_0, &mut operand);
+    let multiply = |buffer: &Buffer| {
+        let mut out = cuda.new_rows(3).unwrap();
+        cuda.product(&operand, Band::new(buffer, 3, old.tensor(), 0..3), 3, &mut out);
+        out
+    };
+    let place = old.resident(&cuda);
+    let mut results = vec![multiply(&place)];
+    new.each_band(&cuda, 3, |band| {
+        let copy =
+            ResidentBand::copy(band.buffer, &band.parts(0..3), queuellm_io::Placing::Over(&place));
+        results.push(multiply(&copy.unwrap().unwrap().0));
+    });
+    for (result, matrix) in results.into_iter().zip([old, new]) {
+        assert_eq!(conformance::download(&cuda, result), matrix.multiply(&cuda, &x, 3));
     }
 }
 

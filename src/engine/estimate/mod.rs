@@ -8,7 +8,7 @@ mod draft;
 mod job;
 mod preview;
 mod simulator;
-mod trial;
+pub(crate) mod trial;
 
 use std::cell::{Cell, OnceCell};
 use std::path::Path;

@@ -17,7 +17,8 @@ use queuellm_models::{Capacity, ModelBuilder, Role};
 const ROWS: [usize; 7] = [1, 2, 4, 8, 16, 48, 128];
 /// Enough weights, or KV, that they come from memory and not from a cache.
 const COLD_BYTES: u64 = 128 * MIB;
-const QUICK: Sampling = Sampling { samples: 5, duration: Duration::from_millis(4), most_calls: 64 };
+pub const QUICK: Sampling =
+    Sampling { samples: 5, duration: Duration::from_millis(4), most_calls: 64 };
 /// Rows that any budget has room for.
 const USUAL_ROWS: usize = 8;
 const CONTEXT: usize = 512;
@@ -91,11 +92,7 @@ impl<'a, B: Backend> Bench<'a, B> {
             .filter(|&rows| rows <= USUAL_ROWS || workspace(rows) <= free_bytes / 2);
         let cold_bytes = COLD_BYTES.min(free_bytes / 2).min(model.plan.total_bytes()) as usize;
         let mut weights = backend.buffer_allocator()(cold_bytes.max(model.plan.buffer_len()))?;
-        // These bytes are ordinary numbers in every type: no NaN, and nothing subnormal.
-        let pattern: Vec<u8> = (0..4095).map(|i| 0x30 + (i % 13) as u8).collect();
-        for chunk in weights.chunks_mut(pattern.len()) {
-            chunk.copy_from_slice(&pattern[..chunk.len()]);
-        }
+        fill_with_weights(&mut weights);
         Ok(Self { backend, kinds, rows: rows.collect(), weights, cursor: 0 })
     }
 
@@ -319,7 +316,15 @@ fn recurrence_seconds<B: Backend>(
     Ok(QUICK.time(backend, &mut out, step)? / sequences as f64)
 }
 
-fn activations<B: Backend>(backend: &B, rows: usize, cols: usize) -> Result<B::Rows> {
+/// These bytes are ordinary numbers in every type: no NaN, and nothing subnormal.
+pub fn fill_with_weights(bytes: &mut [u8]) {
+    let pattern: Vec<u8> = (0..4095).map(|i| 0x30 + (i % 13) as u8).collect();
+    for chunk in bytes.chunks_mut(pattern.len()) {
+        chunk.copy_from_slice(&pattern[..chunk.len()]);
+    }
+}
+
+pub fn activations<B: Backend>(backend: &B, rows: usize, cols: usize) -> Result<B::Rows> {
     let row: Vec<_> = (0..cols).map(|i| (i * i % 1009) as f32 / 504.0 - 1.0).collect();
     let mut out = backend.new_rows(rows * cols)?;
     backend.upload(&row.repeat(rows), cols, &mut out);
@@ -327,7 +332,7 @@ fn activations<B: Backend>(backend: &B, rows: usize, cols: usize) -> Result<B::R
 }
 
 #[derive(Clone, Copy)]
-struct Sampling {
+pub struct Sampling {
     samples: usize,
     duration: Duration,
     /// Keeps a tiny model's trial short.
@@ -336,7 +341,7 @@ struct Sampling {
 
 impl Sampling {
     /// The seconds that a call takes in the middle one of the samples.
-    fn time<B: Backend>(
+    pub fn time<B: Backend>(
         self,
         backend: &B,
         out: &mut B::Rows,

@@ -117,7 +117,7 @@ impl<Buffer> ExpertCache<Buffer> {
         self.entry_bytes + self.prefaulted.bytes()
     }
 
-    pub fn lasting_shares(&self) -> Option<Vec<f32>> {
+    pub fn lasting_shares(&self) -> Option<(Vec<f32>, f32)> {
         self.popularity.lasting_shares()
     }
 

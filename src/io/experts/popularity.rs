@@ -72,10 +72,14 @@ impl Popularity {
         LAST_WEIGHT * last + RECENT.0 * recent + TOPIC.0 * topic
     }
 
-    /// Every expert's share in the long run, mixture after mixture. None until a router has run.
-    pub fn lasting_shares(&self) -> Option<Vec<f32>> {
+    /// Every expert's share in the long run, mixture after mixture, and how many rows that stands for.
+    /// None until a router has run.
+    pub fn lasting_shares(&self) -> Option<(Vec<f32>, f32)> {
         let shares = self.mixtures.iter().flat_map(|it| &it.shares).map(|it| it.lasting);
-        self.mixtures.last().filter(|last| last.rows > PASS_ROWS).map(|_| shares.collect())
+        self.mixtures
+            .last()
+            .filter(|last| last.rows > PASS_ROWS)
+            .map(|it| (shares.collect(), it.rows))
     }
 
     /// Starts from an earlier run's [`Popularity::lasting_shares`].

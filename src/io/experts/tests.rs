@@ -236,7 +236,7 @@ fn stored_popularity_warms_the_next_cache_and_informs_a_forecast() {
     assert_eq!(rig.cache.lasting_shares(), None);
     (0..600).for_each(|pass| _ = rig.layer(pass % 2, &[5, 9 + pass % 2]));
     let file = PopularityFile::new(folder.path(), "model");
-    file.write(&rig.cache.lasting_shares().unwrap());
+    file.write(&rig.cache.lasting_shares().unwrap().0);
     let shares = file.read(&rig.plan).unwrap();
 
     let mut next = Rig::new(1, 4);

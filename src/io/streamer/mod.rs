@@ -175,7 +175,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
 
     /// Each expert's share of the rows, for [`Streamer::restore_popularity`] in a later run.
     pub fn popularity(&self) -> Option<Vec<f32>> {
-        self.state.lock().experts.lasting_shares()
+        self.state.lock().experts.lasting_shares().map(|(shares, _)| shares)
     }
 
     /// With `warms_up`, the most popular experts are read until the first pass begins.
@@ -189,6 +189,7 @@ impl<Buffer: DerefMut<Target = [u8]> + Send + Sync + 'static> Streamer<Buffer> {
     pub fn expect_rows(&self, rows: usize) {
         let is_wide = self.plan.is_wide(rows);
         self.state.lock().experts.end_warm_up();
+        self.rank_device_experts();
         if std::mem::replace(&mut self.state.lock().is_wide[0], is_wide) != is_wide {
             self.fit_spare();
             let mut state = self.state.lock();

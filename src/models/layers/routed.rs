@@ -1,5 +1,7 @@
 //! A layer's routed experts, in any of the ways that files store them.
 
+use std::iter::repeat_n;
+
 use super::ExpertsConfig;
 use crate::loader::{Loader, Name};
 use crate::pass::{Buffer, INTERMEDIATE, KEYS, Pass, VALUES, Vector, Weight};
@@ -95,32 +97,47 @@ impl RoutedExperts {
         self.weights.chunks(self.shapes.len())
     }
 
-    /// Replaces `x` with one expert's result. Experts that are interleaved or have biases overwrite
-    /// [`KEYS`] and [`VALUES`].
-    pub fn forward(&self, pass: &mut dyn Pass, expert: usize, x: Buffer) -> Result<()> {
+    /// Whether [`RoutedExperts::forward`] takes more than one expert.
+    pub fn can_group(&self) -> bool {
+        !self.is_transposed
+    }
+
+    /// Replaces `x` with the results of some experts, each of which has so many of its rows in turn.
+    /// Experts that are interleaved or have biases overwrite [`KEYS`] and [`VALUES`].
+    pub fn forward(&self, pass: &mut dyn Pass, group: &[(usize, usize)], x: Buffer) -> Result<()> {
         let ([gate, up], down) = (INTERMEDIATE, self.shapes.len() - 1);
         if down == 1 {
             let [even, odd] = HeadPart::split(1, 1);
-            self.project(pass, expert, x, &[(0, KEYS)])?;
+            self.project(pass, group, x, &[(0, KEYS)])?;
             pass.copy_heads(KEYS, even, HeadPart::whole(1), gate);
             pass.copy_heads(KEYS, odd, HeadPart::whole(1), up);
         } else {
-            self.project(pass, expert, x, &[(0, gate), (1, up)])?;
+            self.project(pass, group, x, &[(0, gate), (1, up)])?;
         }
         pass.gate(gate, self.activation, Some(up));
-        self.project(pass, expert, gate, &[(down, x)])
+        self.project(pass, group, gate, &[(down, x)])
     }
 
-    /// Applies some of an expert's projections, given by their indices.
+    /// Applies some of the experts' projections, given by their indices.
     fn project<const N: usize>(
         &self,
         pass: &mut dyn Pass,
-        expert: usize,
+        group: &[(usize, usize)],
         x: Buffer,
         outputs: &[(usize, Buffer); N],
     ) -> Result<()> {
-        let weights = &self.weights[expert * self.shapes.len()..];
-        if self.is_transposed {
+        let weights_of = |expert: usize| &self.weights[expert * self.shapes.len()..];
+        let weights = weights_of(group[0].0);
+        if group.len() > 1 {
+            let (mut products, mut end) = (Vec::new(), 0);
+            for &(expert, rows) in group {
+                end += rows;
+                let product =
+                    |(index, out): (usize, _)| (weights_of(expert)[index], end - rows..end, out);
+                products.extend(outputs.map(product));
+            }
+            pass.project_rows(x, &products)?;
+        } else if self.is_transposed {
             for &(index, out) in outputs {
                 let [to, from] = self.shapes[index].map(HeadPart::whole);
                 let as_one_head = HeadProduct { from, weights: from, to, transposed: true };
@@ -130,7 +147,11 @@ impl RoutedExperts {
             pass.project(x, &outputs.map(|(index, out)| (weights[index], out)))?;
         }
         for &(index, out) in outputs.iter().filter(|_| !self.biases.is_empty()) {
-            pass.add_stacked_bias(out, self.biases[index], expert, VALUES);
+            let experts = match group {
+                &[(expert, _)] => vec![expert],
+                _ => group.iter().flat_map(|&(expert, rows)| repeat_n(expert, rows)).collect(),
+            };
+            pass.add_stacked_bias(out, self.biases[index], &experts, VALUES);
         }
         Ok(())
     }

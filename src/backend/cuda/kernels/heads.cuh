@@ -68,16 +68,3 @@ KERNEL head_product_transposed(HeadProduct p) {
     if (has_token(p, i)) out[head_token(p, i) * p.out_cols] = sums[i];
   }
 }
-
-struct HeadCopy {
-  const float* x;
-  float* out;
-  HeadPart from, to;
-};
-
-// A block takes one head of one token.
-KERNEL copy_heads(HeadCopy c) {
-  u32 index = own_column();
-  u64 head = blockIdx.x;
-  if (index < c.from.len) c.out[head * c.to.stride + c.to.start + index] = c.x[head * c.from.stride + c.from.start + index];
-}

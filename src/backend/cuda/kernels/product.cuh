@@ -6,34 +6,24 @@
 // Rows of activations are padded with zeros to a multiple of this.
 constexpr u32 SECTION = 64;
 
-struct Preparation {
-  const float* x;
-  u16* values;
-  float* scales;
-  u32 cols, padded_cols;
-};
-
-// Scales a row by the power of two that brings its largest value just under 2^15, and rounds it to f16.
-KERNEL prepare(Preparation p) {
-  const float* x = p.x + (u64)blockIdx.x * p.cols;
-  float largest = 0;
-  for (u32 col = threadIdx.x; col < p.cols; col += blockDim.x) largest = fmaxf(largest, fabsf(x[col]));
-  u32 exponent = min(max(__float_as_uint(across_block(largest, Greatest())) >> 23, 15u), 254u);
-  float factor = __uint_as_float((2 * 127 + 14 - exponent) << 23);
-  for (u32 col = threadIdx.x; col < p.padded_cols; col += blockDim.x) {
-    p.values[(u64)blockIdx.x * p.padded_cols + col] = to_half(col < p.cols ? x[col] * factor : 0);
-  }
-  if (threadIdx.x == 0) p.scales[blockIdx.x] = __uint_as_float((exponent - 14) << 23);
-}
-
 struct Product {
   Weights weights;
-  // `tokens` prepared rows, and their scales.
+  // Where the operand's first token has its result for the first row of weights.
+  float* out;
+  // If its slices run side by side: `tokens` rows for each of them, and how many are done in each tile.
+  float* sums;
+  u32* counters;
+  u32 first_token, tokens, slice_cols, out_cols;
+};
+
+// The grid has tiles of tokens in x, tiles of rows times `splits` in y, and products in z.
+struct Products {
+  Product products[32];
+  // Prepared rows, and their scales.
   const u16* x;
   const float* scales;
-  // Each slice has `tokens` rows of its own here.
-  float* out;
-  u32 tokens, padded_cols, slice_cols, out_cols;
+  Decoder decoder;
+  u32 padded_cols, splits;
   // The shared memory of one tile of activations. There are two, after the tile of weights.
   u32 x_tile_bytes;
 };
@@ -49,20 +39,53 @@ DEVICE u32 chunk_offset(u32 row, u32 chunk) {
   return 2 * STEP * row + 16 * (chunk ^ row % 8 ^ (chunk >> 2 & 2) ^ chunk >> 4);
 }
 
-// A block multiplies SIDE rows of weights by SIDE tokens over one slice. Its warps are two by four.
 template <u32 SIDE>
-DEVICE void multiply(const Product& p) {
+DEVICE u32 first_row_of(const Products& all) {
+  return blockIdx.y / all.splits * SIDE;
+}
+
+// A warp's part of the tile's product over four chunks of columns.
+template <u32 SIDE>
+DEVICE void multiply_chunks(float (&sums)[SIDE / 32][SIDE / 32][4], const u8* w, const u8* x, u32 chunk) {
+  constexpr u32 STEP = TILE_VALUES / SIDE, TILES = SIDE / 32;
+  u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  u32 row = warp % 2 * (SIDE / 2) + lane % 16, token = warp / 2 * (SIDE / 4) + lane % 8;
+  u32 a[4], b[(TILES + 1) / 2][4];
+  if (TILES == 1) load_matrices(b[0], x + chunk_offset<STEP>(token, chunk + lane / 8));
+#pragma unroll
+  for (u32 k = 0; k < 4; k += 2) {
+    // Two tiles of tokens at a time, for one step of columns, take the fewest registers.
+#pragma unroll
+    for (u32 n = 0; 2 * n + 2 <= TILES; n++) {
+      load_matrices(b[n], x + chunk_offset<STEP>(token + 16 * n + lane / 16 * 8, chunk + k + lane / 8 % 2));
+    }
+#pragma unroll
+    for (u32 m = 0; m < TILES; m++) {
+      load_matrices(a, w + chunk_offset<STEP>(row + 16 * m, chunk + k + lane / 16));
+#pragma unroll
+      for (u32 n = 0; n < TILES; n++) {
+        u32 first = TILES == 1 ? k : n % 2 * 2;
+        multiply_matrices(sums[m][n], a, b[n / 2][first], b[n / 2][first + 1]);
+      }
+    }
+  }
+}
+
+// A block multiplies SIDE rows of weights by SIDE tokens over the slice that begins at a column. Its warps are
+// two by four. With ANY_TYPE, the weights are those of decoder.cuh.
+template <u32 SIDE, bool ANY_TYPE>
+DEVICE void multiply_slice(const Products& all, const Product& p, u32 begin) {
   constexpr u32 STEP = TILE_VALUES / SIDE, RUNS = STEP / 32, CHUNKS = STEP / 8, TILES = SIDE / 32;
   const Weights& w = p.weights;
   u8 *w_tile = shared_memory(), *x_tiles = w_tile + 2 * TILE_VALUES;
-  u32 first_token = blockIdx.x * SIDE, first_row = blockIdx.y * SIDE;
-  u32 begin = blockIdx.z * p.slice_cols, end = min(begin + p.slice_cols, p.padded_cols);
+  u32 first_token = blockIdx.x * SIDE, first_row = first_row_of<SIDE>(all);
+  u32 end = min(begin + p.slice_cols, all.padded_cols);
   u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   u32 warp_row = warp % 2 * (SIDE / 2), warp_token = warp / 2 * (SIDE / 4);
   // What a tile holds for rows and tokens that do not exist reaches only sums that are not stored.
   bool multiplies = first_token + warp_token < p.tokens && first_row + warp_row < w.rows;
   u32 own_row = threadIdx.x / RUNS, own_run = threadIdx.x % RUNS;
-  u32 row_runs = first_row + own_row < w.rows ? min(end, w.cols) / 32 : 0;
+  u32 row_runs = first_row + own_row < w.rows ? (min(end, w.cols) + 31) / 32 : 0;
 
   Run stored = {};
   float sums[TILES][TILES][4] = {};
@@ -71,7 +94,14 @@ DEVICE void multiply(const Product& p) {
 #pragma unroll 1
   for (u32 next = begin; next < end + STEP; next += STEP) {
     u32 col = next - STEP, run = col / 32 + own_run;
-    if (next > begin) {
+    if (next > begin && ANY_TYPE) {
+#pragma unroll 1
+      for (u32 i = 0; i < 4; i++) {
+        uint4 pairs = make_uint4(0, 0, 0, 0);
+        if (run < row_runs) pairs = eight_weights(w, all.decoder, first_row + own_row, 32 * run + 8 * i);
+        *(uint4*)(w_tile + chunk_offset<STEP>(own_row, 4 * own_run + i)) = pairs;
+      }
+    } else if (next > begin) {
       u32 pairs[16] = {};
       if (run < row_runs) decode(pairs, stored, w, run);
 #pragma unroll
@@ -80,17 +110,17 @@ DEVICE void multiply(const Product& p) {
             make_uint4(pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]);
       }
     }
-    if (next / 32 + own_run < row_runs) fetch(stored, w, first_row + own_row, next / 32 + own_run);
+    if (!ANY_TYPE && next / 32 + own_run < row_runs) fetch(stored, w, first_row + own_row, next / 32 + own_run);
     finish_copies();
     __syncthreads();
 
     const u8* x = x_tiles + x_tile;
-    x_tile ^= p.x_tile_bytes;
+    x_tile ^= all.x_tile_bytes;
 #pragma unroll
     for (u32 i = 0; i < 4; i++) {
       u32 token = threadIdx.x / CHUNKS + i * (SIDE / 4), chunk = threadIdx.x % CHUNKS;
       if (first_token + token < p.tokens && next + 8 * chunk < end) {
-        const u16* from = p.x + (u64)(first_token + token) * p.padded_cols + next + 8 * chunk;
+        const u16* from = all.x + (u64)(p.first_token + first_token + token) * all.padded_cols + next + 8 * chunk;
         start_copy(x_tiles + x_tile + chunk_offset<STEP>(token, chunk), from);
       }
     }
@@ -99,54 +129,70 @@ DEVICE void multiply(const Product& p) {
 #pragma unroll
       for (u32 chunk = 0; chunk < CHUNKS; chunk += 4) {
         if (chunk > 0 && 8 * chunk % SECTION == 0 && col + 8 * chunk >= end) break;
-        u32 a[4], b[TILES][4];
-#pragma unroll
-        for (u32 n = 0; n < TILES; n++) {
-          load_matrices(b[n], x + chunk_offset<STEP>(warp_token + 8 * n + lane % 8, chunk + lane / 8));
-        }
-#pragma unroll
-        for (u32 k = 0; k < 4; k += 2) {
-#pragma unroll
-          for (u32 m = 0; m < TILES; m++) {
-            load_matrices(a, w_tile + chunk_offset<STEP>(warp_row + 16 * m + lane % 16, chunk + k + lane / 16));
-#pragma unroll
-            for (u32 n = 0; n < TILES; n++) multiply_matrices(sums[m][n], a, b[n][k], b[n][k + 1]);
-          }
-        }
+        multiply_chunks<SIDE>(sums, w_tile, x, chunk);
       }
     }
     __syncthreads();
   }
 
+  bool is_whole = p.slice_cols >= all.padded_cols;
 #pragma unroll
   for (u32 n = 0; n < 2 * TILES; n++) {
     u32 token = first_token + warp_token + n / 2 * 8 + lane % 4 * 2 + n % 2;
     if (token >= p.tokens) continue;
-    float scale = p.scales[token];
+    float scale = all.scales[p.first_token + token];
     u32 row = first_row + warp_row + lane / 4;
-    float* out = p.out + (u64)(blockIdx.z * p.tokens + token) * p.out_cols + row;
+    float* out = p.sums ? p.sums + (u64)(blockIdx.y % all.splits * p.tokens + token) * w.rows + row
+                        : p.out + (u64)(p.first_token + token) * p.out_cols + row;
 #pragma unroll
     for (u32 m = 0; m < 2 * TILES; m++) {
-      if (row + 8 * m < w.rows) out[8 * m] = sums[m / 2][n / 2][m % 2 * 2 + n % 2] * scale;
+      if (row + 8 * m >= w.rows) continue;
+      float sum = sums[m / 2][n / 2][m % 2 * 2 + n % 2] * scale;
+      out[8 * m] = p.sums || is_whole ? sum : (begin > 0 ? out[8 * m] : 0) + sum;
     }
   }
 }
 
-// Blocks that share a multiprocessor take turns: one decodes while another multiplies.
-KERNEL __launch_bounds__(PRODUCT_THREADS, 3) product_32(Product p) { multiply<32>(p); }
-KERNEL __launch_bounds__(PRODUCT_THREADS, 2) product_64(Product p) { multiply<64>(p); }
-KERNEL __launch_bounds__(PRODUCT_THREADS, 2) product_128(Product p) { multiply<128>(p); }
-
-struct Slices {
-  const float* parts;
-  float* out;
-  u32 slices, cols, out_cols;
-};
-
-KERNEL add_slices(Slices s) {
-  u32 token = blockIdx.x, col = own_column();
-  if (col >= s.cols) return;
-  float sum = 0;
-  for (u32 slice = 0; slice < s.slices; slice++) sum += s.parts[(u64)(slice * gridDim.x + token) * s.cols + col];
-  s.out[(u64)token * s.out_cols + col] = sum;
+// The last of a tile's blocks to finish adds up their slices, in order.
+template <u32 SIDE>
+DEVICE void add_slices(const Products& all, const Product& p) {
+  u32 slices = (all.padded_cols + p.slice_cols - 1) / p.slice_cols, rows = p.weights.rows;
+  u32* is_last = (u32*)shared_memory();
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    u32 tile = blockIdx.y / all.splits * ((p.tokens + SIDE - 1) / SIDE) + blockIdx.x;
+    // It wraps to zero, ready for the next launch.
+    *is_last = atomicInc(p.counters + tile, slices - 1) == slices - 1;
+    __threadfence();
+  }
+  __syncthreads();
+  u32 row = first_row_of<SIDE>(all) + threadIdx.x % SIDE, end = min((blockIdx.x + 1) * SIDE, p.tokens);
+  if (!*is_last || row >= rows) return;
+#pragma unroll 1
+  for (u32 token = blockIdx.x * SIDE + threadIdx.x / SIDE; token < end; token += PRODUCT_THREADS / SIDE) {
+    const volatile float* sums = p.sums + (u64)token * rows + row;
+    float sum = 0;
+    for (u32 slice = 0; slice < slices; slice++) sum += sums[(u64)slice * p.tokens * rows];
+    p.out[(u64)(p.first_token + token) * p.out_cols + row] = sum;
+  }
 }
+
+template <u32 SIDE, bool ANY_TYPE>
+DEVICE void multiply(const Products& all) {
+  const Product& p = all.products[blockIdx.z];
+  u32 begin = blockIdx.y % all.splits * p.slice_cols;
+  if (blockIdx.x * SIDE >= p.tokens || first_row_of<SIDE>(all) >= p.weights.rows || begin >= all.padded_cols) return;
+#pragma unroll 1
+  do {
+    multiply_slice<SIDE, ANY_TYPE>(all, p, begin);
+    begin += p.slice_cols;
+  } while (!p.sums && begin < all.padded_cols);
+  if (p.sums) add_slices<SIDE>(all, p);
+}
+
+// Blocks that share a multiprocessor take turns: one decodes while another multiplies.
+KERNEL __launch_bounds__(PRODUCT_THREADS, 3) product_any(Products all) { multiply<32, true>(all); }
+KERNEL __launch_bounds__(PRODUCT_THREADS, 3) product_32(Products all) { multiply<32, false>(all); }
+KERNEL __launch_bounds__(PRODUCT_THREADS, 2) product_64(Products all) { multiply<64, false>(all); }
+KERNEL __launch_bounds__(PRODUCT_THREADS, 2) product_128(Products all) { multiply<128, false>(all); }

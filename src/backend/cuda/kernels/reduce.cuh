@@ -19,7 +19,7 @@ DEVICE T across_warp(T value, Combine combine) {
   return value;
 }
 
-// Takes a float of shared memory for each warp, so a kernel may call it once.
+// Takes a float of shared memory for each warp, so a barrier must come before a second call.
 template <class Combine>
 DEVICE float across_block(float value, Combine combine) {
   float* warps = (float*)shared_memory();

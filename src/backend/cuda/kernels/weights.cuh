@@ -7,7 +7,7 @@ enum Format : u32 {
   Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q6_K, IQ4_NL, IQ4_XS, AFFINE,
   // Only scales have these.
   E8M0, UE4M3,
-  // A type that decoder.cuh turns into F16 first.
+  // A type that decoder.cuh reads.
   DECODED
 };
 
@@ -24,6 +24,8 @@ struct Weights {
   u32 bits;
   // Rows before these that share their first row of scales.
   u32 skipped;
+  // A decoder's unit, times the matrix's multiplier.
+  float unit;
 };
 
 // A run as it is stored: its codes, more bits of them, and the words that hold its scales.
@@ -86,7 +88,7 @@ DEVICE u32 load_scale(const Weights& w, u32 row, u32 col) {
 DEVICE u32 fp8_pair(u32 bytes) { return (bytes & 0x80008000) | (bytes & 0x7f007f00) >> 1; }
 constexpr float FP8_GAP = 256;
 
-// Not for F32, nor for rows that are not whole runs: pad_floats turns those into F16 first.
+// Not for F32, nor for rows that are not whole runs: decoder.cuh reads those.
 DEVICE void fetch(Run& r, const Weights& w, u32 row, u32 run) {
   const u8* start = w.codes + (u64)row * w.row_bytes;
   // K-quants have eight runs in a block.
@@ -381,18 +383,10 @@ KERNEL expand_runs(Expansion e) {
   }
 }
 
-// Writes floats of any width as f16, in rows padded with zeros. A thread takes a value.
-KERNEL pad_floats(Expansion e) {
-  const Weights& w = e.weights;
-  u32 row = blockIdx.x, col = own_column();
-  if (col >= e.out_cols) return;
+// One value of a float type or of FP8, in rows of any width.
+DEVICE float stored_float(const Weights& w, u32 row, u32 col) {
   u64 index = (u64)row * w.cols + col;
-  float value = 0;
-  if (col < w.cols && w.format == FP8) {
-    float scale = FP8_GAP * float_value(load_scale(w, row, col), w.factors);
-    value = from_half(fp8_pair(w.codes[index] << 8)) * scale;
-  } else if (col < w.cols) {
-    value = float_value(load_float(w.codes, w.format, index), w.format);
-  }
-  e.out[(u64)row * e.out_cols + col] = to_half(value);
+  if (col >= w.cols) return 0;
+  if (w.format != FP8) return float_value(load_float(w.codes, w.format, index), w.format);
+  return from_half(fp8_pair(w.codes[index] << 8)) * (FP8_GAP * float_value(load_scale(w, row, col), w.factors));
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use crate::tests::open;
 use crate::tiles::Tiling;
 use crate::{Batch, Capacity, ModelBuilder, Workspace};
+use queuellm_backend::conformance::check_model;
 use queuellm_backend::cpu::{Cpu, Isa};
 use queuellm_backend::{Backend, KvType};
 use queuellm_base::memory::Ledger;
@@ -100,6 +101,11 @@ pub fn fixtures() -> PathBuf {
 
 /// `others` are more files that hold the same weights.
 pub fn check_forms(name: &str, others: &[&str], tolerance: f32) {
+    // The check at the start must raise no false alarm at any family's shapes.
+    let (cpu, model) = (Rc::new(Cpu::new(1, None).unwrap()), Reference::read(name).model);
+    let builder = ModelBuilder::exact(Rc::clone(&cpu), open(&fixtures().join(model)), KvType::Q8);
+    check_model(&*cpu, &builder.operations()).unwrap();
+
     let others = others.iter().map(|&other| (Some(other), None));
     for (form, isa) in Isa::ALL.map(|isa| (None, Some(isa))).into_iter().chain(others) {
         if let Ok(cpu) = Cpu::new(1, isa) {
