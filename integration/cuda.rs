@@ -11,7 +11,7 @@ use tonic::Code;
 use crate::gpu;
 use crate::support::server::{Answer, Server, chat, generate, health, proto};
 use crate::support::{
-    Shape, arg, json_of, model, output_and_peak_rss, random_deepseek, random_model,
+    Shape, arg, json_of, model, output_and_peak_rss, queuellm, random_deepseek, random_model,
     random_model_of, refusal, run_command, stderr_of, temp_dir,
 };
 
@@ -115,15 +115,40 @@ fn without_a_gpu_auto_says_why_and_cuda_is_refused() {
 
 #[test]
 #[ignore = "needs g++"]
-fn auto_takes_a_sound_gpu_and_warns_of_any_other() {
-    let (on_cpu, _) = outcome(&mut short_run(&["--backend=cpu"]));
-    let (on_turing, log) =
-        outcome(emulated(short_run(&["--memory=1GiB"])).env("TEST_GPU_CAPABILITY", "75"));
+fn auto_takes_the_faster_of_a_sound_gpu_and_the_cpu_and_keeps_to_it() {
+    let (state, (on_cpu, _)) = (temp_dir(), outcome(&mut short_run(&["--backend=cpu"])));
+    let start = || {
+        let mut command = emulated(short_run(&["--memory=1GiB", "--state-dir", arg(state.path())]));
+        outcome(command.env("TEST_GPU_CAPABILITY", "75"))
+    };
+    // Whatever the first start measures, later ones go by what it kept.
+    let (_, log) = start();
+    assert!(log.contains("checks; this model's commonest matrix took it"), "{log}");
+    let kept = gpu::files_in(&state.path().join("timings")).remove(0);
+
+    fs::write(&kept, r#"{"gpu_seconds": 0.002, "cpu_seconds": 0.001}"#).unwrap();
+    let (answer, log) = start();
+    assert!(log.contains("WARN computing on the CPU, which is faster than Emulated GPU"), "{log}");
+    assert!(answer == on_cpu && log.contains("took it 2.00 ms, and the CPU 1.00 ms"), "{log}");
+
+    fs::write(&kept, r#"{"gpu_seconds": 0.001, "cpu_seconds": 0.002}"#).unwrap();
+    let (on_turing, log) = start();
     assert!(log.contains("computing on Emulated GPU (sm_75"), "{log}");
     assert!(on_turing != on_cpu && on_turing["token_ids"] == on_cpu["token_ids"]);
 
+    fs::write(&kept, "damaged").unwrap();
+    start();
+    assert!(fs::read_to_string(kept).unwrap().contains("gpu_seconds"));
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn auto_warns_of_a_gpu_that_is_unfit_and_takes_the_cpu() {
+    let (on_cpu, _) = outcome(&mut short_run(&["--backend=cpu"]));
     for (memory, (variable, value), cause) in [
-        ("--memory=1GiB", ("TEST_GPU_SKIP", "product_32"), "small_products_match_f64"),
+        ("--memory=1GiB", ("TEST_GPU_SKIP", "store"), "reference (attention: "),
+        ("--memory=1GiB", ("TEST_GPU_SKIP", "product_32"), "failed its check"),
+        ("--memory=1GiB", ("TEST_GPU_BYTES", "200000000"), "has too little memory free"),
         ("--memory=1GiB", ("TEST_GPU_CAPABILITY", "70"), "7.5 is needed"),
         ("--memory=1GiB", ("TEST_GPU_CAPABILITY", "0"), "no CUDA-capable device"),
         ("--memory=512MiB", ("TEST_GPU_CAPABILITY", "86"), "--memory is under 1GiB"),
@@ -132,6 +157,54 @@ fn auto_takes_a_sound_gpu_and_warns_of_any_other() {
         assert!(log.contains("WARN computing on the CPU") && log.contains(cause), "{log}");
         assert_eq!(answer, on_cpu);
     }
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_wrong_kernel_counts_against_the_models_that_use_it() {
+    let examine = |name: &str| {
+        let (state, mut command) = (temp_dir(), emulated(queuellm()));
+        command.args([
+            "doctor",
+            "--json",
+            "--model",
+            &model(name),
+            "--state-dir",
+            arg(state.path()),
+        ]);
+        let output = command.env("TEST_GPU_SKIP", "delta_rule").output().unwrap();
+        let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(report["failures"], output.status.code().unwrap());
+        report["checks"].as_array().unwrap().iter().find(|it| it["part"] == "gpu").unwrap().clone()
+    };
+    assert_eq!(examine("llama")["result"], "ok");
+    let finding = examine("qwen3_5");
+    assert!(finding["result"] == "failed" && finding["detail"].to_string().contains("Delta"));
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn an_integrated_gpu_shares_the_one_budget() {
+    let folder = random_model(30 * MIB);
+    let job = Job { model: arg(folder.path()), request: &["--max-tokens=2", "the sky"] };
+    let integrated = |options: &[&str]| {
+        let mut command = emulated(job.command(options));
+        // As on a DGX Spark whose memory is full of cached files.
+        command.env("TEST_GPU_INTEGRATED", "1").env("TEST_GPU_BYTES", "100000000");
+        command
+    };
+    let (expected, _) = outcome(&mut emulated(job.command(&[])));
+    assert_eq!(outcome(&mut integrated(&["--memory=2GiB"])).0, expected);
+    assert!(refusal(&mut integrated(&["--memory=1GiB"])).starts_with("error: 256"));
+
+    let message = refusal(&mut integrated(&["--memory=600MiB", "--gpu-memory=500MiB"]));
+    let advice = message.trim().split("that works is ").nth(1).expect(&message);
+    let (memory, gpu_memory) = advice.split_once(", with --gpu-memory ").expect(&message);
+    let bytes = memory.strip_suffix("MiB").unwrap().parse::<u64>().unwrap() * MIB;
+    assert!(gpu_memory == "500MiB" && bytes > (500 + 256) * MIB, "{message}");
+    let mut command = integrated(&["--memory", memory, "--gpu-memory", gpu_memory]);
+    let (output, peak) = output_and_peak_rss(&mut command);
+    assert!(split(json_of(&output)).0 == expected && peak <= bytes, "{peak}");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
-use crate::support::{arg, queuellm, refusal, stderr_of, temp_dir, terminate};
+use crate::support::{arg, json_of, queuellm, refusal, stderr_of, temp_dir, terminate};
 
 fn doctor(folder: &Path, size: &str) -> Command {
     let mut command = queuellm();
@@ -80,4 +80,14 @@ fn a_folder_or_a_size_that_cannot_work_is_refused() {
     for size in ["256", "1TB", "lots"] {
         assert!(refusal(&mut doctor(folder.path(), size)).contains("from 1MiB to 4GiB"));
     }
+}
+
+#[test]
+fn the_json_report_has_every_finding_and_nothing_else_is_printed() {
+    let folder = temp_dir();
+    let report = json_of(&doctor(folder.path(), "1MiB").arg("--json").output().unwrap());
+    assert!(report["version"] == env!("CARGO_PKG_VERSION") && report["failures"] == 0, "{report}");
+    let checks = report["checks"].as_array().unwrap();
+    let result = |name: &str| &checks.iter().find(|it| it["check"] == name).unwrap()["result"];
+    assert_eq!(["device", "attention", "streamed run"].map(result), ["note", "ok", "ok"]);
 }

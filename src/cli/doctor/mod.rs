@@ -55,6 +55,10 @@ pub struct Args {
     /// Check only this backend, and fail if it is missing [default: all that are present]
     #[arg(long, ignore_case = true, default_value = "auto", hide_default_value = true)]
     backend: BackendChoice,
+
+    /// Print the findings as one JSON object, to attach to a bug report
+    #[arg(long)]
+    json: bool,
 }
 
 fn model_size(text: &str) -> Result<u64, &'static str> {
@@ -66,7 +70,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let flags = EngineFlags::locating(None, args.state_dir.clone())
         .with_model(args.model.clone(), args.mirror.clone());
     let failures = match args.model {
-        Some(_) => model::examine(&Settings::load(&flags)?)?,
+        Some(_) => model::examine(&Settings::load(&flags)?, args.json)?,
         None => examine_machine(args, &flags)?,
     };
     if failures > 0 {
@@ -99,7 +103,7 @@ fn examine_machine(args: &Args, flags: &EngineFlags) -> Result<usize> {
 /// Returns how many checks failed.
 fn examine(args: &Args, folder: &Path) -> Result<usize> {
     let cores = machine::compute_cores();
-    let mut doctor = Doctor { table: Table::begin()?, folder, model_bytes: args.size };
+    let mut doctor = Doctor { table: Table::begin(args.json)?, folder, model_bytes: args.size };
     let (version, budget) = (env!("CARGO_PKG_VERSION"), Bytes(system::default_budget()));
     let system = format!("{} {}", std::env::consts::OS, std::env::consts::ARCH);
     let detail = format!("queuellm {version}, {system}, a default budget of {budget}");
@@ -121,7 +125,7 @@ fn examine(args: &Args, folder: &Path) -> Result<usize> {
     if has_model && matches!(args.backend, BackendChoice::Auto | BackendChoice::Mlx) {
         doctor.mlx()?;
     }
-    Ok(doctor.table.failures)
+    doctor.table.end()
 }
 
 struct Doctor<'a> {

@@ -1,11 +1,12 @@
-//! `doctor --model`: reads every byte of a model and its mirrors, and measures their disks.
+//! `doctor --model`: reads every byte of a model and its mirrors, measures their disks, and tries the GPU
+//! on its operations.
 
 use std::path::{Path, PathBuf};
 
 use super::describe_disk;
 use super::hashes::{Hashed, Records};
 use super::table::Table;
-use queuellm_base::error::{Result, failed};
+use queuellm_base::error::{Error, Result, failed};
 use queuellm_base::machine;
 use queuellm_base::memory::Bytes;
 use queuellm_config::Settings;
@@ -39,9 +40,9 @@ impl ModelCopy {
 }
 
 /// Returns how many checks failed.
-pub fn examine(settings: &Settings) -> Result<usize> {
+pub fn examine(settings: &Settings, is_json: bool) -> Result<usize> {
     let model = queuellm_hub::resolve_local(settings.model()?)?;
-    let (records, mut table) = (Records::read(&settings.state_dir()?)?, Table::begin()?);
+    let (records, mut table) = (Records::read(&settings.state_dir()?)?, Table::begin(is_json)?);
     let mirrors = settings.mirror.iter().map(|path| ("mirror", path));
     let mut copies = Vec::<ModelCopy>::new();
     for (part, path) in [("model", &model)].into_iter().chain(mirrors) {
@@ -69,7 +70,13 @@ pub fn examine(settings: &Settings) -> Result<usize> {
     if table.failures == 0 && !records.has(&copies[0].checkpoint.fingerprint) {
         table.add("model", "record", records.write(&copies[0].checkpoint.fingerprint, &first))?;
     }
-    Ok(table.failures)
+    let engine = settings.engine_with(|_| Ok(model.clone()), queuellm_hub::resolve_local);
+    match engine.ok().and_then(|engine| queuellm_engine::examine_gpu(&engine)) {
+        Some(Err(Error::Input(cause))) => table.note("gpu", "this model", cause)?,
+        Some(outcome) => table.add("gpu", "this model", outcome)?,
+        None => {}
+    }
+    table.end()
 }
 
 struct Checker<'a> {

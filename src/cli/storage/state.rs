@@ -32,7 +32,7 @@ const fn part(name: &'static str, folders: &'static [&'static str], about: &'sta
     Part { name, about, removal: Removal::WhenIdle, folders, prefix: "", extensions: &[] }
 }
 
-pub static PARTS: [Part; 9] = [
+pub static PARTS: [Part; 10] = [
     Part {
         removal: Removal::AnyTime,
         extensions: &["prefix", "reused"],
@@ -43,6 +43,7 @@ pub static PARTS: [Part; 9] = [
         ..part("checkpoints", &["kv"], "the KV of unfinished work; only saves time")
     },
     part("experts", &["experts"], "which experts are popular; only saves time"),
+    part("timings", &["timings"], "whether the GPU or the CPU is faster for a model"),
     part("hashes", &["hashes"], "what `doctor` checks weights against"),
     Part {
         extensions: &["grammar"],
