@@ -26,6 +26,28 @@ LLAMA_405B: Config = {
         "original_max_position_embeddings": 8192,
     },
 }
+LLAMA_70B: Config = LLAMA_405B | {
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+}
+QWEN_235B: Config = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 94,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "moe_intermediate_size": 1536,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+}
 DEEPSEEK_V3: Config = {
     "model_type": "deepseek_v3",
     "num_hidden_layers": 61,
@@ -217,6 +239,7 @@ GROUP, BLOCK = 64, 128
 MLX: Config = {"quantization": {"group_size": GROUP, "bits": 4}}
 FP8: Config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}}
 MODELS = {
+    "llama-70b": LLAMA_70B | MLX,
     "llama-405b": LLAMA_405B | MLX,
     "deepseek-671b": DEEPSEEK_V3 | MLX,
     "deepseek-671b-fp8": DEEPSEEK_V3 | FP8,
@@ -226,6 +249,7 @@ MODELS = {
     "kimi-k2": KIMI_K2 | MLX,
     "kimi-k2-fp8": KIMI_K2 | FP8,
     "gpt-oss-120b": GPT_OSS_120B,
+    "qwen3-235b": QWEN_235B | MLX,
     "qwen3.5-397b": QWEN_397B | MLX,
     "glm-5": GLM_5 | MLX,
     "glm-5.3-flash": GLM_FLASH | MLX,
@@ -301,12 +325,12 @@ def biased_experts(config: Config, name: str) -> Iterator[Tensor]:
 
 
 def gated_experts(config: Config, name: str) -> Iterator[Tensor]:
-    """Qwen3.5's, whose shared expert has a gate."""
+    """Qwen's. A shared expert has a gate."""
     count, hidden = config["num_experts"], config["hidden_size"]
     yield from matrix(config, f"{name}.gate", count, hidden, random_rows=count)
-    yield from matrix(config, f"{name}.shared_expert_gate", 1, hidden)
-    shared_width = config["shared_expert_intermediate_size"]
-    yield from feed_forward(config, f"{name}.shared_expert", shared_width)
+    if shared_width := config.get("shared_expert_intermediate_size"):
+        yield from matrix(config, f"{name}.shared_expert_gate", 1, hidden)
+        yield from feed_forward(config, f"{name}.shared_expert", shared_width)
     yield from feed_forward(config, f"{name}.switch_mlp", config["moe_intermediate_size"], count)
 
 
@@ -332,7 +356,7 @@ def attention(config: Config, name: str) -> Iterator[Tensor]:
         yield from matrix(config, f"{name}.{part}_proj", rows, cols)
         if config.get("attention_bias"):
             yield Tensor(f"{name}.{part}_proj.bias", "BF16", [rows])
-    if is_gated:
+    if "num_experts" in config:
         yield from (norm(f"{name}.{part}_norm", head_dim) for part in "qk")
     if config["model_type"] == "gpt_oss":
         yield Tensor(f"{name}.sinks", "BF16", [heads])
