@@ -52,9 +52,9 @@ const Kernel KERNELS[] = {
     K(row_ops), K(copy_words), K(expand_runs), K(expand_any),
     K(product_any), K(product_32), K(product_64), K(product_128),
     K(head_product), K(head_product_transposed),
-    K(store), K(move_slots), K(attend_1), K(attend_4), K(attend_8),
+    K(move_slots), K(attend_128), K(attend_512), K(join_blocks),
     K(write_entries), K(copy_entries), K(gather_entries), K(score_entries), K(pool_entries),
-    K(sinkhorn), K(sum_streams), K(add_to_streams), K(weigh_streams), K(delta_rule), K(convolve)};
+    K(sinkhorn), K(sum_streams), K(add_to_streams), K(weigh_streams), K(delta_rule), K(convolve), K(keep_inputs)};
 
 using Clock = std::chrono::steady_clock;
 

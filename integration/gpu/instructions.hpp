@@ -25,6 +25,8 @@ struct alignas(16) float4 {
   float x, y, z, w;
 };
 
+inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
+inline float2 make_float2(float x, float y) { return {x, y}; }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
@@ -37,6 +39,26 @@ inline void __threadfence() {}
 inline unsigned atomicInc(unsigned* at, unsigned most) {
   unsigned old = *at;
   return *at = old >= most ? 0 : old + 1, old;
+}
+
+inline void __syncwarp() {
+  gpu::as_warp([](void* const*) {}, nullptr);
+}
+
+inline int __syncthreads_or(int vote) {
+  gpu::votes |= vote != 0;
+  __syncthreads();
+  return gpu::last_votes;
+}
+
+inline int __any_sync(unsigned mask, int vote) {
+  if (mask != ~0u) __builtin_trap();
+  gpu::as_warp([](void* const* operands) {
+    bool any = false;
+    for (int lane = 0; lane < 32; lane++) any |= *(int*)operands[lane] != 0;
+    for (int lane = 0; lane < 32; lane++) *(int*)operands[lane] = any;
+  }, &vote);
+  return vote;
 }
 
 template <class T>
@@ -68,6 +90,7 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
 }
 
 inline uint8_t* shared_memory() { return gpu::shared; }
+inline unsigned anew(unsigned value) { return value; }
 inline float from_half(uint16_t bits) { return _cvtsh_ss(bits); }
 inline uint16_t to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
 inline float2 from_pair(unsigned pair) { return {from_half(pair), from_half(pair >> 16)}; }
@@ -78,17 +101,22 @@ inline unsigned narrow(__m128 two) { return _mm_cvtsi128_si32(_mm_cvtps_ph(two, 
 inline unsigned pair_sub(unsigned a, unsigned b) { return narrow(widen(a) - widen(b)); }
 inline unsigned pair_fma(unsigned a, unsigned b, unsigned c) { return narrow(_mm_fmadd_ps(widen(a), widen(b), widen(c))); }
 
-inline void start_copy(void* to, const void* from) {
+inline float power_of_two(float exponent) { return exponent < -126 ? 0 : exp2f(exponent); }
+
+template <class Word>
+void start_small_copy(Word* to, const Word* from) {
   gpu::Fiber& own = gpu::fibers[threadIdx.x];
-  if (own.copy_count == 8) __builtin_trap();
-  own.copies[own.copy_count++] = {to, from};
+  if (own.copy_count == gpu::MOST_COPIES || ((uintptr_t)to | (uintptr_t)from) % sizeof(Word)) __builtin_trap();
+  own.copies[own.copy_count++] = {to, from, sizeof(Word)};
   // The copy may land at any time from now on.
-  *(uint4*)to = {~0u, ~0u, ~0u, ~0u};
+  memset(to, 0xff, sizeof(Word));
 }
+
+inline void start_copy(void* to, const void* from) { start_small_copy((uint4*)to, (const uint4*)from); }
 
 inline void finish_copies() {
   gpu::Fiber& own = gpu::fibers[threadIdx.x];
-  for (unsigned i = 0; i < own.copy_count; i++) *(uint4*)own.copies[i].to = *(const uint4*)own.copies[i].from;
+  for (unsigned i = 0; i < own.copy_count; i++) memcpy(own.copies[i].to, own.copies[i].from, own.copies[i].bytes);
   own.copy_count = 0;
 }
 
@@ -104,6 +132,24 @@ inline void load_matrices(unsigned (&pairs)[4], const void* row) {
       uint4 row = *(const uint4*)lanes[giver]->row;
       unsigned words[] = {row.x, row.y, row.z, row.w};
       for (int i = 0; i < 4; i++) lanes[giver % 8 * 4 + i]->pairs[giver / 8] = words[i];
+    }
+  }, &own);
+}
+
+// With .trans, each matrix is read by columns: four lanes in turn receive one.
+inline void load_transposed(unsigned (&pairs)[4], const void* row) {
+  struct Operands {
+    unsigned* pairs;
+    const void* row;
+  } own = {pairs, row};
+  gpu::as_warp([](void* const* operands) {
+    auto lanes = (Operands* const*)operands;
+    for (int giver = 0; giver < 32; giver++) {
+      uint4 row = *(const uint4*)lanes[giver]->row;
+      for (int column = 0; column < 8; column++) {
+        auto halves = (uint16_t*)&lanes[column * 4 + giver % 8 / 2]->pairs[giver / 8];
+        halves[giver % 2] = ((const uint16_t*)&row)[column];
+      }
     }
   }, &own);
 }

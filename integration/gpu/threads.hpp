@@ -24,7 +24,7 @@ asm(".pushsection .text\n.hidden switch_stack\nswitch_stack:\n"
 
 namespace gpu {
 
-constexpr size_t PAGE = 4096, MOST_THREADS = 1024, MOST_SHARED = 228 << 10;
+constexpr size_t PAGE = 4096, MOST_THREADS = 1024, MOST_SHARED = 228 << 10, MOST_COPIES = 16;
 // Not a power of two, or the tops of all stacks would share a few cache sets.
 constexpr size_t STACK = (16 << 10) + 448;
 
@@ -53,7 +53,8 @@ struct Fiber {
   struct {
     void* to;
     const void* from;
-  } copies[8];
+    size_t bytes;
+  } copies[MOST_COPIES];
   unsigned copy_count;
 };
 
@@ -61,6 +62,8 @@ static Fiber fibers[MOST_THREADS];
 static void* operands[MOST_THREADS];
 static void* scheduler;
 static uint8_t* shared;
+// Whether any thread has voted at the block's next barrier, and at its last one.
+static bool votes, last_votes;
 static void (*kernel)(const void*);
 static const void* arguments;
 
@@ -114,6 +117,7 @@ inline bool run_block(size_t shared_bytes, bool backwards) {
       if (!run_warp(first)) return false;
       done += fibers[first].state == State::Done ? 32 : 0;
     }
+    last_votes = votes, votes = false;
     if (done) return done == blockDim.x;
   }
 }

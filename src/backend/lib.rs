@@ -66,6 +66,8 @@ pub trait Backend: Sized + Send + 'static {
     const GROUP_ROWS: usize = 0;
     /// How far a product may round each weight, relative to its neighbours' size.
     const WEIGHT_ROUNDING: f64 = 0.0;
+    /// How far attention may round each query and each softmax weight, relative to its size.
+    const ATTENTION_ROUNDING: f64 = 0.0;
     /// What a buffer may take beyond [`Region::footprint`].
     const BUFFER_PADDING: u64 = 0;
     /// Whether a product's bits depend on where its bands are cut, which is the same in every run.

@@ -1,8 +1,11 @@
 //! Checks of `store`, `attend`, `move_slots` and saved pages.
 
+mod tiles;
+
 use std::ops::Range;
 
 use half::f16;
+pub use tiles::*;
 
 use super::{Random, assert_close, assert_same_bits, dot, download, upload};
 use crate::{
@@ -43,7 +46,7 @@ impl<'a, B: Backend> Cache<'a, B> {
         Self::with_slots(backend, shape, 256)
     }
 
-    fn with_slots(backend: &'a B, shape: AttentionShape, slots: usize) -> Self {
+    pub fn with_slots(backend: &'a B, shape: AttentionShape, slots: usize) -> Self {
         let pages =
             (0..slots.div_ceil(PAGE_SLOTS)).map(|_| backend.new_page(shape).unwrap()).collect();
         Self { backend, shape, pages }
@@ -183,13 +186,25 @@ fn rows(shape: AttentionShape, values: &[f32], rows: Range<usize>) -> &[f32] {
     &values[rows.start * cols..rows.end * cols]
 }
 
+/// A rounded query moves a score by a share of its size. At the usual scale, [`tokens`] make scores and
+/// values of a few units.
+fn tolerance<B: Backend>(_: &B, shape: AttentionShape, in_f32: f64) -> f64 {
+    let score_size = f64::from(shape.scale.abs()) * (shape.head_dim as f64).sqrt();
+    in_f32 + 12.0 * B::ATTENTION_ROUNDING * score_size.max(1.0)
+}
+
 pub fn attention_matches_f64(backend: &impl Backend) {
     for shape in shapes() {
         let tokens = tokens(shape, 140, &mut Random::new(1));
         let out = Cache::new(backend, shape).extend(0, &tokens);
         for row in [0, 1, 5, 31, 32, 63, 64, 65, 100, 128, 133, 139] {
             let (expected, what) = (reference(shape, &tokens[..=row]), format!("{shape:?}, {row}"));
-            assert_close(rows(shape, &out, row..row + 1), &expected, 1e-5, &what);
+            assert_close(
+                rows(shape, &out, row..row + 1),
+                &expected,
+                tolerance(backend, shape, 1e-5),
+                &what,
+            );
         }
     }
 }
@@ -218,7 +233,12 @@ pub fn a_sink_joins_the_softmax_once<B: Backend>(backend: &B) {
         }
         let (out, what) = (download(backend, whole.out), format!("{shape:?}"));
         let expected = [129, 130, 131].map(|n| reference_with_sinks(shape, &tokens[..n], &sinks));
-        assert_close(rows(shape, &out, 0..3), &expected.concat(), 1e-5, &what);
+        assert_close(
+            rows(shape, &out, 0..3),
+            &expected.concat(),
+            tolerance(backend, shape, 1e-5),
+            &what,
+        );
         assert_same_bits(&download(backend, cut.out), &out, &what);
     }
 }
@@ -241,7 +261,12 @@ pub fn shape_matches_f64(backend: &impl Backend, shape: AttentionShape) {
     let (tokens, mut cache) = (tokens(shape, 67, &mut Random::new(7)), Cache::new(backend, shape));
     cache.fill(&tokens[..65]);
     let expected = [66, 67].map(|len| reference(shape, &tokens[..len])).concat();
-    assert_close(&cache.extend(65, &tokens[65..]), &expected, 3e-5, &format!("{shape:?}"));
+    assert_close(
+        &cache.extend(65, &tokens[65..]),
+        &expected,
+        tolerance(backend, shape, 3e-5),
+        &format!("{shape:?}"),
+    );
 }
 
 pub fn attention_does_not_depend_on_chunks_or_neighbours(backend: &impl Backend) {
@@ -378,7 +403,7 @@ pub fn a_long_context_attends_as_its_blocks_do<B: Backend>(backend: &B) {
         assert_close(
             rows(shape, &whole, 0..1),
             &reference(shape, &tokens[..=COMMITTED]),
-            1e-5,
+            tolerance(backend, shape, 1e-5),
             "long",
         );
 

@@ -138,7 +138,7 @@ pub fn gathered_entries_attend_as_stored_slots_do<B: Backend>(backend: &B) {
 }
 
 pub fn scores_match_f64_and_do_not_depend_on_their_neighbours<B: Backend>(backend: &B) {
-    for case in [(13, 22, 270, true), (4, 128, 37, false), (1, 3, 2, true)] {
+    for case in [(13, 22, 270, true), (4, 128, 37, false), (35, 64, 70, true), (1, 3, 2, true)] {
         scores_match_f64(backend, case);
     }
 }

@@ -27,6 +27,15 @@ impl Case {
         Self { matrix, map: HeadProduct { from, weights, to, transposed } }
     }
 
+    /// As a model has it: whole vectors, at offsets of whole vectors.
+    fn aligned(transposed: bool, random: &mut Random) -> Self {
+        let weights = HeadPart { stride: 104, start: 8, len: 96 };
+        let matrix = Matrix::random(WeightType::Q8_0, HEADS * weights.stride, 160, random);
+        let [short, long] = [96, 160].map(|len| HeadPart { stride: len + 12, start: 4, len });
+        let (from, to) = if transposed { (short, long) } else { (long, short) };
+        Self { matrix, map: HeadProduct { from, weights, to, transposed } }
+    }
+
     pub fn input(&self, rows: usize, random: &mut Random) -> Vec<f32> {
         random.floats(rows * HEADS * self.map.from.stride)
     }
@@ -118,6 +127,30 @@ pub fn head_products_do_not_depend_on_rows_or_bands<B: Backend>(backend: &B) {
             let together = cut.as_ref().unwrap_or(&whole);
             let alone = case.multiply(backend, &x[x.len() / rows * (rows - 1)..], band_rows);
             assert_same_bits(&alone, &together[together.len() - alone.len()..], &what);
+        }
+    }
+}
+
+pub fn aligned_head_products_match_f64_whatever_the_rows(backend: &impl Backend) {
+    const ROWS: usize = 67;
+    let random = &mut Random::new(26);
+    for transposed in [false, true] {
+        let cases = [(format!("transposed: {transposed}"), Case::aligned(transposed, random))];
+        check_against_f64(backend, &cases, random);
+        let [(what, case)] = cases;
+        let x = case.input(ROWS, random);
+        let together = case.multiply(backend, &x, 150);
+        let rows =
+            Vec::from_iter(x.chunks(x.len() / ROWS).zip(together.chunks(together.len() / ROWS)));
+        for (x, expected) in [9, 30, 66].map(|row| rows[row]) {
+            assert_same_bits(&case.multiply(backend, x, 150), expected, &what);
+        }
+        // A power of two changes no rounding, even beyond the range of f16.
+        for size in [2f32.powi(-40), 2f32.powi(40)] {
+            let x = Vec::from_iter(rows[0].0.iter().map(|x| x * size));
+            let resize = |&out: &f32| if out == UNTOUCHED { out } else { out * size };
+            let expected = Vec::from_iter(rows[0].1.iter().map(resize));
+            assert_same_bits(&case.multiply(backend, &x, 150), &expected, &what);
         }
     }
 }

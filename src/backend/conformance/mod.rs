@@ -48,9 +48,11 @@ macro_rules! with_every_check {
             heads::small_head_products_match_f64,
             heads::head_products_match_f64,
             heads::head_products_do_not_depend_on_rows_or_bands,
+            heads::aligned_head_products_match_f64_whatever_the_rows,
             rowwise::rowwise_results_do_not_depend_on_other_rows,
             recurrent::the_delta_rule_matches_f64,
             recurrent::a_state_does_not_depend_on_chunks_branches_or_copies,
+            recurrent::a_long_walk_gives_what_single_steps_do,
             convolution::a_convolution_matches_f64,
             convolution::a_convolution_does_not_depend_on_chunks_branches_or_copies,
             stream_weights::stream_weights_match_f64_whatever_the_other_rows,
@@ -66,7 +68,11 @@ macro_rules! with_every_check {
             attention::attention_does_not_depend_on_spans_or_where_pages_lie,
             attention::a_long_context_attends_as_its_blocks_do,
             attention::sequences_may_share_pages,
-            attention::unseen_slots_never_leak
+            attention::unseen_slots_never_leak,
+            attention::equal_scores_give_the_mean_of_just_the_seen_values,
+            attention::queries_may_be_beyond_the_range_of_f16,
+            attention::an_infinite_value_reaches_only_the_rows_that_see_it,
+            attention::wide_and_many_heads_match_f64_whatever_the_schedule
         }
     };
 }

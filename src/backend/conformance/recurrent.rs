@@ -4,8 +4,8 @@ use super::{Random, assert_close, assert_same_bits, download, upload};
 use crate::{Backend, CacheSpec, DeltaShape, Recurrence, Step, Walk};
 
 /// Odd sizes with shared keys, in both orders; a decay for each channel, without a floor and with one;
-/// and the published head.
-fn shapes() -> [DeltaShape; 5] {
+/// the published head; and the longest keys and convolution.
+fn shapes() -> [DeltaShape; 6] {
     let odd = DeltaShape {
         key_heads: 2,
         value_heads: 6,
@@ -22,6 +22,13 @@ fn shapes() -> [DeltaShape; 5] {
         DeltaShape { decay_per_channel: true, value_heads: 2, taps: 3, ..odd },
         DeltaShape { decay_per_channel: true, value_heads: 2, decay_floor: Some(-5.0), ..odd },
         DeltaShape { key_heads: 1, value_heads: 2, key_dim: 128, value_dim: 128, ..odd },
+        DeltaShape {
+            value_heads: 2,
+            key_dim: DeltaShape::MOST_DIM,
+            value_dim: 35,
+            taps: DeltaShape::MOST_TAPS,
+            ..odd
+        },
     ]
 }
 
@@ -170,5 +177,22 @@ pub fn a_state_does_not_depend_on_chunks_branches_or_copies<B: Backend>(backend:
         let (start, rest) = whole.split_at(4 * width);
         let expected = [start, &case.alone(&[0, 1, 9])[2 * width..], &case.alone(&[3, 2]), rest];
         assert_same_bits(&download(backend, out), &expected.concat(), &format!("{shape:?}"));
+    }
+}
+
+/// A backend may take a prompt's steps in batches.
+pub fn a_long_walk_gives_what_single_steps_do<B: Backend>(backend: &B) {
+    let tokens = Vec::from_iter((0..35).map(|step| step * 5 % TOKENS));
+    for shape in [shapes()[1], shapes()[2]] {
+        let case = Case::new(backend, shape);
+        let (mut state, mut out) = (case.state(), case.output_rows(tokens.len()));
+        for (step, &token) in tokens.iter().enumerate() {
+            let walks = vec![case.walk(&[token], step, step == 0)];
+            case.run(
+                &mut [Recurrence { state: &mut state, walks }],
+                Some((tokens.len(), &mut out)),
+            );
+        }
+        assert_same_bits(&case.alone(&tokens), &download(backend, out), &format!("{shape:?}"));
     }
 }

@@ -3,25 +3,33 @@
 use std::ops::Range;
 
 use super::buffer::{Buffer, HostMemory};
-use super::driver::{Address, Grid};
-use super::kernels::{Attention, Moves, PageLayout, Store, WARP};
+use super::device::Scratch;
+use super::driver::{Address, Context, Grid};
+use super::kernels::{Attention, AttentionResults, Moves, Operation, PageLayout, RowOp};
+use super::launches::Access;
 use super::staging::address_words;
+use super::tiling::{self, Limits, STAGE_DIMS, SpanOutline, Tiling};
 use super::{Cuda, Page, Rows};
 use crate::{AttentionShape, KvType, PAGE_SLOTS, PageRef, Q8_GROUP, SOFTMAX_STATE, Segment, Span};
 use queuellm_base::error::Result;
 
-/// A wider query would not fit in shared memory.
-pub const MAX_HEAD_DIM: usize = 2048;
-/// What a block may have on any GPU without asking for more.
-const SHARED_BYTES: usize = 48 << 10;
-/// The dimensions of a value that a warp sums at once.
-const VALUE_STEP: usize = 128;
+/// What attention keeps between calls.
+pub struct Workspace {
+    pub limits: Limits,
+    partials: Scratch,
+}
+
+impl Workspace {
+    pub fn new(&Context { multiprocessors, shared_bytes, .. }: &Context) -> Self {
+        Self { limits: Limits::new(multiprocessors, shared_bytes), partials: Scratch::default() }
+    }
+}
 
 impl PageLayout {
     pub(super) fn of(AttentionShape { head_dim, latent, kv_type, .. }: AttentionShape) -> Self {
         let (number_bytes, scales) = match kv_type {
             KvType::F16 => (2, 0),
-            KvType::Q8 => (1, head_dim.div_ceil(Q8_GROUP)),
+            KvType::Q8 => (1, head_dim.div_ceil(Q8_GROUP).next_multiple_of(2)),
         };
         let units = head_dim.div_ceil(8);
         Self {
@@ -33,7 +41,7 @@ impl PageLayout {
         }
     }
 
-    pub(super) fn dims(self) -> usize {
+    fn dims(self) -> usize {
         8 * self.units as usize
     }
 }
@@ -44,23 +52,10 @@ pub fn page_len(shape: AttentionShape) -> usize {
     shape.kv_heads * (layout.parts * layout.part_bytes) as usize
 }
 
-/// A `Slot` in a table.
-pub(super) fn slot_words(pages: &[Page], slot: usize, row: usize) -> [u32; 4] {
+/// The address of a slot's page, and its place there.
+fn slot_words(pages: &[Page], slot: usize) -> [u32; 3] {
     let [low, high] = address_words(pages[slot / PAGE_SLOTS].address());
-    [low, high, (slot % PAGE_SLOTS) as u32, row as u32]
-}
-
-/// The position of each row of a segment.
-fn positions(segment: &Segment) -> impl Iterator<Item = usize> {
-    let Segment { ref rows, first_slot, committed, ref parents } = *segment;
-    let mut of_nodes: Vec<usize> = Vec::with_capacity(parents.len());
-    for &parent in parents {
-        // A tree with no committed prefix has a root whose parent wraps around.
-        let above = (parent as usize).checked_sub(committed).and_then(|node| of_nodes.get(node));
-        of_nodes.push(above.map_or(committed, |position| position + 1));
-    }
-    let slots = first_slot..first_slot + rows.len();
-    slots.map(move |slot| slot.checked_sub(committed).map_or(slot, |node| of_nodes[node]))
+    [low, high, (slot % PAGE_SLOTS) as u32]
 }
 
 /// Saved pages that follow each other in a buffer, and so cross the bus in one copy.
@@ -84,64 +79,24 @@ fn saved_runs<'a>(spans: &[Span<'a, Cuda>], page_len: usize) -> Vec<Saved<'a>> {
     runs
 }
 
-/// The spans' page addresses, parents and queries, as one table.
-struct Table {
-    words: Vec<u32>,
-    parents_start: usize,
-    queries_start: usize,
-    rows: usize,
-    /// The most positions that a row goes through.
-    longest: usize,
+/// The addresses of all the spans' pages. Saved pages lie one after another from `ring_start` on.
+fn page_table(spans: &[Span<'_, Cuda>], page_len: usize, ring_start: Address) -> Vec<u32> {
+    let mut in_ring = (ring_start..).step_by(page_len);
+    let words = spans.iter().flat_map(|span| span.pages).flat_map(|page| match page {
+        PageRef::Held(page) => address_words(page.address()),
+        PageRef::Read { .. } => address_words(in_ring.next().unwrap_or_default()),
+    });
+    words.collect()
 }
 
-impl Table {
-    /// Saved pages lie one after another from `ring_start` on.
-    fn new(shape: AttentionShape, spans: &[Span<'_, Cuda>], ring_start: Address) -> Self {
-        let mut in_ring = (ring_start..).step_by(page_len(shape));
-        let (mut pages, mut parents, mut queries) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut rows, mut longest) = (0, 0);
-        for &Span { segment, first_page, pages: own_pages, opens, closes } in spans {
-            let page_zero = (pages.len() / 2).wrapping_sub(first_page);
-            let slot_zero = parents.len().wrapping_sub(segment.committed);
-            let held = first_page * PAGE_SLOTS..(first_page + own_pages.len()) * PAGE_SLOTS;
-            for (index, position) in positions(segment).enumerate() {
-                let earliest =
-                    shape.window.map_or(0, |window| (position + 1).saturating_sub(window));
-                let seen = earliest.max(held.start)..held.end.min(position + 1);
-                let seen = if seen.is_empty() { 0..0 } else { seen };
-                longest = longest.max(seen.end - seen.start / WARP * WARP);
-                let place = [
-                    segment.rows.start + index,
-                    segment.first_slot + index,
-                    position,
-                    segment.committed,
-                ];
-                let view =
-                    [seen.start, seen.end, page_zero, slot_zero, opens.into(), closes.into()];
-                queries.extend(place.into_iter().chain(view).map(|value| value as u32));
-            }
-            rows += segment.rows.len();
-            parents.extend(&segment.parents);
-            pages.extend(own_pages.iter().flat_map(|page| match page {
-                PageRef::Held(page) => address_words(page.address()),
-                PageRef::Read { .. } => address_words(in_ring.next().unwrap_or_default()),
-            }));
-        }
-        let (parents_start, queries_start) = (pages.len(), pages.len() + parents.len());
-        Self {
-            words: [pages, parents, queries].concat(),
-            parents_start,
-            queries_start,
-            rows,
-            longest,
-        }
-    }
-}
-
-/// What `attend` lays out for a block with so many heads and warps.
-fn shared_bytes(layout: PageLayout, heads: usize, warps: usize) -> usize {
-    let floats = layout.dims() + warps * (VALUE_STEP + WARP) + 3 * (1 + warps);
-    4 * heads * floats + 16 * WARP * warps
+fn outlines<'a>(spans: &[Span<'a, Cuda>]) -> Vec<SpanOutline<'a>> {
+    let mut next = 0;
+    let outline = |&Span { segment, first_page, pages, opens, closes }: &Span<'a, Cuda>| {
+        let (first_address, pages) = (next, first_page..first_page + pages.len());
+        next += pages.len();
+        SpanOutline { segment, pages, first_address, opens, closes }
+    };
+    spans.iter().map(outline).collect()
 }
 
 impl Cuda {
@@ -156,17 +111,22 @@ impl Cuda {
         assert!(shape.latent.is_some() || (values.rows, values.cols) == (keys.rows, keys.cols));
         for (segment, first_page, pages) in sequences {
             assert!(segment.rows.end <= keys.rows);
+            table.resize(table.len().max(segment.rows.end), [0; 3]);
             let slots = segment.first_slot - first_page * PAGE_SLOTS..;
-            table.extend(
-                slots
-                    .zip(segment.rows.clone())
-                    .flat_map(|(slot, row)| slot_words(pages, slot, row)),
-            );
+            for (words, slot) in table[segment.rows.clone()].iter_mut().zip(slots) {
+                *words = slot_words(pages, slot);
+            }
         }
-        let mut grid = Grid::each_value(table.len() / 4, layout.dims());
-        grid.blocks[2] = shape.kv_heads * layout.parts as usize;
-        let (keys, values, slots) = (keys.address(), values.address(), self.table(&table)?);
-        self.kernels.store.launch(&self.device, grid, Store { keys, values, slots, layout })
+        let values = if shape.latent.is_some() { keys } else { values };
+        let op = RowOp {
+            x: keys.address(),
+            rows: table.len() as u32,
+            sizes: [layout.head_dim, layout.parts, layout.part_bytes, layout.number_bytes],
+            ..values.op(Operation::Store)
+        };
+        // Two stores may fill the same slot, so one byte that no rows have stands for all pages.
+        let pages = Access::anywhere(0, 1).written();
+        self.queue_with_table(op, table.as_flattened(), &[keys.by_row(), values.by_row(), pages])
     }
 
     pub(super) fn copy_slots(
@@ -177,8 +137,9 @@ impl Cuda {
     ) -> Result<()> {
         let (layout, count) = (PageLayout::of(shape), moves.len() as u32);
         let slots = moves.iter().flat_map(|&(from, to)| [from, to]);
+        let slots = slots.map(|slot| slot_words(pages, slot));
         let slots =
-            self.table(&slots.flat_map(|slot| slot_words(pages, slot, 0)).collect::<Vec<_>>())?;
+            self.table(&Vec::from_iter(slots.flat_map(|[low, high, slot]| [low, high, slot, 0])))?;
         let grid = Grid::each_value(shape.kv_heads * layout.parts as usize, layout.dims());
         self.kernels.move_slots.launch(&self.device, grid, Moves { slots, layout, count })
     }
@@ -206,53 +167,71 @@ impl Cuda {
                 host.send([(bytes.clone(), next)])?;
                 next += bytes.len() as u64;
             }
-            Ok(Table::new(shape, spans, start))
+            Ok(page_table(spans, page_len(shape), start))
         };
         let len = runs.iter().map(|run| run.bytes.len()).sum();
         let sinks = sinks.map_or(0, Rows::address);
-        let work = |table| self.attend_table(shape, &table, [q.address(), sinks, state, out]);
+        let work = |pages: Vec<u32>| {
+            self.attend_pages(shape, spans, &pages, [q.address(), sinks, state, out])
+        };
         self.ring.borrow_mut().receive(len, send, work)
     }
 
-    fn attend_table(
+    fn attend_pages(
         &self,
         shape: AttentionShape,
-        table: &Table,
+        spans: &[Span<'_, Self>],
+        pages: &[u32],
         [q, sinks, state, out]: [Address; 4],
     ) -> Result<()> {
-        let (kernels, layout) = (&self.kernels, PageLayout::of(shape));
-        let group = shape.heads / shape.kv_heads;
-        let sets = |heads: usize| shape.kv_heads * group.div_ceil(heads);
-        // Heads share their loads where there are blocks enough without that parallelism.
-        let suits = |heads: usize, warps| {
-            2 * group > heads
-                && table.rows * sets(heads) >= self.device.context.multiprocessors
-                && shared_bytes(layout, heads, warps) <= SHARED_BYTES
-        };
-        let (heads, most_warps, kernel) = [(8, 4, &kernels.attend_8), (4, 8, &kernels.attend_4)]
-            .into_iter()
-            .find(|&(heads, warps, _)| suits(heads, warps))
-            .unwrap_or((1, 16, &kernels.attend_1));
-        let warps = table.longest.div_ceil(WARP).clamp(1, most_warps);
-        let shared_bytes = shared_bytes(layout, heads, warps);
-        let grid =
-            Grid { blocks: [table.rows, sets(heads), 1], threads: warps * WARP, shared_bytes };
-        let pages = self.table(&table.words)?;
-        let arguments = Attention {
-            q,
+        let (device, kernels, mut own) = (&self.device, &self.kernels, self.attention.borrow_mut());
+        let tiling = Tiling::new(shape, &outlines(spans), own.limits);
+        let Tiling { shape: tile, shared_bytes, .. } = tiling;
+        let partials = own.partials.at_least(device, tiling.partial_bytes)?;
+        let [pages, paths, rows, ranges, tiles] = self.tables([
+            pages,
+            &tiling.paths,
+            tiling.rows.as_flattened(),
+            tiling.ranges.as_flattened(),
+            tiling.tiles.as_flattened(),
+        ])?;
+        let results = AttentionResults {
+            rows,
             sinks,
             state,
             out,
-            queries: pages + 4 * table.queries_start as u64,
-            pages,
-            parents: pages + 4 * table.parents_start as u64,
-            layout,
+            partials,
             heads: shape.heads as u32,
-            kv_heads: shape.kv_heads as u32,
             value_dim: shape.value_dim() as u32,
             state_cols: SOFTMAX_STATE as u32,
-            scale: shape.scale,
+            partial_cols: tile.partial_cols as u32,
         };
-        kernel.launch(&self.device, grid, arguments)
+        let (kernel, threads) = match shape.value_dim() <= STAGE_DIMS {
+            true => (&kernels.attend_128, 128),
+            false => (&kernels.attend_512, 256),
+        };
+        for round in &tiling.rounds {
+            let blocks = [round.tiles.len(), shape.kv_heads * tile.head_sets, tile.slices];
+            let arguments = Attention {
+                results,
+                q,
+                tiles: tiles + size_of_val(&tiling.tiles[..round.tiles.start]) as u64,
+                ranges,
+                pages,
+                paths,
+                layout: PageLayout::of(shape),
+                group: (shape.heads / shape.kv_heads) as u32,
+                head_sets: tile.head_sets as u32,
+                tile_heads: tile.heads as u32,
+                query_bytes: tile.query_bytes as u32,
+                scale: shape.scale,
+            };
+            kernel.launch(device, Grid { blocks, threads, shared_bytes }, arguments)?;
+            let blocks = [round.split_rows.len(), shape.heads, tile.slices];
+            let grid = Grid { blocks, threads: tiling::joining_threads(shape), shared_bytes: 0 };
+            let rows = rows + size_of_val(&tiling.rows[..round.split_rows.start]) as u64;
+            kernels.join_blocks.launch(device, grid, AttentionResults { rows, ..results })?;
+        }
+        Ok(())
     }
 }

@@ -2,17 +2,19 @@
 
 use std::ops::Range;
 
-use super::attention::slot_words;
 use super::buffer::{Buffer, HostMemory};
 use super::driver::{Address, Grid};
-use super::kernels::{EntryCopies, EntryGathers, EntryPools, EntryScores, EntryWrites, PageLayout};
+use super::heads::{DOT_ROWS, DOT_STEP};
+use super::kernels::{
+    EntryCopies, EntryGathers, EntryPools, EntryScores, EntryWrites, PageLayout, WARP,
+};
 use super::staging::address_words;
 use super::{Cuda, Page, Rows};
-use crate::{EntryRef, EntryShape, Gather, KvType, PoolShape};
+use crate::{EntryRef, EntryShape, Gather, KvType, PAGE_SLOTS, PoolShape};
 use queuellm_base::error::Result;
 
 /// The most entries in one launch, which bounds its table.
-const MOST_GATHERED: usize = 8192;
+const MOST_GATHERED: usize = 16_384;
 
 fn address_of(shape: EntryShape, pages: &[Page], place: usize) -> [u32; 2] {
     let (page, bytes) = shape.locate(place);
@@ -122,20 +124,20 @@ impl Cuda {
         let attention = shape.attention().expect("only entries for attention are gathered");
         let (layout, scales_start) = (PageLayout::of(attention), scales_start(shape));
         let mut copies = gathers.iter().flat_map(|Gather { entries, first_slot, pages }| {
-            entries
-                .iter()
-                .zip(*first_slot..)
-                .map(|(&entry, slot)| (entry, slot_words(pages, slot, 0)))
+            entries.iter().zip(*first_slot..).map(|(&entry, slot)| {
+                let start = 16 * layout.units as usize * (slot % PAGE_SLOTS);
+                (entry, address_words(pages[slot / PAGE_SLOTS].address() + start as u64))
+            })
         });
         loop {
             let (entries, slots): (Vec<_>, Vec<_>) = copies.by_ref().take(MOST_GATHERED).unzip();
             if entries.is_empty() {
                 return Ok(());
             }
-            let mut grid = Grid::each_value(entries.len(), layout.dims());
-            grid.blocks[2] = attention.kv_heads * layout.parts as usize;
+            let grid = Grid::each_item(WARP * entries.len());
+            let (count, heads) = (entries.len() as u32, attention.kv_heads as u32);
             self.with_entries(shape, &entries, slots.as_flattened(), |[entries, slots]| {
-                let arguments = EntryGathers { entries, slots, layout, scales_start };
+                let arguments = EntryGathers { entries, slots, layout, count, heads, scales_start };
                 self.kernels.gather_entries.launch(&self.device, grid, arguments)
             })?;
         }
@@ -153,6 +155,12 @@ impl Cuda {
         assert!(shape.kv_type == KvType::F16 && rows.end <= q.rows);
         assert!(weights.is_none_or(|weights| (weights.rows, weights.cols) == (q.rows, heads)));
         let out = out.reshape(rows.len(), count);
+        // Pages, and what is copied to the ring, begin at multiples of 16 bytes.
+        let is_aligned = shape.width.is_multiple_of(DOT_STEP)
+            && keys.iter().all(|&(EntryRef::Held { start, .. } | EntryRef::Read { start, .. })| {
+                start.is_multiple_of(16)
+            });
+        let grid = Grid::of_warps(count.div_ceil(DOT_ROWS), rows.len(), 1);
         self.with_entries(shape, keys, &[], |[keys, _]| {
             let arguments = EntryScores {
                 q: q.address(),
@@ -163,12 +171,10 @@ impl Cuda {
                 dim: shape.width as u32,
                 count: count as u32,
                 first_row: rows.start as u32,
+                rows: rows.len() as u32,
+                is_aligned: is_aligned.into(),
             };
-            self.kernels.score_entries.launch(
-                &self.device,
-                Grid::each_value(rows.len(), count),
-                arguments,
-            )
+            self.kernels.score_entries.launch(&self.device, grid, arguments)
         })
     }
 

@@ -7,8 +7,27 @@ use super::{Cuda, Rows};
 use crate::{Band, HeadPart, HeadProduct};
 use queuellm_base::error::Result;
 
-/// The tokens that a block takes in a product with heads.
-const HEAD_TOKENS: usize = 8;
+/// A warp of `add_dots` multiplies so many rows of f32 by so many of f16, so many columns at a time.
+const DOT_TOKENS: usize = 16;
+pub(super) const DOT_ROWS: usize = 64;
+pub(super) const DOT_STEP: usize = 32;
+/// A warp of a transposed product takes so many tokens by so many columns, and stages so many rows.
+const TRANSPOSED_TOKENS: usize = 8;
+const TRANSPOSED_COLS: usize = 128;
+const TRANSPOSED_STEP: usize = 16;
+
+impl Grid {
+    /// So many warps for each `x` and `z`. Four make a block, so that what they all read is fetched once.
+    pub(super) fn of_warps(x: usize, warps: usize, z: usize) -> Self {
+        let together = warps.clamp(1, 4);
+        Self { blocks: [x, warps.div_ceil(together), z], threads: together * WARP, shared_bytes: 0 }
+    }
+}
+
+/// Whether it begins at a multiple of 16 bytes in every head, and is a multiple of `step` long.
+fn is_aligned(HeadPart { stride, start, len }: HeadPart, step: usize) -> bool {
+    stride.is_multiple_of(4) && start.is_multiple_of(4) && len.is_multiple_of(step)
+}
 
 fn words(HeadPart { stride, start, len }: HeadPart) -> kernels::HeadPart {
     assert!(start + len <= stride);
@@ -25,7 +44,7 @@ impl Cuda {
     ) -> Result<()> {
         let HeadProduct { from, weights: weight_rows, to, transposed } = map;
         let (across, along) = if transposed { (to, from) } else { (from, to) };
-        let (heads, token_sets) = (x.cols / from.stride, x.rows.div_ceil(HEAD_TOKENS));
+        let heads = from.heads_in(x.cols);
         assert!(across.len == band.cols && along.len == weight_rows.len);
         assert!(band.rows.end <= heads * weight_rows.stride);
         let out_cols = heads * to.stride;
@@ -34,15 +53,17 @@ impl Cuda {
             for rows in arrived.pieces(arrived.expandable_rows()) {
                 let (first, end) = (band.rows.start + rows.start, band.rows.start + rows.end);
                 let weights = self.expand(&arrived, rows)?;
-                let (kernel, grid) = if transposed {
-                    let heads = end.div_ceil(weight_rows.stride) - first / weight_rows.stride;
-                    let grid = Grid::each_item(to.len);
-                    let blocks = [heads, token_sets, grid.blocks[0]];
-                    (&self.kernels.head_product_transposed, Grid { blocks, ..grid })
+                let heads = end.div_ceil(weight_rows.stride) - first / weight_rows.stride;
+                let (kernel, grid, is_aligned) = if transposed {
+                    let warps = x.rows.div_ceil(TRANSPOSED_TOKENS);
+                    let mut grid = Grid::of_warps(to.len.div_ceil(TRANSPOSED_COLS), warps, heads);
+                    grid.shared_bytes =
+                        4 * TRANSPOSED_TOKENS * TRANSPOSED_STEP * grid.threads / WARP;
+                    (&self.kernels.head_product_transposed, grid, is_aligned(to, 4))
                 } else {
-                    let grid = Grid::each_item(WARP * (end - first));
-                    let blocks = [grid.blocks[0], token_sets, 1];
-                    (&self.kernels.head_product, Grid { blocks, ..grid })
+                    let row_sets = weight_rows.len.min(end - first).div_ceil(DOT_ROWS);
+                    let grid = Grid::of_warps(row_sets, x.rows.div_ceil(DOT_TOKENS), heads);
+                    (&self.kernels.head_product, grid, is_aligned(from, DOT_STEP))
                 };
                 let arguments = kernels::HeadProduct {
                     x: x.address(),
@@ -57,6 +78,7 @@ impl Cuda {
                     out_cols: out_cols as u32,
                     first_row: first as u32,
                     end_row: end as u32,
+                    is_aligned: is_aligned.into(),
                 };
                 kernel.launch(&self.device, grid, arguments)?;
             }

@@ -86,11 +86,10 @@ kernels!(
     product_128(Products),
     head_product(HeadProduct),
     head_product_transposed(HeadProduct),
-    store(Store),
     move_slots(Moves),
-    attend_1(Attention),
-    attend_4(Attention),
-    attend_8(Attention),
+    attend_128(Attention),
+    attend_512(Attention),
+    join_blocks(AttentionResults),
     write_entries(EntryWrites),
     copy_entries(EntryCopies),
     gather_entries(EntryGathers),
@@ -98,6 +97,7 @@ kernels!(
     pool_entries(EntryPools),
     delta_rule(DeltaRule),
     convolve(Convolution),
+    keep_inputs(Walks),
     weigh_streams(StreamWeighing),
 );
 
@@ -115,6 +115,7 @@ pub enum Operation {
     Gather,
     ScatterAdd,
     WriteWords,
+    Store,
 }
 
 #[repr(C)]
@@ -293,6 +294,7 @@ pub struct HeadProduct {
     pub out_cols: u32,
     pub first_row: u32,
     pub end_row: u32,
+    pub is_aligned: u32,
 }
 
 #[repr(C)]
@@ -306,14 +308,6 @@ pub struct PageLayout {
 }
 
 #[repr(C)]
-pub struct Store {
-    pub keys: Address,
-    pub values: Address,
-    pub slots: Address,
-    pub layout: PageLayout,
-}
-
-#[repr(C)]
 pub struct Moves {
     pub slots: Address,
     pub layout: PageLayout,
@@ -321,19 +315,32 @@ pub struct Moves {
 }
 
 #[repr(C)]
-pub struct Attention {
-    pub q: Address,
+#[derive(Clone, Copy)]
+pub struct AttentionResults {
+    pub rows: Address,
     pub sinks: Address,
     pub state: Address,
     pub out: Address,
-    pub queries: Address,
-    pub pages: Address,
-    pub parents: Address,
-    pub layout: PageLayout,
+    pub partials: Address,
     pub heads: u32,
-    pub kv_heads: u32,
     pub value_dim: u32,
     pub state_cols: u32,
+    pub partial_cols: u32,
+}
+
+#[repr(C)]
+pub struct Attention {
+    pub results: AttentionResults,
+    pub q: Address,
+    pub tiles: Address,
+    pub ranges: Address,
+    pub pages: Address,
+    pub paths: Address,
+    pub layout: PageLayout,
+    pub group: u32,
+    pub head_sets: u32,
+    pub tile_heads: u32,
+    pub query_bytes: u32,
     pub scale: f32,
 }
 
@@ -358,6 +365,8 @@ pub struct EntryGathers {
     pub entries: Address,
     pub slots: Address,
     pub layout: PageLayout,
+    pub count: u32,
+    pub heads: u32,
     pub scales_start: u32,
 }
 
@@ -371,6 +380,8 @@ pub struct EntryScores {
     pub dim: u32,
     pub count: u32,
     pub first_row: u32,
+    pub rows: u32,
+    pub is_aligned: u32,
 }
 
 #[repr(C)]
@@ -386,28 +397,37 @@ pub struct EntryPools {
 }
 
 #[repr(C)]
-pub struct DeltaRule {
+#[derive(Clone, Copy)]
+pub struct Walks {
     pub sequences: Address,
+    pub inputs: Address,
     pub steps: Address,
+    pub channels: u32,
+    pub reach: u32,
+}
+
+#[repr(C)]
+pub struct DeltaRule {
+    pub walks: Walks,
     pub parameters: Address,
     pub out: Address,
     pub key_heads: u32,
     pub key_dim: u32,
     pub value_dim: u32,
-    pub taps: u32,
     pub head_decays: u32,
     pub tiled_keys: u32,
+    pub lanes: u32,
+    pub matrix_start: u32,
+    pub batch: u32,
     pub epsilon: f32,
     pub decay_floor: f32,
 }
 
 #[repr(C)]
 pub struct Convolution {
-    pub sequences: Address,
-    pub steps: Address,
+    pub walks: Walks,
     pub weights: Address,
     pub out: Address,
-    pub channels: u32,
     pub taps: u32,
     pub dilation: u32,
 }

@@ -22,6 +22,7 @@ mod stream_weights;
 mod streams;
 #[cfg(test)]
 pub mod tests;
+mod tiling;
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -50,7 +51,7 @@ use queuellm_formats::{RopePairing, WeightType};
 use queuellm_io::DeviceMemory;
 
 /// Goes up whenever any output changes by a bit, so that stored state is not reused across it.
-const KERNEL_VERSION: u32 = 1;
+const KERNEL_VERSION: u32 = 2;
 /// Large enough that a copy and a launch cost nothing beside it, and that it fills a large GPU.
 const BAND_BYTES: usize = 32 << 20;
 /// What the default budget leaves to the driver and to a desktop.
@@ -68,15 +69,17 @@ pub struct Cuda {
     sums: RefCell<Scratch>,
     expanded: RefCell<Scratch>,
     decoders: RefCell<decoders::Decoders>,
+    attention: RefCell<attention::Workspace>,
     device: Arc<Device>,
 }
 
 impl Cuda {
-    /// The device memory that it needs for itself: the ring, products' scratch, tables, and what it recycles.
-    pub const SCRATCH_BYTES: u64 = (ring::RING_BYTES + product::SCRATCH_BYTES) as u64
-        + 2 * MIB
-        + device::RECYCLED_BYTES
-        + pool::SPARE_BYTES;
+    /// The device memory that it needs for itself: the ring, kernels' scratch, tables, and what it recycles.
+    pub const SCRATCH_BYTES: u64 =
+        (ring::RING_BYTES + product::SCRATCH_BYTES + tiling::SCRATCH_BYTES) as u64
+            + 2 * MIB
+            + device::RECYCLED_BYTES
+            + pool::SPARE_BYTES;
 
     /// Why this machine plainly has no GPU, if so.
     pub fn absence() -> Option<&'static str> {
@@ -125,6 +128,7 @@ impl Cuda {
             sums: RefCell::default(),
             expanded: RefCell::default(),
             decoders: RefCell::default(),
+            attention: attention::Workspace::new(&device.context).into(),
             device,
         })
     }
@@ -154,6 +158,7 @@ impl Backend for Cuda {
     const TILE_ROWS: usize = 4096;
     const GROUP_ROWS: usize = 512;
     const WEIGHT_ROUNDING: f64 = 1.0 / 1024.0;
+    const ATTENTION_ROUNDING: f64 = 1.0 / 2048.0;
 
     fn numerics_id(&self, kv_type: KvType) -> String {
         let capability = self.device.context.capability;
@@ -190,8 +195,7 @@ impl Backend for Cuda {
     }
 
     fn new_pages(&self, spec: CacheSpec, count: usize) -> Result<Vec<Page>> {
-        let (head_dim, most) =
-            (spec.attention().map_or(0, |it| it.head_dim), attention::MAX_HEAD_DIM);
+        let (head_dim, most) = (spec.attention().map_or(0, |it| it.head_dim), tiling::MAX_HEAD_DIM);
         if head_dim > most {
             return Err(bad_input!("head_dim is {head_dim}; the most is {most}"));
         }

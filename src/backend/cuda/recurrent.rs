@@ -1,24 +1,85 @@
-//! The table that tells the kernels of the delta rule and of the convolution each sequence's steps.
+//! The delta rule and the convolution, and the table that gives their kernels each sequence's steps.
 
 use super::driver::{Address, Grid};
-use super::kernels::{Convolution, DeltaRule, WARP};
+use super::kernels::{Convolution, DeltaRule, THREADS, WARP, Walks};
 use super::staging::address_words;
 use super::{Cuda, Rows};
 use crate::{ConvolutionShape, DeltaShape, L2_EPSILON, Recurrence};
 use queuellm_base::error::Result;
 
-/// A `DeltaStep`'s flags.
+/// A `WalkStep`'s flags.
 const CLEAR: u32 = 1;
 const LOAD: u32 = 2;
 const STORE: u32 = 4;
+const NONE: u32 = !0;
+/// The most steps whose inputs a block of the delta rule readies together.
+const BATCH: usize = 16;
+/// The rows of a column that one thread holds, and the size of a `DeltaScalars`.
+const THREAD_ROWS: usize = 16;
+const SCALARS_BYTES: usize = 32;
 
-fn head_channels(shape: DeltaShape) -> usize {
-    2 * shape.key_dim + shape.value_dim
+/// A state has the convolution's earlier inputs, and from this float on each head's matrix.
+fn matrix_start(shape: DeltaShape) -> usize {
+    ((shape.taps - 1) * shape.channels()).next_multiple_of(32)
 }
 
 pub fn state_bytes(shape: DeltaShape) -> usize {
-    let head = shape.key_dim * shape.value_dim + (shape.taps - 1) * head_channels(shape);
-    (4 * shape.value_heads * head).next_multiple_of(64)
+    let matrices = shape.output_width() * shape.key_dim.next_multiple_of(4);
+    (4 * (matrix_start(shape) + matrices)).next_multiple_of(64)
+}
+
+/// What `kernels/convolution.cuh` reads.
+#[derive(Default)]
+struct StepTable {
+    sequences: Vec<[u32; 6]>,
+    inputs: Vec<Address>,
+    steps: Vec<[u32; 3]>,
+    channels: usize,
+    reach: usize,
+}
+
+impl StepTable {
+    /// A state keeps `channels` values of `reach` inputs. Inputs have `cols` values, and the output `rows` rows.
+    fn new(
+        sequences: &[Recurrence<'_, Cuda>],
+        [channels, reach]: [usize; 2],
+        [cols, rows]: [usize; 2],
+    ) -> Self {
+        let mut table = Self { channels, reach, ..Self::default() };
+        let (inputs, steps) = (&mut table.inputs, &mut table.steps);
+        for Recurrence { state, walks } in sequences {
+            let (first, mut kept) = (steps.len(), None);
+            for walk in walks.iter().filter(|walk| !walk.steps.is_empty()) {
+                match kept {
+                    _ if walk.is_first => inputs.resize(inputs.len() + reach, 0),
+                    Some(start) => inputs.extend_from_within(start..start + reach),
+                    None => inputs.extend((state.address()..).step_by(4 * channels).take(reach)),
+                }
+                for (index, step) in walk.steps.iter().enumerate() {
+                    assert!(step.input.cols == cols && step.row < step.input.rows);
+                    assert!(step.output.is_none_or(|row| row < rows));
+                    let before = u32::from(index == 0) * if walk.is_first { CLEAR } else { LOAD };
+                    let after = u32::from(walk.is_committed && index + 1 == walk.steps.len());
+                    let output = step.output.map_or(NONE, |row| row as u32);
+                    steps.push([inputs.len() as u32, output, before | (after * STORE)]);
+                    inputs.push(step.input.address() + 4 * (step.row * cols) as u64);
+                }
+                if walk.is_committed {
+                    kept = Some(inputs.len() - reach);
+                }
+            }
+            let ([low, high], kept) = (address_words(state.address()), kept.map(|it| it as u32));
+            table.sequences.push([
+                low,
+                high,
+                first as u32,
+                steps.len() as u32,
+                kept.unwrap_or(NONE),
+                0,
+            ]);
+        }
+        table
+    }
 }
 
 impl Cuda {
@@ -32,27 +93,38 @@ impl Cuda {
         assert_eq!(parameters.cols, shape.parameters_len());
         let (rows, out) =
             out.map_or((0, 0), |(rows, out)| (rows, out.reshape(rows, shape.output_width())));
-        let [table, steps] = self.step_tables(sequences, shape.input_width(), rows)?;
-        let grid = Grid {
-            blocks: [sequences.len(), shape.value_heads, 1],
-            threads: shape.value_dim.next_multiple_of(WARP),
-            shared_bytes: 4 * (shape.taps * head_channels(shape) + shape.key_dim),
-        };
-        let arguments = DeltaRule {
-            sequences: table,
-            steps,
-            parameters: parameters.address(),
-            out,
-            key_heads: shape.key_heads as u32,
-            key_dim: shape.key_dim as u32,
-            value_dim: shape.value_dim as u32,
-            taps: shape.taps as u32,
-            head_decays: shape.head_decays() as u32,
-            tiled_keys: shape.tiled_keys.into(),
-            epsilon: L2_EPSILON,
-            decay_floor: shape.decay_floor.unwrap_or(0.0),
-        };
-        self.kernels.delta_rule.launch(&self.device, grid, arguments)
+        let kept = [shape.channels(), shape.taps - 1];
+        let table = StepTable::new(sequences, kept, [shape.input_width(), rows]);
+        let longest = table.sequences.iter().map(|&[_, _, first, end, ..]| (end - first) as usize);
+        let batch = longest.fold(1, usize::max).min(BATCH);
+
+        let lanes = shape.key_dim.div_ceil(THREAD_ROWS).next_power_of_two();
+        let head_threads = (lanes * shape.value_dim.div_ceil(2)).next_multiple_of(WARP);
+        let blocks = |threads| [sequences.len(), shape.value_heads, head_threads.div_ceil(threads)];
+        // Each block readies the same queries and keys, so smaller ones pay only on idle multiprocessors.
+        let count: usize = blocks(THREADS / 2).iter().product();
+        let is_small = count <= self.device.context.multiprocessors;
+        let threads = head_threads.min(if is_small { THREADS / 2 } else { THREADS });
+        let step_bytes = SCALARS_BYTES + 4 * ((3 * THREAD_ROWS + 4) * lanes + 2 * threads / lanes);
+        let grid = Grid { blocks: blocks(threads), threads, shared_bytes: batch * step_bytes };
+        self.with_walks(&table, |walks| {
+            let arguments = DeltaRule {
+                walks,
+                parameters: parameters.address(),
+                out,
+                key_heads: shape.key_heads as u32,
+                key_dim: shape.key_dim as u32,
+                value_dim: shape.value_dim as u32,
+                head_decays: shape.head_decays() as u32,
+                tiled_keys: shape.tiled_keys.into(),
+                lanes: lanes as u32,
+                matrix_start: matrix_start(shape) as u32,
+                batch: batch as u32,
+                epsilon: L2_EPSILON,
+                decay_floor: shape.decay_floor.unwrap_or(0.0),
+            };
+            self.kernels.delta_rule.launch(&self.device, grid, arguments)
+        })
     }
 
     pub(super) fn convolve_walks(
@@ -66,43 +138,27 @@ impl Cuda {
         assert!(weights.cols == taps * channels && shape.reach() <= ConvolutionShape::MOST_REACH);
         assert!(sequences.iter().all(|it| 4 * shape.state_len() <= it.state.len));
         let (rows, out) = out.map_or((0, 0), |(rows, out)| (rows, out.reshape(rows, channels)));
-        let grid = Grid::each_value(sequences.len(), channels);
-        let [sequences, steps] = self.step_tables(sequences, channels, rows)?;
-        let [channels, taps, dilation] = [channels, taps, dilation].map(|size| size as u32);
-        let weights = weights.address();
-        let arguments = Convolution { sequences, steps, weights, out, channels, taps, dilation };
-        self.kernels.convolve.launch(&self.device, grid, arguments)
+        let table = StepTable::new(sequences, [channels, shape.reach()], [channels, rows]);
+        let grid = Grid::each_value(if rows == 0 { 0 } else { table.steps.len() }, channels);
+        let (weights, taps, dilation) = (weights.address(), taps as u32, dilation as u32);
+        self.with_walks(&table, |walks| {
+            let arguments = Convolution { walks, weights, out, taps, dilation };
+            self.kernels.convolve.launch(&self.device, grid, arguments)
+        })
     }
 
-    /// The `DeltaSequence`s and the `DeltaStep`s, for inputs of `cols` values and an output of so many rows.
-    fn step_tables(
-        &self,
-        sequences: &[Recurrence<'_, Self>],
-        cols: usize,
-        rows: usize,
-    ) -> Result<[Address; 2]> {
-        let (mut table, mut steps) = (Vec::new(), Vec::new());
-        for Recurrence { state, walks } in sequences {
-            let first = steps.len() / 4;
-            for walk in walks {
-                for (index, step) in walk.steps.iter().enumerate() {
-                    assert!(step.input.cols == cols && step.row < step.input.rows);
-                    assert!(step.output.is_none_or(|row| row < rows));
-                    let input = step.input.address() + 4 * (step.row * step.input.cols) as u64;
-                    let before = u32::from(index == 0) * if walk.is_first { CLEAR } else { LOAD };
-                    let after = u32::from(walk.is_committed && index + 1 == walk.steps.len());
-                    steps.extend(address_words(input));
-                    steps.extend([
-                        step.output.map_or(!0, |row| row as u32),
-                        before | (after * STORE),
-                    ]);
-                }
-            }
-            table.extend(address_words(state.address()));
-            table.extend([first as u32, (steps.len() / 4) as u32]);
+    /// Queues `work` on the table, and then gives the states their latest inputs.
+    fn with_walks(&self, table: &StepTable, work: impl FnOnce(Walks) -> Result<()>) -> Result<()> {
+        let inputs = Vec::from_iter(table.inputs.iter().copied().flat_map(address_words));
+        let [sequences, inputs, steps] =
+            self.tables([table.sequences.as_flattened(), &inputs, table.steps.as_flattened()])?;
+        let (channels, reach) = (table.channels as u32, table.reach as u32);
+        let walks = Walks { sequences, inputs, steps, channels, reach };
+        work(walks)?;
+        if table.sequences.iter().all(|&[.., kept, _]| kept == NONE) {
+            return Ok(());
         }
-        let steps_start = 4 * table.len() as u64;
-        let table = self.table(&[table, steps].concat())?;
-        Ok([table, table + steps_start])
+        let grid = Grid::each_value(table.sequences.len(), table.channels);
+        self.kernels.keep_inputs.launch(&self.device, grid, walks)
     }
 }

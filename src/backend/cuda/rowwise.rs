@@ -23,13 +23,22 @@ impl Cuda {
         self.device.queue_row_op(op, words, &[written]).map(|()| out)
     }
 
-    fn queue_with_table(&self, op: RowOp, words: &[u32], [a, b]: [Access; 2]) -> Result<()> {
+    /// Several lists as one table. Those that hold addresses must come first, to be aligned.
+    pub(super) fn tables<const N: usize>(&self, lists: [&[u32]; N]) -> Result<[Address; N]> {
+        let mut next = self.table(&lists.concat())?;
+        Ok(lists.map(|list| {
+            next += size_of_val(list) as u64;
+            next - size_of_val(list) as u64
+        }))
+    }
+
+    pub(super) fn queue_with_table(&self, op: RowOp, words: &[u32], own: &[Access]) -> Result<()> {
         if words.len() <= TABLE_WORDS {
-            return self.device.queue_row_op(op, words, &[a, b]);
+            return self.device.queue_row_op(op, words, own);
         }
         let y = self.table(words)?;
         let table = Access::anywhere(y, size_of_val(words));
-        self.device.queue_row_op(RowOp { y, ..op }, &[], &[a, b, table])
+        self.device.queue_row_op(RowOp { y, ..op }, &[], &[own, &[table]].concat())
     }
 
     /// Combines `y`, or its only row, into `x`.
@@ -136,7 +145,7 @@ impl Cuda {
         out.reshape(rows.len(), x.cols);
         let op = RowOp { x: x.address(), ..out.op(Operation::Gather) };
         let table = Vec::from_iter(rows.iter().map(|&row| row as u32));
-        self.queue_with_table(op, &table, [x.anywhere(), out.by_row().written()])
+        self.queue_with_table(op, &table, &[x.anywhere(), out.by_row().written()])
     }
 
     pub(super) fn add_to_rows(
@@ -158,6 +167,6 @@ impl Cuda {
         table.extend(terms.iter().flat_map(|&term| [term as u32, weights[term].to_bits()]));
         let op = RowOp { x: y.address(), rows: sums.len() as u32, ..x.op(Operation::ScatterAdd) };
         let written = if sums.len() == x.rows { x.by_row() } else { x.anywhere() };
-        self.queue_with_table(op, &table, [y.anywhere(), written.written()])
+        self.queue_with_table(op, &table, &[y.anywhere(), written.written()])
     }
 }

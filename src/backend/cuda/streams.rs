@@ -32,8 +32,7 @@ impl Cuda {
         assert!(
             x.cols == shape.width() && biases.cols == x.cols && scales.cols == Sinkhorn::SCALES
         );
-        let shared_bytes = 4 * WARP * (shape.streams.pow(2) | 1);
-        let grid = Grid { blocks: [x.rows.div_ceil(WARP), 1, 1], threads: WARP, shared_bytes };
+        let grid = Grid::each_item(WARP * x.rows);
         let arguments = Balancing {
             x: x.address(),
             scales: scales.address(),

@@ -4,6 +4,8 @@
 #[path = "../../../integration/gpu/mod.rs"]
 mod gpu;
 
+mod attention;
+
 use std::os::unix::ffi::OsStrExt;
 
 use sha2::{Digest, Sha256};
@@ -227,7 +229,7 @@ fn a_kernel_version_names_one_set_of_bits() {
     add(rowwise::swiglu(&cuda, &x, &y, 258));
     add(rowwise::rope(&cuda, &x, &y[..4 * 86], 86, RopePairing::Halves));
     let hash = u64::from_be_bytes(*hash.finalize().first_chunk().unwrap());
-    let is_recorded = (KERNEL_VERSION, hash) == (1, 0x0c97_6c00_0cce_31dc);
+    let is_recorded = (KERNEL_VERSION, hash) == (2, 0xf631_0daa_81d5_4921);
     assert!(is_recorded || gpu::is_real(), "raise KERNEL_VERSION and record {hash:#x}");
 }
 
@@ -241,6 +243,6 @@ fn a_kernel_version_names_the_bits_of_the_later_types_too() {
         values.iter().for_each(|value| hash.update(value.to_le_bytes()));
     }
     let hash = u64::from_be_bytes(*hash.finalize().first_chunk().unwrap());
-    let is_recorded = (KERNEL_VERSION, hash) == (1, 0xd3da_8924_ee1e_1ae8);
+    let is_recorded = (KERNEL_VERSION, hash) == (2, 0xd3da_8924_ee1e_1ae8);
     assert!(is_recorded || gpu::is_real(), "raise KERNEL_VERSION and record {hash:#x}");
 }

@@ -1,219 +1,354 @@
-// Attention over pages, in f32.
+// Attention on tensor cores. A thread block takes a *tile* of up to 64 queries, which are some heads of one KV head
+// in some rows of one sequence. It goes through their positions a block at a time, and multiplies by one stage
+// while the next arrives. A warp has 16 queries, and each of its threads has a part of two of them.
 //
-// A warp takes 32 *positions*, wherever their slots are, and sums their values from zero. Those sums join
-// the softmax so far in position order. So the bits depend neither on the size of a block, nor on spans,
-// nor on whether a row is a node of a tree. A position that a row does not see is never read.
+// Tensor cores give a query the same bits in any row of a matrix, and a position always has the same column. A
+// position that a query does not see has a weight of zero. So a query's neighbours change nothing.
 
-// A row, and what it sees of its sequence's span.
-struct Query {
-  u32 row, slot, position, committed;
-  u32 first_position, end_position;
-  // Where its sequence's page 0 and the parent of its slot 0 would be in the tables. They may wrap.
-  u32 pages, parents;
-  u32 opens, closes;
+struct QueryTile {
+  u32 first_row, end_row, first_range, end_range;
+  // It leaves a partial result for each block, for `join_blocks`.
+  u32 is_split;
 };
 
 struct Attention {
-  // `sinks` is null, or has a score for each head.
-  const float *q, *sinks;
-  float *state, *out;
-  const Query* queries;
-  const u8* const* pages;
-  const u32* parents;
+  AttentionResults results;
+  const float* q;
+  const QueryTile* tiles;
+  const KeyRange* ranges;
+  PageTables tables;
   PageLayout layout;
-  u32 heads, kv_heads, value_dim, state_cols;
+  // The heads that share a KV head; how many tiles side by side they make; and the most in one of those.
+  u32 group, head_sets, tile_heads;
+  // Of a query in shared memory: a multiple of 128.
+  u32 query_bytes;
   float scale;
 };
 
-// The dimensions of a value that a warp sums at once.
-constexpr u32 VALUE_STEP = 128;
+// One of a thread's two queries.
+struct Query {
+  // Its index in the table of rows, or all ones if the tile ends before it.
+  u32 row, head;
+  // What undoes the scaling of its f16 form.
+  float factor;
+  Softmax softmax;
+  // The positions that it sees, counted from the current block's first.
+  int first, end;
 
-// Where one position's numbers and scales begin.
-struct Stored {
-  const u8 *numbers, *scales;
+  __device__ bool exists() const { return row != ~0u; }
+  __device__ bool sees_block() const { return first < (int)BLOCK_POSITIONS && end > 0; }
 };
 
-// WORDS pairs from dimension `dim` on. `stride` is from one unit to the next.
-template <bool CODED, int WORDS>
-DEVICE void load_numbers(float (&numbers)[2 * WORDS], Stored at, u32 stride, u32 dim) {
-  const u8* from = at.numbers + dim / 8 * stride + dim % 8 * (CODED ? 1 : 2);
-  u32 words[4];
-  if (!CODED && WORDS == 4) {
-    load_aligned<4>(words, from);
-  } else if (CODED && WORDS == 2) {
-    words[0] = load_u32(from);
-  } else {
-    uint2 two = __ldg((const uint2*)from);
-    words[0] = two.x, words[1] = two.y;
-  }
-  u32 scale = CODED ? load_u16(at.scales + dim / 32 * 2 * PAGE_SLOTS) * 0x10001 : 0;
+// Four lanes scale a query into the range of f16, and put it in row `index`. Returns its factor.
+template <bool ALIGNED>
+DEVICE float prepare_query(const Attention& a, const Query& query, u8* queries, u32 index, bool writes) {
+  // The loads of a stage's width are in flight at once.
+  constexpr u32 AHEAD = ALIGNED ? 8 : 1;
+  u32 len = query.exists() ? a.layout.head_dim : 0, own = threadIdx.x % 4 * 4;
+  u64 row = query.exists() ? a.results.rows[query.row].row : 0;
+  const float* q = a.q + (row * a.results.heads + query.head) * len;
+  float largest = 0, scale = a.scale * LOG2_E;
+#pragma unroll 1
+  for (u32 first = own; first < len; first += 16 * AHEAD) {
 #pragma unroll
-  for (int i = 0; i < WORDS; i++) {
-    float2 two = from_pair(CODED ? pair_fma(code_pair(words[i / 2], i % 2, 128), scale, 0) : words[i]);
-    numbers[2 * i] = two.x, numbers[2 * i + 1] = two.y;
+    for (u32 i = 0; i < AHEAD; i++) largest = fmaxf(largest, largest_of(load_four<ALIGNED>(q, first + 16 * i, len)));
   }
+  HalfRange range = half_range(across_lanes<1, 2>(largest, Greatest()) * fabsf(scale));
+  auto pair = [&](float x, float y) { return to_pair(x * scale * range.into, y * scale * range.into); };
+  u32 padded_len = writes ? (len + 31) / 32 * 32 : 0;
+#pragma unroll 1
+  for (u32 first = own; first < padded_len; first += 16 * AHEAD) {
+    float4 fours[AHEAD];
+#pragma unroll
+    for (u32 i = 0; i < AHEAD; i++) fours[i] = load_four<ALIGNED>(q, first + 16 * i, len);
+#pragma unroll
+    for (u32 i = 0; i < AHEAD; i++) {
+      u32 dim = first + 16 * i;
+      uint2 halves = make_uint2(pair(fours[i].x, fours[i].y), pair(fours[i].z, fours[i].w));
+      u8* unit = queries + index * a.query_bytes + swizzled(index, dim / 8);
+      if (dim < padded_len) *(uint2*)(unit + dim % 8 * 2) = halves;
+    }
+  }
+  return range.back;
 }
 
-template <u32 HEADS, bool CODED>
-DEVICE void score(float (&scores)[HEADS], const float* queries, Stored key, const PageLayout& l) {
-#pragma unroll (HEADS == 1 ? 4 : 2)
-  for (u32 dim = 0; dim < 8 * l.units; dim += 8) {
-    float k[8];
-    load_numbers<CODED, 4>(k, key, unit_stride(l, 0), dim);
+// Adds one stage's dimensions to the scores of TILES times eight positions.
+template <u32 TILES>
+DEVICE void add_scores(float (&scores)[TILES][4], const u8* query, u32 query_index, const u8* keys, u32 units) {
+  u32 lane = threadIdx.x % 32;
+#pragma unroll 1
+  for (u32 unit = 0; unit < units; unit += 4) {
+    const u8* key = keys + (lane % 8 * STAGE_ROW_BYTES + swizzled(lane, unit + lane / 8));
+    u32 q[2][4];
+    load_matrices(q[0], query + swizzled(query_index, unit + lane / 16));
+    load_matrices(q[1], query + swizzled(query_index, unit + 2 + lane / 16));
+    // Products that follow each other have different sums, so that none waits for the last.
 #pragma unroll
-    for (u32 i = 0; i < 2 * HEADS; i++) {
-      float4 q = *(const float4*)(queries + dim * HEADS + 4 * i);
-      const float* four = k + i % 2 * 4;
-      scores[i / 2] = fmaf(q.w, four[3], fmaf(q.z, four[2], fmaf(q.y, four[1], fmaf(q.x, four[0], scores[i / 2]))));
+    for (u32 first = 0; first < TILES; first += 4) {
+      u32 k[4][4];
+#pragma unroll
+      for (u32 n = 0; n < 4; n++) load_matrices(k[n], key + 8 * (first + n) * STAGE_ROW_BYTES);
+#pragma unroll
+      for (u32 n = 0; n < 4; n++) multiply_matrices(scores[first + n], q[0], k[n][0], k[n][1]);
+#pragma unroll
+      for (u32 n = 0; n < 4; n++) multiply_matrices(scores[first + n], q[1], k[n][2], k[n][3]);
     }
   }
 }
 
-template <u32 HEADS>
-struct alignas(4 * HEADS < 16 ? 4 * HEADS : 16) EachHead {
-  float of[HEADS];
-};
-
-template <u32 HEADS, bool CODED>
-DEVICE void weigh(float (&sums)[HEADS][4], const EachHead<HEADS>* weights, const Stored* values, u32 first, u32 end,
-                  u32 stride, u32 dim) {
-#pragma unroll (HEADS == 1 ? 8 : 4)
-  for (u32 index = first; index < end; index++) {
-    float v[4];
-    load_numbers<CODED, 2>(v, values[index], stride, dim);
-    EachHead<HEADS> weight = weights[index];
+// Turns a block's scores into f16 weights, and joins it to the softmax of each query that sees it.
+DEVICE void weigh_block(u32 (&weights)[4][4], Blend (&blends)[2], float (&scores)[8][4], Query (&own)[2]) {
+  float greatest[2], totals[4] = {};
 #pragma unroll
-    for (u32 i = 0; i < 4 * HEADS; i++) sums[i / 4][i % 4] = fmaf(weight.of[i / 4], v[i % 4], sums[i / 4][i % 4]);
+  for (u32 h = 0; h < 2; h++) {
+    if (own[h].first > 0 || own[h].end < (int)BLOCK_POSITIONS) {
+      int own_first = threadIdx.x % 4 * 2, first = own[h].first - own_first, end = own[h].end - own_first;
+#pragma unroll
+      for (int i = 0; i < 16; i++) {
+        int offset = i / 2 * 8 + i % 2;
+        if (offset < first || offset >= end) scores[i / 2][2 * h + i % 2] = minus_infinity();
+      }
+    }
+    greatest[h] = scores[0][2 * h];
+#pragma unroll
+    for (u32 i = 1; i < 16; i++) greatest[h] = fmaxf(greatest[h], scores[i / 2][2 * h + i % 2]);
+    greatest[h] = across_lanes<1, 2>(greatest[h], Greatest()) * own[h].factor;
+    auto weight = [&](float score) { return power_of_two(fmaf(score, own[h].factor, -greatest[h])); };
+#pragma unroll
+    for (u32 n = 0; n < 8; n++) {
+      weights[n / 2][n % 2 * 2 + h] = to_pair(weight(scores[n][2 * h]), weight(scores[n][2 * h + 1]));
+    }
+  }
+  // A matrix of ones gives every lane the total of the weights as they were rounded.
+  constexpr u32 ONES = 0x3c003c00;
+#pragma unroll
+  for (u32 k = 0; k < 4; k++) multiply_matrices(totals, weights[k], ONES, ONES);
+#pragma unroll
+  for (u32 h = 0; h < 2; h++) {
+    blends[h] = own[h].sees_block() ? join(own[h].softmax, {greatest[h], totals[2 * h]}) : Blend{1, 0};
   }
 }
 
-// What a warp found for one head: its greatest score, the sum of its weights, and what all that came
-// before it must be multiplied by.
-struct Summary {
-  float greatest, total, fade;
-};
-
-// A block takes up to HEADS heads of one row that share a KV head. The grid is rows, by such sets.
-template <u32 HEADS>
-DEVICE void attend(const Attention& a) {
-  const PageLayout& l = a.layout;
-  const Query query = a.queries[blockIdx.x];
-  const float LOWEST = __uint_as_float(0xff800000);
-  u32 thread = threadIdx.x, threads = blockDim.x, lane = thread % 32, warp = thread / 32;
-  u32 group = a.heads / a.kv_heads, sets = gridDim.y / a.kv_heads, kv_head = blockIdx.y / sets;
-  u32 first_head = kv_head * group + blockIdx.y % sets * HEADS, heads = min(HEADS, (kv_head + 1) * group - first_head);
-  u64 head_index = (u64)query.row * a.heads + first_head;
-  float *out = a.out + head_index * a.value_dim, *state = a.state + head_index * a.state_cols;
-
-  // `shared_bytes` in ../attention.rs adds these up.
-  float* queries = (float*)shared_memory();  // [units][HEADS][8]
-  float* sums = queries + 8 * l.units * HEADS;  // [warps][HEADS][VALUE_STEP]
-  Stored* values = (Stored*)(sums + threads / 32 * HEADS * VALUE_STEP);
-  EachHead<HEADS>* weights = (EachHead<HEADS>*)(values + threads);
-  Summary* so_far = (Summary*)(weights + threads);
-  Summary* summaries = so_far + HEADS;  // [warps][HEADS]
-
-#pragma unroll 1
-  for (u32 i = thread; i < 8 * l.units * HEADS; i += threads) {
-    u32 head = i / 8 % HEADS, dim = i / (8 * HEADS) * 8 + i % 8;
-    queries[i] = head < heads && dim < l.head_dim ? a.q[(head_index + head) * l.head_dim + dim] : 0;
+// Adds a block's weighted values to the sums of TILES units, of which a stage has the first `units`.
+template <u32 TILES>
+DEVICE void add_values(float (&sums)[TILES][4], const u32 (&weights)[4][4], const Blend (&blends)[2],
+                       const Query (&own)[2], const u8* values, u32 first_unit, u32 units) {
+  u32 lane = threadIdx.x % 32, own_row = anew(lane * STAGE_ROW_BYTES + swizzled(lane, first_unit));
+#pragma unroll
+  for (u32 first = 0; first < TILES; first += 4) {
+    if (first_unit + first >= units) break;
+    float block[4][4] = {};
+#pragma unroll
+    for (u32 half = 0; half < 2; half++) {
+      u32 v[4][4];
+#pragma unroll
+      for (u32 n = 0; n < 4; n++) {
+        // The swizzle moves a unit only within its eight.
+        u32 unit = first + n;
+        load_transposed(v[n], values + (own_row ^ 16 * (unit % 8)) + (unit / 8 * 128 + 32 * half * STAGE_ROW_BYTES));
+      }
+#pragma unroll
+      for (u32 n = 0; n < 4; n++) multiply_matrices(block[n], weights[2 * half], v[n][0], v[n][1]);
+#pragma unroll
+      for (u32 n = 0; n < 4; n++) multiply_matrices(block[n], weights[2 * half + 1], v[n][2], v[n][3]);
+    }
+#pragma unroll
+    for (u32 i = 0; i < 16; i++) {
+      float& sum = sums[first + i / 4][i % 4];
+      if (own[i % 4 / 2].sees_block()) sum = fmaf(block[i / 4][i % 4], blends[i % 4 / 2].weight, sum);
+    }
   }
-  if (thread < HEADS) {
-    bool resumes = !query.opens && thread < heads;
-    bool has_sink = a.sinks && thread < heads;
-    so_far[thread].greatest = resumes ? state[thread * a.state_cols] : has_sink ? a.sinks[first_head + thread] : LOWEST;
-    so_far[thread].total = resumes ? state[thread * a.state_cols + 1] : has_sink ? 1 : 0;
+}
+
+// A weight of zero does not hide a value that is not finite. So where queries differ in what they see, such values
+// are cleared, and those queries that do see one get a total of NaN. It includes the barrier that a stage needs.
+template <u32 THREADS>
+DEVICE void isolate_non_finite(u8* values, u32 units, Query (&own)[2]) {
+  if (!__syncthreads_or(find_non_finite<THREADS>(values, units, false))) return;
+#pragma unroll
+  for (u32 h = 0; h < 2; h++) {
+    if (rows_have_non_finite(values, units, own[h].first, own[h].end)) own[h].softmax.total = __uint_as_float(~0u);
   }
-#pragma unroll 1
-  for (u32 i = thread; query.opens && i < heads * a.value_dim; i += threads) out[i] = 0;
   __syncthreads();
+  find_non_finite<THREADS>(values, units, true);
+  __syncthreads();
+}
 
-#pragma unroll 1
-  for (u32 base = query.first_position / 32 * 32; base < query.end_position; base += threads) {
-    // The threads whose positions are seen, and the warps that have any.
-    u32 first = max(query.first_position, base) - base, end = min(query.end_position - base, threads);
-    u32 warps = (end + 31) / 32, position = base + thread, value_part = l.parts - 1;
-    bool is_seen = thread >= first && thread < end;
-    float scores[HEADS] = {};
-    if (is_seen) {
-      u32 slot = position;
-      if (position >= query.committed) {
-        slot = query.slot;
-#pragma unroll 1
-        for (u32 up = position; up < query.position; up++) slot = a.parents[query.parents + slot];
-      }
-      const u8* part = a.pages[query.pages + slot / PAGE_SLOTS] + kv_head * l.parts * l.part_bytes;
-      slot %= PAGE_SLOTS;
-      Stored key = {part + number_offset(l, 0, slot, 0), part + scale_offset(l, slot, 0)};
-      part += value_part * l.part_bytes;
-      values[thread] = {part + number_offset(l, value_part, slot, 0), part + scale_offset(l, slot, 0)};
-      l.number_bytes == 1 ? score<HEADS, true>(scores, queries, key, l) : score<HEADS, false>(scores, queries, key, l);
-    }
+// Calls `visit` with each pair of the sums that a thread has of its query `h`, and how many dimensions that pair lies
+// after its first. Constant offsets take no registers.
+template <u32 STAGES, u32 TILES, class Visit>
+DEVICE void each_pair(float (&sums)[STAGES][TILES][4], u32 h, Visit visit) {
 #pragma unroll
-    for (u32 head = 0; head < HEADS; head++) weights[thread].of[head] = is_seen ? scores[head] * a.scale : LOWEST;
-#pragma unroll 1
-    for (u32 head = 0; warp < warps && head < heads; head++) {
-      float greatest = across_warp(weights[thread].of[head], Greatest());
-      if (lane == 0) summaries[warp * HEADS + head].greatest = greatest;
-    }
-    __syncthreads();
-
-#pragma unroll 1
-    for (u32 head = 0; warp < warps && head < heads; head++) {
-      Summary& own = summaries[warp * HEADS + head];
-      float before = so_far[head].greatest;
-#pragma unroll 1
-      for (u32 other = 0; other < warp; other++) before = fmaxf(before, summaries[other * HEADS + head].greatest);
-      float greatest = fmaxf(before, own.greatest), &weight = weights[thread].of[head];
-      weight = is_seen ? expf(weight - greatest) : 0;
-      float total = across_warp(weight, Sum());
-      if (lane == 0) own.total = total, own.fade = before == greatest ? 1 : expf(before - greatest);
-    }
-    __syncthreads();
-
-#pragma unroll 1
-    for (u32 other = 0; thread < heads && other < warps; other++) {
-      Summary next = summaries[other * HEADS + thread];
-      so_far[thread].greatest = fmaxf(so_far[thread].greatest, next.greatest);
-      so_far[thread].total = fmaf(so_far[thread].total, next.fade, next.total);
-    }
-#pragma unroll 1
-    for (u32 step = 0; step < a.value_dim; step += VALUE_STEP) {
-      u32 dim = step + 4 * lane, stride = unit_stride(l, value_part);
-      if (warp < warps && dim < a.value_dim) {
-        u32 from = max(first, 32 * warp), to = min(end, 32 * warp + 32);
-        float own[HEADS][4] = {};
-        l.number_bytes == 1 ? weigh<HEADS, true>(own, weights, values, from, to, stride, dim)
-                            : weigh<HEADS, false>(own, weights, values, from, to, stride, dim);
-#pragma unroll
-        for (u32 head = 0; head < HEADS; head++) {
-          *(float4*)(sums + (warp * HEADS + head) * VALUE_STEP + 4 * lane) =
-              make_float4(own[head][0], own[head][1], own[head][2], own[head][3]);
-        }
-      }
-      __syncthreads();
-#pragma unroll 1
-      for (u32 i = thread; i < heads * VALUE_STEP; i += threads) {
-        u32 head = i / VALUE_STEP, dim = step + i % VALUE_STEP;
-        if (dim >= a.value_dim) continue;
-        float sum = out[head * a.value_dim + dim];
-#pragma unroll 4
-        for (u32 other = 0; other < warps; other++) {
-          sum = fmaf(sum, summaries[other * HEADS + head].fade, sums[other * HEADS * VALUE_STEP + i]);
-        }
-        out[head * a.value_dim + dim] = sum;
-      }
-      __syncthreads();
-    }
-  }
-
-#pragma unroll 1
-  for (u32 i = thread; query.closes && i < heads * a.value_dim; i += threads) out[i] /= so_far[i / a.value_dim].total;
-  if (!query.closes && thread < heads) {
-    state[thread * a.state_cols] = so_far[thread].greatest, state[thread * a.state_cols + 1] = so_far[thread].total;
+  for (u32 i = 0; i < STAGES * TILES; i++) {
+    u32 stage = i / TILES, n = i % TILES;
+    visit(sums[stage][n][2 * h], sums[stage][n][2 * h + 1], int(8 * (stage * STAGE_UNITS + n)));
   }
 }
 
-KERNEL __launch_bounds__(512) attend_1(Attention a) { attend<1>(a); }
-KERNEL __launch_bounds__(256) attend_4(Attention a) { attend<4>(a); }
-KERNEL __launch_bounds__(128) attend_8(Attention a) { attend<8>(a); }
+// SHARES warps have the same queries. Each scores a share of a block's positions, and sums a share of each of the
+// STAGES stages of values. The grid is tiles, by sets of heads, by slices.
+template <u32 SHARES, u32 STAGES>
+DEVICE void attend(const Attention& a) {
+  constexpr u32 THREADS = 128 * SHARES, KEY_TILES = 8 / SHARES, VALUE_TILES = STAGE_UNITS / SHARES;
+  const PageLayout& l = a.layout;
+  const AttentionResults& r = a.results;
+  const QueryTile tile = a.tiles[blockIdx.x];
+  u32 lane = threadIdx.x % 32, share = threadIdx.x / 32 % SHARES, first_query = threadIdx.x / (32 * SHARES) * 16;
+  u32 kv_head = blockIdx.y / a.head_sets, in_group = blockIdx.y % a.head_sets * a.tile_heads;
+  u32 heads = min(a.tile_heads, a.group - in_group), count = (tile.end_row - tile.first_row) * heads;
+  u32 key_part = kv_head * l.parts * l.part_bytes, value_part = key_part + (l.parts - 1) * l.part_bytes;
+  u32 slice_unit = blockIdx.z * SLICE_DIMS / 8, value_units = (r.value_dim + 7) / 8;
+  // Rows beyond the tile's queries repeat the last, so that they need no memory.
+  u32 query_index = min(first_query + lane % 16, count - 1);
+  u8 *stages = shared_memory(), *queries = stages + 2 * STAGE_BYTES;
+
+  if (tile.first_range < tile.end_range) {
+    const KeyRange range = a.ranges[tile.first_range];
+    start_stage<THREADS>(stages, a.tables, l, range, first_block(range), key_part, 0);
+  }
+  Query own[2];
+#pragma unroll
+  for (u32 h = 0; h < 2; h++) {
+    u32 index = first_query + 8 * h + lane / 4, head = kv_head * a.group + in_group + index % heads;
+    own[h] = {index < count ? tile.first_row + index / heads : ~0u, head, 0, {minus_infinity(), 0}, 0, 0};
+    own[h].factor = l.head_dim % 4 ? prepare_query<false>(a, own[h], queries, index, h % SHARES == share)
+                                   : prepare_query<true>(a, own[h], queries, index, h % SHARES == share);
+  }
+
+  float sums[STAGES][VALUE_TILES][4] = {};
+  u32 first_dim = 8 * (slice_unit + share * VALUE_TILES) + lane % 4 * 2;
+  int dims_left = r.value_dim - first_dim;
+#pragma unroll
+  for (u32 h = 0; h < 2; h++) {
+    if (tile.is_split || !own[h].exists()) continue;
+    QueryRow row = r.rows[own[h].row];
+    own[h].softmax = resume_softmax(r, row, own[h].head);
+    if (row.flags & ROW_OPENS) continue;
+    const float* out = sums_of(r, row, own[h].head) + first_dim;
+    each_pair(sums, h, [&](float& first, float& second, int dim) {
+      if (dim < dims_left) first = out[dim];
+      if (dim + 1 < dims_left) second = out[dim + 1];
+    });
+  }
+
+  // The stage that is arriving.
+  u32 next = 0;
+#pragma unroll 1
+  for (u32 index = tile.first_range; index < tile.end_range; index++) {
+    const KeyRange range = a.ranges[index];
+    u32 base = first_block(range);
+    if (index > tile.first_range) start_stage_by_rows<THREADS>(stages + next, a.tables, l, range, base, key_part, 0);
+#pragma unroll
+    for (u32 h = 0; h < 2; h++) {
+      own[h].first = own[h].end = 0;
+      if (own[h].row < range.first_row || own[h].row >= range.end_row) continue;
+      const QueryRow& row = r.rows[anew(own[h].row)];
+      own[h].first = row.first - base, own[h].end = row.end - base;
+    }
+
+#pragma unroll 1
+    for (; base < range.end; base += BLOCK_POSITIONS) {
+      u32 end = base + BLOCK_POSITIONS;
+      bool multiplies = __any_sync(~0u, own[0].sees_block() || own[1].sees_block());
+
+      float own_scores[KEY_TILES][4] = {};
+#pragma unroll 1
+      for (u32 unit = 0; unit < l.units; unit += STAGE_UNITS) {
+        u8* keys = stages + next;
+        finish_stage<THREADS>(keys, l, unit);
+        __syncthreads();
+        next ^= STAGE_BYTES;
+        bool is_last = unit + STAGE_UNITS >= l.units;
+        start_stage<THREADS>(stages + next, a.tables, l, range, base, is_last ? value_part : key_part,
+                             is_last ? slice_unit : unit + STAGE_UNITS);
+        if (!multiplies) continue;
+        add_scores(own_scores, queries + query_index * a.query_bytes + 16 * unit, query_index,
+                   keys + share * 8 * KEY_TILES * STAGE_ROW_BYTES, min(l.units - unit, STAGE_UNITS));
+      }
+
+      u32 weights[4][4] = {};
+      Blend blends[2] = {{1, 0}, {1, 0}};
+      if constexpr (SHARES == 1) {
+        if (multiplies) weigh_block(weights, blends, own_scores, own);
+      } else {
+        // The warps swap their scores in the stage that held the last keys.
+        float4* swapped = (float4*)(stages + (next ^ STAGE_BYTES)) + 16 * first_query + lane;
+        __syncthreads();
+#pragma unroll
+        for (u32 n = 0; n < KEY_TILES; n++) {
+          const float* four = own_scores[n];
+          swapped[32 * (share * KEY_TILES + n)] = make_float4(four[0], four[1], four[2], four[3]);
+        }
+        __syncthreads();
+        if (multiplies) {
+          float scores[8][4];
+#pragma unroll
+          for (u32 n = 0; n < 8; n++) {
+            float4 four = swapped[32 * n];
+            scores[n][0] = four.x, scores[n][1] = four.y, scores[n][2] = four.z, scores[n][3] = four.w;
+          }
+          weigh_block(weights, blends, scores, own);
+        }
+      }
+
+#pragma unroll
+      for (u32 h = 0; h < 2; h++) {
+        // Late in a context, a greater score is rare.
+        float fade = blends[h].fade;
+        if (fade != 1) each_pair(sums, h, [=](float& first, float& second, int) { first *= fade, second *= fade; });
+      }
+
+      const KeyRange& same = a.ranges[anew(index)];
+      bool is_ragged = max(base, range.first) < same.common_first || min(end, range.end) > same.common_end;
+#pragma unroll
+      for (u32 stage = 0; stage < STAGES; stage++) {
+        u32 unit = slice_unit + stage * STAGE_UNITS;
+        if (stage > 0 && unit >= value_units) break;
+        u8* values = stages + next;
+        finish_stage<THREADS>(values, l, unit);
+        is_ragged ? isolate_non_finite<THREADS>(values, l.units - unit, own) : __syncthreads();
+        next ^= STAGE_BYTES;
+        bool is_last = stage + 1 == STAGES || unit + STAGE_UNITS >= value_units;
+        if (!is_last || end < range.end) {
+          start_stage<THREADS>(stages + next, a.tables, l, range, is_last ? end : base, is_last ? key_part : value_part,
+                               is_last ? 0 : unit + STAGE_UNITS);
+        }
+        if (multiplies) add_values(sums[stage], weights, blends, own, values, share * VALUE_TILES, value_units - unit);
+      }
+
+#pragma unroll
+      for (u32 h = 0; h < 2; h++) {
+        bool leaves_partial = tile.is_split && own[h].sees_block();
+        own[h].first -= BLOCK_POSITIONS, own[h].end -= BLOCK_POSITIONS;
+        if (!leaves_partial) continue;
+        float* partial = partial_of(r, r.rows[anew(own[h].row)], anew(own[h].head), base / BLOCK_POSITIONS);
+        Softmax& softmax = own[h].softmax;
+        if (share == 0 && lane % 4 == 0) ((float2*)partial)[blockIdx.z] = make_float2(softmax.greatest, softmax.total);
+        softmax = {minus_infinity(), 0};
+        each_pair(sums, h, [&](float& first, float& second, int dim) {
+          if (dim < dims_left) *(float2*)(partial + PARTIAL_STATES + first_dim + dim) = make_float2(first, second);
+          first = second = 0;
+        });
+      }
+    }
+  }
+
+  // A tile with no positions has passed no barrier since it read the state.
+  __syncthreads();
+#pragma unroll
+  for (u32 h = 0; h < 2; h++) {
+    if (tile.is_split || !own[h].exists()) continue;
+    QueryRow row = r.rows[anew(own[h].row)];
+    u32 head = anew(own[h].head);
+    float factor = leave_softmax(r, row, head, own[h].softmax, share == 0 && lane % 4 == 0);
+    float* out = sums_of(r, row, head) + first_dim;
+    each_pair(sums, h, [&](float& first, float& second, int dim) {
+      if (dim < dims_left) out[dim] = first * factor;
+      if (dim + 1 < dims_left) out[dim + 1] = second * factor;
+    });
+  }
+}
+
+// Named for the most dimensions of a value that they sum.
+KERNEL __launch_bounds__(128, 2) attend_128(Attention a) { attend<1, 1>(a); }
+KERNEL __launch_bounds__(256, 1) attend_512(Attention a) { attend<2, SLICE_DIMS / 128>(a); }

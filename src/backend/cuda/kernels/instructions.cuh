@@ -7,6 +7,12 @@ DEVICE u8* shared_memory() {
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+// The same value. What is worked out from it stays where it is written, and holds no register across loops.
+DEVICE u32 anew(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 DEVICE float from_half(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -50,6 +56,13 @@ DEVICE u32 pair_fma(u32 a, u32 b, u32 c) {
   return pair;
 }
 
+// Within two units in the last place, and exact at zero. A result that would be subnormal is zero.
+DEVICE float power_of_two(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
 // Starts to copy 16 aligned bytes from global to shared memory.
 DEVICE void start_copy(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
@@ -58,6 +71,18 @@ DEVICE void start_copy(void* to, const void* from) {
                : "memory");
 #else
   *(uint4*)to = __ldg((const uint4*)from);
+#endif
+}
+
+// The same, for 4 or 8 aligned bytes.
+template <class Word>
+DEVICE void start_small_copy(Word* to, const Word* from) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)),
+               "l"(__cvta_generic_to_global(from)), "n"(sizeof(Word))
+               : "memory");
+#else
+  *to = __ldg(from);
 #endif
 }
 
@@ -72,6 +97,14 @@ DEVICE void finish_copies() {
 // and receives pair l % 4 of row l / 4 of each.
 DEVICE void load_matrices(u32 (&pairs)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// The same, but lane l receives pair l % 4 of column l / 4 of each.
+DEVICE void load_transposed(u32 (&pairs)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
                : "r"(shared_address(row))
                : "memory");

@@ -10,13 +10,19 @@ struct Greatest {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-template <class T, class Combine>
-DEVICE T across_warp(T value, Combine combine) {
+// Over the lanes whose numbers differ only in the bits from LOW up to HIGH.
+template <int LOW, int HIGH, class T, class Combine>
+DEVICE T across_lanes(T value, Combine combine) {
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) {
+  for (int distance = HIGH; distance >= LOW; distance /= 2) {
     value = combine(value, __shfl_xor_sync(~0u, value, distance));
   }
   return value;
+}
+
+template <class T, class Combine>
+DEVICE T across_warp(T value, Combine combine) {
+  return across_lanes<1, 16>(value, combine);
 }
 
 // Takes a float of shared memory for each warp, so a barrier must come before a second call.

@@ -3,7 +3,7 @@
 // In kernels whose grid has a row in x, and its columns in y.
 DEVICE u32 own_column() { return blockIdx.y * blockDim.x + threadIdx.x; }
 
-enum Operation : u32 { NORM, CENTER, ROPE, GATE, ADD, PREPARE, COPY, GATHER, SCATTER_ADD, WRITE_WORDS };
+enum Operation : u32 { NORM, CENTER, ROPE, GATE, ADD, PREPARE, COPY, GATHER, SCATTER_ADD, WRITE_WORDS, STORE };
 
 // Each operation's function says what it makes of these.
 struct RowOp {
@@ -176,6 +176,9 @@ DEVICE void scatter_add(const RowOps& all, const RowOp& op) {
   }
 }
 
+// In pages.cuh.
+DEVICE void store_slot(const RowOps& all, const RowOp& op, const float* keys, const float* values);
+
 // The host sees to it that no block touches what another writes.
 KERNEL __launch_bounds__(1024) row_ops(RowOps all) {
 #pragma unroll 1
@@ -195,6 +198,7 @@ KERNEL __launch_bounds__(1024) row_ops(RowOps all) {
       case COPY: copy_heads(op); break;
       case GATHER: gather(all, op, out); break;
       case SCATTER_ADD: scatter_add(all, op); break;
+      case STORE: store_slot(all, op, x, out); break;
       case WRITE_WORDS:
         for (u32 i = threadIdx.x; i < op.cols; i += blockDim.x) ((u32*)out)[i] = all.words[op.first_word + i];
     }

@@ -14,6 +14,8 @@ KERNEL weigh_streams(StreamWeighing w) {
   for (u32 stream = threadIdx.x / 32; stream < w.streams; stream += blockDim.x / 32) {
     const float* values = w.x + ((u64)blockIdx.x * w.streams + stream) * w.width;
     float sum = 0;
+    // A row has few warps, so each needs many loads in flight.
+#pragma unroll 16
     for (u32 col = threadIdx.x % 32; col < w.width; col += 32) sum += values[col];
     sum = across_warp(sum, Sum());
     if (threadIdx.x % 32 == 0) sums[stream] = sum;

@@ -10,48 +10,39 @@ struct Balancing {
   float eps;
 };
 
-// Divides each row or each column by its sum, given the steps between lines and along one.
-DEVICE void divide_lines(float* matrix, u32 streams, u32 between, u32 along, float eps) {
-#pragma unroll 1
-  for (u32 line = 0; line < streams; line++) {
-    float* first = matrix + line * between;
-    float sum = 0;
-#pragma unroll 1
-    for (u32 i = 0; i < streams; i++) sum += first[i * along];
-#pragma unroll 1
-    for (u32 i = 0; i < streams; i++) first[i * along] /= sum + eps;
-  }
-}
-
-// A thread takes a row, and works on its matrix in shared memory.
+// A warp takes a row. Its matrix is padded to 8 by 8 with zeros, of which a lane has one column of two rows.
 KERNEL sinkhorn(Balancing b) {
-  u32 row = blockIdx.x * blockDim.x + threadIdx.x, n = b.streams;
+  u32 row = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32, n = b.streams;
   if (row >= b.rows) return;
   float* x = b.x + (u64)row * (2 + n) * n;
-  // An odd stride keeps the threads in different banks.
-  float* matrix = (float*)shared_memory() + threadIdx.x * (n * n | 1);
-#pragma unroll 1
-  for (u32 i = 0; i < n; i++) {
-    x[i] = times_sigmoid(1, x[i] * b.scales[0] + b.biases[i]) + b.eps;
-    x[n + i] = times_sigmoid(2, x[n + i] * b.scales[1] + b.biases[n + i]);
-#pragma unroll 1
-    for (u32 at = i * n; at < (i + 1) * n; at++) matrix[at] = x[2 * n + at] * b.scales[2] + b.biases[2 * n + at];
-    float greatest = matrix[i * n];
-#pragma unroll 1
-    for (u32 at = i * n; at < (i + 1) * n; at++) greatest = fmaxf(greatest, matrix[at]);
-#pragma unroll 1
-    for (u32 at = i * n; at < (i + 1) * n; at++) matrix[at] = expf(matrix[at] - greatest);
+  if (lane < n) x[lane] = times_sigmoid(1, x[lane] * b.scales[0] + b.biases[lane]) + b.eps;
+  if (lane >= n && lane < 2 * n) x[lane] = times_sigmoid(2, x[lane] * b.scales[1] + b.biases[lane]);
+
+  u32 column = lane % MOST_STREAMS, lines[2] = {lane / MOST_STREAMS, lane / MOST_STREAMS + 4};
+  float own[2];
+  // A line of padding is divided by one.
+  auto inverse = [=](float sum, u32 line) { return 1 / (line < n ? sum : 1); };
+#pragma unroll
+  for (u32 i = 0; i < 2; i++) {
+    u32 at = (2 + lines[i]) * n + column;
+    bool exists = lines[i] < n && column < n;
+    float logit = exists ? x[at] * b.scales[2] + b.biases[at] : __uint_as_float(0xff800000);
+    float greatest = across_lanes<1, 4>(logit, Greatest()), power = exists ? expf(logit - greatest) : 0;
+    own[i] = power * inverse(across_lanes<1, 4>(power, Sum()), lines[i]) + (exists ? b.eps : 0);
   }
-  divide_lines(matrix, n, n, 1, 0);
-#pragma unroll 1
-  for (u32 at = 0; at < n * n; at++) matrix[at] += b.eps;
 #pragma unroll 1
   for (u32 iteration = 0; iteration < b.iterations; iteration++) {
-    if (iteration > 0) divide_lines(matrix, n, n, 1, b.eps);
-    divide_lines(matrix, n, 1, n, b.eps);
+    if (iteration > 0) {
+      float sums[2] = {across_lanes<1, 4>(own[0], Sum()), across_lanes<1, 4>(own[1], Sum())};
+      own[0] *= inverse(sums[0] + b.eps, lines[0]), own[1] *= inverse(sums[1] + b.eps, lines[1]);
+    }
+    float factor = inverse(across_lanes<8, 16>(own[0] + own[1], Sum()) + b.eps, column);
+    own[0] *= factor, own[1] *= factor;
   }
-#pragma unroll 1
-  for (u32 at = 0; at < n * n; at++) x[2 * n + at] = matrix[at];
+#pragma unroll
+  for (u32 i = 0; i < 2; i++) {
+    if (lines[i] < n && column < n) x[(2 + lines[i]) * n + column] = own[i];
+  }
 }
 
 // `y` has `cols` values in a row, and `x` so many for each stream. A thread takes a column of them all.
@@ -66,7 +57,7 @@ KERNEL sum_streams(Streams s) {
   if (own_column() >= s.cols) return;
   const float* x = s.x + (u64)blockIdx.x * s.streams * s.cols + own_column();
   float sum = 0;
-#pragma unroll 1
+#pragma unroll 4
   for (u32 i = 0; i < s.streams; i++) {
     sum += (s.weights ? s.weights[(u64)blockIdx.x * s.weight_cols + i] : 1.0f / s.streams) * x[i * s.cols];
   }
