@@ -1,26 +1,34 @@
 """Compiles the kernels to the PTX that the binary embeds. It needs no GPU.
 
-NVRTC and the assembler come from the `nvidia` packages in .ci/requirements.txt.
+NVRTC and the assemblers come from the `nvidia` packages in .ci/requirements*.txt.
 
-With --check it changes nothing, and fails unless the PTX is what the source compiles to and NVIDIA's
-assembler accepts it for every supported GPU.
+With --check it changes nothing, and fails unless the PTX is what the source compiles to, and an old, a
+middling and a new assembler all fit every kernel in registers.
 """
 
 import argparse
 import ctypes
 import hashlib
 import importlib.util
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 KERNELS = Path(__file__).resolve().parent
-REQUIREMENTS = KERNELS.parents[3] / ".ci/requirements.txt"
-# The GPUs that each PTX file serves. The driver compiles it for the one at hand.
-TARGETS = {75: [75], 80: [80, 86, 89, 90, 100, 120]}
+CI = KERNELS.parents[3] / ".ci"
+REQUIREMENTS, OLD_REQUIREMENTS = CI / "requirements.txt", CI / "requirements-cuda11.txt"
+# CUDA 11's package has the same files as CUDA 12's, so it is installed apart.
+OLD_PACKAGES = Path(sys.prefix, "cuda11")
+# The compute capability that each PTX file needs. The driver compiles the newest that its GPU has.
+ARCHITECTURES = [75, 80]
+# A driver has the assembler of its own release. Each generation of GPU is here, and each PTX file
+# meets both the oldest release and the newest.
+GPUS = {"11.8": [75, 80, 86], "12.8": [90, 100, 120], "13": [75, 89, 121]}
 # A driver refuses PTX that is newer than itself, and NVRTC stamps its own version whatever the code uses.
 # The assembler checks that the code keeps to this one.
 PTX_VERSION = "7.0"
@@ -69,36 +77,65 @@ def ptx_path(architecture: int) -> Path:
     return KERNELS.parent / "ptx" / f"sm_{architecture}.ptx"
 
 
-def assemble(architecture: int, gpu: int) -> str:
+def assembler(release: str) -> Path:
+    if release != "11.8":
+        return nvidia_file("cu13/bin/ptxas" if release == "13" else "cuda_nvcc/bin/ptxas")
+    path = OLD_PACKAGES / "nvidia/cuda_nvcc/bin/ptxas"
+    if not path.exists():
+        sys.exit(f"{path} is missing: pip install --target {OLD_PACKAGES} -r {OLD_REQUIREMENTS}")
+    return path
+
+
+class Usage(NamedTuple):
+    registers: int
+    # Spilled registers, and arrays that are indexed at run time.
+    stack_bytes: int
+
+
+def assemble(release: str, gpu: int) -> dict[str, Usage]:
     """What each kernel takes of that GPU."""
+    ptx = ptx_path(max(needed for needed in ARCHITECTURES if needed <= gpu))
     with tempfile.TemporaryDirectory() as folder:
-        assembler = nvidia_file("cuda_nvcc/bin/ptxas")
         flags = ["--verbose", f"--gpu-name=sm_{gpu}", f"--output-file={folder}/kernels.cubin"]
         done = subprocess.run(
-            [assembler, *flags, ptx_path(architecture)], capture_output=True, text=True, check=False
+            [assembler(release), *flags, ptx], capture_output=True, text=True, check=False
         )
-    if done.returncode:
-        sys.exit(f"ptxas, for sm_{gpu}:\n{done.stderr}")
-    usage = r"(?s)properties for (\w+)\s+(\d+) bytes stack frame.*?Used (\d+) registers"
-    kernels = [
-        f"{name} {registers}" + (f" (+{stack} bytes of stack)" if int(stack) else "")
-        for name, stack, registers in sorted(re.findall(usage, done.stderr))
+    pattern = r"(?s)properties for (\w+)\s+(\d+) bytes stack frame.*?Used (\d+) registers"
+    found = re.findall(pattern, done.stderr)
+    usage = {name: Usage(int(registers), int(stack)) for name, stack, registers in found}
+    if done.returncode or set(usage) != set(re.findall(r"\.entry (\w+)", ptx.read_text())):
+        sys.exit(f"ptxas {release}, for sm_{gpu}:\n{done.stderr}")
+    return usage
+
+
+def check_registers() -> None:
+    targets = [(release, gpu) for release, gpus in GPUS.items() for gpu in gpus]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        usages = list(pool.map(lambda target: assemble(*target), targets))
+    print(f"{'registers, by ptxas':24}", *(f"{release:>4}" for release, _ in targets))
+    print(f"{'and compute capability':24}", *(f"{gpu:4}" for _, gpu in targets))
+    for name in sorted(usages[0]):
+        print(f"{name:24}", *(f"{usage[name].registers:4}" for usage in usages))
+    spills = [
+        f"{name} puts {own.stack_bytes} bytes in local memory, with ptxas {release} for sm_{gpu}"
+        for (release, gpu), usage in zip(targets, usages, strict=True)
+        for name, own in usage.items()
+        if own.stack_bytes
     ]
-    return f"sm_{gpu}, registers: {', '.join(kernels)}"
+    if spills:
+        sys.exit("\n".join(sorted(spills)))
 
 
 def check(cache: Path | None) -> None:
-    inputs = [Path(__file__), REQUIREMENTS, *map(ptx_path, TARGETS)]
+    inputs = [Path(__file__), REQUIREMENTS, OLD_REQUIREMENTS, *map(ptx_path, ARCHITECTURES)]
     key = hashlib.sha256(b"".join(path.read_bytes() for path in inputs) + source_hash().encode())
     if cache and cache.exists() and cache.read_text() == key.hexdigest():
         print("the kernels and their PTX are as they were when they last passed")
         return
-    for architecture in TARGETS:
+    for architecture in ARCHITECTURES:
         if compile_ptx(architecture) != ptx_path(architecture).read_text():
             sys.exit(f"{ptx_path(architecture)} is out of date: run {__file__}")
-    pairs = [(architecture, gpu) for architecture, gpus in TARGETS.items() for gpu in gpus]
-    with ThreadPoolExecutor() as pool:
-        print("\n".join(pool.map(lambda pair: assemble(*pair), pairs)))
+    check_registers()
     if cache:
         cache.write_text(key.hexdigest())
 
@@ -111,7 +148,7 @@ def main() -> None:
     if arguments.check:
         check(arguments.cache)
         return
-    for architecture in TARGETS:
+    for architecture in ARCHITECTURES:
         ptx_path(architecture).write_text(compile_ptx(architecture))
 
 
