@@ -180,7 +180,7 @@ DEVICE void scatter_add(const RowOps& all, const RowOp& op) {
 DEVICE void store_slot(const RowOps& all, const RowOp& op, const float* keys, const float* values);
 
 // The host sees to it that no block touches what another writes.
-KERNEL __launch_bounds__(1024) row_ops(RowOps all) {
+KERNEL __launch_bounds__(1024, 1) row_ops(RowOps all) {
 #pragma unroll 1
   for (u32 index = 0; index < all.count; index++) {
     const RowOp& op = all.ops[index];
