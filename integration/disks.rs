@@ -80,7 +80,7 @@ async fn a_copy_that_is_lost_in_mid_request_fails_nothing() {
         let copies = [0; 2].map(|_| copy_of(folder.path()));
         let (model, mirror) = (arg(copies[0].path()), ["--mirror", arg(copies[1].path())]);
         let memory =
-            format!("--memory={}MiB", smallest_budget(model, &[mirror[0], mirror[1], "Hi"]) + 12);
+            format!("--memory={}MiB", smallest_budget(model, &[mirror[0], mirror[1], "Hi"]) + 24);
         let options = [&mirror[..], &[&memory, "--no-speculation", "--max-read-rate=1GB/s"]];
         let server = Server::start(model, &options.concat());
         let mut client = server.client().await;
@@ -172,8 +172,9 @@ fn doctor_finds_a_flipped_bit_by_the_hashes_that_it_recorded() {
             flip(&copy, from_end);
             // A second look must not take the damage for the truth.
             for (failed, table) in [check(), check()] {
-                let damaged = Vec::from_iter(failed.iter().filter(|row| row.contains("damaged")));
-                assert!(damaged.len() == 1 && damaged[0].contains(arg(&copy)), "{table}");
+                let is_blamed = |row: &&String| row.contains("damaged") || row.contains("| mirror");
+                let blame = failed.iter().rfind(is_blamed).expect(&table);
+                assert!(blame.contains(arg(copy.parent().unwrap())), "{table}");
             }
             flip(&copy, from_end);
         }

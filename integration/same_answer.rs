@@ -91,10 +91,12 @@ fn across_budgets_io_modes_and_read_ahead() {
     let (model, request) = (arg(folder.path()), &["--max-tokens=4", "--raw", "--ignore-eos"][..]);
     let (resident, stats) = run(model, &[request, SEEDED, &["--memory=1GiB"]]);
     assert_eq!(count(&stats, "decode_bytes_read"), 0);
+    let smallest = crate::budget::smallest_budget(model, &[request, &["Hi"]].concat());
+    let [tight, roomier] = [2, 16].map(|spare| format!("--memory={}MiB", smallest + spare));
     for schedule in [
-        &["--memory=56MiB"][..],
-        &["--memory=72MiB", "--io=buffered"],
-        &["--memory=56MiB", "--read-ahead=1KiB", "--max-read-rate=2GB/s", "--prefill-chunk=9"],
+        &[&*tight][..],
+        &[&roomier, "--io=buffered"],
+        &[&tight, "--read-ahead=1KiB", "--max-read-rate=2GB/s", "--prefill-chunk=9"],
     ] {
         let (streamed, stats) = run(model, &[request, SEEDED, schedule]);
         assert!(count(&stats, "decode_bytes_read") > 10 << 20, "{schedule:?} did not stream");

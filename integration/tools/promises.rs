@@ -190,7 +190,7 @@ fn many_large_sets_of_tools_stay_within_a_tight_budget() {
     let [roomy, tight] = inputs(bodies);
     json_of(&batch(model.path(), roomy.path(), &["--memory=1GiB"]).output().unwrap());
     // Enough for a few of the grammars at once, beside whatever the binary takes.
-    let message = refusal(&mut batch(model.path(), tight.path(), &["--memory=1MiB"]));
+    let message = refusal(&mut batch(model.path(), tight.path(), &["--memory=8MiB"]));
     let (_, least) = message.split_once("the smallest that works is ").expect(&message);
     let budget = least.split_once("MiB").unwrap().0.parse::<u64>().unwrap() + 24;
     let memory = format!("--memory={budget}MiB");
