@@ -273,7 +273,7 @@ pub struct Products {
     pub scales: Address,
     pub decoder: DecoderTables,
     pub padded_cols: u32,
-    pub splits: u32,
+    pub slice_bits: u32,
     pub x_tile_bytes: u32,
 }
 

@@ -111,9 +111,9 @@ impl ProductGroup {
                 .find(|&(side, _)| suits(side))
                 .unwrap_or((SMALLEST_SIDE, &kernels.product_32)),
         };
-        let splits = if splits(side) { most(&slices) } else { 1 };
+        let splits = if splits(side) { most(&slices).next_power_of_two() } else { 1 };
         let blocks =
-            [tokens.div_ceil(side), splits * most(&|it| it.tiles(side)[1]), products.len()];
+            [tokens.div_ceil(side), most(&|it| it.tiles(side)[1]), splits * products.len()];
 
         let (mut counter, mut sums) = (scratch, scratch + 4 * COUNTERS as u64);
         for product in products.iter_mut().filter(|it| splits > 1 && slices(it) > 1) {
@@ -131,7 +131,7 @@ impl ProductGroup {
             scales,
             decoder: decoder.unwrap_or_default(),
             padded_cols: padded_cols as u32,
-            splits: splits as u32,
+            slice_bits: splits.ilog2(),
             x_tile_bytes: x_tile_bytes as u32,
         };
         kernel.launch_on(stream, grid, all)

@@ -16,14 +16,14 @@ struct Product {
   u32 first_token, tokens, slice_cols, out_cols;
 };
 
-// The grid has tiles of tokens in x, tiles of rows times `splits` in y, and products in z.
+// The grid has tiles of tokens in x, and of rows in y. The low `slice_bits` of z are a slice, and the rest a product.
 struct Products {
   Product products[32];
   // Prepared rows, and their scales.
   const u16* x;
   const float* scales;
   Decoder decoder;
-  u32 padded_cols, splits;
+  u32 padded_cols, slice_bits;
   // The shared memory of one tile of activations. There are two, after the tile of weights.
   u32 x_tile_bytes;
 };
@@ -39,10 +39,7 @@ DEVICE u32 chunk_offset(u32 row, u32 chunk) {
   return 2 * STEP * row + 16 * (chunk ^ row % 8 ^ (chunk >> 2 & 2) ^ chunk >> 4);
 }
 
-template <u32 SIDE>
-DEVICE u32 first_row_of(const Products& all) {
-  return blockIdx.y / all.splits * SIDE;
-}
+DEVICE u32 first_slice(const Products& all) { return blockIdx.z & (1 << all.slice_bits) - 1; }
 
 // A warp's part of the tile's product over four chunks of columns.
 template <u32 SIDE>
@@ -78,7 +75,7 @@ DEVICE void multiply_slice(const Products& all, const Product& p, u32 begin) {
   constexpr u32 STEP = TILE_VALUES / SIDE, RUNS = STEP / 32, CHUNKS = STEP / 8, TILES = SIDE / 32;
   const Weights& w = p.weights;
   u8 *w_tile = shared_memory(), *x_tiles = w_tile + 2 * TILE_VALUES;
-  u32 first_token = blockIdx.x * SIDE, first_row = first_row_of<SIDE>(all);
+  u32 first_token = blockIdx.x * SIDE, first_row = blockIdx.y * SIDE;
   u32 end = min(begin + p.slice_cols, all.padded_cols);
   u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   u32 warp_row = warp % 2 * (SIDE / 2), warp_token = warp / 2 * (SIDE / 4);
@@ -89,7 +86,6 @@ DEVICE void multiply_slice(const Products& all, const Product& p, u32 begin) {
 
   Run stored = {};
   float sums[TILES][TILES][4] = {};
-  u32 x_tile = 0;
   // The first turn only starts the loads of the second.
 #pragma unroll 1
   for (u32 next = begin; next < end + STEP; next += STEP) {
@@ -114,19 +110,21 @@ DEVICE void multiply_slice(const Products& all, const Product& p, u32 begin) {
     finish_copies();
     __syncthreads();
 
-    const u8* x = x_tiles + x_tile;
-    x_tile ^= all.x_tile_bytes;
+    u32 x_tile = next / STEP % 2 * all.x_tile_bytes;
+    const u8* x = x_tiles + (x_tile ^ all.x_tile_bytes);
+    u32 token = threadIdx.x / CHUNKS, own_chunk = threadIdx.x % CHUNKS;
+    const u16* from = all.x + (u64)(p.first_token + first_token + token) * all.padded_cols + next + 8 * own_chunk;
+    // Every eighth token has the same shuffle.
+    u8* to = x_tiles + x_tile + chunk_offset<STEP>(token, own_chunk);
 #pragma unroll
-    for (u32 i = 0; i < 4; i++) {
-      u32 token = threadIdx.x / CHUNKS + i * (SIDE / 4), chunk = threadIdx.x % CHUNKS;
-      if (first_token + token < p.tokens && next + 8 * chunk < end) {
-        const u16* from = all.x + (u64)(p.first_token + first_token + token) * all.padded_cols + next + 8 * chunk;
-        start_copy(x_tiles + x_tile + chunk_offset<STEP>(token, chunk), from);
+    for (u32 i = 0; i < SIDE; i += SIDE / 4) {
+      if (first_token + token + i < p.tokens && next + 8 * own_chunk < end) {
+        start_copy(to + 2 * STEP * i, from + i * all.padded_cols);
       }
     }
 
     if (next > begin && multiplies) {
-#pragma unroll
+#pragma unroll(SIDE == 128 ? 1 : 8)
       for (u32 chunk = 0; chunk < CHUNKS; chunk += 4) {
         if (chunk > 0 && 8 * chunk % SECTION == 0 && col + 8 * chunk >= end) break;
         multiply_chunks<SIDE>(sums, w_tile, x, chunk);
@@ -142,7 +140,7 @@ DEVICE void multiply_slice(const Products& all, const Product& p, u32 begin) {
     if (token >= p.tokens) continue;
     float scale = all.scales[p.first_token + token];
     u32 row = first_row + warp_row + lane / 4;
-    float* out = p.sums ? p.sums + (u64)(blockIdx.y % all.splits * p.tokens + token) * w.rows + row
+    float* out = p.sums ? p.sums + (u64)(first_slice(all) * p.tokens + token) * w.rows + row
                         : p.out + (u64)(p.first_token + token) * p.out_cols + row;
 #pragma unroll
     for (u32 m = 0; m < 2 * TILES; m++) {
@@ -161,13 +159,13 @@ DEVICE void add_slices(const Products& all, const Product& p) {
   __threadfence();
   __syncthreads();
   if (threadIdx.x == 0) {
-    u32 tile = blockIdx.y / all.splits * ((p.tokens + SIDE - 1) / SIDE) + blockIdx.x;
+    u32 tile = blockIdx.y * ((p.tokens + SIDE - 1) / SIDE) + blockIdx.x;
     // It wraps to zero, ready for the next launch.
     *is_last = atomicInc(p.counters + tile, slices - 1) == slices - 1;
     __threadfence();
   }
   __syncthreads();
-  u32 row = first_row_of<SIDE>(all) + threadIdx.x % SIDE, end = min((blockIdx.x + 1) * SIDE, p.tokens);
+  u32 row = blockIdx.y * SIDE + threadIdx.x % SIDE, end = min((blockIdx.x + 1) * SIDE, p.tokens);
   if (!*is_last || row >= rows) return;
 #pragma unroll 1
   for (u32 token = blockIdx.x * SIDE + threadIdx.x / SIDE; token < end; token += PRODUCT_THREADS / SIDE) {
@@ -180,9 +178,9 @@ DEVICE void add_slices(const Products& all, const Product& p) {
 
 template <u32 SIDE, bool ANY_TYPE>
 DEVICE void multiply(const Products& all) {
-  const Product& p = all.products[blockIdx.z];
-  u32 begin = blockIdx.y % all.splits * p.slice_cols;
-  if (blockIdx.x * SIDE >= p.tokens || first_row_of<SIDE>(all) >= p.weights.rows || begin >= all.padded_cols) return;
+  const Product& p = all.products[blockIdx.z >> all.slice_bits];
+  u32 begin = first_slice(all) * p.slice_cols;
+  if (blockIdx.x * SIDE >= p.tokens || blockIdx.y * SIDE >= p.weights.rows || begin >= all.padded_cols) return;
 #pragma unroll 1
   do {
     multiply_slice<SIDE, ANY_TYPE>(all, p, begin);
@@ -195,4 +193,5 @@ DEVICE void multiply(const Products& all) {
 KERNEL __launch_bounds__(PRODUCT_THREADS, 3) product_any(Products all) { multiply<32, true>(all); }
 KERNEL __launch_bounds__(PRODUCT_THREADS, 3) product_32(Products all) { multiply<32, false>(all); }
 KERNEL __launch_bounds__(PRODUCT_THREADS, 2) product_64(Products all) { multiply<64, false>(all); }
-KERNEL __launch_bounds__(PRODUCT_THREADS, 2) product_128(Products all) { multiply<128, false>(all); }
+// Turing's shared memory holds only one of these.
+KERNEL __launch_bounds__(PRODUCT_THREADS, __CUDA_ARCH__ >= 800 ? 2 : 1) product_128(Products all) { multiply<128, false>(all); }

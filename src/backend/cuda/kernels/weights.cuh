@@ -31,8 +31,9 @@ struct Weights {
 // A run as it is stored: its codes, more bits of them, and the words that hold its scales.
 struct Run {
   u32 codes[10], more[10], head[4];
-  // Bytes that precede the codes in `codes` and `more`.
-  u32 lead;
+
+  // Bytes that precede the codes in `codes` and `more`. Formats that have any use less of `head`.
+  __device__ __forceinline__ u32& lead() { return head[3]; }
 };
 
 DEVICE u32 load_u16(const u8* at) { return __ldg((const u16*)at); }
@@ -104,7 +105,7 @@ DEVICE void fetch(Run& r, const Weights& w, u32 row, u32 run) {
     case AFFINE: {
       b = start + 4 * w.bits * run;
       if (w.format == AFFINE) {
-        r.lead = load_around<6>(r.codes, b);
+        r.lead() = load_around<6>(r.codes, b);
       } else {
         load_aligned<4>(r.codes, b);
         if (w.format == AFFINE_8) load_aligned<4>(r.codes + 4, b + 16);
@@ -129,50 +130,50 @@ DEVICE void fetch(Run& r, const Weights& w, u32 row, u32 run) {
     case IQ4_NL:
       b = start + 18 * run;
       r.head[0] = load_u16(b);
-      r.lead = load_around<4>(r.codes, b + 2);
+      r.lead() = load_around<4>(r.codes, b + 2);
       break;
     case Q4_1:
       b = start + 20 * run;
       r.head[0] = load_u32(b);
-      r.lead = load_around<4>(r.codes, b + 4);
+      r.lead() = load_around<4>(r.codes, b + 4);
       break;
     case Q5_0:
       b = start + 22 * run;
       r.head[0] = load_u16(b);
-      r.lead = load_around<5>(r.codes, b + 2);
+      r.lead() = load_around<5>(r.codes, b + 2);
       break;
     case Q5_1:
       b = start + 24 * run;
       r.head[0] = load_u32(b);
-      r.lead = load_around<5>(r.codes, b + 4);
+      r.lead() = load_around<5>(r.codes, b + 4);
       break;
     case Q8_0:
       b = start + 34 * run;
       r.head[0] = load_u16(b);
-      r.lead = load_around<8>(r.codes, b + 2);
+      r.lead() = load_around<8>(r.codes, b + 2);
       break;
     case Q2_K:
       b = start + 84 * block;
       r.head[0] = load_u32(b + 80), r.head[1] = load_u16(b + 2 * part);
-      r.lead = load_around<8>(r.codes, b + 16 + part / 4 * 32);
+      r.lead() = load_around<8>(r.codes, b + 16 + part / 4 * 32);
       break;
     case Q3_K:
       b = start + 110 * block;
       r.head[0] = load_u16(b + 108);
       r.head[1] = load_u16(b + 96 + part % 4 * 2), r.head[2] = load_u16(b + 104 + part % 2 * 2);
       load_around<8>(r.more, b);
-      r.lead = load_around<8>(r.codes, b + 32 + part / 4 * 32);
+      r.lead() = load_around<8>(r.codes, b + 32 + part / 4 * 32);
       break;
     case Q6_K:
       b = start + 210 * block;
       r.head[0] = load_u16(b + 208), r.head[1] = load_u16(b + 192 + 2 * part);
       load_around<8>(r.more, b + 128 + part / 4 * 32);
-      r.lead = load_around<8>(r.codes, b + part / 4 * 64 + part % 2 * 32);
+      r.lead() = load_around<8>(r.codes, b + part / 4 * 64 + part % 2 * 32);
       break;
     case IQ4_XS:
       b = start + 136 * block;
       r.head[0] = load_u32(b), r.head[1] = load_u32(b + 4);
-      r.lead = load_around<4>(r.codes, b + 8 + 16 * part);
+      r.lead() = load_around<4>(r.codes, b + 8 + 16 * part);
       break;
     default:
       load_aligned<8>(r.codes, start + 64 * run);
@@ -245,8 +246,8 @@ DEVICE void split_packed(u32 (&codes)[8], u32 (&words)[10], u32 bits) {
 }
 
 DEVICE void unpack(Unpacked& u, Run& r, const Weights& w, u32 part) {
-  if (w.format >= Q4_0) drop_lead(r.codes, r.lead);
-  if (w.format == Q3_K || w.format == Q6_K) drop_lead(r.more, r.lead);
+  if (w.format >= Q4_0) drop_lead(r.codes, r.lead());
+  if (w.format == Q3_K || w.format == Q6_K) drop_lead(r.more, r.lead());
   float2 d = from_pair(r.head[0]);
   switch (w.format) {
     case Q4_0:
