@@ -113,7 +113,7 @@ fn characters_match_only_text_tokens_that_keep_utf8_valid() {
     let vocabulary = vocabulary_of(&texts);
     let mut matcher = gbnf("root ::= .*", &vocabulary).unwrap().matcher();
     assert_eq!(allowed(&matcher.mask(matcher.committed()).unwrap()), [END, 7, 8, 10, 14]);
-    for refused in [END, 1, 9, 11, 15, TokenId::MAX] {
+    for refused in [END, 1, 9, 11, 15, crate::END_OF_TERM - 1] {
         assert!(matcher.advance(matcher.committed(), refused).is_err());
     }
     let inside = matcher.advance(matcher.committed(), 10).unwrap();
