@@ -1,4 +1,4 @@
-//! The MLX backend through the real binary: on Metal, or on Linux on MLX's CPU device.
+//! The MLX backend through the real binary: on Metal, or on Linux in its emulator.
 
 use std::fs;
 use std::path::Path;
@@ -30,7 +30,7 @@ fn split(mut answer: Value) -> (Value, Value) {
 
 /// What a budget sets aside on Linux for code that never runs. A leak could hide in it.
 static UNTOUCHED: LazyLock<u64> = LazyLock::new(|| {
-    /// What the CPU device and the engine allow themselves, and hardly use for so small a model.
+    /// What the backend and the engine allow themselves, and hardly use for so small a model.
     const ALLOWANCES: u64 = 20 * MIB;
     let (tiny, args) = (model("llama"), [MLX, "--max-tokens=2", "hi"]);
     let (_, peak) = output_and_peak_rss(&mut run_command(&tiny, &args));
@@ -156,7 +156,7 @@ async fn neighbours_in_a_batch_change_no_bit() {
 
 #[test]
 #[cfg_attr(not(mlx), ignore = "needs MLX: run .ci/mlx")]
-fn auto_takes_metal_but_not_the_cpu_device() {
+fn auto_takes_metal_but_not_its_emulator() {
     let id = |backend| {
         let answer = run_json(&model("llama"), &[backend, "--max-tokens=1", "hi"]);
         answer["numerics_id"].as_str().unwrap().to_owned()

@@ -81,6 +81,15 @@ pub trait Backend: Sized + Send + 'static {
         system::default_budget()
     }
 
+    /// What can be used of a budget that was given. A backend warns if that is less.
+    fn usable_budget(&self, given: u64) -> u64 {
+        given
+    }
+
+    /// Panics, as a check in [`conformance`] does, if kernels that the model may need and that those checks
+    /// do not reach give other bits than the ones that they do.
+    fn check_variants(&self, _model: &conformance::Operations) {}
+
     /// Says what share of its speed the work ahead needs, from zero to one, so that a backend may
     /// leave the rest of the machine to the disk. Returns the share that it will use.
     fn set_thread_share(&self, _share: f64) -> f64 {

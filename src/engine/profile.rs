@@ -76,7 +76,10 @@ impl<B: Backend> MemoryProfile<B> {
         });
         let chat_formats = spec.chat_formats();
         let target = ModelBuilder::exact(Rc::clone(backend), spec, settings.kv_type);
-        let budget = settings.memory.unwrap_or_else(|| backend.default_budget());
+        let budget = match settings.memory {
+            Some(given) => backend.usable_budget(given),
+            None => backend.default_budget(),
+        };
         let mirrors = mirrors.of(&target.checkpoint)?;
         let (plan, files, copies) = (&target.plan, &target.checkpoint.files, 1 + mirrors.len());
         settings.read_ahead =

@@ -92,5 +92,6 @@ pub fn check_model<B: Backend>(backend: &B, model: &Operations) -> Result<usize>
         })?;
     }
     fixed.iter().try_for_each(|check| check.run(backend))?;
+    attempt("the kernels' variants", &|| backend.check_variants(model))?;
     Ok(passed + fixed.len())
 }

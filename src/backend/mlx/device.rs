@@ -6,17 +6,54 @@ use std::path::{Path, PathBuf};
 
 use crate::mlx::error::Result;
 use queuellm_base::error::bad_input;
+use queuellm_base::memory::{Bytes, MIB};
 
 const LIBRARY: &str = "mlx.metallib";
+/// MLX allocates only launches' tables and tokens, and keeps so many bytes of them for the next.
+const CACHE_BYTES: usize = 1 << 20;
+
+/// The sizes in which work is given to a device. None of them decides a bit.
+#[derive(Clone, Copy)]
+pub struct Tuning {
+    /// So many threadgroups keep the largest GPU busy.
+    pub busy_groups: usize,
+    /// The gaps between slabs of KV.
+    pub slack_bytes: usize,
+    pub scratch_bytes: usize,
+    /// Launches that are under way.
+    pub window_bytes: usize,
+    /// How much MLX and the driver may grow after the start.
+    pub growth_bytes: usize,
+}
+
+impl Tuning {
+    pub const METAL: Self = Self {
+        busy_groups: 128,
+        slack_bytes: 192 << 20,
+        scratch_bytes: 16 << 20,
+        window_bytes: 16 << 20,
+        growth_bytes: 64 << 20,
+    };
+    /// Small, so that small models take every path, and so that a leak cannot hide in the allowance.
+    pub const EMULATOR: Self = Self {
+        busy_groups: 8,
+        slack_bytes: 1 << 20,
+        scratch_bytes: 1 << 20,
+        window_bytes: 2 << 20,
+        growth_bytes: 10 << 20,
+    };
+}
 
 pub struct Device {
-    /// Otherwise it is MLX's CPU device.
+    /// Otherwise the kernels run in the emulator, behind MLX's CPU device.
     pub is_metal: bool,
     pub name: String,
     /// What decides the bits beside our own code: MLX, the GPU, and the system that compiles for it.
     pub identity: String,
     /// The most memory that Metal recommends using.
     pub working_set: Option<u64>,
+    /// The most buffers that Metal allows.
+    pub resource_limit: Option<u64>,
 }
 
 impl Device {
@@ -26,7 +63,7 @@ impl Device {
         #[cfg(target_os = "macos")]
         configure_metal()?;
         // The first use of the allocator opens the GPU and loads the library.
-        mlx_rs::memory::clear_cache().map_err(|cause| {
+        mlx_rs::memory::set_cache_limit(CACHE_BYTES).map_err(|cause| {
             let (cause, home) = (cause.what(), "~/.mlx/lib on the machine that built it");
             bad_input!("{cause}; this program needs a GPU, and beside it the {LIBRARY} from {home}")
         })?;
@@ -38,22 +75,55 @@ impl Device {
                 let kind = kind.unwrap_or_else(unknown);
                 (name.unwrap_or_else(unknown), format!("{kind}-darwin{}", system_release()))
             }
-            false => ("MLX's CPU device".into(), std::env::consts::ARCH.into()),
+            false => ("the Metal emulator".into(), std::env::consts::ARCH.into()),
         };
         Ok(Self {
             is_metal,
             name: format!("{name} (MLX {version})"),
             identity: format!("{version}-{hardware}"),
             working_set: facts.size(c"max_recommended_working_set_size"),
+            resource_limit: facts.size(c"resource_limit"),
         })
+    }
+
+    pub fn configure(&self, wires_memory: bool) -> Result<()> {
+        if let Some(bytes) = self.working_set.filter(|_| wires_memory) {
+            mlx_rs::memory::set_wired_limit(bytes as usize)?;
+        }
+        Ok(())
+    }
+
+    pub fn tuning(&self) -> Tuning {
+        if self.is_metal { Tuning::METAL } else { Tuning::EMULATOR }
+    }
+
+    /// The largest budget. Near its working set, Metal has no room left for a command buffer's own needs.
+    pub fn most_bytes(&self) -> u64 {
+        self.working_set.map_or(u64::MAX, |bytes| bytes / 10 * 9)
+    }
+
+    /// For a budget that is larger.
+    pub fn warning_for(&self, budget: u64) -> Option<String> {
+        let working_set = self.working_set.filter(|_| budget > self.most_bytes())?;
+        Some(format!(
+            "using {} of the {} in --memory, since Metal's working set is {}; to use it all, run \
+            `sudo sysctl iogpu.wired_limit_mb={}`, if that leaves macOS enough",
+            Bytes(self.most_bytes()),
+            Bytes(budget),
+            Bytes(working_set),
+            budget.div_ceil(9).saturating_mul(10).div_ceil(MIB),
+        ))
+    }
+
+    /// How many of our own buffers Metal may have at once. The rest are for tables and tokens, and for
+    /// buffers that launches under way still hold.
+    pub fn most_buffers(&self) -> usize {
+        self.resource_limit.map_or(usize::MAX, |limit| (limit / 10 * 9) as usize)
     }
 }
 
 #[cfg(target_os = "macos")]
 fn configure_metal() -> Result<()> {
-    // Newer GPUs would otherwise multiply f32 with ten bits of fraction.
-    // SAFETY: this runs only on macOS, whose C library locks the environment.
-    unsafe { std::env::set_var("MLX_ENABLE_TF32", "0") };
     let installed = std::env::current_exe().ok().and_then(|program| installed_library(&program));
     // Failing that, MLX looks where the build left it.
     if let Some(path) = installed.as_deref().and_then(Path::to_str) {

@@ -1,118 +1,111 @@
-//! The MLX backend. `docs/mlx.md` explains its path for weights, its memory and its arithmetic.
+//! The MLX backend: our own Metal kernels, which MLX compiles and launches, over our own memory.
+//! `docs/mlx.md` explains its launches, its memory and its arithmetic.
 
 mod attention;
-mod buffer;
-mod convolution;
+mod check;
+mod copy;
+mod counts;
 mod decoder;
 mod device;
+mod dispatch;
 mod entries;
 mod error;
-mod gguf;
-mod ops;
+mod kernel;
+mod launch;
+mod memory;
+mod pool;
 mod product;
 mod queue;
 mod recurrent;
 mod rows;
-mod stream_weights;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod walks;
 mod weights;
 
-use std::cell::RefCell;
+use std::cell::{Cell, Ref, RefCell};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use attention::Grid;
-use attention::page::{self, Page};
-use buffer::Buffer;
-use device::Device;
-use product::Operand;
-use queue::{Progress, Queue, WINDOW_STEPS};
+use attention::page::Layout;
+pub use counts::{Counts, Launches};
+use device::{Device, Tuning};
+use kernel::Kernel;
+use launch::Launch;
+use memory::{Buffer, Memory};
+use pool::{Page, Pool};
+use queue::{Progress, Queue};
 use rows::Rows;
 
+use super::conformance::{Operations, Random};
 use super::{
-    Activation, AttentionShape, Backend, Band, CacheSpec, ConvolutionShape, DeltaShape, EntryRef,
-    EntryShape, Gather, HeadPart, HeadProduct, KvType, PageRef, PoolShape, Recurrence, Segment,
-    Sinkhorn, Span, StreamUpdate, Weighing,
+    Activation, AttentionShape, Backend, Band, CacheSpec, ConvolutionShape, DeltaShape,
+    EntryPurpose, EntryRef, EntryShape, Gather, HeadPart, HeadProduct, KvType, PoolShape,
+    Recurrence, Segment, Sinkhorn, Span, StreamUpdate, Weighing,
 };
-use queuellm_base::error::{Error, Result, failed};
-use queuellm_base::memory::{MIB, Region, system};
+use queuellm_base::error::Result;
+use queuellm_base::memory::{Region, system};
 use queuellm_formats::{RopePairing, WeightType};
 
 /// Goes up whenever any output changes by a bit, so that stored state is not reused across it.
-const KERNEL_VERSION: u32 = 1;
-
-/// The sizes in which work is given to a device. They decide the bits.
-#[derive(Clone, Copy)]
-struct Tiling {
-    /// The rows of every product.
-    rows: usize,
-    /// The queries that share a head of keys in a tile of attention, and the most tiles in a call.
-    queries: usize,
-    most_units: usize,
-    /// What unpacking a slab of weights, or a call of attention, may allocate.
-    step_bytes: usize,
-    /// What a product may allocate when MLX splits its sums.
-    partial_sums_bytes: usize,
-    /// The freed memory that MLX may keep.
-    cache_bytes: usize,
-    /// How much the driver's or the allocator's own memory may grow after the start.
-    growth_bytes: u64,
-}
-
-impl Tiling {
-    /// The rows are a tile of Metal's matrix kernels. A new buffer is costly there, hence the cache.
-    const METAL: Self = Self {
-        rows: 32,
-        queries: 64,
-        most_units: 16,
-        step_bytes: 64 << 20,
-        partial_sums_bytes: 4 << 20,
-        cache_bytes: 128 << 20,
-        growth_bytes: 64 * MIB,
-    };
-    /// There every row of padding costs its full time.
-    const CPU: Self = Self {
-        rows: 2,
-        queries: 4,
-        most_units: 4,
-        step_bytes: 2 << 20,
-        partial_sums_bytes: 0,
-        cache_bytes: 0,
-        growth_bytes: 4 * MIB,
-    };
-}
+const KERNEL_VERSION: u32 = 2;
 
 pub struct Mlx {
     device: Device,
-    tiling: Tiling,
-    queue: RefCell<Queue>,
+    tuning: Tuning,
+    /// The tuning's, but for a moment in the check at the start.
+    busy_groups: Cell<usize>,
     progress: Arc<Progress>,
+    queue: Queue,
+    pool: Pool,
+    scratch: RefCell<Option<Memory>>,
+    tables: RefCell<weights::Tables>,
+    /// Set if launches are only counted. Results are then drawn from the generator.
+    counting: Option<RefCell<(Counts, Random)>>,
 }
 
 impl Mlx {
-    /// Computes on Metal, or on Linux on MLX's CPU device, for the calling thread. An
-    /// [`Error::Input`] says why this machine cannot.
+    /// Computes on Metal, or on Linux in the emulator. An [`Error::Input`](queuellm_base::error::Error)
+    /// says why this machine cannot.
     pub fn open() -> Result<Self> {
-        let device = Device::open()?;
-        let tiling = if device.is_metal { Tiling::METAL } else { Tiling::CPU };
-        Ok(Self::new(device, tiling)?)
+        Self::open_with(false)
     }
 
-    fn new(device: Device, tiling: Tiling) -> error::Result<Self> {
-        mlx_rs::memory::set_cache_limit(tiling.cache_bytes)?;
-        if let Some(bytes) = device.working_set {
-            // Otherwise Metal may have to wire the weights again in each pass.
-            mlx_rs::memory::set_wired_limit(bytes as usize)?;
-        }
+    /// With `wires_memory`, Metal keeps our buffers wired between passes. That is faster for a model
+    /// that fits in memory, but has been reported to panic macOS when buffers come and go.
+    pub fn open_with(wires_memory: bool) -> Result<Self> {
+        let device = Device::open()?;
+        device.configure(wires_memory)?;
+        let tuning = device.tuning();
+        Self::new(device, tuning)
+    }
+
+    /// One that counts the launches that Metal would get, and runs none. Its results are noise, so that
+    /// routers choose every expert.
+    pub fn counting() -> Result<Self> {
+        let counting = Some(RefCell::new((Counts::default(), Random::new(0))));
+        Ok(Self { counting, ..Self::new(Device::open()?, Tuning::METAL)? })
+    }
+
+    /// What has been counted since the last call.
+    pub fn take_counts(&self) -> Counts {
+        self.counting.as_ref().map(|it| std::mem::take(&mut it.borrow_mut().0)).unwrap_or_default()
+    }
+
+    fn new(device: Device, tuning: Tuning) -> Result<Self> {
         let progress = Arc::default();
         Ok(Self {
+            queue: Queue::new(&progress, tuning.window_bytes, device.most_buffers())?,
+            pool: Pool::new(&progress, tuning.slack_bytes),
             device,
-            tiling,
-            queue: Queue::new(&progress, tiling.step_bytes)?.into(),
+            tuning,
+            busy_groups: tuning.busy_groups.into(),
             progress,
+            scratch: RefCell::default(),
+            tables: RefCell::default(),
+            counting: None,
         })
     }
 
@@ -121,47 +114,50 @@ impl Mlx {
         &self.device.name
     }
 
-    /// Does nothing once anything has failed.
-    fn attempt(&self, work: impl FnOnce(&mut Queue) -> error::Result<()>) -> Result<()> {
-        self.progress.health()?;
-        let outcome = work(&mut self.queue.borrow_mut()).map_err(Error::from);
-        outcome.inspect_err(|error| self.progress.fail(error.clone()))
+    fn launch(&self, kernel: impl Into<Kernel>) -> Launch {
+        Launch::new(kernel.into(), self.counting.is_some() || !self.device.is_metal)
     }
 
     /// A failure shows at the next fence or download.
-    fn queue(&self, work: impl FnOnce(&mut Queue) -> error::Result<()>) {
-        let _ = self.attempt(work);
-    }
-
-    /// Starts work that reads buffers at once, since whoever refills one will wait for it.
-    fn start_reading<'a>(
-        &self,
-        buffers: impl IntoIterator<Item = &'a Buffer>,
-        work: impl FnOnce(&mut Queue) -> error::Result<()>,
-    ) {
-        self.queue(work);
-        for buffer in buffers {
-            self.queue(|queue| queue.send().map(drop));
-            buffer.hold_for(self.queue.borrow().sent());
+    fn submit(&self, mut launch: Launch, groups: [usize; 3], threads: usize) {
+        (launch.groups, launch.threads) = (groups, threads);
+        match &self.counting {
+            _ if groups.contains(&0) => {}
+            Some(counting) => counting.borrow_mut().0.add(&launch),
+            None => self.queue.submit(launch),
         }
     }
-}
 
-/// What an array may take: MLX's cache hands out buffers that are up to a page too large.
-fn footprint(len: usize) -> u64 {
-    Region::footprint(len) + Region::footprint(1)
+    /// So does one on the host.
+    fn note(&self, outcome: Result<()>) {
+        outcome.unwrap_or_else(|error| self.progress.fail(error));
+    }
+
+    /// Memory that keeps nothing from one operation to the next.
+    fn scratch(&self, least_bytes: usize) -> Result<Ref<'_, Memory>> {
+        if self.scratch.borrow().as_ref().is_none_or(|scratch| scratch.all().len < least_bytes) {
+            self.scratch.take();
+            let len = least_bytes.max(self.tuning.scratch_bytes);
+            self.scratch.replace(Some(Memory::new(len, &self.progress)?));
+        }
+        Ok(Ref::map(self.scratch.borrow(), |scratch| scratch.as_ref().expect("it was just made")))
+    }
 }
 
 impl Backend for Mlx {
     type Buffer = Buffer;
     type Rows = Rows;
-    type Operand = Operand;
+    /// A copy, since a product may go to the rows that it comes from.
+    type Operand = Rows;
     type Page = Page;
 
     const NAME: &str = "mlx";
-    const BAND_BYTES: usize = if cfg!(target_os = "macos") { 32 << 20 } else { 4 << 20 };
+    const BAND_BYTES: usize = 32 << 20;
     const TILE_ROWS: usize = 1024;
-    const BUFFER_PADDING: u64 = Buffer::PADDING;
+    const GROUP_ROWS: usize = 512;
+    /// The objects by which we, MLX and Metal know a buffer.
+    const BUFFER_PADDING: u64 = 1 << 10;
+    /// In a transposed product by heads, a band's rows are summed eight at a time from its first.
     const BANDS_DECIDE_BITS: bool = true;
 
     fn numerics_id(&self, kv_type: KvType) -> String {
@@ -169,108 +165,125 @@ impl Backend for Mlx {
     }
 
     fn default_budget(&self) -> u64 {
-        system::default_budget().min(self.device.working_set.unwrap_or(u64::MAX))
+        system::default_budget().min(self.device.most_bytes())
+    }
+
+    fn usable_budget(&self, given: u64) -> u64 {
+        self.device.warning_for(given).inspect(|warning| tracing::warn!("{warning}"));
+        given.min(self.device.most_bytes())
+    }
+
+    fn check_variants(&self, model: &Operations) {
+        self.compare_variants(model);
     }
 
     fn finish(&self) -> Result<Duration> {
-        self.attempt(Queue::drain).map(|()| self.progress.take_busy())
+        self.progress.drain().map(|()| self.progress.take_busy())
     }
 
     fn buffer_allocator(&self) -> Box<dyn Fn(usize) -> Result<Buffer> + Send + Sync> {
         let progress = Arc::clone(&self.progress);
-        Box::new(move |len| Ok(Buffer::new(len, &progress)?))
+        Box::new(move |len| Memory::new(len, &progress).map(Buffer))
     }
 
     fn new_rows(&self, capacity: usize) -> Result<Rows> {
-        Ok(Rows::new(capacity))
+        Ok(Rows { memory: Memory::new(4 * capacity, &self.progress)?, rows: 0, cols: 0 })
     }
 
-    fn new_operand(&self, _max_rows: usize, _max_cols: usize) -> Result<Operand> {
-        Ok(Operand::default())
+    fn new_operand(&self, max_rows: usize, max_cols: usize) -> Result<Rows> {
+        self.new_rows(max_rows * max_cols)
     }
 
-    /// An array is replaced whenever it is written to, so pages cannot share one.
     fn new_pages(&self, spec: CacheSpec, count: usize) -> Result<Vec<Page>> {
-        let new = |_| match spec {
-            CacheSpec::Entries(shape) => Ok(entries::page_of(&vec![0; shape.page_bytes()])),
-            _ => Ok(Page::new(self.saved_page_bytes(spec))?),
-        };
-        (0..count).map(new).collect()
+        self.pool.pages(spec, count, self.saved_page_bytes(spec))
     }
 
     fn rows_bytes(&self, capacity: usize) -> u64 {
-        rows::COPIES as u64 * footprint(4 * capacity)
+        Region::footprint(4 * capacity) + Self::BUFFER_PADDING
     }
 
-    /// Its tiles keep their rows alive after those are replaced.
     fn operand_bytes(&self, max_rows: usize, max_cols: usize) -> u64 {
-        footprint(4 * max_rows * max_cols) + footprint(4 * self.tiling.rows * max_cols)
+        self.rows_bytes(max_rows * max_cols)
     }
 
     fn slab_bytes(&self, spec: CacheSpec, count: usize) -> u64 {
-        count as u64 * footprint(self.saved_page_bytes(spec))
+        Region::footprint(count * self.saved_page_bytes(spec)) + Self::BUFFER_PADDING
     }
 
-    /// The window, a step whose results outlast it, and the cache, which may take a step too many.
     fn overhead_bytes(&self, spec: CacheSpec) -> u64 {
-        let Tiling { step_bytes, cache_bytes, growth_bytes, .. } = self.tiling;
-        let step = step_bytes.max(match spec {
-            CacheSpec::Attention(shape) => Grid::new(shape, self.tiling).call_bytes(),
-            CacheSpec::Entries(shape) => {
-                shape.attention().map_or(0, |shape| Grid::new(shape, self.tiling).call_bytes())
+        // A long branch of a recurrent layer takes a spare page.
+        let (least_scratch, spare) = match spec {
+            CacheSpec::Attention(shape) => (attention::least_scratch_bytes(shape), 0),
+            CacheSpec::Entries(shape) if shape.purpose == EntryPurpose::Staged => {
+                (shape.window.unwrap_or(0) * shape.entry_bytes(), 0)
             }
-            CacheSpec::Recurrent(shape) => recurrent::step_bytes(shape),
-        });
-        ((WINDOW_STEPS + 1) * step + cache_bytes + cache_bytes.min(step)) as u64 + growth_bytes
+            CacheSpec::Entries(_) => (0, 0),
+            CacheSpec::Recurrent(shape) => {
+                (recurrent::least_scratch_bytes(shape), recurrent::state_bytes(shape))
+            }
+        };
+        let Tuning { slack_bytes, scratch_bytes, window_bytes, growth_bytes, .. } = self.tuning;
+        let own = slack_bytes + scratch_bytes.max(least_scratch) + spare;
+        Region::footprint(own) + (window_bytes + growth_bytes) as u64
     }
 
     fn upload(&self, values: &[f32], cols: usize, out: &mut Rows) {
-        self.queue(|queue| out.upload(queue, values, cols));
+        out.reshape(values.len() / cols, cols);
+        out.values().copy_from_slice(values);
     }
 
     fn download<'a>(&self, rows: &'a mut Rows) -> Result<&'a [f32]> {
-        self.attempt(Queue::drain)?;
-        match rows.bytes() {
-            0 => Ok(&[]),
-            _ => rows.values.try_as_slice().map_err(|cause| failed!("MLX failed: {cause}")),
+        self.progress.drain()?;
+        let values = rows.values();
+        if let Some(counting) = &self.counting {
+            values.copy_from_slice(&counting.borrow_mut().1.floats(values.len()));
         }
+        Ok(values)
     }
 
     /// It need not wait: whoever changes or drops a buffer does.
     fn fence(&self, _buffer: &Buffer) -> Result<()> {
-        Ok(self.progress.health()?)
+        self.progress.health()
     }
 
     fn rms_norm(&self, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
-        self.queue(|queue| out.normalize(queue, [x, weight], eps));
+        self.normalize(x, weight, eps, out);
     }
 
     fn center(&self, x: &mut Rows) {
-        self.queue(|queue| x.center(queue));
+        self.subtract_means(x);
     }
 
-    fn prepare(&self, x: &Rows, _ty: WeightType, out: &mut Operand) {
-        self.queue(|queue| out.prepare(queue, self.tiling, x));
+    fn prepare(&self, x: &Rows, _ty: WeightType, out: &mut Rows) {
+        self.copy_into(x, 0, x.rows, out);
     }
 
-    fn product(&self, x: &Operand, band: Band<'_, Buffer>, out_cols: usize, out: &mut Rows) {
-        self.start_reading([band.buffer], |queue| {
-            product::multiply(queue, self.tiling, x, &band, out_cols, out)
-        });
+    fn product(&self, x: &Rows, band: Band<'_, Buffer>, out_cols: usize, out: &mut Rows) {
+        self.product_of_rows((x, 0..x.rows), band, out_cols, out);
+    }
+
+    fn product_of_rows(
+        &self,
+        x: (&Rows, Range<usize>),
+        band: Band<'_, Buffer>,
+        out_cols: usize,
+        out: &mut Rows,
+    ) {
+        let (from, all) = (HeadPart::whole(x.0.cols), HeadPart::whole(out_cols));
+        let one_head = HeadProduct { from, weights: all, to: all, transposed: false };
+        self.note(self.multiply(x, &band, one_head, out));
     }
 
     fn head_product(&self, x: &Rows, band: Band<'_, Buffer>, map: HeadProduct, out: &mut Rows) {
-        self.start_reading([band.buffer], |queue| {
-            product::multiply_heads(queue, self.tiling, x, &band, map, out)
-        });
+        self.note(self.multiply((x, 0..x.rows), &band, map, out));
     }
 
     fn copy_heads(&self, x: &Rows, from: HeadPart, to: HeadPart, out: &mut Rows) {
-        self.queue(|queue| out.copy_heads(queue, x, [from, to]));
+        self.copy_parts(x, [from, to], out);
     }
 
     fn rope(&self, x: &mut Rows, angles: &Rows, head_dim: usize, pairing: RopePairing) {
-        self.queue(|queue| x.rotate(queue, angles, head_dim, pairing));
+        self.rotate(x, angles, head_dim, pairing);
     }
 
     fn store(
@@ -279,7 +292,7 @@ impl Backend for Mlx {
         kv: [&Rows; 2],
         sequences: &mut [(&Segment, usize, &mut [Page])],
     ) {
-        self.queue(|queue| page::store(queue, self.tiling, shape, kv, sequences));
+        self.store_rows(shape, kv, sequences);
     }
 
     fn attend(
@@ -291,16 +304,11 @@ impl Backend for Mlx {
         state: &mut Rows,
         out: &mut Rows,
     ) {
-        let buffers = spans.iter().flat_map(|span| span.pages).filter_map(|page| match *page {
-            PageRef::Read { buffer, .. } => Some(buffer),
-            PageRef::Held(_) => None,
-        });
-        let grid = Grid::new(shape, self.tiling);
-        self.start_reading(buffers, |queue| grid.attend(queue, q, sinks, spans, [state, out]));
+        self.note(self.attend_spans(shape, q, sinks, spans, [state, out]));
     }
 
-    fn move_slots(&self, _shape: AttentionShape, pages: &mut [Page], moves: &[(usize, usize)]) {
-        self.queue(|queue| page::move_slots(queue, pages, moves));
+    fn move_slots(&self, shape: AttentionShape, pages: &mut [Page], moves: &[(usize, usize)]) {
+        self.copy_slots(shape, pages, moves);
     }
 
     fn write_entries(
@@ -310,7 +318,7 @@ impl Backend for Mlx {
         writes: &[(usize, usize)],
         pages: &mut [Page],
     ) {
-        self.queue(|queue| entries::write(queue, shape, parts, writes, pages));
+        self.write(shape, parts, writes, pages);
     }
 
     fn copy_entries(
@@ -320,11 +328,11 @@ impl Backend for Mlx {
         moves: &[(usize, usize)],
         pages: &mut [Page],
     ) {
-        self.queue(|queue| entries::copy(queue, shape, from, moves, pages));
+        self.move_entries(shape, from, moves, pages);
     }
 
     fn gather_entries(&self, shape: EntryShape, gathers: &mut [Gather<'_, Self>]) {
-        self.queue(|queue| entries::gather(queue, shape, gathers));
+        self.gather_into_slots(shape, gathers);
     }
 
     fn score_entries(
@@ -335,7 +343,7 @@ impl Backend for Mlx {
         keys: &[EntryRef<'_, Self>],
         out: &mut Rows,
     ) {
-        self.queue(|queue| entries::score(queue, shape, queries, rows, keys, out));
+        self.score(shape, queries, rows, keys, out);
     }
 
     fn pool_entries(
@@ -345,7 +353,7 @@ impl Backend for Mlx {
         pools: &[(usize, &[EntryRef<'_, Self>])],
         out: (usize, &mut Rows),
     ) {
-        self.queue(|queue| entries::pool(queue, shape, bias, pools, out));
+        self.note(self.pool_all(shape, bias, pools, out));
     }
 
     fn delta_rule(
@@ -355,7 +363,7 @@ impl Backend for Mlx {
         sequences: &mut [Recurrence<'_, Self>],
         out: Option<(usize, &mut Rows)>,
     ) {
-        self.queue(|queue| recurrent::delta_rule(queue, shape, parameters, sequences, out));
+        self.note(self.walk_delta_rule(shape, parameters, sequences, out));
     }
 
     fn convolve(
@@ -365,62 +373,65 @@ impl Backend for Mlx {
         sequences: &mut [Recurrence<'_, Self>],
         out: Option<(usize, &mut Rows)>,
     ) {
-        self.queue(|queue| convolution::convolve(queue, shape, weights, sequences, out));
+        self.note(self.convolve_walks(shape, weights, sequences, out));
     }
 
     fn weigh_streams(&self, x: &Rows, streams: usize, how: Weighing, out: &mut Rows) {
-        self.queue(|queue| out.weigh_streams(queue, x, streams, how));
+        self.weigh(x, streams, how, out);
     }
 
     fn saved_page_bytes(&self, spec: CacheSpec) -> usize {
         match spec {
-            CacheSpec::Attention(shape) => Page::len(shape),
+            CacheSpec::Attention(shape) => Layout::new(shape).page_bytes(),
             CacheSpec::Entries(shape) => shape.page_bytes(),
             CacheSpec::Recurrent(shape) => recurrent::state_bytes(shape),
         }
     }
 
     fn save_page(&self, page: &Page, out: &mut [u8]) -> Result<()> {
-        self.attempt(|queue| page.save(queue, out))
+        out.copy_from_slice(self.pool.lock().bytes(page));
+        self.progress.health()
     }
 
     fn load_page(&self, saved: &[u8], page: &mut Page) -> Result<()> {
-        self.attempt(|queue| page.load(queue, saved))
+        self.pool.lock().bytes(page).copy_from_slice(saved);
+        self.progress.health()
     }
 
     fn copy_page(&self, from: &Page, to: &mut Page) {
-        to.0 = from.0.clone();
+        let pool = self.pool.lock();
+        self.copy(pool.view(from), pool.view(to));
     }
 
     fn gate(&self, x: &mut Rows, activation: Activation, up: Option<&Rows>) {
-        self.queue(|queue| x.gate(queue, activation, up));
+        self.activate(x, activation, up);
     }
 
     fn sinkhorn(&self, x: &mut Rows, shape: Sinkhorn, parameters: [&Rows; 2]) {
-        self.queue(|queue| streams::sinkhorn(queue, x, shape, parameters));
+        self.balance(x, shape, parameters);
     }
 
     fn sum_streams(&self, x: &Rows, streams: usize, weights: Option<&Rows>, out: &mut Rows) {
-        self.queue(|queue| streams::sum(queue, x, streams, weights, out));
+        self.sum(x, streams, weights, out);
     }
 
     fn add_to_streams(&self, x: &mut Rows, y: &Rows, weights: &Rows, update: StreamUpdate) {
-        self.queue(|queue| streams::add(queue, x, y, weights, update));
+        self.mix(x, [y, weights], update);
     }
 
     fn add(&self, x: &mut Rows, y: &Rows) {
-        self.queue(|queue| x.add(queue, y));
+        self.add_all(x, y);
     }
 
     fn scatter_add(&self, x: &mut Rows, y: &Rows, rows: &[usize], weights: &[f32]) {
-        self.queue(|queue| x.scatter_add(queue, y, rows, weights));
+        self.add_to_rows(x, y, rows, weights);
     }
 
     fn copy_rows(&self, x: &Rows, first: usize, (rows, out): (usize, &mut Rows)) {
-        self.queue(|queue| out.copy_rows(queue, x, first, rows));
+        self.copy_into(x, first, rows, out);
     }
 
     fn gather(&self, x: &Rows, rows: &[usize], out: &mut Rows) {
-        self.queue(|queue| out.gather(queue, x, rows));
+        self.pick_rows(x, rows, out);
     }
 }

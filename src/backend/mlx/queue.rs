@@ -1,9 +1,10 @@
-//! Hands MLX's lazy graphs to the device in batches, and bounds the memory of those under way.
+//! Takes launches from the engine's thread to the GPU, in order, and says how far it has come.
 //!
-//! Work says what it will allocate before it is built. The engine's thread waits only when that would
-//! overfill the window, and then only for the oldest batch, so the device always has the next one.
+//! One thread gives MLX whatever has been submitted, so a launch never waits for a flush, and those that
+//! arrive while the GPU is busy share a command buffer. Another thread waits for each batch.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -11,45 +12,76 @@ use std::time::{Duration, Instant};
 use mlx_rs::Array;
 use parking_lot::{Condvar, Mutex};
 
-use super::ops::marker_after;
-use crate::mlx::error::{MlxError, Result};
-use queuellm_base::error::{Error, failed};
+use super::dispatch::Dispatcher;
+use super::error::MlxError;
+use super::launch::Launch;
+use queuellm_base::error::{Error, Result, failed};
 
-/// The window holds this many steps of the largest size that we choose.
-pub const WINDOW_STEPS: usize = 4;
-/// More than the nodes of a step's graph, its constants, and the rounding of its arrays.
-const GRAPH_BYTES: usize = 128 << 10;
+/// The GPU has the next batches while it works on one.
+const BATCHES_UNDER_WAY: usize = 3;
+/// A reader waits for the whole batch that its buffer is in.
+const BATCH_LAUNCHES: usize = 32;
+/// What a launch takes beside its table: its node, and MLX's copy of the kernel's text.
+const LAUNCH_BYTES: usize = 16 << 10;
 
-/// An array that is ready when its batch is, and when that was started.
-type Marker = (Array, Instant);
-
-/// How far the device has come. Any thread may wait on it.
+/// What the engine's thread, the readers and our two threads share.
 #[derive(Default)]
 pub struct Progress {
     state: Mutex<State>,
     advanced: Condvar,
+    has_work: Condvar,
+    /// The memory that Metal has a buffer for, by id.
+    pub arrays: Mutex<BTreeMap<u64, Array>>,
+    #[cfg(test)]
+    pub compiled: Mutex<std::collections::HashSet<super::kernel::Kernel>>,
 }
 
 #[derive(Default)]
 struct State {
-    /// Batches count from one.
+    waiting: VecDeque<Launch>,
+    /// Launches count from one.
+    submitted: u64,
     finished: u64,
+    /// Of those that are submitted and not finished.
+    bytes: usize,
+    batches: usize,
     busy: Duration,
     failure: Option<Error>,
+    is_closed: bool,
+}
+
+struct Batch {
+    /// It is ready when the batch is. None if the batch was not sent.
+    marker: Option<Array>,
+    sent: Instant,
+    launches: usize,
+    bytes: usize,
+}
+
+/// The table is in our memory and then in MLX's.
+fn bytes_of(launch: &Launch) -> usize {
+    LAUNCH_BYTES + 2 * size_of_val(&launch.table[..])
 }
 
 impl Progress {
-    pub fn wait_for(&self, batch: u64) {
-        self.advanced.wait_while(&mut self.state.lock(), |state| state.finished < batch);
+    pub fn wait_for(&self, launch: u64) {
+        self.advanced.wait_while(&mut self.state.lock(), |state| state.finished < launch);
+    }
+
+    /// Waits for all the work so far.
+    pub fn drain(&self) -> Result<()> {
+        let last = self.state.lock().submitted;
+        self.wait_for(last);
+        self.health()
     }
 
     /// After a failure nothing on the device can be trusted, so the first one stays.
-    pub fn fail(&self, error: Error) {
-        self.state.lock().failure.get_or_insert(error);
+    pub fn fail(&self, error: impl Into<Error>) {
+        self.state.lock().failure.get_or_insert(error.into());
     }
 
     pub fn health(&self) -> Result<()> {
-        self.state.lock().failure.clone().map_or(Ok(()), |error| Err(error.into()))
+        self.state.lock().failure.clone().map_or(Ok(()), Err)
     }
 
     /// How long the device has worked since the last call.
@@ -57,112 +89,97 @@ impl Progress {
         std::mem::take(&mut self.state.lock().busy)
     }
 
-    /// Waits for each batch's marker in turn. No other thread has those arrays.
-    fn watch(&self, markers: mpsc::Receiver<Marker>) {
+    /// None once the queue is closed and empty.
+    fn next_batch(&self) -> Option<Vec<Launch>> {
+        let mut state = self.state.lock();
+        self.has_work.wait_while(&mut state, |state| match state.waiting.is_empty() {
+            true => !state.is_closed,
+            false => state.batches == BATCHES_UNDER_WAY,
+        });
+        state.batches += 1;
+        let count = state.waiting.len().min(BATCH_LAUNCHES);
+        (count > 0).then(|| state.waiting.drain(..count).collect())
+    }
+
+    fn send_all(&self, most_arrays: usize, batches: mpsc::Sender<Batch>) {
+        let mut dispatcher = Dispatcher::new(&self.arrays, most_arrays);
+        while let Some(launches) = self.next_batch() {
+            let (count, bytes) = (launches.len(), launches.iter().map(bytes_of).sum());
+            // A thread that died here would leave every other one waiting.
+            let send = std::panic::AssertUnwindSafe(|| dispatcher.send(launches));
+            let outcome = self.health().and_then(|()| match std::panic::catch_unwind(send) {
+                Ok(outcome) => Ok(outcome?),
+                Err(_) => Err(failed!("MLX failed: a launch could not be built")),
+            });
+            let marker = outcome.map_err(|error| self.fail(error)).ok();
+            let _ = batches.send(Batch { marker, sent: Instant::now(), launches: count, bytes });
+        }
+    }
+
+    /// No other thread has the markers, which MLX changes when they are waited for.
+    fn watch(&self, batches: mpsc::Receiver<Batch>) {
         let mut idle_since = Instant::now();
-        for (marker, sent) in markers {
-            if let Err(exception) = marker.eval() {
-                self.fail(MlxError::from(exception).into());
+        for Batch { marker, sent, launches, bytes } in batches {
+            if let Some(Err(exception)) = marker.map(|marker| marker.eval()) {
+                self.fail(MlxError::from(exception));
             }
             let began = sent.max(std::mem::replace(&mut idle_since, Instant::now()));
             let mut state = self.state.lock();
-            state.finished += 1;
+            state.finished += launches as u64;
+            state.bytes -= bytes;
+            state.batches -= 1;
             state.busy += idle_since - began;
             self.advanced.notify_all();
+            self.has_work.notify_one();
         }
     }
 }
 
 pub struct Queue {
     progress: Arc<Progress>,
-    watcher: Option<(mpsc::Sender<Marker>, JoinHandle<()>)>,
-    step_bytes: usize,
-    /// The results of the next batch, and what it will allocate.
-    results: Vec<Array>,
-    bytes: usize,
-    sent: u64,
-    /// What the latest batches allocate, the oldest first.
-    under_way: VecDeque<usize>,
-    #[cfg(test)]
-    pub reserved: usize,
+    threads: Vec<JoinHandle<()>>,
+    window_bytes: usize,
 }
 
 impl Queue {
-    pub fn new(progress: &Arc<Progress>, step_bytes: usize) -> Result<Self> {
-        let ((markers, arrivals), watched) = (mpsc::channel(), Arc::clone(progress));
-        let thread = std::thread::Builder::new().name("mlx".into());
-        let thread = thread.spawn(move || watched.watch(arrivals));
-        let thread = thread.map_err(|cause| failed!("cannot start a thread for MLX: {cause}"))?;
-        Ok(Self {
-            progress: Arc::clone(progress),
-            watcher: Some((markers, thread)),
-            step_bytes,
-            results: Vec::new(),
-            bytes: 0,
-            sent: 0,
-            under_way: VecDeque::new(),
-            #[cfg(test)]
-            reserved: 0,
-        })
+    /// Launches under way take at most `window_bytes`, or are one alone.
+    pub fn new(progress: &Arc<Progress>, window_bytes: usize, most_arrays: usize) -> Result<Self> {
+        let mut queue = Self { progress: Arc::clone(progress), threads: Vec::new(), window_bytes };
+        let (batches, arrivals) = mpsc::channel();
+        queue.spawn("mlx-send", move |progress| progress.send_all(most_arrays, batches))?;
+        queue.spawn("mlx-watch", move |progress| progress.watch(arrivals))?;
+        Ok(queue)
     }
 
-    /// Waits until a step can allocate `bytes`. One that is larger than the window runs alone.
-    pub fn reserve(&mut self, bytes: usize) -> Result<()> {
-        #[cfg(test)]
-        (self.reserved += bytes);
-        let bytes = bytes + GRAPH_BYTES;
-        if self.bytes + bytes > self.step_bytes {
-            self.send()?;
-        }
-        let available = (WINDOW_STEPS * self.step_bytes).saturating_sub(self.bytes + bytes);
-        while self.under_way.iter().sum::<usize>() > available {
-            self.under_way.pop_front();
-            self.progress.wait_for(self.sent - self.under_way.len() as u64);
-        }
-        self.bytes += bytes;
+    fn spawn(&mut self, name: &str, work: impl FnOnce(&Progress) + Send + 'static) -> Result<()> {
+        let progress = Arc::clone(&self.progress);
+        let thread = std::thread::Builder::new().name(name.into()).spawn(move || work(&progress));
+        self.threads
+            .push(thread.map_err(|cause| failed!("cannot start a thread for MLX: {cause}"))?);
         Ok(())
     }
 
-    /// Has the next batch compute an array.
-    pub fn compute(&mut self, result: Array) -> Array {
-        self.results.push(result.clone());
-        result
-    }
-
-    /// Starts all the work so far, and returns the batch with which it will be done.
-    pub fn send(&mut self) -> Result<u64> {
-        if !self.results.is_empty() {
-            // Once these handles are gone, MLX may reuse a result's memory for the next one.
-            let marker = marker_after(&std::mem::take(&mut self.results))?;
-            let began = Instant::now();
-            mlx_rs::transforms::async_eval([&marker])?;
-            let watcher = self.watcher.as_ref().map(|(markers, _)| markers.send((marker, began)));
-            watcher.and_then(Result::ok).ok_or_else(|| failed!("MLX's thread has died"))?;
-            self.sent += 1;
-            self.under_way.push_back(std::mem::take(&mut self.bytes));
-        }
-        Ok(self.sent)
-    }
-
-    /// The latest batch that was started.
-    pub fn sent(&self) -> u64 {
-        self.sent
-    }
-
-    /// Waits for all the work so far.
-    pub fn drain(&mut self) -> Result<()> {
-        let last = self.send()?;
-        self.progress.wait_for(last);
-        self.under_way.clear();
-        self.progress.health()
+    pub fn submit(&self, mut launch: Launch) {
+        launch.seal();
+        #[cfg(test)]
+        self.progress.compiled.lock().insert(launch.kernel.clone());
+        let (bytes, mut state) = (bytes_of(&launch), self.progress.state.lock());
+        let is_full =
+            |state: &mut State| state.bytes > 0 && state.bytes + bytes > self.window_bytes;
+        self.progress.advanced.wait_while(&mut state, is_full);
+        state.submitted += 1;
+        state.bytes += bytes;
+        launch.buffers.iter().for_each(|buffer| buffer.last_use.store(state.submitted, Relaxed));
+        state.waiting.push_back(launch);
+        self.progress.has_work.notify_one();
     }
 }
 
 impl Drop for Queue {
+    /// What was submitted is done first.
     fn drop(&mut self) {
-        if let Some((markers, thread)) = self.watcher.take() {
-            drop(markers);
-            let _ = thread.join();
-        }
+        self.progress.state.lock().is_closed = true;
+        self.progress.has_work.notify_one();
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
     }
 }

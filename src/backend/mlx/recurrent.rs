@@ -1,136 +1,155 @@
-//! The gated delta rule, a token at a time, so that every token goes through arrays of the same shapes.
+//! The convolution and the gated delta rule. A launch takes all the tokens of many sequences.
 //!
-//! A state's page holds every head's `S`, and then the convolution's earlier inputs.
+//! A state's page holds the convolution's earlier inputs, and then each column of each head's `S`.
 
-use mlx_rs::ops::{logaddexp, sigmoid};
-use mlx_rs::{Array, Dtype};
+use std::cell::OnceCell;
 
 use super::Mlx;
-use super::error::Result;
-use super::ops::{Ops, join, zeros};
-use super::queue::Queue;
+use super::kernel::Function;
+use super::launch::{Access, LANES, threads_for};
+use super::memory::View;
 use super::rows::Rows;
-use crate::{DeltaShape, L2_EPSILON, PAGE_SLOTS, Recurrence};
+use super::walks::Round;
+use crate::{ConvolutionShape, DeltaShape, L2_EPSILON, Recurrence};
+use queuellm_base::error::Result;
 
-/// How many arrays of the state's size a token makes.
-const ARRAYS: usize = 6;
+/// As `kernels/delta.metal` has them: the lanes of a column, and a record without its decays.
+const COLUMN_LANES: usize = 8;
+const RECORD_FACTORS: usize = 3;
 
-fn matrix_len(shape: DeltaShape) -> usize {
-    shape.key_dim * shape.output_width()
+fn convolution_of(shape: DeltaShape) -> ConvolutionShape {
+    ConvolutionShape { channels: shape.channels(), taps: shape.taps, dilation: 1 }
 }
 
 fn state_len(shape: DeltaShape) -> usize {
-    matrix_len(shape) + (shape.taps - 1) * shape.channels()
+    convolution_of(shape).state_len() + shape.key_dim * shape.output_width()
 }
 
-/// A page is an array of [`PAGE_SLOTS`] rows.
 pub fn state_bytes(shape: DeltaShape) -> usize {
-    4 * state_len(shape).next_multiple_of(PAGE_SLOTS)
+    (4 * state_len(shape)).next_multiple_of(64)
 }
 
-/// What one token allocates.
-pub fn step_bytes(shape: DeltaShape) -> usize {
-    ARRAYS * state_bytes(shape) + 4 * 8 * shape.parameters_len()
+/// A token's convolved channels, and its heads' records.
+fn mixed_cols(shape: DeltaShape) -> usize {
+    shape.channels() + RECORD_FACTORS * shape.value_heads + shape.decays()
 }
 
-struct State {
-    /// By head, row and column.
-    matrix: Array,
-    /// By token, the oldest first.
-    earlier: Array,
+/// What the delta rule needs of scratch memory, at the least.
+pub fn least_scratch_bytes(shape: DeltaShape) -> usize {
+    4 * mixed_cols(shape)
 }
 
-impl State {
-    fn unpack(shape: DeltaShape, page: &Array) -> Result<Self> {
-        let values = page.view_dtype(Dtype::Float32)?.shaped(&[state_bytes(shape) / 4])?;
-        let matrix = values.cut(0, 0..matrix_len(shape))?;
-        let earlier = values.cut(0, matrix_len(shape)..state_len(shape))?;
-        Ok(Self {
-            matrix: matrix.shaped(&[shape.value_heads, shape.key_dim, shape.value_dim])?,
-            earlier: earlier.shaped(&[shape.taps - 1, shape.channels()])?,
-        })
-    }
-
-    fn pack(&self, shape: DeltaShape) -> Result<Array> {
-        let flat = |part: &Array| part.shaped(&[part.size()]);
-        let len = state_bytes(shape) / 4;
-        let values = join(&[flat(&self.matrix)?, flat(&self.earlier)?], 0)?.padded(0, len)?;
-        Ok(values.shaped(&[PAGE_SLOTS, len / PAGE_SLOTS])?.view_dtype(Dtype::Uint16)?)
-    }
-
-    /// The state after one row of input, and that row's output.
-    fn step(&self, shape: DeltaShape, parameters: &Array, input: &Array) -> Result<(Self, Array)> {
-        let DeltaShape { key_heads, value_heads: heads, key_dim, value_dim, taps, .. } = shape;
-        let (channels, decays, keys) = (shape.channels(), shape.decays(), key_heads * key_dim);
-        let part = |of: &Array, start: usize, len: usize| of.cut(1, start..start + len);
-
-        let window = join(&[&self.earlier, &part(input, 0, channels)?], 0)?;
-        let weights = part(parameters, 0, taps * channels)?.shaped(&[taps, channels])?;
-        let sums = window.multiply(weights)?.sum_axis(0, true)?;
-        let mixed = sigmoid(&sums)?.multiply(&sums)?;
-        let key_of_head = Vec::from_iter((0..heads).map(|head| shape.key_head(head)));
-        let unit = |start: usize, dims: f32| -> Result<Array> {
-            let x = part(&mixed, start, keys)?.shaped(&[key_heads, key_dim, 1])?;
-            let squares = x.square()?.sum_axis(1, true)?.add(Array::from_f32(L2_EPSILON))?;
-            x.divide(squares.multiply(Array::from_f32(dims))?.sqrt()?)?.pick(&key_of_head)
-        };
-        let (q, k) = (unit(0, key_dim as f32)?, unit(keys, 1.0)?);
-        let v = part(&mixed, 2 * keys, heads * value_dim)?.shaped(&[heads, 1, value_dim])?;
-
-        let rates = part(parameters, taps * channels, decays)?;
-        let biases = part(parameters, taps * channels + decays, decays)?;
-        let x = part(input, channels, decays)?.add(biases)?;
-        let exponent = match shape.decay_floor {
-            Some(floor) => {
-                sigmoid(x.multiply(rates)?.negative()?)?.multiply(Array::from_f32(floor))?
-            }
-            None => logaddexp(x, Array::from_f32(0.0))?.multiply(rates)?,
-        };
-        let decay = exponent.exp()?.shaped(&[heads, shape.head_decays(), 1])?;
-        let beta = sigmoid(part(input, channels + decays, heads)?)?.shaped(&[heads, 1, 1])?;
-
-        let decayed = self.matrix.multiply(decay)?;
-        let delta = v.subtract(decayed.multiply(&k)?.sum_axis(1, true)?)?.multiply(beta)?;
-        let matrix = decayed.add(k.multiply(delta)?)?;
-        let output = matrix.multiply(q)?.sum_axis(1, true)?.shaped(&[1, heads * value_dim])?;
-        Ok((Self { matrix, earlier: window.cut(0, 1..taps)? }, output))
-    }
+fn reshaped(out: Option<(usize, &mut Rows)>, cols: usize) -> Option<&Rows> {
+    let (rows, out) = out?;
+    out.reshape(rows, cols);
+    Some(out)
 }
 
-pub fn delta_rule(
-    queue: &mut Queue,
-    shape: DeltaShape,
-    parameters: &Rows,
-    sequences: &mut [Recurrence<'_, Mlx>],
-    out: Option<(usize, &mut Rows)>,
-) -> Result<()> {
-    let (mut rows, mut outputs) = (Vec::new(), Vec::new());
-    for Recurrence { state: page, walks } in sequences {
-        for walk in walks {
-            let empty = || zeros(&page.0.sizes(), Dtype::Uint16);
-            let start = if walk.is_first { empty()? } else { page.0.clone() };
-            let mut state = State::unpack(shape, &start)?;
-            for step in &walk.steps {
-                queue.reserve(step_bytes(shape))?;
-                let input = step.input.values.cut(0, step.row..step.row + 1)?;
-                let (State { matrix, earlier }, output) =
-                    state.step(shape, &parameters.values, &input)?;
-                state = State { matrix: queue.compute(matrix), earlier: queue.compute(earlier) };
-                if let Some(row) = step.output {
-                    rows.push(row);
-                    outputs.push(queue.compute(output));
-                }
-            }
-            if walk.is_committed {
-                queue.reserve(2 * state_bytes(shape))?;
-                page.0 = queue.compute(state.pack(shape)?);
-            }
+fn outputs<'a>(round: &Round<'_>, out: Option<&'a Rows>) -> Vec<View<'a>> {
+    round.outputs().map(|row| out.expect("a step's output has a place").row(row)).collect()
+}
+
+/// Where a convolution's results go.
+#[derive(Clone, Copy)]
+enum Results<'a> {
+    Wanted(Option<&'a Rows>),
+    /// A run for each token of the round.
+    All(View<'a>),
+}
+
+impl Mlx {
+    pub(super) fn convolve_walks(
+        &self,
+        shape: ConvolutionShape,
+        weights: &Rows,
+        sequences: &[Recurrence<'_, Self>],
+        out: Option<(usize, &mut Rows)>,
+    ) -> Result<()> {
+        let (pool, spare, out) = (self.pool.lock(), OnceCell::new(), reshaped(out, shape.channels));
+        for round in self.rounds((&pool, &spare), sequences, usize::MAX)? {
+            self.convolve_round(shape, weights, &round, Results::Wanted(out));
         }
+        Ok(())
     }
-    let Some((count, out)) = out else { return Ok(()) };
-    out.begin(queue, [count, shape.output_width()], 2)?;
-    if rows.is_empty() {
-        return Ok(());
+
+    fn convolve_round(
+        &self,
+        shape: ConvolutionShape,
+        weights: &Rows,
+        round: &Round<'_>,
+        results: Results<'_>,
+    ) {
+        let ConvolutionShape { channels, taps, dilation } = shape;
+        let mut launch =
+            self.launch(Function::Convolve.with([("TAPS", taps), ("DILATION", dilation)]));
+        round.pass(&mut launch, 0..shape.state_len(), 0..channels);
+        launch.pass(weights.all().floats(0..taps * channels), Access::Read);
+        match results {
+            Results::All(all) => {
+                launch.pass(all, Access::Write).numbers([channels, all.stride / 4, 1])
+            }
+            Results::Wanted(out) => {
+                launch.touch(outputs(round, out), Access::Write);
+                launch.pass(out.map(Rows::all), Access::Address).numbers([channels, channels, 0])
+            }
+        };
+        let threads = threads_for(channels);
+        self.submit(launch, [channels.div_ceil(threads), round.sequences(), 1], threads);
     }
-    out.set(queue, out.values.put(&rows, &join(&outputs, 0)?)?)
+
+    pub(super) fn walk_delta_rule(
+        &self,
+        shape: DeltaShape,
+        parameters: &Rows,
+        sequences: &[Recurrence<'_, Self>],
+        out: Option<(usize, &mut Rows)>,
+    ) -> Result<()> {
+        let DeltaShape { key_heads, value_heads: heads, key_dim, value_dim, .. } = shape;
+        let (pool, spare) = (self.pool.lock(), OnceCell::new());
+        let (out, convolution) = (reshaped(out, shape.output_width()), convolution_of(shape));
+        let (channels, cols, matrices) =
+            (shape.channels(), mixed_cols(shape), convolution.state_len());
+        let scratch = self.scratch(least_scratch_bytes(shape))?;
+        let rates = parameters.all().floats(shape.taps * channels..shape.parameters_len());
+
+        for round in self.rounds((&pool, &spare), sequences, scratch.all().len / (4 * cols))? {
+            let mixed = scratch.all().repeated(0..4 * cols, 4 * cols, round.tokens);
+            self.convolve_round(
+                convolution,
+                parameters,
+                &round,
+                Results::All(mixed.floats(0..channels)),
+            );
+            let begin = |function: Function, state, inputs| {
+                let constants = [("KEY_DIM", key_dim), ("HEAD_DECAYS", shape.head_decays())];
+                let mut launch = self.launch(function.with(constants));
+                round.pass(&mut launch, state, inputs);
+                launch.pass(mixed, Access::Address).pass(rates, Access::Read);
+                launch.pass(out.map(Rows::all), Access::Address);
+                launch.numbers([
+                    cols,
+                    key_heads,
+                    heads,
+                    value_dim,
+                    shape.tiled_keys.into(),
+                    matrices,
+                ]);
+                launch.floats([L2_EPSILON, shape.decay_floor.unwrap_or(0.0)]);
+                launch
+            };
+
+            let mut launch = begin(Function::DeltaGates, 0..0, channels..shape.input_width());
+            launch.touch([mixed.floats(0..2 * key_heads * key_dim)], Access::Read);
+            launch.touch([mixed.floats(channels..cols)], Access::Write);
+            self.submit(launch, [heads, round.tokens, 1], LANES);
+
+            let mut launch = begin(Function::DeltaRule, matrices..state_len(shape), 0..0);
+            launch.touch([mixed], Access::Read);
+            launch.touch(outputs(&round, out), Access::Write);
+            let threads = threads_for(value_dim * COLUMN_LANES);
+            let across = (value_dim * COLUMN_LANES).div_ceil(threads);
+            self.submit(launch, [across, heads, round.sequences()], threads);
+        }
+        Ok(())
+    }
 }

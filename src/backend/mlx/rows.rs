@@ -1,216 +1,140 @@
 //! Activations, and the operations that work a row at a time.
-//!
-//! MLX's arrays are immutable, so an operation replaces its output's array with a new one.
 
-use mlx_rs::ops::{maximum, minimum, sigmoid, tanh};
-use mlx_rs::{Array, Dtype};
+use std::ops::Range;
 
-use super::ops::{Ops, dims, join, zeros};
-use super::queue::Queue;
+use super::Mlx;
+use super::kernel::Function;
+use super::launch::{Access, Launch, threads_for, word};
+use super::memory::{Memory, View};
+use crate::Activation;
 use crate::activation::GELU;
-use crate::mlx::error::Result;
-use crate::{Activation, HeadPart};
 use queuellm_formats::RopePairing;
 
-/// A matrix, the one that replaces it, and a temporary. A step with more has other operands too.
-pub const COPIES: usize = 3;
-/// MLX's cache takes in any one array while it is under its limit.
-const TOO_LARGE_TO_CACHE: usize = 4 << 20;
+/// As `EACH_COLUMN` has it.
+const THREAD_COLS: usize = 4;
 
 pub struct Rows {
-    pub(super) values: Array,
+    pub(super) memory: Memory,
     pub(super) rows: usize,
     pub(super) cols: usize,
-    capacity: usize,
-    /// The columns of a product whose last band is still to come.
-    pub(super) pieces: Vec<Array>,
 }
 
 impl Rows {
-    pub(super) fn new(capacity: usize) -> Self {
-        Self { values: Array::from_f32(0.0), rows: 0, cols: 0, capacity, pieces: Vec::new() }
+    pub(super) fn reshape(&mut self, rows: usize, cols: usize) {
+        assert!(4 * rows * cols <= self.memory.all().len, "over capacity");
+        (self.rows, self.cols) = (rows, cols);
     }
 
-    pub(super) fn bytes(&self) -> usize {
-        4 * self.rows * self.cols
+    pub(super) fn all(&self) -> View<'_> {
+        self.range(0..self.rows)
     }
 
-    /// Sets the shape, and reserves memory for a step that allocates so many arrays of it. The values
-    /// stay only if the shape does.
-    pub(super) fn begin(
-        &mut self,
-        queue: &mut Queue,
-        [rows, cols]: [usize; 2],
-        arrays: usize,
-    ) -> Result<()> {
-        assert!(rows * cols <= self.capacity, "over capacity");
-        if (rows, cols) != (self.rows, self.cols) {
-            self.values = zeros(&[rows, cols], Dtype::Float32)?;
-            (self.rows, self.cols) = (rows, cols);
-        }
-        queue.reserve(arrays * self.bytes())
+    pub(super) fn range(&self, rows: Range<usize>) -> View<'_> {
+        assert!(rows.end <= self.rows, "rows {rows:?} of {}", self.rows);
+        self.memory.all().floats(rows.start * self.cols..rows.end * self.cols)
     }
 
-    /// A view is copied, since it would keep a larger array alive.
-    pub(super) fn set(&mut self, queue: &mut Queue, values: Array) -> Result<()> {
-        self.values = queue.compute(values.shaped(&[self.rows, self.cols])?.contiguous()?);
-        Ok(())
+    pub(super) fn row(&self, row: usize) -> View<'_> {
+        self.range(row..row + 1)
     }
 
-    pub(super) fn by_heads(&self, width: usize) -> Result<Array> {
-        self.values.shaped(&[self.rows, self.cols / width, width])
+    /// These columns of every row.
+    pub(super) fn columns(&self, cols: Range<usize>) -> View<'_> {
+        self.block(0..self.rows, cols)
     }
 
-    pub(super) fn upload(&mut self, queue: &mut Queue, values: &[f32], cols: usize) -> Result<()> {
-        let shape = [values.len() / cols, cols];
-        self.begin(queue, shape, 1)?;
-        self.set(queue, Array::from_slice(values, &dims(&shape)))
+    pub(super) fn block(&self, rows: Range<usize>, cols: Range<usize>) -> View<'_> {
+        self.range(rows.clone()).repeated(4 * cols.start..4 * cols.end, 4 * self.cols, rows.len())
     }
 
-    pub(super) fn normalize(
-        &mut self,
-        queue: &mut Queue,
-        [x, weight]: [&Self; 2],
-        eps: f32,
-    ) -> Result<()> {
-        self.begin(queue, [x.rows, x.cols], 3)?;
-        let (heads, weight) = (x.by_heads(weight.cols)?, weight.values.shaped(&[weight.cols])?);
-        self.set(queue, mlx_rs::fast::rms_norm(heads, Some(&weight), eps)?)
+    /// The values, once the GPU has finished with them.
+    pub(super) fn values(&mut self) -> &mut [f32] {
+        &mut self.memory.floats()[..self.rows * self.cols]
     }
 
-    pub(super) fn center(&mut self, queue: &mut Queue) -> Result<()> {
-        // MLX picks a reduction's kernel by the whole shape, so each row is summed alone.
-        let mut means = Vec::new();
-        for row in 0..self.rows {
-            queue.reserve(4 * self.cols)?;
-            means.push(queue.compute(self.values.cut(0, row..row + 1)?.mean_axis(1, true)?));
-        }
-        queue.reserve(2 * self.bytes())?;
-        self.set(queue, self.values.subtract(join(&means, 0)?)?)
-    }
-
-    pub(super) fn copy_heads(
-        &mut self,
-        queue: &mut Queue,
-        x: &Self,
-        [from, to]: [HeadPart; 2],
-    ) -> Result<()> {
-        self.begin(queue, [x.rows, from.heads_in(x.cols) * to.stride], 2)?;
-        let part = x.by_heads(from.stride)?.cut(2, from.of(0))?;
-        self.set(queue, self.by_heads(to.stride)?.paste(&[0, 0, to.start], &part)?)
-    }
-
-    pub(super) fn rotate(
-        &mut self,
-        queue: &mut Queue,
-        angles: &Self,
-        head_dim: usize,
-        pairing: RopePairing,
-    ) -> Result<()> {
-        queue.reserve(if angles.cols < head_dim { 6 } else { 4 } * self.bytes())?;
-        let (rows, heads, half) = (self.rows, self.cols / head_dim, angles.cols / 2);
-        // Along `axis` lie the two of a pair.
-        let (axis, pairs, singles) = match pairing {
-            RopePairing::Halves => (2, [rows, heads, 2, half], [rows, 1, 1, half]),
-            RopePairing::Adjacent => (3, [rows, heads, half, 2], [rows, 1, half, 1]),
-        };
-        let angle = |first: usize| angles.values.cut(1, first..first + half)?.shaped(&singles);
-        let whole = self.by_heads(head_dim)?;
-        let (x, cos, sin) = (whole.cut(2, 0..2 * half)?.shaped(&pairs)?, angle(0)?, angle(half)?);
-        let (a, b) = (x.cut(axis, 0..1)?, x.cut(axis, 1..2)?);
-        let first = a.multiply(&cos)?.subtract(b.multiply(&sin)?)?;
-        let second = a.multiply(&sin)?.add(b.multiply(&cos)?)?;
-        let mut rotated = join(&[first, second], axis)?;
-        if 2 * half < head_dim {
-            let rest = whole.cut(2, 2 * half..head_dim)?;
-            rotated = join(&[rotated.shaped(&[rows, heads, 2 * half])?, rest], 2)?;
-        }
-        self.set(queue, rotated)
-    }
-
-    pub(super) fn gate(
-        &mut self,
-        queue: &mut Queue,
-        activation: Activation,
-        up: Option<&Self>,
-    ) -> Result<()> {
-        let (x, number) = (&self.values, Array::from_f32);
-        let mut up = up.map_or_else(|| number(1.0), |up| up.values.clone());
-        let (activated, arrays) = match activation {
-            Activation::Identity => (x.clone(), 1),
-            Activation::Silu => (sigmoid(x)?.multiply(x)?, 3),
-            Activation::GeluTanh => {
-                let slope = x.multiply(x)?.multiply(number(GELU[1]))?.add(number(GELU[0]))?;
-                (sigmoid(slope.multiply(x)?)?.multiply(x)?, 3)
-            }
-            Activation::Sigmoid => (sigmoid(x)?, 2),
-            Activation::Situ { cap, up_cap } => {
-                if let Some(cap) = up_cap {
-                    up = tanh(up.divide(number(cap))?)?.multiply(number(cap))?;
-                }
-                let capped = tanh(x.divide(number(cap))?)?.multiply(number(cap))?;
-                (sigmoid(x)?.multiply(capped)?, 4)
-            }
-            Activation::ClampedSwiglu { limit, sharpness } => {
-                up = maximum(minimum(up, number(limit))?, number(-limit))?.add(number(1.0))?;
-                let x = minimum(x, number(limit))?;
-                (sigmoid(x.multiply(number(sharpness))?)?.multiply(x)?, 4)
-            }
-            Activation::ClampedSilu { limit } => {
-                up = maximum(minimum(up, number(limit))?, number(-limit))?;
-                let x = minimum(x, number(limit))?;
-                (sigmoid(&x)?.multiply(x)?, 4)
-            }
-            Activation::SoftCap(cap) => (tanh(x.divide(number(cap))?)?.multiply(number(cap))?, 2),
-        };
-        queue.reserve(arrays * self.bytes())?;
-        self.set(queue, activated.multiply(up)?)
-    }
-
-    pub(super) fn add(&mut self, queue: &mut Queue, y: &Self) -> Result<()> {
-        queue.reserve(self.bytes())?;
-        self.set(queue, self.values.add(&y.values)?)
-    }
-
-    pub(super) fn scatter_add(
-        &mut self,
-        queue: &mut Queue,
-        y: &Self,
-        rows: &[usize],
-        weights: &[f32],
-    ) -> Result<()> {
-        assert!(rows.is_sorted_by(|a, b| a < b) && rows.last().is_none_or(|&row| row < self.rows));
-        queue.reserve(self.bytes() + 3 * y.bytes())?;
-        let weights = Array::from_slice(weights, &dims(&[rows.len(), 1]));
-        let sums = self.values.pick(rows)?.add(y.values.multiply(weights)?)?;
-        self.set(queue, self.values.put(rows, &sums)?)
-    }
-
-    pub(super) fn copy_rows(
-        &mut self,
-        queue: &mut Queue,
-        x: &Self,
-        first: usize,
-        rows: usize,
-    ) -> Result<()> {
-        assert!(first + x.rows <= rows);
-        self.begin(queue, [rows, x.cols], 2)?;
-        self.set(queue, self.values.paste(&[first, 0], &x.values)?)
-    }
-
-    pub(super) fn gather(&mut self, queue: &mut Queue, x: &Self, rows: &[usize]) -> Result<()> {
-        assert!(rows.iter().all(|&row| row < x.rows));
-        self.begin(queue, [rows.len(), x.cols], 1)?;
-        self.set(queue, x.values.pick(rows)?)
+    /// From one row of `other` to the next beside these, if one row of it may serve them all.
+    fn stride_of(&self, other: &Self) -> usize {
+        assert!(other.cols == self.cols && (other.rows == self.rows || other.rows == 1));
+        if other.rows == 1 { 0 } else { other.cols }
     }
 }
 
-impl Drop for Rows {
-    /// The ledger takes the memory for free as soon as this returns.
-    fn drop(&mut self) {
-        if 4 * self.capacity >= TOO_LARGE_TO_CACHE {
-            (self.values, self.pieces) = (Array::from_f32(0.0), Vec::new());
-            let _ = mlx_rs::memory::clear_cache();
-        }
+impl Mlx {
+    /// For a kernel that has the columns in x, and whatever else in y and z.
+    pub(super) fn submit_by_columns(&self, launch: Launch, [cols, y, z]: [usize; 3]) {
+        let threads = threads_for(cols.div_ceil(THREAD_COLS));
+        self.submit(launch, [cols.div_ceil(THREAD_COLS * threads), y, z], threads);
+    }
+
+    pub(super) fn normalize(&self, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
+        out.reshape(x.rows, x.cols);
+        let (mut launch, cols) = (self.launch(Function::RmsNorm), weight.cols);
+        assert!(x.cols.is_multiple_of(cols));
+        launch.pass(x.all(), Access::Read).pass(weight.row(0), Access::Read);
+        launch.pass(out.all(), Access::Write).numbers([cols]).floats([eps]);
+        self.submit(launch, [1, x.rows * x.cols / cols, 1], threads_for(cols / THREAD_COLS));
+    }
+
+    pub(super) fn subtract_means(&self, x: &mut Rows) {
+        let mut launch = self.launch(Function::Center);
+        launch.pass(x.all(), Access::Update).numbers([x.cols]);
+        self.submit(launch, [1, x.rows, 1], threads_for(x.cols / THREAD_COLS));
+    }
+
+    pub(super) fn rotate(&self, x: &mut Rows, angles: &Rows, dim: usize, pairing: RopePairing) {
+        let (heads, pairs) = (x.cols / dim, angles.cols / 2);
+        assert!(x.cols.is_multiple_of(dim) && angles.cols == 2 * pairs && angles.cols <= dim);
+        let (stride, partner) = match pairing {
+            RopePairing::Halves => (1, pairs),
+            RopePairing::Adjacent => (2, 1),
+        };
+        let mut launch = self.launch(Function::Rope);
+        launch.pass(x.all().repeated(0..4 * angles.cols, 4 * dim, x.rows * heads), Access::Update);
+        launch.pass(angles.range(0..x.rows), Access::Read);
+        launch.numbers([heads, dim, pairs, stride, partner]);
+        self.submit_by_columns(launch, [heads * pairs, x.rows, 1]);
+    }
+
+    pub(super) fn activate(&self, x: &mut Rows, activation: Activation, up: Option<&Rows>) {
+        // In the order of the kernel's enum.
+        let (kind, numbers) = match activation {
+            Activation::Identity => (0, [0.0; 2]),
+            Activation::Silu => (1, [0.0; 2]),
+            Activation::GeluTanh => (2, GELU),
+            Activation::Sigmoid => (3, [0.0; 2]),
+            Activation::Situ { cap, up_cap } => (4, [cap, up_cap.unwrap_or(0.0)]),
+            Activation::ClampedSwiglu { limit, sharpness } => (5, [limit, sharpness]),
+            Activation::ClampedSilu { limit } => (6, [limit, 0.0]),
+            Activation::SoftCap(cap) => (7, [cap, 0.0]),
+        };
+        let mut launch = self.launch(Function::Gate);
+        launch.pass(x.all(), Access::Update).pass(up.map(Rows::all), Access::Read);
+        launch.numbers([x.cols, up.map_or(0, |up| x.stride_of(up)), kind]).floats(numbers);
+        self.submit_by_columns(launch, [x.cols, x.rows, 1]);
+    }
+
+    pub(super) fn add_all(&self, x: &mut Rows, y: &Rows) {
+        let mut launch = self.launch(Function::AddRows);
+        launch.pass(x.all(), Access::Update).pass(y.all(), Access::Read);
+        launch.numbers([x.cols, x.stride_of(y)]);
+        self.submit_by_columns(launch, [x.cols, x.rows, 1]);
+    }
+
+    /// A row that is named again gets its terms in order.
+    pub(super) fn add_to_rows(&self, x: &mut Rows, y: &Rows, rows: &[usize], weights: &[f32]) {
+        assert!(x.cols == y.cols && weights.len() == rows.len());
+        let mut order = Vec::from_iter(0..rows.len());
+        order.sort_by_key(|&term| rows[term]);
+        let (mut launch, mut end) = (self.launch(Function::AddTerms), 0);
+        let terms = launch.list(&order, |_, &term| [word(term), weights[term].to_bits()]);
+        let by_row = || order.chunk_by(|&a, &b| rows[a] == rows[b]);
+        let sums = launch.list(by_row(), |launch, own| {
+            launch.address(x.row(rows[own[0]]), Access::Update);
+            end += own.len();
+            [rows[own[0]], end - own.len(), end].map(word)
+        });
+        launch.pass(x.all(), Access::Address).pass(y.range(0..rows.len()), Access::Read);
+        launch.numbers([x.cols, sums, terms]);
+        self.submit_by_columns(launch, [x.cols, by_row().count(), 1]);
     }
 }

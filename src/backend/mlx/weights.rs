@@ -1,118 +1,84 @@
-//! Rows of a band, in a form that MLX multiplies by.
+//! Tells `kernels/weights.metal` about a weight type, and about a band of it.
 
-use std::ops::Range;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
-use mlx_rs::{Array, Dtype};
-
-use super::buffer::Buffer;
-use super::ops::Ops;
-use super::{decoder, gguf};
+use super::kernel::{Function, Kernel};
+use super::launch::{Access, Launch};
+use super::memory::{Buffer, Memory};
+use super::{Mlx, decoder};
 use crate::Band;
-use crate::mlx::error::Result;
-use queuellm_formats::{E8M0, Float, ScaleGrid, UE4M3, WeightType};
+use crate::blocks::IQ4_LEVELS;
+use queuellm_base::error::Result;
+use queuellm_formats::WeightType;
 
-pub enum Weights {
-    Dense(Array),
-    /// MLX's own format, with the scales and the biases in f32.
-    Affine {
-        codes: Array,
-        factors: [Array; 2],
-        group: u8,
-        bits: u8,
-    },
+/// Those of the types that have been used. The largest take 33 KiB.
+pub type Tables = HashMap<WeightType, Memory>;
+
+pub fn constants(ty: WeightType) -> Vec<(&'static str, String)> {
+    let format = match ty {
+        _ if ty.decoder().is_some() => "DECODED".into(),
+        WeightType::FP8(_) => "FP8".into(),
+        WeightType::Affine { .. } => "AFFINE".into(),
+        _ => format!("{ty:?}"),
+    };
+    let factors = ty.scale_grid().map_or("0".into(), |grid| format!("{:?}", grid.float));
+    let (values, bytes) = ty.block();
+    let mut constants = vec![
+        ("FORMAT", format),
+        ("FACTORS", factors),
+        ("BLOCK_VALUES", format!("{values}u")),
+        ("BLOCK_BYTES", format!("{bytes}u")),
+    ];
+    if let WeightType::Affine { bits, .. } = ty {
+        constants.push(("BITS", format!("{bits}u")));
+    }
+    constants.extend(ty.decoder().into_iter().flat_map(decoder::constants));
+    constants
 }
 
-impl Weights {
-    /// The most that unpacking allocates for a row, were it copied to align it too.
-    pub fn unpacking_bytes(ty: WeightType, cols: usize) -> usize {
-        let each_weight = match ty {
-            WeightType::F32 | WeightType::Affine { .. } => 0,
-            WeightType::F16 | WeightType::BF16 => 4,
-            WeightType::FP8(grid) if grid.cols() == 128 => 13,
-            // Padding a row to whole groups may nearly double it.
-            WeightType::FP8(_) => 22,
-            _ if ty.decoder().is_some() && ty.scale_grid().is_some() => {
-                decoder::BYTES_FOR_A_WEIGHT + 12
-            }
-            _ if ty.decoder().is_some() => decoder::BYTES_FOR_A_WEIGHT,
-            _ => gguf::bytes_for_a_weight(ty),
-        };
-        ty.row_bytes(cols) + 6 * ty.factor_row_bytes(cols) + each_weight * cols
+fn tables(ty: WeightType) -> Option<Vec<u8>> {
+    match ty {
+        WeightType::IQ4_NL | WeightType::IQ4_XS => Some(decoder::pairs(IQ4_LEVELS)),
+        _ => ty.decoder().map(decoder::tables),
     }
+}
 
-    /// `rows` count from the band's first.
-    pub fn unpack(band: &Band<'_, Buffer>, rows: Range<usize>) -> Result<Self> {
-        let (ty, count, cols) = (band.ty, rows.len(), band.cols);
-        let [codes, scales, biases] = band.parts(rows.clone());
-        let floats = |bytes: Range<usize>, float: Float, row_bytes: usize| {
-            let (dtype, table) = match float {
-                Float::F32 => (Dtype::Float32, None),
-                Float::F16 => (Dtype::Float16, None),
-                Float::BF16 => (Dtype::Bfloat16, None),
-                Float::E8M0 => (Dtype::Uint8, Some(&E8M0)),
-                Float::UE4M3 => (Dtype::Uint8, Some(&UE4M3)),
-            };
-            let shape = [bytes.len() / row_bytes, row_bytes / float.bytes()];
-            let stored = band.buffer.view(bytes, dtype)?.shaped(&shape)?;
-            table.map_or_else(|| stored.floats(), |table| stored.looked_up(table))
-        };
-        let (row_bytes, factor_bytes) = (ty.row_bytes(cols), ty.factor_row_bytes(cols));
-        let scaled = |values: Array, grid: ScaleGrid| {
-            let first = ty.factor_row(band.skipped + rows.start).1;
-            let owners = Vec::from_iter((first..first + count).map(|row| row >> grid.row_shift));
-            let scales = floats(scales.clone(), grid.float, factor_bytes)?.pick(&owners)?;
-            let blocks = grid.across(cols);
-            // One scale may be for a whole row, however long.
-            let side = if blocks == 1 && grid.cols() > 128 { cols } else { grid.cols() };
-            let whole = values.shaped(&[count, cols])?.padded(1, blocks * side)?;
-            let scaled = whole.shaped(&[count, blocks, side])?.multiply(scales.expand_dims(2)?)?;
-            scaled.shaped(&[count, blocks * side])?.cut(1, 0..cols).map(Self::Dense)
-        };
-        if let Some(decoder) = ty.decoder() {
-            let shape = [codes.len() / ty.block().1, ty.block().1];
-            let blocks = band.buffer.view(codes, Dtype::Uint8)?.shaped(&shape)?;
-            let values = decoder::values(decoder, &blocks, band.multiplier)?;
-            return match ty.scale_grid() {
-                Some(grid) => scaled(values, grid),
-                None => values.shaped(&[count, cols]).map(Self::Dense),
-            };
-        }
-        match ty {
-            WeightType::F32 => floats(codes, Float::F32, row_bytes).map(Self::Dense),
-            WeightType::F16 => floats(codes, Float::F16, row_bytes).map(Self::Dense),
-            WeightType::BF16 => floats(codes, Float::BF16, row_bytes).map(Self::Dense),
-            WeightType::Affine { bits, group, factors } => {
-                let codes = band.buffer.view(codes, Dtype::Uint32)?;
-                let [scales, biases] =
-                    [scales.clone(), biases].map(|it| floats(it, factors, factor_bytes));
-                let codes = codes.shaped(&[count, row_bytes / 4])?;
-                Ok(Self::Affine { codes, factors: [scales?, biases?], group, bits })
-            }
-            WeightType::FP8(grid) => {
-                scaled(band.buffer.view(codes, Dtype::Uint8)?.from_fp8(Dtype::Float32)?, grid)
-            }
-            _ => gguf::unpack(ty, band.buffer, codes, count),
-        }
-    }
+impl Mlx {
+    /// A launch whose first argument is the band.
+    pub(super) fn launch_on(&self, function: Function, band: &Band<'_, Buffer>) -> Result<Launch> {
+        let Band { ty, cols, .. } = *band;
+        let parts = band.parts(0..band.rows.len());
+        let (grid, (values, block_bytes)) = (ty.scale_grid(), ty.block());
+        assert!(grid.is_none_or(|grid| grid.cols() >= 16), "a run of 16 has one scale");
 
-    /// `x` times the transpose.
-    pub fn multiply(&self, x: &Array) -> Result<Array> {
-        Ok(match *self {
-            Self::Dense(ref values) => x.matmul(values.swap_axes(0, 1)?)?,
-            Self::Affine { ref codes, factors: [ref scales, ref biases], group, bits } => {
-                let (group, bits) = (i32::from(group), i32::from(bits));
-                mlx_rs::ops::quantized_matmul(x, codes, scales, biases, true, group, bits)?
-            }
-        })
-    }
-
-    pub fn into_values(self) -> Result<Array> {
-        match self {
-            Self::Dense(values) => Ok(values),
-            Self::Affine { codes, factors: [scales, biases], group, bits } => {
-                let (group, bits) = (i32::from(group), i32::from(bits));
-                Ok(mlx_rs::ops::dequantize(codes, scales, &biases, group, bits)?)
-            }
+        // A decoder's blocks are read a byte at a time, and so are scales of one byte.
+        let mut offsets = 4;
+        if ty.decoder().is_none() {
+            offsets |=
+                parts[0].start | ty.row_bytes(cols) | if values > 1 { block_bytes } else { 0 };
         }
+        if grid.is_some_and(|grid| grid.float.bytes() > 1) {
+            offsets |= parts[1].start | parts[2].start;
+        }
+        let kernel = function.with([("ALIGNMENT", 1 << offsets.trailing_zeros())]);
+        let mut launch = self.launch(Kernel { weights: Some(ty), ..kernel });
+
+        for part in parts {
+            launch.pass((!part.is_empty()).then(|| band.buffer.0.all().part(part)), Access::Read);
+        }
+        let mut known = self.tables.borrow_mut();
+        if let Entry::Vacant(place) = known.entry(ty)
+            && let Some(bytes) = tables(ty)
+        {
+            place.insert(Memory::new(bytes.len(), &self.progress)?).bytes().copy_from_slice(&bytes);
+        }
+        launch.pass(known.get(&ty).map(Memory::all), Access::Read);
+        launch.numbers([cols, ty.row_bytes(cols)]);
+        launch.numbers(grid.map_or([0; 4], |grid| {
+            [grid.across(cols), grid.row_shift.into(), grid.col_shift.into(), band.skipped]
+        }));
+        launch.floats([ty.decoder().map_or(1.0, |decoder| decoder.unit) * band.multiplier]);
+        Ok(launch)
     }
 }

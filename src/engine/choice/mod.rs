@@ -20,7 +20,7 @@ use queuellm_models::{ModelBuilder, ModelSpec};
 
 /// In a smaller budget, a GPU's driver and its large bands would leave little or nothing.
 const LEAST_MEMORY_FOR_GPU: u64 = GIB;
-/// MLX's CPU device is far slower than our own kernels, so only Metal counts as a GPU.
+/// Metal's emulator is far slower than our own kernels, so only Metal counts as a GPU.
 const HAS_METAL: bool = cfg!(all(mlx, target_os = "macos"));
 
 pub enum Chosen {

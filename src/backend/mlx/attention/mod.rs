@@ -1,270 +1,170 @@
-//! Attention, a block of positions at a time, with a running softmax.
+//! Attention for all the sequences of a layer, in as few launches as Metal's buffer arguments allow.
 //!
-//! A *unit* is one tile of rows against one block. A call to MLX always has the same number of units,
-//! of the same shape, so its kernels never change: few tiles take many blocks at once, and many tiles
-//! take few. Everything between the calls is a maximum, or works an element at a time.
+//! The kernel finds a position in the slot of the same number. So a tree's last blocks are first
+//! copied, for each path, into position order.
 
+mod grid;
 pub mod page;
 mod tile;
 
-use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::ops::Range;
 
-use mlx_rs::ops::select;
-use mlx_rs::{Array, Dtype};
-
-use super::ops::{Ops, dims, join};
-use super::queue::Queue;
+use super::Mlx;
+use super::copy::Order;
+use super::launch::Bindings;
+use super::memory::View;
 use super::rows::Rows;
-use super::{Mlx, Tiling};
-use crate::mlx::error::Result;
-use crate::{AttentionShape, KvType, PAGE_SLOTS, PageRef, Span};
-use page::{Page, slot_words, stored_heads};
-use tile::{BLOCK, Tile};
+use crate::{AttentionShape, PAGE_SLOTS, PageRef, SPAN_PAGES, Span};
+use grid::{Grid, OPERANDS, STATE_VALUES, Work};
+use page::Layout;
+use queuellm_base::error::Result;
+use tile::{BLOCK, Branch, Tile};
 
-/// A head's greatest score so far, and its sum of weights.
-const STATE_VALUES: usize = 2;
+/// In one launch, which bounds the host's list of moves.
+const MOST_BRANCHES: usize = 128;
 
-/// The shape of every call, for one model.
-#[derive(Clone, Copy)]
-pub struct Grid {
-    shape: AttentionShape,
-    /// The rows of a tile, and the queries that they have for one head of keys.
-    rows: usize,
-    queries: usize,
-    /// A power of two.
-    units: usize,
-    /// What a unit allocates, beside a copy of its pages.
-    unit_bytes: usize,
+/// A span's pages.
+struct Context<'a> {
+    first_page: usize,
+    pages: Vec<View<'a>>,
 }
 
-/// The softmax so far of some tiles, by tile, head of keys and query.
-struct Softmax {
-    greatest: Array,
-    /// The weighted sums of the values, and last the sum of the weights.
-    sums: Array,
+impl<'a> Context<'a> {
+    fn of_blocks(&self, blocks: Range<usize>) -> &[View<'a>] {
+        let index = |block: usize| (block * SPAN_PAGES - self.first_page).min(self.pages.len());
+        &self.pages[index(blocks.start)..index(blocks.end)]
+    }
 }
 
-impl Grid {
-    pub fn new(shape: AttentionShape, tiling: Tiling) -> Self {
-        let group = shape.heads / shape.kv_heads;
-        let rows = (tiling.queries / group).max(1);
-        let queries = rows * group;
-        let decoding = if shape.kv_type == KvType::Q8 { 6 } else { 3 };
-        let slot = decoding * stored_heads(shape) * shape.head_dim.next_multiple_of(32)
-            + 2 * shape.latent.unwrap_or(0);
-        let query = 6 * BLOCK + 4 * (shape.value_dim() + 1);
-        let unit_bytes = 4 * (BLOCK * slot + shape.kv_heads * queries * query);
-        let units = 1 << (tiling.step_bytes / unit_bytes).clamp(1, tiling.most_units).ilog2();
-        Self { shape, rows, queries, units, unit_bytes }
-    }
+/// What a tree needs of scratch memory, at the least.
+pub fn least_scratch_bytes(shape: AttentionShape) -> usize {
+    SPAN_PAGES * Layout::new(shape).page_bytes()
+}
 
-    /// What a call allocates, beside a copy of its pages.
-    pub fn call_bytes(self) -> usize {
-        self.units * self.unit_bytes
-    }
-
-    pub fn attend(
-        self,
-        queue: &mut Queue,
+impl Mlx {
+    pub(super) fn attend_spans(
+        &self,
+        shape: AttentionShape,
         q: &Rows,
         sinks: Option<&Rows>,
-        spans: &[Span<'_, Mlx>],
+        spans: &[Span<'_, Self>],
         [state, out]: [&mut Rows; 2],
     ) -> Result<()> {
-        let shape = self.shape;
         spans.iter().for_each(|span| span.check(shape));
-        state.begin(queue, [q.rows, shape.heads * STATE_VALUES], 0)?;
-        out.begin(queue, [q.rows, shape.heads * shape.value_dim()], 0)?;
-        for mut round in tile::divide(spans, shape.window, self.rows) {
-            // Tiles that go together should finish together.
-            round.sort_by_key(|tile| Reverse(tile.blocks.len()));
-            let mut rest = &round[..];
-            while !rest.is_empty() {
-                let tiles;
-                (tiles, rest) = rest.split_at(1 << rest.len().min(self.units).ilog2());
-                self.attend_tiles(queue, q, sinks, spans, tiles, [state, out])?;
-            }
+        assert_eq!(q.cols, shape.heads * shape.head_dim);
+        state.reshape(q.rows, shape.heads * STATE_VALUES);
+        out.reshape(q.rows, shape.heads * shape.value_dim());
+        let (pool, len) = (self.pool.lock(), Layout::new(shape).page_bytes());
+        let contexts = Vec::from_iter(spans.iter().map(|span| {
+            let pages = span.pages.iter().map(|page| match *page {
+                PageRef::Held(page) => pool.view(page).part(0..len),
+                PageRef::Read { buffer, start } => buffer.0.all().part(start..start + len),
+            });
+            Context { first_page: span.first_page, pages: pages.collect() }
+        }));
+
+        // Prompts and decoding sequences have tiles of different sizes.
+        let grid = Grid { mlx: self, shape, q, sinks, state, out, matrices: 1 };
+        let (mut by_size, mut branches) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        for (span, context) in spans.iter().zip(&contexts) {
+            let grid = grid.for_rows(span.segment.rows.len());
+            let (tiles, own) = tile::divide(span, shape.window, grid.tile_rows());
+            by_size.entry(grid.matrices).or_default().push((context, tiles));
+            branches.extend(own.into_iter().map(|branch| (context, branch)));
         }
-        Ok(())
-    }
-
-    fn attend_tiles(
-        self,
-        queue: &mut Queue,
-        q: &Rows,
-        sinks: Option<&Rows>,
-        spans: &[Span<'_, Mlx>],
-        tiles: &[Tile],
-        [state, out]: [&mut Rows; 2],
-    ) -> Result<()> {
-        let (abreast, dim) = (self.units / tiles.len(), self.shape.value_dim());
-        let head_bytes = 4 * self.rows * self.shape.heads;
-        let state_bytes = tiles.len() * head_bytes * (dim + STATE_VALUES);
-        queue.reserve(2 * self.units * head_bytes * self.shape.head_dim + 4 * state_bytes)?;
-        // A tile that is not full repeats its first row, which then sees nothing.
-        let rows = tiles
-            .iter()
-            .flat_map(|tile| (0..self.rows).map(|at| tile.rows.get(at).unwrap_or(&tile.rows[0]).0));
-        let rows = Vec::from_iter(rows);
-        let flags = |flag: fn(&Tile) -> bool| {
-            Array::from_iter(tiles.iter().map(flag), &dims(&[tiles.len(), 1, 1, 1]))
-        };
-        let (opens, zero) = (flags(|tile| tile.opens), Array::from_f32(0.0));
-        let (queries, so_far) =
-            (self.gather(q, &rows.repeat(abreast))?, self.gather(state, &rows)?);
-        let sums = join(&[self.gather(out, &rows)?, so_far.cut(3, 1..2)?], 3)?;
-        // A sink is a first score, with a weight of one and no value.
-        let first_score = match sinks {
-            Some(sinks) => self.gather(sinks, &vec![0; rows.len()])?,
-            None => Array::from_f32(f32::MIN),
-        };
-        let first_sums = (0..=dim).map(|at| f32::from(at == dim && sinks.is_some()));
-        let first_sums = Array::from_iter(first_sums, &dims(&[dim + 1]));
-        let mut softmax = Softmax {
-            greatest: select(&opens, first_score, so_far.cut(3, 0..1)?)?,
-            sums: queue.compute(select(&opens, first_sums, sums)?),
-        };
-
-        let longest = tiles[0].blocks.len();
-        for done in (0..longest).step_by(abreast) {
-            let (pages, slots, is_seen) = self.locate(spans, tiles, done)?;
-            queue.reserve(self.call_bytes() + pages.len() * Page::len(self.shape))?;
-            let kv = page::decode(self.shape, &join(&pages, 0)?.pick(&slots)?, slots.len())?;
-            let blocks = abreast.min(longest - done);
-            let Softmax { greatest, sums } =
-                self.advance(softmax, &queries, &kv, is_seen, blocks)?;
-            softmax = Softmax { greatest: queue.compute(greatest), sums: queue.compute(sums) };
+        for (matrices, sequences) in by_size {
+            attend_in_place(Grid { matrices, ..grid }, sequences)?;
         }
-
-        queue.reserve(out.bytes() + state.bytes() + 6 * state_bytes)?;
-        let (sums, totals) = (softmax.sums.cut(3, 0..dim)?, softmax.sums.cut(3, dim..dim + 1)?);
-        // An unseen slot may have changed the sign of a zero, which adding zero undoes.
-        let sums = select(flags(|tile| tile.closes), sums.divide(&totals)?.add(zero)?, sums)?;
-        self.scatter(queue, tiles, &sums, out)?;
-        self.scatter(queue, tiles, &join(&[softmax.greatest, totals], 3)?, state)
+        let rows = branches.iter().map(|(_, branch)| branch.tile.rows.len()).max();
+        rows.map_or(Ok(()), |rows| attend_branches(grid.for_rows(rows), &branches))
     }
+}
 
-    /// Whole tiles of rows, by tile, head of keys, query and dimension.
-    fn gather(self, x: &Rows, rows: &[usize]) -> Result<Array> {
-        let AttentionShape { heads, kv_heads, .. } = self.shape;
-        let tiles = rows.len() / self.rows;
-        let by_row =
-            x.values.pick(rows)?.shaped(&[tiles, self.rows, kv_heads, x.cols / kv_heads])?;
-        let by_head = by_row.swap_axes(1, 2)?.contiguous()?;
-        by_head.shaped(&[tiles, kv_heads, self.queries, x.cols / heads])
-    }
+/// A sequence on its way through its blocks.
+struct Visit<'a> {
+    context: &'a Context<'a>,
+    tiles: Vec<Tile>,
+    /// The blocks that the next launch takes, and the end of them all.
+    next: Range<usize>,
+    end: usize,
+}
 
-    /// Undoes [`Grid::gather`], for the rows that are real.
-    fn scatter(
-        self,
-        queue: &mut Queue,
-        tiles: &[Tile],
-        values: &Array,
-        x: &mut Rows,
-    ) -> Result<()> {
-        let kv_heads = self.shape.kv_heads;
-        let by_head = values.shaped(&[tiles.len(), kv_heads, self.rows, x.cols / kv_heads])?;
-        let by_row = by_head.swap_axes(1, 2)?.shaped(&[tiles.len() * self.rows, x.cols])?;
-        let real = tiles.iter().enumerate().flat_map(|(index, tile)| {
-            (index * self.rows..).zip(tile.rows.iter().map(|&(row, _)| row))
-        });
-        let (places, rows): (Vec<_>, Vec<_>) = real.unzip();
-        x.set(queue, x.values.put(&rows, &by_row.pick(&places)?)?)
-    }
-
-    /// For the call that follows `done` blocks of each tile: the pages that it reads, where among
-    /// them each unit's positions are, and which of those each row sees.
-    fn locate(
-        self,
-        spans: &[Span<'_, Mlx>],
-        tiles: &[Tile],
-        done: usize,
-    ) -> Result<(Vec<Array>, Vec<usize>, Array)> {
-        // A position that no row sees gets the zeros of the first page.
-        let (mut pages, mut places) = (vec![Page::new(Page::len(self.shape))?.0], HashMap::new());
-        let mut slots = vec![0; self.units * BLOCK];
-        let mut is_seen = vec![false; self.units * self.rows * BLOCK];
-        for (unit, slots) in slots.chunks_mut(BLOCK).enumerate() {
-            let tile = &tiles[unit % tiles.len()];
-            let Some(block) = tile.blocks.clone().nth(done + unit / tiles.len()) else { continue };
-            let (span, positions) = (&spans[tile.span], block * BLOCK..(block + 1) * BLOCK);
-            for (position, place) in positions.clone().zip(slots) {
-                let Some(slot) = tile.slot(position) else { continue };
-                let page = slot / PAGE_SLOTS - span.first_page;
-                let index = *places.entry((tile.span, page)).or_insert(pages.len());
-                if index == pages.len() {
-                    pages.push(self.words(span.pages[page])?);
+/// Sequences join a launch a block at a time, in turn, for as long as its buffers allow. That suits both
+/// pages that were allocated along one sequence, and those that were allocated across a batch.
+fn attend_in_place(grid: Grid<'_>, sequences: Vec<(&Context<'_>, Vec<Tile>)>) -> Result<()> {
+    let mut visits = Vec::from_iter(sequences.into_iter().map(|(context, tiles)| {
+        let blocks = tiles.iter().map(|tile| tile.blocks.clone()).filter(|it| !it.is_empty());
+        let blocks = blocks.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+        let first = context.first_page / SPAN_PAGES;
+        let Range { start, end } = blocks.unwrap_or(first..first);
+        Visit { context, tiles, next: start..start, end }
+    }));
+    while !visits.is_empty() {
+        let (mut bindings, mut growing) = (Bindings::beside(OPERANDS), Vec::from_iter(&mut visits));
+        while !growing.is_empty() {
+            growing.retain_mut(|Visit { context, next, end, .. }| {
+                let pages = || context.of_blocks(next.end..next.end + 1).iter().copied();
+                let grows = next.end < *end && bindings.admit(pages());
+                next.end += usize::from(grows);
+                grows
+            });
+        }
+        let (mut work, mut pages) = (Vec::new(), Vec::new());
+        visits.retain_mut(|Visit { context, tiles, next, end }| {
+            let now = std::mem::replace(next, next.end..next.end);
+            let (first, is_done) = (pages.len(), now.end == *end);
+            pages.extend(context.of_blocks(now.clone()));
+            for tile in tiles.iter() {
+                if let Some(tile) = tile.within(now.clone()) {
+                    let index =
+                        |block: usize| (first + SPAN_PAGES * (block - now.start)).min(pages.len());
+                    work.push(Work {
+                        pages: index(tile.blocks.start)..index(tile.blocks.end),
+                        tile,
+                    });
+                } else if is_done && tile.blocks.is_empty() {
+                    work.push(Work { tile: tile.clone(), pages: 0..0 });
                 }
-                *place = index * PAGE_SLOTS + slot % PAGE_SLOTS;
             }
-            let masks = is_seen[unit * self.rows * BLOCK..].chunks_mut(BLOCK);
-            for ((_, seen), mask) in tile.rows.iter().zip(masks) {
-                mask.iter_mut().zip(positions.clone()).for_each(|(m, at)| *m = seen.contains(&at));
-            }
-        }
-        let shape = dims(&[self.units, 1, self.rows, 1, BLOCK]);
-        Ok((pages, slots, Array::from_slice(&is_seen, &shape)))
+            !is_done
+        });
+        // The longest go first, so that none is left to run alone at the end.
+        work.sort_by_key(|it| std::cmp::Reverse(it.tile.blocks.len()));
+        grid.attend(&work, &pages)?;
     }
+    Ok(())
+}
 
-    fn words(self, page: PageRef<'_, Mlx>) -> Result<Array> {
-        match page {
-            PageRef::Held(page) => Ok(page.0.clone()),
-            PageRef::Read { buffer, start } => {
-                let words = buffer.view(start..start + Page::len(self.shape), Dtype::Uint16)?;
-                words.shaped(&[PAGE_SLOTS, slot_words(self.shape)])
+/// Every branch's first block, then every second block, and so on, as many at once as scratch holds.
+fn attend_branches(grid: Grid<'_>, branches: &[(&Context<'_>, Branch)]) -> Result<()> {
+    let (layout, block_bytes) = (Layout::new(grid.shape), least_scratch_bytes(grid.shape));
+    let (scratch, len) = (grid.mlx.scratch(block_bytes)?, layout.page_bytes());
+    let longest = branches.iter().map(|(_, branch)| branch.tile.blocks.len()).fold(0, usize::max);
+    for depth in 0..longest {
+        let parts = Vec::from_iter(branches.iter().filter_map(|(context, branch)| {
+            let block = branch.tile.blocks.start + depth;
+            Some((context, branch, branch.tile.within(block..block + 1)?))
+        }));
+        for parts in parts.chunks((scratch.all().len / block_bytes).min(MOST_BRANCHES)) {
+            let (mut work, mut pages, mut moves) = (Vec::new(), Vec::new(), Vec::new());
+            for (context, branch, tile) in parts {
+                let (first, start, end) = (pages.len(), tile.blocks.start * BLOCK, branch.end());
+                for start in (start..end.min(start + BLOCK)).step_by(PAGE_SLOTS) {
+                    let copy = scratch.all().part(pages.len() * len..(pages.len() + 1) * len);
+                    // Slots that no row sees are filled too, since scratch may hold anything.
+                    moves.extend((start..start + PAGE_SLOTS).map(|position| {
+                        let slot = branch.slot(position.min(end - 1));
+                        let page = context.pages[slot / PAGE_SLOTS - context.first_page];
+                        [layout.slot(page, slot), layout.slot(copy, position)]
+                    }));
+                    pages.push(copy);
+                }
+                work.push(Work { tile: tile.clone(), pages: first..pages.len() });
             }
+            grid.mlx.copy_scattered(&moves, Order::Any);
+            grid.attend_whole(&work, &pages);
         }
     }
-
-    /// Takes each tile's softmax through its next `blocks`, whose slots are `kv`.
-    fn advance(
-        self,
-        Softmax { greatest, mut sums }: Softmax,
-        queries: &Array,
-        kv: &Array,
-        is_seen: Array,
-        blocks: usize,
-    ) -> Result<Softmax> {
-        let Self { shape, units, rows, .. } = self;
-        let (kv_heads, tiles) = (shape.kv_heads, greatest.size() / shape.heads / rows);
-        let abreast = units / tiles;
-        let by_unit = |width| [units, kv_heads, self.queries, width];
-        let by_block = |width| [abreast, tiles, kv_heads, self.queries, width];
-
-        let kv =
-            kv.shaped(&[units, BLOCK, stored_heads(shape), shape.head_dim])?.swap_axes(1, 2)?;
-        let keys = kv.cut(1, 0..kv_heads)?;
-        let values = match shape.latent {
-            None => kv.cut(1, kv_heads..2 * kv_heads)?,
-            Some(dim) => {
-                let values = keys.cut(3, 0..dim)?;
-                select(values.is_nan()?, Array::from_f32(0.0), values)?
-            }
-        };
-        let scores =
-            queries.matmul(keys.swap_axes(2, 3)?)?.multiply(Array::from_f32(shape.scale))?;
-        let scores = scores.shaped(&[units, kv_heads, rows, self.queries / rows, BLOCK])?;
-        let scores = select(is_seen, scores, Array::from_f32(f32::NEG_INFINITY))?;
-        let scores = scores.shaped(&by_block(BLOCK))?;
-
-        let running = join(&[greatest.expand_dims(0)?, scores.max_axis(4, true)?], 0)?;
-        let running = running.cummax(0, false, true)?;
-        let (before, after) = (running.cut(0, 0..abreast)?, running.cut(0, 1..abreast + 1)?);
-        // Exactly one, so that a block which a row does not see changes nothing.
-        let decays = before.subtract(&after)?.exp()?;
-        let decays = select(before.eq(&after)?, Array::from_f32(1.0), decays)?;
-        let weights = scores.subtract(&after)?.exp()?.shaped(&by_unit(BLOCK))?;
-        let parts = join(&[weights.matmul(values)?, weights.sum_axis(3, true)?], 3)?;
-        let parts = parts.shaped(&by_block(shape.value_dim() + 1))?;
-        for block in 0..blocks {
-            let [decay, part] = [&decays, &parts].map(|all| all.cut(0, block..block + 1));
-            sums = sums.multiply(decay?)?.add(part?)?;
-        }
-        let by_tile = |width| [tiles, kv_heads, self.queries, width];
-        Ok(Softmax {
-            greatest: after.cut(0, abreast - 1..abreast)?.shaped(&by_tile(1))?,
-            sums: sums.shaped(&by_tile(shape.value_dim() + 1))?,
-        })
-    }
+    Ok(())
 }
