@@ -90,7 +90,8 @@ def describe(name: str, run: dict[str, float]) -> str:
 
 
 def disk_rate(model: Path) -> float:
-    return max(bare_rate(model, threads, most_bytes=1 << 30) for threads in (2, 4, 8))
+    """Into as much memory as a cache of experts takes, and not into the same few buffers."""
+    return max(bare_rate(model, n, most_bytes=1 << 30, blocks=128 // n) for n in (2, 4, 8))
 
 
 def mirrored(binary: Path, model: Path, prompts: list[str], tokens: int, memory: str) -> None:

@@ -1,5 +1,6 @@
 """Streamed decoding against the disk's own limit, and how well reads and compute overlap."""
 
+import itertools
 import json
 import mmap
 import os
@@ -15,8 +16,11 @@ BLOCK = 4 << 20
 PLAIN = ("--no-speculation", "--temperature", 0, "--ignore-eos")
 
 
-def bare_rate(path: Path, threads: int, most_bytes: int | None = None) -> float:
-    """Bytes a second that a loop of direct reads into huge pages gets from the file."""
+def bare_rate(path: Path, threads: int, most_bytes: int | None = None, blocks: int = 1) -> float:
+    """Bytes a second that a loop of direct reads into huge pages gets from the file.
+
+    Each thread fills so many blocks in turn. A virtual disk is faster if they stay in a cache.
+    """
     file = os.open(path, os.O_RDONLY | os.O_DIRECT)
     size = path.stat().st_size
     stride = BLOCK * max(1, size // (most_bytes or size))
@@ -24,13 +28,15 @@ def bare_rate(path: Path, threads: int, most_bytes: int | None = None) -> float:
     buffers = []
     for _ in range(threads):
         # A length of whole huge pages makes Linux align the mapping to one.
-        buffer = mmap.mmap(-1, BLOCK, flags=mmap.MAP_PRIVATE)
+        buffer = mmap.mmap(-1, blocks * BLOCK, flags=mmap.MAP_PRIVATE)
         buffer.madvise(mmap.MADV_HUGEPAGE)
-        buffer.write(bytes(BLOCK))
+        buffer.write(bytes(blocks * BLOCK))
         buffers.append(buffer)
 
     def read(buffer: mmap.mmap) -> int:
-        return sum(os.preadv(file, [buffer], offset) for offset in offsets)
+        view = memoryview(buffer)
+        places = itertools.cycle(view[at : at + BLOCK] for at in range(0, len(view), BLOCK))
+        return sum(os.preadv(file, [next(places)], offset) for offset in offsets)
 
     start = time.perf_counter()
     with ThreadPoolExecutor(threads) as pool:

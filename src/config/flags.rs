@@ -97,6 +97,10 @@ pub struct EngineFlags {
     #[arg(long, help_heading = ADVANCED)]
     no_read_checks: bool,
 
+    /// On a Mac, keep memory wired for the GPU. It may be faster, but has been reported to panic macOS
+    #[arg(long, help_heading = ADVANCED)]
+    wired_memory: bool,
+
     /// The CPU's instruction set [default: auto]
     #[arg(long, value_name = "SET", ignore_case = true, help_heading = ADVANCED)]
     cpu_kernels: Option<KernelChoice>,

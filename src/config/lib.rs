@@ -49,6 +49,7 @@ pub struct Settings {
     backend: BackendChoice,
     #[serde(deserialize_with = "size")]
     gpu_memory: Option<u64>,
+    wired_memory: bool,
     #[serde(deserialize_with = "rate")]
     max_read_rate: Option<u64>,
     #[serde(deserialize_with = "count::<_, _, 1, 1024>")]
@@ -116,6 +117,7 @@ impl Default for Settings {
             memory: None,
             backend: BackendChoice::default(),
             gpu_memory: None,
+            wired_memory: false,
             max_read_rate: None,
             threads: None,
             state_dir: None,
@@ -264,6 +266,7 @@ impl Settings {
             memory: self.memory,
             backend: self.backend,
             gpu_memory: self.gpu_memory,
+            wired_memory: self.wired_memory,
             cpu_kernels: self.cpu_kernels,
             kv_type: self.kv_type,
             io: self.io,

@@ -54,6 +54,7 @@ pub struct EngineSettings {
     pub memory: Option<u64>,
     pub backend: BackendChoice,
     pub gpu_memory: Option<u64>,
+    pub wired_memory: bool,
     pub cpu_kernels: KernelChoice,
     pub kv_type: KvType,
     pub io: IoChoice,

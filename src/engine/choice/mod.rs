@@ -111,7 +111,7 @@ fn open_cuda(settings: &EngineSettings) -> Result<Gpu> {
 
 #[cfg(mlx)]
 fn open_mlx(settings: &EngineSettings) -> Result<Gpu> {
-    let mlx = Mlx::open()?;
+    let mlx = Mlx::open_with(settings.wired_memory)?;
     examine(mlx.describe().to_owned(), mlx, Chosen::Mlx, settings)
 }
 
