@@ -64,6 +64,8 @@ pub fn main() -> ExitCode {
     memory::system::configure_allocator();
     disk::survive_size_limit();
     disk::allow_many_files();
+    #[cfg(mlx)]
+    queuellm_backend::mlx::relax_gpu_watchdog();
     let outcome = match Command::parse() {
         Command::Run(args) => run::run(*args),
         Command::Batch(args) => batch::run(&args),

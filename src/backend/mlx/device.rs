@@ -17,6 +17,9 @@ const CACHE_BYTES: usize = 1 << 20;
 pub struct Tuning {
     /// So many threadgroups keep the largest GPU busy.
     pub busy_groups: usize,
+    /// macOS kills a command buffer that runs for seconds, so attention is cut into launches of about so
+    /// many operations. The smallest GPU should need under a third of a second for them.
+    pub most_flops: usize,
     /// The gaps between slabs of KV.
     pub slack_bytes: usize,
     pub scratch_bytes: usize,
@@ -29,6 +32,7 @@ pub struct Tuning {
 impl Tuning {
     pub const METAL: Self = Self {
         busy_groups: 128,
+        most_flops: 1 << 37,
         slack_bytes: 192 << 20,
         scratch_bytes: 16 << 20,
         window_bytes: 16 << 20,
@@ -37,11 +41,19 @@ impl Tuning {
     /// Small, so that small models take every path, and so that a leak cannot hide in the allowance.
     pub const EMULATOR: Self = Self {
         busy_groups: 8,
+        most_flops: 1 << 21,
         slack_bytes: 1 << 20,
         scratch_bytes: 1 << 20,
         window_bytes: 2 << 20,
         growth_bytes: 10 << 20,
     };
+}
+
+/// With the display on, macOS also kills much shorter work that delays the screen, unless its GPU driver finds
+/// this variable. llama.cpp sets it for the same reason. Call it in `main`, before there is a second thread.
+pub fn relax_gpu_watchdog() {
+    // SAFETY: both texts end in a zero, and no other thread can be reading the environment.
+    unsafe { libc::setenv(c"AGX_RELAX_CDM_CTXSTORE_TIMEOUT".as_ptr(), c"1".as_ptr(), 0) };
 }
 
 pub struct Device {

@@ -77,6 +77,16 @@ impl<'a> Dispatcher<'a> {
         Ok(marker)
     }
 
+    /// Waits until MLX has the outcome of every command buffer.
+    pub fn synchronize(&self) -> Result<()> {
+        let Some((stream, _)) = &self.last else { return Ok(()) };
+        // SAFETY: the stream is alive, and is this thread's.
+        match unsafe { mlx_sys::mlx_synchronize(stream.as_ptr()) } {
+            0 => Ok(()),
+            _ => Err(failed!("MLX failed: Metal did not finish a command buffer").into()),
+        }
+    }
+
     fn apply(&mut self, launch: Launch, token: Array) -> Result<Array> {
         let Launch { kernel, buffers, groups: [x, y, z], threads, table, .. } = launch;
         let shape = [dimension(table.len())?];

@@ -37,6 +37,8 @@ pub struct Launch {
     pub groups: [usize; 3],
     pub threads: usize,
     pub table: Vec<u32>,
+    /// No later launch shares its command buffer.
+    pub ends_batch: bool,
     arguments: usize,
     /// Kept only for counting, and for the emulator, which holds the kernel to them.
     touches: Option<Vec<Touch>>,
@@ -59,6 +61,7 @@ impl Launch {
             groups: [0; 3],
             threads: 0,
             table: vec![0; ARGUMENT_WORDS],
+            ends_batch: false,
             arguments: 0,
             touches: keeps_touches.then(Vec::new),
         }

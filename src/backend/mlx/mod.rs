@@ -31,6 +31,7 @@ use std::time::Duration;
 
 use attention::page::Layout;
 pub use counts::{Counts, Launches};
+pub use device::relax_gpu_watchdog;
 use device::{Device, Tuning};
 use kernel::Kernel;
 use launch::Launch;
@@ -389,8 +390,9 @@ impl Backend for Mlx {
     }
 
     fn save_page(&self, page: &Page, out: &mut [u8]) -> Result<()> {
+        self.progress.drain()?;
         out.copy_from_slice(self.pool.lock().bytes(page));
-        self.progress.health()
+        Ok(())
     }
 
     fn load_page(&self, saved: &[u8], page: &mut Page) -> Result<()> {

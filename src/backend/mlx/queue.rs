@@ -42,12 +42,21 @@ struct State {
     /// Launches count from one.
     submitted: u64,
     finished: u64,
+    /// How many a caller wants to know have not failed, and how many are known not to have.
+    to_confirm: u64,
+    confirmed: u64,
     /// Of those that are submitted and not finished.
     bytes: usize,
     batches: usize,
     busy: Duration,
     failure: Option<Error>,
     is_closed: bool,
+}
+
+enum Task {
+    Send(Vec<Launch>),
+    /// Find out whether any of the first so many launches has failed.
+    Confirm(u64),
 }
 
 struct Batch {
@@ -68,11 +77,22 @@ impl Progress {
         self.advanced.wait_while(&mut self.state.lock(), |state| state.finished < launch);
     }
 
-    /// Waits for all the work so far.
+    /// Waits for all the work so far, and for its failures. MLX cuts a batch into several command buffers,
+    /// and may learn that one of them failed only after the batch's marker is ready.
     pub fn drain(&self) -> Result<()> {
         let last = self.state.lock().submitted;
         self.wait_for(last);
+        let mut state = self.state.lock();
+        state.to_confirm = state.to_confirm.max(last);
+        self.has_work.notify_one();
+        self.advanced.wait_while(&mut state, |state| state.confirmed < last);
+        drop(state);
         self.health()
+    }
+
+    /// Has later launches go in another batch than those so far.
+    pub fn end_batch(&self) {
+        self.state.lock().waiting.back_mut().into_iter().for_each(|last| last.ends_batch = true);
     }
 
     /// After a failure nothing on the device can be trusted, so the first one stays.
@@ -90,20 +110,34 @@ impl Progress {
     }
 
     /// None once the queue is closed and empty.
-    fn next_batch(&self) -> Option<Vec<Launch>> {
+    fn next_task(&self) -> Option<Task> {
         let mut state = self.state.lock();
         self.has_work.wait_while(&mut state, |state| match state.waiting.is_empty() {
+            _ if state.confirmed < state.to_confirm => false,
             true => !state.is_closed,
             false => state.batches == BATCHES_UNDER_WAY,
         });
+        if state.confirmed < state.to_confirm {
+            return Some(Task::Confirm(state.to_confirm));
+        }
         state.batches += 1;
-        let count = state.waiting.len().min(BATCH_LAUNCHES);
-        (count > 0).then(|| state.waiting.drain(..count).collect())
+        let end = state.waiting.iter().take(BATCH_LAUNCHES).position(|launch| launch.ends_batch);
+        let count = end.map_or(state.waiting.len().min(BATCH_LAUNCHES), |last| last + 1);
+        (count > 0).then(|| Task::Send(state.waiting.drain(..count).collect()))
     }
 
     fn send_all(&self, most_arrays: usize, batches: mpsc::Sender<Batch>) {
         let mut dispatcher = Dispatcher::new(&self.arrays, most_arrays);
-        while let Some(launches) = self.next_batch() {
+        while let Some(task) = self.next_task() {
+            let launches = match task {
+                Task::Send(launches) => launches,
+                Task::Confirm(launches) => {
+                    dispatcher.synchronize().unwrap_or_else(|error| self.fail(error));
+                    self.state.lock().confirmed = launches;
+                    self.advanced.notify_all();
+                    continue;
+                }
+            };
             let (count, bytes) = (launches.len(), launches.iter().map(bytes_of).sum());
             // A thread that died here would leave every other one waiting.
             let send = std::panic::AssertUnwindSafe(|| dispatcher.send(launches));

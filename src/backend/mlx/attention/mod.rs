@@ -85,12 +85,13 @@ impl Mlx {
 struct Visit<'a> {
     context: &'a Context<'a>,
     tiles: Vec<Tile>,
+    rows: usize,
     /// The blocks that the next launch takes, and the end of them all.
     next: Range<usize>,
     end: usize,
 }
 
-/// Sequences join a launch a block at a time, in turn, for as long as its buffers allow. That suits both
+/// Sequences join a launch a block at a time, in turn, for as long as its buffers and its time allow. That suits both
 /// pages that were allocated along one sequence, and those that were allocated across a batch.
 fn attend_in_place(grid: Grid<'_>, sequences: Vec<(&Context<'_>, Vec<Tile>)>) -> Result<()> {
     let mut visits = Vec::from_iter(sequences.into_iter().map(|(context, tiles)| {
@@ -98,20 +99,24 @@ fn attend_in_place(grid: Grid<'_>, sequences: Vec<(&Context<'_>, Vec<Tile>)>) ->
         let blocks = blocks.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
         let first = context.first_page / SPAN_PAGES;
         let Range { start, end } = blocks.unwrap_or(first..first);
-        Visit { context, tiles, next: start..start, end }
+        let rows = tiles.iter().map(|tile| tile.rows.len()).sum();
+        Visit { context, tiles, rows, next: start..start, end }
     }));
     while !visits.is_empty() {
         let (mut bindings, mut growing) = (Bindings::beside(OPERANDS), Vec::from_iter(&mut visits));
+        let (shape, most_flops, mut flops) = (grid.shape, grid.mlx.tuning.most_flops, 0);
         while !growing.is_empty() {
-            growing.retain_mut(|Visit { context, next, end, .. }| {
+            growing.retain_mut(|Visit { context, rows, next, end, .. }| {
                 let pages = || context.of_blocks(next.end..next.end + 1).iter().copied();
-                let grows = next.end < *end && bindings.admit(pages());
+                let grows = next.end < *end && flops < most_flops && bindings.admit(pages());
+                let each_row = 2 * BLOCK * shape.heads * (shape.head_dim + shape.value_dim());
+                flops += usize::from(grows) * *rows * each_row;
                 next.end += usize::from(grows);
                 grows
             });
         }
         let (mut work, mut pages) = (Vec::new(), Vec::new());
-        visits.retain_mut(|Visit { context, tiles, next, end }| {
+        visits.retain_mut(|Visit { context, tiles, next, end, .. }| {
             let now = std::mem::replace(next, next.end..next.end);
             let (first, is_done) = (pages.len(), now.end == *end);
             pages.extend(context.of_blocks(now.clone()));
@@ -132,6 +137,9 @@ fn attend_in_place(grid: Grid<'_>, sequences: Vec<(&Context<'_>, Vec<Tile>)>) ->
         // The longest go first, so that none is left to run alone at the end.
         work.sort_by_key(|it| std::cmp::Reverse(it.tile.blocks.len()));
         grid.attend(&work, &pages)?;
+        if flops > most_flops / 8 {
+            grid.mlx.progress.end_batch();
+        }
     }
     Ok(())
 }

@@ -19,8 +19,14 @@ use queuellm_base::memory::GIB;
 
 /// Every slab has a buffer of its own, scratch holds the least that it can, and any launch is enough
 /// for the GPU. So work is cut wherever it can be, and never spread.
-const CRAMPED: Tuning =
-    Tuning { busy_groups: 1, slack_bytes: 0, scratch_bytes: 0, window_bytes: 0, growth_bytes: 0 };
+const CRAMPED: Tuning = Tuning {
+    busy_groups: 1,
+    most_flops: 1,
+    slack_bytes: 0,
+    scratch_bytes: 0,
+    window_bytes: 0,
+    growth_bytes: 0,
+};
 
 fn open_with(tuning: Tuning) -> Mlx {
     Mlx::new(Device::open().unwrap(), tuning).unwrap()
