@@ -146,8 +146,10 @@ fn auto_takes_the_faster_of_a_sound_gpu_and_the_cpu_and_keeps_to_it() {
 fn auto_warns_of_a_gpu_that_is_unfit_and_takes_the_cpu() {
     let (on_cpu, _) = outcome(&mut short_run(&["--backend=cpu"]));
     for (memory, (variable, value), cause) in [
-        ("--memory=1GiB", ("TEST_GPU_SKIP", "store"), "reference (attention: "),
+        ("--memory=1GiB", ("TEST_GPU_SKIP", "attend_128"), "reference (attention: "),
         ("--memory=1GiB", ("TEST_GPU_SKIP", "product_32"), "failed its check"),
+        ("--memory=1GiB", ("TEST_GPU_SKIP", "product_128"), "failed its check"),
+        ("--memory=1GiB", ("TEST_GPU_SKIP", "join_blocks"), "failed its check"),
         ("--memory=1GiB", ("TEST_GPU_BYTES", "200000000"), "has too little memory free"),
         ("--memory=1GiB", ("TEST_GPU_CAPABILITY", "70"), "7.5 is needed"),
         ("--memory=1GiB", ("TEST_GPU_CAPABILITY", "0"), "no CUDA-capable device"),

@@ -32,6 +32,7 @@ pub fn check_model<B: Backend>(backend: &B, model: &Operations) -> Result<usize>
         rowwise::rows_are_copied_beside_each_other,
         rowwise::scatter_add_is_exact,
         rowwise::centering_matches_f64,
+        rowwise::a_run_of_operations_is_the_same_as_each_alone,
         heads::copy_heads_is_exact
     );
     if B::GROUP_ROWS > 0 {
@@ -57,15 +58,9 @@ pub fn check_model<B: Backend>(backend: &B, model: &Operations) -> Result<usize>
 
     let mut passed = 0;
     let mut run = |name: String, check: &dyn Fn()| attempt(&name, check).map(|()| passed += 1);
-    for (index, &shape @ (ty, rows, cols)) in model.products.iter().enumerate() {
-        // More rows take other kernels, which differ by type and not by shape.
-        let counts: &[usize] = match model.products.iter().position(|first| first.0 == ty) {
-            _ if index == 0 => &[1, 40, 136],
-            first if first == Some(index) => &[1, 40],
-            _ => &[1, 3],
-        };
+    for &shape @ (ty, rows, cols) in &model.products {
         let name = format!("a product with {rows} by {cols} weights of {ty:?}");
-        run(name, &|| products::shape_matches_f64(backend, shape, counts))?;
+        run(name, &|| products::shape_matches_f64(backend, shape, &[1, 40]))?;
     }
     for &((ty, _, cols), map) in &model.head_products {
         let name = format!("a product by heads with weights of {ty:?}");

@@ -23,6 +23,7 @@ mod streams;
 #[cfg(test)]
 pub mod tests;
 mod tiling;
+mod variants;
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -40,6 +41,7 @@ use rows::Rows;
 use slab::Page;
 use staging::Staging;
 
+use super::conformance::Operations;
 use super::{
     Activation, AttentionShape, Backend, Band, CacheSpec, ConvolutionShape, DeltaShape, EntryRef,
     EntryShape, Gather, HeadPart, HeadProduct, KvType, PoolShape, Recurrence, Segment, Sinkhorn,
@@ -174,6 +176,10 @@ impl Backend for Cuda {
             footprint: ResidentBand::footprint,
             copy: ResidentBand::copy,
         })
+    }
+
+    fn check_variants(&self, model: &Operations) {
+        self.compare_variants(model);
     }
 
     fn finish(&self) -> Result<Duration> {

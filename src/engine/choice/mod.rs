@@ -7,6 +7,7 @@ use std::rc::Rc;
 use timing::Timing;
 
 use super::device::DevicePlan;
+use super::speculation::DraftModel;
 use super::{BackendChoice, EngineSettings, KernelChoice};
 use queuellm_backend::cpu::{Cpu, Isa};
 use queuellm_backend::cuda::Cuda;
@@ -15,11 +16,14 @@ use queuellm_backend::mlx::Mlx;
 use queuellm_backend::{Backend, conformance};
 use queuellm_base::error::{Error, Result, bad_input, failed};
 use queuellm_base::machine::compute_cores;
-use queuellm_base::memory::GIB;
+use queuellm_base::memory::{GIB, system};
+use queuellm_io::Streamer;
 use queuellm_models::{ModelBuilder, ModelSpec};
 
 /// In a smaller budget, a GPU's driver and its large bands would leave little or nothing.
 const LEAST_MEMORY_FOR_GPU: u64 = GIB;
+/// For the tokenizer, logits and requests, beside an integrated GPU's share.
+const HOST_MARGIN: u64 = GIB / 4;
 /// Metal's emulator is far slower than our own kernels, so only Metal counts as a GPU.
 const HAS_METAL: bool = cfg!(all(mlx, target_os = "macos"));
 
@@ -35,6 +39,7 @@ struct Gpu {
     chosen: Chosen,
     /// Its name, and what was found.
     report: String,
+    is_checked: bool,
     is_slower: bool,
 }
 
@@ -56,10 +61,14 @@ pub fn open_backend(settings: &EngineSettings) -> Result<Chosen> {
 
 /// What `auto` makes of this machine's GPU for the model. None if there is plainly no GPU.
 pub fn examine_gpu(settings: &EngineSettings) -> Option<Result<String>> {
-    let verdict = |Gpu { report, is_slower, .. }| {
-        format!("{report}; so the {} is used", if is_slower { "CPU" } else { "GPU" })
+    let verdict = |Gpu { report, is_checked, is_slower, .. }| match is_checked {
+        true => {
+            Ok(format!("{report}; so auto takes the {}", if is_slower { "CPU" } else { "GPU" }))
+        }
+        false => Err(bad_input!("{report} was not checked, since a run would be refused")),
     };
-    absence().is_none().then(|| open_gpu(settings).map(verdict))
+    let settings = EngineSettings { backend: BackendChoice::Auto, ..settings.clone() };
+    absence().is_none().then(|| open_gpu(&settings).and_then(verdict))
 }
 
 pub fn open_cpu(settings: &EngineSettings) -> Result<Cpu> {
@@ -127,7 +136,8 @@ fn examine<B: Backend>(
     settings: &EngineSettings,
 ) -> Result<Gpu> {
     let backend = Rc::new(backend);
-    let (report, is_slower) = match try_model(&backend, &name, settings)? {
+    let found = try_model(&backend, &name, settings)?;
+    let (report, is_slower) = match found {
         Some((checks, Some(timing))) => {
             (format!("{name}: it passed {checks} checks; {timing}"), timing.prefers_cpu())
         }
@@ -135,7 +145,7 @@ fn examine<B: Backend>(
         None => (name, false),
     };
     let backend = Rc::into_inner(backend).expect("the models have been dropped");
-    Ok(Gpu { chosen: choose(Box::new(backend)), report, is_slower })
+    Ok(Gpu { chosen: choose(Box::new(backend)), report, is_checked: found.is_some(), is_slower })
 }
 
 /// Returns how many checks passed, and for `auto` a timing. None if the model or a budget is about to be
@@ -153,9 +163,20 @@ fn try_model<B: Backend>(
     let draft = settings.draft.as_deref().filter(|_| !settings.no_speculation);
     let draft = draft.and_then(|path| ModelSpec::open(path).ok());
     let draft = draft.map(|(spec, _)| ModelBuilder::approximate(Rc::clone(backend), spec, kv_type));
+    let may_decline = is_auto && settings.gpu_memory.is_none();
     match DevicePlan::new(&**backend, &target, draft.as_ref(), settings.kv.spill_quota()) {
+        Ok(Some(DevicePlan { shared: Some((share, _)), .. })) if may_decline => {
+            let host = system::baseline_bytes()
+                + HOST_MARGIN
+                + target.fixed_bytes()
+                + Streamer::<B::Buffer>::reserved_bytes(&target.plan, 1 + settings.mirrors.len())
+                + draft.as_ref().map_or(0, DraftModel::bytes);
+            if share + host > settings.memory.unwrap_or_else(system::default_budget) {
+                return Err(bad_input!("the share of {name} leaves too little of --memory"));
+            }
+        }
         Ok(_) => {}
-        Err(cause) if is_auto && settings.gpu_memory.is_none() => {
+        Err(cause) if may_decline => {
             return Err(bad_input!("{name} has too little memory free: {cause}"));
         }
         Err(_) => return Ok(None),
