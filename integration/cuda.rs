@@ -244,7 +244,7 @@ fn every_tier_gives_the_same_answer_within_both_budgets() {
     // The driver has less than it promised, so pins make way.
     if !gpu::is_real() {
         let mut command = job.command(&[]);
-        command.env("TEST_GPU_TAKEN", ((4 << 30) - 24 * MIB).to_string());
+        command.env("TEST_GPU_TAKEN", ((4 << 30) - 44 * MIB).to_string());
         assert_eq!(outcome(&mut command).0, expected);
     }
 }

@@ -22,7 +22,7 @@ pub fn prompt_of(address: &str, body: Value) -> String {
     let tokens =
         post(address, COMPLETIONS, &echo).json(200)["choices"][0]["logprobs"]["tokens"].take();
     let spell = |token: &Value| match token.as_str().unwrap() {
-        control if control.len() > 3 && control.starts_with(['<', '[', ']']) => {
+        control if control.len() > 3 && control.starts_with(['<', '[', ']', '｜']) => {
             format!("«{control}»")
         }
         text => text.to_owned(),

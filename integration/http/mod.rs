@@ -4,7 +4,7 @@ mod agent_apis;
 mod answers;
 mod batches;
 mod chat_formats;
-mod conversations;
+pub mod conversations;
 mod crowds;
 mod defaults;
 mod files;

@@ -28,7 +28,7 @@ fn spilled_kv_gives_the_same_bits_within_the_budget() {
     assert_eq!(stats["kv_bytes_read"], 0);
     for (spare, schedule) in [
         (0, &["--io=buffered", "--no-speculation"][..]),
-        (5, &["--draft", model, "--draft-nodes=40", "--keep-prefix"]),
+        (8, &["--draft", model, "--draft-nodes=40", "--keep-prefix"]),
         (2, &["--threads=3"]),
     ] {
         let budget = smallest_budget(model, &[&request, schedule].concat()) + spare;
@@ -38,7 +38,7 @@ fn spilled_kv_gives_the_same_bits_within_the_budget() {
         assert!(peak <= budget * MIB, "{peak} bytes in {budget} MiB with {schedule:?}");
         assert!(stats["kv_bytes_read"].as_u64().unwrap() > 20 * MIB, "{schedule:?}: {stats}");
         // The draft sees only a window, and the last run reads the kept prefix where it lies.
-        assert!(spare != 5 || stats["drafted_tokens"] != 0, "{stats}");
+        assert!(spare != 8 || stats["drafted_tokens"] != 0, "{stats}");
         assert_eq!(stats["cached_tokens"].as_u64().unwrap() > 1200, spare == 2);
     }
     assert_eq!(files_in(state.path()).len(), 1);

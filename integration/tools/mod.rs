@@ -11,7 +11,8 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::http::{CHAT, COMPLETIONS, post};
+use crate::http::conversations::prompt_of;
+use crate::support::http::{CHAT, post};
 use crate::support::scripted::{add_tokens, scripted_model};
 use crate::support::server::Server;
 use crate::support::{arg, copy_model, edit_json};
@@ -136,20 +137,4 @@ fn gathered(chunks: &[Value]) -> Vec<Value> {
         }
     }
     choices
-}
-
-/// A request's prompt as its tokens spell it, with each token of markup in guillemets.
-fn prompt_of(address: &str, body: Value) -> String {
-    let body = with(body, json!({"max_tokens": 0, "return_token_ids": true}));
-    let ids = post(address, CHAT, &body).json(200)["choices"][0]["prompt_token_ids"].take();
-    let echo = json!({"prompt": ids, "max_tokens": 0, "echo": true, "logprobs": 0});
-    let tokens =
-        post(address, COMPLETIONS, &echo).json(200)["choices"][0]["logprobs"]["tokens"].take();
-    let spell = |token: &Value| match token.as_str().unwrap() {
-        markup if markup.len() > 3 && markup.starts_with(['<', '[', '｜']) => {
-            format!("«{markup}»")
-        }
-        text => text.to_owned(),
-    };
-    tokens.as_array().unwrap().iter().map(spell).collect()
 }

@@ -77,6 +77,12 @@ fn sysctl(name: &str) -> Option<Vec<u8>> {
     (status == 0).then_some(value)
 }
 
+/// Moves this thread behind those that compute, and to the efficiency cores.
+pub fn run_only_when_idle() {
+    // SAFETY: the arguments are integers.
+    unsafe { libc::pthread_set_qos_class_self_np(libc::qos_class_t::QOS_CLASS_UTILITY, 0) };
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -87,10 +93,4 @@ mod tests {
         assert_eq!(text("kern.ostype").as_deref(), Some("Darwin"));
         assert_eq!(sysctl("hw.no_such_thing"), None);
     }
-}
-
-/// Moves this thread behind those that compute, and to the efficiency cores.
-pub fn run_only_when_idle() {
-    // SAFETY: the arguments are integers.
-    unsafe { libc::pthread_set_qos_class_self_np(libc::qos_class_t::QOS_CLASS_UTILITY, 0) };
 }

@@ -182,6 +182,8 @@ fn try_model<B: Backend>(
         Err(_) => return Ok(None),
     }
     let checks = conformance::check_model(&**backend, &target.operations()).map_err(|finding| {
+        // A device that has failed outright says why more plainly than the check that it broke.
+        let finding = backend.finish().err().unwrap_or(finding);
         failed!("{name} failed its check against the reference ({finding}); run `queuellm doctor`")
     })?;
     let timing = is_auto.then(|| Timing::of(&**backend, &target, settings.kv.state_dir.as_deref()));

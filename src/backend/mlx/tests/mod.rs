@@ -21,7 +21,7 @@ use queuellm_base::memory::GIB;
 /// for the GPU. So work is cut wherever it can be, and never spread.
 const CRAMPED: Tuning = Tuning {
     busy_groups: 1,
-    most_flops: 1,
+    most_flops: usize::MAX,
     slack_bytes: 0,
     scratch_bytes: 0,
     window_bytes: 0,

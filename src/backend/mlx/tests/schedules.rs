@@ -114,14 +114,14 @@ fn attend(mlx: &Mlx, shape: AttentionShape, lens: &[usize]) -> Vec<f32> {
 }
 
 #[test]
-fn attention_is_the_same_whole_spread_and_cut_by_buffers_or_scratch() {
+fn attention_is_the_same_whole_spread_and_cut_by_buffers_scratch_or_time() {
     let small_scratch = Tuning { scratch_bytes: 40 << 10, ..Tuning::METAL };
     let whole = Tuning { busy_groups: 1, ..Tuning::METAL };
     let shape = AttentionShape::new(6, 2, 24);
-    let tunings = [whole, Tuning::METAL, small_scratch, CRAMPED];
+    let tunings = [whole, Tuning::METAL, small_scratch, CRAMPED, Tuning { most_flops: 1, ..whole }];
     let (_, counts) = compare(&tunings, |mlx| attend(mlx, shape, &[900, 333, 5]));
-    assert_eq!(launches(&counts, "attend"), [1, 1, 3, 2]);
-    assert_eq!(launches(&counts, "fold_blocks"), [0, 1, 3, 0]);
+    assert_eq!(launches(&counts, "attend"), [1, 1, 3, 2, 22]);
+    assert_eq!(launches(&counts, "fold_blocks"), [0, 1, 3, 0, 0]);
 }
 
 /// Its queries do not fit threadgroup memory, and its 40 heads take five threadgroups.
