@@ -183,7 +183,7 @@ fn doctor_and_plan_run_on_it() {
 }
 
 #[test]
-#[ignore = "needs MLX, python3 with mlx-lm, and a 260 MB download: run .ci/mlx"]
+#[ignore = "needs MLX, python3 with mlx-lm, and a 260 MB download: run .ci/mlx slow"]
 fn smollm2_quantised_by_mlx_lm_gives_its_greedy_tokens() {
     const PROMPTS: [&str; 2] = ["The capital of France is", "def fibonacci(n):"];
     let folder = temp_dir();
