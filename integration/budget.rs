@@ -39,7 +39,7 @@ fn the_smallest_budget_works_and_spare_memory_saves_reads() {
     let folder = random_model(100 * MIB);
     let (model, args) = (arg(folder.path()), ["--max-tokens=3", "--ignore-eos", "--raw", "hello"]);
     let smallest = smallest_budget(model, &args);
-    assert!(smallest < 72, "{smallest}");
+    assert!(smallest < 68, "{smallest}");
     let too_small = run_command(model, &args).arg(format!("--memory={}MiB", smallest - 3)).output();
     assert_eq!(too_small.unwrap().status.code(), Some(2));
 

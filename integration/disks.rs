@@ -172,9 +172,13 @@ fn doctor_finds_a_flipped_bit_by_the_hashes_that_it_recorded() {
             flip(&copy, from_end);
             // A second look must not take the damage for the truth.
             for (failed, table) in [check(), check()] {
-                let is_blamed = |row: &&String| row.contains("damaged") || row.contains("| mirror");
-                let blame = failed.iter().rfind(is_blamed).expect(&table);
-                assert!(blame.contains(arg(copy.parent().unwrap())), "{table}");
+                // A mirror whose fingerprint has changed is no longer a copy, and has no record of its own.
+                let (cause, named) = match from_end == 1 && copy.starts_with(mirror.path()) {
+                    true => ("differs from the first copy", mirror.path()),
+                    false => ("damaged", &*copy),
+                };
+                let blamed = Vec::from_iter(failed.iter().filter(|row| row.contains(cause)));
+                assert!(blamed.len() == 1 && blamed[0].contains(arg(named)), "{table}");
             }
             flip(&copy, from_end);
         }

@@ -28,6 +28,7 @@ fn spilled_kv_gives_the_same_bits_within_the_budget() {
     assert_eq!(stats["kv_bytes_read"], 0);
     for (spare, schedule) in [
         (0, &["--io=buffered", "--no-speculation"][..]),
+        (5, &["--draft", model, "--draft-nodes=40"]),
         (8, &["--draft", model, "--draft-nodes=40", "--keep-prefix"]),
         (2, &["--threads=3"]),
     ] {
